@@ -1,0 +1,22 @@
+"""Options and the frozen configs made from them. The names below are public."""
+
+from minivllm.config.engine_args import AsyncEngineArgs, EngineArgs
+from minivllm.config.model import ModelConfig
+from minivllm.config.resolved import (
+    CacheConfig,
+    DeviceConfig,
+    ParallelConfig,
+    SchedulerConfig,
+    VllmConfig,
+)
+
+__all__ = [
+    "AsyncEngineArgs",
+    "CacheConfig",
+    "DeviceConfig",
+    "EngineArgs",
+    "ModelConfig",
+    "ParallelConfig",
+    "SchedulerConfig",
+    "VllmConfig",
+]

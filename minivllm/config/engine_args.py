@@ -1,0 +1,205 @@
+"""EngineArgs: every engine option, defined once, and its way into a VllmConfig."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import logging
+import os
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, TypeVar
+
+from minivllm.config.model import ModelConfig
+from minivllm.config.option import check_options, from_environment, option
+from minivllm.config.resolved import (
+    CacheConfig,
+    DeviceConfig,
+    ParallelConfig,
+    SchedulerConfig,
+    VllmConfig,
+)
+from minivllm.config.vllm_only import VllmOnlyArgs
+from minivllm.protocol.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+_Self = TypeVar("_Self", bound="EngineArgs")
+
+
+@dataclass
+class EngineArgs(VllmOnlyArgs):
+    """The engine's options: the keywords of `LLM`, and the flags of `minivllm serve`. Public."""
+
+    model: str | None = option(None, "A Hugging Face model name, or a folder with a checkpoint.")
+    _: KW_ONLY
+    served_model_name: str | list[str] | None = option(
+        None, "The model's names in the API. Replies give the first. Default: the model."
+    )
+    tokenizer: str | None = option(None, "Another model or folder to take the tokenizer from.")
+    revision: str | None = option(None, "The branch, tag or commit of the model.")
+    tokenizer_revision: str | None = option(None, "The branch, tag or commit of the tokenizer.")
+    download_dir: str | None = option(None, "Where downloads go. Default: the Hugging Face cache.")
+    trust_remote_code: bool = option(False, "Let the tokenizer run code from its repository.")
+    dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = option(
+        "auto", "The type of weights and activations. auto is the checkpoint's."
+    )
+    max_model_len: int | Literal["auto"] | None = option(
+        None,
+        "The most tokens in one request, prompt and output together. "
+        "Default, -1 or auto: the model's, or less if that does not fit in memory.",
+    )
+    load_format: Literal["auto", "safetensors", "dummy"] = option(
+        "auto", "dummy makes random weights from the config alone, for benchmarks."
+    )
+    hf_overrides: dict[str, Any] | None = option(None, "Fields that replace those of config.json.")
+    rope_scaling: dict[str, Any] | None = option(None, "Short for that field of --hf-overrides.")
+    rope_theta: float | None = option(None, "Short for that field of --hf-overrides.")
+    skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
+
+    seed: int | None = option(0, "Seeds the requests that bring no seed. None is random.")
+    generation_config: str = option(
+        "auto",
+        "Where sampling defaults come from: auto (the model's generation_config.json), "
+        "vllm (neutral values) or a folder.",
+    )
+    override_generation_config: dict[str, Any] | None = option(
+        None, "Sampling defaults that replace those of the generation config."
+    )
+    max_logprobs: int = option(20, "The most logprobs per token; -1 is no limit.", minimum=-1)
+
+    gpu_memory_utilization: float | None = option(
+        None,
+        "The share of the device's memory that the engine may fill. Default: 0.92 on a GPU; "
+        "on a CPU, the weights and a quarter of what is then available.",
+    )
+    kv_cache_memory_bytes: int | None = option(None, "The exact size of the KV cache.", minimum=1)
+    num_gpu_blocks_override: int | None = option(
+        None, "The exact number of KV blocks, on any device.", minimum=1
+    )
+    block_size: int = option(16, "Tokens per KV block. Multiples of 16 are fastest.", minimum=1)
+    enable_prefix_caching: bool | None = option(True, "Reuse the KV of prefixes seen before.")
+
+    max_num_seqs: int | None = option(
+        None, "The most requests that run at once. Default: by device.", minimum=1
+    )
+    max_num_batched_tokens: int | None = option(
+        None, "The most tokens that one step computes. Default: by device.", minimum=1
+    )
+    enable_chunked_prefill: bool | None = option(True, "Spread long prompts over several steps.")
+    long_prefill_token_threshold: int = option(
+        0, "The most tokens that one request gets in a step; 0 is no limit.", minimum=0
+    )
+    scheduling_policy: Literal["fcfs", "priority"] = option(
+        "fcfs", "Serve in order of arrival, or by each request's priority, lowest first."
+    )
+    async_scheduling: bool | None = option(
+        None, "Schedule a step while the one before it runs. Default: on for a GPU."
+    )
+
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "auto is cuda where there is one.")
+    attention_backend: Literal["auto", "cpu", "reference"] = option(
+        "auto", "The kernels: our C++ ones, or the slow torch reference."
+    )
+    cpu_isa: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable"] = option(
+        "auto", "The instruction set of the C++ kernels. auto is the best that the processor has."
+    )
+    num_threads: int | None = option(
+        None,
+        "Threads of the C++ kernels. Default: OMP_NUM_THREADS, or the cores that we may use.",
+        minimum=1,
+    )
+    enforce_eager: bool = option(False, "Call each kernel from Python, and replay no graphs.")
+    disable_log_stats: bool = option(False, "Do not log throughput and queue lengths.")
+
+    @classmethod
+    def add_cli_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        from minivllm.config.flags import add_flags
+
+        add_flags(parser, cls)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls: type[_Self], args: argparse.Namespace) -> _Self:
+        names = [field.name for field in dataclasses.fields(cls)]
+        return cls(**{name: getattr(args, name) for name in names if hasattr(args, name)})
+
+    def create_engine_config(
+        self, usage_context: Any = None, *, offline: bool = False
+    ) -> VllmConfig:
+        """Check the options and read the model's config. Imports no torch, loads no weights.
+
+        `offline` prefers throughput to even gaps between tokens. `usage_context` is vLLM's label
+        for its usage reports, of which we send none.
+        """
+        args = self._with_plain_values()
+        if unused := check_options(args):
+            logger.warning("Ignoring %s: nothing to tune here.", ", ".join(unused))
+        if args.gpu_memory_utilization is not None and not 0 < args.gpu_memory_utilization <= 1:
+            raise ConfigError(
+                "--gpu-memory-utilization is a share, above 0 and at most 1, "
+                f"got {args.gpu_memory_utilization}."
+            )
+        if args.enable_chunked_prefill is False and args.long_prefill_token_threshold:
+            raise ConfigError(
+                "--long-prefill-token-threshold cuts prompts into chunks. "
+                "Leave it out, or pass --enable-chunked-prefill."
+            )
+        cache_gib = _number_in("VLLM_CPU_KVCACHE_SPACE", from_environment("CPU_KVCACHE_SPACE"))
+        threads = _number_in("OMP_NUM_THREADS", os.environ.get("OMP_NUM_THREADS", "").split(",")[0])
+        return VllmConfig(
+            model_config=ModelConfig.from_args(args),
+            cache_config=CacheConfig(
+                block_size=args.block_size,
+                enable_prefix_caching=args.enable_prefix_caching is not False,
+                gpu_memory_utilization=args.gpu_memory_utilization,
+                kv_cache_memory_bytes=args.kv_cache_memory_bytes,
+                cpu_kv_cache_bytes=int(cache_gib * 2**30) or None,
+                num_gpu_blocks=args.num_gpu_blocks_override,
+            ),
+            scheduler_config=SchedulerConfig(
+                max_num_seqs=args.max_num_seqs,
+                max_num_batched_tokens=args.max_num_batched_tokens,
+                enable_chunked_prefill=args.enable_chunked_prefill is not False,
+                long_prefill_token_threshold=args.long_prefill_token_threshold,
+                policy=args.scheduling_policy,
+                async_scheduling=args.async_scheduling,
+                offline=offline,
+            ),
+            device_config=DeviceConfig(
+                device=args.device,
+                attention_backend=args.attention_backend,
+                cpu_isa=args.cpu_isa,
+                num_threads=args.num_threads or int(threads) or None,
+                enforce_eager=args.enforce_eager,
+            ),
+            parallel_config=ParallelConfig(),
+            log_stats=not args.disable_log_stats,
+        )
+
+    def _with_plain_values(self: _Self) -> _Self:
+        """Scripts pass paths, torch dtypes and NumPy numbers where the flags have text."""
+        changes: dict[str, Any] = {"dtype": str(self.dtype).removeprefix("torch.")}
+        changes["attention_backend"] = str(self.attention_backend or "auto").lower()
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, os.PathLike):
+                changes[field.name] = os.fspath(value)
+            elif type(value).__module__ == "numpy":
+                changes[field.name] = value.tolist()
+        return dataclasses.replace(self, **changes)
+
+
+@dataclass(kw_only=True)
+class AsyncEngineArgs(EngineArgs):
+    """EngineArgs for AsyncLLM and the server. Public."""
+
+    enable_log_requests: bool = option(False, "Log each request's id and parameters.")
+
+
+def _number_in(variable: str, text: str | None) -> float:
+    """0 when the variable is unset."""
+    try:
+        if 0 <= (number := float(text or 0)) < 2**31:
+            return number
+    except ValueError:
+        pass
+    raise ConfigError(f"The variable {variable} must be a positive number, got {text!r}.")

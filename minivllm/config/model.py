@@ -1,0 +1,193 @@
+"""ModelConfig: what config.json, generation_config.json and the options say of the model.
+
+The files are read as plain JSON, so EngineCore starts without importing transformers.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from minivllm.config.option import from_environment
+from minivllm.config.source import ModelSource
+from minivllm.protocol.errors import ConfigError, RequestError
+from minivllm.protocol.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from minivllm.config.engine_args import EngineArgs
+
+logger = logging.getLogger(__name__)
+
+_DTYPES = {"half": "float16", "float": "float32"}
+# generation_config.json's name -> SamplingParams' name
+_SAMPLING_DEFAULTS = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "max_new_tokens": "max_tokens",
+    "max_tokens": "max_tokens",
+}
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    model: str  # as the user gave it
+    source: ModelSource
+    served_model_names: list[str]
+    tokenizer: str
+    tokenizer_revision: str | None
+    trust_remote_code: bool
+    skip_tokenizer_init: bool
+    dtype: str  # "bfloat16", "float16" or "float32"
+    load_format: str
+    max_model_len: int
+    max_model_len_may_shrink: bool  # the user gave none, so memory may decide
+    hf_fields: dict[str, Any]  # config.json with the overrides; rotary fields in rope_parameters
+    eos_token_ids: list[int]  # of both config files; the front end adds the tokenizer's
+    sampling_defaults: dict[str, Any]  # by SamplingParams' names
+    seed: int | None
+    max_logprobs: int
+
+    @classmethod
+    def from_args(cls, args: EngineArgs) -> ModelConfig:
+        if not args.model:
+            raise ConfigError("Name a model, for example HuggingFaceTB/SmolLM2-135M-Instruct.")
+        source = ModelSource.locate(args.model, args.revision, args.download_dir)
+        fields = _with_overrides(source.read_json("config.json") or {}, args)
+        generation = source.read_json("generation_config.json") or {}
+        names = args.served_model_name or args.model
+        may_shrink = args.max_model_len in (None, -1, "auto")
+        return cls(
+            model=args.model,
+            source=source,
+            served_model_names=[names] if isinstance(names, str) else names,
+            tokenizer=args.tokenizer or source.name,
+            tokenizer_revision=args.tokenizer_revision
+            or (None if args.tokenizer else source.revision),
+            trust_remote_code=args.trust_remote_code,
+            skip_tokenizer_init=args.skip_tokenizer_init,
+            dtype=_dtype(args.dtype, fields),
+            load_format=args.load_format,
+            max_model_len=_max_model_len(None if may_shrink else args.max_model_len, fields),
+            max_model_len_may_shrink=may_shrink,
+            hf_fields=fields,
+            eos_token_ids=sorted({*_eos_ids(fields), *_eos_ids(generation)}),
+            sampling_defaults=_sampling_defaults(args, generation),
+            seed=args.seed,
+            max_logprobs=args.max_logprobs,
+        )
+
+    @property
+    def served_model_name(self) -> str:
+        return self.served_model_names[0]
+
+    @property
+    def hf_config(self) -> SimpleNamespace:
+        """The fields of config.json as attributes."""
+        return SimpleNamespace(**self.hf_fields)
+
+    @property
+    def architectures(self) -> list[str]:
+        return self.hf_fields.get("architectures") or []
+
+    def get_vocab_size(self) -> int:
+        return self.hf_fields["vocab_size"]
+
+    def get_diff_sampling_param(self) -> dict[str, Any]:
+        return dict(self.sampling_defaults)
+
+
+def _with_overrides(fields: dict[str, Any], args: EngineArgs) -> dict[str, Any]:
+    """Apply the overrides, and gather the old and new spellings of the rotary settings."""
+    short = {"rope_scaling": args.rope_scaling, "rope_theta": args.rope_theta}
+    overrides = {k: v for k, v in short.items() if v is not None} | (args.hf_overrides or {})
+    try:
+        overrides = json.loads(json.dumps(overrides))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"--hf-overrides must hold only JSON values: {error}.") from error
+    rope: dict[str, Any] = {}
+    for layer in (fields, overrides):
+        for key in ("rope_parameters", "rope_scaling"):
+            if not isinstance(layer.get(key) or {}, dict):
+                raise ConfigError(f"The model's {key} must be a JSON object, got {layer[key]!r}.")
+        if "rope_parameters" in layer or "rope_scaling" in layer:  # replaces the kind of scaling
+            rope = {k: v for k, v in rope.items() if k in ("rope_theta", "partial_rotary_factor")}
+        rope |= {k: layer[k] for k in ("rope_theta", "partial_rotary_factor") if layer.get(k)}
+        rope |= (layer.get("rope_parameters") or {}) | (layer.get("rope_scaling") or {})
+    rope.setdefault("rope_type", rope.pop("type", "default"))
+    merged = fields | overrides | {"rope_parameters": rope}
+    return {k: v for k, v in merged.items() if k not in ("rope_scaling", "rope_theta")}
+
+
+def _dtype(asked: str, fields: dict[str, Any]) -> str:
+    if asked != "auto":
+        return _DTYPES.get(asked, asked)
+    stored = fields.get("dtype") or fields.get("torch_dtype") or "float32"
+    if stored not in ("bfloat16", "float16", "float32"):
+        raise ConfigError(f"The checkpoint's dtype, {stored}, is not supported. Pass --dtype.")
+    return stored
+
+
+def _max_model_len(asked: Any, fields: dict[str, Any]) -> int:
+    trained = fields.get("max_position_embeddings") or 2048
+    if not isinstance(trained, int) or trained < 2:
+        raise ConfigError(f"The model's max_position_embeddings cannot be {trained!r}.")
+    if asked is None:
+        return trained
+    if asked < 2:
+        raise ConfigError(f"--max-model-len must be at least 2, or -1 or auto, got {asked}.")
+    if asked > trained:
+        if from_environment("ALLOW_LONG_MAX_MODEL_LEN") not in ("1", "true", "True"):
+            raise ConfigError(
+                f"--max-model-len is {asked:,}, but the model was made for {trained:,} tokens. "
+                "Lower it, or set MINIVLLM_ALLOW_LONG_MAX_MODEL_LEN=1 and accept worse answers."
+            )
+        logger.warning("The model was made for %d tokens; expect nonsense past that.", trained)
+    return asked
+
+
+def _eos_ids(fields: dict[str, Any]) -> list[int]:
+    eos = fields.get("eos_token_id")
+    ids = [] if eos is None else eos if isinstance(eos, list) else [eos]
+    if not all(isinstance(token, int) for token in ids):
+        raise ConfigError(f"The model's eos_token_id must be an id or a list of ids, got {eos!r}.")
+    return ids
+
+
+def _sampling_defaults(args: EngineArgs, generation: dict[str, Any]) -> dict[str, Any]:
+    if args.generation_config == "vllm":
+        generation = {}
+    elif args.generation_config != "auto":
+        folder = ModelSource(str(Path(args.generation_config).expanduser().resolve()))
+        if (found := folder.read_json("generation_config.json")) is None:
+            raise ConfigError(
+                "--generation-config must be auto, vllm or a folder that holds "
+                f"generation_config.json, got {args.generation_config!r}."
+            )
+        generation = found
+    overrides = args.override_generation_config or {}
+    if unknown := sorted(set(overrides) - set(_SAMPLING_DEFAULTS)):
+        raise ConfigError(
+            f"--override-generation-config cannot set {', '.join(unknown)}. "
+            f"It takes {', '.join(_SAMPLING_DEFAULTS)}."
+        )
+    defaults = {
+        _SAMPLING_DEFAULTS[name]: value
+        for name, value in (generation | overrides).items()
+        if name in _SAMPLING_DEFAULTS and value is not None
+    }
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise ConfigError(
+            f"In the generation config, {error} Set it with --override-generation-config."
+        ) from error
+    return defaults

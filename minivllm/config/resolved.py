@@ -1,0 +1,76 @@
+"""The frozen configs that the engine is handed. EngineArgs documents each field.
+
+None stands for a value that depends on the device. The worker settles those and reports them in
+an EngineInfo.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from minivllm.config.model import ModelConfig
+from minivllm.protocol.core import EngineInfo
+
+
+@dataclass(frozen=True)
+class CacheConfig:
+    block_size: int
+    enable_prefix_caching: bool
+    gpu_memory_utilization: float | None
+    kv_cache_memory_bytes: int | None
+    cpu_kv_cache_bytes: int | None  # from the environment; counts on a CPU only
+    num_gpu_blocks: int | None  # vLLM's name, on any device
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    max_num_seqs: int | None
+    max_num_batched_tokens: int | None
+    enable_chunked_prefill: bool
+    long_prefill_token_threshold: int
+    policy: str
+    async_scheduling: bool | None
+    offline: bool
+
+
+@dataclass(frozen=True)
+class DeviceConfig:
+    device: str
+    attention_backend: str
+    cpu_isa: str
+    num_threads: int | None
+    enforce_eager: bool
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    data_parallel_size: int = 1
+
+
+@dataclass(frozen=True)
+class VllmConfig:
+    model_config: ModelConfig
+    cache_config: CacheConfig
+    scheduler_config: SchedulerConfig
+    device_config: DeviceConfig
+    parallel_config: ParallelConfig
+    log_stats: bool
+    lora_config: None = None
+    speculative_config: None = None
+
+    def settled(self, info: EngineInfo) -> VllmConfig:
+        """A copy that holds what the engine chose."""
+        return replace(
+            self,
+            model_config=replace(self.model_config, max_model_len=info.max_model_len),
+            cache_config=replace(self.cache_config, num_gpu_blocks=info.num_blocks),
+            scheduler_config=replace(
+                self.scheduler_config,
+                max_num_seqs=info.max_num_seqs,
+                max_num_batched_tokens=info.max_num_batched_tokens,
+                async_scheduling=info.max_steps_in_flight > 1,
+            ),
+            device_config=replace(self.device_config, device=info.device),
+        )

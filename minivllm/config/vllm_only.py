@@ -1,0 +1,62 @@
+"""vLLM's engine options that minivllm does not act on, so that each is answered by name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from minivllm.config.option import absent, ignored
+
+
+@dataclass(kw_only=True)
+class VllmOnlyArgs:
+    tensor_parallel_size: int = absent("tensor parallelism", 1, aliases=("-tp",))
+    pipeline_parallel_size: int = absent("pipeline parallelism", 1, aliases=("-pp",))
+    data_parallel_size: int = absent("data parallelism", 1, aliases=("-dp",))
+    enable_expert_parallel: bool = absent("expert parallelism", False)
+    distributed_executor_backend: str | None = absent("this executor", None, "uni")
+    quantization: str | None = absent("quantization", aliases=("-q",))
+    kv_cache_dtype: str = absent("a quantized KV cache", "auto")
+    cpu_offload_gb: float = absent("weight offload", 0)
+    compilation_config: dict[str, Any] | None = absent("compilation", aliases=("-cc",))
+    enable_lora: bool = absent("LoRA", False)
+    speculative_config: dict[str, Any] | None = absent("speculative decoding", aliases=("-sc",))
+    kv_transfer_config: dict[str, Any] | None = absent("KV transfer")
+    kv_offloading_size: float | None = absent("KV offload", None, 0)
+    structured_outputs_config: dict[str, Any] | None = absent("structured output")
+    reasoning_parser: str | None = absent("reasoning parsers", None, "")
+    logits_processors: list[str] | None = absent("custom logits processors", None, [])
+    logprobs_mode: str = absent("this kind of logprobs", "raw_logprobs")
+    enable_sleep_mode: bool = absent("sleep mode", False)
+    worker_extension_cls: str | None = absent("worker extensions", None, "")
+    model_impl: str = absent("the transformers back end", "auto", "vllm")
+    runner: str = absent("pooling models", "auto", "generate")
+    convert: str = absent("pooling models", "auto", "none")
+    task: str = absent("pooling models", "auto", "generate")
+    pooler_config: dict[str, Any] | None = absent("pooling models")
+    mm_processor_kwargs: dict[str, Any] | None = absent("images or audio")
+    enable_prompt_embeds: bool = absent("prompt embeddings", False)
+    otlp_traces_endpoint: str | None = absent("tracing")
+    config_format: str = absent("this config format", "auto", "hf")
+    tokenizer_mode: str = absent("this tokenizer mode", "auto", "hf")
+    disable_sliding_window: bool = absent("turning off a sliding window", False)
+
+    swap_space: float | None = ignored()
+    max_seq_len_to_capture: int | None = ignored()
+    max_parallel_loading_workers: int | None = ignored()
+    num_scheduler_steps: int | None = ignored()
+    use_v2_block_manager: bool | None = ignored()
+    disable_custom_all_reduce: bool | None = ignored()
+    disable_cascade_attn: bool | None = ignored()
+    disable_async_output_proc: bool | None = ignored()
+    disable_hybrid_kv_cache_manager: bool | None = ignored()
+    prefix_caching_hash_algo: str | None = ignored()
+    use_tqdm_on_load: bool | None = ignored()
+    safetensors_load_strategy: str | None = ignored()
+    # These size features that are refused when a request or a flag asks for them.
+    guided_decoding_backend: str | None = ignored()
+    max_loras: int | None = ignored()
+    max_lora_rank: int | None = ignored()
+    max_cpu_loras: int | None = ignored()
+    limit_mm_per_prompt: dict[str, Any] | None = ignored()
+    mm_processor_cache_gb: float | None = ignored()

@@ -1,0 +1,1 @@
+"""The kernel interface (reference.py) and its back ends."""

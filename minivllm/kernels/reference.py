@@ -1,0 +1,187 @@
+"""The kernel interface, and its implementation in plain torch.
+
+This is the specification. Every other back end subclasses it, overrides what it does faster, and
+is tested against it. Arithmetic is in float32, rounded once at the end. Shapes: see types.py.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from minivllm.kernels.noise import gumbel
+from minivllm.kernels.types import (
+    AttentionSpec,
+    ForwardBatch,
+    KVCache,
+    Matrix,
+    PenaltyRows,
+    SamplingRows,
+)
+
+NO_TOKEN = -1  # sampled from a row that holds NaN or +inf, or nothing but -inf
+
+
+class Kernels:
+    """Activations may be views with gaps between rows; their last dimension is contiguous."""
+
+    name = "reference (torch)"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    # Weights
+
+    def new_matrix(self, out_features: int, in_features: int) -> Matrix:
+        """Room for a matrix, to be filled by `write_rows`."""
+        data = torch.empty(out_features, in_features, dtype=self.dtype, device=self.device)
+        return Matrix(data, out_features, in_features)
+
+    def write_rows(self, matrix: Matrix, start: int, rows: Tensor) -> None:
+        """Store rows [n, in_features] of a checkpoint, from the host and in any float type."""
+        matrix.data[start : start + len(rows)].copy_(rows)
+
+    # The forward pass
+
+    def embedding(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
+        return functional.embedding(token_ids, matrix.data)
+
+    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        return functional.linear(x, matrix.data, bias)
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """`linear` with a float32 result, [R, V]."""
+        return functional.linear(x, matrix.data).float()
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Over the last dimension of [T, N] or [T, heads, D]."""
+        wide = x.float()
+        scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+        return (wide * scale * weight.float()).to(self.dtype)
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """The norm of x + residual, and that sum in float32, which may overwrite `residual`."""
+        residual = x.float() if residual is None else residual + x
+        return self.rms_norm(residual, weight, eps), residual
+
+    def silu_and_mul(self, x: Tensor) -> Tensor:
+        """[T, 2N], gate then up, to [T, N]."""
+        gate, up = x.float().chunk(2, dim=-1)
+        return (functional.silu(gate) * up).to(self.dtype)
+
+    # Attention
+
+    def kv_block_shape(self, spec: AttentionSpec, block_size: int) -> tuple[int, ...]:
+        """One layer's part of a block."""
+        return (2, block_size, spec.num_kv_heads, spec.head_dim)
+
+    def new_kv_cache(self, num_layers: int, num_blocks: int, shape: tuple[int, ...]) -> Tensor:
+        """[layers, blocks, *shape], not initialised."""
+        return torch.empty(num_layers, num_blocks, *shape, dtype=self.dtype, device=self.device)
+
+    def rotate_and_cache(
+        self, q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: KVCache, batch: ForwardBatch
+    ) -> Tensor:
+        """Rotate q [T, heads, D] and k [T, kv_heads, D], cache k and v, and return the new q.
+
+        cos_sin is float32 [positions, rotary_dim]: the cosines, then the sines. Dimension i turns
+        with i + rotary_dim / 2, and those from rotary_dim on stay as they are.
+        """
+        cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
+        half = cos.shape[-1]
+
+        def rotate(x: Tensor) -> Tensor:
+            a, b, rest = x.float().split([half, half, x.shape[-1] - 2 * half], dim=-1)
+            return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(self.dtype)
+
+        real = batch.slot_mapping[cache.group] >= 0
+        places = batch.slot_mapping[cache.group][real]
+        blocks, offsets = places // cache.block_size, places % cache.block_size
+        cache.data[blocks, 0, offsets] = rotate(k)[real]
+        cache.data[blocks, 1, offsets] = v[real]
+        return rotate(q)
+
+    def paged_attention(
+        self, q: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
+    ) -> Tensor:
+        """Causal attention of q [T, heads, D] over the cache, which holds this step's KV too."""
+        out = torch.zeros_like(q)
+        starts = batch.query_start.tolist()
+        requests = zip(batch.slots.tolist(), batch.seq_lens.tolist(), strict=True)
+        for s, (slot, seq_len) in enumerate(requests):
+            table = batch.block_tables[cache.group, slot]
+            # A few queries at a time, which bounds the memory of the scores.
+            for start in range(starts[s], starts[s + 1], 256):
+                end = min(start + 256, starts[s + 1])
+                first_position = seq_len - (starts[s + 1] - start)
+                out[start:end] = self._attend(q[start:end], first_position, cache, table, spec)
+        return out
+
+    def _attend(
+        self, q: Tensor, first_position: int, cache: KVCache, table: Tensor, spec: AttentionSpec
+    ) -> Tensor:
+        end = first_position + len(q)
+        window = spec.window or end
+        queries = torch.arange(first_position, end, device=q.device)[:, None]
+        keys = torch.arange(max(0, first_position - window + 1), end, device=q.device)
+        k, v = cache.data[table[keys // cache.block_size], :, keys % cache.block_size].unbind(1)
+        grouped = q.float().unflatten(1, (spec.num_kv_heads, -1))
+        scores = torch.einsum("qhgd,khd->hgqk", grouped, k.float()) * spec.scale
+        if spec.soft_cap:
+            scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
+        scores.masked_fill_((keys > queries) | (keys <= queries - window), -torch.inf)
+        return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v.float()).flatten(1, 2)
+
+    # Sampling. Logits are float32 [R, V]. Nothing here makes the host wait for the device.
+
+    def apply_penalties(self, logits: Tensor, p: PenaltyRows) -> None:
+        """In place. Repetition counts prompt and output; frequency and presence, output only."""
+        places = torch.arange(p.max_seq_len, device=logits.device)
+        seen = places < p.seq_lens[:, None]
+        generated = seen & (places >= p.prompt_lens[:, None])
+        token_ids = torch.where(seen, p.history[p.slots, : p.max_seq_len], 0).long()
+        x = logits[p.rows]
+        repeated = torch.zeros_like(x).scatter_add_(1, token_ids, seen.float()) > 0
+        factor = torch.where(repeated, p.repetition[:, None], 1.0)
+        x = torch.where(x > 0, x / factor, x * factor)
+        counts = torch.zeros_like(x).scatter_add_(1, token_ids, generated.float())
+        logits[p.rows] = x - (counts * p.frequency[:, None] + (counts > 0) * p.presence[:, None])
+
+    def sample(self, logits: Tensor, rows: SamplingRows) -> Tensor:
+        """One int32 token id per row, or NO_TOKEN. Among equal scores the lowest id wins.
+
+        Temperature, min-p, top-k and top-p apply in that order, and each keeps tied tokens
+        together. The draw is the largest scaled logit plus Gumbel noise.
+        """
+        best, token_ids = logits.max(-1)
+        if not rows.all_greedy:
+            greedy = rows.temperature == 0
+            x = (logits - best[:, None]) / torch.where(greedy, 1.0, rows.temperature)[:, None]
+            x = x.masked_fill(x < rows.min_p.log()[:, None], -torch.inf)
+            ordered = x.sort(-1, descending=True).values
+            vocab_size = logits.shape[1]
+            k = torch.where(rows.top_k > 0, rows.top_k.clamp(max=vocab_size), vocab_size)
+            floor = ordered.gather(1, k.long()[:, None] - 1)
+            probs = ordered.masked_fill(ordered < floor, -torch.inf).softmax(-1)
+            # A token stays while the likelier ones add up to less than top_p.
+            kept = (probs.cumsum(-1)[:, :-1] < rows.top_p[:, None]).sum(-1, keepdim=True)
+            nucleus = torch.maximum(floor, ordered.gather(1, kept))
+            floor = torch.where(rows.top_p[:, None] < 1, nucleus, floor)
+            scores = (x + gumbel(rows.keys, vocab_size)).masked_fill(x < floor, -torch.inf)
+            token_ids = torch.where(greedy, token_ids, scores.argmax(-1))
+        return torch.where(best.isfinite(), token_ids, NO_TOKEN).int()
+
+    def logprobs(self, logits: Tensor, token_ids: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
+        """For each row, the given token and then the k likeliest.
+
+        Returns their ids [R, 1 + k], their logprobs [R, 1 + k], and the given token's rank [R]:
+        one more than the number of likelier tokens.
+        """
+        ids = torch.cat([token_ids.long()[:, None], logits.topk(k).indices], dim=1)
+        picked = logits.gather(1, ids)
+        ranks = (logits > picked[:, :1]).sum(-1, dtype=torch.int32) + 1
+        return ids.int(), picked - logits.logsumexp(-1, keepdim=True), ranks

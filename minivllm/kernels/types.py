@@ -1,0 +1,86 @@
+"""What the kernels take, beyond plain tensors.
+
+In shapes, T is the tokens of all requests in a step, S the requests, G the KV groups, R the rows
+of logits, V the vocabulary and D the head size. Indices are int32 unless marked.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class ForwardBatch:
+    """One step's requests, laid end to end.
+
+    A graph may pad it. A padding token has slot_mapping -1 and belongs to no request, and its
+    outputs are undefined. A padding request has no tokens (query_start repeats) and seq_lens 0.
+    """
+
+    token_ids: Tensor  # [T]
+    positions: Tensor  # [T]
+    query_start: Tensor  # [S + 1]; request s has the tokens query_start[s]:query_start[s + 1]
+    seq_lens: Tensor  # [S]; with this step's tokens, which are the last ones
+    slots: Tensor  # [S]; each request's row of the block tables
+    block_tables: Tensor  # [G, slots, blocks]; entries that no query can see hold anything
+    slot_mapping: Tensor  # [G, T]; where each token's KV goes: block * block_size + offset
+    max_query_len: int  # no request has more tokens in this step; 1 is a pure decode
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """The arithmetic of one attention layer."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None = None  # a token sees itself and the window - 1 before it
+    soft_cap: float | None = None  # scores become cap * tanh(score / cap)
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """One layer's keys and values. Places not yet written may hold anything, even NaN."""
+
+    data: Tensor  # [blocks, *Kernels.kv_block_shape(...)]
+    block_size: int
+    group: int  # which block table and slot mapping it follows
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight matrix [out_features, in_features], in the layout that its back end chose."""
+
+    data: Tensor
+    out_features: int
+    in_features: int
+
+
+@dataclass(frozen=True)
+class SamplingRows:
+    """How to draw from each row of logits. Every tensor is [R]."""
+
+    temperature: Tensor  # float32; 0 is greedy
+    top_k: Tensor  # 0 is off
+    top_p: Tensor  # float32; 1 is off
+    min_p: Tensor  # float32; 0 is off
+    keys: Tensor  # int64; see noise.py
+    all_greedy: bool  # known on the host, so that a back end can skip work without waiting
+
+
+@dataclass(frozen=True)
+class PenaltyRows:
+    """The rows of logits that have penalties. Every tensor but `history` is [P]."""
+
+    rows: Tensor  # of the logits, each at most once
+    history: Tensor  # [slots, max_model_len]: each slot's prompt, then its output
+    slots: Tensor
+    prompt_lens: Tensor
+    seq_lens: Tensor  # how much of the history precedes the token being drawn
+    repetition: Tensor  # float32
+    frequency: Tensor  # float32
+    presence: Tensor  # float32
+    max_seq_len: int

@@ -1,0 +1,120 @@
+"""The messages between the front end and EngineCore.
+
+They are plain dataclasses, which msgspec encodes, so the engine in one process needs no codec.
+Times are `time.monotonic()` readings in the core's process.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from minivllm.protocol.sampling_params import SamplingParams
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(slots=True)
+class EngineCoreRequest:
+    """One choice of one validated request. The core checks nothing again.
+
+    `params.seed` is set, `params.max_tokens` is set and fits the context, and every id is in the
+    vocabulary. The core does not read `params.n`, nor the fields that concern text.
+    """
+
+    request_id: str  # made by the front end, never reused
+    prompt_token_ids: list[int]
+    params: SamplingParams
+    vocab_size: int  # ids from here up have no text, and are never sampled
+    output_token_ids: list[int] = field(default_factory=list)  # so far, when resuming
+    eos_token_ids: list[int] = field(default_factory=list)  # empty with ignore_eos
+    bad_words_token_ids: list[list[int]] = field(default_factory=list)
+    choice_index: int = 0
+    parent_id: str | None = None  # choice 0, whose prompt blocks this choice shares
+    priority: int = 0  # lower is served first
+    cache_salt: str | None = None
+
+
+@dataclass(slots=True)
+class TokenLogprobs:
+    """One position: first the token that stands there, then the likeliest, best first."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    rank: int  # of the token that stands there, from 1
+
+
+@dataclass(slots=True)
+class FirstOutput:
+    """What is known once about a request, and sent with its first token."""
+
+    num_cached_tokens: int
+    scheduled_time: float
+    prompt_logprobs: list[TokenLogprobs] | None = None  # for the second prompt token onwards
+
+
+@dataclass(slots=True)
+class EngineCoreOutput:
+    """One request's progress in one step. An aborted request gets none."""
+
+    request_id: str
+    token_ids: list[int]  # new tokens only, with the EOS or stop token that ended the request
+    finish_reason: FinishReason | None = None  # set on the last one
+    stop_reason: int | None = None  # the entry of stop_token_ids that was met; None for EOS
+    logprobs: list[TokenLogprobs] | None = None  # one per new token
+    first: FirstOutput | None = None
+    error: str | None = None  # why, when finish_reason is "error"
+
+
+@dataclass(slots=True)
+class SchedulerStats:
+    """The scheduler's state, and what it counted since the last report."""
+
+    num_running: int = 0
+    num_waiting: int = 0
+    kv_cache_usage: float = 0.0  # the share of blocks that requests hold
+    num_preemptions: int = 0
+    prefix_cache_queries: int = 0  # in tokens
+    prefix_cache_hits: int = 0
+    num_step_tokens: int = 0  # computed by the model
+
+
+@dataclass(slots=True)
+class EngineCoreOutputs:
+    """Everything that one step produced."""
+
+    outputs: list[EngineCoreOutput]
+    stats: SchedulerStats
+    timestamp: float
+
+
+@dataclass(slots=True, frozen=True)
+class EngineInfo:
+    """What the engine settled on, once it had seen the device and its memory."""
+
+    device: str  # "cpu" or "cuda"
+    device_name: str
+    kernels: str
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    num_blocks: int
+    kv_cache_tokens: int
+    kv_cache_bytes: int
+    max_steps_in_flight: int
+
+
+@dataclass(slots=True)
+class UtilityRequest:
+    """A call of one of EngineCore's methods from another process."""
+
+    call_id: int
+    method: str
+    args: list[Any] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class UtilityResult:
+    call_id: int
+    result: Any = None
+    error: str | None = None

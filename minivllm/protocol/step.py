@@ -1,0 +1,72 @@
+"""The messages between the scheduler and the workers.
+
+A running request keeps one slot: a row of the runner's state. A step sends only what changed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from minivllm.protocol.core import EngineCoreRequest, TokenLogprobs
+
+NO_BLOCK = -1  # in a block table, before a sliding window's first block
+
+
+@dataclass(slots=True, frozen=True)
+class KVCacheSpec:
+    """What the model needs of the cache. Each group of layers has its own block table."""
+
+    block_size: int  # tokens
+    bytes_per_block: int  # the same in every group, so that one pool serves them all
+    windows: tuple[int | None, ...]  # per group; None is full attention
+
+    def blocks_for(self, num_tokens: int, max_step_tokens: int) -> int:
+        """The most blocks that one request of this length holds at a time."""
+        whole = -(-num_tokens // self.block_size)
+        return sum(
+            whole if w is None else min(whole, (w + max_step_tokens) // self.block_size + 2)
+            for w in self.windows
+        )
+
+
+@dataclass(slots=True)
+class AdmittedRequest:
+    """A request that takes a slot, for the first time or after preemption."""
+
+    slot: int
+    request: EngineCoreRequest
+    token_ids: list[int]  # the prompt, and the output so far
+    prompt_logprobs_from: int | None  # the first position whose prompt logprob is still wanted
+
+
+@dataclass(slots=True)
+class SchedulerOutput:
+    """One step. The worker applies the fields in this order."""
+
+    released: list[int] = field(default_factory=list)  # slots
+    admitted: list[AdmittedRequest] = field(default_factory=list)
+    # (slot, KV group, index in the block table, block id)
+    new_blocks: list[tuple[int, int, int, int]] = field(default_factory=list)
+    block_copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to)
+
+    # These hold one entry per scheduled request.
+    slots: list[int] = field(default_factory=list)
+    epochs: list[int] = field(default_factory=list)  # tell apart the requests that held a slot
+    num_computed_tokens: list[int] = field(default_factory=list)  # before this step
+    num_new_tokens: list[int] = field(default_factory=list)
+    samples: list[bool] = field(default_factory=list)  # whether it reaches its last token
+
+
+@dataclass(slots=True)
+class ModelRunnerOutput:
+    """A step's results, by slot."""
+
+    token_ids: dict[int, list[int]] = field(default_factory=dict)
+    logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
+    prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
+    errors: dict[int, str] = field(default_factory=dict)
+
+
+# A step that may still be running on the device. Calling it waits for the results.
+PendingOutput = Callable[[], ModelRunnerOutput]
