@@ -1,0 +1,99 @@
+"""Reads the YAML file of `--config` into entries that remember their line."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from minivllm.protocol.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Entry:
+    where: str  # file and line
+    key: str  # as written
+    flag: str  # as on the command line
+    value: Any  # as YAML reads it
+    # As written, one per item of a list, so that the key 007 and the name 1.10 stay what they are.
+    # None if the key has no value.
+    texts: list[str] | None
+
+
+class _Loader(yaml.SafeLoader):
+    """Also reads 1e6 as a number, as JSON does."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9.]+[eE][-+]?[0-9]+$"), list("-+0123456789")
+)
+
+
+def read_flag_file(path: str) -> list[Entry]:
+    text = _read_text(path)
+    try:
+        return _entries(path, _Loader(text))
+    except yaml.MarkedYAMLError as error:
+        # For a quote or bracket left open, the problem is noticed lines after its cause.
+        marks = [mark for mark in (error.context_mark, error.problem_mark) if mark]
+        lines = " to ".join(str(line + 1) for line in sorted({mark.line for mark in marks}))
+        cause = ", ".join(part for part in (error.context, error.problem) if part)
+        hint = " Indent with spaces, not tabs." if r"'\t'" in cause else ""
+        raise ConfigError(f"{path}, line {lines}: not valid YAML: {cause}.{hint}") from error
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise ConfigError(
+            f"{path}, line {line}: remove the control character {text[error.position]!r}."
+        ) from error
+
+
+def _read_text(path: str) -> str:
+    try:
+        data = Path(path).expanduser().read_bytes()
+        return data.decode(json.detect_encoding(data))  # UTF-8, 16 or 32, with a BOM or without
+    except OSError as error:
+        raise ConfigError(f"Cannot read the --config file {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}, line {line}: not Unicode. Save the file as UTF-8.") from error
+
+
+def _entries(path: str, loader: _Loader) -> list[Entry]:
+    root = loader.get_single_node()
+    if root is None or root.tag.endswith(":null"):
+        return []
+    if not isinstance(root, yaml.MappingNode):
+        raise ConfigError(
+            f"{path}, line {root.start_mark.line + 1}: expected lines of `flag: value`, "
+            "such as `port: 8000`."
+        )
+    entries: dict[str, Entry] = {}
+    for key_node, node in root.value:
+        where, key = f"{path}, line {key_node.start_mark.line + 1}", str(key_node.value)
+        name, dot, keys = key.strip().lstrip("-").partition(".")
+        flag = "--" + name.replace("_", "-") + dot + keys
+        if flag in entries:
+            raise ConfigError(f"{where}: {key} is set twice. Remove one of the two.")
+        try:
+            value = loader.construct_object(node, deep=True)
+            items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+            texts = None if value is None else [_text(loader, item) for item in items]
+        except (ValueError, TypeError) as error:
+            raise ConfigError(f"{where}: cannot read {key}: {error}.") from error
+        entries[flag] = Entry(where, key, flag, value, texts)
+    return list(entries.values())
+
+
+def _text(loader: _Loader, node: yaml.Node) -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        return json.dumps(loader.construct_object(node, deep=True), default=str)
+    if node.style:  # quoted, or a block
+        return node.value
+    text = node.value.strip()  # YAML itself keeps a pasted no-break space
+    if text.startswith(("“", "‘", "„")):
+        raise ValueError('it is in curly quotes; use " instead')
+    return text

@@ -1,0 +1,107 @@
+"""ServerArgs: the options of the HTTP server, beside those of the engine."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import logging
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from minivllm.config.option import absent, check_options, from_environment, ignored, option
+from minivllm.protocol.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerArgs:
+    host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 admits other machines.")
+    port: int = option(8000, "The port to listen on; 0 picks a free one.", minimum=0)
+    uds: str | None = option(None, "A Unix socket to listen on, in place of host and port.")
+    api_key: list[str] | None = option(
+        None, "Clients must send one of these keys. Default: MINIVLLM_API_KEY or VLLM_API_KEY."
+    )
+    ssl_certfile: str | None = option(None, "Serve HTTPS with this PEM certificate.")
+    ssl_keyfile: str | None = option(None, "The certificate's key, if it has a file of its own.")
+    root_path: str | None = option(None, "The path prefix under which a proxy offers the server.")
+    allowed_origins: list[str] | None = option(
+        None, "Web origins whose pages may call the server (CORS); * is all. Default: none."
+    )
+    allowed_methods: list[str] | None = option(None, "Methods for those origins. Default: all.")
+    allowed_headers: list[str] | None = option(None, "Headers for those origins. Default: all.")
+    allow_credentials: bool = option(False, "Let those origins send cookies.")
+
+    chat_template: str | None = option(
+        None, "A Jinja chat template, as a file or as text. Default: the model's."
+    )
+    default_chat_template_kwargs: dict[str, Any] | None = option(
+        None, "Variables for the chat template. A request's chat_template_kwargs beat them."
+    )
+    trust_request_chat_template: bool = option(False, "Let requests bring a chat template.")
+    response_role: str = option("assistant", "The role of the messages that the model writes.")
+    return_tokens_as_token_ids: bool = option(False, "Write tokens in logprobs as token_id:N.")
+    enable_prompt_tokens_details: bool = option(False, "Report cached prompt tokens in usage.")
+    enable_force_include_usage: bool = option(False, "End every stream with a usage chunk.")
+    enable_request_id_headers: bool = option(False, "Send an X-Request-Id header with each reply.")
+
+    shutdown_timeout: float = option(
+        5, "Seconds that open requests get to finish after Ctrl-C or SIGTERM.", minimum=0
+    )
+    uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = option(
+        "info", "How much the HTTP layer logs. At info, it logs a line per request."
+    )
+    disable_uvicorn_access_log: bool = option(False, "Do not log a line per HTTP request.")
+    disable_fastapi_docs: bool = option(False, "Do not serve /docs and /openapi.json.")
+
+    enable_auto_tool_choice: bool = absent("tool calls", False)
+    tool_call_parser: str | None = absent("tool calls")
+    tool_parser_plugin: str | None = absent("tool calls", None, "")
+    tool_server: str | None = absent("tool calls")
+    exclude_tools_when_tool_choice_none: bool = absent("tool calls", False)
+    enable_reasoning: bool = absent("reasoning parsers", False)
+    lora_modules: list[str] | None = absent("LoRA")
+    chat_template_content_format: str = absent("choosing the content format", "auto")
+    allowed_local_media_path: str | None = absent("images or audio", None, "")
+    allowed_media_domains: list[str] | None = absent("images or audio")
+    enable_tokenizer_info_endpoint: bool = absent("/tokenizer_info", False)
+    api_server_count: int = absent("several API servers", 1, aliases=("-asc",))
+    headless: bool = absent("data parallelism", False)
+    grpc: bool = absent("gRPC", False)
+    middleware: list[str] | None = absent("custom middleware")
+    ssl_ca_certs: str | None = absent("client certificates")
+    ssl_cert_reqs: int = absent("client certificates", 0)
+    enable_ssl_refresh: bool = absent("reloading certificates", False)
+    enable_log_outputs: bool = absent("logging outputs", False)
+    log_config_file: str | None = absent("a logging config file")
+
+    disable_frontend_multiprocessing: bool | None = ignored()
+    enable_server_load_tracking: bool | None = ignored()  # /load always answers
+    max_log_len: int | None = ignored()  # prompts are never logged
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> ServerArgs:
+        """Checked, and with the API key of the environment if the flags give none."""
+        values = {field.name: getattr(args, field.name) for field in dataclasses.fields(cls)}
+        if values["api_key"] is None and (key := from_environment("API_KEY")):
+            values["api_key"] = [key]
+        server_args = cls(**values)
+        server_args.validate()
+        return server_args
+
+    def validate(self) -> None:
+        if unused := check_options(self):
+            logger.warning("Ignoring %s: nothing to tune here.", ", ".join(unused))
+        if self.port > 65535:
+            raise ConfigError(f"--port must be at most 65535, got {self.port}.")
+        # An unset shell variable must not leave the server open.
+        if self.api_key is not None and not (self.api_key and all(map(str.strip, self.api_key))):
+            raise ConfigError("--api-key is empty. Give a key, or leave the flag out.")
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ConfigError("--ssl-keyfile needs --ssl-certfile too.")
+        if self.root_path and not self.root_path.startswith("/"):
+            raise ConfigError(f"--root-path must start with /, got {self.root_path!r}.")
+        if "chat_template" in (self.default_chat_template_kwargs or {}):
+            raise ConfigError(
+                "--default-chat-template-kwargs cannot set chat_template. Pass --chat-template."
+            )

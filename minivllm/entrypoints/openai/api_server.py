@@ -1,0 +1,8 @@
+"""`python -m minivllm.entrypoints.openai.api_server`: vLLM's older name for `minivllm serve`."""
+
+import sys
+
+from minivllm.entrypoints.cli.main import main
+
+if __name__ == "__main__":
+    raise SystemExit(main(["serve", *sys.argv[1:]]))
