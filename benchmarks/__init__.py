@@ -1,0 +1,1 @@
+"""Measurements of minivllm against its peers and its machine. docs/bench.md explains them."""

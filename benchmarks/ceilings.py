@@ -1,0 +1,83 @@
+"""The best rate that this machine allows on a workload, from roofline.cpp and a model's config.
+
+A step takes at least its bytes over the bandwidth, and at least its operations over the peak rate.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks.worker import BenchmarkError
+from benchmarks.workloads import Workload
+
+WEIGHT_BYTES = {"bf16": 2, "int8": 1, "int4": 0.5}  # scales left out, so these are upper bounds
+
+
+def ceiling(
+    workload: Workload, config: dict[str, Any], machine: dict[str, Any], precision: str
+) -> float | None:
+    """In the workload's tokens per second, for a dense model. None if the peak rate is unknown."""
+    float_rate = 1e9 * max(machine.get("bf16_gop_s", 0), machine.get("fp32_gop_s", 0))
+    if not float_rate:
+        return None
+    weight_rate = float_rate
+    if precision != "bf16":
+        weight_rate = max(float_rate, 1e9 * machine.get("int8_gop_s", 0))
+    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    heads = config["num_attention_heads"]
+    head_dim = config.get("head_dim") or hidden // heads
+    q_size, kv_size = heads * head_dim, (config.get("num_key_value_heads") or heads) * head_dim
+    layer_weights = layers * hidden * (2 * q_size + 2 * kv_size + 3 * config["intermediate_size"])
+    logit_weights = hidden * config["vocab_size"]
+
+    def step(requests: int, new: int, own: int, shared: int) -> float:
+        """Each request computes `new` tokens, after a `shared` prefix and `own` cached ones."""
+        weight_ops = 2 * requests * (new * layer_weights + logit_weights)
+        attended = requests * new * (shared + own + (new + 1) / 2)
+        arithmetic = weight_ops / weight_rate + 4 * layers * q_size * attended / float_rate
+        read = (layer_weights + logit_weights) * WEIGHT_BYTES[precision]
+        read += (shared + requests * own) * layers * kv_size * 4  # K and V, in bf16
+        return max(arithmetic, read / (1e9 * machine["read_gb_s"]))
+
+    requests, prefix_len, input_len = workload.requests, workload.prefix_len, workload.input_len
+    seconds = step(1, prefix_len, 0, 0) if prefix_len else 0.0
+    seconds += step(requests, input_len, 0, prefix_len)
+    for generated in range(workload.output_len - 1):
+        seconds += step(requests, 1, input_len + generated, prefix_len)
+    return workload.rated_tokens / seconds
+
+
+def measure_machine(avx2: bool) -> dict[str, Any]:
+    """The processor's name, its read bandwidth and its peak rates, with AVX2 alone if asked."""
+    machine = _roofline("-march=native")
+    if avx2:
+        machine = _roofline("-march=haswell") | {"read_gb_s": machine["read_gb_s"]}
+    return {"processor": _processor(), **machine}
+
+
+def _roofline(target: str) -> dict[str, Any]:
+    compiler = os.environ.get("CXX", "c++")
+    with tempfile.TemporaryDirectory() as folder:
+        source, program = Path(__file__).with_name("roofline.cpp"), Path(folder, "roofline")
+        try:
+            subprocess.run([compiler, "-O2", target, "-fopenmp", source, "-o", program], check=True)
+            return json.loads(subprocess.check_output([program]))
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise BenchmarkError(
+                f"Cannot measure the machine, which needs a C++ compiler with OpenMP: {error}"
+            ) from error
+
+
+def _processor() -> str:
+    """Virtual machines give vague names, which the family and model numbers pin down."""
+    fields = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    if "cpu family" not in fields:
+        return platform.machine()
+    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"

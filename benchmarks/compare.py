@@ -1,0 +1,167 @@
+"""Compare minivllm with its peers on this machine's CPU, and with the machine's ceilings."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import datetime
+import importlib.util
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks import report
+from benchmarks.ceilings import ceiling, measure_machine
+from benchmarks.peers import Peers
+from benchmarks.worker import ROOT, BenchmarkError, Launch, Worker
+from benchmarks.workloads import WORKLOADS
+
+FORMAT_VERSION = 1
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# The engines that each precision compares, and those that can be held to AVX2.
+ENGINES = {
+    "bf16": ["minivllm", "openvino", "llama.cpp", "vllm", "transformers"],
+    "int8": ["minivllm", "openvino", "llama.cpp"],
+    "int4": ["minivllm", "llama.cpp"],
+}
+AVX2_ENGINES = ["minivllm", "llama.cpp"]
+
+
+def compare(args: argparse.Namespace) -> None:
+    checkpoint = find_checkpoint(args.model)
+    launches = {name: _prepare(name, checkpoint, args) for name in args.engines}
+    if args.install_only:
+        return
+    config = json.loads((checkpoint / "config.json").read_bytes())
+    workloads = {name: WORKLOADS[name] for name in args.workloads}
+    args.output.mkdir(parents=True, exist_ok=True)
+    machine = measure_machine(args.avx2)
+    results: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "date": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
+        "model": args.model,
+        "precision": args.precision,
+        "avx2": args.avx2,
+        "machine": machine,
+        "ceilings": {n: ceiling(w, config, machine, args.precision) for n, w in workloads.items()},
+        "engines": {},  # their versions
+        "repeats": 0,  # those that are complete
+        "rates": {workload: {engine: [] for engine in launches} for workload in workloads},
+    }
+    with contextlib.ExitStack() as stack:
+        workers = []
+        for name, launch in launches.items():
+            worker = Worker(name, launch, args.output / f"{name}.log")
+            stack.callback(worker.close)
+            results["engines"][name] = worker.load()
+            workers.append(worker)
+        for repeat in range(args.repeats + 1):  # the first is the warm-up
+            for name, workload in workloads.items():
+                job = workload.fresh_job(config["vocab_size"])
+                for worker in workers:
+                    rate = workload.rated_tokens / worker.run(job)
+                    label = f"run {repeat}" if repeat else "warm-up"
+                    print(f"{label:8} {name:8} {worker.name:13} {rate:8.1f} tokens/s", flush=True)
+                    if repeat:
+                        results["rates"][name][worker.name].append(rate)
+                        _save(results, args.output)
+            workers.append(workers.pop(0))  # so that no engine is always first
+            if repeat:
+                results["repeats"] = repeat
+                _save(results, args.output)
+                (args.output / "table.md").write_text(report.table(results), encoding="utf-8")
+    report.draw_chart(results, args.output / "chart.png")
+    print(f"\n{report.table(results)}\nWrote results.json, table.md and chart.png in {args.output}")
+
+
+def find_checkpoint(model: str) -> Path:
+    """The model's folder, downloaded if need be."""
+    from huggingface_hub import snapshot_download
+
+    if (folder := Path(model).expanduser()).joinpath("config.json").is_file():
+        return folder.resolve()
+    files = ["*config.json", "model*.safetensors*", "*token*", "vocab*", "merges.txt", "*.jinja"]
+    try:
+        return Path(snapshot_download(model, allow_patterns=files))
+    except Exception as error:
+        raise BenchmarkError(
+            f"{model} is no folder with a config.json, and Hugging Face said: {error}"
+        ) from error
+
+
+def _prepare(engine: str, checkpoint: Path, args: argparse.Namespace) -> Launch:
+    if engine == "openvino":
+        return Peers(args.peers_dir, checkpoint).openvino(args.precision)
+    if engine == "llama.cpp":
+        return Peers(args.peers_dir, checkpoint).llama_cpp(args.precision, args.avx2)
+    if engine == "vllm":
+        # By default it leaves a core unused, and takes memory that the other engines need.
+        settings = {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0", "VLLM_CPU_KVCACHE_SPACE": "3"}
+        settings = {name: os.environ.get(name, value) for name, value in settings.items()}
+        return Launch(args.vllm_python, str(checkpoint), {"max_model_len": 4096}, settings)
+    if engine == "transformers":
+        return Launch(sys.executable, str(checkpoint))
+    options = {
+        "device": "cpu",
+        "attention_backend": "cpu",  # an error, and not a slow result, if the C++ is not built
+        "cpu_isa": "avx2" if args.avx2 else "auto",
+        "quantization": None if args.precision == "bf16" else args.precision,
+    }
+    return Launch(sys.executable, str(checkpoint), options)
+
+
+def _save(results: dict[str, Any], folder: Path) -> None:
+    (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+
+
+def parse_args(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
+    add = parser.add_argument
+    add("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
+    add("--engines", nargs="+", choices=ENGINES["bf16"], help="default: all that apply")
+    add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    add("--repeats", type=int, default=3, help="timed runs after the warm-up (default: 3)")
+    add("--precision", choices=list(ENGINES), default="bf16", help="of the weights")
+    add("--avx2", action="store_true", help="hold minivllm and llama.cpp to AVX2")
+    add("--vllm-python", help="the Python of an environment that has vLLM for CPU")
+    add("--peers-dir", type=Path, default="~/.cache/minivllm-peers", help="default: %(default)s")
+    add("--install-only", action="store_true", help="set the peers up, and measure nothing")
+    add("--output", type=Path, default=ROOT / "build/compare", help="default: build/compare")
+    args = parser.parse_args(argv)
+    args.peers_dir = args.peers_dir.expanduser().resolve()
+
+    possible = AVX2_ENGINES if args.avx2 else ENGINES[args.precision]
+    default = [engine for engine in possible if engine != "vllm" or args.vllm_python]
+    args.engines = args.engines or default
+    if unfit := [engine for engine in args.engines if engine not in possible]:
+        limit = "--avx2" if args.avx2 else f"--precision {args.precision}"
+        parser.error(f"{limit} compares {' and '.join(possible)}. Leave out {' and '.join(unfit)}.")
+    if ("vllm" in args.engines) != bool(args.vllm_python):
+        parser.error("--vllm-python and the engine vllm need each other.")
+    if args.vllm_python:
+        if not (python := shutil.which(args.vllm_python)):
+            parser.error(f"--vllm-python {args.vllm_python} is not a program.")
+        args.vllm_python = os.path.abspath(python)  # not resolved: a link is what picks a venv
+    if args.repeats < 1:
+        parser.error("--repeats must be at least 1.")
+    if not args.install_only and not importlib.util.find_spec("matplotlib"):
+        parser.error('The chart needs matplotlib. Run: pip install ".[dev]"')
+    return args
+
+
+def main(argv: list[str] | None = None) -> int:
+    try:
+        compare(parse_args(argv))
+    except (BenchmarkError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

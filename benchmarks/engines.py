@@ -1,0 +1,112 @@
+"""Each engine behind one call: run a job, and return the tokens generated for each request.
+
+This file runs in the peers' environments too, so an engine imports its libraries itself.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from benchmarks.workloads import Job
+
+
+class Engine(Protocol):
+    version: str
+
+    def run(self, job: Job) -> list[Sequence[int]]: ...
+
+
+def load_engine(name: str, model: str, options: dict[str, Any]) -> Engine:
+    if name == "llama.cpp":
+        from benchmarks.llama_cpp_engine import LlamaCpp
+
+        return LlamaCpp(model)
+    if name == "openvino":
+        return OpenVino(model)
+    if name == "transformers":
+        return Transformers(model)
+    return OfflineLLM(name, model, options)
+
+
+class OfflineLLM:
+    """minivllm or vLLM, which share an interface."""
+
+    def __init__(self, package: str, model: str, options: dict[str, Any]) -> None:
+        self.package = importlib.import_module(package)
+        self.version = self.package.__version__
+        self.llm = self.package.LLM(model=model, dtype="bfloat16", **options)
+
+    def run(self, job: Job) -> list[Sequence[int]]:
+        generated = []
+        for prompts, length in job.rounds:
+            # The other engines return ids too, and make no text.
+            params = self.package.SamplingParams(
+                temperature=0, max_tokens=length, ignore_eos=True, detokenize=False
+            )
+            inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+            outputs = self.llm.generate(inputs, params, use_tqdm=False)
+            generated += [output.outputs[0].token_ids for output in outputs]
+        return generated
+
+
+class Transformers:
+    def __init__(self, model: str) -> None:
+        import torch
+        import transformers
+
+        self.version = transformers.__version__
+        self.model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            model, dtype=torch.bfloat16
+        )
+
+    def run(self, job: Job) -> list[Sequence[int]]:
+        import torch
+
+        generated: list[Sequence[int]] = []
+        cache = None
+        with torch.inference_mode():
+            for prompts, length in job.rounds:
+                if cache is not None:  # the prefix, computed by the first round
+                    cache.batch_repeat_interleave(len(prompts))
+                ids = torch.tensor(prompts)
+                result = self.model.generate(
+                    ids,
+                    attention_mask=torch.ones_like(ids),
+                    past_key_values=cache,
+                    do_sample=False,
+                    min_new_tokens=length,
+                    max_new_tokens=length,
+                    return_dict_in_generate=True,
+                )
+                cache = result.past_key_values
+                generated += result.sequences[:, ids.shape[1] :].tolist()
+        return generated
+
+
+class OpenVino:
+    def __init__(self, model: str) -> None:
+        import openvino_genai
+
+        self.version = openvino_genai.__version__.split("-")[0]
+        scheduler = openvino_genai.SchedulerConfig()
+        scheduler.enable_prefix_caching = True
+        scheduler.max_num_batched_tokens = 2048
+        scheduler.cache_size = 3  # GB; left to grow on demand, it is copied during timed runs
+        self.pipeline = openvino_genai.ContinuousBatchingPipeline(
+            model, scheduler, "CPU", {"KV_CACHE_PRECISION": "bf16"}
+        )
+
+    def run(self, job: Job) -> list[Sequence[int]]:
+        import numpy as np
+        import openvino
+        import openvino_genai
+
+        generated = []
+        for prompts, length in job.rounds:
+            config = openvino_genai.GenerationConfig(max_new_tokens=length, ignore_eos=True)
+            inputs = [openvino.Tensor(np.array([prompt], dtype=np.int64)) for prompt in prompts]
+            results = self.pipeline.generate(inputs, [config] * len(inputs))
+            generated += [result.m_generation_ids[0] for result in results]
+        return generated

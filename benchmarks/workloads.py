@@ -1,0 +1,52 @@
+"""The four workloads that every engine runs: greedy, EOS ignored, on random token ids."""
+
+from __future__ import annotations
+
+import random
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run. A prefix is sent first, alone, for one token; then all requests go at once."""
+
+    prefix: list[int]
+    suffixes: list[list[int]]  # a request's prompt is the prefix and its suffix
+    output_len: int
+
+    @property
+    def rounds(self) -> list[tuple[list[list[int]], int]]:
+        """The prompts and the output length of each call to an engine that caches prefixes."""
+        main = [self.prefix + suffix for suffix in self.suffixes], self.output_len
+        return [([self.prefix], 1), main] if self.prefix else [main]
+
+    @property
+    def output_lens(self) -> list[int]:
+        return [length for prompts, length in self.rounds for _ in prompts]
+
+
+@dataclass(frozen=True)
+class Workload:
+    requests: int
+    input_len: int  # beyond the prefix
+    output_len: int
+    prefix_len: int = 0
+
+    @property
+    def rated_tokens(self) -> int:
+        """What the rate counts: output tokens, or input tokens where there is only a prefill."""
+        return self.requests * (self.input_len if self.output_len == 1 else self.output_len)
+
+    def fresh_job(self, vocab_size: int) -> Job:
+        """New ids each time, so that no engine finds an earlier run in its cache."""
+        ids = range(vocab_size // 100, vocab_size * 9 // 10)  # special tokens sit at either end
+        suffixes = [random.choices(ids, k=self.input_len) for _ in range(self.requests)]
+        return Job(random.choices(ids, k=self.prefix_len), suffixes, self.output_len)
+
+
+WORKLOADS = {
+    "single": Workload(requests=1, input_len=32, output_len=128),
+    "prefill": Workload(requests=1, input_len=2048, output_len=1),
+    "batch": Workload(requests=32, input_len=128, output_len=128),
+    "shared": Workload(requests=16, input_len=32, output_len=64, prefix_len=1024),
+}

@@ -1,0 +1,1 @@
+"""`minivllm bench`: a user of the engine, and of any OpenAI-compatible server."""

@@ -1,0 +1,78 @@
+"""Reads a data set's file: JSON Lines or one JSON array, in any Unicode encoding."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from minivllm.protocol.errors import ConfigError
+
+_T = TypeVar("_T")
+# Files that were joined end to end have byte order marks inside.
+_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
+
+
+def read_records(path: str, convert: Callable[[dict[str, Any]], _T]) -> list[_T]:
+    """`convert` of each object in the file. Its ValueError is reported with the object's line."""
+    text = _read_text(path)
+    decoder, records = json.JSONDecoder(), []
+
+    def skip_gap(start: int) -> int:
+        gap = _BETWEEN_RECORDS.match(text, start)
+        return gap.end() if gap else start
+
+    def refusal(at: int, cause: object) -> ConfigError:
+        line = text.count("\n", 0, min(at, len(text.rstrip()))) + 1
+        return ConfigError(f"{path}, line {line}: {cause}")
+
+    position, end = skip_gap(0), len(text)
+    if text.startswith("[", position):
+        position, end = skip_gap(position + 1), len(text.rstrip()) - 1
+        if text[end] != "]":
+            raise refusal(end, "the array does not end with ]. Is the file cut short?")
+    while position < end:
+        try:
+            record, after = decoder.raw_decode(text, position)
+            if not isinstance(record, dict):
+                raise ValueError(f"expected a JSON object, got {json.dumps(record)[:40]}.")
+            records.append(convert(record))
+        except json.JSONDecodeError as error:
+            cause = f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
+            raise refusal(error.pos, f"{cause} Give one object a line, or an array.") from error
+        except (ValueError, RecursionError) as error:
+            raise refusal(position, error) from error
+        position = skip_gap(after)
+    if not records:
+        raise ConfigError(f"The data set {path} is empty. Give a file with at least one record.")
+    return records
+
+
+def field_of(record: Any, key: str, kind: type[_T]) -> _T:
+    """A record's value for `key`, or a ValueError that says what is there instead."""
+    if not isinstance(record, dict) or key not in record:
+        found = json.dumps(list(record) if isinstance(record, dict) else record)[:80]
+        raise ValueError(f'expected the key "{key}", found {found}. Is --dataset-name right?')
+    value = record[key]
+    if type(value) is not kind:
+        wanted = {"str": "a string", "int": "an integer", "list": "a list"}[kind.__name__]
+        raise ValueError(f'"{key}" must be {wanted}, got {json.dumps(value)[:40]}.')
+    if isinstance(value, str) and not value.isascii() and re.search("[\ud800-\udfff]", value):
+        raise ValueError(f'"{key}" holds half of a surrogate pair, which is not text. Remove it.')
+    return value
+
+
+def _read_text(path: str) -> str:
+    try:
+        data = Path(path).expanduser().read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise ConfigError(f"Cannot read --dataset-path {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(
+            f"{path}, line {line}: not Unicode text. Save the file as UTF-8, uncompressed."
+        ) from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")

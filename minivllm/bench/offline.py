@@ -1,0 +1,147 @@
+"""`bench latency` and `bench throughput`: an LLM in this process, with no server."""
+
+from __future__ import annotations
+
+import dataclasses
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from minivllm.bench.arguments import parse
+from minivllm.bench.datasets import Dataset, DatasetArgs, Sample, Words
+from minivllm.bench.results import ResultFile
+from minivllm.config.engine_args import EngineArgs
+from minivllm.config.option import absent, option
+from minivllm.protocol.errors import ConfigError
+from minivllm.protocol.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from minivllm import LLM
+
+_PERCENTILES = (10, 25, 50, 75, 90, 99)
+
+
+@dataclass(kw_only=True)
+class OfflineArgs:
+    n: int = option(1, "Outputs for each prompt.", minimum=1)
+    disable_detokenize: bool = option(False, "Leave the making of text out of the time.")
+    disable_tqdm: bool = option(False, "Show no progress bar.")
+    output_json: str | None = option(None, "Save the result in this file.")
+    profile: bool = absent("profiling from a benchmark", False)
+
+
+@dataclass(kw_only=True)
+class LatencyArgs(OfflineArgs):
+    input_len: int = option(32, "Tokens of each prompt.", minimum=1)
+    output_len: int = option(128, "Tokens of each output.", minimum=1)
+    batch_size: int = option(8, "Prompts in the batch.", minimum=1)
+    num_iters_warmup: int = option(10, "Runs that are not timed.", minimum=0)
+    num_iters: int = option(30, "Runs that are timed.", minimum=1)
+    use_beam_search: bool = absent("beam search", False)
+
+
+@dataclass(kw_only=True)
+class ThroughputArgs(OfflineArgs):
+    num_warmups: int = option(0, "Random prompts that run first, and are not timed.", minimum=0)
+    backend: str = absent("this back end", "vllm", "minivllm")
+    async_engine: bool = absent("benchmarks of AsyncLLM", False)
+    lora_path: str | None = absent("LoRA")
+    hf_max_batch_size: int | None = absent("the hf back end")
+
+
+def latency(argv: Sequence[str]) -> int:
+    # Every run has the same prompts, so a prefix cache would skip their prefill.
+    groups = {"benchmark": LatencyArgs, "engine (here, prefix caching is off)": EngineArgs}
+    args, engine_args = parse("latency", argv, groups, enable_prefix_caching=False)
+    result_file = ResultFile(args.output_json) if args.output_json else None
+    llm = _load(engine_args)
+    import numpy as np
+    from tqdm import tqdm
+
+    words, rng = Words(None, llm.model_config.get_vocab_size()), random.Random(engine_args.seed)
+    batch = [
+        words.sample(words.draw(rng, args.input_len), args.output_len)
+        for _ in range(args.batch_size)
+    ]
+    runs = tqdm(range(args.num_iters_warmup + args.num_iters), disable=args.disable_tqdm or None)
+    latencies = [_time(llm, batch, args)[0] for _ in runs][args.num_iters_warmup :]
+
+    result: dict[str, Any] = {
+        "model_id": engine_args.model,
+        "avg_latency": float(np.mean(latencies)),
+        "latencies": latencies,
+        "percentiles": {str(p): float(np.percentile(latencies, p)) for p in _PERCENTILES},
+    }
+    print(f"Avg latency: {result['avg_latency']:.4f} seconds")
+    for percent, seconds in result["percentiles"].items():
+        print(f"{percent}% percentile latency: {seconds:.4f} seconds")
+    if result_file:
+        result_file.save(result)
+    return 0
+
+
+def throughput(argv: Sequence[str]) -> int:
+    groups = {"benchmark": ThroughputArgs, "data set": DatasetArgs, "engine": EngineArgs}
+    args, dataset_args, engine_args = parse("throughput", argv, groups)
+    has_tokenizer = not engine_args.skip_tokenizer_init
+    dataset = Dataset(dataset_args, engine_args.seed, has_tokenizer=has_tokenizer)
+    result_file = ResultFile(args.output_json) if args.output_json else None
+    llm = _load(engine_args)
+    words = Words(llm.get_tokenizer() if has_tokenizer else None, llm.model_config.get_vocab_size())
+    samples = dataset.sample(words)
+    if args.num_warmups:
+        _time(llm, words.warmups(samples[0], args.num_warmups), args)
+    seconds, output_tokens = _time(llm, samples, args, use_tqdm=not args.disable_tqdm)
+
+    prompt_tokens = sum(len(sample.token_ids) for sample in samples)
+    result: dict[str, Any] = {
+        "model_id": engine_args.model,
+        "elapsed_time": seconds,
+        "num_requests": len(samples),
+        "total_num_tokens": prompt_tokens + output_tokens,
+        "total_output_tokens": output_tokens,
+        "requests_per_second": len(samples) / seconds,
+        "tokens_per_second": (prompt_tokens + output_tokens) / seconds,
+    }
+    print(
+        f"Throughput: {result['requests_per_second']:.2f} requests/s, "
+        f"{result['tokens_per_second']:.2f} total tokens/s, "
+        f"{output_tokens / seconds:.2f} output tokens/s\n"
+        f"Total num prompt tokens:  {prompt_tokens}\n"
+        f"Total num output tokens:  {output_tokens}"
+    )
+    if result_file:
+        result_file.save(result)
+    return 0
+
+
+def _load(engine_args: EngineArgs) -> LLM:
+    if not engine_args.model:
+        raise ConfigError("Name a model, as in --model HuggingFaceTB/SmolLM2-135M-Instruct.")
+    from minivllm import LLM
+
+    return LLM(**dataclasses.asdict(engine_args))
+
+
+def _time(
+    llm: LLM, samples: list[Sample], args: OfflineArgs, use_tqdm: bool = False
+) -> tuple[float, int]:
+    """The seconds of one `generate` call, and the tokens that it generated."""
+    needed = max(len(sample.token_ids) + sample.output_len for sample in samples)
+    if needed > (limit := llm.model_config.max_model_len):
+        raise ConfigError(
+            f"A request needs {needed:,} tokens, prompt and output together, but the context "
+            f"holds {limit:,}. Ask for shorter ones, or raise --max-model-len."
+        )
+    prompts: list[Any] = [{"prompt_token_ids": sample.token_ids} for sample in samples]
+    shared: dict[str, Any] = {"n": args.n, "detokenize": not args.disable_detokenize}
+    params = [SamplingParams(max_tokens=s.output_len, ignore_eos=True, **shared) for s in samples]
+    start = time.perf_counter()
+    outputs = llm.generate(prompts, params, use_tqdm=use_tqdm)
+    seconds = time.perf_counter() - start
+    choices = [choice for output in outputs for choice in output.outputs]
+    if failed := [choice for choice in choices if choice.finish_reason == "error"]:
+        raise ConfigError(f"A request failed, so there is no result: {failed[0].stop_reason}")
+    return seconds, sum(len(choice.token_ids) for choice in choices)

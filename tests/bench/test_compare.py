@@ -1,0 +1,93 @@
+"""The comparison's arithmetic and its workers. The peers that need installing are left out."""
+
+import contextlib
+import json
+import sys
+
+import psutil
+import pytest
+
+from benchmarks import compare, memory, report
+from benchmarks.ceilings import ceiling
+from benchmarks.engines import Transformers
+from benchmarks.worker import BenchmarkError, Launch, Worker
+from benchmarks.workloads import WORKLOADS, Job, Workload
+from tests.servers import wait_for
+
+SMOLLM_360M = {
+    "hidden_size": 960,
+    "intermediate_size": 2560,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 15,
+    "num_key_value_heads": 5,
+    "vocab_size": 49152,
+}
+MACHINE = {"processor": "Z", "threads": 2, "read_gb_s": 45.5, "bf16_gop_s": 860, "fp32_gop_s": 430}
+
+
+@pytest.mark.parametrize(
+    ("name", "rate"), [("single", 62), ("prefill", 1140), ("batch", 620), ("shared", 425)]
+)
+def test_ceilings_match_a_calculation_by_hand(name, rate):
+    assert ceiling(WORKLOADS[name], SMOLLM_360M, MACHINE, "bf16") == pytest.approx(rate, rel=0.01)
+
+
+def test_table_takes_the_best_peer_for_best_and_median_apart():
+    rates = {"minivllm": [30, 60, 40], "openvino": [10, 50, 10], "llama.cpp": [20, 20, 20]}
+    results = {"model": "m", "precision": "bf16", "avx2": False, "machine": MACHINE, "repeats": 3}
+    results |= {"engines": dict.fromkeys(rates, "1"), "rates": {"single": rates}}
+    table = report.table(results | {"ceilings": {"single": 80}})
+    assert "2 threads of Z" in table
+    assert "| minivllm 1 | 60.0 (40.0) |" in table
+    assert "| **minivllm / best peer** | 1.20× (2.00×) |" in table
+    assert "| minivllm / ceiling | 75% (50%) |" in table
+
+
+def test_transformers_gives_the_same_tokens_from_a_shared_prefix(tiny_llama):
+    engine = Transformers(str(tiny_llama))
+    engine.model.float()
+    job = Workload(requests=3, input_len=4, output_len=5, prefix_len=20).fresh_job(1000)
+    whole_prompts = [job.prefix + suffix for suffix in job.suffixes]
+    assert engine.run(job)[1:] == engine.run(Job([], whole_prompts, 5))
+
+
+def test_worker_is_frozen_between_jobs_and_short_output_is_an_error(tiny_llama, tmp_path):
+    launch = Launch(sys.executable, str(tiny_llama), {"max_model_len": 32})
+    with contextlib.closing(Worker("minivllm", launch, tmp_path / "log")) as worker:
+        worker.load()
+        assert worker.run(Workload(2, 4, 8, prefix_len=16).fresh_job(1000)) > 0
+        wait_for(lambda: psutil.Process(worker.process.pid).status() == psutil.STATUS_STOPPED)
+        with pytest.raises(BenchmarkError, match=r"generated \[\d+\] tokens where \[64\]"):
+            worker.run(Workload(1, 4, 64).fresh_job(1000))
+    assert not psutil.pid_exists(worker.process.pid)
+
+
+def test_a_worker_that_dies_shows_its_log(tmp_path):
+    worker = Worker("minivllm", Launch(sys.executable, str(tmp_path)), tmp_path / "log")
+    with contextlib.closing(worker), pytest.raises(BenchmarkError, match=r"has no config\.json"):
+        worker.load()
+
+
+@pytest.mark.parametrize(
+    "flags", ["--precision int4 --engines openvino", "--avx2 --engines vllm", "--engines vllm"]
+)
+def test_engines_that_cannot_take_part_are_named(flags, capsys):
+    with pytest.raises(SystemExit):
+        compare.parse_args(flags.split())
+    assert flags.split()[-1] in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.full
+def test_comparison_writes_results_table_and_chart(tiny_llama, tmp_path):
+    flags = f"--model {tiny_llama} --output {tmp_path} --repeats 2 --workloads single"
+    assert compare.main([*flags.split(), "--engines", "minivllm", "transformers"]) == 0
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert [len(runs) for runs in results["rates"]["single"].values()] == [2, 2]
+    assert results["machine"]["processor"] in (tmp_path / "table.md").read_text()
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.full
+def test_memory_is_reported(tiny_llama, capsys):
+    assert memory.main(["--model", str(tiny_llama)]) == 0
+    assert "× the weights and torch together" in capsys.readouterr().out
