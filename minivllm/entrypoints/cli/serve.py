@@ -1,0 +1,95 @@
+"""`minivllm serve`: the flags, and a start-up in which the slow parts overlap."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+from typing import Any
+
+from minivllm.config import AsyncEngineArgs
+from minivllm.config.flags import FlagParser, add_flags
+from minivllm.config.server_args import ServerArgs
+from minivllm.protocol.errors import ConfigError
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def main(argv: list[str]) -> int:
+    parser = make_parser()
+    args = parser.parse_args(argv)
+    if args.model_tag:
+        if args.model != args.model_tag and any(w.split("=")[0] == "--model" for w in argv):
+            parser.error(f"{args.model_tag!r} and --model {args.model!r} both name the model.")
+        args.model = args.model_tag
+    if not args.model:
+        parser.error(
+            "name a model, before the flags: minivllm serve HuggingFaceTB/SmolLM2-135M-Instruct"
+        )
+
+    from minivllm.engine.logs import configure_logging
+
+    configure_logging()
+    interrupter = _Interrupter()
+    try:
+        _serve(ServerArgs.from_cli_args(args), AsyncEngineArgs.from_cli_args(args), interrupter)
+    except BaseException:
+        if not interrupter.fired:  # an interrupted import may raise anything
+            raise
+    return 0
+
+
+def make_parser() -> FlagParser:
+    parser = FlagParser(
+        prog="minivllm serve",
+        usage="minivllm serve MODEL [flags]",
+        description="Serve a model over OpenAI's HTTP API.",
+        epilog="_ equals - in a flag. --no-x turns off --x. JSON flags also take "
+        "--flag.key value. 1k is 1000 and 1K is 1024.",
+    )
+    parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="The same as --model.")
+    add_flags(parser, ServerArgs, "server")
+    add_flags(parser, AsyncEngineArgs, "engine")
+    return parser
+
+
+def _serve(args: ServerArgs, engine_args: AsyncEngineArgs, interrupter: _Interrupter) -> None:
+    """What fails fast comes first. The heavy imports happen while the core loads its weights."""
+    from minivllm.engine.core_client import CoreClient
+    from minivllm.entrypoints.openai.listener import Listener
+
+    with contextlib.ExitStack() as cleanup:
+        listener = cleanup.enter_context(contextlib.closing(Listener(args)))
+        if args.chat_template and engine_args.skip_tokenizer_init:
+            raise ConfigError("--chat-template needs a tokenizer. Drop --skip-tokenizer-init.")
+        config = engine_args.create_engine_config()
+        client = CoreClient(config)
+        cleanup.callback(client.shutdown)
+
+        from minivllm.engine.async_llm import AsyncLLM
+        from minivllm.engine.renderer import load_chat_template
+        from minivllm.entrypoints.openai.app import build_app
+        from minivllm.entrypoints.openai.server import Server
+
+        template = load_chat_template(args.chat_template) if args.chat_template else None
+        engine = AsyncLLM(config, client, log_requests=engine_args.enable_log_requests)
+        cleanup.callback(engine.shutdown)
+
+        server = Server(build_app(engine, args, template), engine, args, listener)
+        for number in STOP_SIGNALS:
+            signal.signal(number, server.handle_exit)
+        if not interrupter.fired:  # a library may have swallowed the interrupt
+            server.run_until_stopped()
+
+
+class _Interrupter:
+    """Ends the start-up at the first Ctrl-C or SIGTERM. Later ones leave the cleanup alone."""
+
+    def __init__(self) -> None:
+        self.fired = False
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._interrupt)
+
+    def _interrupt(self, *_: Any) -> None:
+        if not self.fired:
+            self.fired = True
+            raise KeyboardInterrupt

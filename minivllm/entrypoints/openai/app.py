@@ -1,0 +1,45 @@
+"""Puts the routes, the error handlers and the middleware together into one ASGI app."""
+
+from __future__ import annotations
+
+from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
+
+from minivllm.config.server_args import ServerArgs
+from minivllm.engine.async_llm import AsyncLLM
+from minivllm.entrypoints.openai import chat, completions, errors, status, tokenization
+from minivllm.entrypoints.openai.chat_pipeline import ChatPipeline
+from minivllm.entrypoints.openai.middleware import ApiKeyCheck, RequestIdHeader, RequestLifetime
+from minivllm.version import __version__
+
+
+def build_app(engine: AsyncLLM, args: ServerArgs, chat_template: str | None = None) -> FastAPI:
+    app = FastAPI(
+        title="minivllm",
+        version=__version__,
+        root_path=(args.root_path or "").rstrip("/"),
+        openapi_url=None if args.disable_fastapi_docs else "/openapi.json",
+        responses={"4XX": {"model": errors.ErrorReply}},
+    )
+    pipeline = ChatPipeline(engine, args, chat_template)
+    chat.add_routes(app, pipeline, args)
+    completions.add_routes(app, engine, args)
+    tokenization.add_routes(app, pipeline)
+    status.add_routes(app, engine)
+    errors.add_handlers(app)
+
+    # The last one added sees a request first.
+    app.add_middleware(RequestLifetime)
+    if args.api_key:
+        app.add_middleware(ApiKeyCheck, keys=args.api_key)
+    if args.enable_request_id_headers:
+        app.add_middleware(RequestIdHeader)
+    if args.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=args.allowed_origins,
+            allow_methods=args.allowed_methods or ["*"],
+            allow_headers=args.allowed_headers or ["*"],
+            allow_credentials=args.allow_credentials,
+        )
+    return app

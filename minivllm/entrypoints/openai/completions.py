@@ -1,0 +1,151 @@
+"""POST /v1/completions: one prompt or many, as text or token ids."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from fastapi import FastAPI, Request, Response
+from pydantic import Field, StrictInt
+
+from minivllm.config import ModelConfig
+from minivllm.config.server_args import ServerArgs
+from minivllm.engine.async_llm import AsyncLLM
+from minivllm.entrypoints.openai.fields import Absent, GenerationBody
+from minivllm.entrypoints.openai.generation import Generation, Piece
+from minivllm.entrypoints.openai.logprobs import LogprobWriter
+from minivllm.entrypoints.openai.replies import Envelope, Json
+from minivllm.protocol.errors import RequestError
+from minivllm.protocol.inputs import TokensPrompt
+from minivllm.protocol.sampling_params import SamplingParams
+
+DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionBody(GenerationBody):
+    absent: ClassVar[Absent] = GenerationBody.absent | {"suffix": ("filling in the middle", "")}
+
+    prompt: str | list[str] | list[StrictInt] | list[list[StrictInt]]
+    max_tokens: int | None = Field(None, description="Default: 16. With echo, 0 is allowed.")
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+    @property
+    def prompt_only(self) -> bool:
+        return self.echo and self.max_tokens == 0
+
+
+def add_routes(app: FastAPI, engine: AsyncLLM, args: ServerArgs) -> None:
+    config = engine.model_config
+
+    @app.post("/v1/completions")
+    async def create_completion(body: CompletionBody, request: Request) -> Response:
+        body.check_model(config)
+        params = _sampling_params(body, config)
+        prompts = await asyncio.to_thread(_prompts, body, engine)
+        reply_id = body.reply_id("cmpl-", request)
+        kind = _PromptOnly if body.prompt_only else Generation
+        generation = await kind.start(
+            engine, reply_id, prompts, params, body, request.state.cleanup
+        )
+        writer = _Writer(body, engine, LogprobWriter(engine, args, body))
+        envelope = Envelope(reply_id, "text_completion", config.served_model_name, generation, args)
+        if body.stream:
+            return envelope.stream(lambda p: [{"choices": [writer.choice(p)]}], body.stream_options)
+        pieces = await generation.whole()
+        if body.echo:  # long prompts with their logprobs take a while to write
+            return await asyncio.to_thread(lambda: envelope.whole(writer.whole(pieces)))
+        return envelope.whole(writer.whole(pieces))
+
+
+def _sampling_params(body: CompletionBody, config: ModelConfig) -> SamplingParams:
+    max_tokens = 1 if body.prompt_only else body.max_tokens
+    if max_tokens is None:
+        max_tokens = min(DEFAULT_MAX_TOKENS, config.sampling_defaults.get("max_tokens", 2**63))
+    echoed = body.echo and body.prompt_logprobs is None
+    return body.sampling_params(
+        config,
+        max_tokens=max_tokens,
+        logprobs=body.logprobs,
+        prompt_logprobs=body.logprobs if echoed else body.prompt_logprobs,
+    )
+
+
+def _prompts(body: CompletionBody, engine: AsyncLLM) -> list[TokensPrompt]:
+    given: Any = body.prompt
+    if given == []:
+        raise RequestError("prompt is an empty list. Give text or token ids.", "prompt")
+    if body.echo and engine.tokenizer is None:
+        raise RequestError("echo needs a tokenizer, and this server loaded none.", "echo")
+    prompts = []
+    for prompt in [given] if isinstance(given, str) or isinstance(given[0], int) else given:
+        if isinstance(prompt, str):
+            ids = engine.renderer.encode(prompt, add_special_tokens=body.add_special_tokens)
+            prompts.append(TokensPrompt(prompt_token_ids=ids, prompt=prompt))
+        else:
+            prompts.append(TokensPrompt(prompt_token_ids=prompt))
+    return prompts
+
+
+class _PromptOnly(Generation):
+    """For max_tokens 0. The engine always samples a token, which is dropped here."""
+
+    async def _pieces(self, number: int) -> AsyncIterator[Piece]:
+        async for piece in super()._pieces(number):
+            self.num_output_tokens -= len(piece.new.token_ids)
+            nothing = replace(
+                piece.new,
+                text="",
+                token_ids=[],
+                logprobs=[],
+                finish_reason="length",
+                stop_reason=None,
+            )
+            yield replace(piece, new=nothing, num_tokens=0)
+
+
+class _Writer:
+    def __init__(self, body: CompletionBody, engine: AsyncLLM, logprobs: LogprobWriter) -> None:
+        self.body, self.engine, self.logprobs = body, engine, logprobs
+        self.offsets: dict[int, int] = {}  # by choice: the text_offset of its next token
+        # By prompt. A stream carries them only once, but each choice echoes them.
+        self.prompt_logprobs: dict[int, Any] = {}
+
+    def whole(self, pieces: list[Piece]) -> Json:
+        choices = [self.choice(piece) for piece in pieces]
+        for choice, piece in zip(choices, pieces, strict=True):
+            asked = self.body.prompt_logprobs is not None
+            positions = piece.request.prompt_logprobs if asked else None
+            choice["prompt_logprobs"] = self.logprobs.for_prompt(positions)
+        return {"choices": choices}
+
+    def choice(self, piece: Piece) -> Json:
+        new, body = piece.new, self.body
+        echo = body.echo and piece.is_first
+        choice: Json = {
+            "index": piece.index,
+            "text": self._prompt_text(piece) + new.text if echo else new.text,
+            "logprobs": None if body.logprobs is None else self._logprobs(piece, echo),
+            "finish_reason": new.finish_reason,
+            "stop_reason": new.stop_reason,
+        }
+        if body.return_token_ids:
+            choice["token_ids"] = new.token_ids
+            choice["prompt_token_ids"] = piece.request.prompt_token_ids if piece.is_first else None
+        return choice
+
+    def _prompt_text(self, piece: Piece) -> str:
+        return piece.request.prompt or self.engine.renderer.decode(piece.request.prompt_token_ids)
+
+    def _logprobs(self, piece: Piece, echo: bool) -> Json:
+        ids, positions = list(piece.new.token_ids), piece.new.logprobs or []
+        if echo:
+            ids = piece.request.prompt_token_ids + ids
+            number, given = piece.index // (self.body.n or 1), piece.request.prompt_logprobs
+            positions = self.prompt_logprobs.setdefault(number, given) + positions
+        written = self.logprobs.for_completion(ids, positions, self.offsets.get(piece.index, 0))
+        if ids:
+            self.offsets[piece.index] = written["text_offset"][-1] + len(written["tokens"][-1])
+        return written

@@ -1,0 +1,99 @@
+"""Turns each kind of failure into OpenAI's error body, with the field that caused it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+
+from minivllm.protocol.errors import EngineDeadError, RequestError
+
+_TYPES = {404: "NotFoundError", 500: "InternalServerError", 503: "ServiceUnavailableError"}
+
+
+class UnknownModelError(RequestError):
+    """A 404."""
+
+
+class GenerationError(RuntimeError):
+    """The engine failed on one request. A 500."""
+
+
+class ErrorInfo(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: int  # the HTTP status
+
+
+class ErrorReply(BaseModel):
+    error: ErrorInfo
+
+
+def add_handlers(app: FastAPI) -> None:
+    async def handle(request: Request, error: Exception) -> Response:
+        headers = None
+        if isinstance(error, HTTPException):
+            headers = error.headers
+            if error.status_code in (404, 405):
+                error.detail = f"There is no route {request.method} {request.url.path}."
+        status, body = encode_error(error)
+        return Response(body, status, headers, "application/json")
+
+    expected = (RequestError, RequestValidationError, HTTPException, EngineDeadError)
+    for kind in (*expected, GenerationError, Exception):  # uvicorn logs only the last kind
+        app.add_exception_handler(kind, handle)
+
+
+def encode_error(error: Exception) -> tuple[int, bytes]:
+    """The HTTP status and the JSON body."""
+    if isinstance(error, RequestValidationError):
+        error = _explain(error.errors(), error.body)
+    message, param = str(error), None
+    if isinstance(error, RequestError):
+        status, param = 404 if isinstance(error, UnknownModelError) else 400, error.param
+    elif isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    elif isinstance(error, EngineDeadError | GenerationError):
+        status = 503 if isinstance(error, EngineDeadError) else 500
+    else:
+        status, message = 500, "Internal error. The server's log has the cause."
+    kind = _TYPES.get(status, "BadRequestError")
+    info = {"message": message, "type": kind, "param": param, "code": status}
+    # json escapes the lone surrogates that a message may quote; msgspec would raise.
+    return status, json.dumps({"error": info}).encode()
+
+
+def _explain(problems: Sequence[Mapping[str, Any]], body: Any) -> RequestError:
+    """One message from pydantic's list, which has an entry for each member of a failed union."""
+    first = problems[0]
+    cause = first.get("ctx", {}).get("error")
+    if isinstance(cause, RequestError):
+        return cause
+    if first["type"] == "json_invalid":
+        return RequestError(f"The body is not valid JSON: {cause}, at character {first['loc'][1]}.")
+    if not isinstance(body, dict):
+        return RequestError(
+            "The body must be a JSON object, sent with Content-Type: application/json."
+        )
+    paths = [(_path(p, body), p["msg"]) for p in problems[:64] if p["loc"][:2] == first["loc"][:2]]
+    param = max((path for path, _ in paths), key=lambda path: path.count("[") + path.count("."))
+    wanted = dict.fromkeys(message for path, message in paths if path == param)
+    text = " or ".join(wanted).replace(" or Input should be", " or")
+    return RequestError(f"{param}: {text}.", param)
+
+
+def _path(problem: Mapping[str, Any], node: Any) -> str:
+    """Where in the body the problem is, such as messages[0].role, without pydantic's union tags."""
+    path = ""
+    for part in problem["loc"][1:]:
+        if isinstance(node, list) and isinstance(part, int):
+            path, node = f"{path}[{part}]", node[part]
+        elif isinstance(node, dict) and (part in node or problem["type"] == "missing"):
+            path, node = f"{path}.{part}", node.get(part)
+    return path.removeprefix(".")

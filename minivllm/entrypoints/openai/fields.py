@@ -1,0 +1,142 @@
+"""The request fields that several APIs share, and their way into SamplingParams."""
+
+from __future__ import annotations
+
+import uuid
+from typing import Any, ClassVar
+
+import msgspec
+from fastapi import Request
+from pydantic import BaseModel, Field, StrictInt, model_validator
+
+from minivllm.config import ModelConfig
+from minivllm.entrypoints.openai.errors import UnknownModelError
+from minivllm.protocol.errors import RequestError
+from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
+
+# field -> (the feature that we lack, then the values that do not ask for it)
+Absent = dict[str, tuple[Any, ...]]
+
+
+class Body(BaseModel):
+    """Any request. Null means the default, and unknown fields pass, as clients send many."""
+
+    absent: ClassVar[Absent] = {}
+
+    model: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        fields = {name: value for name, value in fields.items() if value is not None}
+        for name, value in fields.items():
+            if name in cls.absent and value not in cls.absent[name][1:]:
+                raise not_supported(cls.absent[name][0], name)
+            try:
+                msgspec.json.encode(value)
+            except UnicodeEncodeError:
+                raise RequestError(f"{name} holds a lone surrogate, not Unicode.", name) from None
+            except RecursionError:
+                raise RequestError(f"{name} is nested too deeply.", name) from None
+        return fields
+
+    def check_model(self, config: ModelConfig) -> None:
+        if self.model and self.model not in config.served_model_names:
+            raise UnknownModelError(
+                f"The model `{self.model[:200]}` does not exist. "
+                f"This server has {', '.join(config.served_model_names)}.",
+                "model",
+            )
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class SamplingFields(BaseModel):
+    """The fields that mean what they mean in SamplingParams, which checks their ranges."""
+
+    n: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[StrictInt] | None = None
+    include_stop_str_in_output: bool | None = None
+    ignore_eos: bool | None = None
+    min_tokens: int | None = None
+    prompt_logprobs: int | None = None
+    logit_bias: dict[str, float] | None = None
+    allowed_token_ids: list[StrictInt] | None = None
+    bad_words: list[str] | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    best_of: int | None = None
+
+
+class GenerationBody(Body, SamplingFields):
+    """What chat and text completions share."""
+
+    absent: ClassVar[Absent] = {
+        "response_format": ("structured output", {"type": "text"}),
+        "structured_outputs": ("structured output", {}),
+        "structural_tag": ("structured output",),
+        "guided_json": ("structured output",),
+        "guided_regex": ("structured output",),
+        "guided_choice": ("structured output",),
+        "guided_grammar": ("structured output",),
+        "guided_whitespace_pattern": ("structured output",),
+        "use_beam_search": ("beam search", False),
+        "length_penalty": ("beam search", 1),
+        "logits_processors": ("custom logits processors", []),
+        "logprob_token_ids": ("logprobs of chosen tokens", []),
+        "thinking_token_budget": ("reasoning parsers",),
+        "repetition_detection": ("repetition detection", {}),
+        "truncation_side": ("keeping the start of a prompt", "left"),
+        "prompt_embeds": ("prompt embeddings",),
+        "kv_transfer_params": ("KV transfer", {}),
+        "vllm_xargs": ("plugins", {}),
+    }
+
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    echo: bool = False
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
+    cache_salt: str | None = Field(None, min_length=1)
+    request_id: str | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
+    user: str | None = None
+
+    @model_validator(mode="after")
+    def _check_streaming(self) -> GenerationBody:
+        if not self.stream and any(dict(self.stream_options).values()):
+            raise RequestError("stream_options needs stream: true.", "stream_options")
+        if self.stream and self.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs needs stream: false.", "prompt_logprobs")
+        return self
+
+    def sampling_params(self, config: ModelConfig, **own: Any) -> SamplingParams:
+        """The model's defaults, under the request's fields, under those that its API works out."""
+        given = {name: getattr(self, name) for name in SamplingFields.model_fields} | own
+        fields = {"max_tokens": None} | config.sampling_defaults
+        fields |= {name: value for name, value in given.items() if value is not None}
+        kind = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
+        return SamplingParams(**fields, output_kind=kind)  # type: ignore[arg-type]
+
+    def reply_id(self, prefix: str, request: Request) -> str:
+        chosen = request.headers.get("x-request-id") or self.request_id
+        return prefix + (chosen or getattr(request.state, "request_id", None) or uuid.uuid4().hex)
+
+
+def not_supported(feature: str, name: str, remedy: str = "") -> RequestError:
+    return RequestError(f"minivllm does not support {feature} yet. Leave {name} out{remedy}.", name)

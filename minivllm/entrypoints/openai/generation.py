@@ -1,0 +1,97 @@
+"""Generation: the choices of one HTTP request, over all its prompts, as one sequence of pieces."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from minivllm.engine.async_llm import AsyncLLM, RequestStream
+from minivllm.entrypoints.openai.errors import GenerationError
+from minivllm.entrypoints.openai.fields import GenerationBody
+from minivllm.protocol.inputs import TokensPrompt
+from minivllm.protocol.outputs import CompletionOutput, RequestOutput
+from minivllm.protocol.sampling_params import SamplingParams
+
+
+@dataclass(slots=True)
+class Piece:
+    """What is new in one choice. If the request is not streamed, that is the whole choice."""
+
+    index: int  # prompt number * n + choice number
+    is_first: bool
+    new: CompletionOutput
+    request: RequestOutput  # for what concerns the prompt
+    num_tokens: int  # of this choice, so far
+
+
+class Generation:
+    """Iterate once, for the pieces. The token counts are complete after the last."""
+
+    def __init__(self, streams: list[RequestStream], n: int, cleanup: ExitStack) -> None:
+        self._streams, self._n, self._cleanup = streams, n, cleanup
+        self.num_prompt_tokens = self.num_cached_tokens = self.num_output_tokens = 0
+
+    @classmethod
+    async def start(
+        cls,
+        engine: AsyncLLM,
+        request_id: str,
+        prompts: list[TokensPrompt],
+        params: SamplingParams,
+        body: GenerationBody,
+        cleanup: ExitStack,
+    ) -> Generation:
+        """Raises RequestError if a prompt is bad. Closing `cleanup` aborts all that still runs."""
+        streams = []
+        for number, prompt in enumerate(prompts):
+            if body.cache_salt:
+                prompt["cache_salt"] = body.cache_salt
+            name = request_id if len(prompts) == 1 else f"{request_id}-{number}"
+            streams.append(await engine.add_request(name, prompt, params, priority=body.priority))
+            cleanup.callback(streams[-1].abort)
+        return cls(streams, params.n, cleanup)
+
+    def __aiter__(self) -> AsyncIterator[Piece]:
+        return self._pieces(0) if len(self._streams) == 1 else self._merged()
+
+    async def whole(self) -> list[Piece]:
+        """One piece per choice, in order, of a request that is not streamed."""
+        return sorted([piece async for piece in self], key=lambda piece: piece.index)
+
+    async def _pieces(self, number: int) -> AsyncIterator[Piece]:
+        counts: dict[int, int] = {}  # tokens by choice
+        counted_prompt = False
+        async for output in self._streams[number]:
+            if not counted_prompt:
+                counted_prompt = True
+                self.num_prompt_tokens += len(output.prompt_token_ids)
+                self.num_cached_tokens += output.num_cached_tokens
+            for new in output.outputs:
+                if new.finish_reason == "error":
+                    raise GenerationError(f"The engine failed on this request: {new.stop_reason}")
+                is_first = new.index not in counts
+                count = counts[new.index] = counts.get(new.index, 0) + len(new.token_ids)
+                self.num_output_tokens += len(new.token_ids)
+                yield Piece(number * self._n + new.index, is_first, new, output, count)
+
+    async def _merged(self) -> AsyncIterator[Piece]:
+        # Bounded, so that for a slow client the outputs pile up in the engine, which merges them.
+        queue: asyncio.Queue[Piece | Exception | None] = asyncio.Queue(len(self._streams))
+
+        async def forward(number: int) -> None:
+            try:
+                async for piece in self._pieces(number):
+                    await queue.put(piece)
+                await queue.put(None)
+            except Exception as error:
+                await queue.put(error)
+
+        for number in range(len(self._streams)):
+            self._cleanup.callback(asyncio.create_task(forward(number)).cancel)
+        for _ in self._streams:
+            while (item := await queue.get()) is not None:
+                if isinstance(item, Exception):
+                    raise item
+                yield item

@@ -1,0 +1,103 @@
+"""Listener: the server's socket, claimed before the model loads so that a busy port fails fast."""
+
+from __future__ import annotations
+
+import errno
+import socket
+import ssl
+from pathlib import Path
+
+from minivllm.config.server_args import ServerArgs
+from minivllm.protocol.errors import ConfigError
+
+
+class Listener:
+    def __init__(self, args: ServerArgs) -> None:
+        _check_certificate(args)
+        self.uds = args.uds
+        self.scheme = "https" if args.ssl_certfile else "http"
+        self.socket = _bind_unix(args.uds) if args.uds else _bind_tcp(args.host, args.port)
+
+    def open(self) -> socket.socket:
+        """Start to take connections. Until now a TCP port refused them, as scripts expect."""
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self.socket.listen()
+        return self.socket
+
+    def close(self) -> None:
+        self.socket.close()
+        if self.uds:
+            Path(self.uds).unlink(missing_ok=True)
+
+    def url(self, *, for_client: bool = False) -> str:
+        """Where we listen, or `for_client`, where a client on this machine finds us."""
+        if self.uds:
+            return f"{self.scheme}://localhost" if for_client else self.uds
+        host, port, *_ = self.socket.getsockname()
+        if for_client:
+            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        return f"{self.scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        return not self.uds and self.socket.getsockname()[0].startswith(("127.", "::1"))
+
+
+def _bind_tcp(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(
+            host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )
+        family, _, _, _, address = min(found, key=lambda entry: entry[0])  # IPv4 first
+        sock = socket.socket(family)
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(
+            f"--host {host!r} is not an address here ({error}). Use 127.0.0.1 or 0.0.0.0."
+        ) from error
+    try:
+        # On, to take over from a server that has just ended. Then off again until we listen,
+        # or a second server could bind the same port while we load.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.bind(address)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    except OSError as error:
+        sock.close()
+        remedy = {
+            errno.EADDRINUSE: "Stop the program that uses it, or pass another --port.",
+            errno.EACCES: "Pass a --port above 1023.",
+        }.get(error.errno or 0, "Pass --host 127.0.0.1 or 0.0.0.0.")
+        raise ConfigError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}. {remedy}"
+        ) from error
+    return sock
+
+
+def _bind_unix(path: str) -> socket.socket:
+    sock = socket.socket(socket.AF_UNIX)
+    try:
+        if Path(path).is_socket():
+            with socket.socket(socket.AF_UNIX) as probe:
+                probe.setblocking(False)
+                if probe.connect_ex(path) == errno.ECONNREFUSED:  # left by a killed server
+                    Path(path).unlink()
+        sock.bind(path)
+        sock.listen()  # at once, so that a second server does not take ours for a leftover
+    except OSError as error:
+        sock.close()
+        raise ConfigError(
+            f"Cannot listen on {path}: {error.strerror or error}. Pass another --uds."
+        ) from error
+    return sock
+
+
+def _check_certificate(args: ServerArgs) -> None:
+    if not args.ssl_certfile:
+        return
+    try:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(args.ssl_certfile, args.ssl_keyfile, password="")
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot load the certificate {args.ssl_certfile}: {error.strerror}. --ssl-certfile "
+            "and --ssl-keyfile must be a matching pair of PEM files, with no passphrase."
+        ) from error

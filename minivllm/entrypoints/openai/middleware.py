@@ -1,0 +1,96 @@
+"""What applies to every route. All of it is pure ASGI, so a streamed chunk passes no queue."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import hmac
+import uuid
+from contextlib import ExitStack
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+OPEN_ROUTES = ("/health", "/ping", "/metrics")
+
+
+class RequestLifetime:
+    """Cancels a handler whose client has left, and closes `request.state.cleanup` at the end.
+
+    Whatever a request starts in the engine goes on that stack. So a finished reply, an error and
+    a disconnect, streamed or not, all release it by one path.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        handler = asyncio.current_task()
+        assert handler is not None
+        client_left = False
+
+        async def watch() -> None:
+            nonlocal client_left
+            await receive()  # after the body, the only message is the disconnect
+            client_left = True
+            handler.cancel()
+
+        async def receive_then_watch() -> Message:
+            message = await receive()
+            if message["type"] == "http.request" and not message.get("more_body"):
+                cleanup.callback(asyncio.create_task(watch()).cancel)
+            return message
+
+        with ExitStack() as cleanup:
+            scope.setdefault("state", {})["cleanup"] = cleanup
+            try:
+                await self.app(scope, receive_then_watch, send)
+            except asyncio.CancelledError:
+                if not client_left:
+                    raise
+
+
+class ApiKeyCheck:
+    """Wants `Authorization: Bearer KEY`, or `x-api-key: KEY` as Anthropic's clients send."""
+
+    def __init__(self, app: ASGIApp, keys: list[str]) -> None:
+        self.app = app
+        # Digests have one length, so the time of a comparison tells nothing of the key's.
+        self.digests = [_digest(key.encode(errors="surrogateescape")) for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        route = scope["path"].removeprefix(scope.get("root_path", ""))
+        if scope["method"] == "OPTIONS" or route in OPEN_ROUTES or self._has_key(scope):
+            await self.app(scope, receive, send)
+        else:
+            refusal = JSONResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
+            await refusal(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        offered = [headers.get(b"x-api-key", b""), token if scheme.lower() == b"bearer" else b""]
+        return sum(hmac.compare_digest(_digest(o), d) for o in offered for d in self.digests) > 0
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key.strip()).digest()
+
+
+class RequestIdHeader:
+    """Answers with the request's X-Request-Id, or with a new one that the reply's id shares."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        state = scope.setdefault("state", {})
+        state["request_id"] = Headers(scope=scope).get("x-request-id") or uuid.uuid4().hex
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).append("X-Request-Id", state["request_id"])
+            await send(message)
+
+        await self.app(scope, receive, send_with_id)

@@ -1,0 +1,88 @@
+"""The envelope that chat and text completions share: one JSON reply, or a stream of chunks."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any
+
+from fastapi import Response
+from msgspec.json import encode
+from starlette.types import Receive, Scope, Send
+
+from minivllm.config.server_args import ServerArgs
+from minivllm.entrypoints.openai.errors import GenerationError, encode_error
+from minivllm.entrypoints.openai.fields import StreamOptions
+from minivllm.entrypoints.openai.generation import Generation, Piece
+from minivllm.protocol.errors import EngineDeadError
+
+logger = logging.getLogger(__name__)
+Json = dict[str, Any]
+
+
+def json_reply(content: Any) -> Response:
+    return Response(encode(content), media_type="application/json")
+
+
+class EventStream(Response):
+    """Server-sent events. Leaner than StreamingResponse, as RequestLifetime sees disconnects."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, events: AsyncIterator[bytes]) -> None:
+        self.events, self.status_code, self.background = events, 200, None
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        async for event in self.events:
+            await send({"type": "http.response.body", "body": event, "more_body": True})
+        await send({"type": "http.response.body", "body": b""})
+
+
+class Envelope:
+    """Wraps the choices of one generation in its id, model and usage."""
+
+    def __init__(
+        self, reply_id: str, kind: str, model: str, generation: Generation, args: ServerArgs
+    ) -> None:
+        self.head = {"id": reply_id, "object": kind, "created": int(time.time()), "model": model}
+        self.generation, self.args = generation, args
+
+    def whole(self, fields: Json) -> Response:
+        return json_reply(self.head | fields | {"usage": self._usage()})
+
+    def stream(self, chunks: Callable[[Piece], Iterable[Json]], options: StreamOptions) -> Response:
+        """`chunks` gives the fields of each chunk that a piece becomes."""
+        return EventStream(self._events(chunks, options))
+
+    async def _events(
+        self, chunks: Callable[[Piece], Iterable[Json]], options: StreamOptions
+    ) -> AsyncIterator[bytes]:
+        head = b"data: " + encode(self.head)[:-1] + b","  # the same in each chunk, so encoded once
+        continuous = options.continuous_usage_stats
+        try:
+            async for piece in self.generation:
+                for fields in chunks(piece):
+                    if continuous:
+                        num_prompt_tokens = len(piece.request.prompt_token_ids)
+                        fields["usage"] = _usage(num_prompt_tokens, piece.num_tokens)
+                    yield b"%b%b\n\n" % (head, encode(fields)[1:])
+            if options.include_usage or self.args.enable_force_include_usage:
+                yield b"%b%b\n\n" % (head, encode({"choices": [], "usage": self._usage()})[1:])
+        except Exception as error:  # the status has gone out, so the error becomes an event
+            if not isinstance(error, EngineDeadError | GenerationError):
+                logger.exception("A stream failed.")
+            yield b"data: %b\n\n" % encode_error(error)[1]
+        yield b"data: [DONE]\n\n"
+
+    def _usage(self) -> Json:
+        usage = _usage(self.generation.num_prompt_tokens, self.generation.num_output_tokens)
+        if self.args.enable_prompt_tokens_details:
+            usage["prompt_tokens_details"] = {"cached_tokens": self.generation.num_cached_tokens}
+        return usage
+
+
+def _usage(prompt: int, output: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}

@@ -1,0 +1,56 @@
+"""The routes that describe the server: its models, health, version, load and metrics."""
+
+from __future__ import annotations
+
+import time
+
+from fastapi import FastAPI, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from minivllm.engine.async_llm import AsyncLLM
+from minivllm.entrypoints.openai.fields import Body
+from minivllm.entrypoints.openai.replies import Json, json_reply
+from minivllm.version import __version__
+
+
+def add_routes(app: FastAPI, engine: AsyncLLM) -> None:
+    config, started = engine.model_config, int(time.time())
+
+    def card(name: str) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "minivllm",
+            "root": config.model,
+            "parent": None,
+            "max_model_len": config.max_model_len,
+            "permission": [],
+        }
+
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        return json_reply({"object": "list", "data": [*map(card, config.served_model_names)]})
+
+    @app.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str) -> Response:
+        Body(model=name).check_model(config)
+        return json_reply(card(name)) if name else await list_models()
+
+    @app.get("/health")
+    @app.get("/ping")
+    @app.post("/ping")
+    async def health() -> Response:
+        return Response(status_code=503 if engine.errored else 200)
+
+    @app.get("/version")
+    async def version() -> Response:
+        return json_reply({"version": __version__})
+
+    @app.get("/load")
+    async def load() -> Response:
+        return json_reply({"server_load": engine.num_unfinished_requests})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(engine.metrics.registry), media_type=CONTENT_TYPE_LATEST)

@@ -1,0 +1,196 @@
+"""A bad request is a 400 that names the field, and an abandoned one leaves nothing behind."""
+
+import contextlib
+import json
+import socket
+
+import openai
+import pytest
+
+from tests.server.conftest import ENDLESS, HELLO, refusal
+from tests.servers import wait_for
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+VOCABULARY = 49152
+TOOL = {"type": "function", "function": {"name": "f"}}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+GOOD = {CHAT: {"messages": HELLO, "max_tokens": 1}, TEXT: {"prompt": "Hi", "max_tokens": 1}}
+
+# The first field of each is the one to blame.
+BAD_ANYWHERE = [
+    {"temperature": -1},
+    {"temperature": "hot"},
+    {"temperature": float("nan")},
+    {"top_p": 2},
+    {"n": 0},
+    {"n": 10**6},
+    {"seed": 2**64},
+    {"priority": 2**64},
+    {"max_tokens": 0},
+    {"max_tokens": -1},
+    {"logit_bias": {"-1": 1}},
+    {"logit_bias": {str(VOCABULARY): 1}},
+    {"logit_bias": {"word": 1}},
+    {"stop_token_ids": [-1]},
+    {"stop_token_ids": [VOCABULARY]},
+    {"stop": [""]},
+    {"stop": 5},
+    {"stop": "\ud800"},
+    {"request_id": "\ud800"},
+    {"cache_salt": ""},
+    {"stream_options": {"include_usage": True}},
+    {"prompt_logprobs": 1, "stream": True},
+    {"response_format": {"type": "json_object"}},
+    {"structured_outputs": {"regex": "a"}},
+    {"guided_json": {}},
+    {"guided_regex": "("},
+    {"guided_choice": ["a"]},
+    {"guided_grammar": "root ::= 'a'"},
+    {"use_beam_search": True},
+    {"length_penalty": 2},
+    {"best_of": 3},
+    {"logits_processors": ["x"]},
+    {"kv_transfer_params": {"a": 1}},
+    {"vllm_xargs": {"a": 1}},
+]
+BAD_CHAT = [
+    {"messages": None},
+    {"messages": []},
+    {"messages": [{"content": "Hi"}]},
+    {"messages": [{"role": "user", "content": 5}]},
+    {"messages": [{"role": "user", "content": "\ud800"}]},
+    {"messages": [{"role": "user", "content": [IMAGE]}]},
+    {"messages": [{"role": "user", "content": [{"type": "text", "text": 5}]}]},
+    {"tools": [TOOL]},
+    {"tools": [TOOL], "tool_choice": "auto"},
+    {"tool_choice": "required", "tools": [TOOL]},
+    {"tool_choice": TOOL, "tools": [TOOL]},
+    {"functions": [{"name": "f"}]},
+    {"modalities": ["audio"]},
+    {"max_completion_tokens": 0},
+    {"top_logprobs": 2},
+    {"top_logprobs": 21, "logprobs": True},
+    {"continue_final_message": True, "add_generation_prompt": True},
+    {"chat_template": "{{ 1 }}"},
+    {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
+]
+BAD_TEXT = [
+    *({"prompt": p} for p in (None, "", [], [[]], [-1], [VOCABULARY], [2**64], [1, "a"], [1.5])),
+    {"prompt": "\ud800"},
+    {"logprobs": 21},
+    {"suffix": "end"},
+    {"prompt_embeds": "AAAA"},
+]
+CASES = [(CHAT, f) for f in BAD_ANYWHERE + BAD_CHAT] + [(TEXT, f) for f in BAD_ANYWHERE + BAD_TEXT]
+CASES += [
+    ("/tokenize", {"prompt": "Hi", "messages": HELLO}),
+    ("/tokenize", {"chat_template": "{{ 1 }}", "messages": HELLO}),
+    ("/detokenize", {"tokens": [-1]}),
+    ("/detokenize", {"tokens": [2**64]}),
+]
+
+
+def post_raw(server, route, text):
+    return server.post(route, content=text, headers={"Content-Type": "application/json"})
+
+
+def post_case(server, route, fields):
+    return post_raw(server, route, json.dumps(GOOD.get(route, {}) | fields))
+
+
+@pytest.mark.parametrize(("route", "fields"), CASES, ids=lambda value: ascii(value)[:50])
+def test_a_bad_field_is_named(server, route, fields):
+    error = refusal(post_case(server, route, fields))
+    assert error["type"] == "BadRequestError"
+    assert error["param"].startswith(next(iter(fields))), error
+
+
+def test_bad_requests_do_not_disturb_an_open_stream(server, client, force):
+    fields = {"prompt": "Hi", "logit_bias": force("a"), "extra_body": ENDLESS, "stream": True}
+    with client.completions.create(model="tiny", **fields) as stream:
+        text = next(stream).choices[0].text
+        for route, bad in CASES:
+            if {"prompt", "seed", "logit_bias", "stop_token_ids"} & set(bad):
+                refusal(post_case(server, route, bad))
+        goal = len(text) + 200
+        while len(text) < goal:
+            text += next(stream).choices[0].text
+        assert server.get("/load").json() == {"server_load": 1}
+    assert set(text) == {"a"}
+    wait_until_idle(server)
+
+
+def test_a_schema_error_says_where_and_what(server):
+    error = refusal(server.post(CHAT, {"messages": [*HELLO, {"role": "user", "content": 5}]}))
+    assert error["param"] == "messages[1].content"
+    assert "a valid string or a valid list" in error["message"]
+
+
+@pytest.mark.parametrize(
+    "text", ['{"prompt": ', "", "[]", "null", b"\xff{}", "[" * 100_000], ids=len
+)
+def test_a_malformed_body_is_a_400(server, text):
+    assert "body" in refusal(post_raw(server, TEXT, text))["message"]
+
+
+def test_a_missing_content_type_is_explained(server):
+    reply = server.post(TEXT, content='{"prompt": "Hi"}', headers={"Content-Type": "text/plain"})
+    assert "Content-Type: application/json" in refusal(reply)["message"]
+
+
+def test_unknown_models_and_routes(server, client):
+    with pytest.raises(openai.NotFoundError, match="This server has tiny, alias") as caught:
+        client.chat.completions.create(model="gpt-4", messages=HELLO)
+    assert caught.value.param == "model"
+    assert refusal(server.get("/v1/models/gpt-4"), 404)["type"] == "NotFoundError"
+    assert "POST /v1/nothing" in refusal(server.post("/v1/nothing", {}), 404)["message"]
+    assert "GET /v1/completions" in refusal(server.get(TEXT), 405)["message"]
+
+
+def wait_until_idle(server):
+    gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+    wait_for(lambda: server.get("/load").json() == {"server_load": 0})
+    wait_for(lambda: not any(server.metric(name) for name in gauges))
+
+
+@contextlib.contextmanager
+def open_request(server, route, body):
+    """Sends a request, reads nothing, and hangs up when the block ends."""
+    data = json.dumps(body | ENDLESS).encode()
+    head = f"POST {route} HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\n"
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
+        yield
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        (CHAT, {"messages": HELLO, "n": 3}),
+        (TEXT, {"prompt": ["One", "Two", "Three"], "n": 3}),  # more than may run, so some wait
+        (TEXT, {"prompt": list(range(100, 20_000)), "n": 3}),  # still in prefill
+    ],
+    ids=["decoding", "queued", "prefilling"],
+)
+def test_a_disconnect_aborts_every_prompt_and_choice(server, route, body, stream):
+    before = server.metric("generation_tokens_total")
+    with open_request(server, route, body | {"stream": stream}):
+        wait_for(lambda: server.metric("num_requests_running") > 0)
+    wait_until_idle(server)
+    assert server.metric("generation_tokens_total") - before < ENDLESS["max_tokens"]
+
+
+def test_hanging_up_at_once_leaves_nothing(server):
+    for stream in (False, True) * 10:
+        with open_request(server, TEXT, {"prompt": "Hi", "stream": stream}):
+            pass
+    assert server.post(TEXT, GOOD[TEXT]).status_code == 200
+    wait_until_idle(server)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_one_bad_prompt_among_several_leaves_nothing_running(server, stream):
+    refusal(server.post(TEXT, {"prompt": [[5], [6], [VOCABULARY]], "stream": stream} | ENDLESS))
+    assert server.get("/load").json() == {"server_load": 0}
+    wait_until_idle(server)
