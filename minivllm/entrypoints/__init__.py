@@ -1,1 +1,1 @@
-"""entrypoints."""
+"""The ways in: the LLM class, the command line and the HTTP server."""

@@ -1,0 +1,32 @@
+"""How a request for `n` choices becomes `n` requests of the core.
+
+It is split at the core's door, so the prompt crosses between processes only once.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from minivllm.protocol.core import EngineCoreRequest
+
+
+def choice_ids(request: EngineCoreRequest) -> list[str]:
+    others = (f"{request.request_id}.{index}" for index in range(1, request.params.n))
+    return [request.request_id, *others]
+
+
+def split_into_choices(request: EngineCoreRequest) -> list[EngineCoreRequest]:
+    if request.params.n == 1:
+        return [request]
+    params = replace(request.params, prompt_logprobs=None)  # choice 0 computes them for all
+    return [request] + [
+        replace(
+            request,
+            request_id=choice_id,
+            params=params,
+            output_token_ids=[],
+            choice_index=index,
+            parent_id=request.request_id,
+        )
+        for index, choice_id in enumerate(choice_ids(request)[1:], start=1)
+    ]

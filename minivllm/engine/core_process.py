@@ -1,0 +1,141 @@
+"""The process in which EngineCore runs under AsyncLLM. CoreClient starts it with `python -m`.
+
+It imports no transformers and knows no text.
+"""
+
+from __future__ import annotations
+
+import gc
+import logging
+import os
+import select
+import shutil
+import signal
+import sys
+import threading
+import time
+from typing import TYPE_CHECKING, NoReturn
+
+import msgspec
+import zmq
+
+from minivllm.engine import wire
+from minivllm.engine.choices import split_into_choices
+from minivllm.engine.logs import configure_logging
+from minivllm.protocol.core import UtilityRequest, UtilityResult
+from minivllm.protocol.errors import ConfigError
+
+if TYPE_CHECKING:
+    from minivllm.core.engine_core import EngineCore
+
+logger = logging.getLogger("minivllm.engine.core_process")  # __name__ is "__main__" here
+
+UTILITY_METHODS = frozenset({"reset_prefix_cache"})
+
+
+def main(directory: str, lifeline: int, parent_pid: int) -> NoReturn:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # what Ctrl-C means is for the parent to decide
+    os.set_inheritable(lifeline, False)  # so that it closes when this process ends
+    channel = Channel(directory)
+    threading.Thread(
+        target=exit_with_parent, args=(directory, lifeline, parent_pid), daemon=True
+    ).start()
+    channel.wait_until_connected()
+    # Connected sockets need no files. With these gone, no way of dying leaves anything behind.
+    shutil.rmtree(directory, ignore_errors=True)
+    try:
+        configure_logging()
+        core = load_core(channel.receive())
+        channel.send(wire.Ready(core.info))
+        serve(core, channel)
+    except ConfigError as error:
+        channel.send(wire.Failed(str(error), is_config_error=True))
+    except Exception as error:
+        logger.exception("EngineCore failed.")
+        channel.send(wire.Failed(f"{type(error).__name__}: {error}", is_config_error=False))
+    time.sleep(5)  # the parent ends us once it has the message, which must not lose the race
+    os._exit(1)
+
+
+def load_core(start: wire.ToCore) -> EngineCore:
+    from minivllm.core.engine_core import EngineCore
+    from minivllm.executor import create_executor
+
+    assert isinstance(start, wire.Start)
+    core = EngineCore(start.config, create_executor(start.config))
+    gc.freeze()  # or a full collection would walk all of torch between two tokens
+    return core
+
+
+def serve(core: EngineCore, channel: Channel) -> NoReturn:
+    """A step follows every message, even with nothing to run, so an abort shows in the stats."""
+    while True:
+        if not core.has_work():
+            handle(core, channel, channel.receive())  # sleeps until there is one
+        while channel.has_message():
+            handle(core, channel, channel.receive())
+        channel.send(wire.Step(core.step()))
+
+
+def handle(core: EngineCore, channel: Channel, message: wire.ToCore) -> None:
+    match message:
+        case wire.Add(request):
+            for choice in split_into_choices(request):
+                core.add_request(choice)
+        case wire.Abort(request_ids):
+            core.abort_requests(request_ids)
+        case wire.Call(call):
+            channel.send(wire.Reply(call_utility(core, call)))
+
+
+def call_utility(core: EngineCore, call: UtilityRequest) -> UtilityResult:
+    if call.method not in UTILITY_METHODS:
+        return UtilityResult(call.call_id, error=f"{call.method!r} is not a utility method.")
+    try:
+        return UtilityResult(call.call_id, getattr(core, call.method)(*call.args))
+    except (TypeError, ValueError) as error:  # the caller's fault; anything else is the core's
+        return UtilityResult(call.call_id, error=f"{call.method} failed: {error}")
+
+
+def exit_with_parent(directory: str, lifeline: int, parent_pid: int) -> NoReturn:
+    """The system closes the parent's end of the lifeline however the parent dies.
+
+    A fork of the parent would keep that end open, hence the look at the parent's id.
+    """
+    poller = select.poll()
+    poller.register(lifeline, select.POLLIN)
+    while os.getppid() == parent_pid and not poller.poll(2000):
+        pass
+    shutil.rmtree(directory, ignore_errors=True)
+    os._exit(0)
+
+
+class Channel:
+    """The core's ends of the sockets. Neither has a limit, so a send never stalls a step."""
+
+    def __init__(self, directory: str) -> None:
+        context = zmq.Context()
+        self._inbox, self._outbox = context.socket(zmq.PULL), context.socket(zmq.PUSH)
+        sockets = (self._inbox, self._outbox)
+        for socket, address in zip(sockets, wire.addresses(directory), strict=True):
+            socket.set_hwm(0)
+            socket.bind(address)
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._decode = msgspec.msgpack.Decoder(wire.ToCore).decode
+
+    def wait_until_connected(self) -> None:
+        self._inbox.poll(flags=zmq.POLLIN)  # the parent has sent Start
+        self._outbox.poll(flags=zmq.POLLOUT)
+
+    def has_message(self) -> bool:
+        return bool(self._inbox.get(zmq.EVENTS))  # POLLIN is the only event that it can have
+
+    def receive(self) -> wire.ToCore:
+        return self._decode(self._inbox.recv())
+
+    def send(self, message: wire.FromCore) -> None:
+        self._outbox.send(self._encode(message))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))

@@ -1,0 +1,99 @@
+"""Turns one choice's tokens into text as they come, and finds its stop strings.
+
+Both classes return only text that can no longer change, and keep the rest until they know more.
+Neither looks back over the output, so a token costs the same wherever it stands.
+"""
+
+from __future__ import annotations
+
+import codecs
+
+from tokenizers.decoders import DecodeStream
+
+from minivllm.engine.tokenizer import Vocabulary
+from minivllm.protocol.sampling_params import SamplingParams
+
+
+class Detokenizer:
+    """Whole characters go through the tokenizer's decoder, and loose bytes are joined here.
+
+    DecodeStream would take the loose bytes too, but it decodes a run of invalid ones again at
+    every token, fails when byte fallback turns invalid, and cannot be flushed.
+    """
+
+    def __init__(
+        self, vocabulary: Vocabulary, prompt_token_ids: list[int], params: SamplingParams
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._skipped = vocabulary.special_ids if params.skip_special_tokens else frozenset()
+        self._joins_added = not (params.skip_special_tokens or params.spaces_between_special_tokens)
+        self._last_was_added = False
+        self._partial = b""  # the start of a character
+        # The decoder needs to know only whether text came before. It never sees the prompt, so
+        # none of that can leak into the output, even if it ends inside a character.
+        follows_text = any(token not in self._skipped for token in reversed(prompt_token_ids))
+        self._stream = DecodeStream(vocabulary.lead_in if follows_text else [], False)
+
+    def decode(self, token_id: int) -> str:
+        if token_id in self._skipped:
+            return ""
+        vocabulary = self._vocabulary
+        spelling = vocabulary.spell(token_id)
+        if spelling.is_whole and not self._partial:
+            try:
+                text = self._stream.step(vocabulary.backend, token_id) or ""
+            except Exception:  # the decoder rewrote text that is already out; tokenizers is untyped
+                text = spelling.text
+                self._stream = DecodeStream(vocabulary.lead_in, False)
+        else:
+            data = self._partial + spelling.data
+            text, num_used = codecs.utf_8_decode(data, "replace", False)
+            self._partial = data[num_used:]
+            if data:
+                self._stream = DecodeStream(vocabulary.lead_in, False)
+        if self._joins_added:
+            added = vocabulary.added_tokens.get(token_id)
+            if added is not None and self._last_was_added:
+                text = added
+            self._last_was_added = added is not None
+        return text
+
+    def flush(self) -> str:
+        """The end of the output: an unfinished character becomes U+FFFD."""
+        partial, self._partial = self._partial, b""
+        return partial.decode(errors="replace")
+
+
+class StopMatcher:
+    """Ends the text where the first stop string ends, however the text is cut into pieces."""
+
+    def __init__(self, stops: list[str], include_stop: bool) -> None:
+        self.matched: str | None = None
+        self._stops = sorted(stops, key=len, reverse=True)  # of two that end together, the longer
+        self._include_stop = include_stop
+        self._held = ""  # the longest end of the text that begins a stop
+
+    def feed(self, piece: str, may_stop: bool = True) -> str:
+        """Returns the text that is now final. Without `may_stop`, stops in the piece are text."""
+        text = self._held + piece
+        if may_stop:
+            first_end = len(text) + 1
+            for stop in self._stops:
+                start = text.find(stop, max(0, len(self._held) - len(stop) + 1))
+                if start >= 0 and start + len(stop) < first_end:
+                    self.matched, first_end = stop, start + len(stop)
+            if self.matched is not None:
+                self._held = ""
+                return text[: first_end if self._include_stop else first_end - len(self.matched)]
+        cut = max(0, len(text) - len(self._stops[0]) + 1)
+        while cut < len(text) and not self._begins_a_stop(text[cut:]):
+            cut += 1
+        self._held = text[cut:]
+        return text[:cut]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+    def _begins_a_stop(self, text: str) -> bool:
+        return any(stop.startswith(text) for stop in self._stops)

@@ -1,0 +1,219 @@
+"""InputProcessor: checks a request completely, and turns it into what the core runs.
+
+The core trusts what it is given, and shares each step among all requests. Whatever could fail
+there must therefore fail here, where it harms nobody else.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import numbers
+import random
+import time
+from collections.abc import Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
+
+from minivllm.config import VllmConfig
+from minivllm.engine.renderer import LONG_TEXT, Renderer, check_text, check_token_ids
+from minivllm.protocol.core import EngineCoreRequest
+from minivllm.protocol.errors import RequestError
+from minivllm.protocol.inputs import PromptType
+from minivllm.protocol.sampling_params import SamplingParams
+
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+_LONG_TOKEN_IDS = 16384  # checking this many takes about a millisecond
+
+
+@dataclass(slots=True)
+class ProcessedRequest:
+    request_id: str  # the caller's, which need not be unique
+    prompt: str | None
+    core: EngineCoreRequest  # choice 0
+    queued_ts: float  # time.monotonic() at arrival
+
+
+class InputProcessor:
+    """Thread-safe. The config is the settled one."""
+
+    def __init__(self, config: VllmConfig, renderer: Renderer) -> None:
+        model = config.model_config
+        self._renderer = renderer
+        self._max_model_len = model.max_model_len
+        self._has_priorities = config.scheduler_config.policy == "priority"
+        self._num_ids = model.get_vocab_size()
+        self._max_logprobs = self._num_ids if model.max_logprobs == -1 else model.max_logprobs
+        # Embedding tables are often padded beyond the tokenizer's last id.
+        self._num_ids_with_text = self._num_ids
+        eos_ids = set(model.eos_token_ids)
+        if renderer.vocabulary is not None:
+            self._num_ids_with_text = min(self._num_ids, renderer.vocabulary.size)
+            eos_ids.add(renderer.tokenizer.eos_token_id)
+        self._eos_ids = sorted(i for i in eos_ids if i is not None and 0 <= i < self._num_ids)
+        self._seeds = random.Random(model.seed)
+        self._ids = itertools.count()
+
+    def process(
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams,
+        priority: int = 0,
+        arrival_time: float | None = None,
+    ) -> ProcessedRequest:
+        """Raises RequestError. The result shares nothing with the caller's prompt and params."""
+        queued_ts = time.monotonic() - (0 if arrival_time is None else time.time() - arrival_time)
+        params = self._checked_params(params)
+        priority = self._checked_priority(priority)
+        text, token_ids, cache_salt = self._read_prompt(prompt)
+
+        keep, params.truncate_prompt_tokens = params.truncate_prompt_tokens, None
+        keep = self._max_model_len - 1 if keep == -1 else keep
+        if keep and len(token_ids) > keep:
+            token_ids = token_ids[-keep:]
+            text = self._renderer.decode(token_ids) if text and self._renderer.vocabulary else None
+        self._fit_to_context(params, len(token_ids))
+
+        request = EngineCoreRequest(
+            request_id=str(next(self._ids)),
+            prompt_token_ids=token_ids,
+            params=params,
+            vocab_size=self._num_ids_with_text,
+            eos_token_ids=[] if params.ignore_eos else self._eos_ids,
+            bad_words_token_ids=self._bad_sequences(params.bad_words or []),
+            priority=priority,
+            cache_salt=cache_salt,
+        )
+        _check_something_can_be_sampled(request)
+        if params.seed is None:
+            params.seed = self._seeds.getrandbits(63)
+        return ProcessedRequest(request_id, text, request, queued_ts)
+
+    @staticmethod
+    def is_slow(prompt: Any, params: Any) -> bool:
+        """Whether `process` would hold up an event loop. The arguments are not checked yet."""
+        if isinstance(prompt, Mapping):
+            token_ids = prompt.get("prompt_token_ids")
+            prompt = prompt.get("prompt") if token_ids is None else token_ids
+        limit = LONG_TEXT if isinstance(prompt, str) else _LONG_TOKEN_IDS
+        lists = (getattr(params, name, None) for name in ("allowed_token_ids", "logit_bias"))
+        return (
+            (isinstance(prompt, str | list | tuple) and len(prompt) >= limit)
+            or bool(getattr(params, "bad_words", None))
+            or any(isinstance(ids, Sized) and len(ids) > 1024 for ids in lists)
+        )
+
+    def _read_prompt(self, prompt: Any) -> tuple[str | None, list[int], str | None]:
+        """Its text, token ids and cache salt."""
+        if isinstance(prompt, str):
+            prompt = {"prompt": prompt}
+        elif not isinstance(prompt, Mapping):
+            prompt = {"prompt_token_ids": prompt}
+        for key, value in prompt.items():
+            is_unset = value is None or (isinstance(value, Mapping) and not value)
+            if key not in _PROMPT_KEYS and not is_unset:
+                raise RequestError(
+                    f"minivllm does not support {key!a} in a prompt. "
+                    f"A prompt's keys are {', '.join(_PROMPT_KEYS)}.",
+                    str(key),
+                )
+        text, token_ids, cache_salt = (prompt.get(key) for key in _PROMPT_KEYS)
+        if text is None and token_ids is None:
+            raise RequestError(
+                "A prompt must be a string, a list of token ids, "
+                "or a dict with prompt or prompt_token_ids.",
+                "prompt",
+            )
+        if token_ids is None:
+            token_ids = self._renderer.encode(text)
+        elif text is not None:
+            check_text(text, "prompt")
+        # Encoded text is checked too: a tokenizer may have ids that the model lacks.
+        token_ids = check_token_ids(token_ids, self._num_ids, "prompt")
+        if not token_ids:
+            raise RequestError("The prompt is empty. Give at least one token.", "prompt")
+        if cache_salt is not None and not check_text(cache_salt, "cache_salt"):
+            raise RequestError("cache_salt must not be empty. Or leave it out.", "cache_salt")
+        return text, token_ids, cache_salt
+
+    def _checked_params(self, given: SamplingParams) -> SamplingParams:
+        if not isinstance(given, SamplingParams):
+            raise RequestError(
+                f"sampling_params must be a SamplingParams, got {type(given).__name__}.",
+                "sampling_params",
+            )
+        params = copy.copy(given)
+        params.validate()  # also replaces each list and dict with a new one
+        params.best_of = None
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            if token_ids := getattr(params, name):
+                check_token_ids(list(token_ids), self._num_ids, name)
+        for name in ("logprobs", "prompt_logprobs"):
+            if (asked := getattr(params, name)) is not None:
+                count = self._num_ids if asked == -1 else min(asked, self._num_ids)
+                if count > self._max_logprobs:
+                    raise RequestError(
+                        f"{name} asks for {count} logprobs per token, but the limit is "
+                        f"{self._max_logprobs}. Ask for fewer, or raise --max-logprobs.",
+                        name,
+                    )
+                setattr(params, name, count)
+        if params.stop and self._renderer.vocabulary is None:
+            raise RequestError(
+                "stop needs a tokenizer. Use stop_token_ids, or start without "
+                "--skip-tokenizer-init.",
+                "stop",
+            )
+        return params
+
+    def _checked_priority(self, priority: Any) -> int:
+        if not isinstance(priority, numbers.Integral) or not -(2**63) <= int(priority) < 2**63:
+            raise RequestError(
+                f"priority must be a 64-bit integer, got {priority!a:.80}.", "priority"
+            )
+        if priority and not self._has_priorities:
+            raise RequestError(
+                f"priority is {priority}, but this engine serves in order of arrival. "
+                "Leave it out, or start with --scheduling-policy priority.",
+                "priority",
+            )
+        return int(priority)
+
+    def _fit_to_context(self, params: SamplingParams, num_prompt_tokens: int) -> None:
+        room = self._max_model_len - num_prompt_tokens
+        if room < max(1, params.min_tokens):
+            raise RequestError(
+                f"This model's maximum context length is {self._max_model_len} tokens, but the "
+                f"prompt has {num_prompt_tokens} and the output needs at least "
+                f"{max(1, params.min_tokens)}{' (min_tokens)' if params.min_tokens else ''}. "
+                "Shorten the prompt, set truncate_prompt_tokens, or raise --max-model-len.",
+                "prompt" if room < 1 else "min_tokens",
+            )
+        params.max_tokens = min(params.max_tokens or room, room)
+
+    def _bad_sequences(self, words: list[str]) -> list[list[int]]:
+        """A word has other tokens after a space than at the start of a line. Both are banned."""
+        sequences = []
+        for word in words:
+            bare = word.lstrip()
+            for form in dict.fromkeys([word, bare, f" {bare}"] if bare else [word]):
+                token_ids = self._renderer.encode(form, add_special_tokens=False, param="bad_words")
+                if token_ids and max(token_ids) < self._num_ids:  # else it cannot come up anyway
+                    sequences.append(token_ids)
+        return sequences
+
+
+def _check_something_can_be_sampled(request: EngineCoreRequest) -> None:
+    params = request.params
+    banned = {sequence[0] for sequence in request.bad_words_token_ids if len(sequence) == 1}
+    if params.min_tokens:
+        banned.update(request.eos_token_ids, params.stop_token_ids or ())
+    candidates = params.allowed_token_ids or range(request.vocab_size)
+    if not any(token < request.vocab_size and token not in banned for token in candidates):
+        name = "allowed_token_ids" if params.allowed_token_ids else "stop_token_ids"
+        raise RequestError(
+            f"{name} leaves no token to sample: each is a bad word, a stop token that min_tokens "
+            "holds off, or an id that the tokenizer lacks. Allow more tokens.",
+            name,
+        )

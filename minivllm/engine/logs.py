@@ -1,0 +1,88 @@
+"""Where the log goes, and the status line that is written to it while the engine works."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+from minivllm.config.option import from_environment
+from minivllm.protocol.errors import ConfigError
+
+if TYPE_CHECKING:
+    from minivllm.engine.stats import IterationStats
+    from minivllm.protocol.core import SchedulerStats
+
+logger = logging.getLogger(__name__)
+
+STATUS_INTERVAL = 10.0  # seconds
+
+
+def configure_logging() -> None:
+    """Send the `minivllm` logger to stderr, unless the application has set logging up itself."""
+    root = logging.getLogger("minivllm")
+    if name := from_environment("LOGGING_LEVEL"):
+        level = logging.getLevelName(name.upper())
+        if not isinstance(level, int):
+            raise ConfigError(
+                f"MINIVLLM_LOGGING_LEVEL must be DEBUG, INFO, WARNING or ERROR, got {name!r}."
+            )
+        root.setLevel(level)
+    if root.hasHandlers():
+        return
+    handler = _StderrHandler()
+    handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(message)s", "%m-%d %X"))
+    root.addHandler(handler)
+    root.propagate = False  # a later logging.basicConfig() would double every line
+    if root.level == logging.NOTSET:
+        root.setLevel(logging.INFO)
+
+
+class _StderrHandler(logging.StreamHandler):
+    """Looks sys.stderr up for each line, as notebooks and test runners replace it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.stream: Any = sys.stderr
+        super().emit(record)
+
+
+class StatusLine:
+    """Sums up the steps of one interval. An interval starts with a step, so idle time is silent."""
+
+    def __init__(self) -> None:
+        self._start: float | None = None
+        self._num_prompt_tokens = self._num_generation_tokens = self._num_preemptions = 0
+        self._cache_queries = self._cache_hits = 0  # since start-up
+
+    @property
+    def age(self) -> float | None:
+        """Seconds since the open interval began."""
+        return None if self._start is None else time.monotonic() - self._start
+
+    def record(self, scheduler: SchedulerStats, iteration: IterationStats) -> None:
+        if self._start is None:
+            self._start = time.monotonic()
+        self._latest = scheduler
+        self._num_prompt_tokens += iteration.num_prompt_tokens
+        self._num_generation_tokens += iteration.num_generation_tokens
+        self._num_preemptions += scheduler.num_preemptions
+        self._cache_queries += scheduler.prefix_cache_queries
+        self._cache_hits += scheduler.prefix_cache_hits
+
+    def log(self) -> None:
+        if not (seconds := self.age):
+            return
+        logger.info(
+            "Prompt: %.1f tokens/s, generation: %.1f tokens/s, running: %d, waiting: %d, "
+            "preempted: %d, KV cache usage: %.1f%%, prefix cache hit rate: %.1f%%",
+            self._num_prompt_tokens / seconds,
+            self._num_generation_tokens / seconds,
+            self._latest.num_running,
+            self._latest.num_waiting,
+            self._num_preemptions,
+            100 * self._latest.kv_cache_usage,
+            100 * self._cache_hits / max(1, self._cache_queries),
+        )
+        self._start = None
+        self._num_prompt_tokens = self._num_generation_tokens = self._num_preemptions = 0

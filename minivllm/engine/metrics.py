@@ -1,0 +1,157 @@
+"""The engine's Prometheus metrics, under vLLM's old and new names.
+
+A step only adds to plain numbers. prometheus_client's objects, which take a lock for each
+observation, are made when somebody scrapes.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from prometheus_client import CollectorRegistry, Metric
+from prometheus_client.utils import floatToGoString
+
+from minivllm.config import VllmConfig
+from minivllm.engine.stats import FinishedChoice, IterationStats
+from minivllm.protocol.core import SchedulerStats
+
+_GAUGES = {
+    "num_requests_running": "Requests in the running batch.",
+    "num_requests_waiting": "Requests that wait to be scheduled.",
+    "kv_cache_usage_perc": "The share of KV blocks that requests hold, from 0 to 1.",
+}
+_COUNTERS = {
+    "prompt_tokens": "Prompt tokens, cached ones included.",
+    "prompt_tokens_cached": "Prompt tokens that came from the prefix cache.",
+    "generation_tokens": "Generated tokens.",
+    "num_preemptions": "Times that a running request had to give its blocks back.",
+    "prefix_cache_queries": "Tokens looked up in the prefix cache.",
+    "prefix_cache_hits": "Tokens found in the prefix cache.",
+}
+_OLD_NAMES = {
+    "kv_cache_usage_perc": "gpu_cache_usage_perc",
+    "prefix_cache_queries": "gpu_prefix_cache_queries",
+    "prefix_cache_hits": "gpu_prefix_cache_hits",
+    "inter_token_latency_seconds": "time_per_output_token_seconds",
+}
+_SECONDS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1]
+_SECONDS += [1.5, 2, 2.5, 5, 7.5, 10, 15, 20, 30, 40, 60, 80, 120, 240, 480, 960, 1920, 7680]
+# A histogram's name gives its buckets: seconds, or else counts.
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": "From arrival to the first token.",
+    "inter_token_latency_seconds": "Between two outputs of a request.",
+    "request_time_per_output_token_seconds": "A request's mean time per token after the first.",
+    "e2e_request_latency_seconds": "From arrival to the end.",
+    "request_queue_time_seconds": "From arrival until first scheduled.",
+    "request_inference_time_seconds": "From first scheduled to the last token.",
+    "request_prefill_time_seconds": "From first scheduled to the first token.",
+    "request_decode_time_seconds": "From the first token to the last.",
+    "request_prompt_tokens": "Prompt tokens per request.",
+    "request_generation_tokens": "Generated tokens per choice.",
+    "request_params_n": "The n of each request.",
+    "request_params_max_tokens": "The max_tokens of each request.",
+    "iteration_tokens_total": "Tokens computed per step.",
+}
+
+
+class Metrics:
+    def __init__(self, config: VllmConfig) -> None:
+        self._labels = {"model_name": config.model_config.served_model_name, "engine": "0"}
+        self._cache_labels = {"engine": "0"} | {
+            name: str(value) for name, value in vars(config.cache_config).items()
+        }
+        self._values: dict[str, float] = dict.fromkeys([*_GAUGES, *_COUNTERS], 0)
+        self._finished = Counter(dict.fromkeys(["stop", "length", "abort", "error"], 0))
+        most = max(config.model_config.max_model_len, 20)
+        counts = [m * 10**e for e in range(9) for m in (1, 2, 5) if m * 10**e < 2.5 * most]
+        self._histograms = {
+            name: _Histogram(_SECONDS if name.endswith("_seconds") else counts)
+            for name in _HISTOGRAMS
+        }
+        self.registry = CollectorRegistry()  # its own, so that two engines can share a process
+        self.registry.register(self)
+
+    def record(self, scheduler: SchedulerStats, iteration: IterationStats) -> None:
+        values, histograms = self._values, self._histograms
+        values["num_requests_running"] = scheduler.num_running
+        values["num_requests_waiting"] = scheduler.num_waiting
+        values["kv_cache_usage_perc"] = scheduler.kv_cache_usage
+        values["num_preemptions"] += scheduler.num_preemptions
+        values["prefix_cache_queries"] += scheduler.prefix_cache_queries
+        values["prefix_cache_hits"] += scheduler.prefix_cache_hits
+        values["prompt_tokens"] += iteration.num_prompt_tokens
+        values["prompt_tokens_cached"] += iteration.num_cached_tokens
+        values["generation_tokens"] += iteration.num_generation_tokens
+        histograms["time_to_first_token_seconds"].observe(iteration.first_token_latencies)
+        histograms["inter_token_latency_seconds"].observe(iteration.inter_token_latencies)
+        if scheduler.num_step_tokens:
+            histograms["iteration_tokens_total"].observe([scheduler.num_step_tokens])
+        for choice in iteration.finished:
+            self._finished[choice.finish_reason] += 1
+            for name, value in _observations(choice):
+                histograms[name].observe([value])
+
+    def collect(self) -> Iterator[Metric]:
+        """Called by the registry for each scrape."""
+        for name, help in _GAUGES.items():
+            yield from self._families(name, help, "gauge", [("", {}, self._values[name])])
+        for name, help in _COUNTERS.items():
+            yield from self._families(name, help, "counter", [("_total", {}, self._values[name])])
+        by_reason = [("_total", {"finished_reason": k}, v) for k, v in self._finished.items()]
+        yield from self._families("request_success", "Choices that ended.", "counter", by_reason)
+        for name, help in _HISTOGRAMS.items():
+            yield from self._families(name, help, "histogram", self._histograms[name].samples())
+        cache = Metric("vllm:cache_config_info", "The KV cache's settings, as labels.", "gauge")
+        cache.add_sample(cache.name, self._cache_labels, 1)
+        yield cache
+
+    def _families(
+        self, name: str, help: str, kind: str, samples: Iterable[tuple[str, dict[str, str], float]]
+    ) -> Iterator[Metric]:
+        for spelling in filter(None, [name, _OLD_NAMES.get(name)]):
+            family = Metric(f"vllm:{spelling}", help, kind)
+            for suffix, labels, value in samples:
+                family.add_sample(family.name + suffix, self._labels | labels, value)
+            yield family
+
+
+def _observations(choice: FinishedChoice) -> Iterator[tuple[str, float]]:
+    yield "e2e_request_latency_seconds", choice.finished_ts - choice.queued_ts
+    yield "request_generation_tokens", choice.num_generation_tokens
+    if (request := choice.request) is not None:
+        yield "request_prompt_tokens", len(request.prompt_token_ids)
+        yield "request_params_n", request.params.n
+        yield "request_params_max_tokens", request.params.max_tokens or 0
+    if choice.num_generation_tokens:
+        decode_time = choice.last_token_ts - choice.first_token_ts
+        yield "request_queue_time_seconds", choice.scheduled_ts - choice.queued_ts
+        yield "request_prefill_time_seconds", choice.first_token_ts - choice.scheduled_ts
+        yield "request_inference_time_seconds", choice.last_token_ts - choice.scheduled_ts
+        yield "request_decode_time_seconds", decode_time
+        if num_gaps := choice.num_generation_tokens - 1:
+            yield "request_time_per_output_token_seconds", decode_time / num_gaps
+
+
+class _Histogram:
+    def __init__(self, bounds: Iterable[float]) -> None:
+        self._bounds = [*bounds, math.inf]
+        self._counts = [0] * len(self._bounds)
+        self._sum = 0.0
+
+    def observe(self, values: Iterable[float]) -> None:
+        for value in values:
+            self._counts[bisect.bisect_left(self._bounds, value)] += 1
+            self._sum += value
+
+    def samples(self) -> list[tuple[str, dict[str, str], float]]:
+        totals = list(itertools.accumulate(self._counts))
+        buckets = zip(map(floatToGoString, self._bounds), totals, strict=True)
+        return [
+            *(("_bucket", {"le": bound}, total) for bound, total in buckets),
+            ("_count", {}, totals[-1]),
+            ("_sum", {}, self._sum),
+        ]

@@ -1,0 +1,271 @@
+"""OutputProcessor: follows every open request, and turns the core's tokens into RequestOutputs.
+
+Tokens are taken in as they come, but an output is built only when its reader asks for one. A slow
+reader thus gets fewer and larger outputs, and nothing queues up for it.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+
+from minivllm.engine.choices import choice_ids
+from minivllm.engine.detokenizer import Detokenizer, StopMatcher
+from minivllm.engine.input_processor import ProcessedRequest
+from minivllm.engine.logprobs import logprob_dict
+from minivllm.engine.stats import FinishedChoice, IterationStats
+from minivllm.engine.tokenizer import Vocabulary
+from minivllm.protocol.core import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
+from minivllm.protocol.outputs import (
+    CompletionOutput,
+    PromptLogprobs,
+    RequestOutput,
+    RequestStateStats,
+    SampleLogprobs,
+)
+from minivllm.protocol.sampling_params import RequestOutputKind
+
+
+class OutputProcessor:
+    def __init__(self, vocabulary: Vocabulary | None) -> None:
+        self._vocabulary = vocabulary
+        self._choices: dict[str, tuple[RequestState, Choice]] = {}  # open ones, by the core's id
+        self._by_caller_id: dict[str, set[RequestState]] = {}
+        self._stats = IterationStats()
+        self.num_unfinished_requests = 0
+
+    def add(self, request: ProcessedRequest) -> RequestState:
+        state = RequestState(request, self._vocabulary if request.core.params.detokenize else None)
+        for choice in state.choices:
+            self._choices[choice.core_id] = (state, choice)
+        self._by_caller_id.setdefault(request.request_id, set()).add(state)
+        self.num_unfinished_requests += 1
+        return state
+
+    def process(self, step: EngineCoreOutputs) -> tuple[list[RequestState], list[str]]:
+        """Returns the requests that have an output, and the ids that the core must abort."""
+        ready: dict[RequestState, None] = {}
+        stopped = []
+        stats, now = self._stats, step.timestamp
+        for output in step.outputs:
+            entry = self._choices.get(output.request_id)
+            if entry is None:  # it ended here while this step was on its way
+                continue
+            state, choice = entry
+            if output.first is not None and not choice.token_ids:
+                self._start(state, choice, output, now)
+            elif output.token_ids:
+                stats.inter_token_latencies.append(now - choice.last_token_ts)
+            if output.token_ids:
+                choice.last_token_ts = now
+            stats.num_generation_tokens += choice.extend(output)
+            state.changed[choice.index] = choice
+            if choice.finish_reason is not None:
+                if output.finish_reason is None:  # a stop string, of which the core knows nothing
+                    stopped.append(choice.core_id)
+                self._release(state, choice)
+            if state.has_output:
+                ready[state] = None
+        return list(ready), stopped
+
+    def abort(self, state: RequestState) -> list[str]:
+        """End the choices that are still open. Returns the ids that the core must abort."""
+        aborted = [choice for choice in state.choices if choice.finish_reason is None]
+        for choice in aborted:
+            choice.finish("abort")
+            state.changed[choice.index] = choice
+            self._release(state, choice)
+        return [choice.core_id for choice in aborted]
+
+    def find(self, request_ids: str | Iterable[str]) -> list[RequestState]:
+        """The open requests that callers gave these ids."""
+        ids = [request_ids] if isinstance(request_ids, str) else request_ids
+        return [state for id_ in ids for state in self._by_caller_id.get(id_, ())]
+
+    def take_stats(self) -> IterationStats:
+        stats, self._stats = self._stats, IterationStats()
+        return stats
+
+    def _start(
+        self, state: RequestState, choice: Choice, output: EngineCoreOutput, now: float
+    ) -> None:
+        first = output.first
+        assert first is not None
+        choice.scheduled_ts, choice.first_token_ts = first.scheduled_time, now
+        self._stats.first_token_latencies.append(now - state.request.queued_ts)
+        if choice.index == 0:  # the prompt counts once, as in the usage that a client is sent
+            state.num_cached_tokens = first.num_cached_tokens
+            self._stats.num_prompt_tokens += len(state.request.core.prompt_token_ids)
+            self._stats.num_cached_tokens += first.num_cached_tokens
+            if state.request.core.params.prompt_logprobs is not None:
+                rest = (logprob_dict(p, choice.vocabulary) for p in first.prompt_logprobs or ())
+                state.prompt_logprobs = [None, *rest]
+
+    def _release(self, state: RequestState, choice: Choice) -> None:
+        """The one way out for a choice, whatever ended it."""
+        del self._choices[choice.core_id]
+        request = state.request
+        self._stats.finished.append(
+            FinishedChoice(
+                finish_reason=choice.finish_reason or "abort",
+                request=request.core if choice.index == 0 else None,
+                num_generation_tokens=len(choice.token_ids),
+                queued_ts=request.queued_ts,
+                scheduled_ts=choice.scheduled_ts,
+                first_token_ts=choice.first_token_ts,
+                last_token_ts=choice.last_token_ts,
+                finished_ts=time.monotonic(),
+            )
+        )
+        state.num_open_choices -= 1
+        if not state.num_open_choices:
+            self.num_unfinished_requests -= 1
+            namesakes = self._by_caller_id[request.request_id]
+            namesakes.remove(state)
+            if not namesakes:
+                del self._by_caller_id[request.request_id]
+
+
+class RequestState:
+    """One request. Its seed, prompt and output so far are kept apart, as resuming it needs."""
+
+    def __init__(self, request: ProcessedRequest, vocabulary: Vocabulary | None) -> None:
+        self.request = request
+        self.choices = [
+            Choice(core_id, index, request.core, vocabulary)
+            for index, core_id in enumerate(choice_ids(request.core))
+        ]
+        self.num_open_choices = len(self.choices)
+        self.changed: dict[int, Choice] = {}  # since the last output, by index
+        self.num_cached_tokens = 0
+        self.prompt_logprobs: PromptLogprobs | None = None
+        kind = request.core.params.output_kind
+        self._is_delta = kind is RequestOutputKind.DELTA
+        self._is_streamed = kind is not RequestOutputKind.FINAL_ONLY
+
+    @property
+    def has_output(self) -> bool:
+        if not self.changed:
+            return False
+        # Choice 0 brings what is known of the prompt, which the first output must carry.
+        first = self.choices[0]
+        is_known = bool(first.token_ids or first.finish_reason)
+        return not self.num_open_choices or (self._is_streamed and is_known)
+
+    def take_output(self) -> RequestOutput:
+        prompt_logprobs = self.prompt_logprobs
+        if self._is_delta:
+            outputs = [self.changed[index].take_new() for index in sorted(self.changed)]
+            self.prompt_logprobs = None
+        else:
+            outputs = [choice.copy_all() for choice in self.choices]
+        self.changed.clear()
+        request, finished = self.request, not self.num_open_choices
+        return RequestOutput(
+            request.request_id,
+            request.prompt,
+            request.core.prompt_token_ids,
+            prompt_logprobs,
+            outputs,
+            finished,
+            self._timings() if finished else None,
+            num_cached_tokens=self.num_cached_tokens,
+        )
+
+    def _timings(self) -> RequestStateStats:
+        queued_ts, first = self.request.queued_ts, self.choices[0]
+        return RequestStateStats(
+            arrival_time=time.time() - (time.monotonic() - queued_ts),
+            queued_ts=queued_ts,
+            scheduled_ts=first.scheduled_ts,
+            first_token_ts=first.first_token_ts,
+            last_token_ts=max(choice.last_token_ts for choice in self.choices),
+            first_token_latency=max(0.0, first.first_token_ts - queued_ts),
+            num_generation_tokens=sum(len(choice.token_ids) for choice in self.choices),
+        )
+
+
+class Choice:
+    """One of a request's `n` outputs."""
+
+    def __init__(
+        self, core_id: str, index: int, request: EngineCoreRequest, vocabulary: Vocabulary | None
+    ) -> None:
+        self.core_id = core_id
+        self.index = index
+        self.vocabulary = vocabulary
+        self.token_ids: list[int] = []
+        self.finish_reason: str | None = None
+        self.scheduled_ts = self.first_token_ts = self.last_token_ts = 0.0
+        self._params = params = request.params
+        self._stop_reason: int | str | None = None
+        self._num_taken = 0  # tokens. What is taken of the text and logprobs is dropped.
+        self._pieces: list[str] = []
+        self._logprobs: SampleLogprobs | None = None if params.logprobs is None else []
+        self._cumulative_logprob = None if params.logprobs is None else 0.0
+        self._detokenizer: Detokenizer | None = None
+        self._stops: StopMatcher | None = None
+        if vocabulary is not None:
+            self._detokenizer = Detokenizer(vocabulary, request.prompt_token_ids, params)
+        if params.stop:
+            self._stops = StopMatcher(list(params.stop), params.include_stop_str_in_output)
+
+    def extend(self, output: EngineCoreOutput) -> int:
+        """Take tokens one by one, so that their grouping cannot matter. Returns how many stay."""
+        num_with_text = len(output.token_ids)
+        if output.finish_reason == "stop" and not self._params.include_stop_str_in_output:
+            num_with_text -= 1
+        for i, token in enumerate(output.token_ids):
+            self.token_ids.append(token)
+            if self._logprobs is not None and output.logprobs:
+                position = output.logprobs[i]
+                self._logprobs.append(logprob_dict(position, self.vocabulary))
+                self._cumulative_logprob = (self._cumulative_logprob or 0.0) + position.logprobs[0]
+            if self._detokenizer is not None and i < num_with_text:
+                self._add_text(self._detokenizer.decode(token))
+                if self.finish_reason is not None:
+                    return i + 1
+        if output.finish_reason is not None:
+            self.finish(output.finish_reason, output.error or output.stop_reason)
+        return len(output.token_ids)
+
+    def finish(self, reason: str, stop_reason: int | str | None = None) -> None:
+        """Give out the text that was held back."""
+        self.finish_reason, self._stop_reason = reason, stop_reason
+        if self._detokenizer is not None:
+            self._add_text(self._detokenizer.flush())
+        if self._stops is not None:
+            self._pieces.append(self._stops.flush())
+
+    def take_new(self) -> CompletionOutput:
+        logprobs = self._logprobs
+        output = self._output("".join(self._pieces), self.token_ids[self._num_taken :], logprobs)
+        self._num_taken = len(self.token_ids)
+        self._pieces.clear()
+        self._logprobs = None if logprobs is None else []
+        return output
+
+    def copy_all(self) -> CompletionOutput:
+        self._pieces = ["".join(self._pieces)]
+        logprobs = None if self._logprobs is None else self._logprobs[:]
+        return self._output(self._pieces[0], self.token_ids[:], logprobs)
+
+    def _add_text(self, piece: str) -> None:
+        if self._stops is not None:
+            piece = self._stops.feed(piece, may_stop=len(self.token_ids) > self._params.min_tokens)
+            if self._stops.matched is not None:
+                self.finish_reason, self._stop_reason = "stop", self._stops.matched
+        self._pieces.append(piece)
+
+    def _output(
+        self, text: str, token_ids: list[int], logprobs: SampleLogprobs | None
+    ) -> CompletionOutput:
+        return CompletionOutput(
+            self.index,
+            text,
+            token_ids,
+            self._cumulative_logprob,
+            logprobs,
+            self.finish_reason,
+            self._stop_reason,
+        )

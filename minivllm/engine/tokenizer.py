@@ -1,0 +1,104 @@
+"""Loads a model's tokenizer, and knows what each of its tokens spells."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from minivllm.protocol.errors import ConfigError
+
+_FILES = ("tokenizer*", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
+_REMEDY = "Name another with --tokenizer, or pass --skip-tokenizer-init and send token ids."
+
+# Byte-level vocabularies write printable bytes as themselves, and the others from U+0100 up.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's byte fallback
+
+
+def get_tokenizer(
+    tokenizer_name: str | os.PathLike[str],
+    *,
+    trust_remote_code: bool = False,
+    revision: str | None = None,
+    download_dir: str | None = None,
+    tokenizer_mode: str = "auto",
+    **kwargs: Any,
+) -> Any:
+    """The transformers tokenizer of a hub model or a folder. Public."""
+    if tokenizer_mode not in ("auto", "hf"):
+        raise ConfigError(f"minivllm does not support tokenizer_mode {tokenizer_mode!r}. Use auto.")
+    name = os.path.expanduser(tokenizer_name)
+    if os.path.isdir(name) and not any(any(Path(name).glob(pattern)) for pattern in _FILES):
+        raise ConfigError(f"{name} has no tokenizer files, such as tokenizer.json. {_REMEDY}")
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            name,
+            trust_remote_code=trust_remote_code,
+            revision=revision,
+            cache_dir=download_dir,
+            **kwargs,
+        )
+    except Exception as error:  # transformers, tokenizers and the hub each raise their own
+        cause = " ".join(str(error).split())[:400] or type(error).__name__
+        raise ConfigError(
+            f"Cannot load the tokenizer of {name}. {_REMEDY} transformers said: {cause}"
+        ) from error
+    # Given no vocabulary, some tokenizer classes make up one of special tokens alone.
+    if len(tokenizer) <= len(getattr(tokenizer, "added_tokens_decoder", ())):
+        raise ConfigError(f"{name} has no tokenizer files that hold a vocabulary. {_REMEDY}")
+    return tokenizer
+
+
+class Spelling(NamedTuple):
+    text: str  # in the middle of a text, so with its leading space
+    data: bytes  # the true bytes, also where `text` has U+FFFD
+    is_whole: bool  # one or more whole characters, none of them U+FFFD
+
+
+class Vocabulary:
+    """What the tokens of a `tokenizers.Tokenizer` spell. It holds nothing of any one request."""
+
+    def __init__(self, backend: Any) -> None:
+        self.backend = backend
+        added = backend.get_added_tokens_decoder()
+        self.added_tokens: dict[int, str] = {i: token.content for i, token in added.items()}
+        self.special_ids = frozenset(i for i, token in added.items() if token.special)
+        self.size: int = max(backend.get_vocab_size(False), max(added, default=0) + 1)
+        # Decoders treat the start of a text specially: SentencePiece's drops a space there. So we
+        # decode after a plain word, and take that off again.
+        words = (i for i in range(self.size) if i not in added and self._is_word(i))
+        self.lead_in = [word] if (word := next(words, None)) is not None else []
+        self._lead_in_length = len(backend.decode(self.lead_in))
+        self._spellings: dict[int, Spelling] = {}
+
+    def spell(self, token_id: int) -> Spelling:
+        spelling = self._spellings.get(token_id)
+        if spelling is None:
+            text = self.backend.decode([*self.lead_in, token_id], False)[self._lead_in_length :]
+            is_whole = bool(text) and "\ufffd" not in text
+            data = text.encode() if is_whole else self._true_bytes(token_id, text)
+            spelling = self._spellings[token_id] = Spelling(text, data, is_whole)
+        return spelling
+
+    def _true_bytes(self, token_id: int, text: str) -> bytes:
+        piece = self.backend.id_to_token(token_id)
+        if not text:
+            return b""
+        if token_id in self.added_tokens:
+            return piece.encode()
+        if match := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(match[1])
+        if all(character in _BYTE_OF for character in piece):
+            return bytes(_BYTE_OF[character] for character in piece)
+        return text.encode()  # a token for U+FFFD itself
+
+    def _is_word(self, token_id: int) -> bool:
+        piece = self.backend.id_to_token(token_id) or ""
+        return self.backend.decode([token_id]).isalnum() and not _BYTE_TOKEN.fullmatch(piece)

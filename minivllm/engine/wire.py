@@ -1,0 +1,65 @@
+"""The messages on the two sockets between AsyncLLM and the core's process.
+
+msgspec decodes them into these types and no others, so bytes from a socket can never run code.
+"""
+
+from __future__ import annotations
+
+import msgspec
+
+from minivllm.config import VllmConfig
+from minivllm.protocol.core import (
+    EngineCoreOutputs,
+    EngineCoreRequest,
+    EngineInfo,
+    UtilityRequest,
+    UtilityResult,
+)
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Start(_Message):
+    config: VllmConfig
+
+
+class Add(_Message):
+    request: EngineCoreRequest  # for all of its `params.n` choices
+
+
+class Abort(_Message):
+    request_ids: list[str]
+
+
+class Call(_Message):
+    request: UtilityRequest
+
+
+class Ready(_Message):
+    info: EngineInfo
+
+
+class Step(_Message):
+    outputs: EngineCoreOutputs
+
+
+class Reply(_Message):
+    result: UtilityResult
+
+
+class Failed(_Message):
+    """The core's last message."""
+
+    message: str
+    is_config_error: bool
+
+
+ToCore = Start | Add | Abort | Call
+FromCore = Ready | Step | Reply | Failed
+
+
+def addresses(directory: str) -> tuple[str, str]:
+    """Of the socket to the core, and of the one from it."""
+    return f"ipc://{directory}/in", f"ipc://{directory}/out"

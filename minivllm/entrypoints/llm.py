@@ -1,0 +1,257 @@
+"""LLM: batch inference in the caller's process, with vLLM's interface."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import numbers
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from minivllm.config import EngineArgs
+from minivllm.engine.absent import AbsentMethod, did_you_mean, refuse_keywords
+from minivllm.engine.input_processor import ProcessedRequest
+from minivllm.engine.llm_engine import LLMEngine
+from minivllm.engine.renderer import load_chat_template
+from minivllm.protocol.errors import ConfigError, RequestError
+from minivllm.protocol.inputs import PromptType
+from minivllm.protocol.outputs import RequestOutput
+from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
+
+_Params = SamplingParams | Sequence[SamplingParams] | None
+_Progress = bool | Callable[..., Any]
+_SHARED_KEYWORDS = ["sampling_params", "use_tqdm", "priority"]
+_CHAT_KEYWORDS = ["chat_template", "chat_template_kwargs", "add_generation_prompt", "tools"]
+
+
+class LLM:
+    """A model, loaded and ready to generate. Public.
+
+    The keywords are those of EngineArgs, and `chat_template`, a file or text that replaces the
+    model's. Deleting the LLM frees its memory.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        chat_template: str | os.PathLike[str] | None = None,
+        **engine_args: Any,
+    ) -> None:
+        known = [field.name for field in dataclasses.fields(EngineArgs)]
+        for name in engine_args:
+            if name not in known:
+                hint = did_you_mean(name, [*known, "chat_template"])
+                raise ConfigError(f"LLM has no option {name!r}.{hint or ' See EngineArgs.'}")
+        self.chat_template = None if chat_template is None else load_chat_template(chat_template)
+        options: dict[str, Any] = {"model": model, "disable_log_stats": True} | engine_args
+        self.llm_engine = LLMEngine.from_engine_args(EngineArgs(**options))
+        self.model_config = self.llm_engine.model_config
+        self._request_ids = itertools.count()
+        self._lock = threading.RLock()  # calls from several threads take turns
+        self._is_running = False
+
+    def generate(
+        self,
+        prompts: PromptType | Iterable[PromptType] | None = None,
+        sampling_params: _Params = None,
+        *,
+        use_tqdm: _Progress = True,
+        priority: int | Sequence[int] | None = None,
+        prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+        **other: Any,
+    ) -> list[RequestOutput]:
+        """Complete one prompt or many. Returns one output per prompt, in the same order.
+
+        `sampling_params` and `priority` are one value for all, or a list with one per prompt.
+        If any request is invalid, a ValueError says which, and none runs.
+        """
+        refuse_keywords(other, [*_SHARED_KEYWORDS, "prompts", "prompt_token_ids"])
+        if (prompts is None) == (prompt_token_ids is None):
+            raise RequestError("Give either prompts or prompt_token_ids.", "prompts")
+        batch = _as_batch(prompt_token_ids if prompts is None else prompts)
+        return self._complete(batch, lambda prompt: prompt, sampling_params, priority, use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Any],
+        sampling_params: _Params = None,
+        use_tqdm: _Progress = True,
+        *,
+        priority: int | Sequence[int] | None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **other: Any,
+    ) -> list[RequestOutput]:
+        """Like `generate`, for one conversation or a list of them, in OpenAI's message format."""
+        refuse_keywords(other, [*_SHARED_KEYWORDS, *_CHAT_KEYWORDS, "continue_final_message"])
+        if chat_template_content_format not in ("auto", "string"):
+            raise RequestError(
+                "chat_template_content_format must be auto or string: templates get plain text.",
+                "chat_template_content_format",
+            )
+
+        def render(conversation: Any) -> PromptType:
+            return self.llm_engine.renderer.render_chat(
+                conversation,
+                chat_template=chat_template or self.chat_template,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tools=tools,
+                chat_template_kwargs=chat_template_kwargs,
+            )
+
+        is_batch = isinstance(messages, list | tuple) and all(
+            isinstance(item, list | tuple) for item in messages
+        )
+        batch = list(messages) if is_batch else [messages]
+        return self._complete(batch, render, sampling_params, priority, use_tqdm)
+
+    def get_tokenizer(self) -> Any:
+        """The transformers tokenizer."""
+        return self.llm_engine.get_tokenizer()
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a call without `sampling_params` uses: the model's generation_config.json."""
+        return SamplingParams(**self.model_config.sampling_defaults)
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix, and say whether that worked."""
+        with self._lock:
+            self._drop_interrupted_call()
+            return self.llm_engine.reset_prefix_cache()
+
+    def _complete(
+        self,
+        batch: list[Any],
+        render: Callable[[Any], PromptType],
+        params: _Params,
+        priority: int | Sequence[int] | None,
+        use_tqdm: _Progress,
+    ) -> list[RequestOutput]:
+        params = self.get_default_sampling_params() if params is None else params
+        all_params = _one_each(params, len(batch), "sampling_params")
+        priorities = _one_each(0 if priority is None else priority, len(batch), "priority")
+        requests = []
+        for i, item in enumerate(batch):
+            try:
+                request = self.llm_engine.input_processor.process(
+                    str(next(self._request_ids)), render(item), all_params[i], priorities[i]
+                )
+            except RequestError as error:
+                if len(batch) == 1:
+                    raise
+                raise RequestError(f"Prompt {i}: {error}", error.param) from None
+            request.core.params.output_kind = RequestOutputKind.FINAL_ONLY  # on our own copy
+            requests.append(request)
+
+        with self._lock:
+            self._drop_interrupted_call()
+            if self.llm_engine.has_unfinished_requests():
+                raise RuntimeError(
+                    "Requests that were added to llm_engine are unfinished, and their outputs "
+                    "would be lost. Step until they end, or abort them."
+                )
+            try:
+                self._is_running = True
+                outputs = self._run(requests, use_tqdm)
+                self._is_running = False
+            finally:
+                self._drop_interrupted_call()
+        return outputs
+
+    def _run(self, requests: list[ProcessedRequest], use_tqdm: _Progress) -> list[RequestOutput]:
+        engine = self.llm_engine
+        engine.add_processed(requests)
+        outputs: dict[str, RequestOutput] = {}
+        with _ProgressBar(len(requests), use_tqdm) as progress:
+            while engine.has_unfinished_requests():
+                finished = engine.step()
+                outputs.update((output.request_id, output) for output in finished)
+                progress.update(finished)
+        return [outputs[request.request_id] for request in requests]
+
+    def _drop_interrupted_call(self) -> None:
+        """Also called on the way in, as a second Ctrl-C may have cut this short."""
+        if self._is_running:
+            self.llm_engine.abort_all()
+            self._is_running = False
+
+    beam_search = AbsentMethod("beam search")
+    encode = AbsentMethod("pooling models")
+    embed = AbsentMethod("pooling models")
+    classify = AbsentMethod("pooling models")
+    reward = AbsentMethod("pooling models")
+    score = AbsentMethod("pooling models")
+    sleep = AbsentMethod("sleep mode")
+    wake_up = AbsentMethod("sleep mode")
+    collective_rpc = AbsentMethod("calls into the workers")
+    apply_model = AbsentMethod("calls into the workers")
+    init_weight_transfer_engine = AbsentMethod("weight updates")
+    start_weight_update = AbsentMethod("weight updates")
+    update_weights = AbsentMethod("weight updates")
+    finish_weight_update = AbsentMethod("weight updates")
+    get_weight_version = AbsentMethod("weight updates")
+    get_metrics = AbsentMethod("metrics outside AsyncLLM")
+    reset_mm_cache = AbsentMethod("images or audio")
+
+
+class _ProgressBar:
+    """Counts finished prompts, and shows their tokens per second."""
+
+    def __init__(self, total: int, use_tqdm: _Progress) -> None:
+        make = use_tqdm if callable(use_tqdm) else tqdm
+        self._bar: Any = None
+        if use_tqdm and total:
+            self._bar = make(total=total, desc="Processed prompts", dynamic_ncols=True)
+        self._num_input_tokens = self._num_output_tokens = 0
+
+    def __enter__(self) -> _ProgressBar:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def update(self, finished: list[RequestOutput]) -> None:
+        if self._bar is None or not finished:
+            return
+        for output in finished:
+            self._num_input_tokens += len(output.prompt_token_ids)
+            self._num_output_tokens += sum(len(choice.token_ids) for choice in output.outputs)
+        if seconds := self._bar.format_dict["elapsed"]:
+            self._bar.set_postfix_str(
+                f"input: {self._num_input_tokens / seconds:.1f} tokens/s, "
+                f"output: {self._num_output_tokens / seconds:.1f} tokens/s",
+                refresh=False,
+            )
+        self._bar.update(len(finished))
+
+
+def _as_batch(prompts: Any) -> list[Any]:
+    """A list of token ids is one prompt; any other list is many."""
+    if hasattr(prompts, "tolist"):  # an array, a tensor or a column of a data frame
+        prompts = prompts.tolist()
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    batch = list(prompts)
+    return [batch] if batch and isinstance(batch[0], numbers.Number) else batch
+
+
+def _one_each(value: Any, count: int, name: str) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise RequestError(
+            f"{name} has {len(value)} entries for {count} prompts. Give one for all, or one each.",
+            name,
+        )
+    return value

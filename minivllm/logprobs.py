@@ -1,0 +1,5 @@
+"""vLLM's import path for the logprob types. The names are public."""
+
+from minivllm.protocol.outputs import Logprob, PromptLogprobs, SampleLogprobs
+
+__all__ = ["Logprob", "PromptLogprobs", "SampleLogprobs"]

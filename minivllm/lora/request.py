@@ -1,0 +1,5 @@
+"""vLLM's import path for LoRARequest. The names are public."""
+
+from minivllm.engine.absent import LoRARequest
+
+__all__ = ["LoRARequest"]

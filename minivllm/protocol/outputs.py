@@ -1,0 +1,65 @@
+"""What a request returns, under vLLM's names. The names are public."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+
+@dataclass
+class Logprob:
+    """One candidate token at one position. Public."""
+
+    logprob: float
+    rank: int | None = None  # from 1
+    decoded_token: str | None = None  # None without a tokenizer, or with detokenize=False
+
+
+# Per position: the token that stands there, then the likeliest, best first.
+SampleLogprobs: TypeAlias = list[dict[int, Logprob]]
+PromptLogprobs: TypeAlias = list[dict[int, Logprob] | None]  # the first is None
+
+
+@dataclass
+class CompletionOutput:
+    """One of a request's `n` choices. Public."""
+
+    index: int
+    text: str
+    token_ids: list[int]  # with the tokens of the stop that was cut from the text
+    cumulative_logprob: float | None  # None without logprobs
+    logprobs: SampleLogprobs | None
+    finish_reason: str | None = None  # "stop", "length", "abort" or "error"
+    stop_reason: int | str | None = None  # the stop token or string, or the error; None for EOS
+    lora_request: None = None
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestStateStats:
+    """When things happened to a request. `_ts` is `time.monotonic()`, or 0 for never. Public."""
+
+    arrival_time: float  # time.time()
+    queued_ts: float
+    scheduled_ts: float = 0.0
+    first_token_ts: float = 0.0
+    last_token_ts: float = 0.0
+    first_token_latency: float = 0.0  # seconds
+    num_generation_tokens: int = 0  # of all choices
+
+
+@dataclass
+class RequestOutput:
+    """A request's progress: all of it or what is new, by `SamplingParams.output_kind`. Public."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]  # after truncation
+    prompt_logprobs: PromptLogprobs | None
+    outputs: list[CompletionOutput]  # in order of index
+    finished: bool  # every choice has ended, and this output is the last
+    metrics: RequestStateStats | None = None  # on the last output
+    lora_request: None = None
+    num_cached_tokens: int = 0  # prompt tokens that came from the prefix cache

@@ -1,0 +1,5 @@
+"""vLLM's import path for AsyncLLM. The names are public."""
+
+from minivllm.engine.async_llm import AsyncLLM
+
+__all__ = ["AsyncLLM"]

@@ -1,0 +1,5 @@
+"""vLLM's import path for LLMEngine. The names are public."""
+
+from minivllm.engine.llm_engine import LLMEngine
+
+__all__ = ["LLMEngine"]
