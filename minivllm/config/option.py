@@ -57,7 +57,7 @@ def flag(name: str) -> str:
 
 
 def check_options(args: Any) -> list[str]:
-    """Refuse wrong types, low values and absent features. Returns the ignored flags that are set."""
+    """Refuse wrong types, low values and absent features. Returns the ignored flags in use."""
     unused = []
     for field, kind, spec in options_of(type(args)):  # type: ignore[arg-type]
         name, value = flag(field.name), getattr(args, field.name)

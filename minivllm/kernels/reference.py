@@ -31,6 +31,7 @@ class Kernels:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+        self.kv_dtype = dtype
 
     # Weights
 
@@ -81,7 +82,7 @@ class Kernels:
 
     def new_kv_cache(self, num_layers: int, num_blocks: int, shape: tuple[int, ...]) -> Tensor:
         """[layers, blocks, *shape], not initialised."""
-        return torch.empty(num_layers, num_blocks, *shape, dtype=self.dtype, device=self.device)
+        return torch.empty(num_layers, num_blocks, *shape, dtype=self.kv_dtype, device=self.device)
 
     def rotate_and_cache(
         self, q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: KVCache, batch: ForwardBatch

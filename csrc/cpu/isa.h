@@ -1,0 +1,259 @@
+// Vectors of floats, and the number formats that they load and store.
+// This is the only file that names intrinsics; the rest use GCC's and Clang's vector operators.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+// A register tile is kTileRows by kTileVecs accumulators, with room left for the operands.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kTileRows = 6, kTileVecs = 4;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kTileRows = 6, kTileVecs = 2;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kTileRows = 6, kTileVecs = 4;
+#else
+constexpr int kLanes = 4, kTileRows = 2, kTileVecs = 4;
+#endif
+constexpr int kTileCols = kTileVecs * kLanes;
+
+#if defined(__AVX512BF16__)
+constexpr bool kHasBf16Dot = true;
+#else
+constexpr bool kHasBf16Dot = false;
+#endif
+
+using Vec = float __attribute__((vector_size(kLanes * 4)));
+using IntVec = int32_t __attribute__((vector_size(kLanes * 4)));
+using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
+using HalfBits = uint16_t __attribute__((vector_size(kLanes * 2)));
+
+struct bf16 {
+  uint16_t bits;
+};
+struct fp16 {
+  uint16_t bits;
+};
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kLog2e = 1.44269504f;
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+template <class V>
+ALWAYS_INLINE V read(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+ALWAYS_INLINE void write(void* to, V value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
+
+ALWAYS_INLINE IntVec lane_indices() {
+  static constexpr int32_t indices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<IntVec>(indices);
+}
+
+// a * b + c
+ALWAYS_INLINE Vec mul_add(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// In each lane, sum + the dot product of two pairs of bf16. Only where kHasBf16Dot.
+template <class Pairs>
+ALWAYS_INLINE Vec dot_pairs(Vec sum, [[maybe_unused]] Pairs a, [[maybe_unused]] Pairs b) {
+#if defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+  static_assert(sizeof(Pairs) == 0);
+  return sum;
+#endif
+}
+
+// Both give b if either is NaN.
+ALWAYS_INLINE Vec max(Vec a, Vec b) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(0xffff, a, b);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+ALWAYS_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+
+// Whether a comparison held in any lane.
+ALWAYS_INLINE bool any(IntVec mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask((__m512i)mask);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)mask);
+#else
+  return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
+
+// Combines the lanes in a fixed order, half against half.
+template <class V, class Combine>
+ALWAYS_INLINE auto reduce(V v, Combine combine) {
+  UNROLL for (int distance = kLanes / 2; distance; distance /= 2) {
+#if defined(__clang__)
+    V other;
+    UNROLL for (int lane = 0; lane < kLanes; lane++) other[lane] = v[lane ^ distance];
+#else
+    V other = __builtin_shuffle(v, lane_indices() ^ distance);
+#endif
+    v = combine(v, other);
+  }
+  return v[0];
+}
+
+template <class V>
+ALWAYS_INLINE auto sum_lanes(V v) {
+  return reduce(v, [](V a, V b) { return a + b; });
+}
+
+ALWAYS_INLINE float max_lane(Vec v) {
+  return reduce(v, [](Vec a, Vec b) { return max(a, b); });
+}
+
+// 2^x to 2e-7, for x up to 128. Exactly 1 at 0, and exactly 0 from -127 down to -infinity.
+ALWAYS_INLINE Vec exp2(Vec x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // leaves round(x) + 127 in the low bits
+  x = max(splat(-127), x);
+  Vec rounded = x + kRounder, fraction = x - (rounded - kRounder);
+  Vec p = splat(1.5353362e-4f);
+  UNROLL for (float c : {1.3398874e-3f, 9.6184374e-3f, 5.5503325e-2f, 0.24022648f, 0.6931472f, 1.f})
+      p = mul_add(p, fraction, splat(c));
+  return p * (Vec)((Bits)rounded << 23);
+}
+
+ALWAYS_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp2(min(splat(126), x * -kLog2e))); }
+
+ALWAYS_INLINE Bits load_halves(const void* from) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_maskz_cvtepu16_epi32(0xffff, read<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Bits)_mm256_cvtepu16_epi32(read<__m128i>(from));
+#else
+  return __builtin_convertvector(read<HalfBits>(from), Bits);
+#endif
+}
+
+ALWAYS_INLINE Vec load(const float* from) { return read<Vec>(from); }
+ALWAYS_INLINE Vec load(const bf16* from) { return (Vec)(load_halves(from) << 16); }
+ALWAYS_INLINE Vec load(const fp16* from) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(read<__m128i>(from));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(read<float16x4_t>(from));
+#else
+  Bits half = load_halves(from), size = (half & 0x7fff) << 13;
+  Bits value = size >= 0x0f800000 ? size | 0x7f800000 : (Bits)((Vec)size * 0x1p112f);
+  return (Vec)(value | (half & 0x8000) << 16);
+#endif
+}
+
+// Stores round to nearest even.
+ALWAYS_INLINE void store(float* to, Vec v) { write(to, v); }
+ALWAYS_INLINE void store(bf16* to, Vec v) {
+#if defined(__AVX512BF16__)
+  write(to, _mm512_cvtneps_pbh(v));
+#else
+  Bits bits = (Bits)v, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  write(to, __builtin_convertvector(v == v ? rounded : Bits{} + 0x7fc0, HalfBits));
+#endif
+}
+ALWAYS_INLINE void store(fp16* to, Vec v) {
+#if defined(__AVX512F__)
+  write(to, _mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  write(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+  write(to, vcvt_f16_f32(v));
+#else
+  Bits size = (Bits)v & 0x7fffffff;
+  Bits normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  Bits subnormal = (Bits)((Vec)size + 0.5f) - (126u << 23);
+  Bits too_large = size > 0x7f800000 ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
+  Bits half = size >= 143u << 23 ? too_large : size < 113u << 23 ? subnormal : normal;
+  write(to, __builtin_convertvector(half | ((Bits)v >> 16 & 0x8000), HalfBits));
+#endif
+}
+
+// For the end of a row: only the first `count` elements exist. The other lanes load as `rest`.
+template <class T>
+ALWAYS_INLINE Vec load(const T* from, int64_t count, float rest = 0) {
+  if (count >= kLanes) [[likely]]
+    return load(from);
+  T some[kLanes] = {};
+  std::memcpy(some, from, count * sizeof(T));
+  return lane_indices() < int32_t(count) ? load(some) : splat(rest);
+}
+
+template <class T>
+ALWAYS_INLINE void store(T* to, Vec v, int64_t count) {
+  if (count >= kLanes) [[likely]]
+    return store(to, v);
+  T all[kLanes];
+  store(all, v);
+  std::memcpy(to, all, count * sizeof(T));
+}
+
+template <class To, class From>
+ALWAYS_INLINE void convert(To* to, const From* from, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i), count - i);
+}
+
+// Into the second-level cache. The address need not be valid.
+ALWAYS_INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void*)address, 0, 2); }
+
+ALWAYS_INLINE void pause_briefly() {
+#if defined(__x86_64__)
+  _mm_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// Whether the processor can run the module built for this instruction set.
+inline bool processor_has(const char* isa) {
+#if defined(__x86_64__)
+  bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (!std::strcmp(isa, "avx2")) return avx2;
+  if (!std::strcmp(isa, "avx512")) return avx512;
+  if (!std::strcmp(isa, "avx512_bf16"))
+    return avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
+#endif
+  return !std::strcmp(isa, "portable");
+}

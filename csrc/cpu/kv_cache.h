@@ -1,0 +1,78 @@
+// The layout of the paged KV cache, and writing to it. Reference: rotate_and_cache.
+//
+// A block holds, for each KV head, pages of 16 tokens. A page is its keys, then its values, each
+// laid out as the right-hand matrix of its product (see tile.h):
+//   keys   [D / depth][16 tokens][depth]
+//   values [16 tokens / depth][D, padded to 16][depth]
+#pragma once
+
+#include "elementwise.h"
+#include "tile.h"
+
+constexpr int kPageTokens = 16;
+
+template <class T>
+struct KVCache {
+  T* data;
+  int64_t block_stride, block_size, D;
+
+  int64_t width() const { return round_up(D, 16); }
+  int64_t half_page() const { return kPageTokens * width(); }
+
+  // The page that holds the token at `offset` in `block`.
+  T* page(int64_t block, int64_t head, int64_t offset) const {
+    int64_t index = head * ceil_div(block_size, kPageTokens) + offset / kPageTokens;
+    return data + block * block_stride + index * 2 * half_page();
+  }
+  T& key(T* page, int64_t token, int64_t d) const {
+    return page[(d / kDepth<T> * kPageTokens + token) * kDepth<T> + d % kDepth<T>];
+  }
+  T& value(T* page, int64_t token, int64_t d) const {
+    return page[half_page() + (token / kDepth<T> * width() + d) * kDepth<T> + token % kDepth<T>];
+  }
+};
+
+// cos_sin holds `half` cosines, then as many sines.
+template <class T>
+void rotate(T* out, const T* x, const float* cos_sin, int64_t half, int64_t D) {
+  for (int64_t i = 0; i < half; i += kLanes) {
+    int64_t left = half - i;
+    Vec cos = load(cos_sin + i, left), sin = load(cos_sin + half + i, left);
+    Vec a = load(x + i, left), b = load(x + half + i, left);
+    store(out + i, a * cos - b * sin, left);
+    store(out + half + i, b * cos + a * sin, left);
+  }
+  std::copy(x + 2 * half, x + D, out + 2 * half);
+}
+
+template <class T>
+void rotate_and_cache(ThreadPool& pool, T* q_out, Heads<const T> q, Heads<const T> k,
+                      Heads<const T> v, const float* cos_sin, int64_t rotary_dim,
+                      const int32_t* positions, const int32_t* slot_mapping, KVCache<T> cache,
+                      int64_t M) {
+  const int64_t D = q.D, tokens_per_task = M > 64 ? kPageTokens : 4;
+  pool.for_each(ceil_div(M, tokens_per_task), [&](int64_t task, Scratch& scratch) {
+    T* key = scratch.get<T>(D);
+    for (int64_t m = task * tokens_per_task; m < std::min(M, (task + 1) * tokens_per_task); m++) {
+      const float* angles = cos_sin + positions[m] * rotary_dim;
+      for (int64_t head = 0; head < q.count; head++)
+        rotate(q_out + (m * q.count + head) * D, q.at(m, head), angles, rotary_dim / 2, D);
+      if (slot_mapping[m] < 0) continue;
+
+      const int64_t offset = slot_mapping[m] % cache.block_size, token = offset % kPageTokens;
+      // Values are read in pairs of tokens, and 0 * NaN is NaN: clear a partner not yet written.
+      const bool lacks_partner = kDepth<T> == 2 && token % 2 == 0 &&
+                                 (m + 1 == M || slot_mapping[m + 1] != slot_mapping[m] + 1);
+      for (int64_t head = 0; head < k.count; head++) {
+        T* page = cache.page(slot_mapping[m] / cache.block_size, head, offset);
+        rotate(key, k.at(m, head), angles, rotary_dim / 2, D);
+        T *keys = &cache.key(page, token, 0), *values = &cache.value(page, token, 0);
+        for (int64_t d = 0; d < D; d += kDepth<T>)
+          std::memcpy(keys + d * kPageTokens, key + d, sizeof(T) * kDepth<T>);
+        const T* value = v.at(m, head);
+        for (int64_t d = 0; d < D; d++) values[d * kDepth<T>] = value[d];
+        for (int64_t d = 0; lacks_partner && d < D; d++) values[d * 2 + 1] = T{};
+      }
+    }
+  });
+}

@@ -1,0 +1,199 @@
+// The Python module. It takes addresses, not tensors, so it does not depend on torch's version;
+// minivllm/kernels/cpu.py is its only caller, and checks what it passes.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/tuple.h>
+
+#include <functional>
+#include <tuple>
+
+#include "attention.h"
+#include "linear.h"
+#include "sampling.h"
+
+namespace nb = nanobind;
+
+namespace {
+
+using Address = uintptr_t;
+using MatrixArg = std::tuple<Address, int64_t, int64_t>;          // data, N, K
+using HeadsArg = std::tuple<Address, int64_t, int64_t, int64_t>;  // data, token stride, count, D
+using CacheArg = std::tuple<Address, int64_t, int64_t, int64_t>;  // data, stride, block size, D
+
+template <class T>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+// A view of memory, from the tuple that describes it.
+template <class View, class Arg>
+View view(const Arg& arg) {
+  return std::apply(
+      [](Address data, auto... sizes) { return View{decltype(View::data)(data), sizes...}; }, arg);
+}
+
+using Call = std::function<void(ThreadPool&, int64_t rows)>;
+
+struct Recording {
+  std::vector<Call> calls;
+};
+
+// The kernels for one number format. Those of the forward pass run at once, or while a recording
+// is open, are only added to it.
+template <class T>
+class Kernels {
+ public:
+  explicit Kernels(int threads) : pool_(threads) {}
+
+  void record_into(Recording* recording) { recording_ = recording; }
+
+  void replay(const Recording& recording, int64_t rows) {
+    for (const Call& call : recording.calls) call(pool_, rows);
+  }
+
+  void write_rows(MatrixArg w, int64_t first, Address rows, int64_t count) {
+    ::write_rows(pool_, view<Matrix<T>>(w), first, at<T>(rows), count);
+  }
+
+  void embedding(int64_t rows, Address out, Address token_ids, MatrixArg w) {
+    submit(rows, [=](ThreadPool& pool, int64_t M) {
+      ::embedding(pool, at<T>(out), at<int32_t>(token_ids), view<Matrix<T>>(w), M);
+    });
+  }
+
+  template <class Out>
+  void linear(int64_t rows, Address out, Address x, int64_t stride, MatrixArg w, Address bias) {
+    submit(rows, [=](ThreadPool& pool, int64_t M) {
+      ::linear(pool, at<Out>(out), at<const T>(x), stride, view<Matrix<T>>(w), at<const T>(bias),
+               M);
+    });
+  }
+
+  void rms_norm(int64_t rows, Address out, HeadsArg x, Address weight, float eps) {
+    submit(rows, [=](ThreadPool& pool, int64_t M) {
+      ::rms_norm(pool, at<T>(out), view<Heads<const T>>(x), at<const T>(weight), eps, M);
+    });
+  }
+
+  void add_rms_norm(int64_t rows, Address out, Address residual, bool starts, HeadsArg x,
+                    Address weight, float eps) {
+    submit(rows, [=](ThreadPool& pool, int64_t M) {
+      ::add_rms_norm(pool, at<T>(out), at<float>(residual), starts, view<Heads<const T>>(x),
+                     at<const T>(weight), eps, M);
+    });
+  }
+
+  void silu_and_mul(int64_t rows, Address out, HeadsArg x) {
+    submit(rows, [=](ThreadPool& pool, int64_t M) {
+      ::silu_and_mul(pool, at<T>(out), view<Heads<const T>>(x), M);
+    });
+  }
+
+  void rotate_and_cache(int64_t rows, Address out, HeadsArg q, HeadsArg k, HeadsArg v,
+                        Address cos_sin, int64_t rotary_dim, Address positions,
+                        Address slot_mapping, CacheArg cache) {
+    submit(rows, [=](ThreadPool& pool, int64_t M) {
+      using In = Heads<const T>;
+      ::rotate_and_cache(pool, at<T>(out), view<In>(q), view<In>(k), view<In>(v),
+                         at<float>(cos_sin), rotary_dim, at<int32_t>(positions),
+                         at<int32_t>(slot_mapping), view<KVCache<T>>(cache), M);
+    });
+  }
+
+  void paged_attention(int64_t rows, Address out, HeadsArg q, CacheArg cache, Address query_start,
+                       Address seq_lens, Address slots, int64_t num_seqs, Address block_table,
+                       int64_t table_stride, int64_t num_kv_heads, int64_t window, float scale,
+                       float soft_cap) {
+    AttentionBatch batch{at<int32_t>(query_start),
+                         at<int32_t>(seq_lens),
+                         at<int32_t>(slots),
+                         at<int32_t>(block_table),
+                         table_stride,
+                         num_kv_heads,
+                         window,
+                         scale,
+                         soft_cap};
+    Attention<T> attention(at<T>(out), view<Heads<const T>>(q), view<KVCache<T>>(cache), batch);
+    submit(rows, [=](ThreadPool& pool, int64_t M) {
+      attention.run(pool, std::min<int64_t>(M, batch.query_start[num_seqs]));
+    });
+  }
+
+  void apply_penalties(int64_t count, Address logits, int64_t V, Address rows, Address history,
+                       int64_t history_stride, Address slots, Address prompt_lens, Address seq_lens,
+                       Address repetition, Address frequency, Address presence) {
+    pool_.for_each(count, [&](int64_t i, Scratch& scratch) {
+      ::apply_penalties(at<float>(logits) + at<int32_t>(rows)[i] * V, V,
+                        at<int32_t>(history) + at<int32_t>(slots)[i] * history_stride,
+                        at<int32_t>(prompt_lens)[i], at<int32_t>(seq_lens)[i],
+                        at<float>(repetition)[i], at<float>(frequency)[i], at<float>(presence)[i],
+                        scratch);
+    });
+  }
+
+  void sample(int64_t rows, Address out, Address logits, int64_t V, Address temperature,
+              Address top_k, Address top_p, Address min_p, Address keys) {
+    pool_.for_each(rows, [&](int64_t r, Scratch& scratch) {
+      at<int32_t>(out)[r] =
+          Logits(at<float>(logits) + r * V, V)
+              .sample(at<float>(temperature)[r], at<int32_t>(top_k)[r], at<float>(top_p)[r],
+                      at<float>(min_p)[r], at<uint64_t>(keys)[r], scratch);
+    });
+  }
+
+  void logprobs(int64_t rows, Address ids, Address values, Address ranks, Address logits, int64_t V,
+                Address token_ids, int64_t k) {
+    pool_.for_each(rows, [&](int64_t r, Scratch& scratch) {
+      at<int32_t>(ranks)[r] =
+          Logits(at<float>(logits) + r * V, V)
+              .logprobs(at<int32_t>(token_ids)[r], k, at<int32_t>(ids) + r * (k + 1),
+                        at<float>(values) + r * (k + 1), scratch);
+    });
+  }
+
+ private:
+  void submit(int64_t rows, Call call) {
+    if (recording_)
+      recording_->calls.push_back(std::move(call));
+    else if (rows)
+      call(pool_, rows);
+  }
+
+  ThreadPool pool_;
+  Recording* recording_ = nullptr;
+};
+
+template <class T>
+void bind(nb::module_& module, const char* name) {
+  using K = Kernels<T>;
+  const nb::call_guard<nb::gil_scoped_release> unlocked;
+  nb::class_<K>(module, name)
+      .def(nb::init<int>())
+      .def("record_into", &K::record_into, nb::arg().none())
+      .def("replay", &K::replay, unlocked)
+      .def("write_rows", &K::write_rows, unlocked)
+      .def("embedding", &K::embedding, unlocked)
+      .def("linear", &K::template linear<T>, unlocked)
+      .def("logits", &K::template linear<float>, unlocked)
+      .def("rms_norm", &K::rms_norm, unlocked)
+      .def("add_rms_norm", &K::add_rms_norm, unlocked)
+      .def("silu_and_mul", &K::silu_and_mul, unlocked)
+      .def("rotate_and_cache", &K::rotate_and_cache, unlocked)
+      .def("paged_attention", &K::paged_attention, unlocked)
+      .def("apply_penalties", &K::apply_penalties, unlocked)
+      .def("sample", &K::sample, unlocked)
+      .def("logprobs", &K::logprobs, unlocked);
+}
+
+}  // namespace
+
+#define DEFINE_MODULE(name) NB_MODULE(name, module)
+DEFINE_MODULE(MODULE_NAME) {
+  nb::set_leak_warnings(false);  // an engine that lives until exit is no leak
+  module.def("processor_has", processor_has);
+  module.attr("PANEL_COLUMNS") = kTileCols;
+  module.attr("PAGE_TOKENS") = kPageTokens;
+  nb::class_<Recording>(module, "Recording").def(nb::init<>());
+  bind<float>(module, "float32");
+  bind<bf16>(module, "bfloat16");
+  bind<fp16>(module, "float16");
+}

@@ -1,0 +1,136 @@
+// The threads that run the kernels, and their scratch memory.
+//
+// The caller works too, and waits only for threads that hold a task. So when another process has
+// one of our cores, the other threads take over its share. Idle threads spin briefly, then sleep.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <memory>
+#include <new>
+#include <thread>
+#include <vector>
+
+#include "isa.h"
+
+// Memory that is kept between calls. Its content is lost when it grows.
+class Scratch {
+ public:
+  template <class T>
+  T* get(int64_t count) {
+    size_t lines = ceil_div(count * sizeof(T), sizeof(Line));
+    if (lines > size_) memory_.reset(new Line[size_ = lines]);
+    return reinterpret_cast<T*>(memory_.get());
+  }
+
+ private:
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  std::unique_ptr<Line[]> memory_;
+  size_t size_ = 0;
+};
+
+class ThreadPool {
+ public:
+  explicit ThreadPool(int size) : shares_(size) {
+    for (int id = 1; id < size; id++) threads_.emplace_back([this, id] { serve(id); });
+  }
+
+  ~ThreadPool() {
+    stopping_ = true;
+    open_job();
+    for (auto& thread : threads_) thread.join();
+  }
+
+  int size() const { return shares_.size(); }
+
+  // Calls task(i, the thread's scratch) for each i below count. A thread takes its own share in
+  // order, so that it can prefetch for the next task, and then helps with the others' shares.
+  template <class Task>
+  void for_each(int64_t count, const Task& task) {
+    if (count <= 1 || size() == 1) {
+      for (int64_t i = 0; i < count; i++) task(i, shares_[0].scratch);
+      return;
+    }
+    task_ = &task;
+    call_ = [](const void* task, int64_t i, Scratch& s) { (*(const Task*)task)(i, s); };
+    for (int id = 0; id < size(); id++) {
+      shares_[id].next.store(ceil_div(count * id, size()), std::memory_order_relaxed);
+      shares_[id].end = ceil_div(count * (id + 1), size());
+    }
+    open_job();
+    work(0);
+    job_++;  // closed: a thread that arrives from now on leaves at once
+    for (uint32_t busy; (busy = busy_);) wait_for_change(busy_, busy, kCallerPatience);
+  }
+
+  // Calls row(i) for each i below count, with threads only if there is enough to share.
+  template <class Row>
+  void for_each_row(int64_t count, int64_t elements_per_row, const Row& row) {
+    int64_t rows_per_task = ceil_div(8192, elements_per_row);
+    for_each(ceil_div(count, rows_per_task), [&](int64_t task, Scratch&) {
+      int64_t end = std::min(count, (task + 1) * rows_per_task);
+      for (int64_t i = task * rows_per_task; i < end; i++) row(i);
+    });
+  }
+
+  Scratch shared;  // for what one job leaves to the next within a kernel
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  // A worker stays awake across the Python between two steps. The caller sleeps sooner: the
+  // thread that it waits for may have lost its core, and can then move to the caller's.
+  static constexpr std::chrono::microseconds kWorkerPatience{1000}, kCallerPatience{300};
+
+  struct alignas(128) Share {
+    std::atomic<int64_t> next;
+    int64_t end;
+    Scratch scratch;
+  };
+
+  void open_job() {
+    job_++;
+    job_.notify_all();
+  }
+
+  void serve(int id) {
+    for (uint32_t seen = 0; !stopping_;) {
+      wait_for_change(job_, seen, kWorkerPatience);
+      seen = job_;
+      if (seen % 2 == 0 || stopping_) continue;
+      busy_++;
+      if (job_ == seen) work(id);
+      if (--busy_ == 0) busy_.notify_one();
+    }
+  }
+
+  void work(int id) {
+    for (int step = 0; step < size(); step++) {
+      Share& share = shares_[(id + step) % size()];
+      while (share.next.load(std::memory_order_relaxed) < share.end) {
+        int64_t i = share.next.fetch_add(1, std::memory_order_relaxed);
+        if (i < share.end) call_(task_, i, shares_[id].scratch);
+      }
+    }
+  }
+
+  static void wait_for_change(std::atomic<uint32_t>& value, uint32_t old,
+                              Clock::duration patience) {
+    for (auto start = Clock::now(); Clock::now() - start < patience; std::this_thread::yield()) {
+      for (int spin = 0; spin < 256; spin++) {
+        if (value.load(std::memory_order_acquire) != old) return;
+        pause_briefly();
+      }
+    }
+    value.wait(old);
+  }
+
+  std::vector<Share> shares_;
+  std::vector<std::thread> threads_;
+  alignas(128) std::atomic<uint32_t> job_{0};  // odd while a job is open
+  std::atomic<bool> stopping_{false};
+  const void* task_ = nullptr;
+  void (*call_)(const void*, int64_t, Scratch&) = nullptr;
+  alignas(128) std::atomic<uint32_t> busy_{0};  // workers inside the job
+};

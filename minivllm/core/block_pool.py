@@ -1,0 +1,67 @@
+"""BlockPool: which KV blocks are held, which are free, and which free ones are worth keeping."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+
+
+class BlockPool:
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self.ref_counts = [0] * num_blocks
+        # A stack, so that pages already touched are used again before new ones are.
+        self._empty = list(reversed(range(num_blocks)))
+        # Free, but still in the cache. The least recently used comes first.
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def num_free_blocks(self) -> int:
+        return len(self._empty) + len(self._evictable)
+
+    @property
+    def usage(self) -> float:
+        return 1 - self.num_free_blocks / self.num_blocks
+
+    def get_new_block(self) -> int:
+        if self._empty:
+            block = self._empty.pop()
+        else:
+            block, _ = self._evictable.popitem(last=False)
+            del self._block_of[self._key_of.pop(block)]
+        self.ref_counts[block] = 1
+        return block
+
+    def touch(self, block: int) -> None:
+        """Hold a block that is cached or that another request holds."""
+        if self.ref_counts[block] == 0:
+            del self._evictable[block]
+        self.ref_counts[block] += 1
+
+    def free_block(self, block: int) -> None:
+        assert self.ref_counts[block] > 0
+        self.ref_counts[block] -= 1
+        if self.ref_counts[block] == 0:
+            if block in self._key_of:
+                self._evictable[block] = None
+            else:
+                self._empty.append(block)
+
+    def get_cached_block(self, key: bytes) -> int | None:
+        return self._block_of.get(key)
+
+    def cache_block(self, block: int, key: bytes) -> None:
+        """Offer a full block for reuse. Of two with the same content, the first is kept."""
+        if key not in self._block_of:
+            self._block_of[key] = block
+            self._key_of[block] = key
+
+    def reset_prefix_cache(self) -> bool:
+        if self.num_free_blocks < self.num_blocks:
+            return False
+        self._empty += self._evictable
+        self._evictable.clear()
+        self._block_of.clear()
+        self._key_of.clear()
+        return True

@@ -1,0 +1,177 @@
+"""KVCacheManager: gives each request its block tables, and finds blocks that it can share."""
+
+from __future__ import annotations
+
+import hashlib
+from array import array
+from dataclasses import dataclass
+
+from minivllm.core.block_pool import BlockPool
+from minivllm.core.request import Request, Status
+from minivllm.protocol.core import EngineInfo
+from minivllm.protocol.step import NO_BLOCK, KVCacheSpec, SchedulerOutput
+
+Tables = list[list[int]]  # a block table for each KV group
+
+
+@dataclass(slots=True)
+class _Allocation:
+    tables: Tables
+    num_offered_blocks: int = 0  # the leading blocks that the cache has already been offered
+    num_writable_tokens: int = 0  # up to here it needs no new block; 0 before its first step
+
+
+class KVCacheManager:
+    """A Resource. A block enters the cache once the step that fills it is scheduled.
+
+    That is safe, since a scheduled step always runs, and each layer writes the KV of the whole
+    step before it attends. So requests that arrive together compute a common prefix once.
+    """
+
+    def __init__(self, spec: KVCacheSpec, info: EngineInfo, *, enable_caching: bool) -> None:
+        self.spec = spec
+        self.block_size = spec.block_size
+        self.max_step_tokens = info.max_num_batched_tokens
+        self.enable_caching = enable_caching
+        self.block_pool = BlockPool(info.num_blocks)
+        self._allocations: dict[Request, _Allocation] = {}
+
+    def get_computed_blocks(self, request: Request, parent: Request | None) -> int:
+        """Start a waiting request on all the KV that it can share. Returns how many tokens."""
+        num_tokens, tables = max(
+            self._cached_prefix(request), self._prompt_of(parent, request), key=lambda hit: hit[0]
+        )
+        for table in tables:
+            for block in table:
+                if block != NO_BLOCK:
+                    self.block_pool.touch(block)
+        self._allocations[request] = _Allocation(tables, num_tokens // self.block_size)
+        return num_tokens
+
+    def fit(self, request: Request, num_new_tokens: int) -> int:
+        allocation = self._allocations[request]
+        start = request.num_computed_tokens
+        if start + num_new_tokens <= allocation.num_writable_tokens:
+            return num_new_tokens
+        self._free_blocks_behind_windows(request, allocation)
+        if allocation.num_writable_tokens:
+            length = -(-(start + num_new_tokens) // self.block_size)
+            needed = sum(length - len(table) for table in allocation.tables)
+        else:
+            # Admit only what fits whole. A prompt that ran out half-way would be wasted work.
+            held = sum(len(table) - table.count(NO_BLOCK) for table in allocation.tables)
+            if start % self.block_size:
+                held -= len(allocation.tables)  # the partial blocks will be copied
+            needed = self.spec.blocks_for(request.num_tokens, self.max_step_tokens) - held
+        return num_new_tokens if needed <= self.block_pool.num_free_blocks else 0
+
+    def acquire(self, request: Request, num_new_tokens: int, step: SchedulerOutput) -> None:
+        allocation = self._allocations[request]
+        end = request.num_computed_tokens + num_new_tokens
+        if end > allocation.num_writable_tokens:
+            self.allocate_slots(request, allocation, end, step)
+        if end // self.block_size > allocation.num_offered_blocks:
+            self._cache_full_blocks(request, allocation, end)
+
+    def release(self, request: Request, step: SchedulerOutput) -> None:
+        allocation = self._allocations.pop(request, None)
+        if allocation is None:
+            return
+        self._cache_full_blocks(request, allocation, request.num_computed_tokens)
+        # The end first: it is evicted before the beginning, without which it is of no use.
+        for blocks in reversed(list(zip(*allocation.tables, strict=True))):
+            for block in blocks:
+                if block != NO_BLOCK:
+                    self.block_pool.free_block(block)
+
+    def reset_prefix_cache(self) -> bool:
+        return self.block_pool.reset_prefix_cache()
+
+    def allocate_slots(
+        self, request: Request, allocation: _Allocation, end: int, step: SchedulerOutput
+    ) -> None:
+        """Make the positions up to `end` the request's own to write."""
+        pool = self.block_pool
+        length = -(-end // self.block_size)
+        is_first_step = not allocation.num_writable_tokens
+        for group, table in enumerate(allocation.tables):
+            num_sent = 0 if is_first_step else len(table)
+            if is_first_step and request.num_computed_tokens % self.block_size:
+                shared, table[-1] = table[-1], pool.get_new_block()  # copy on write
+                step.block_copies.append((shared, table[-1]))
+                pool.free_block(shared)
+            table += (pool.get_new_block() for _ in range(len(table), length))
+            step.new_blocks += ((request.slot, group, i, table[i]) for i in range(num_sent, length))
+        allocation.num_writable_tokens = length * self.block_size
+
+    def _cached_prefix(self, request: Request) -> tuple[int, Tables]:
+        """The longest run of whole blocks after which every group has all that it can see."""
+        found: Tables = [[] for _ in self.spec.windows]
+        last_missing = [-1] * len(found)
+        length = 0
+        limit = request.max_reusable_tokens // self.block_size if self.enable_caching else 0
+        for index in range(limit):
+            for group, table in enumerate(found):
+                block = self.block_pool.get_cached_block(self._key(request, index, group))
+                table.append(NO_BLOCK if block is None else block)
+                if block is None:
+                    last_missing[group] = index
+            gaps = [(g, missing) for g, missing in enumerate(last_missing) if missing >= 0]
+            if any(self.spec.windows[group] is None for group, _ in gaps):
+                break
+            position = (index + 1) * self.block_size
+            if all(missing < self._first_visible_block(g, position) for g, missing in gaps):
+                length = index + 1
+        return length * self.block_size, self._visible_part(found, length * self.block_size)
+
+    def _prompt_of(self, parent: Request | None, request: Request) -> tuple[int, Tables]:
+        """The parent's blocks for the prompt, if earlier steps have filled them."""
+        num_tokens = min(request.num_prompt_tokens - 1, request.max_reusable_tokens)
+        if parent and parent.status is Status.RUNNING and parent.num_computed_tokens >= num_tokens:
+            tables = self._visible_part(self._allocations[parent].tables, num_tokens)
+            starts = (self._first_visible_block(g, num_tokens) for g in range(len(tables)))
+            if all(NO_BLOCK not in t[start:] for t, start in zip(tables, starts, strict=True)):
+                return num_tokens, tables
+        return 0, []
+
+    def _visible_part(self, tables: Tables, num_tokens: int) -> Tables:
+        """The tables of the first `num_tokens`, less the blocks that the next token cannot see."""
+        length = -(-num_tokens // self.block_size)
+        starts = [self._first_visible_block(group, num_tokens) for group in range(len(tables))]
+        return [[NO_BLOCK] * s + table[s:length] for s, table in zip(starts, tables, strict=True)]
+
+    def _first_visible_block(self, group: int, position: int) -> int:
+        window = self.spec.windows[group]
+        return 0 if window is None else max(0, position - window + 1) // self.block_size
+
+    def _free_blocks_behind_windows(self, request: Request, allocation: _Allocation) -> None:
+        for group, table in enumerate(allocation.tables):
+            index = self._first_visible_block(group, request.num_computed_tokens) - 1
+            while index >= 0 and table[index] != NO_BLOCK:
+                self.block_pool.free_block(table[index])
+                table[index] = NO_BLOCK
+                index -= 1
+
+    def _cache_full_blocks(self, request: Request, allocation: _Allocation, end: int) -> None:
+        length = min(end, len(request.token_ids)) // self.block_size  # the rest is still in flight
+        if self.enable_caching:
+            for index in range(allocation.num_offered_blocks, length):
+                for group, table in enumerate(allocation.tables):
+                    if table[index] != NO_BLOCK:
+                        self.block_pool.cache_block(table[index], self._key(request, index, group))
+        allocation.num_offered_blocks = max(allocation.num_offered_blocks, length)
+
+    def _key(self, request: Request, index: int, group: int) -> bytes:
+        """A block's hash covers the one before it, so it stands for the whole prefix."""
+        hashes = request.block_hashes
+        while len(hashes) <= index:
+            start = len(hashes) * self.block_size
+            before = hashes[-1] if hashes else _root_hash(request)
+            tokens = array("i", request.token_ids[start : start + self.block_size])
+            hashes.append(hashlib.sha256(before + tokens.tobytes()).digest())
+        return hashes[index] + group.to_bytes(2, "little")
+
+
+def _root_hash(request: Request) -> bytes:
+    """Everything but the tokens that decides a block's content, or who may share it."""
+    return hashlib.sha256(ascii(("root", request.spec.cache_salt)).encode()).digest()

@@ -1,0 +1,64 @@
+"""Request: one sequence as the scheduler sees it."""
+
+from __future__ import annotations
+
+import enum
+
+from minivllm.protocol.core import EngineCoreRequest, FinishReason, FirstOutput, TokenLogprobs
+
+NO_SLOT = -1
+
+
+class Status(enum.Enum):
+    FORKING = enum.auto()  # waits for its parent to compute the prompt that they share
+    WAITING = enum.auto()
+    ADMITTED = enum.auto()  # in the step that is being scheduled
+    RUNNING = enum.auto()
+    FINISHED = enum.auto()
+
+
+class Request:
+    """There is no prefill or decode phase: steps bring `num_computed_tokens` up to `num_tokens`."""
+
+    def __init__(self, spec: EngineCoreRequest, rank: tuple[int, int]) -> None:
+        assert spec.params.max_tokens is not None
+        self.spec = spec
+        self.rank = rank  # (priority, arrival); the lowest is served first and preempted last
+        self.status = Status.WAITING
+        self.slot = NO_SLOT
+        self.token_ids = spec.prompt_token_ids + spec.output_token_ids
+        self.num_prompt_tokens = len(spec.prompt_token_ids)
+        self.max_num_tokens = self.num_prompt_tokens + spec.params.max_tokens
+        # Both advance when a step is scheduled, so they count the steps in flight.
+        self.num_tokens = len(self.token_ids)
+        self.num_computed_tokens = 0
+        self.block_hashes: list[bytes] = []  # filled by the KV cache manager as it needs them
+        self.forks: list[Request] = []
+        self.first: FirstOutput | None = None  # set at the first admission
+        wants_logprobs = spec.params.prompt_logprobs is not None and not spec.output_token_ids
+        self.prompt_logprobs: list[TokenLogprobs] | None = [] if wants_logprobs else None
+        self._stop_token_ids = frozenset(spec.params.stop_token_ids or ())
+
+    def __lt__(self, other: Request) -> bool:
+        return self.rank < other.rank
+
+    @property
+    def prompt_logprobs_from(self) -> int | None:
+        """The first prompt position that still lacks its logprob, if any does."""
+        if self.prompt_logprobs is None or len(self.prompt_logprobs) + 1 >= self.num_prompt_tokens:
+            return None
+        return len(self.prompt_logprobs) + 1
+
+    @property
+    def max_reusable_tokens(self) -> int:
+        """A cache holds no logits, so a token whose logits are needed must be computed."""
+        return (self.prompt_logprobs_from or self.num_tokens) - 1
+
+    def append(self, token_id: int) -> tuple[FinishReason | None, int | None]:
+        """Add a sampled token. Returns the finish reason and stop token, if it ends the request."""
+        self.token_ids.append(token_id)
+        if token_id in self.spec.eos_token_ids:
+            return "stop", None
+        if token_id in self._stop_token_ids:
+            return "stop", token_id
+        return ("length" if len(self.token_ids) >= self.max_num_tokens else None), None

@@ -1,0 +1,30 @@
+"""Executors: how EngineCore reaches the workers that hold the model."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from minivllm.config import VllmConfig
+from minivllm.protocol.core import EngineInfo
+from minivllm.protocol.step import KVCacheSpec, PendingOutput, SchedulerOutput
+
+
+class Executor(Protocol):
+    """Ready once made: the model is loaded and the cache is sized."""
+
+    info: EngineInfo
+    kv_cache_spec: KVCacheSpec
+
+    def execute_model(self, step: SchedulerOutput) -> None:
+        """Start the step's forward pass."""
+
+    def sample_tokens(self) -> PendingOutput:
+        """Start drawing the tokens of the step that was last executed."""
+
+    def shutdown(self) -> None: ...
+
+
+def create_executor(config: VllmConfig) -> Executor:
+    from minivllm.executor.uniproc import UniProcExecutor  # imports torch
+
+    return UniProcExecutor(config)

@@ -1,0 +1,24 @@
+"""UniProcExecutor: one worker, in EngineCore's own process."""
+
+from __future__ import annotations
+
+from minivllm.config import VllmConfig
+from minivllm.protocol.step import PendingOutput, SchedulerOutput
+from minivllm.worker.worker import Worker
+
+
+class UniProcExecutor:
+    def __init__(self, config: VllmConfig) -> None:
+        self.worker = Worker(config)
+        self.info = self.worker.plan_capacity()
+        self.kv_cache_spec = self.worker.runner.kv_cache_spec
+        self.worker.initialize(self.info)
+
+    def execute_model(self, step: SchedulerOutput) -> None:
+        self.worker.runner.execute_model(step)
+
+    def sample_tokens(self) -> PendingOutput:
+        return self.worker.runner.sample_tokens()
+
+    def shutdown(self) -> None:
+        self.worker.shutdown()

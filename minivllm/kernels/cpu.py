@@ -1,0 +1,267 @@
+"""The C++ back end in csrc/cpu: gives its kernels their outputs, and the addresses of both."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import math
+import mmap
+from collections.abc import Callable
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from minivllm.kernels.reference import Kernels
+from minivllm.kernels.types import (
+    AttentionSpec,
+    ForwardBatch,
+    KVCache,
+    Matrix,
+    PenaltyRows,
+    SamplingRows,
+)
+from minivllm.protocol.errors import ConfigError
+
+_ISAS = ("avx512_bf16", "avx512", "avx2", "portable")  # best first
+_PREFIX = "minivllm.kernels._cpu_"
+_HUGE_PAGE = 2 << 20
+
+
+def available_isas() -> list[str]:
+    """The instruction sets that were built and that this processor has, best first."""
+    built = [isa for isa in _ISAS if importlib.util.find_spec(_PREFIX + isa)]
+    if "portable" not in built:
+        return []
+    return list(filter(importlib.import_module(_PREFIX + "portable").processor_has, built))
+
+
+def native_module(isa: str) -> ModuleType | None:
+    """None if the package was installed without a compiler."""
+    available = available_isas()
+    if available and isa not in ("auto", *available):
+        raise ConfigError(
+            f"--cpu-isa {isa} cannot run on this processor. Choose from: {', '.join(available)}."
+        )
+    if not available:
+        return None
+    return importlib.import_module(_PREFIX + (available[0] if isa == "auto" else isa))
+
+
+def map_pages(count: int, dtype: torch.dtype, *, huge: bool) -> Tensor:
+    """Zeros that take no memory until they are written, and return it to the system when freed."""
+    size = count * dtype.itemsize
+    pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    everything = torch.frombuffer(pages, dtype=torch.uint8)
+    start = -everything.data_ptr() % _HUGE_PAGE
+    if huge and size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel built without them
+            pages.madvise(mmap.MADV_HUGEPAGE, start, size // _HUGE_PAGE * _HUGE_PAGE)
+    return everything[start : start + size].view(dtype)
+
+
+class CpuKernels(Kernels):
+    """A row's result has the same bits whatever the other rows, and on any number of threads."""
+
+    def __init__(self, module: ModuleType, dtype: torch.dtype, num_threads: int) -> None:
+        super().__init__(torch.device("cpu"), dtype)
+        threads = f"{num_threads} thread{'s' * (num_threads > 1)}"
+        self.name = f"C++ ({module.__name__.removeprefix(_PREFIX)}, {threads})"
+        self.module = module
+        self.native = getattr(module, str(dtype).removeprefix("torch."))(num_threads)
+        # Where the forward pass gets its outputs. A graph puts its own here while it records.
+        self.allocate: Callable[[tuple[int, ...], torch.dtype], Tensor] = _empty
+        self._weight_pages = torch.empty(0, dtype=dtype)
+
+    def new_matrix(self, out_features: int, in_features: int) -> Matrix:
+        """Matrices lie end to end on huge pages, in the order that a step reads them."""
+        count = _round_up(out_features, self.module.PANEL_COLUMNS) * _round_up(in_features, 2)
+        if count > len(self._weight_pages):
+            self._weight_pages = map_pages(max(count, 128 << 20), self.dtype, huge=True)
+        data, self._weight_pages = self._weight_pages[:count], self._weight_pages[count:]
+        return Matrix(data, out_features, in_features)
+
+    def write_rows(self, matrix: Matrix, start: int, rows: Tensor) -> None:
+        assert rows.shape[1] == matrix.in_features
+        assert start + len(rows) <= matrix.out_features
+        rows = rows.to(self.dtype).contiguous()
+        self.native.write_rows(_matrix(matrix), start, rows.data_ptr(), len(rows))
+
+    def embedding(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
+        out = self.allocate((len(token_ids), matrix.in_features), self.dtype)
+        self.native.embedding(len(out), out.data_ptr(), _ints(token_ids), _matrix(matrix))
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        return self._multiply(self.native.linear, x, matrix, bias, self.dtype)
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self._multiply(self.native.logits, x, matrix, None, torch.float32)
+
+    def _multiply(
+        self,
+        kernel: Callable[..., None],
+        x: Tensor,
+        matrix: Matrix,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        address, stride, _, width = self._heads(x)
+        assert width == matrix.in_features
+        out = self.allocate((len(x), matrix.out_features), dtype)
+        bias_address = 0 if bias is None else _address(bias, self.dtype)
+        kernel(len(x), out.data_ptr(), address, stride, _matrix(matrix), bias_address)
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = self.allocate(x.shape, self.dtype)
+        gains = _address(weight, self.dtype)
+        self.native.rms_norm(len(x), out.data_ptr(), self._heads(x), gains, eps)
+        return out
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        out = self.allocate(x.shape, self.dtype)
+        total = self.allocate(x.shape, torch.float32) if residual is None else residual
+        self.native.add_rms_norm(
+            len(x),
+            out.data_ptr(),
+            _floats(total),
+            residual is None,
+            self._heads(x),
+            _address(weight, self.dtype),
+            eps,
+        )
+        return out, total
+
+    def silu_and_mul(self, x: Tensor) -> Tensor:
+        out = self.allocate((len(x), x.shape[1] // 2), self.dtype)
+        self.native.silu_and_mul(len(x), out.data_ptr(), self._heads(x.unflatten(1, (2, -1))))
+        return out
+
+    def kv_block_shape(self, spec: AttentionSpec, block_size: int) -> tuple[int, ...]:
+        """See kv_cache.h."""
+        tokens = self.module.PAGE_TOKENS
+        pages = -(-block_size // tokens)
+        return (spec.num_kv_heads, pages, 2, tokens * _round_up(spec.head_dim, 16))
+
+    def new_kv_cache(self, num_layers: int, num_blocks: int, shape: tuple[int, ...]) -> Tensor:
+        """A block's layers lie together, so a short request touches few pages."""
+        count = num_layers * math.prod(shape)
+        # Blocks a multiple of 64 KiB apart would all compete for the same sets of the L2 cache.
+        stride = count + (4096 // self.dtype.itemsize if count % 8192 == 0 else 0)
+        blocks = map_pages(num_blocks * stride, self.dtype, huge=True).view(num_blocks, stride)
+        return blocks[:, :count].unflatten(1, (num_layers, *shape)).transpose(0, 1)
+
+    def rotate_and_cache(
+        self, q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: KVCache, batch: ForwardBatch
+    ) -> Tensor:
+        out = self.allocate(q.shape, self.dtype)
+        self.native.rotate_and_cache(
+            len(q),
+            out.data_ptr(),
+            *map(self._heads, (q, k, v)),
+            _floats(cos_sin),
+            cos_sin.shape[1],
+            _ints(batch.positions),
+            _ints(batch.slot_mapping[cache.group]),
+            _cache(cache, q.shape[2]),
+        )
+        return out
+
+    def paged_attention(
+        self, q: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
+    ) -> Tensor:
+        out = self.allocate(q.shape, self.dtype)
+        self.native.paged_attention(
+            len(q),
+            out.data_ptr(),
+            self._heads(q),
+            _cache(cache, spec.head_dim),
+            *map(_ints, (batch.query_start, batch.seq_lens, batch.slots)),
+            len(batch.slots),
+            _ints(batch.block_tables[cache.group]),
+            batch.block_tables.stride(1),
+            spec.num_kv_heads,
+            spec.window or 0,
+            spec.scale,
+            spec.soft_cap or 0.0,
+        )
+        return out
+
+    def apply_penalties(self, logits: Tensor, p: PenaltyRows) -> None:
+        self.native.apply_penalties(
+            len(p.rows),
+            _floats(logits),
+            logits.shape[1],
+            _ints(p.rows),
+            _ints(p.history),
+            p.history.shape[1],
+            *map(_ints, (p.slots, p.prompt_lens, p.seq_lens)),
+            *map(_floats, (p.repetition, p.frequency, p.presence)),
+        )
+
+    def sample(self, logits: Tensor, rows: SamplingRows) -> Tensor:
+        out = torch.empty(len(logits), dtype=torch.int32)
+        self.native.sample(
+            len(logits),
+            out.data_ptr(),
+            _floats(logits),
+            logits.shape[1],
+            _floats(rows.temperature),
+            _ints(rows.top_k),
+            _floats(rows.top_p),
+            _floats(rows.min_p),
+            _address(rows.keys, torch.int64),
+        )
+        return out
+
+    def logprobs(self, logits: Tensor, token_ids: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
+        count, vocab_size = logits.shape
+        assert k <= vocab_size
+        ids = torch.empty(count, 1 + k, dtype=torch.int32)
+        values = torch.empty(count, 1 + k, dtype=torch.float32)
+        ranks = torch.empty(count, dtype=torch.int32)
+        outputs = (ids.data_ptr(), values.data_ptr(), ranks.data_ptr())
+        self.native.logprobs(count, *outputs, _floats(logits), vocab_size, _ints(token_ids), k)
+        return ids, values, ranks
+
+    def _heads(self, x: Tensor) -> tuple[int, int, int, int]:
+        """[T, heads, D], or [T, D] as one head."""
+        count, width = (1, x.shape[1]) if x.ndim == 2 else x.shape[1:]
+        assert x.dtype == self.dtype
+        assert x.stride(-1) == 1 or width == 1
+        assert count == 1 or x.stride(1) == width
+        return x.data_ptr(), x.stride(0), count, width
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def _matrix(matrix: Matrix) -> tuple[int, int, int]:
+    return matrix.data.data_ptr(), matrix.out_features, matrix.in_features
+
+
+def _cache(cache: KVCache, head_dim: int) -> tuple[int, int, int, int]:
+    return cache.data.data_ptr(), cache.data.stride(0), cache.block_size, head_dim
+
+
+def _address(tensor: Tensor, dtype: torch.dtype) -> int:
+    assert tensor.dtype == dtype
+    assert tensor.is_contiguous()
+    return tensor.data_ptr()
+
+
+def _ints(tensor: Tensor) -> int:
+    return _address(tensor, torch.int32)
+
+
+def _floats(tensor: Tensor) -> int:
+    return _address(tensor, torch.float32)

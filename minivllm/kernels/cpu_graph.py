@@ -1,0 +1,89 @@
+"""NativeGraph: a forward pass recorded as a list of C++ calls, and replayed with no Python."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from minivllm.kernels.cpu import CpuKernels, map_pages
+
+
+class NotCapturableError(Exception):
+    """The forward pass computes something outside our kernels, which a replay would skip."""
+
+
+class NativeGraph:
+    """`forward` runs once, on inputs of the largest size, and computes nothing.
+
+    Every call has one row per token, so a replay can use just the first rows of each buffer.
+    """
+
+    def __init__(self, kernels: CpuKernels, forward: Callable[[], Tensor]) -> None:
+        self._kernels = kernels
+        self._recording = kernels.module.Recording()
+        guard = _ViewsOnly()
+        self._buffers = _Buffers(guard)
+        eager_allocate, kernels.allocate = kernels.allocate, self._buffers.allocate
+        kernels.native.record_into(self._recording)
+        try:
+            with guard:
+                self._output = forward()
+        finally:
+            kernels.native.record_into(None)
+            kernels.allocate = eager_allocate
+
+    def replay(self, num_tokens: int) -> Tensor:
+        assert num_tokens <= len(self._output)
+        self._kernels.native.replay(self._recording, num_tokens)
+        return self._output
+
+
+class _Buffers:
+    """Hands a buffer out again once its tensor is gone, so that all layers share a few."""
+
+    def __init__(self, guard: _ViewsOnly) -> None:
+        self._guard = guard
+        self._free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        free = self._free[size]
+        self._guard.is_active = False
+        buffer = free.pop() if free else map_pages(size, torch.uint8, huge=True).numpy()
+        lease = buffer[:]  # lives as long as the tensor or any view of it
+        weakref.finalize(lease, free.append, buffer).atexit = False
+        tensor = torch.from_numpy(lease).view(dtype).view(shape)
+        self._guard.is_active = True
+        return tensor
+
+
+class _ViewsOnly(TorchDispatchMode):
+    is_active = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import the compiler, which takes a second
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.is_active and not op.is_view:
+            raise NotCapturableError(f"the model calls {op}, which cannot be recorded.")
+        result = op(*args, **(kwargs or {}))
+        # reshape, flatten, to and contiguous count as views, but copy when they must.
+        first = result[0] if isinstance(result, list | tuple) else result
+        if (
+            self.is_active
+            and first.untyped_storage().data_ptr() != args[0].untyped_storage().data_ptr()
+        ):
+            raise NotCapturableError(
+                f"the model copies a tensor in {op}, which cannot be recorded."
+            )
+        return result

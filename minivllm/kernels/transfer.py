@@ -1,0 +1,31 @@
+"""Transfer: moving small arrays between the host and the device, without waiting for either."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+class Transfer:
+    """For a device that is the host. The GPU runner has a subclass."""
+
+    def zeros(self, shape: tuple[int, ...]) -> Tensor:
+        """int32. NumPy's zeros touch no page until it is used."""
+        return torch.from_numpy(np.zeros(shape, np.int32))
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        """The caller must not change the array afterwards."""
+        return torch.from_numpy(np.ascontiguousarray(array))
+
+    def write(self, target: Tensor, array: NDArray[Any]) -> None:
+        """The caller may change the array as soon as this returns."""
+        target.numpy()[...] = array
+
+    def download(self, *tensors: Tensor) -> Callable[[], list[Any]]:
+        """Start reading the tensors. Calling the result waits, and gives each as a list."""
+        return lambda: [tensor.tolist() for tensor in tensors]

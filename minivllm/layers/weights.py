@@ -1,0 +1,31 @@
+"""How a layer says which checkpoint tensors it needs, and where they go."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One tensor of a checkpoint."""
+
+    shape: tuple[int, ...]
+    write: Callable[[int, Tensor], None]  # stores some of its rows, given the first one's index
+    is_gain: bool = False  # multiplies its input, so its neutral value is 1
+
+
+class WeightedLayer(nn.Module, abc.ABC):
+    @abc.abstractmethod
+    def weights(self, path: str) -> dict[str, Weight]:
+        """By checkpoint name, for a layer that has this dotted path in its model."""
+
+
+def vector_weight(vector: Tensor, *, is_gain: bool = False) -> Weight:
+    def write(start: int, values: Tensor) -> None:
+        vector[start : start + len(values)].copy_(values)
+
+    return Weight(tuple(vector.shape), write, is_gain)

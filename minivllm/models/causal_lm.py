@@ -1,0 +1,35 @@
+"""CausalLM: what the runner and the loader need of a model."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+
+from minivllm.kernels.types import ForwardBatch
+from minivllm.layers.rotary import Rotary
+from minivllm.layers.weights import Weight, WeightedLayer
+from minivllm.models.shape import DecoderShape
+
+
+class CausalLM(nn.Module):
+    """Made from (config fields, kernels). Its layers' paths are the checkpoint's names."""
+
+    shape: DecoderShape
+    # Tensors that a checkpoint may hold a second time: the copy's name -> the original's
+    tied_weights: dict[str, str]
+
+    def forward(self, batch: ForwardBatch) -> Tensor:
+        """The final hidden state of every token, [T, hidden]."""
+        raise NotImplementedError
+
+    def compute_logits(self, hidden: Tensor) -> Tensor:
+        """float32 [R, V]. Apart from `forward`, since few tokens need logits."""
+        raise NotImplementedError
+
+    def weights(self) -> dict[str, Weight]:
+        layers = ((path, m) for path, m in self.named_modules() if isinstance(m, WeightedLayer))
+        return {name: w for path, layer in layers for name, w in layer.weights(path).items()}
+
+    def set_max_length(self, length: int) -> None:
+        for module in self.modules():
+            if isinstance(module, Rotary):
+                module.set_max_length(length)

@@ -1,0 +1,146 @@
+"""Fills a model from safetensors files. Every tensor is accounted for before any is read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from minivllm.config import ModelConfig
+from minivllm.config.source import ModelSource
+from minivllm.layers.weights import Weight
+from minivllm.models.causal_lm import CausalLM
+from minivllm.protocol.errors import ConfigError
+
+_CHUNK_ELEMENTS = 8 << 20
+_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+_DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+
+
+@dataclass(frozen=True)
+class _Stored:
+    file: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def chunks(self) -> Iterator[tuple[int, Tensor]]:
+        """Rows, a few megabytes at a time. Mapped pages count as ours until the file is closed."""
+        step = max(1, _CHUNK_ELEMENTS // math.prod(self.shape[1:]))
+        for start in range(0, self.shape[0], step):
+            with safe_open(self.file, "pt") as file:
+                yield start, file.get_tensor(self.name)[start : start + step]
+
+
+@torch.no_grad()
+def load_weights(model: CausalLM, config: ModelConfig) -> None:
+    weights = model.weights()
+    if config.load_format == "dummy":
+        _fill_randomly(weights)
+        return
+    stored = _read_headers(_weight_files(config.source))
+    for copy, original in model.tied_weights.items():
+        if copy in stored:
+            _check_tied(stored.setdefault(original, stored[copy]), stored.pop(copy))
+    _check_match(weights, stored, config.model)
+    for name, tensor in stored.items():
+        for start, rows in tensor.chunks():
+            weights[name].write(start, rows)
+
+
+def _weight_files(source: ModelSource) -> list[Path]:
+    if single := source.fetch("model.safetensors"):
+        return [single]
+    index = source.read_json("model.safetensors.index.json")
+    if index is None:
+        if source.is_local and (files := sorted(Path(source.name).glob("*.safetensors"))):
+            return files
+        raise ConfigError(
+            f"{source.name} has no .safetensors weights. Pickled ones (.bin, .pt) are never "
+            "loaded: save the model again with transformers. For random weights, pass "
+            "--load-format dummy."
+        )
+    if not isinstance(index.get("weight_map"), dict):
+        raise ConfigError(f"The index of {source.name} has no weight_map. Fetch the model again.")
+    names = sorted(set(index["weight_map"].values()))
+    with ThreadPoolExecutor(8) as downloads:
+        shards = list(downloads.map(source.fetch, names))
+    if missing := [name for name, shard in zip(names, shards, strict=True) if shard is None]:
+        raise ConfigError(f"{source.name} lacks {_some(missing)}. Fetch the model again.")
+    return [shard for shard in shards if shard]
+
+
+def _read_headers(files: list[Path]) -> dict[str, _Stored]:
+    stored: dict[str, _Stored] = {}
+    for path in files:
+        try:
+            with safe_open(path, "pt") as file:
+                views = {name: file.get_slice(name) for name in file.offset_keys()}
+                found = [
+                    _Stored(path, n, tuple(v.get_shape()), v.get_dtype()) for n, v in views.items()
+                ]
+        except (SafetensorError, OSError) as error:
+            raise ConfigError(
+                f"The weight file {path} is truncated or damaged ({error}). "
+                "Delete it and download it again."
+            ) from error
+        for tensor in found:
+            if tensor.name in stored:
+                raise ConfigError(
+                    f"{tensor.name} is in both {stored[tensor.name].file} and {path}. "
+                    "Remove the file that does not belong to the checkpoint."
+                )
+            if not tensor.name.endswith(_DERIVED):
+                stored[tensor.name] = tensor
+    return stored
+
+
+def _check_match(weights: dict[str, Weight], stored: dict[str, _Stored], model: str) -> None:
+    remedy = "Check that config.json and the weights belong together, and are complete."
+    if missing := sorted(weights.keys() - stored.keys()):
+        raise ConfigError(f"The checkpoint {model} lacks {_some(missing)}. {remedy}")
+    if extra := sorted(stored.keys() - weights.keys()):
+        raise ConfigError(f"The checkpoint {model} has the unexpected {_some(extra)}. {remedy}")
+    for name, tensor in stored.items():
+        if tensor.shape != weights[name].shape:
+            raise ConfigError(
+                f"{name} has the shape {list(tensor.shape)}, but the config implies "
+                f"{list(weights[name].shape)}. {remedy}"
+            )
+        if tensor.dtype not in _FLOAT_TYPES:
+            raise ConfigError(
+                f"{name} is stored as {tensor.dtype}, which is not supported. "
+                "Choose the model's bf16, fp16 or fp32 checkpoint."
+            )
+
+
+def _check_tied(original: _Stored, copy: _Stored) -> None:
+    pairs = zip(original.chunks(), copy.chunks(), strict=True)
+    if original.shape != copy.shape or not all(torch.equal(a, b) for (_, a), (_, b) in pairs):
+        raise ConfigError(
+            f"The config ties {copy.name} to {original.name}, but they differ in the checkpoint. "
+            "To use both, pass --hf-overrides '{\"tie_word_embeddings\": false}'."
+        )
+
+
+def _fill_randomly(weights: dict[str, Weight]) -> None:
+    """A matrix's rows are overlapping windows on one random vector, which is quick to draw."""
+    generator = torch.Generator().manual_seed(0)
+    for weight in weights.values():
+        rows, columns = weight.shape[0], math.prod(weight.shape[1:])
+        values = torch.randn(rows + columns, generator=generator) * 0.02 + float(weight.is_gain)
+        windows = values.as_strided(weight.shape, (1,) * len(weight.shape))
+        step = max(1, _CHUNK_ELEMENTS // columns)
+        for start in range(0, rows, step):
+            weight.write(start, windows[start : start + step])
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(names[:3]) + more

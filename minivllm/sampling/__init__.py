@@ -1,0 +1,1 @@
+"""From logits to tokens and logprobs. A draw depends only on its own request."""

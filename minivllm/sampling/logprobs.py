@@ -1,0 +1,99 @@
+"""Logprobs of sampled tokens and of prompts. They are the model's own, before any option."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from minivllm.kernels.reference import Kernels
+from minivllm.kernels.transfer import Transfer
+from minivllm.protocol.core import TokenLogprobs
+from minivllm.protocol.step import AdmittedRequest, ModelRunnerOutput
+
+# Waits for some results of a step to reach the host, and adds them to its output.
+Reader = Callable[[ModelRunnerOutput], None]
+
+PROMPT_ROWS = 128  # prompt positions whose logits exist at one time
+
+
+def sampled_logprobs(
+    kernels: Kernels,
+    transfer: Transfer,
+    logits: Tensor,
+    token_ids: Tensor,
+    slots: NDArray[np.int32],
+    counts: NDArray[np.int32],
+) -> list[Reader]:
+    """`counts` is how many alternatives each row wants; below 0, it wants no logprobs."""
+    readers = []
+    token_ids = token_ids.clamp(min=0)
+    for count in np.unique(counts[counts >= 0]).tolist():
+        rows = np.flatnonzero(counts == count)
+        chosen = slice(None) if len(rows) == len(slots) else transfer.upload(rows)
+        results = kernels.logprobs(logits[chosen], token_ids[chosen], count)
+        readers.append(_reader(transfer, results, slots[rows].tolist(), of_prompt=False))
+    return readers
+
+
+class PromptLogprobs:
+    def __init__(self, kernels: Kernels, transfer: Transfer, history: Tensor) -> None:
+        self._kernels = kernels
+        self._transfer = transfer
+        self._history = history
+        self._wanted: dict[int, tuple[int, int, int]] = {}  # slot -> (from, to, alternatives)
+
+    def admit(self, admitted: AdmittedRequest) -> None:
+        self.release(admitted.slot)
+        request, start = admitted.request, admitted.prompt_logprobs_from
+        if start is not None:
+            count = request.params.prompt_logprobs or 0
+            self._wanted[admitted.slot] = (start, len(request.prompt_token_ids), count)
+
+    def release(self, slot: int) -> None:
+        self._wanted.pop(slot, None)
+
+    def compute(
+        self,
+        compute_logits: Callable[[Tensor], Tensor],
+        hidden: Tensor,
+        slots: NDArray[np.int32],
+        query_start: NDArray[np.int32],
+        seq_lens: NDArray[np.int32],
+    ) -> list[Reader]:
+        """The logprobs of the prompt tokens that follow the tokens of this step."""
+        readers = []
+        for s in np.flatnonzero(np.isin(slots, list(self._wanted))) if self._wanted else ():
+            slot, seq_len = int(slots[s]), int(seq_lens[s])
+            first, prompt_len, count = self._wanted[slot]
+            end = min(prompt_len, seq_len + 1)
+            shift = int(query_start[s + 1]) - seq_len - 1  # from a position to the row before it
+            for start in range(first, end, PROMPT_ROWS):
+                stop = min(start + PROMPT_ROWS, end)
+                logits = compute_logits(hidden[start + shift : stop + shift])
+                results = self._kernels.logprobs(logits, self._history[slot, start:stop], count)
+                owners = [slot] * (stop - start)
+                readers.append(_reader(self._transfer, results, owners, of_prompt=True))
+            if end == prompt_len:
+                self.release(slot)
+            else:
+                self._wanted[slot] = (max(first, end), prompt_len, count)
+        return readers
+
+
+def _reader(
+    transfer: Transfer, results: tuple[Tensor, Tensor, Tensor], slots: list[int], *, of_prompt: bool
+) -> Reader:
+    wait = transfer.download(*results)
+
+    def read_into(output: ModelRunnerOutput) -> None:
+        target = output.prompt_logprobs if of_prompt else output.logprobs
+        for slot, token_ids, logprobs, rank in zip(slots, *wait(), strict=True):
+            if math.isnan(logprobs[0]):
+                output.errors.setdefault(slot, "The model gave NaN logits. Try --dtype float32.")
+            target.setdefault(slot, []).append(TokenLogprobs(token_ids, logprobs, rank))
+
+    return read_into

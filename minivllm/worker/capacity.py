@@ -1,0 +1,83 @@
+"""From the memory that a device has left, to the sizes that the engine will run with."""
+
+from __future__ import annotations
+
+import bisect
+import logging
+from typing import TYPE_CHECKING
+
+from minivllm.protocol.core import EngineInfo
+from minivllm.protocol.errors import ConfigError
+
+if TYPE_CHECKING:
+    from minivllm.worker.model_runner import ModelRunner
+
+logger = logging.getLogger(__name__)
+
+
+def plan_capacity(runner: ModelRunner) -> EngineInfo:
+    """Whatever is admitted can then finish alone in the pool, so every request ends."""
+    config, spec = runner.config, runner.kv_cache_spec
+    cache, scheduler = config.cache_config, config.scheduler_config
+    max_model_len = config.model_config.max_model_len
+    default_seqs, default_tokens = runner.default_batch_limits()
+    max_num_seqs = scheduler.max_num_seqs or default_seqs
+    step_tokens = scheduler.max_num_batched_tokens or max(default_tokens, max_num_seqs)
+    if not scheduler.enable_chunked_prefill:
+        step_tokens = scheduler.max_num_batched_tokens or max(step_tokens, max_model_len)
+        if step_tokens < max_model_len:
+            raise ConfigError(
+                f"Without chunked prefill, a step must hold a whole request of {max_model_len:,} "
+                f"tokens, but --max-num-batched-tokens is {step_tokens:,}. Raise it, lower "
+                "--max-model-len, or pass --enable-chunked-prefill."
+            )
+
+    if cache.num_gpu_blocks:
+        asked, remedy = cache.num_gpu_blocks * spec.bytes_per_block, "--num-gpu-blocks-override"
+    else:
+        asked, remedy = cache.kv_cache_memory_bytes or 0, "--kv-cache-memory-bytes"
+    one_request = spec.blocks_for(max_model_len, step_tokens) * spec.bytes_per_block
+    room = runner.kv_cache_room(max_num_seqs, step_tokens, one_request)
+    if asked > room.available:
+        raise ConfigError(
+            f"{remedy} asks for a KV cache of {format_bytes(asked)}, but only "
+            f"{format_bytes(room.available)} is available. Lower it, or leave it out."
+        )
+    remedy = f"raise {remedy}" if asked else room.remedy
+    num_blocks = max(0, asked or room.default) // spec.bytes_per_block
+
+    longest = bisect.bisect_right(
+        range(1, max_model_len + 1), num_blocks, key=lambda n: spec.blocks_for(n, step_tokens)
+    )
+    if longest < 2:
+        raise ConfigError(
+            f"There is too little memory for a KV cache: one request of {max_model_len:,} tokens "
+            f"needs {format_bytes(one_request)}, and not one block fits. To start, {remedy}."
+        )
+    if longest < max_model_len:
+        facts = f"The KV cache holds {longest:,} tokens, but one request may need {max_model_len:,}"
+        if not config.model_config.max_model_len_may_shrink:
+            raise ConfigError(f"{facts}. Pass --max-model-len {longest}, or {remedy}.")
+        logger.warning("%s. Lowering --max-model-len to %d; for more, %s.", facts, longest, remedy)
+
+    overlap = scheduler.async_scheduling
+    return EngineInfo(
+        device=runner.kernels.device.type,
+        device_name=runner.device_name,
+        kernels=runner.kernels.name,
+        max_model_len=longest,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=step_tokens,
+        num_blocks=num_blocks,
+        kv_cache_tokens=num_blocks * longest // spec.blocks_for(longest, step_tokens),
+        kv_cache_bytes=num_blocks * spec.bytes_per_block,
+        max_steps_in_flight=2 if (runner.is_asynchronous if overlap is None else overlap) else 1,
+    )
+
+
+def format_bytes(count: float) -> str:
+    count = max(0, count)
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20)):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count / 2**10:,.1f} KiB"

@@ -1,0 +1,115 @@
+"""InputBatch: each slot's tokens and block tables, and the model's inputs built from them.
+
+The host knows where every token stands, but not what the newest ones are: those stay on the
+device, so building a step never waits for the one before it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from minivllm.kernels.transfer import Transfer
+from minivllm.kernels.types import ForwardBatch
+from minivllm.protocol.core import EngineInfo
+from minivllm.protocol.step import AdmittedRequest, KVCacheSpec, SchedulerOutput
+
+
+@dataclass(frozen=True)
+class StepLayout:
+    """Where a step's requests lie among its tokens, on the host."""
+
+    slots: NDArray[np.int32]  # [S]
+    query_start: NDArray[np.int32]  # [S + 1]
+    seq_lens: NDArray[np.int32]  # [S]
+    samples: NDArray[np.bool_]  # [S]
+    num_tokens: int
+    max_query_len: int
+
+
+class InputBatch:
+    def __init__(self, info: EngineInfo, spec: KVCacheSpec, transfer: Transfer) -> None:
+        self._transfer = transfer
+        self._block_size = spec.block_size
+        groups, seqs, tokens = len(spec.windows), info.max_num_seqs, info.max_num_batched_tokens
+        table_shape = (groups, seqs, -(-info.max_model_len // spec.block_size))
+        self.history = transfer.zeros((seqs, info.max_model_len))  # each slot's prompt and output
+        self._block_tables = transfer.zeros(table_shape)
+        self._host_block_tables = np.zeros(table_shape, np.int32)
+        self._token_ids = transfer.zeros((tokens,))
+
+        # The other inputs share one buffer, so that one copy sends them all.
+        self._splits = np.cumsum([seqs + 1, seqs, seqs, tokens, tokens * groups])
+        self._host_buffer = np.zeros(self._splits[-1], np.int32)
+        self._buffer = transfer.zeros(self._host_buffer.shape)
+        self._host_fields = np.split(self._host_buffer, self._splits[:-1])
+        self._fields = self._buffer.tensor_split(self._splits[:-1].tolist())
+        self._num_groups = groups
+
+    def admit(self, admitted: AdmittedRequest) -> None:
+        token_ids = np.array(admitted.token_ids, np.int32)
+        self._transfer.write(self.history[admitted.slot, : len(token_ids)], token_ids)
+
+    def prepare(self, step: SchedulerOutput) -> StepLayout:
+        """Fill the model's inputs. All that follows the step's own entries is valid padding."""
+        if step.new_blocks:
+            self._add_blocks(np.array(step.new_blocks))
+        slots = np.array(step.slots, np.int32)
+        counts = np.array(step.num_new_tokens, np.int32)
+        seq_lens = np.array(step.num_computed_tokens, np.int32) + counts
+        query_start = np.zeros(len(slots) + 1, np.int32)
+        np.cumsum(counts, out=query_start[1:])
+        num_tokens = int(query_start[-1])
+
+        token_slots = slots.repeat(counts)
+        positions = np.arange(num_tokens) + (seq_lens - query_start[1:]).repeat(counts)
+        index, offset = np.divmod(positions, self._block_size)
+        slot_mapping = self._host_block_tables[:, token_slots, index] * self._block_size + offset
+
+        *fields, host_mapping = self._host_fields
+        contents = (query_start, seq_lens, slots, positions)
+        for field, content, padding in zip(fields, contents, (num_tokens, 0, 0, 0), strict=True):
+            field[: len(content)] = content
+            field[len(content) :] = padding
+        host_mapping[:] = -1
+        host_mapping.reshape(self._num_groups, -1)[:, :num_tokens] = slot_mapping
+        self._transfer.write(self._buffer, self._host_buffer)
+        places = self._places(token_slots, positions)
+        torch.index_select(self.history.view(-1), 0, places, out=self._token_ids[:num_tokens])
+        samples = np.array(step.samples)
+        return StepLayout(slots, query_start, seq_lens, samples, num_tokens, int(counts.max()))
+
+    def batch(self, num_tokens: int, num_seqs: int, max_query_len: int) -> ForwardBatch:
+        """Views of the inputs. Sizes above the step's own give a padded batch."""
+        query_start, seq_lens, slots, positions, slot_mapping = self._fields
+        return ForwardBatch(
+            token_ids=self._token_ids[:num_tokens],
+            positions=positions[:num_tokens],
+            query_start=query_start[: num_seqs + 1],
+            seq_lens=seq_lens[:num_seqs],
+            slots=slots[:num_seqs],
+            block_tables=self._block_tables,
+            slot_mapping=slot_mapping.view(self._num_groups, -1)[:, :num_tokens],
+            max_query_len=max_query_len,
+        )
+
+    def append_tokens(
+        self, slots: NDArray[np.int32], positions: NDArray[np.int32], token_ids: Tensor
+    ) -> None:
+        # A failed draw may be fed to one more step before the scheduler hears of it.
+        self.history.view(-1).index_copy_(0, self._places(slots, positions), token_ids.clamp(min=0))
+
+    def _places(self, slots: NDArray[np.int32], positions: NDArray[np.integer]) -> Tensor:
+        return self._transfer.upload(slots.astype(np.int64) * self.history.shape[1] + positions)
+
+    def _add_blocks(self, new_blocks: NDArray[np.int64]) -> None:
+        slots, groups, indices, blocks = new_blocks.T
+        self._host_block_tables[groups, slots, indices] = blocks
+        places = np.ravel_multi_index((groups, slots, indices), self._host_block_tables.shape)
+        self._block_tables.view(-1).index_copy_(
+            0, self._transfer.upload(places), self._transfer.upload(blocks.astype(np.int32))
+        )

@@ -1,0 +1,46 @@
+"""KVCacheLayout: sorts a model's attention layers into KV groups, and gives each its memory."""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor, nn
+
+from minivllm.kernels.reference import Kernels
+from minivllm.kernels.types import KVCache
+from minivllm.layers.attention import Attention
+from minivllm.protocol.step import KVCacheSpec
+
+
+class KVCacheLayout:
+    """Every group has the same number of layers, so any block can serve any group.
+
+    The i-th layers of all groups share one tensor, in which each reads only its own blocks.
+    """
+
+    def __init__(self, model: nn.Module, kernels: Kernels, block_size: int) -> None:
+        self._kernels = kernels
+        layers = [module for module in model.modules() if isinstance(module, Attention)]
+        (self._shape,) = {kernels.kv_block_shape(layer.spec, block_size) for layer in layers}
+        by_window: dict[int | None, list[Attention]] = {}
+        for layer in layers:
+            by_window.setdefault(layer.spec.window, []).append(layer)
+        self._depth = min(map(len, by_window.values()))
+        self._groups = [
+            alike[start : start + self._depth]
+            for alike in by_window.values()
+            for start in range(0, len(alike), self._depth)
+        ]
+        self.spec = KVCacheSpec(
+            block_size=block_size,
+            bytes_per_block=self._depth * math.prod(self._shape) * kernels.kv_dtype.itemsize,
+            windows=tuple(group[0].spec.window for group in self._groups),
+        )
+
+    def allocate(self, num_blocks: int) -> Tensor:
+        """The whole cache, [layers per group, blocks, ...]. Each layer is handed its part."""
+        cache = self._kernels.new_kv_cache(self._depth, num_blocks, self._shape)
+        for group, layers in enumerate(self._groups):
+            for layer, data in zip(layers, cache, strict=False):
+                layer.cache = KVCache(data, self.spec.block_size, group)
+        return cache

@@ -1,0 +1,119 @@
+"""ModelRunner: turns a SchedulerOutput into a forward pass and sampled tokens, on any device."""
+
+from __future__ import annotations
+
+import abc
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minivllm.config import VllmConfig
+from minivllm.kernels.reference import Kernels
+from minivllm.kernels.transfer import Transfer
+from minivllm.models.causal_lm import CausalLM
+from minivllm.protocol.core import EngineInfo
+from minivllm.protocol.step import ModelRunnerOutput, PendingOutput, SchedulerOutput
+from minivllm.sampling.logprobs import PromptLogprobs
+from minivllm.sampling.sampler import Sampler
+from minivllm.worker.input_batch import InputBatch, StepLayout
+from minivllm.worker.kv_cache import KVCacheLayout
+
+
+class KVCacheRoom(NamedTuple):
+    default: int  # bytes to use when no size is given
+    available: int  # the most that may be asked for
+    remedy: str  # how to get a larger default, as a clause
+
+
+class ModelRunner(abc.ABC):
+    """Subclasses hold only what differs by device: memory, defaults and graphs."""
+
+    device_name: str
+    is_asynchronous: bool  # whether a launch returns before its work is done
+
+    def __init__(self, config: VllmConfig, kernels: Kernels, transfer: Transfer) -> None:
+        self.config = config
+        self.kernels = kernels
+        self.transfer = transfer
+
+    @torch.inference_mode()
+    def execute_model(self, step: SchedulerOutput) -> None:
+        for slot in step.released:
+            self.sampler.release(slot)
+            self.prompt_logprobs.release(slot)
+        for admitted in step.admitted:
+            self.inputs.admit(admitted)
+            self.sampler.admit(admitted)
+            self.prompt_logprobs.admit(admitted)
+        if step.block_copies:
+            source, target = self.transfer.upload(np.array(step.block_copies).T)
+            self.kv_cache[:, target] = self.kv_cache[:, source]
+        layout = self.inputs.prepare(step)
+        self._executed = layout, self.forward(layout)
+
+    @torch.inference_mode()
+    def sample_tokens(self) -> PendingOutput:
+        layout, hidden = self._executed
+        del self._executed
+        readers = self.prompt_logprobs.compute(
+            self.model.compute_logits, hidden, layout.slots, layout.query_start, layout.seq_lens
+        )
+        slots, positions = layout.slots[layout.samples], layout.seq_lens[layout.samples]
+        if len(slots):
+            if len(slots) == layout.num_tokens:
+                last_hidden = hidden[: len(slots)]
+            else:
+                last_hidden = hidden[
+                    self.transfer.upload(layout.query_start[1:][layout.samples] - 1)
+                ]
+            logits = self.model.compute_logits(last_hidden)
+            token_ids, sampler_readers = self.sampler.sample(logits, slots, positions)
+            self.inputs.append_tokens(slots, positions, token_ids)
+            readers += sampler_readers
+
+        def wait() -> ModelRunnerOutput:
+            output = ModelRunnerOutput()
+            for read_into in readers:
+                read_into(output)
+            return output
+
+        return wait
+
+    def forward(self, layout: StepLayout) -> Tensor:
+        """The hidden state of each token; rows past the step's tokens are undefined."""
+        return self.model(
+            self.inputs.batch(layout.num_tokens, len(layout.slots), layout.max_query_len)
+        )
+
+    # Start-up, in the order of the calls.
+
+    @abc.abstractmethod
+    def check_room_for_weights(self, weight_bytes: int) -> None: ...
+
+    def set_model(self, model: CausalLM) -> None:
+        self.model = model
+        self._kv_layout = KVCacheLayout(model, self.kernels, self.config.cache_config.block_size)
+        self.kv_cache_spec = self._kv_layout.spec
+
+    @abc.abstractmethod
+    def default_batch_limits(self) -> tuple[int, int]:
+        """The default max_num_seqs and max_num_batched_tokens."""
+
+    @abc.abstractmethod
+    def kv_cache_room(self, max_num_seqs: int, step_tokens: int, one_request: int) -> KVCacheRoom:
+        """`one_request` is the bytes of KV that a request of full length needs."""
+
+    @torch.inference_mode()
+    def initialize(self, info: EngineInfo) -> None:
+        """Allocate all that steps use, at addresses that stay fixed."""
+        self.info = info
+        self.model.set_max_length(info.max_model_len)
+        self.kv_cache = self._kv_layout.allocate(info.num_blocks)
+        self.inputs = InputBatch(info, self.kv_cache_spec, self.transfer)
+        self.sampler = Sampler(self.kernels, self.transfer, self.inputs.history)
+        self.prompt_logprobs = PromptLogprobs(self.kernels, self.transfer, self.inputs.history)
+
+    @abc.abstractmethod
+    def capture_graphs(self) -> None: ...

@@ -1,0 +1,128 @@
+"""Options are honoured or refused by name."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from minivllm import SamplingParams
+from minivllm.config import EngineArgs
+from minivllm.protocol.errors import ConfigError, RequestError
+
+
+@pytest.fixture
+def model(tmp_path):
+    config = {
+        "vocab_size": 9,
+        "max_position_embeddings": 64,
+        "eos_token_id": 2,
+        "dtype": "bfloat16",
+    }
+    generation = {
+        "eos_token_id": [3, 4],
+        "temperature": 0.6,
+        "max_new_tokens": 5,
+        "do_sample": True,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+    return tmp_path
+
+
+def model_config(model, **options):
+    return EngineArgs(model, **options).create_engine_config().model_config
+
+
+def test_defaults_come_from_the_models_files(model):
+    config = model_config(model)
+    assert (config.dtype, config.max_model_len, config.eos_token_ids) == ("bfloat16", 64, [2, 3, 4])
+    assert config.sampling_defaults == {"temperature": 0.6, "max_tokens": 5}
+
+
+def test_the_generation_config_can_be_replaced_but_its_eos_ids_stay(model):
+    config = model_config(model, generation_config="vllm", override_generation_config={"top_k": 3})
+    assert (config.sampling_defaults, config.eos_token_ids) == ({"top_k": 3}, [2, 3, 4])
+
+
+def test_values_as_scripts_pass_them(model):
+    config = model_config(
+        Path(model), dtype=torch.float16, max_model_len=np.int64(32), swap_space=4
+    )
+    assert (config.dtype, config.max_model_len, config.model) == ("float16", 32, str(model))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tensor_parallel_size": 2}, "tensor parallelism"),
+        ({"enable_lora": True}, "LoRA"),
+        ({"dtype": "int3"}, "--dtype must be 'auto' or"),
+        ({"block_size": 0}, "--block-size must be at least 1"),
+        ({"max_num_seqs": "many"}, "--max-num-seqs must be an integer"),
+        ({"gpu_memory_utilization": 90}, "at most 1"),
+        ({"max_model_len": 65}, "made for 64 tokens"),
+        ({"override_generation_config": {"top_p": 7}}, "top_p must be"),
+        ({"override_generation_config": {"num_beams": 2}}, "num_beams"),
+        ({"generation_config": "nowhere"}, "--generation-config"),
+    ],
+)
+def test_bad_engine_options(model, options, message):
+    with pytest.raises(ConfigError, match=message):
+        model_config(model, **options)
+
+
+def test_bad_model_folders(model):
+    (model / "config.json").write_text("{")
+    for name, message in [
+        (model, "Cannot read .*config.json"),
+        (model / "config.json", "is a file"),
+        (model / "none", "no folder"),
+        (model.parent, "has no config.json"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            model_config(name)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"n": 0},
+        {"n": 2, "temperature": 0},
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"temperature": "hot"},
+        {"top_p": 0},
+        {"top_k": -2},
+        {"min_p": 1.5},
+        {"presence_penalty": 3},
+        {"repetition_penalty": 0},
+        {"seed": 2**64},
+        {"max_tokens": 0},
+        {"max_tokens": 1.5},
+        {"min_tokens": 17},
+        {"stop": [""]},
+        {"stop": "\ud800"},
+        {"stop": "a", "detokenize": False},
+        {"stop_token_ids": [-1]},
+        {"allowed_token_ids": []},
+        {"logit_bias": {"x": 1}},
+        {"logit_bias": {1: float("nan")}},
+        {"logprobs": -2},
+        {"best_of": 3},
+        {"guided_decoding": object()},
+    ],
+    ids=ascii,
+)
+def test_bad_sampling_params_name_the_field(fields):
+    name = next(iter(fields))
+    with pytest.raises(RequestError, match=name) as error:
+        SamplingParams(**fields)
+    assert error.value.param == name
+
+
+def test_sampling_params_are_normalised():
+    params = SamplingParams(temperature=1e-30, seed=-1, stop="a", logit_bias={"7": 1e9})
+    assert (params.temperature, params.seed, params.stop) == (0.01, None, ["a"])
+    assert (params.logit_bias, params.bad_words, params.stop_token_ids) == ({7: 100}, [], [])

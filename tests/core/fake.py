@@ -1,0 +1,150 @@
+"""A worker whose "KV" is the tokens themselves, so that a wrong or stale block is caught."""
+
+import zlib
+from types import SimpleNamespace
+
+from minivllm.config import CacheConfig, SchedulerConfig
+from minivllm.core.engine_core import EngineCore
+from minivllm.protocol.core import EngineCoreRequest, EngineInfo, TokenLogprobs
+from minivllm.protocol.sampling_params import SamplingParams
+from minivllm.protocol.step import KVCacheSpec, ModelRunnerOutput
+
+EOS, POISON = 0, 99  # a prompt that starts with POISON fails at its first draw
+
+
+def next_token(tokens, choice=0):
+    return zlib.crc32(bytes([choice, *tokens])) % 12
+
+
+def expected_output(request):
+    tokens, output = list(request.prompt_token_ids), []
+    while len(output) < request.params.max_tokens and not set(output) & set(request.eos_token_ids):
+        output.append(next_token(tokens + output, request.choice_index))
+    return output
+
+
+class FakeExecutor:
+    def __init__(self, info, spec):
+        self.info, self.kv_cache_spec = info, spec
+        self.held, self.tables, self.blocks = {}, {}, {}
+        self.steps = []
+
+    def execute_model(self, step):
+        assert sum(step.num_new_tokens) <= self.info.max_num_batched_tokens
+        assert len(set(step.slots)) == len(step.slots)
+        self.steps.append(step)
+        for slot in step.released:
+            del self.held[slot], self.tables[slot]
+        for admitted in step.admitted:
+            assert admitted.slot not in self.held
+            self.held[admitted.slot], self.tables[admitted.slot] = admitted, {}
+        for slot, group, index, block in step.new_blocks:
+            self.tables[slot][group, index] = block
+        self.blocks |= {to: dict(self.blocks[source]) for source, to in step.block_copies}
+
+        spans = list(zip(step.slots, step.num_computed_tokens, step.num_new_tokens, strict=True))
+        for group, window in enumerate(self.kv_cache_spec.windows):
+            for slot, start, count in spans:
+                for position in range(start, start + count):
+                    block, offset = self._place(slot, group, position)
+                    self.blocks.setdefault(block, {})[offset] = self._kv(slot, group, position)
+            for slot, start, count in spans:
+                for position in range(max(0, start - (window or start + 1) + 1), start + count):
+                    block, offset = self._place(slot, group, position)
+                    assert self.blocks[block][offset] == self._kv(slot, group, position)
+
+    def sample_tokens(self):
+        step, output = self.steps[-1], ModelRunnerOutput()
+        columns = (step.slots, step.num_computed_tokens, step.num_new_tokens, step.samples)
+        for slot, start, count, samples in zip(*columns, strict=True):
+            held = self.held[slot]
+            request, tokens = held.request, held.token_ids
+            if held.prompt_logprobs_from is not None:
+                end = min(start + count + 1, len(request.prompt_token_ids))
+                positions = range(max(start + 1, held.prompt_logprobs_from), end)
+                output.prompt_logprobs[slot] = [
+                    TokenLogprobs([tokens[p]], [0], p) for p in positions
+                ]
+            assert samples == (start + count == len(tokens))
+            if samples:
+                tokens.append(next_token(tokens, request.choice_index))
+                if tokens[0] == POISON:
+                    output.errors[slot] = "poisoned"
+                else:
+                    output.token_ids[slot] = tokens[-1:]
+        return lambda: output
+
+    def _place(self, slot, group, position):
+        index, offset = divmod(position, self.kv_cache_spec.block_size)
+        block = self.tables[slot][group, index]
+        assert 0 <= block < self.info.num_blocks
+        return block, offset
+
+    def _kv(self, slot, group, position):
+        held = self.held[slot]
+        assert position < len(held.token_ids)
+        return group, held.request.cache_salt, held.token_ids[: position + 1]
+
+
+class Harness:
+    """An EngineCore on the fake worker, and everything that it has said of each request."""
+
+    def __init__(
+        self,
+        num_blocks=64,
+        block_size=4,
+        windows=(None,),
+        seqs=8,
+        budget=64,
+        depth=1,
+        caching=True,
+        chunked=True,
+        threshold=0,
+        policy="fcfs",
+    ):
+        info = EngineInfo("cpu", "fake", "fake", 1000, seqs, budget, num_blocks, 0, 0, depth)
+        config = SimpleNamespace(
+            cache_config=CacheConfig(block_size, caching, None, None, None, num_blocks),
+            scheduler_config=SchedulerConfig(seqs, budget, chunked, threshold, policy, None, True),
+        )
+        config.settled = lambda _: config
+        self.worker = FakeExecutor(info, KVCacheSpec(block_size, 1, windows))
+        self.core = EngineCore(config, self.worker)
+        self.pool = self.core.scheduler.kv_cache.block_pool
+        self.requests, self.finish_order, self.num_preemptions = {}, [], 0
+
+    def add(self, prompt, max_tokens=4, prompt_logprobs=None, **fields):
+        params = SamplingParams(max_tokens=max_tokens, seed=0, prompt_logprobs=prompt_logprobs)
+        spec = EngineCoreRequest(str(len(self.requests)), list(prompt), params, 100, **fields)
+        self.requests[spec.request_id] = request = SimpleNamespace(
+            id=spec.request_id, spec=spec, tokens=list(spec.output_token_ids), end=None, first=None
+        )
+        self.core.add_request(spec)
+        return request
+
+    def abort(self, request):
+        self.core.abort_requests([request.id])
+        request.end = request.end or "abort"
+
+    def step(self):
+        result = self.core.step()
+        self.num_preemptions += result.stats.num_preemptions
+        for output in result.outputs:
+            request = self.requests[output.request_id]
+            assert request.end is None
+            request.tokens += output.token_ids
+            request.end = output.finish_reason
+            assert not (request.first and output.first)
+            request.first = request.first or output.first
+            self.finish_order += [request] if request.end else []
+        return result
+
+    def run(self):
+        for _ in range(5000):
+            if not self.core.has_work():
+                return
+            self.step()
+        raise AssertionError("the requests do not end")
+
+    def computed_tokens(self):
+        return sum(sum(step.num_new_tokens) for step in self.worker.steps)

@@ -1,0 +1,98 @@
+"""Any order of arrivals, aborts and steps, on a pool so small that requests must give way."""
+
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from minivllm.protocol.step import NO_BLOCK, KVCacheSpec
+from tests.core.fake import EOS, POISON, Harness, expected_output
+
+LONGEST = 26
+# Prompts are cut from few stems, so that they often share a prefix.
+STEMS = [[1] * 16, [1] * 6 + [2] * 10, list(range(3, 19)), [POISON] * 16]
+
+
+class Core(RuleBasedStateMachine):
+    @initialize(
+        block_size=st.sampled_from([1, 2, 4, 5]),
+        windows=st.sampled_from([(None,), (None,), (3,), (None, 6), (1, 7, None)]),
+        spare_blocks=st.sampled_from([0, 1, 3, 10, 60]),
+        seqs=st.integers(1, 6),
+        budget=st.sampled_from([1, 3, 8, LONGEST]),
+        depth=st.integers(1, 2),
+        caching=st.booleans(),
+        chunked=st.booleans(),
+        threshold=st.sampled_from([0, 0, 2]),
+        policy=st.sampled_from(["fcfs", "priority"]),
+    )
+    def start(self, spare_blocks, **options):
+        if not options["chunked"]:
+            options |= {"budget": LONGEST, "threshold": 0}
+        spec = KVCacheSpec(options["block_size"], 1, options["windows"])
+        self.engine = Harness(spec.blocks_for(LONGEST, options["budget"]) + spare_blocks, **options)
+
+    @rule(
+        stem=st.sampled_from(STEMS),
+        length=st.integers(1, 16),
+        n=st.sampled_from([1, 1, 3]),
+        max_tokens=st.integers(1, 10),
+        priority=st.integers(0, 2),
+        cache_salt=st.sampled_from([None, None, "a"]),
+        eos_token_ids=st.sampled_from([[], [EOS]]),
+        prompt_logprobs=st.sampled_from([None, None, 0]),
+    )
+    def add(self, stem, length, n, **fields):
+        parent = self.engine.add(stem[:length], **fields)
+        for choice in range(1, n):
+            self.engine.add(stem[:length], choice_index=choice, parent_id=parent.id, **fields)
+
+    @precondition(lambda self: self.engine.requests)
+    @rule(data=st.data())
+    def abort(self, data):
+        self.engine.abort(
+            self.engine.requests[data.draw(st.sampled_from(list(self.engine.requests)))]
+        )
+
+    @rule(count=st.integers(1, 6))
+    def step(self, count):
+        for _ in range(count):
+            self.engine.step()
+
+    @rule()
+    def reset_prefix_cache(self):
+        assert self.engine.core.reset_prefix_cache() == (not self.engine.core.scheduler.running)
+
+    @invariant()
+    def every_block_is_free_or_held(self):
+        manager, pool = self.engine.core.scheduler.kv_cache, self.engine.pool
+        held = Counter(b for a in manager._allocations.values() for t in a.tables for b in t)
+        del held[NO_BLOCK]
+        assert pool.ref_counts == [held[block] for block in range(pool.num_blocks)]
+        assert pool.num_free_blocks == pool.num_blocks - len(held)
+
+    def teardown(self):
+        if not hasattr(self, "engine"):
+            return
+        self.engine.run()
+        stats = self.engine.step().stats
+        assert (stats.num_running, stats.num_waiting, stats.kv_cache_usage) == (0, 0, 0)
+        for request in self.engine.requests.values():
+            spec, expected = request.spec, expected_output(request.spec)
+            if request.end == "abort":
+                assert request.tokens == expected[: len(request.tokens)]
+            elif spec.prompt_token_ids[0] == POISON:
+                assert (request.end, request.tokens) == ("error", [])
+            else:
+                assert request.tokens == expected
+                assert request.end == ("stop" if expected[-1] in spec.eos_token_ids else "length")
+                if spec.params.prompt_logprobs is not None:
+                    positions = [entry.rank for entry in request.first.prompt_logprobs]
+                    assert positions == list(range(1, len(spec.prompt_token_ids)))
+
+
+TestCore = Core.TestCase
+TestCore.settings = settings(
+    max_examples=600, stateful_step_count=30, deadline=None, derandomize=True
+)

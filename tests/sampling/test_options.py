@@ -1,0 +1,100 @@
+"""Each option, against a plain greedy loop over the model's own logprobs."""
+
+import math
+from collections import Counter
+
+import pytest
+
+from minivllm import LLM, SamplingParams
+from tests.checkpoints import save_tiny
+from tests.generation import generate, load, random_prompt, their_logits
+
+PROMPT = random_prompt(9, vocab_size=24)
+EOS = 2
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("model"), vocab_size=24)
+
+
+@pytest.fixture(scope="module", params=["cpu", "reference"])
+def llm(request, model):
+    return load(model, attention_backend=request.param, max_logprobs=-1)
+
+
+def greedy(llm, **options):
+    params = SamplingParams(**{"temperature": 0, "max_tokens": 30, "ignore_eos": True} | options)
+    return generate(llm, [PROMPT], params)[0].outputs[0]
+
+
+@pytest.mark.parametrize(
+    "penalties", [(1.7, 0, 0), (1, 0.6, 0), (1, 0, 1.5), (0.8, -0.05, 0.9)], ids=str
+)
+def test_penalties(model, llm, penalties):
+    repetition, frequency, presence = penalties
+    choice = greedy(
+        llm,
+        repetition_penalty=repetition,
+        frequency_penalty=frequency,
+        presence_penalty=presence,
+        logprobs=-1,
+    )
+    tokens = list(choice.token_ids)
+    assert tokens != list(greedy(llm).token_ids)
+
+    all_logits = their_logits(model, PROMPT + tokens)[len(PROMPT) - 1 : -1]
+    for i, logits in enumerate(all_logits):
+        raw = [choice.logprobs[i][token].logprob for token in range(24)]
+        assert raw == pytest.approx(logits.log_softmax(-1).tolist(), abs=1e-3)
+        for token in {*PROMPT, *tokens[:i]}:
+            logits[token] *= 1 / repetition if logits[token] > 0 else repetition
+        for token, count in Counter(tokens[:i]).items():
+            logits[token] -= frequency * count + presence
+        assert tokens[i] == logits.argmax()
+
+
+def test_allowed_ids_and_bias_together(llm):
+    assert set(greedy(llm, temperature=5, seed=0, allowed_token_ids=[4, 9]).token_ids) == {4, 9}
+    assert set(greedy(llm, allowed_token_ids=[4, 9], logit_bias={9: 50, 5: 100}).token_ids) == {9}
+
+
+def test_a_forced_token_reports_its_true_logprob_and_rank(llm):
+    choice = greedy(llm, logit_bias={7: 100}, logprobs=-1, max_tokens=1)
+    entry = choice.logprobs[0]
+    assert sum(math.exp(x.logprob) for x in entry.values()) == pytest.approx(1, abs=1e-5)
+    assert entry[7].rank == 1 + sum(x.logprob > entry[7].logprob for x in entry.values()) > 1
+
+
+@pytest.mark.parametrize(
+    ("options", "ender", "stop_reason"),
+    [({"ignore_eos": False}, EOS, None), ({"stop_token_ids": [7]}, 7, 7)],
+)
+def test_min_tokens_holds_off_what_would_end_the_request(llm, options, ender, stop_reason):
+    choice = greedy(llm, logit_bias={ender: 100}, min_tokens=3, **options)
+    assert [token == ender for token in choice.token_ids] == [False, False, False, True]
+    assert (choice.finish_reason, choice.stop_reason) == ("stop", stop_reason)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_bad_words_of_one_token_and_of_several(tiny_llama, overlap):
+    llm = LLM(tiny_llama, device="cpu", async_scheduling=overlap)
+    a, b, c = (llm.get_tokenizer().encode(word)[0] for word in (" red", " blue", " green"))
+
+    def text(*bad_words):
+        bias = {a: 100, b: 70, c: 40}
+        params = SamplingParams(
+            temperature=0, max_tokens=6, logit_bias=bias, bad_words=list(bad_words)
+        )
+        return llm.generate("a red red", params, use_tqdm=False)[0].outputs[0].text
+
+    assert text() == " red" * 6
+    assert text("red") == " blue" * 6
+    assert text("red red red") == " red red blue" * 2
+    assert text("red red", "red blue red") == " red blue blue" * 2
+
+
+def test_ids_that_the_tokenizer_lacks_are_never_sampled(tmp_path):
+    llm = LLM(save_tiny(tmp_path, tokenizer=True, vocab_size=2 * 49152), device="cpu")
+    params = SamplingParams(temperature=100, max_tokens=100, seed=0, ignore_eos=True)
+    assert 40_000 < max(llm.generate("Hi", params, use_tqdm=False)[0].outputs[0].token_ids) < 49152
