@@ -43,6 +43,9 @@ def read_flag_file(path: str) -> list[Entry]:
         lines = " to ".join(str(line + 1) for line in sorted({mark.line for mark in marks}))
         cause = ", ".join(part for part in (error.context, error.problem) if part)
         hint = " Indent with spaces, not tabs." if r"'\t'" in cause else ""
+        if "\xa0" in text:
+            line = text.count("\n", 0, text.index("\xa0")) + 1
+            hint += f" Line {line} has a no-break space; type a plain one."
         raise ConfigError(f"{path}, line {lines}: not valid YAML: {cause}.{hint}") from error
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1

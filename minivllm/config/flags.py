@@ -59,7 +59,7 @@ class FlagParser(argparse.ArgumentParser):
     def flags(self) -> dict[str, argparse.Action]:
         return self._option_string_actions
 
-    def parse_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         namespace, unknown = self.parse_known_args(args, namespace)
         if unknown:
             parser = self._chosen_parser(sys.argv[1:] if args is None else args)

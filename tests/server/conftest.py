@@ -5,7 +5,7 @@ import pytest
 from tests.servers import serve
 
 ENDLESS = {"max_tokens": 100_000, "ignore_eos": True}
-LONG_CONTEXT = ("--hf-overrides.max_position_embeddings", "128K")
+LONG_CONTEXT = ("--hf-overrides.max_position_embeddings", "131072")
 HELLO = [{"role": "user", "content": "Hello!"}]
 
 

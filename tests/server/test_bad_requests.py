@@ -10,6 +10,8 @@ import pytest
 from tests.server.conftest import ENDLESS, HELLO, refusal
 from tests.servers import wait_for
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai, of text completions
+
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 VOCABULARY = 49152
 TOOL = {"type": "function", "function": {"name": "f"}}

@@ -6,6 +6,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tests.server.conftest import HELLO, events, strict_json
 
 ROUTE = "/v1/chat/completions"
+TOOL = {"type": "function", "function": {"name": "f"}}
 
 
 @pytest.fixture
@@ -123,7 +124,7 @@ def test_replayed_tool_turns_are_accepted(chat):
         {"role": "tool", "tool_call_id": "1", "content": "42"},
         {"role": "assistant", "content": "It is 42.", "tool_calls": []},
     ]
-    reply = chat(messages=HELLO + turns + HELLO)
+    reply = chat(messages=HELLO + turns + HELLO, tools=[TOOL], tool_choice="none")
     assert reply.usage.prompt_tokens > chat().usage.prompt_tokens
 
 

@@ -5,6 +5,8 @@ import pytest
 from minivllm.version import __version__
 from tests.server.conftest import events
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai, of text completions
+
 ROUTE = "/v1/completions"
 
 

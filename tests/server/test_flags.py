@@ -150,6 +150,7 @@ def test_the_command_line_beats_the_yaml(tmp_path):
         (b"max_model_len: 9", "set twice"),
         (b"enforce-eager: maybe", "must be true or false"),
         (b"\tport: 1", "Indent with spaces"),
+        ("port:\xa01\nseed: 1".encode(), "Line 2 has a no-break space"),
         (b"host: caf\xe9", "Save the file as UTF-8"),
         (b"host: a\x00", "control character"),
         ("api-key: “abc”".encode(), "curly quotes"),

@@ -19,6 +19,8 @@ from tests.checkpoints import save_tiny
 from tests.server.conftest import ENDLESS, LONG_CONTEXT, refusal
 from tests.servers import READY, SERVE, free_port, launch, serve, wait_for
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai, of text completions
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 BARE = ("--skip-tokenizer-init", *LONG_CONTEXT)  # starts sooner
 
@@ -80,9 +82,9 @@ def test_an_unknown_model(monkeypatch):
     assert "There is no folder" in failure("./no-such-folder")
 
 
-def test_an_unsupported_architecture(tiny_llama):
+def test_an_unsupported_architecture(bare_model):
     overrides = '{"architectures": ["OddForCausalLM"], "model_type": "odd"}'
-    assert "OddForCausalLM" in failure(tiny_llama, "--hf-overrides", overrides)
+    assert "OddForCausalLM" in failure(bare_model, *BARE, "--hf-overrides", overrides)
 
 
 def test_a_truncated_weight_file(bare_model, tmp_path):
@@ -146,6 +148,8 @@ def test_sigterm_ends_open_streams_with_an_error(bare_model):
             list(stream)
         assert caught.value.body["code"] == 503
         assert exit_status(server) == 0
+    # The port is free again at once, so this gets as far as the model.
+    assert "There is no folder" in failure("./no-such-folder", "--port", server.port)
 
 
 def test_when_the_core_dies_everyone_is_told(bare_model):
@@ -165,7 +169,7 @@ def test_when_the_core_dies_everyone_is_told(bare_model):
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
 def test_https_on_a_unix_socket(bare_model, tmp_path):
     key, certificate, path = (str(tmp_path / name) for name in ("key", "certificate", "s"))
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost".split()  # noqa: SIM905
+    make = shlex.split("openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost")
     make += ["-addext", "subjectAltName=DNS:localhost", "-keyout", key, "-out", certificate]
     subprocess.run(make, check=True, capture_output=True)
     with socket.socket(socket.AF_UNIX) as leftover:

@@ -78,7 +78,13 @@ class ChatPipeline:
         body.check_model(self.engine.model_config)
         _refuse_tool_calls(body)
         params = self._sampling_params(body)
-        prompt = await self.render(body)
+        try:
+            prompt = await self.render(body)
+        except RequestError as error:
+            if error.param != "tools":
+                raise
+            # The template has no place for tools, and tool_choice says that none may be called.
+            prompt = await self.render(body.model_copy(update={"tools": None}))
         try:
             return await Generation.start(self.engine, request_id, [prompt], params, body, cleanup)
         except RequestError as error:

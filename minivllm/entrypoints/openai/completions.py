@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from fastapi import FastAPI, Request, Response
-from pydantic import Field, StrictInt
+from pydantic import Field, StrictInt, ValidationError, field_validator
 
 from minivllm.config import ModelConfig
 from minivllm.config.server_args import ServerArgs
@@ -31,6 +31,16 @@ class CompletionBody(GenerationBody):
     max_tokens: int | None = Field(None, description="Default: 16. With echo, 0 is allowed.")
     logprobs: int | None = None
     add_special_tokens: bool = True
+
+    @field_validator("prompt", mode="wrap")
+    @classmethod
+    def _check_prompt(cls, prompt: Any, check: Any) -> Any:
+        try:
+            return check(prompt)
+        except ValidationError:  # it would list a complaint per form and per item
+            raise RequestError(
+                "prompt must be a string, a list of token ids, or a list of either.", "prompt"
+            ) from None
 
     @property
     def prompt_only(self) -> bool:

@@ -87,7 +87,11 @@ class GenerationBody(Body, SamplingFields):
     """What chat and text completions share."""
 
     absent: ClassVar[Absent] = {
-        "response_format": ("structured output", {"type": "text"}),
+        "response_format": (
+            "structured output",
+            {"type": "text"},
+            {"type": "text", "json_schema": None},
+        ),
         "structured_outputs": ("structured output", {}),
         "structural_tag": ("structured output",),
         "guided_json": ("structured output",),

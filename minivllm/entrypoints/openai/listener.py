@@ -20,8 +20,15 @@ class Listener:
 
     def open(self) -> socket.socket:
         """Start to take connections. Until now a TCP port refused them, as scripts expect."""
+        # Connections inherit this, and so do not block the port for the next server.
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self.socket.listen()
+        try:
+            self.socket.listen()
+        except OSError as error:
+            raise ConfigError(
+                f"Another program took {self.url()} while the model loaded. "
+                "Stop it, or pass another --port."
+            ) from error
         return self.socket
 
     def close(self) -> None:
@@ -55,11 +62,11 @@ def _bind_tcp(host: str, port: int) -> socket.socket:
             f"--host {host!r} is not an address here ({error}). Use 127.0.0.1 or 0.0.0.0."
         ) from error
     try:
-        # On, to take over from a server that has just ended. Then off again until we listen,
-        # or a second server could bind the same port while we load.
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        sock.bind(address)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        try:
+            sock.bind(address)  # without SO_REUSEADDR, which lets others bind it until we listen
+        except OSError:  # perhaps only the last connections of a server that has just ended
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.bind(address)
     except OSError as error:
         sock.close()
         remedy = {

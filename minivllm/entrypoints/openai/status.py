@@ -38,6 +38,7 @@ def add_routes(app: FastAPI, engine: AsyncLLM) -> None:
         return json_reply(card(name)) if name else await list_models()
 
     @app.get("/health")
+    @app.head("/health")
     @app.get("/ping")
     @app.post("/ping")
     async def health() -> Response:
