@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -32,6 +34,7 @@ class LLMEngine:
         from minivllm.executor import create_executor
 
         configure_logging()
+        num_modules = len(sys.modules)
         self.renderer = Renderer(vllm_config.model_config)  # before the weights: it fails sooner
         self.tokenizer = self.renderer.tokenizer
         self._core = EngineCore(vllm_config, create_executor(vllm_config))
@@ -44,6 +47,10 @@ class LLMEngine:
         self._outputs = OutputProcessor(self.renderer.vocabulary)
         self._status = StatusLine() if vllm_config.log_stats else None
         self._is_torn = False  # a change was begun and not completed
+        if len(sys.modules) > num_modules:
+            # Importing torch leaves cycles of frames, which reach back to this one. They would
+            # keep `self`, and so the model, alive after `del`.
+            gc.collect()
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs, usage_context: Any = None) -> LLMEngine:
@@ -80,15 +87,19 @@ class LLMEngine:
     def step(self) -> list[RequestOutput]:
         """Run the model once. Returns an output for each request that has one."""
         with self._changing():
+            status = self._status if self._outputs.num_unfinished_requests else None
+            if status is not None:
+                status.begin()
             step = self._core.step()
             ready, stopped = self._outputs.process(step)
             if stopped:
                 self._core.abort_requests(stopped)
             stats = self._outputs.take_stats()
-            if self._status is not None:
-                self._status.record(step.stats, stats)
-                if (self._status.age or 0) >= STATUS_INTERVAL or not self._core.has_work():
-                    self._status.log()
+            if status is not None:
+                status.record(step.stats, stats)
+                is_done = not self._outputs.num_unfinished_requests
+                if is_done or (status.age or 0) >= STATUS_INTERVAL:
+                    status.log()
             return [state.take_output() for state in ready]
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:

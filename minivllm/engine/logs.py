@@ -60,9 +60,12 @@ class StatusLine:
         """Seconds since the open interval began."""
         return None if self._start is None else time.monotonic() - self._start
 
-    def record(self, scheduler: SchedulerStats, iteration: IterationStats) -> None:
+    def begin(self) -> None:
         if self._start is None:
             self._start = time.monotonic()
+
+    def record(self, scheduler: SchedulerStats, iteration: IterationStats) -> None:
+        self.begin()
         self._latest = scheduler
         self._num_prompt_tokens += iteration.num_prompt_tokens
         self._num_generation_tokens += iteration.num_generation_tokens
