@@ -76,6 +76,9 @@ class Kernels:
 
     # Attention
 
+    def check_attention(self, spec: AttentionSpec, block_size: int) -> None:
+        """Raise a ConfigError that says why, if this back end cannot serve such a layer."""
+
     def kv_block_shape(self, spec: AttentionSpec, block_size: int) -> tuple[int, ...]:
         """One layer's part of a block."""
         return (2, block_size, spec.num_kv_heads, spec.head_dim)

@@ -46,10 +46,11 @@ TINY = {
     ),
 }
 TEXT = (
-    "The lighthouse keeper climbed the stairs every evening at dusk. He trimmed the wick, wiped the "
-    "salt from the glass and wrote the weather in a book that nobody read. In 1912 a storm took the "
-    "roof from his cottage, and he slept for a month beside the lamp. def mean(xs): return sum(xs) / "
-    "len(xs). Water boils at a lower temperature on a mountain because the air presses on it less."
+    "The lighthouse keeper climbed the stairs every evening at dusk. He trimmed the wick, wiped "
+    "the salt from the glass and wrote the weather in a book that nobody read. In 1912 a storm "
+    "took the roof from his cottage, and he slept for a month beside the lamp. def mean(xs): "
+    "return sum(xs) / len(xs). Water boils at a lower temperature on a mountain because the air "
+    "presses on it less."
 )
 
 

@@ -1,7 +1,5 @@
 """Sizing the KV cache from the memory that is really there."""
 
-import logging
-
 import psutil
 import pytest
 
@@ -18,14 +16,6 @@ TOKEN_BYTES = 2 * 2 * 2 * 16 * 4  # layers, K and V, heads, head size, float32
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("model"), max_position_embeddings=100_000)
-
-
-@pytest.fixture
-def warnings(caplog):
-    logger = logging.getLogger("minivllm.worker")
-    logger.addHandler(caplog.handler)
-    yield caplog
-    logger.removeHandler(caplog.handler)
 
 
 def cache_bytes(llm):
@@ -51,9 +41,9 @@ def test_the_default_grows_to_hold_one_full_request(model, monkeypatch):
     assert (llm.model_config.max_model_len, cache_bytes(llm)) == (100_000, 100_000 * TOKEN_BYTES)
 
 
-def test_a_context_that_does_not_fit_is_lowered_and_can_be_filled(model, warnings):
+def test_a_context_that_does_not_fit_is_lowered_and_can_be_filled(model, log):
     llm = load(model, kv_cache_memory_bytes=100 * TOKEN_BYTES)
-    assert "Lowering --max-model-len to 96" in warnings.text
+    assert "Lowering --max-model-len to 96" in log.text
     (result,) = generate(llm, [[5] * 90], SamplingParams(max_tokens=None, ignore_eos=True))
     assert len(result.outputs[0].token_ids) == 6
 

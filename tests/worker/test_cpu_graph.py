@@ -9,7 +9,6 @@ from minivllm.models.llama import LlamaLayer
 from minivllm.worker import cpu_model_runner
 from tests.checkpoints import save_tiny
 from tests.generation import load, our_logprobs, random_prompt
-from tests.worker.test_capacity import warnings  # noqa: F401
 
 
 @pytest.fixture(scope="module")
@@ -44,18 +43,18 @@ def test_layers_share_their_buffers(model, monkeypatch):
     [lambda x: x * 2, lambda x: x.half().float(), lambda x: x.t().contiguous().t().contiguous()],
     ids=["arithmetic", "cast", "copy"],
 )
-def test_a_torch_op_is_never_skipped(model, monkeypatch, warnings, change):  # noqa: F811
+def test_a_torch_op_is_never_skipped(model, monkeypatch, log, change):
     forward = GatedMLP.forward
     monkeypatch.setattr(GatedMLP, "forward", lambda self, x: change(forward(self, x)))
     assert answer(load(model)) == answer(load(model, enforce_eager=True))
-    assert "Running eagerly" in warnings.text
+    assert "Running eagerly" in log.text
 
 
-def test_without_the_native_build_it_runs_on_torch_and_says_so(model, monkeypatch, warnings):  # noqa: F811
+def test_without_the_native_build_it_runs_on_torch_and_says_so(model, monkeypatch, log):
     expected = answer(load(model))
     monkeypatch.setattr(cpu_model_runner, "native_module", lambda isa: None)
     assert answer(load(model)) == pytest.approx(expected, abs=1e-3)
-    assert "Install a C++ compiler" in warnings.text
+    assert "Install a C++ compiler" in log.text
 
 
 def test_the_pool_survives_many_small_jobs_on_more_threads_than_cores():

@@ -1,0 +1,23 @@
+"""GpuSpec: the facts about a card that decide tiles and grids."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class GpuSpec:
+    name: str
+    capability: int  # 90 for sm_90
+    num_sms: int
+    shared_memory: int  # the most bytes that one thread block may ask for
+
+
+# A card of each supported generation, for checks that run without one.
+GPUS = {
+    80: GpuSpec("A100", 80, 108, 163 << 10),
+    86: GpuSpec("RTX 3090", 86, 82, 99 << 10),
+    89: GpuSpec("RTX 4090", 89, 128, 99 << 10),
+    90: GpuSpec("H100", 90, 132, 227 << 10),
+    100: GpuSpec("B200", 100, 148, 227 << 10),
+}
