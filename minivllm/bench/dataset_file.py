@@ -56,6 +56,8 @@ def field_of(record: Any, key: str, kind: type[_T]) -> _T:
         found = json.dumps(list(record) if isinstance(record, dict) else record)[:80]
         raise ValueError(f'expected the key "{key}", found {found}. Is --dataset-name right?')
     value = record[key]
+    if kind is int and re.fullmatch(r"[0-9]+(\.0+)?", str(value)):
+        value = int(str(value).partition(".")[0])  # tables export 5 as 5.0 or "5"
     if type(value) is not kind:
         wanted = {"str": "a string", "int": "an integer", "list": "a list"}[kind.__name__]
         raise ValueError(f'"{key}" must be {wanted}, got {json.dumps(value)[:40]}.')

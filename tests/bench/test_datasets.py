@@ -86,9 +86,10 @@ def test_custom_prompts_get_the_chat_template_once(sample):
         "\n" + JSONL.replace("\n", "  \n\n"),
         JSONL.replace("\n", "\n\ufeff"),
         JSONL.rstrip(),
+        JSONL.replace("1}", "1.0}").replace("2}", '"2"}'),
         json.dumps(RECORDS, indent=2),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_files_read_alike_however_they_were_saved(sample, content):
     samples = sample(content, skip_chat_template=True, disable_shuffle=True, custom_output_len=-1)
