@@ -42,6 +42,9 @@ class EngineArgs(VllmOnlyArgs):
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = option(
         "auto", "The type of weights and activations. auto is the checkpoint's."
     )
+    quantization: Literal["int8", "int4"] | None = option(
+        None, "Round the weights to integers while loading. For the C++ kernels.", "-q"
+    )
     max_model_len: int | Literal["auto"] | None = option(
         None,
         "The most tokens in one request, prompt and output together. "
@@ -186,13 +189,6 @@ class EngineArgs(VllmOnlyArgs):
             elif type(value).__module__ == "numpy":
                 changes[field.name] = value.tolist()
         return dataclasses.replace(self, **changes)
-
-
-@dataclass(kw_only=True)
-class AsyncEngineArgs(EngineArgs):
-    """EngineArgs for AsyncLLM and the server. Public."""
-
-    enable_log_requests: bool = option(False, "Log each request's id and parameters.")
 
 
 def _number_in(variable: str, text: str | None) -> float:

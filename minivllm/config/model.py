@@ -47,6 +47,7 @@ class ModelConfig:
     trust_remote_code: bool
     skip_tokenizer_init: bool
     dtype: str  # "bfloat16", "float16" or "float32"
+    quantization: str | None  # "int8" or "int4", applied while loading
     load_format: str
     max_model_len: int
     max_model_len_may_shrink: bool  # the user gave none, so memory may decide
@@ -75,6 +76,7 @@ class ModelConfig:
             trust_remote_code=args.trust_remote_code,
             skip_tokenizer_init=args.skip_tokenizer_init,
             dtype=_dtype(args.dtype, fields),
+            quantization=args.quantization,
             load_format=args.load_format,
             max_model_len=_max_model_len(None if may_shrink else args.max_model_len, fields),
             max_model_len_may_shrink=may_shrink,

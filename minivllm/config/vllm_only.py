@@ -15,7 +15,6 @@ class VllmOnlyArgs:
     data_parallel_size: int = absent("data parallelism", 1, aliases=("-dp",))
     enable_expert_parallel: bool = absent("expert parallelism", False)
     distributed_executor_backend: str | None = absent("this executor", None, "uni")
-    quantization: str | None = absent("quantization", aliases=("-q",))
     kv_cache_dtype: str = absent("a quantized KV cache", "auto")
     cpu_offload_gb: float = absent("weight offload", 0)
     compilation_config: dict[str, Any] | None = absent("compilation", aliases=("-cc",))
