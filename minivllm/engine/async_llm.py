@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import logging
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from typing import Any
 
 from minivllm.config import EngineArgs, ModelConfig, VllmConfig
@@ -103,6 +103,7 @@ class AsyncLLM:
         params: SamplingParams,
         arrival_time: float | None = None,
         *,
+        trace_headers: Mapping[str, str] | None = None,
         priority: int = 0,
         **other: Any,
     ) -> RequestStream:
@@ -166,8 +167,23 @@ class AsyncLLM:
         return not self.errored
 
     @property
+    def is_ready(self) -> bool:
+        """Whether a core is serving now."""
+        return not self.errored
+
+    @property
+    def dead_error(self) -> EngineDeadError:
+        """What a request raises once `errored` is true."""
+        return EngineDeadError(self._cause_of_death or "EngineCore has stopped.")
+
+    @property
     def num_unfinished_requests(self) -> int:
         return len(self._streams)
+
+    @property
+    def num_waiting_requests(self) -> int:
+        """The unfinished requests that have no token yet."""
+        return len(self._outputs.waiting)
 
     def get_tokenizer(self) -> Any:
         return self.renderer.get_tokenizer()

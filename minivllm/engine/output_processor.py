@@ -33,6 +33,7 @@ class OutputProcessor:
         self._by_caller_id: dict[str, set[RequestState]] = {}
         self._stats = IterationStats()
         self.num_unfinished_requests = 0
+        self.waiting: set[RequestState] = set()  # open, and without a token
 
     def add(self, request: ProcessedRequest) -> RequestState:
         state = RequestState(request, self._vocabulary if request.core.params.detokenize else None)
@@ -40,6 +41,7 @@ class OutputProcessor:
             self._choices[choice.core_id] = (state, choice)
         self._by_caller_id.setdefault(request.request_id, set()).add(state)
         self.num_unfinished_requests += 1
+        self.waiting.add(state)
         return state
 
     def process(self, step: EngineCoreOutputs) -> tuple[list[RequestState], list[str]]:
@@ -91,6 +93,7 @@ class OutputProcessor:
     ) -> None:
         first = output.first
         assert first is not None
+        self.waiting.discard(state)
         choice.scheduled_ts, choice.first_token_ts = first.scheduled_time, now
         self._stats.first_token_latencies.append(now - state.request.queued_ts)
         if choice.index == 0:  # the prompt counts once, as in the usage that a client is sent
@@ -120,6 +123,7 @@ class OutputProcessor:
         state.num_open_choices -= 1
         if not state.num_open_choices:
             self.num_unfinished_requests -= 1
+            self.waiting.discard(state)
             namesakes = self._by_caller_id[request.request_id]
             namesakes.remove(state)
             if not namesakes:
