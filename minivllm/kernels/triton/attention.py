@@ -1,0 +1,298 @@
+"""Paged attention: one kernel for prefill and decode, and a small one that merges split KV.
+
+A program takes a tile of rows. A row is a token and a query head, and the rows of a tile share a
+request and a KV head, so each key is loaded once for all of them.
+
+Keys are cut into segments, each of which gives (max, sum, accumulator). When tiles are too few to
+fill the card, several programs share a tile's segments and `_merge` combines them. Normally there
+is one segment for each such program. In batch-invariant mode segments lie at fixed positions and
+are folded from left to right, by the tile's only program or by `_merge`, to the same bits.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from minivllm.kernels.triton.fp8 import as_stored, decode
+from minivllm.kernels.triton.op import cdiv, op, power_of_2
+from minivllm.kernels.triton.tiles import Tile
+
+INVARIANT_SEGMENT = 512  # keys
+_MAX_SPLITS = 32
+_MAX_PARTS_BYTES = 64 << 20
+_WARPS_PER_SM = 16  # what splitting aims for: enough loads in flight to use the bandwidth
+_NO_LIMIT = 1 << 30
+_LOG2_E = tl.constexpr(math.log2(math.e))
+# The max of no scores. It is finite, so that a row that sees no key yet makes no NaN.
+_LOWEST = tl.constexpr(-1e30)
+
+
+@op("out")
+def triton_paged_attention(
+    out: Tensor,
+    q: Tensor,
+    cache: Tensor,
+    block_table: Tensor,
+    query_start: Tensor,
+    seq_lens: Tensor,
+    slots: Tensor,
+    max_query_len: int,
+    scale: float,
+    window: int,
+    soft_cap: float,
+    tiles: list[int],
+    num_sms: int,
+    native_fp8: bool,
+    batch_invariant: bool,
+) -> None:
+    """`tiles` is the short Tile and then the long one. A window or soft cap of 0 is none."""
+    num_tokens, heads, head_dim = q.shape
+    _, _, block_size, kv_heads, _ = cache.shape
+    num_seqs, group, width = len(seq_lens), heads // kv_heads, max(power_of_2(head_dim), 16)
+    cache, fp8 = as_stored(cache)
+    segment = INVARIANT_SEGMENT if batch_invariant else 0
+    window = min(window or _NO_LIMIT, _NO_LIMIT)
+    context = block_table.shape[1] * block_size
+
+    def launch(tile: Tile, skipped: int) -> None:
+        """Serves the requests of more than `skipped` tokens; with 0, those that fit one tile."""
+        packed = min(group, tile.rows)  # query heads in a tile
+        tokens = tile.rows // packed
+        programs = kv_heads * cdiv(group, packed)
+        programs *= num_tokens // tokens + num_seqs if skipped else num_seqs
+        rows = min(max_query_len, tokens) * packed  # the most that are in use
+        splits = min(num_sms * _WARPS_PER_SM // (programs * tile.warps), _MAX_SPLITS)
+        segments = cdiv(context, segment) if segment else splits
+        splits = min(splits, segments)
+        if splits < 2 or programs * rows * segments * width * 4 > _MAX_PARTS_BYTES:
+            splits = 1
+        # Each row and segment has an accumulator, then its max and sum, padded for alignment.
+        shape = (programs, rows, segments, width + 4) if splits > 1 else (1,)
+        parts = torch.empty(shape, dtype=torch.float32, device=q.device)
+        common = (out, parts, query_start, seq_lens, num_seqs, skipped, window, splits, rows)
+        sizes = (segments, kv_heads, group, head_dim, width, segment)
+        # With fusion the compiler could round the fold differently in the two kernels.
+        _attention[programs, splits](
+            *common, *sizes, q, cache, block_table, slots, block_table.stride(0), *q.stride()[:2],
+            scale, soft_cap, cache.stride(0), block_size, tile.rows, tile.keys, soft_cap > 0,
+            fp8, native_fp8 and fp8 == 3,
+            num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=not batch_invariant,
+        )  # fmt: skip
+        if splits > 1:
+            _merge[programs, rows](
+                *common, *sizes, tile.rows, tile.keys, _MAX_SPLITS,
+                enable_fp_fusion=not batch_invariant,
+            )  # fmt: skip
+
+    # Decodes get their own launch even beside a prefill: a long tile would be nearly all padding.
+    short, long = Tile(*tiles[:4]), Tile(*tiles[4:])
+    short_tokens = max(short.rows // group, 1)
+    if num_seqs > 1 or max_query_len <= short_tokens or num_tokens != max_query_len:
+        launch(short, 0)
+    if max_query_len > short_tokens:
+        launch(long, short_tokens)
+
+
+# What changes from step to step. Triton would compile again for a 1, or for another alignment.
+_PER_STEP = ["query_start_ptr", "seq_lens_ptr", "num_seqs", "skipped", "window", "splits"]
+_PER_STEP += ["part_rows", "part_segments"]
+
+
+@triton.jit(do_not_specialize=[*_PER_STEP, "table_ptr", "slots_ptr", "table_stride"])
+def _attention(
+    out_ptr: tl.tensor, parts_ptr: tl.tensor, query_start_ptr: tl.tensor, seq_lens_ptr: tl.tensor,
+    num_seqs: int, skipped: int, window: int, splits: int, part_rows: int, part_segments: int,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    q_ptr: tl.tensor, cache_ptr: tl.tensor, table_ptr: tl.tensor, slots_ptr: tl.tensor,
+    table_stride: int, q_token_stride: tl.tensor, q_head_stride: tl.tensor,
+    scale: float, soft_cap: float,
+    BLOCK_STRIDE: tl.constexpr, BLOCK_SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    CAPPED: tl.constexpr, FP8: tl.constexpr, NATIVE_FP8: tl.constexpr,
+) -> None:  # fmt: skip
+    row, d = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
+    seq, kv_head, token, head, live, position, first_position, end = _locate(
+        row, query_start_ptr, seq_lens_ptr, num_seqs, skipped, KV_HEADS, GROUP, ROWS
+    )
+    table_ptr += tl.load(slots_ptr + seq).to(tl.int64) * table_stride
+    begin = tl.maximum(first_position - window + 1, 0)  # the tile sees the keys begin:end
+    origin, length, segments = _segments(begin, end, splits, KEYS, SEGMENT)
+    if (end == 0) | (tl.program_id(1) >= segments):
+        return
+
+    in_tile = live[:, None] & (d < HEAD_DIM)
+    q_ptr += token[:, None] * q_token_stride + head[:, None] * q_head_stride
+    q = tl.load(q_ptr + d, in_tile, 0.0)
+    cache_ptr += kv_head * HEAD_DIM
+    parts_ptr += (tl.program_id(0) * part_rows + row) * part_segments * (WIDTH + 4)
+
+    top = tl.full((ROWS,), _LOWEST, tl.float32)
+    total, acc = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
+    # The bounds are constants without SEGMENT, so that the loop and its state compile away.
+    for i in range(tl.cdiv(segments - tl.program_id(1), splits) if SEGMENT else 1):
+        segment = tl.program_id(1) + i * splits
+        start = origin + segment * length
+        part_top, part_total, part_acc = _attend(
+            q, position, first_position, begin, end, window,
+            tl.maximum(start, begin // KEYS * KEYS), tl.minimum(start + length, end),
+            cache_ptr, table_ptr, scale, soft_cap,
+            KV_HEADS, HEAD_DIM, BLOCK_STRIDE, BLOCK_SIZE, KEYS, CAPPED, FP8, NATIVE_FP8,
+        )  # fmt: skip
+        if splits > 1:
+            part_ptr = parts_ptr + segment * (WIDTH + 4)
+            tl.store(part_ptr[:, None] + d, part_acc, live[:, None])
+            tl.store(part_ptr + WIDTH, part_top, live)
+            tl.store(part_ptr + WIDTH + 1, part_total, live)
+        if SEGMENT:
+            top, total, acc = _fold(top, total, acc, part_top, part_total, part_acc)
+        else:
+            total, acc = part_total, part_acc
+    if splits == 1:
+        out_ptr += (token * (KV_HEADS * GROUP) + head)[:, None] * HEAD_DIM
+        tl.store(out_ptr + d, _normalised(total, acc), in_tile)
+
+
+@triton.jit
+def _attend(
+    q: tl.tensor, position: tl.tensor, first_position: int, begin: int, end: int, window: int,
+    start: int, stop: int, cache_ptr: tl.tensor, table_ptr: tl.tensor,
+    scale: float, soft_cap: float,
+    KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr,
+    CAPPED: tl.constexpr, FP8: tl.constexpr, NATIVE_FP8: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Online softmax, in base 2, over the keys start:stop. Gives their max, sum and accumulator."""
+    top = tl.full((q.shape[0],), _LOWEST, tl.float32)
+    total, acc = tl.zeros((q.shape[0],), tl.float32), tl.zeros(q.shape, tl.float32)
+    d = tl.arange(0, q.shape[1])[None, :]
+    to_base_2 = (soft_cap if CAPPED else scale) * _LOG2_E
+    for first_key in range(start, stop, KEYS):
+        key = first_key + tl.arange(0, KEYS)
+        # Blocks behind the window may be gone, and places past the end may hold NaN.
+        exists = (key >= begin) & (key < stop)
+        block = tl.load(table_ptr + key // BLOCK_SIZE, exists, 0).to(tl.int64)
+        k_ptr = cache_ptr + block * BLOCK_STRIDE + key % BLOCK_SIZE * (KV_HEADS * HEAD_DIM)
+        k_ptr, mask = k_ptr[:, None] + d, exists[:, None] & (d < HEAD_DIM)
+        k = decode(tl.load(k_ptr, mask, 0), FP8, NATIVE_FP8).to(q.dtype)
+        scores = tl.dot(q, tl.trans(k), input_precision="tf32x3")
+        if CAPPED:
+            scores = 2 / (1 + tl.exp(scores * (-2 * scale / soft_cap))) - 1  # tanh
+        # Only tiles on the diagonal or at the window's edge hold keys that some row cannot see.
+        if (first_key + KEYS - 1 > first_position) | (first_key < end - window):
+            distance = position[:, None] - key[None, :]
+            scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * to_base_2)
+        weights = tl.exp2(scores * to_base_2 - new_top[:, None])
+        shrink = tl.exp2(top - new_top)
+        top, total = new_top, total * shrink + tl.sum(weights, 1)
+        v = tl.load(k_ptr + BLOCK_SIZE * KV_HEADS * HEAD_DIM, mask, 0)
+        v = decode(v, FP8, NATIVE_FP8).to(q.dtype)
+        acc = tl.dot(weights.to(q.dtype), v, acc * shrink[:, None], input_precision="tf32x3")
+    return top, total, acc
+
+
+@triton.jit(do_not_specialize=[*_PER_STEP, "tile_rows", "tile_keys"])
+def _merge(
+    out_ptr: tl.tensor, parts_ptr: tl.tensor, query_start_ptr: tl.tensor, seq_lens_ptr: tl.tensor,
+    num_seqs: int, skipped: int, window: int, splits: int, part_rows: int, part_segments: int,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
+    SEGMENT: tl.constexpr, tile_rows: int, tile_keys: int, MAX_SPLITS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program combines the segments of one row."""
+    row, d = tl.program_id(1), tl.arange(0, WIDTH)[None, :]
+    _, _, token, head, live, _, first_position, end = _locate(
+        row, query_start_ptr, seq_lens_ptr, num_seqs, skipped, KV_HEADS, GROUP, tile_rows
+    )
+    if not live:
+        return
+    begin = tl.maximum(first_position - window + 1, 0)
+    segments = _segments(begin, end, splits, tile_keys, SEGMENT)[2]
+    parts_ptr += (tl.program_id(0) * part_rows + row) * part_segments * (WIDTH + 4)
+    if SEGMENT:
+        top = tl.full((1,), _LOWEST, tl.float32)
+        total, acc = tl.zeros((1,), tl.float32), tl.zeros((1, WIDTH), tl.float32)
+        for segment in tl.range(segments, loop_unroll_factor=4):
+            part_ptr = parts_ptr + segment * (WIDTH + 4) + tl.arange(0, 1)
+            part_top, part_total = tl.load(part_ptr + WIDTH), tl.load(part_ptr + WIDTH + 1)
+            part_acc = tl.load(part_ptr[:, None] + d)
+            top, total, acc = _fold(top, total, acc, part_top, part_total, part_acc)
+    else:
+        written = tl.arange(0, MAX_SPLITS) < segments
+        part_ptr = parts_ptr + tl.arange(0, MAX_SPLITS) * (WIDTH + 4)
+        tops = tl.load(part_ptr + WIDTH, written, _LOWEST)
+        totals = tl.load(part_ptr + WIDTH + 1, written, 0.0)
+        accs = tl.load(part_ptr[:, None] + d, written[:, None], 0.0)
+        shares = tl.exp2(tops - tl.max(tops))
+        total = tl.sum(totals * shares, 0, keep_dims=True)
+        acc = tl.sum(accs * shares[:, None], 0, keep_dims=True)
+    out_ptr += (token * (KV_HEADS * GROUP) + head) * HEAD_DIM
+    tl.store(out_ptr + d, _normalised(total, acc), d < HEAD_DIM)
+
+
+@triton.jit
+def _locate(
+    row: tl.tensor, query_start_ptr: tl.tensor, seq_lens_ptr: tl.tensor, num_seqs: int,
+    skipped: int, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, tile_rows: int,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Which tile this program has, and what its rows are. `end` is 0 if it has none."""
+    packed = tl.minimum(GROUP, tile_rows)
+    tokens, slices = tile_rows // packed, (GROUP + packed - 1) // packed
+    # Backwards, so that a prompt's last tiles, which have the most keys, start first.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    tile, kv_head = program // (slices * KV_HEADS), program // slices % KV_HEADS
+    member = program % slices * packed + row % packed
+
+    seq = tile
+    if skipped > 0:
+        # Request s owns the tiles from query_start[s] // tokens + s on, which is always enough.
+        seq = tile * 0 - 1
+        for base in range(0, num_seqs, 256):
+            s = base + tl.arange(0, 256)
+            first_tile = tl.load(query_start_ptr + s, s < num_seqs, 0) // tokens + s
+            seq += tl.sum(((s < num_seqs) & (first_tile <= tile)).to(tl.int32))
+    first_token = tl.load(query_start_ptr + seq)
+    count = tl.load(query_start_ptr + seq + 1) - first_token
+    seq_len = tl.load(seq_lens_ptr + seq)
+    offset = tl.where(skipped > 0, (tile - seq - first_token // tokens) * tokens, 0)
+    served = tl.where(skipped > 0, count > skipped, count <= tokens) & (offset < count)
+
+    first_position = seq_len - count + offset
+    end = tl.where(served, tl.minimum(first_position + tokens, seq_len), 0)
+    position = first_position + row // packed
+    live = (position < end) & (member < GROUP)
+    token = (first_token + offset + row // packed).to(tl.int64)
+    return seq, kv_head, token, kv_head * GROUP + member, live, position, first_position, end
+
+
+@triton.jit
+def _segments(
+    begin: int, end: int, splits: int, keys: int, SEGMENT: tl.constexpr
+) -> tuple[int, int, int]:
+    """Where the first segment starts, the length of each, and their number."""
+    if SEGMENT:
+        origin, length = begin // SEGMENT * SEGMENT, SEGMENT
+    else:
+        origin = begin // keys * keys
+        length = tl.maximum((end - origin + splits * keys - 1) // (splits * keys), 1) * keys
+    return origin, length, (end - origin + length - 1) // length
+
+
+@triton.jit
+def _fold(
+    top: tl.tensor, total: tl.tensor, acc: tl.tensor,
+    part_top: tl.tensor, part_total: tl.tensor, part_acc: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """A segment of which a row sees nothing leaves that row's bits as they are."""
+    new_top = tl.maximum(top, part_top)
+    old, new = tl.exp2(top - new_top), tl.exp2(part_top - new_top)
+    return new_top, total * old + part_total * new, acc * old[:, None] + part_acc * new[:, None]
+
+
+@triton.jit
+def _normalised(total: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    return acc * (1 / tl.where(total == 0, 1.0, total))[:, None]  # only spare rows have no keys

@@ -1,0 +1,128 @@
+"""TritonKernels: the kernel interface on an NVIDIA GPU, or on the CPU in Triton's interpreter."""
+
+from __future__ import annotations
+
+import torch
+import triton
+from torch import Tensor
+
+from minivllm.kernels.gpu import GpuSpec
+from minivllm.kernels.reference import Kernels
+from minivllm.kernels.triton.activation import triton_silu_and_mul
+from minivllm.kernels.triton.attention import triton_paged_attention
+from minivllm.kernels.triton.fp8 import KV_DTYPES
+from minivllm.kernels.triton.matmul import triton_linear
+from minivllm.kernels.triton.norm import triton_rms_norm
+from minivllm.kernels.triton.rotary import triton_rotate_and_cache
+from minivllm.kernels.triton.tiles import MAX_HEAD_DIM, AttentionTiles, attention_tiles
+from minivllm.kernels.types import AttentionSpec, ForwardBatch, KVCache, Matrix
+from minivllm.protocol.errors import ConfigError
+
+
+class TritonKernels(Kernels):
+    """Matrix products are left to cuBLAS, unless they must be batch-invariant."""
+
+    name = "triton"
+
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        gpu: GpuSpec,
+        *,
+        kv_cache_dtype: str = "auto",
+        batch_invariant: bool = False,
+    ) -> None:
+        super().__init__(device, dtype)
+        if gpu.capability < 80:
+            raise ConfigError(
+                f"The GPU kernels need compute capability 8.0 or later, and the {gpu.name} has "
+                f"{gpu.capability / 10}. Pass --attention-backend reference."
+            )
+        if kv_cache_dtype != "auto" and kv_cache_dtype not in KV_DTYPES:
+            raise ConfigError(
+                f"--kv-cache-dtype must be auto, {', '.join(KV_DTYPES)}; got {kv_cache_dtype!r}."
+            )
+        if triton.knobs.runtime.interpret:
+            from minivllm.kernels.triton import interpreter
+
+            interpreter.install()
+        elif device.type == "cpu":
+            raise ConfigError(
+                "Triton kernels run on a CPU only in Triton's interpreter, which is for tests. "
+                "Set TRITON_INTERPRET=1 before starting, or leave out --attention-backend."
+            )
+        self.gpu = gpu
+        self.kv_dtype = KV_DTYPES.get(kv_cache_dtype, dtype)
+        self.batch_invariant = batch_invariant
+
+    # The forward pass
+
+    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        if not self.batch_invariant:
+            return super().linear(x, matrix, bias)
+        out = x.new_empty(x.shape[0], matrix.out_features)
+        triton_linear(out, x, matrix.data, bias)
+        return out
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """Never rounded to 16 bits, which would tie tokens that the model tells apart."""
+        if self.batch_invariant:
+            out = x.new_empty(x.shape[0], matrix.out_features, dtype=torch.float32)
+            triton_linear(out, x, matrix.data, None)
+            return out
+        if x.is_cpu or x.dtype == torch.float32:  # torch has out_dtype only on GPUs
+            return torch.mm(x.float(), matrix.data.float().T)
+        return torch.mm(x, matrix.data.T, out_dtype=torch.float32)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = x.new_empty(x.shape, dtype=self.dtype)
+        triton_rms_norm(out, x, None, weight, eps, False)
+        return out
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        out = x.new_empty(x.shape, dtype=self.dtype)
+        stream = (
+            x.new_empty(x.shape, dtype=torch.float32) if residual is None else residual.contiguous()
+        )
+        triton_rms_norm(out, x, stream, weight, eps, residual is not None)
+        return out, stream
+
+    def silu_and_mul(self, x: Tensor) -> Tensor:
+        out = x.new_empty(x.shape[0], x.shape[1] // 2)
+        triton_silu_and_mul(out, x)
+        return out
+
+    # Attention
+
+    def check_attention(self, spec: AttentionSpec, block_size: int) -> None:
+        if spec.head_dim > MAX_HEAD_DIM:
+            raise ConfigError(
+                f"Triton attention serves head sizes up to {MAX_HEAD_DIM}, and the model's is "
+                f"{spec.head_dim}. Pass --attention-backend reference."
+            )
+
+    def attention_tiles(self, spec: AttentionSpec) -> AttentionTiles:
+        """Override this to try other tiles."""
+        return attention_tiles(self.gpu, self.dtype, spec.head_dim, self.batch_invariant)
+
+    def rotate_and_cache(
+        self, q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: KVCache, batch: ForwardBatch
+    ) -> Tensor:
+        out, slot_mapping = q.new_empty(q.shape), batch.slot_mapping[cache.group]
+        triton_rotate_and_cache(out, q, k, v, cos_sin, cache.data, batch.positions, slot_mapping)
+        return out
+
+    def paged_attention(
+        self, q: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
+    ) -> Tensor:
+        out, (short, long) = q.new_empty(q.shape), self.attention_tiles(spec)
+        triton_paged_attention(
+            out, q, cache.data, batch.block_tables[cache.group],
+            batch.query_start, batch.seq_lens, batch.slots, batch.max_query_len,
+            spec.scale, spec.window or 0, spec.soft_cap or 0.0,
+            [*short, *long], self.gpu.num_sms, self.gpu.capability >= 89, self.batch_invariant,
+        )  # fmt: skip
+        return out

@@ -1,0 +1,61 @@
+"""The batch-invariant matrix product.
+
+cuBLAS picks its tiles, and whether to split the inner sum, by the number of rows. Here one
+compiled kernel serves every batch, and each sum runs from left to right in one program.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from minivllm.kernels.triton.op import cdiv, op
+
+_ROWS, _COLUMNS = 64, 64
+_DEPTH_BYTES = 128
+_BAND = 16  # row tiles that run together, so that the weights they share are still in L2
+
+
+@op("out")
+def triton_linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """out [T, N] = x [T, K] @ weight [N, K].T + bias, summed in float32."""
+    (tokens, depth), width = x.shape, len(weight)
+    _linear[(cdiv(tokens, _ROWS) * cdiv(width, _COLUMNS),)](
+        out, x, weight, bias, tokens, x.stride(0), width, depth,
+        _ROWS, _COLUMNS, _DEPTH_BYTES // x.itemsize, _BAND, num_warps=4, num_stages=4,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _linear(
+    out_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    tokens: tl.tensor,
+    token_stride: tl.tensor,
+    width: tl.tensor,
+    depth: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BAND: tl.constexpr,
+) -> None:
+    per_band = BAND * tl.cdiv(width, COLUMNS)
+    first, within = tl.program_id(0) // per_band * BAND, tl.program_id(0) % per_band
+    band = tl.minimum(tl.cdiv(tokens, ROWS) - first, BAND)
+    row = ((first + within % band) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    column = (within // band * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
+    k = tl.arange(0, DEPTH)
+    x_ptr += row * token_stride + k[None, :]
+    weight_ptr += column * depth + k[:, None]
+
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, depth, DEPTH):
+        x = tl.load(x_ptr + start, (row < tokens) & (start + k[None, :] < depth), 0.0)
+        weight = tl.load(weight_ptr + start, (column < width) & (start + k[:, None] < depth), 0.0)
+        total = tl.dot(x, weight, total, input_precision="tf32x3")
+    if bias_ptr is not None:
+        total += tl.load(bias_ptr + column, column < width).to(tl.float32)
+    tl.store(out_ptr + row * width + column, total, (row < tokens) & (column < width))
