@@ -1,6 +1,7 @@
 """Options and the frozen configs made from them. The names below are public."""
 
 from minivllm.config.async_engine_args import AsyncEngineArgs
+from minivllm.config.compilation import CompilationConfig, CompilationMode, CUDAGraphMode
 from minivllm.config.engine_args import EngineArgs
 from minivllm.config.model import ModelConfig
 from minivllm.config.resolved import (
@@ -13,7 +14,10 @@ from minivllm.config.resolved import (
 
 __all__ = [
     "AsyncEngineArgs",
+    "CUDAGraphMode",
     "CacheConfig",
+    "CompilationConfig",
+    "CompilationMode",
     "DeviceConfig",
     "EngineArgs",
     "ModelConfig",

@@ -5,10 +5,12 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import logging
+import math
 import os
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
+from minivllm.config.compilation import CompilationConfig, CUDAGraphMode
 from minivllm.config.model import ModelConfig
 from minivllm.config.option import check_options, from_environment, option
 from minivllm.config.resolved import (
@@ -23,6 +25,8 @@ from minivllm.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 _Self = TypeVar("_Self", bound="EngineArgs")
+_Backend = Literal["auto", "triton", "cuda", "flash_attn", "cpu", "reference"]
+_VllmBackend = Literal["triton_attn", "triton_attn_vllm_v1", "flash_attn_vllm_v1", "cpu_attn"]
 
 
 @dataclass
@@ -78,6 +82,12 @@ class EngineArgs(VllmOnlyArgs):
     num_gpu_blocks_override: int | None = option(
         None, "The exact number of KV blocks, on any device.", minimum=1
     )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"] = option(
+        "auto", "auto is --dtype. fp8 holds twice the tokens, less exactly. For the GPU kernels."
+    )
+    cpu_offload_gb: float = option(
+        0, "GiB of weights to keep on the host, and copy to the GPU in every step.", minimum=0
+    )
     block_size: int = option(16, "Tokens per KV block. Multiples of 16 are fastest.", minimum=1)
     enable_prefix_caching: bool | None = option(True, "Reuse the KV of prefixes seen before.")
 
@@ -99,8 +109,18 @@ class EngineArgs(VllmOnlyArgs):
     )
 
     device: Literal["auto", "cpu", "cuda"] = option("auto", "auto is cuda where there is one.")
-    attention_backend: Literal["auto", "cpu", "reference"] = option(
-        "auto", "The kernels: our C++ ones, or the slow torch reference."
+    attention_backend: _Backend | _VllmBackend = option(
+        "auto",
+        "The kernels. auto is VLLM_ATTENTION_BACKEND, or else triton on a GPU and cpu (our C++) "
+        "on a CPU. reference is plain torch, and slow.",
+    )
+    attention_config: dict[str, Any] | None = option(
+        None, "Its one key, backend, is vLLM's other way to say --attention-backend.", "-ac"
+    )
+    batch_invariant: bool = option(
+        False,
+        "Give a request the same bits in any batch, which costs speed on a GPU. The C++ kernels "
+        "always do. Also VLLM_BATCH_INVARIANT=1.",
     )
     cpu_isa: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable"] = option(
         "auto", "The instruction set of the C++ kernels. auto is the best that the processor has."
@@ -111,6 +131,15 @@ class EngineArgs(VllmOnlyArgs):
         minimum=1,
     )
     enforce_eager: bool = option(False, "Call each kernel from Python, and replay no graphs.")
+    optimization_level: int | None = option(
+        None,
+        "0: no graphs. 1: torch.compile and piecewise graphs. 2 and 3: full graphs too. "
+        "Default: all graphs, and no torch.compile.",
+        "-O",
+    )
+    compilation_config: dict[str, Any] | int | None = option(
+        None, "Graphs and torch.compile in detail. See gpu.md for the keys.", "-cc"
+    )
     disable_log_stats: bool = option(False, "Do not log throughput and queue lengths.")
 
     @classmethod
@@ -146,6 +175,13 @@ class EngineArgs(VllmOnlyArgs):
                 "--long-prefill-token-threshold cuts prompts into chunks. "
                 "Leave it out, or pass --enable-chunked-prefill."
             )
+        if not math.isfinite(args.cpu_offload_gb):
+            raise ConfigError(f"--cpu-offload-gb must be a size, got {args.cpu_offload_gb}.")
+        if args.optimization_level not in (None, 0, 1, 2, 3):
+            raise ConfigError(f"-O must be 0, 1, 2 or 3, got {args.optimization_level}.")
+        compilation = CompilationConfig.from_options(
+            args.compilation_config, args.optimization_level, args.enforce_eager
+        )
         cache_gib = _number_in("VLLM_CPU_KVCACHE_SPACE", from_environment("CPU_KVCACHE_SPACE"))
         threads = _number_in("OMP_NUM_THREADS", os.environ.get("OMP_NUM_THREADS", "").split(",")[0])
         return VllmConfig(
@@ -157,6 +193,7 @@ class EngineArgs(VllmOnlyArgs):
                 kv_cache_memory_bytes=args.kv_cache_memory_bytes,
                 cpu_kv_cache_bytes=int(cache_gib * 2**30) or None,
                 num_gpu_blocks=args.num_gpu_blocks_override,
+                cache_dtype=args.kv_cache_dtype,
             ),
             scheduler_config=SchedulerConfig(
                 max_num_seqs=args.max_num_seqs,
@@ -169,19 +206,42 @@ class EngineArgs(VllmOnlyArgs):
             ),
             device_config=DeviceConfig(
                 device=args.device,
-                attention_backend=args.attention_backend,
+                attention_backend=args._backend(),
                 cpu_isa=args.cpu_isa,
                 num_threads=args.num_threads or int(threads) or None,
-                enforce_eager=args.enforce_eager,
+                enforce_eager=compilation.cudagraph_mode is CUDAGraphMode.NONE,
+                batch_invariant=args.batch_invariant or _is_switched_on("BATCH_INVARIANT"),
+                cpu_offload_bytes=int(args.cpu_offload_gb * 2**30),
             ),
+            compilation_config=compilation,
             parallel_config=ParallelConfig(),
             log_stats=not args.disable_log_stats,
         )
 
+    def _backend(self) -> str:
+        """By our name, from whichever of the three places has one."""
+        keys = dict(self.attention_config or {})
+        in_config = _lowercase_name(keys.pop("backend", None))
+        if keys:
+            raise ConfigError(f"--attention-config takes only the key backend, got {keys}.")
+        given = {self.attention_backend, in_config} - {"auto"}
+        if len(given) > 1:
+            raise ConfigError("Give --attention-backend or --attention-config.backend, not both.")
+        place = "--attention-config.backend" if given else "The variable VLLM_ATTENTION_BACKEND"
+        name = given.pop() if given else _lowercase_name(from_environment("ATTENTION_BACKEND"))
+        if name not in get_args(_Backend) + get_args(_VllmBackend):
+            raise ConfigError(
+                f"{place} must be one of {', '.join(get_args(_Backend))}, got {name!r}."
+            )
+        name = name.removesuffix("_vllm_v1")
+        return name if name == "flash_attn" else name.removesuffix("_attn")
+
     def _with_plain_values(self: _Self) -> _Self:
         """Scripts pass paths, torch dtypes and NumPy numbers where the flags have text."""
         changes: dict[str, Any] = {"dtype": str(self.dtype).removeprefix("torch.")}
-        changes["attention_backend"] = str(self.attention_backend or "auto").lower()
+        changes["attention_backend"] = _lowercase_name(self.attention_backend)
+        if isinstance(self.compilation_config, CompilationConfig):
+            changes["compilation_config"] = vars(self.compilation_config)
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if isinstance(value, os.PathLike):
@@ -189,6 +249,18 @@ class EngineArgs(VllmOnlyArgs):
             elif type(value).__module__ == "numpy":
                 changes[field.name] = value.tolist()
         return dataclasses.replace(self, **changes)
+
+
+def _lowercase_name(value: Any) -> str:
+    """Of a string, or of a member of an enum."""
+    return str(getattr(value, "name", value) or "auto").lower()
+
+
+def _is_switched_on(name: str) -> bool:
+    text = (from_environment(name) or "0").lower()
+    if text not in ("0", "1", "false", "true"):
+        raise ConfigError(f"The variable VLLM_{name} must be 0 or 1, got {text!r}.")
+    return text in ("1", "true")
 
 
 def _number_in(variable: str, text: str | None) -> float:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from minivllm.config.compilation import CompilationConfig
 from minivllm.config.model import ModelConfig
 from minivllm.protocol.core import EngineInfo
 
@@ -20,6 +21,7 @@ class CacheConfig:
     kv_cache_memory_bytes: int | None
     cpu_kv_cache_bytes: int | None  # from the environment; counts on a CPU only
     num_gpu_blocks: int | None  # vLLM's name, on any device
+    cache_dtype: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,9 @@ class DeviceConfig:
     attention_backend: str
     cpu_isa: str
     num_threads: int | None
-    enforce_eager: bool
+    enforce_eager: bool  # no graphs, whichever option said so
+    batch_invariant: bool
+    cpu_offload_bytes: int
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class VllmConfig:
     cache_config: CacheConfig
     scheduler_config: SchedulerConfig
     device_config: DeviceConfig
+    compilation_config: CompilationConfig
     parallel_config: ParallelConfig
     log_stats: bool
     lora_config: None = None

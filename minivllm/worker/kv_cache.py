@@ -21,6 +21,8 @@ class KVCacheLayout:
     def __init__(self, model: nn.Module, kernels: Kernels, block_size: int) -> None:
         self._kernels = kernels
         layers = [module for module in model.modules() if isinstance(module, Attention)]
+        for spec in dict.fromkeys(layer.spec for layer in layers):
+            kernels.check_attention(spec, block_size)
         (self._shape,) = {kernels.kv_block_shape(layer.spec, block_size) for layer in layers}
         by_window: dict[int | None, list[Attention]] = {}
         for layer in layers:

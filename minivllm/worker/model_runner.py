@@ -13,12 +13,15 @@ from minivllm.config import VllmConfig
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.transfer import Transfer
 from minivllm.models.causal_lm import CausalLM
+from minivllm.models.registry import build_model
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.step import ModelRunnerOutput, PendingOutput, SchedulerOutput
 from minivllm.sampling.logprobs import PromptLogprobs
 from minivllm.sampling.sampler import Sampler
 from minivllm.worker.input_batch import InputBatch, StepLayout
 from minivllm.worker.kv_cache import KVCacheLayout
+
+BLOCKS_PER_COPY = 16  # bounds the memory that they pass through
 
 
 class KVCacheRoom(NamedTuple):
@@ -47,8 +50,9 @@ class ModelRunner(abc.ABC):
             self.inputs.admit(admitted)
             self.sampler.admit(admitted)
             self.prompt_logprobs.admit(admitted)
-        if step.block_copies:
-            source, target = self.transfer.upload(np.array(step.block_copies).T)
+        for start in range(0, len(step.block_copies), BLOCKS_PER_COPY):
+            copies = step.block_copies[start : start + BLOCKS_PER_COPY]
+            source, target = self.transfer.upload(np.array(copies).T)
             self.kv_cache[:, target] = self.kv_cache[:, source]
         layout = self.inputs.prepare(step)
         self._executed = layout, self.forward(layout)
@@ -92,7 +96,11 @@ class ModelRunner(abc.ABC):
     @abc.abstractmethod
     def check_room_for_weights(self, weight_bytes: int) -> None: ...
 
+    def build_model(self) -> CausalLM:
+        return build_model(self.config.model_config, self.kernels)
+
     def set_model(self, model: CausalLM) -> None:
+        """Its weights are not loaded yet, so a model that cannot be served fails early."""
         self.model = model
         self._kv_layout = KVCacheLayout(model, self.kernels, self.config.cache_config.block_size)
         self.kv_cache_spec = self._kv_layout.spec
@@ -117,3 +125,6 @@ class ModelRunner(abc.ABC):
 
     @abc.abstractmethod
     def capture_graphs(self) -> None: ...
+
+    def shutdown(self) -> None:
+        vars(self).clear()

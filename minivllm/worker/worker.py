@@ -5,16 +5,12 @@ from __future__ import annotations
 import logging
 import time
 
-import torch
-
 from minivllm.config import VllmConfig
 from minivllm.models.loader import load_weights
-from minivllm.models.registry import build_model, weight_bytes
+from minivllm.models.registry import weight_bytes
 from minivllm.protocol.core import EngineInfo
-from minivllm.protocol.errors import ConfigError
 from minivllm.worker.capacity import format_bytes, plan_capacity
-from minivllm.worker.cpu_model_runner import CPUModelRunner
-from minivllm.worker.model_runner import ModelRunner
+from minivllm.worker.selection import create_runner
 
 logger = logging.getLogger(__name__)
 
@@ -24,11 +20,10 @@ class Worker:
         started = time.monotonic()
         model_config = config.model_config
         size = weight_bytes(model_config)  # refuses what we cannot run, before any download
-        self.runner = _runner_for(config)
+        self.runner = create_runner(config)
         self.runner.check_room_for_weights(size)
-        model = build_model(model_config, self.runner.kernels)
-        load_weights(model, model_config)
-        self.runner.set_model(model)
+        self.runner.set_model(self.runner.build_model())
+        load_weights(self.runner.model, model_config)
         logger.info(
             "Loaded %s: %s in %s, %.1f s",
             model_config.model,
@@ -55,11 +50,5 @@ class Worker:
 
     def shutdown(self) -> None:
         if hasattr(self, "runner"):
+            self.runner.shutdown()
             del self.runner
-
-
-def _runner_for(config: VllmConfig) -> ModelRunner:
-    if config.device_config.device == "cuda":
-        found = "found no CUDA device" if not torch.cuda.is_available() else "has no GPU runner yet"
-        raise ConfigError(f"--device is cuda, but minivllm {found}. Pass --device cpu.")
-    return CPUModelRunner(config)

@@ -1,0 +1,90 @@
+"""CompiledModel: the forward pass through torch.compile, for any number of tokens."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import types
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minivllm.kernels.types import ForwardBatch
+from minivllm.layers.attention import Attention
+from minivllm.models.causal_lm import CausalLM
+from minivllm.protocol.errors import ConfigError
+
+OPAQUE_NAMESPACE = "minivllm_opaque"  # of ops that only hide Python from the compiler
+
+
+class CompiledModel:
+    """The compiler sees each attention layer as one op, from q, k and v to its output.
+
+    So it neither copies the KV cache to keep the graph free of writes, nor compiles again for
+    another mix of requests, and a piecewise capture can still cut at attention.
+    """
+
+    def __init__(self, model: CausalLM, backend: str) -> None:
+        self._model = model
+        self._layers = [module for module in model.modules() if isinstance(module, Attention)]
+        op = self._define_op()
+        for index, layer in enumerate(self._layers):
+            layer.forward = functools.partial(_call_op, op, index)  # type: ignore[method-assign]
+        # torch keeps at most eight compilations for one code object, so each model gets its own.
+        forward = types.FunctionType(_forward.__code__.replace(), globals())
+        self._forward = torch.compile(forward, backend=backend, fullgraph=True, dynamic=False)
+
+    def compile(self, batches: Iterable[ForwardBatch], cache_dir: str) -> None:
+        """One token is a case of its own, so give such a batch and a larger one."""
+        try:
+            os.makedirs(cache_dir, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot keep compiled code in {cache_dir}: {error.strerror}. "
+                "Choose another folder with -cc.cache_dir."
+            ) from error
+        variable = "TORCHINDUCTOR_CACHE_DIR"  # torch has no other way to be told
+        before, os.environ[variable] = os.environ.get(variable), cache_dir
+        try:
+            for batch in batches:
+                self(batch)
+        finally:
+            del os.environ[variable]
+            os.environ.update({variable: before} if before else {})
+
+    def __call__(self, batch: ForwardBatch) -> Tensor:
+        self._batch = batch
+        if len(batch.token_ids) > 1:
+            torch._dynamo.mark_dynamic(batch.token_ids, 0)
+            torch._dynamo.mark_dynamic(batch.positions, 0)
+        return self._forward(self._model, batch)
+
+    def _define_op(self) -> Any:
+        """The name is part of the key of the cache on disk, so it is the first that is free."""
+        ops, owner = getattr(torch.ops, OPAQUE_NAMESPACE), weakref.proxy(self)
+        name = next(name for i in itertools.count() if not hasattr(ops, name := f"attention_{i}"))
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, index: int) -> Tensor:
+            layer = owner._layers[index]
+            return type(layer).forward(layer, q, k, v, owner._batch)
+
+        def fake(q: Tensor, k: Tensor, v: Tensor, index: int) -> Tensor:
+            return q.new_empty(q.shape[0], q.shape[1] * q.shape[2])
+
+        self._library = library = torch.library.Library(OPAQUE_NAMESPACE, "FRAGMENT")
+        library.define(f"{name}(Tensor q, Tensor k, Tensor v, int index) -> Tensor")
+        library.impl(name, attend, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"{OPAQUE_NAMESPACE}::{name}", fake, lib=library)
+        return getattr(ops, name).default
+
+
+def _forward(model: CausalLM, batch: ForwardBatch) -> Tensor:
+    return model(batch)
+
+
+def _call_op(op: Any, index: int, q: Tensor, k: Tensor, v: Tensor, batch: ForwardBatch) -> Tensor:
+    return op(q, k, v, index)

@@ -1,0 +1,119 @@
+"""CudaDevice: every call that the GPU runner makes to CUDA. rehearsal.py has a stand-in."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from minivllm.kernels.gpu import GpuSpec
+
+
+class CudaDevice:
+    """Steps run in order on the current stream. Only capture uses another."""
+
+    is_rehearsal = False
+
+    @staticmethod
+    def is_available() -> bool:
+        return torch.version.cuda is not None and torch.cuda.is_available()  # ROCm has no version
+
+    def __init__(self) -> None:
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        card = torch.cuda.get_device_properties(self.device)
+        self.spec = GpuSpec(
+            name=card.name,
+            capability=10 * card.major + card.minor,
+            num_sms=card.multi_processor_count,
+            shared_memory=card.shared_memory_per_block_optin,
+        )
+        self._pool = torch.cuda.graph_pool_handle()
+        self._graph: torch.cuda.CUDAGraph | None = None  # the one being captured
+
+    # Memory
+
+    def memory_bytes(self) -> tuple[int, int]:
+        """The total and the free memory, once torch has given back what it only caches."""
+        torch.cuda.synchronize(self.device)
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(self.device)
+        return total, free
+
+    def dry_run(self, run: Callable[[], object]) -> int:
+        """Run work whose results nobody reads. Returns the most memory that it took.
+
+        That counts the gaps between torch's blocks too, and nothing of other processes.
+        """
+        self.memory_bytes()
+        torch.cuda.reset_peak_memory_stats(self.device)
+        before = torch.cuda.memory_reserved(self.device)
+        run()
+        torch.cuda.synchronize(self.device)
+        return torch.cuda.max_memory_reserved(self.device) - before
+
+    # Copies
+
+    def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Host memory. Once it is dropped, torch reuses it, but not before its copies have run."""
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """Queue a copy to or from pinned memory."""
+        target.copy_(source, non_blocking=True)
+
+    def record_event(self) -> Callable[[], None]:
+        """Calling the result waits for the work queued so far, and not for any queued later."""
+        event = torch.cuda.Event()
+        event.record()
+        return event.synchronize
+
+    @contextlib.contextmanager
+    def forbid_syncs(self) -> Iterator[None]:
+        """For checks: whatever waits for the device raises, except waiting for an event."""
+        before = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+
+    # Graphs
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Around all captures and their warm-up, which gives cuBLAS a workspace for this stream.
+
+        The default stream cannot be captured, and a collection that destroyed an older graph
+        would spoil the capture.
+        """
+        gc.collect()
+        self.memory_bytes()
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            with torch.cuda.stream(torch.cuda.Stream(self.device)):
+                try:
+                    yield
+                finally:
+                    if self._graph is not None:  # cut short by an error, which is the one to show
+                        with contextlib.suppress(RuntimeError):
+                            self.end_graph()
+        finally:
+            if was_collecting:
+                gc.enable()
+        self.memory_bytes()  # no other stream could use the blocks that the warm-up left cached
+
+    def begin_graph(self) -> None:
+        """All graphs share one pool, so a replay overwrites whatever another one allocated."""
+        self._graph = torch.cuda.CUDAGraph()
+        self._graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+
+    def end_graph(self) -> Callable[[], None]:
+        """Calling the result queues the work since `begin_graph`, which has not run yet."""
+        graph, self._graph = self._graph, None
+        assert graph is not None
+        graph.capture_end()
+        return graph.replay

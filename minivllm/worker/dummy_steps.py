@@ -1,0 +1,59 @@
+"""Made-up steps that take the most memory that real ones can, and reach each kind of kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from minivllm.protocol.core import EngineCoreRequest, EngineInfo
+from minivllm.protocol.sampling_params import SamplingParams
+from minivllm.protocol.step import AdmittedRequest, SchedulerOutput
+from minivllm.sampling.logprobs import PROMPT_ROWS
+
+
+def dummy_steps(info: EngineInfo, vocab_size: int, max_logprobs: int) -> Iterator[SchedulerOutput]:
+    """They bring no blocks, so fresh block tables send all their KV to block 0."""
+    most = vocab_size if max_logprobs < 0 else min(max_logprobs, vocab_size)
+    longest = info.max_model_len - 1
+    seqs = min(info.max_num_seqs, info.max_num_batched_tokens)
+    tokens = min(info.max_num_batched_tokens, seqs * longest)
+
+    def step(num_seqs: int, num_tokens: int, *, is_plain: bool = False) -> SchedulerOutput:
+        slots = list(range(num_seqs))
+        counts = [num_tokens // num_seqs + (slot < num_tokens % num_seqs) for slot in slots]
+        starts = [0] * num_seqs
+        if counts[0] < PROMPT_ROWS:  # penalties read as far as the longest context
+            starts[0] = longest - counts[0]
+        admitted = []
+        for slot in slots:
+            prompt = [0] * (starts[slot] + counts[slot])
+            # The last request wants other logprobs, so the rest's logits are copied once more.
+            count = 0 if 0 < slot == num_seqs - 1 else most
+            params = SamplingParams(temperature=0, seed=0) if is_plain else _costliest(count)
+            first = None if is_plain or slot else max(starts[0] + 1, len(prompt) - 2 * PROMPT_ROWS)
+            request = EngineCoreRequest("", prompt, params, vocab_size)
+            admitted.append(AdmittedRequest(slot, request, prompt, first))
+        return SchedulerOutput(
+            admitted=admitted,
+            slots=slots,
+            num_computed_tokens=starts,
+            num_new_tokens=counts,
+            samples=[True] * num_seqs,
+        )
+
+    yield step(seqs, tokens)
+    yield step(-(-tokens // longest), tokens)
+    yield step(seqs, seqs)
+    yield step(1, 1, is_plain=True)
+
+
+def _costliest(num_logprobs: int) -> SamplingParams:
+    return SamplingParams(
+        seed=0,
+        top_k=50,
+        top_p=0.9,
+        min_p=0.01,
+        repetition_penalty=1.1,
+        logit_bias={0: 1},
+        logprobs=num_logprobs,
+        prompt_logprobs=num_logprobs,
+    )

@@ -1,0 +1,60 @@
+"""Keeps some of a model's matrices in pinned host memory, and fetches each when it is used."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from minivllm.kernels.reference import Kernels
+from minivllm.kernels.types import Matrix
+from minivllm.layers.linear import Embedding, Linear
+from minivllm.models.causal_lm import CausalLM
+from minivllm.worker.capacity import format_bytes
+from minivllm.worker.cuda_device import CudaDevice
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class HostMatrix(Matrix):
+    """Its data is in pinned host memory."""
+
+
+def build_offloaded(
+    build: Callable[[], CausalLM], kernels: Kernels, gpu: CudaDevice, wanted_bytes: int
+) -> tuple[CausalLM, int]:
+    """The model, and how many bytes of it are on the host. They never were on the device.
+
+    The smallest matrices go first, since a fetched one needs room on the device.
+    """
+
+    def placeholder(out_features: int, in_features: int) -> Matrix:
+        data = torch.empty(out_features, in_features, dtype=kernels.dtype, device="meta")
+        return Matrix(data, out_features, in_features)
+
+    def fetching_linear(x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        if isinstance(matrix, HostMatrix):  # a graph records this copy like any other work
+            data = matrix.data.to(x.device, non_blocking=True, copy=True)
+            matrix = Matrix(data, matrix.out_features, matrix.in_features)
+        return linear(x, matrix, bias)
+
+    kernels.new_matrix = placeholder  # type: ignore[method-assign]
+    model = build()
+    del kernels.new_matrix
+    linear, kernels.linear = kernels.linear, fetching_linear  # type: ignore[method-assign]
+
+    moved = 0
+    layers = [module for module in model.modules() if isinstance(module, Linear)]
+    for layer in sorted(layers, key=lambda layer: layer.matrix.data.nbytes):
+        shape = (layer.matrix.out_features, layer.matrix.in_features)
+        if moved < wanted_bytes and not isinstance(layer, Embedding):
+            layer.matrix = HostMatrix(gpu.pinned(shape, kernels.dtype), *shape)
+            moved += layer.matrix.data.nbytes
+        else:
+            layer.matrix = kernels.new_matrix(*shape)
+    logger.info("%s of the weights stay on the host.", format_bytes(moved))
+    return model, moved

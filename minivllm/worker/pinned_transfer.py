@@ -1,0 +1,50 @@
+"""PinnedTransfer: copies between the host and a GPU that make neither wait."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from minivllm.kernels.transfer import Transfer
+from minivllm.worker.cuda_device import CudaDevice
+
+_DTYPES = {
+    np.dtype(name): getattr(torch, name) for name in ("bool", "uint8", "int32", "int64", "float32")
+}
+
+
+class PinnedTransfer(Transfer):
+    """A copy runs long after it is queued, so each has a buffer of its own, written once."""
+
+    def __init__(self, gpu: CudaDevice) -> None:
+        self._gpu = gpu
+
+    def zeros(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.zeros(shape, dtype=torch.int32, device=self._gpu.device)
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        target = torch.empty(array.shape, dtype=_DTYPES[array.dtype], device=self._gpu.device)
+        self.write(target, array)
+        return target
+
+    def write(self, target: Tensor, array: NDArray[Any]) -> None:
+        staged = self._gpu.pinned(array.shape, target.dtype)
+        staged.numpy()[...] = array
+        self._gpu.copy(target, staged)
+
+    def download(self, *tensors: Tensor) -> Callable[[], list[Any]]:
+        staged = [self._gpu.pinned(tensor.shape, tensor.dtype) for tensor in tensors]
+        for target, tensor in zip(staged, tensors, strict=True):
+            self._gpu.copy(target, tensor)
+        wait = self._gpu.record_event()
+
+        def read() -> list[Any]:
+            wait()
+            return [tensor.tolist() for tensor in staged]
+
+        return read

@@ -1,0 +1,123 @@
+"""Chooses the device and the kernels, and refuses the options that they cannot honour."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+
+import torch
+
+from minivllm.config import VllmConfig
+from minivllm.kernels.cpu import CpuKernels
+from minivllm.kernels.reference import Kernels
+from minivllm.protocol.errors import ConfigError
+from minivllm.worker.cpu_model_runner import CPUModelRunner
+from minivllm.worker.cuda_device import CudaDevice
+from minivllm.worker.gpu_model_runner import GPUModelRunner
+from minivllm.worker.model_runner import ModelRunner
+from minivllm.worker.rehearsal import RehearsalDevice
+
+logger = logging.getLogger(__name__)
+
+GPU_BACKENDS = {
+    "triton": ("minivllm.kernels.triton.backend", "TritonKernels"),
+    "cuda": ("minivllm.kernels.cuda.backend", "CudaKernels"),
+    "flash_attn": ("minivllm.kernels.flash_attn", "FlashAttnKernels"),
+}
+
+
+def create_runner(config: VllmConfig) -> ModelRunner:
+    """GPU kernels on the CPU are a rehearsal: the GPU's runner, on a stand-in for the card."""
+    options = config.device_config
+    wants_cpu = options.device == "cpu" or (options.device, options.attention_backend) == (
+        "auto",
+        "cpu",
+    )
+    if not wants_cpu and CudaDevice.is_available():
+        gpu = CudaDevice()
+    elif options.device == "cuda":
+        raise ConfigError(
+            f"--device is cuda, but torch {torch.__version__} finds no CUDA device. Check the "
+            "driver, CUDA_VISIBLE_DEVICES and that torch was built for CUDA, or pass --device cpu."
+        )
+    elif options.attention_backend in GPU_BACKENDS:
+        gpu = RehearsalDevice()
+    else:
+        return _cpu_runner(config)
+    _refuse_cpp_options(config)
+    return GPUModelRunner(config, gpu_kernels(config, gpu), gpu)
+
+
+def gpu_kernels(config: VllmConfig, gpu: CudaDevice) -> Kernels:
+    options, dtype = config.device_config, getattr(torch, config.model_config.dtype)
+    backend = "triton" if options.attention_backend == "auto" else options.attention_backend
+    if backend == "reference":
+        _refuse_for_reference(config)
+        return Kernels(gpu.device, dtype)
+    if gpu.spec.capability < 80:
+        raise ConfigError(
+            f"The GPU kernels need compute capability 8.0, and the {gpu.spec.name} has "
+            f"{gpu.spec.capability / 10}. Pass --attention-backend reference, or --device cpu."
+        )
+    module, name = GPU_BACKENDS[backend]
+    try:
+        kernels_class = getattr(importlib.import_module(module), name)
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"--attention-backend {backend} needs the package {error.name}. Install it."
+        ) from error
+    return kernels_class(
+        gpu.device,
+        dtype,
+        gpu.spec,
+        kv_cache_dtype=config.cache_config.cache_dtype,
+        batch_invariant=options.batch_invariant,
+    )
+
+
+def _cpu_runner(config: VllmConfig) -> CPUModelRunner:
+    compilation = config.compilation_config
+    if config.device_config.cpu_offload_bytes:
+        raise ConfigError("--cpu-offload-gb is for a GPU, and this runs on the CPU. Leave it out.")
+    if config.cache_config.cache_dtype != "auto":
+        raise ConfigError("--kv-cache-dtype is for a GPU, and this runs on the CPU. Leave it out.")
+    if (
+        compilation.mode
+        or compilation.cudagraph_capture_sizes
+        or compilation.max_cudagraph_capture_size
+    ):
+        logger.warning(
+            "Ignoring torch.compile and the sizes of CUDA graphs: on a CPU, one recording "
+            "replays a step of any size with no Python."
+        )
+    runner = CPUModelRunner(config)
+    if not isinstance(runner.kernels, CpuKernels):
+        _refuse_cpp_options(config)
+        _refuse_for_reference(config)
+    return runner
+
+
+def _refuse_cpp_options(config: VllmConfig) -> None:
+    options = config.device_config
+    asked = {
+        "--quantization": config.model_config.quantization,
+        "--cpu-isa": options.cpu_isa != "auto",
+        "--attention-backend cpu": options.attention_backend == "cpu",
+    }
+    for flag in filter(asked.get, asked):
+        raise ConfigError(
+            f"{flag} is for the C++ kernels. Leave it out, or pass --device cpu "
+            "--attention-backend cpu."
+        )
+
+
+def _refuse_for_reference(config: VllmConfig) -> None:
+    asked = {
+        "--batch-invariant": config.device_config.batch_invariant,
+        "--kv-cache-dtype": config.cache_config.cache_dtype != "auto",
+    }
+    for flag in filter(asked.get, asked):
+        raise ConfigError(
+            f"The reference kernels cannot honour {flag}. Leave it out, or choose another "
+            "--attention-backend."
+        )

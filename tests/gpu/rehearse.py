@@ -1,0 +1,112 @@
+"""Running the GPU runner on the CPU, with kernels that are quicker than the interpreter."""
+
+import dataclasses
+import random
+from unittest import mock
+
+import torch
+
+from minivllm import SamplingParams
+from minivllm.kernels.reference import Kernels
+from minivllm.kernels.types import AttentionSpec, ForwardBatch, KVCache
+from minivllm.worker import selection
+from tests.generation import bits, generate, load, random_prompt
+
+_library = torch.library.Library("minivllm", "FRAGMENT")
+_reference = Kernels(torch.device("cpu"), torch.float32)
+
+
+def _rotate(q, k, v, cos_sin, data, positions, slot_mapping):
+    batch = ForwardBatch(None, positions, None, None, None, None, slot_mapping[None], 0)
+    return _reference.rotate_and_cache(q, k, v, cos_sin, KVCache(data, data.shape[2], 0), batch)
+
+
+def _attend(q, data, query_start, seq_lens, slots, table, max_query_len, scale, window):
+    assert query_start.diff().max() <= max_query_len  # a real grid would be too small
+    batch = ForwardBatch(None, None, query_start, seq_lens, slots, table[None], None, 0)
+    spec = AttentionSpec(q.shape[1], data.shape[3], q.shape[2], scale, window)
+    out = _reference.paged_attention(q, KVCache(data, data.shape[2], 0), batch, spec)
+    out[query_start[-1] :] = torch.nan  # what padding gets is undefined
+    return out
+
+
+def _linear(x, weight):
+    return (x.double() @ weight.double().T).float()  # rounding hides the order of the sums
+
+
+for _schema, _run, _fake in [
+    (
+        "plain_rotate(Tensor q, Tensor k, Tensor v, Tensor c, Tensor(a!) d, Tensor p, Tensor s)",
+        _rotate,
+        lambda q, *_: q.new_empty(q.shape),
+    ),
+    (
+        "plain_paged_attention(Tensor q, Tensor d, Tensor a, Tensor b, Tensor s, Tensor t, "
+        "int m, float scale, int? window)",
+        _attend,
+        lambda q, *_: q.new_empty(q.shape),
+    ),
+    ("plain_linear(Tensor x, Tensor w)", _linear, lambda x, w: x.new_empty(x.shape[0], len(w))),
+]:
+    _name = _library.define(_schema + " -> Tensor")
+    _library.impl(_name, _run, "CPU")
+    torch.library.register_fake(f"minivllm::{_name}", _fake, lib=_library)
+
+
+class PlainKernels(Kernels):
+    """The reference in float32, behind ops as a GPU back end is, and the same in any batch."""
+
+    def linear(self, x, matrix, bias=None):
+        assert bias is None
+        return torch.ops.minivllm.plain_linear(x, matrix.data)
+
+    def logits(self, x, matrix):
+        return torch.ops.minivllm.plain_linear(x, matrix.data)
+
+    def rotate_and_cache(self, q, k, v, cos_sin, cache, batch):
+        slot_mapping = batch.slot_mapping[cache.group]
+        return torch.ops.minivllm.plain_rotate(
+            q, k, v, cos_sin, cache.data, batch.positions, slot_mapping
+        )
+
+    def paged_attention(self, q, cache, batch, spec):
+        requests = (batch.query_start, batch.seq_lens, batch.slots, batch.block_tables[cache.group])
+        return torch.ops.minivllm.plain_paged_attention(
+            q, cache.data, *requests, batch.max_query_len, spec.scale, spec.window
+        )
+
+
+def rehearse(model, kernels=PlainKernels, **options):
+    """An LLM on GPUModelRunner and the stand-in for a card."""
+    options = {"max_num_seqs": 8, "max_num_batched_tokens": 24, "max_model_len": 128} | options
+    options.setdefault("num_gpu_blocks_override", 200)
+    with mock.patch.object(
+        selection, "gpu_kernels", lambda _, gpu: kernels(gpu.device, torch.float32)
+    ):
+        return load(model, attention_backend="triton", **options)
+
+
+def runner_of(llm):
+    return llm.llm_engine._core.executor.worker.runner
+
+
+def every_option(seed):
+    """Requests that between them take every path of the sampler."""
+    shared = SamplingParams(seed=seed, max_tokens=6, ignore_eos=True, logprobs=2)
+    changes = [
+        {"temperature": 0, "prompt_logprobs": 1},
+        {"top_k": 20, "top_p": 0.9, "min_p": 0.01, "n": 3, "logprobs": None},
+        {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "logprobs": 0},
+        {"logit_bias": {5: 2.0}, "min_tokens": 3, "stop_token_ids": [5]},
+        {"allowed_token_ids": [7, 8, 9]},
+    ]
+    return [dataclasses.replace(shared, **change) for change in changes]
+
+
+def mixed_answers(llm, seed=0):
+    """Prompts in chunks beside decodes, and then ever fewer requests."""
+    rng, params = random.Random(seed), every_option(seed)
+    for index, each in enumerate(params):
+        each.max_tokens = 4 + 2 * index
+    prompts = [random_prompt(rng.randrange(2, 40), seed + i) for i in range(len(params))]
+    return [bits(result) for result in generate(llm, prompts, params)]
