@@ -23,7 +23,15 @@ WEIGHT_BYTES = {"bf16": 2, "int8": 1, "int4": 0.5}  # scales left out, so these 
 def ceiling(
     workload: Workload, config: dict[str, Any], machine: dict[str, Any], precision: str
 ) -> float | None:
-    """In the workload's tokens per second, for a dense model. None if the peak rate is unknown."""
+    """In the workload's tokens per second. None if the peak rate is unknown."""
+    seconds = least_seconds(workload, config, machine, precision)
+    return seconds and workload.rated_tokens / seconds
+
+
+def least_seconds(
+    workload: Workload, config: dict[str, Any], machine: dict[str, Any], precision: str
+) -> float | None:
+    """The sum of the floors of the workload's steps, for a dense model."""
     float_rate = 1e9 * max(machine.get("bf16_gop_s", 0), machine.get("fp32_gop_s", 0))
     if not float_rate:
         return None
@@ -51,7 +59,7 @@ def ceiling(
     seconds += step(requests, input_len, 0, prefix_len)
     for generated in range(workload.output_len - 1):
         seconds += step(requests, 1, input_len + generated, prefix_len)
-    return workload.rated_tokens / seconds
+    return seconds
 
 
 def measure_machine(avx2: bool) -> dict[str, Any]:

@@ -16,11 +16,12 @@ from typing import Any
 from benchmarks import report
 from benchmarks.ceilings import ceiling, measure_machine
 from benchmarks.peers import Peers
-from benchmarks.worker import ROOT, BenchmarkError, Launch, Worker
-from benchmarks.workloads import WORKLOADS
+from benchmarks.worker import ROOT, BenchmarkError, Launch, Worker, exit_status
+from benchmarks.workloads import WORKLOADS, Job
 
-FORMAT_VERSION = 1
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+PEERS_DIR = Path("~/.cache/minivllm-peers")
+LANDS = ["France", "Japan"]
 # The engines that each precision compares, and those that can be held to AVX2.
 ENGINES = {
     "bf16": ["minivllm", "openvino", "llama.cpp", "vllm", "transformers"],
@@ -32,49 +33,84 @@ AVX2_ENGINES = ["minivllm", "llama.cpp"]
 
 def compare(args: argparse.Namespace) -> None:
     checkpoint = find_checkpoint(args.model)
-    launches = {name: _prepare(name, checkpoint, args) for name in args.engines}
+    setting = args.precision, args.peers_dir, args.avx2, args.vllm_python
+    launches = {name: prepare(name, checkpoint, *setting) for name in args.engines}
     if args.install_only:
         return
-    config = json.loads((checkpoint / "config.json").read_bytes())
+    config = read_config(checkpoint)
     workloads = {name: WORKLOADS[name] for name in args.workloads}
     args.output.mkdir(parents=True, exist_ok=True)
-    machine = measure_machine(args.avx2)
     results: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
+        "format_version": report.FORMAT_VERSION,
         "date": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
         "model": args.model,
         "precision": args.precision,
         "avx2": args.avx2,
-        "machine": machine,
-        "ceilings": {n: ceiling(w, config, machine, args.precision) for n, w in workloads.items()},
+        "machine": {},
+        "ceilings": {},
         "engines": {},  # their versions
+        "samples": {},  # what each makes of the same prompts
         "repeats": 0,  # those that are complete
         "rates": {workload: {engine: [] for engine in launches} for workload in workloads},
     }
+
+    def raise_ceilings() -> None:
+        """A disturbed measurement would flatter every engine, so the highest peaks count."""
+        machine = results["machine"]
+        for key, value in measure_machine(args.avx2).items():
+            machine[key] = max(value, machine.get(key, value))
+        for name, workload in workloads.items():
+            results["ceilings"][name] = ceiling(workload, config, machine, args.precision)
+
+    raise_ceilings()
     with contextlib.ExitStack() as stack:
         workers = []
         for name, launch in launches.items():
             worker = Worker(name, launch, args.output / f"{name}.log")
             stack.callback(worker.close)
             results["engines"][name] = worker.load()
+            results["samples"][name] = sample_texts(worker, checkpoint)
+            print(f"{name:13} {results['samples'][name]}", flush=True)
+            for workload in workloads.values():
+                worker.run(workload.warm_up.fresh_job(config["vocab_size"]))
             workers.append(worker)
-        for repeat in range(args.repeats + 1):  # the first is the warm-up
+        for repeat in range(1, args.repeats + 1):
             for name, workload in workloads.items():
                 job = workload.fresh_job(config["vocab_size"])
                 for worker in workers:
-                    rate = workload.rated_tokens / worker.run(job)
-                    label = f"run {repeat}" if repeat else "warm-up"
-                    print(f"{label:8} {name:8} {worker.name:13} {rate:8.1f} tokens/s", flush=True)
-                    if repeat:
-                        results["rates"][name][worker.name].append(rate)
-                        _save(results, args.output)
+                    rate = workload.rated_tokens / worker.run(job)[0]
+                    print(
+                        f"run {repeat} {name:8} {worker.name:13} {rate:8.1f} tokens/s", flush=True
+                    )
+                    results["rates"][name][worker.name].append(rate)
+                    _save(results, args.output)
             workers.append(workers.pop(0))  # so that no engine is always first
-            if repeat:
-                results["repeats"] = repeat
-                _save(results, args.output)
-                (args.output / "table.md").write_text(report.table(results), encoding="utf-8")
-    report.draw_chart(results, args.output / "chart.png")
+            raise_ceilings()
+            results["repeats"] = repeat
+            _save(results, args.output)
+            (args.output / "table.md").write_text(report.table(results), encoding="utf-8")
+    report.draw_chart([results], args.output / "chart.png")
     print(f"\n{report.table(results)}\nWrote results.json, table.md and chart.png in {args.output}")
+
+
+def sample_texts(worker: Worker, checkpoint: Path) -> list[str]:
+    """Two prompts that share a prefix, continued. A wrong conversion or cache shows here."""
+    tokenizer = load_tokenizer(checkpoint)
+    prefix = tokenizer.encode("The capital of Italy is Rome. The capital of").ids
+    endings = [tokenizer.encode(f" {land} is", add_special_tokens=False).ids for land in LANDS]
+    suffixes = [ids[-min(map(len, endings)) :] for ids in endings]  # a job's have one length
+    generated = worker.run(Job(prefix, suffixes, 8))[1][1:]
+    return [tokenizer.decode(a + b) for a, b in zip(suffixes, generated, strict=True)]
+
+
+def read_config(checkpoint: Path) -> dict[str, Any]:
+    return json.loads((checkpoint / "config.json").read_bytes())
+
+
+def load_tokenizer(checkpoint: Path) -> Any:
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_str((checkpoint / "tokenizer.json").read_text(encoding="utf-8"))
 
 
 def find_checkpoint(model: str) -> Path:
@@ -92,29 +128,46 @@ def find_checkpoint(model: str) -> Path:
         ) from error
 
 
-def _prepare(engine: str, checkpoint: Path, args: argparse.Namespace) -> Launch:
+def prepare(
+    engine: str,
+    checkpoint: Path,
+    precision: str,
+    peers_dir: Path = PEERS_DIR,
+    avx2: bool = False,
+    vllm_python: str = sys.executable,
+) -> Launch:
+    """How to start an engine at its best. Installs it and converts the model, if need be."""
+    peers_dir = peers_dir.expanduser().resolve()
     if engine == "openvino":
-        return Peers(args.peers_dir, checkpoint).openvino(args.precision)
+        return Peers(peers_dir, checkpoint).openvino(precision)
     if engine == "llama.cpp":
-        return Peers(args.peers_dir, checkpoint).llama_cpp(args.precision, args.avx2)
+        return Peers(peers_dir, checkpoint).llama_cpp(precision, avx2)
     if engine == "vllm":
         # By default it leaves a core unused, and takes memory that the other engines need.
         settings = {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0", "VLLM_CPU_KVCACHE_SPACE": "3"}
         settings = {name: os.environ.get(name, value) for name, value in settings.items()}
-        return Launch(args.vllm_python, str(checkpoint), {"max_model_len": 4096}, settings)
+        return Launch(vllm_python, str(checkpoint), {"max_model_len": 4096}, settings)
     if engine == "transformers":
         return Launch(sys.executable, str(checkpoint))
     options = {
         "device": "cpu",
         "attention_backend": "cpu",  # an error, and not a slow result, if the C++ is not built
-        "cpu_isa": "avx2" if args.avx2 else "auto",
-        "quantization": None if args.precision == "bf16" else args.precision,
+        "cpu_isa": "avx2" if avx2 else "auto",
+        "quantization": None if precision == "bf16" else precision,
     }
     return Launch(sys.executable, str(checkpoint), options)
 
 
 def _save(results: dict[str, Any], folder: Path) -> None:
-    (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    partial = folder / "results.partial"
+    partial.write_text(json.dumps(results, indent=1) + "\n")
+    partial.replace(folder / "results.json")
+
+
+def positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return number
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
@@ -123,15 +176,16 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
     add("--engines", nargs="+", choices=ENGINES["bf16"], help="default: all that apply")
     add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    add("--repeats", type=int, default=3, help="timed runs after the warm-up (default: 3)")
+    add("--repeats", type=positive, default=3, help="timed runs after the warm-up (default: 3)")
     add("--precision", choices=list(ENGINES), default="bf16", help="of the weights")
     add("--avx2", action="store_true", help="hold minivllm and llama.cpp to AVX2")
     add("--vllm-python", help="the Python of an environment that has vLLM for CPU")
-    add("--peers-dir", type=Path, default="~/.cache/minivllm-peers", help="default: %(default)s")
+    add("--peers-dir", type=Path, default=PEERS_DIR, help="default: %(default)s")
     add("--install-only", action="store_true", help="set the peers up, and measure nothing")
-    add("--output", type=Path, default=ROOT / "build/compare", help="default: build/compare")
+    add("--output", type=Path, help="default: build/compare/MODEL-PRECISION")
     args = parser.parse_args(argv)
-    args.peers_dir = args.peers_dir.expanduser().resolve()
+    label = f"{Path(args.model).name}-{args.precision}{'-avx2' if args.avx2 else ''}"
+    args.output = args.output or ROOT / "build/compare" / label
 
     possible = AVX2_ENGINES if args.avx2 else ENGINES[args.precision]
     default = [engine for engine in possible if engine != "vllm" or args.vllm_python]
@@ -145,22 +199,13 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
         if not (python := shutil.which(args.vllm_python)):
             parser.error(f"--vllm-python {args.vllm_python} is not a program.")
         args.vllm_python = os.path.abspath(python)  # not resolved: a link is what picks a venv
-    if args.repeats < 1:
-        parser.error("--repeats must be at least 1.")
     if not args.install_only and not importlib.util.find_spec("matplotlib"):
         parser.error('The chart needs matplotlib. Run: pip install ".[dev]"')
     return args
 
 
 def main(argv: list[str] | None = None) -> int:
-    try:
-        compare(parse_args(argv))
-    except (BenchmarkError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    return 0
+    return exit_status(lambda: compare(parse_args(argv)))
 
 
 if __name__ == "__main__":

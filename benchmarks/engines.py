@@ -1,6 +1,7 @@
 """Each engine behind one call: run a job, and return the tokens generated for each request.
 
-This file runs in the peers' environments too, so an engine imports its libraries itself.
+Those that perplexity compares can also `score` a text. This file runs in the peers' environments
+too, so an engine imports its libraries itself.
 """
 
 from __future__ import annotations
@@ -22,9 +23,9 @@ def load_engine(name: str, model: str, options: dict[str, Any]) -> Engine:
     if name == "llama.cpp":
         from benchmarks.llama_cpp_engine import LlamaCpp
 
-        return LlamaCpp(model)
+        return LlamaCpp(model, **options)
     if name == "openvino":
-        return OpenVino(model)
+        return OpenVino(model, options)
     if name == "transformers":
         return Transformers(model)
     return OfflineLLM(name, model, options)
@@ -49,6 +50,12 @@ class OfflineLLM:
             outputs = self.llm.generate(inputs, params, use_tqdm=False)
             generated += [output.outputs[0].token_ids for output in outputs]
         return generated
+
+    def score(self, tokens: list[int]) -> list[float]:
+        params = self.package.SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+        (output,) = self.llm.generate({"prompt_token_ids": tokens}, params, use_tqdm=False)
+        positions = zip(output.prompt_logprobs[1:], tokens[1:], strict=True)
+        return [candidates[token].logprob for candidates, token in positions]
 
 
 class Transformers:
@@ -86,7 +93,7 @@ class Transformers:
 
 
 class OpenVino:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, properties: dict[str, Any]) -> None:
         import openvino_genai
 
         self.version = openvino_genai.__version__.split("-")[0]
@@ -95,7 +102,7 @@ class OpenVino:
         scheduler.max_num_batched_tokens = 2048
         scheduler.cache_size = 3  # GB; left to grow on demand, it is copied during timed runs
         self.pipeline = openvino_genai.ContinuousBatchingPipeline(
-            model, scheduler, "CPU", {"KV_CACHE_PRECISION": "bf16"}
+            model, scheduler, "CPU", properties
         )
 
     def run(self, job: Job) -> list[Sequence[int]]:

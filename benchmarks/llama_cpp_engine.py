@@ -14,16 +14,21 @@ from typing import Any
 import llama_cpp as llama
 import numpy as np
 
-from benchmarks.workloads import Job
+from benchmarks.workloads import WORKLOADS, Job
 
 BATCH_TOKENS = 4096  # of one call; llama.cpp cuts them into steps of its own preferred size
+LONGEST_OUTPUT = max(workload.output_len for workload in WORKLOADS.values())
 
 
 class LlamaCpp:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, avx2: bool) -> None:
         self.version = f"from llama-cpp-python {llama.__version__}"
         llama._logger.set_verbose(False)  # each line of its log is a call into Python
         llama.llama_backend_init()
+        features = llama.llama_print_system_info().decode()
+        print(features)
+        if avx2 and ("AVX512" in features or "AVX2 = 1" not in features):
+            raise RuntimeError("The kernels that were loaded are not those built for AVX2.")
         self.model = llama.llama_model_load_from_file(
             model.encode(), llama.llama_model_default_params()
         )
@@ -48,14 +53,29 @@ class LlamaCpp:
             steps.append(self._step(context, [[token] for token in steps[-1]], position))
         return [*first, *zip(*steps, strict=True)]
 
+    def score(self, tokens: list[int]) -> list[float]:
+        context = self._context_for(Job([], [tokens], 1))
+        llama.llama_memory_clear(llama.llama_get_memory(context), False)
+        rows = self._logits(context, [tokens[:-1]], 0, every_row=True)
+        shifted = (row - row.max() for row in rows)
+        return [
+            float(row[token] - np.log(np.exp(row).sum(dtype=np.float64)))
+            for row, token in zip(shifted, tokens[1:], strict=True)
+        ]
+
     def _step(self, context: Any, sequences: list[list[int]], start: int) -> list[int]:
-        """Compute each sequence's new tokens, from position `start`, and pick its next one."""
+        return [int(row.argmax()) for row in self._logits(context, sequences, start)]
+
+    def _logits(
+        self, context: Any, sequences: list[list[int]], start: int, every_row: bool = False
+    ) -> list[np.ndarray]:
+        """Compute each sequence's new tokens, from position `start`, for its last one's logits."""
         batch, row, last_rows = self.batch, 0, []
         if sum(map(len, sequences)) > BATCH_TOKENS:
             raise ValueError(f"A step may hold {BATCH_TOKENS} tokens at most.")
         for sequence, tokens in enumerate(sequences):
             for position, token in enumerate(tokens, start):
-                batch.token[row], batch.pos[row], batch.logits[row] = token, position, False
+                batch.token[row], batch.pos[row], batch.logits[row] = token, position, every_row
                 batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
                 row += 1
             batch.logits[row - 1] = True
@@ -63,12 +83,13 @@ class LlamaCpp:
         batch.n_tokens = row
         if status := llama.llama_decode(context, batch):
             raise RuntimeError(f"llama_decode returned {status}.")
-        logits = [llama.llama_get_logits_ith(context, row) for row in last_rows]
-        return [int(np.ctypeslib.as_array(row, (self.vocab_size,)).argmax()) for row in logits]
+        wanted = range(row) if every_row else last_rows
+        pointers = [llama.llama_get_logits_ith(context, index) for index in wanted]
+        return [np.ctypeslib.as_array(pointer, (self.vocab_size,)) for pointer in pointers]
 
     def _context_for(self, job: Job) -> Any:
         """Each workload has a context cut to its shape, which its warm-up creates."""
-        requests, own_len = len(job.suffixes), len(job.suffixes[0]) + job.output_len
+        requests, own_len = len(job.suffixes), len(job.suffixes[0]) + LONGEST_OUTPUT
         shape = requests, len(job.prefix), own_len
         if shape not in self.contexts:
             params = llama.llama_context_default_params()

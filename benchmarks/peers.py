@@ -24,6 +24,7 @@ LLAMA_CPP_PYTHON = "0.3.38"  # its source package holds all of llama.cpp
 
 OPENVINO_FORMATS = {"bf16": "fp16", "int8": "int8"}  # it computes in bf16 where the processor can
 GGUF_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
+HASWELL = ["SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C"]
 
 
 class Peers:
@@ -45,15 +46,18 @@ class Peers:
             task = ["--task", "text-generation-with-past", "--weight-format", weights]
             self._run(*command, "--model", self.checkpoint, *task, target)
 
-        return Launch(self.python, str(_made(self.converted / f"openvino-{weights}", export)))
+        model = _made(self.converted / f"openvino-{weights}", export)
+        return Launch(self.python, str(model), {"KV_CACHE_PRECISION": "bf16"})
 
     def llama_cpp(self, precision: str, avx2: bool) -> Launch:
         self._install_packages()
         _made(self.source, self._fetch_llama_cpp)
         environment = {
             "PYTHONPATH": str(self.source),
-            "LLAMA_CPP_LIB_PATH": str(self._build_llama_cpp(avx2)),
+            "LLAMA_CPP_LIB_PATH": self._build_llama_cpp("llama", native=True),
         }
+        if avx2:  # only the library of kernels depends on the instruction set
+            environment["LD_LIBRARY_PATH"] = self._build_llama_cpp("ggml-cpu", native=False)
 
         def convert(target: Path) -> None:
             script = self.source / "vendor/llama.cpp/convert_hf_to_gguf.py"
@@ -66,7 +70,7 @@ class Peers:
         model = bf16 = _made(self.converted / "bf16.gguf", convert)
         if precision in GGUF_TYPES:
             model = _made(self.converted / f"{GGUF_TYPES[precision]}.gguf", quantize)
-        return Launch(self.python, str(model), environment=environment)
+        return Launch(self.python, str(model), {"avx2": avx2}, environment)
 
     def _install_packages(self) -> None:
         record, wanted = self.folder / "env/installed.txt", " ".join([TORCH, *PACKAGES])
@@ -89,19 +93,21 @@ class Peers:
         self._run("tar", "-xf", archive, "--strip-components=1", "-C", target)
         archive.unlink()
 
-    def _build_llama_cpp(self, avx2: bool) -> Path:
-        """The folder of libllama. Without GGML_NATIVE, the build stops at AVX2, FMA and F16C."""
-        build = self.source / ("build-avx2" if avx2 else "build-native")
+    def _build_llama_cpp(self, target: str, native: bool) -> str:
+        """The libraries' folder. Without GGML_NATIVE, the build stops at AVX2, FMA and F16C."""
+        build = self.source / ("build-native" if native else "build-avx2")
         if not (build / "complete").exists():
             print(f"Building llama.cpp in {build}", flush=True)
-            flags = ["-DCMAKE_BUILD_TYPE=Release", f"-DGGML_NATIVE={'OFF' if avx2 else 'ON'}"]
+            flags = ["-DCMAKE_BUILD_TYPE=Release", f"-DGGML_NATIVE={'ON' if native else 'OFF'}"]
+            if not native:  # the default, except where SOURCE_DATE_EPOCH is set
+                flags += [f"-DGGML_{extension}=ON" for extension in HASWELL]
             for part in ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP"):
                 flags.append(f"-DLLAMA_BUILD_{part}=OFF")
             self._run("cmake", "-S", self.source / "vendor/llama.cpp", "-B", build, *flags)
             jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", len(os.sched_getaffinity(0)))
-            self._run("cmake", "--build", build, "--target", "llama", "--parallel", jobs)
+            self._run("cmake", "--build", build, "--target", target, "--parallel", jobs)
             (build / "complete").touch()
-        return build / "bin"
+        return str(build / "bin")
 
     def _run(self, *command: object, **variables: str) -> None:
         words, log = list(map(str, command)), self.folder / "install.log"

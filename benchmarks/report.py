@@ -1,11 +1,19 @@
-"""A comparison's results as a Markdown table and as a chart."""
+"""Print the tables of saved comparisons, and draw them as one chart."""
 
 from __future__ import annotations
 
+import argparse
+import json
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+from benchmarks.worker import BenchmarkError, exit_status
+from benchmarks.workloads import WORKLOADS
+
+FORMAT_VERSION = 1
 OURS = "minivllm"
 COLORS = {
     OURS: "#d55e00",
@@ -19,7 +27,7 @@ COLORS = {
 def table(results: dict[str, Any]) -> str:
     """`results["rates"][workload][engine]` lists the tokens per second of each run."""
     rates, ceilings, machine = results["rates"], results["ceilings"], results["machine"]
-    rows = [["", *rates], ["---", *["---:"] * len(rates)]]
+    rows = [["", *rates]]
     for engine, version in results["engines"].items():
         runs = [by_engine[engine] for by_engine in rates.values()]
         rows.append([f"{engine} {version}", *[f"{max(r):,.1f} ({median(r):,.1f})" for r in runs]])
@@ -38,9 +46,10 @@ def table(results: dict[str, Any]) -> str:
     peaks = [f"{v:,} {k.removesuffix('_gop_s')} Gop/s" for k, v in machine.items() if "gop" in k]
     return "\n".join(
         [
-            f"{_setting(results)}. Tokens per second: best (median) of {results['repeats']}.",
+            f"{_label(results)}, {_machine(results)}. "
+            f"Tokens per second: best (median) of {results['repeats']}.",
             "",
-            *["| " + " | ".join(row) + " |" for row in rows],
+            markdown(rows),
             "",
             f"The machine's peaks: {', '.join([str(machine['read_gb_s']) + ' GB/s', *peaks])}.",
             "",
@@ -48,27 +57,84 @@ def table(results: dict[str, Any]) -> str:
     )
 
 
-def draw_chart(results: dict[str, Any], path: Path) -> None:
+def summary(comparisons: list[dict[str, Any]]) -> str:
+    """A row for each comparison, with our ratio to its best peer."""
+    workloads = _workloads(comparisons)
+    rows = [[f"{OURS} / best peer: best (median)", *workloads]]
+    for results in comparisons:
+        rates, peers = results["rates"], [name for name in results["engines"] if name != OURS]
+        if peers and OURS in results["engines"]:
+            ratios = [_ratios(rates[name], peers) if name in rates else "" for name in workloads]
+            rows.append([_label(results), *ratios])
+    return markdown(rows)
+
+
+def markdown(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the header. All columns but the first hold figures."""
+    rule = ["---", *["---:"] * (len(rows[0]) - 1)]
+    return "\n".join("| " + " | ".join(row) + " |" for row in [rows[0], rule, *rows[1:]])
+
+
+def draw_chart(comparisons: list[dict[str, Any]], path: Path) -> None:
+    """A row of panels for each comparison, and a column for each workload."""
     from matplotlib.figure import Figure
 
-    rates, engines = results["rates"], list(results["engines"])
-    size = max(8, 1 + 2.6 * len(rates)), 1.6 + 0.4 * len(engines)
+    workloads = _workloads(comparisons)
+    heights = [0.85 + 0.27 * len(results["engines"]) for results in comparisons]
+    size = max(8, 1 + 2.4 * len(workloads)), 0.6 + sum(heights)
     figure = Figure(figsize=size, layout="constrained")
-    panels = figure.subplots(1, len(rates), sharey=True, squeeze=False)[0]
-    for panel, (workload, runs) in zip(panels, rates.items(), strict=True):
-        best = [max(runs[engine]) for engine in engines]
-        bars = panel.barh(engines, best, color=[COLORS[engine] for engine in engines])
-        panel.bar_label(bars, fmt="{:,.0f}", padding=4)
-        panel.plot([median(runs[engine]) for engine in engines], engines, "|", color="black")
-        if ceiling := results["ceilings"][workload]:
-            panel.axvline(ceiling, color="gray", linestyle="--", linewidth=1)
-        panel.set(title=workload, xlim=(0, max(1.25 * max(best), 1.05 * (ceiling or 0))))
-        panel.spines[["top", "right"]].set_visible(False)
-    panels[0].invert_yaxis()
-    figure.suptitle(_setting(results), fontsize=10)
-    legend = f"bar: best of {results['repeats']}; tick: median; dashes: the machine's ceiling"
-    figure.supxlabel(f"Tokens per second ({legend})", fontsize=9)
-    figure.savefig(path, dpi=150)
+    strips = figure.subfigures(len(comparisons), 1, height_ratios=heights, squeeze=False)[:, 0]
+    for strip, results in zip(strips, comparisons, strict=True):
+        strip.suptitle(_label(results), x=0.01, ha="left", fontsize=11, fontweight="bold")
+        panels = strip.subplots(1, len(workloads), sharey=True, squeeze=False)[0]
+        for panel, workload in zip(panels, workloads, strict=True):
+            panel.spines[["top", "right", "bottom"]].set_visible(False)
+            panel.set_xticks([])
+            panel.tick_params(left=False)
+            if workload in results["rates"]:
+                _draw_panel(panel, workload, results)
+        panels[0].invert_yaxis()
+    machines = "; ".join(dict.fromkeys(_machine(results) for results in comparisons))
+    legend = "Bar: best run. Tick: median. Dashes: the machine's ceiling."
+    figure.supxlabel(f"Tokens per second on {machines}.\n{legend}", fontsize=9)
+    figure.savefig(path, dpi=130)
+
+
+def _draw_panel(panel: Any, workload: str, results: dict[str, Any]) -> None:
+    runs, ceiling = results["rates"][workload], results["ceilings"][workload]
+    engines, best = list(runs), [max(rates) for rates in runs.values()]
+    bars = panel.barh(engines, best, color=[COLORS[engine] for engine in engines])
+    backing = {"color": "white", "pad": 0.5}  # a label may cross the dashes
+    panel.bar_label(bars, fmt="{:,.0f}", padding=4, fontsize=9, bbox=backing)
+    panel.plot([median(rates) for rates in runs.values()], engines, "|", color="black")
+    if ceiling:
+        panel.axvline(ceiling, color="gray", linestyle="--", linewidth=1)
+    peers = [max(runs[engine]) for engine in engines if engine != OURS]
+    lead = f": {max(runs[OURS]) / max(peers):.2f}×" if peers and OURS in runs else ""
+    panel.set_title(workload + lead, loc="left", fontsize=10)
+    panel.set_xlim(0, max(1.3 * max(best), 1.05 * (ceiling or 0)))
+
+
+def load(path: Path) -> dict[str, Any]:
+    """Saved results, less the runs of a repeat that was cut short."""
+    path = path / "results.json" if path.is_dir() else path
+    try:
+        results = json.loads(path.read_bytes())
+        version, repeats = results["format_version"], results["repeats"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise BenchmarkError(f"{path} was not written by benchmarks.compare: {error!r}") from error
+    if version != FORMAT_VERSION:
+        raise BenchmarkError(f"{path} has format {version}, and this code reads {FORMAT_VERSION}.")
+    if not repeats:
+        raise BenchmarkError(f"{path} has no complete repeat. Run that comparison again.")
+    for by_engine in results["rates"].values():
+        for rates in by_engine.values():
+            del rates[repeats:]
+    return results
+
+
+def _workloads(comparisons: list[dict[str, Any]]) -> list[str]:
+    return [name for name in WORKLOADS if any(name in results["rates"] for results in comparisons)]
 
 
 def _ratios(runs: dict[str, list[float]], peers: list[str]) -> str:
@@ -77,9 +143,33 @@ def _ratios(runs: dict[str, list[float]], peers: list[str]) -> str:
     return f"{best:.2f}× ({typical:.2f}×)"
 
 
-def _setting(results: dict[str, Any]) -> str:
-    machine, limit = results["machine"], ", AVX2 only" if results["avx2"] else ""
-    return (
-        f"{results['model']} in {results['precision']}, "
-        f"{machine['threads']} threads of {machine['processor']}{limit}"
+def _label(results: dict[str, Any]) -> str:
+    limit = ", AVX2 only" if results["avx2"] else ""
+    return f"{Path(results['model']).name} in {results['precision']}{limit}"
+
+
+def _machine(results: dict[str, Any]) -> str:
+    return "{threads} threads of {processor}".format(**results["machine"])
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument(
+        "results", nargs="+", type=Path, help="results.json files, or their folders"
     )
+    parser.add_argument("--chart", type=Path, help="a .png or .svg file to write")
+    args = parser.parse_args(argv)
+    if args.chart and args.chart.suffix not in (".png", ".svg"):
+        parser.error("--chart must end in .png or .svg.")
+
+    def show() -> None:
+        comparisons = [load(path) for path in args.results]
+        print(*map(table, comparisons), summary(comparisons), sep="\n")
+        if args.chart:
+            draw_chart(comparisons, args.chart)
+
+    return exit_status(show)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

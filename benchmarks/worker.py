@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -61,15 +62,19 @@ class Worker:
         """Load the model, and return the engine's version."""
         return self._ask(name=self.name, model=self.launch.model, options=self.launch.options)
 
-    def run(self, job: Job) -> float:
-        """The seconds that the job took."""
-        reply = self._ask(**asdict(job))
-        if reply["output_lens"] != job.output_lens:
+    def run(self, job: Job) -> tuple[float, list[list[int]]]:
+        """The seconds that the job took, and each request's tokens."""
+        seconds, generated = self._ask(job=asdict(job))
+        if (lengths := list(map(len, generated))) != job.output_lens:
             raise BenchmarkError(
-                f"{self.name} generated {reply['output_lens']} tokens where {job.output_lens} "
+                f"{self.name} generated {lengths} tokens where {job.output_lens} "
                 "were asked for, so its time means nothing. Is the model's context too short?"
             )
-        return reply["seconds"]
+        return seconds, generated
+
+    def score(self, tokens: list[int]) -> list[float]:
+        """The log-probability of each token after the first."""
+        return self._ask(score=tokens)
 
     def close(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -83,9 +88,22 @@ class Worker:
         with contextlib.suppress(BrokenPipeError):
             self.process.stdin.write(json.dumps(message).encode() + b"\n")
         if not (line := self.process.stdout.readline()):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(30)  # its traceback comes after the pipe closes
             raise BenchmarkError(f"{self.name} stopped. {end_of_log(self.log)}")
         os.killpg(self.process.pid, signal.SIGSTOP)
         return json.loads(line)
+
+
+def exit_status(benchmark: Callable[[], None]) -> int:
+    try:
+        benchmark()
+    except (BenchmarkError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
 
 
 def end_of_log(log: Path) -> str:
@@ -96,14 +114,15 @@ def main() -> None:
     # Engines print, also from native code. That goes to the log, and only replies to the parent.
     with os.fdopen(os.dup(1), "w", buffering=1) as replies:
         os.dup2(2, 1)
-        engine = load_engine(**json.loads(sys.stdin.readline()))
+        engine: Any = load_engine(**json.loads(sys.stdin.readline()))
         print(json.dumps(engine.version), file=replies)
-        for line in sys.stdin:
-            job = Job(**json.loads(line))
-            start = time.perf_counter()
-            generated = engine.run(job)
-            seconds = time.perf_counter() - start
-            reply = {"seconds": seconds, "output_lens": [len(ids) for ids in generated]}
+        for message in map(json.loads, sys.stdin):
+            if "score" in message:
+                reply = engine.score(message["score"])
+            else:
+                job, start = Job(**message["job"]), time.perf_counter()
+                generated = engine.run(job)
+                reply = time.perf_counter() - start, [list(ids) for ids in generated]
             print(json.dumps(reply), file=replies)
 
 

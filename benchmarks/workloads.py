@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,11 @@ class Workload:
     def rated_tokens(self) -> int:
         """What the rate counts: output tokens, or input tokens where there is only a prefill."""
         return self.requests * (self.input_len if self.output_len == 1 else self.output_len)
+
+    @property
+    def warm_up(self) -> Workload:
+        """The same shapes of step, with fewer of them."""
+        return replace(self, output_len=min(self.output_len, 16))
 
     def fresh_job(self, vocab_size: int) -> Job:
         """New ids each time, so that no engine finds an earlier run in its cache."""

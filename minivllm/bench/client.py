@@ -80,10 +80,15 @@ class Client:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 
-    async def stream(self, url: str, body: dict[str, Any], headers: dict[str, str]) -> Reply:
-        """Send one request. A failure is noted in the reply, and never raised."""
+    async def stream(
+        self, url: str, body: dict[str, Any], headers: dict[str, str], reply: Reply | None = None
+    ) -> Reply:
+        """Send one request. A failure is noted in the reply, and never raised.
+
+        Pass a `reply` to watch it fill.
+        """
         data = msgspec.json.encode(body)
-        reply = Reply(start=time.perf_counter())
+        reply = reply or Reply(start=time.perf_counter())
         try:
             post = self.session.post(url, data=data, headers=headers, allow_redirects=False)
             async with post as response:

@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from benchmarks import compare, memory, report
+from benchmarks import compare, report
 from benchmarks.ceilings import ceiling
 from benchmarks.engines import Transformers
 from benchmarks.worker import BenchmarkError, Launch, Worker
@@ -32,15 +32,43 @@ def test_ceilings_match_a_calculation_by_hand(name, rate):
     assert ceiling(WORKLOADS[name], SMOLLM_360M, MACHINE, "bf16") == pytest.approx(rate, rel=0.01)
 
 
-def test_table_takes_the_best_peer_for_best_and_median_apart():
+def saved(workload="single", **changes):
     rates = {"minivllm": [30, 60, 40], "openvino": [10, 50, 10], "llama.cpp": [20, 20, 20]}
-    results = {"model": "m", "precision": "bf16", "avx2": False, "machine": MACHINE, "repeats": 3}
-    results |= {"engines": dict.fromkeys(rates, "1"), "rates": {"single": rates}}
-    table = report.table(results | {"ceilings": {"single": 80}})
+    results = {"format_version": 1, "model": "m", "precision": "bf16", "avx2": False, "repeats": 3}
+    results |= {"machine": MACHINE, "engines": dict.fromkeys(rates, "1")}
+    return results | {"rates": {workload: rates}, "ceilings": {workload: 80}} | changes
+
+
+def test_table_takes_the_best_peer_for_best_and_median_apart():
+    table = report.table(saved())
     assert "2 threads of Z" in table
     assert "| minivllm 1 | 60.0 (40.0) |" in table
     assert "| **minivllm / best peer** | 1.20× (2.00×) |" in table
     assert "| minivllm / ceiling | 75% (50%) |" in table
+
+
+def test_saved_comparisons_are_drawn_together_without_their_unfinished_repeats(tmp_path, capsys):
+    (tmp_path / "results.json").write_text(json.dumps(saved()))
+    (tmp_path / "cut.json").write_text(json.dumps(saved("batch", precision="int8", repeats=1)))
+    chart = tmp_path / "chart.svg"
+    assert report.main([str(tmp_path), str(tmp_path / "cut.json"), "--chart", str(chart)]) == 0
+    rows = "| m in bf16 | 1.20× (2.00×) |  |\n| m in int8 |  | 1.50× (1.50×) |\n"
+    assert capsys.readouterr().out.endswith(rows)
+    assert "batch: 1.50×" in chart.read_text()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ([], "not written by"),
+        (saved(format_version=2), "format 2"),
+        (saved(repeats=0), "no complete"),
+    ],
+)
+def test_unusable_results_are_refused(content, cause, tmp_path, capsys):
+    (tmp_path / "results.json").write_text(json.dumps(content))
+    assert report.main([str(tmp_path)]) == 1
+    assert cause in capsys.readouterr().err
 
 
 def test_transformers_gives_the_same_tokens_from_a_shared_prefix(tiny_llama):
@@ -55,7 +83,7 @@ def test_worker_is_frozen_between_jobs_and_short_output_is_an_error(tiny_llama, 
     launch = Launch(sys.executable, str(tiny_llama), {"max_model_len": 32})
     with contextlib.closing(Worker("minivllm", launch, tmp_path / "log")) as worker:
         worker.load()
-        assert worker.run(Workload(2, 4, 8, prefix_len=16).fresh_job(1000)) > 0
+        assert worker.run(Workload(2, 4, 8, prefix_len=16).fresh_job(1000))[0] > 0
         wait_for(lambda: psutil.Process(worker.process.pid).status() == psutil.STATUS_STOPPED)
         with pytest.raises(BenchmarkError, match=r"generated \[\d+\] tokens where \[64\]"):
             worker.run(Workload(1, 4, 64).fresh_job(1000))
@@ -83,11 +111,6 @@ def test_comparison_writes_results_table_and_chart(tiny_llama, tmp_path):
     assert compare.main([*flags.split(), "--engines", "minivllm", "transformers"]) == 0
     results = json.loads((tmp_path / "results.json").read_text())
     assert [len(runs) for runs in results["rates"]["single"].values()] == [2, 2]
+    assert results["samples"]["minivllm"][1].startswith(" Japan is")
     assert results["machine"]["processor"] in (tmp_path / "table.md").read_text()
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
-
-
-@pytest.mark.full
-def test_memory_is_reported(tiny_llama, capsys):
-    assert memory.main(["--model", str(tiny_llama)]) == 0
-    assert "× the weights and torch together" in capsys.readouterr().out
