@@ -2,10 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, fields
+from typing import Any
 
 from minivllm.config.engine_args import EngineArgs
-from minivllm.config.option import option
+from minivllm.config.option import flag, option
+from minivllm.config.resolved import VllmConfig
+from minivllm.protocol.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class AsyncConfig(VllmConfig):
+    """A VllmConfig with what only AsyncLLM reads. AsyncEngineArgs documents each field."""
+
+    max_core_restarts: int = 10
+    core_freeze_timeout: float = 30.0
+    core_step_timeout: float = 600.0
+    otlp_traces_endpoint: str | None = None
+    enable_log_requests: bool = False
 
 
 @dataclass(kw_only=True)
@@ -13,3 +28,31 @@ class AsyncEngineArgs(EngineArgs):
     """EngineArgs for AsyncLLM and the server. Public."""
 
     enable_log_requests: bool = option(False, "Log each request's id and parameters.")
+    max_core_restarts: int = option(
+        AsyncConfig.max_core_restarts,
+        "How often a dead engine core is replaced before the engine gives up. The count starts "
+        "again once a core has served for ten minutes.",
+        minimum=0,
+    )
+    core_freeze_timeout: float = option(
+        AsyncConfig.core_freeze_timeout,
+        "Seconds after which a core that has work, and uses no processor time, is replaced.",
+    )
+    core_step_timeout: float = option(
+        AsyncConfig.core_step_timeout,
+        "Seconds after which a core that computes, and finishes no step, is replaced.",
+    )
+    otlp_traces_endpoint: str | None = option(
+        None, "An OpenTelemetry collector that gets a span for each request."
+    )
+
+    def create_engine_config(
+        self, usage_context: Any = None, *, offline: bool = False
+    ) -> AsyncConfig:
+        shared = vars(super().create_engine_config(usage_context, offline=offline))
+        for name in ("core_freeze_timeout", "core_step_timeout"):
+            if not 0 < (seconds := getattr(self, name)) < math.inf:
+                raise ConfigError(f"{flag(name)} must be above 0 seconds, got {seconds}.")
+        args = self._with_plain_values()
+        own = {f.name: getattr(args, f.name) for f in fields(AsyncConfig) if f.name not in shared}
+        return AsyncConfig(**shared, **own)

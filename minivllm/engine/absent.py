@@ -16,7 +16,7 @@ _KEYWORDS = {
     "prompt_adapter_request": "prompt adapters",
     "guided_options_request": "structured output",
     "mm_processor_kwargs": "images or audio",
-    "trace_headers": "tracing",
+    "trace_headers": "tracing outside AsyncLLM",
     "data_parallel_rank": "data parallelism",
     "tokenization_kwargs": "tokenizer options",
 }

@@ -7,29 +7,30 @@ callback detokenizes it and wakes the readers of its requests.
 from __future__ import annotations
 
 import asyncio
-import itertools
 import logging
 from collections.abc import AsyncGenerator, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from minivllm.config import EngineArgs, ModelConfig, VllmConfig
-from minivllm.engine import wire
+from minivllm.config.async_engine_args import AsyncConfig
 from minivllm.engine.absent import AbsentMethod, refuse_keywords
-from minivllm.engine.core_client import CoreClient
+from minivllm.engine.core_client import POLL_INTERVAL, CoreClient
 from minivllm.engine.input_processor import InputProcessor, ProcessedRequest
 from minivllm.engine.logs import STATUS_INTERVAL, StatusLine, configure_logging
 from minivllm.engine.metrics import Metrics
 from minivllm.engine.output_processor import OutputProcessor, RequestState
 from minivllm.engine.renderer import Renderer
-from minivllm.protocol.core import EngineCoreOutputs, SchedulerStats, UtilityRequest, UtilityResult
+from minivllm.engine.supervisor import Listeners, Phase, Supervisor
+from minivllm.engine.tracing import Tracer
+from minivllm.engine.watchdog import Watchdog
+from minivllm.protocol.core import EngineCoreOutputs, EngineInfo, SchedulerStats
 from minivllm.protocol.errors import EngineDeadError
 from minivllm.protocol.inputs import PromptType
 from minivllm.protocol.outputs import RequestOutput
 from minivllm.protocol.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
-
-_MAX_MESSAGES_PER_TURN = 16  # then the rest of the event loop gets its turn
 
 
 class AsyncLLM:
@@ -42,34 +43,34 @@ class AsyncLLM:
         self, vllm_config: VllmConfig, client: CoreClient | None = None, log_requests: bool = False
     ) -> None:
         configure_logging()
-        self._client = client or CoreClient(vllm_config)
+        config = AsyncConfig(**vars(vllm_config))  # with defaults, if it came from EngineArgs
+        client = client or CoreClient(config)
         try:
-            self.renderer = Renderer(vllm_config.model_config)  # while the core loads the weights
-            self.info = self._client.wait_until_ready()
+            endpoint = config.otlp_traces_endpoint
+            self._tracer = Tracer(endpoint, config.model_config) if endpoint else None
+            self.renderer, self.info = _load(client, config)
         except BaseException:
-            self._client.shutdown()
+            client.shutdown()
             raise
         self.tokenizer = self.renderer.tokenizer
-        self.vllm_config = vllm_config.settled(self.info)
+        # A new core is held to these sizes, as open requests were admitted under them.
+        self.vllm_config = AsyncConfig(**vars(config.settled(self.info)))
         self.model_config = self.vllm_config.model_config
         self.input_processor = InputProcessor(self.vllm_config, self.renderer)
         self.metrics = Metrics(self.vllm_config)
-        self.log_requests = log_requests
+        self.log_requests = log_requests or config.enable_log_requests
         self._outputs = OutputProcessor(self.renderer.vocabulary)
-        self._status = StatusLine() if vllm_config.log_stats else None
+        self._status = StatusLine() if config.log_stats else None
         self._status_timer: asyncio.TimerHandle | None = None
         self._streams: dict[RequestState, RequestStream] = {}  # of unfinished requests
-        self._calls: dict[int, asyncio.Future[UtilityResult | None]] = {}  # None: the core died
-        self._call_ids = itertools.count()
-        self._loop: asyncio.AbstractEventLoop | None = None
         self._died = asyncio.Event()
-        self._cause_of_death: str | None = None
+        listeners = Listeners(self._on_step, self.metrics.record_restart, self._on_death)
+        self._core = Supervisor(client, self.vllm_config, listeners)
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs, usage_context: Any = None) -> AsyncLLM:
         configure_logging()
-        log_requests = getattr(engine_args, "enable_log_requests", False)
-        return cls(engine_args.create_engine_config(), log_requests=log_requests)
+        return cls(engine_args.create_engine_config())
 
     @classmethod
     def from_vllm_config(
@@ -108,7 +109,7 @@ class AsyncLLM:
         **other: Any,
     ) -> RequestStream:
         """Check the request, raising RequestError, and start it. Ids need not be unique."""
-        refuse_keywords(other, ["arrival_time", "priority"])
+        refuse_keywords(other, ["arrival_time", "priority", "trace_headers"])
         arguments = (request_id, prompt, params, priority, arrival_time)
         if self.input_processor.is_slow(prompt, params):
             request = await asyncio.to_thread(self.input_processor.process, *arguments)
@@ -117,9 +118,11 @@ class AsyncLLM:
         # Nothing is awaited from here on, so a cancelled caller leaves no request without a reader.
         self._listen()
         self._raise_if_dead()
-        self._client.send(wire.Add(request.core))
         state = self._outputs.add(request)
         stream = self._streams[state] = RequestStream(self, state)
+        self._core.add(state)
+        if self._tracer is not None:
+            self._tracer.start(state, trace_headers or {})
         if self.log_requests:
             _log_request(request)
         return stream
@@ -135,32 +138,23 @@ class AsyncLLM:
         return await self._call("reset_prefix_cache")
 
     async def check_health(self) -> None:
-        """Raises EngineDeadError if the core is gone."""
+        """Raises EngineDeadError if the engine is dead for good. A restart is not that."""
         self._listen()
-        if self._client.process.poll() is not None:
-            self._on_exit()
         self._raise_if_dead()
 
     async def wait_until_dead(self) -> None:
-        """Returns when the core has died or was shut down."""
+        """Returns when the core has died once too often, or the engine was shut down."""
         self._listen()
-        if self._cause_of_death is None:
+        if not self.errored:
             await self._died.wait()
 
     def shutdown(self) -> None:
         """End the core's process. Open streams raise EngineDeadError. Safe to call twice."""
-        cause = "The engine was shut down."
-        loop = self._loop
-        if loop is not None and loop.is_running() and loop is not _running_loop():
-            loop.call_soon_threadsafe(self._die, cause)  # the sockets belong to that thread
-            self._client.process.kill()
-            self._client.process.wait()
-        else:
-            self._die(cause)
+        self._core.shutdown()
 
     @property
     def errored(self) -> bool:
-        return self._cause_of_death is not None or self._client.process.poll() is not None
+        return self._core.phase is Phase.DEAD
 
     @property
     def is_running(self) -> bool:
@@ -168,13 +162,13 @@ class AsyncLLM:
 
     @property
     def is_ready(self) -> bool:
-        """Whether a core is serving now."""
-        return not self.errored
+        """False while the core restarts. Requests are then taken, and wait."""
+        return self._core.phase is Phase.SERVING
 
     @property
     def dead_error(self) -> EngineDeadError:
         """What a request raises once `errored` is true."""
-        return EngineDeadError(self._cause_of_death or "EngineCore has stopped.")
+        return EngineDeadError(self._core.cause_of_death)
 
     @property
     def num_unfinished_requests(self) -> int:
@@ -183,7 +177,7 @@ class AsyncLLM:
     @property
     def num_waiting_requests(self) -> int:
         """The unfinished requests that have no token yet."""
-        return len(self._outputs.waiting)
+        return 0 if self.errored else len(self._outputs.waiting)
 
     def get_tokenizer(self) -> Any:
         return self.renderer.get_tokenizer()
@@ -197,58 +191,37 @@ class AsyncLLM:
     async def get_supported_tasks(self) -> tuple[str, ...]:
         return ("generate",)
 
+    async def is_tracing_enabled(self) -> bool:
+        return self._tracer is not None
+
     def _listen(self) -> None:
         """Have the running loop watch the core. A script may call asyncio.run more than once."""
-        loop = asyncio.get_running_loop()
-        if loop is self._loop or self._cause_of_death is not None:
+        loop, before = asyncio.get_running_loop(), self._core.loop
+        if loop is before or self.errored:
             return
-        if self._streams and self._loop is not None and self._loop.is_running():
+        if self._streams and before is not None and before.is_running():
             raise RuntimeError(
                 "AsyncLLM is serving another event loop. "
                 "Reach it with asyncio.run_coroutine_threadsafe."
             )
-        self._stop_listening()
-        self._loop, self._died = loop, asyncio.Event()
-        loop.add_reader(self._client.message_fd, self._on_messages)
-        loop.add_reader(self._client.death_fd, self._on_exit)
-        loop.call_soon(self._on_messages)
-
-    def _stop_listening(self) -> None:
-        if self._loop is not None and not self._loop.is_closed():
-            self._loop.remove_reader(self._client.message_fd)
-            self._loop.remove_reader(self._client.death_fd)
-        if self._status_timer is not None:
-            self._status_timer.cancel()
-        self._loop = self._status_timer = None
-
-    def _on_messages(self) -> None:
-        try:
-            for _ in range(_MAX_MESSAGES_PER_TURN):
-                if self._cause_of_death is not None or (message := self._client.receive()) is None:
-                    return
-                if isinstance(message, wire.Step):
-                    self._on_step(message.outputs)
-                elif isinstance(message, wire.Reply):
-                    _resolve(self._calls.pop(message.result.call_id), message.result)
-                elif isinstance(message, wire.Failed):
-                    self._die(f"EngineCore failed. {message.message}", logging.ERROR)
-            asyncio.get_running_loop().call_soon(self._on_messages)
-        except Exception as error:  # the loop would only log it, and every reader would hang
-            logger.exception("Cannot process the core's output.")
-            self._die(f"The engine failed. {type(error).__name__}: {error}")
+        self._stop_status_timer()
+        self._died = asyncio.Event()
+        self._core.listen(loop)
 
     def _on_step(self, step: EngineCoreOutputs) -> None:
         ready, stopped = self._outputs.process(step)
         if stopped:
-            self._client.send(wire.Abort(stopped))
+            self._core.abort(stopped)
         for state in ready:
-            (self._streams[state] if state.num_open_choices else self._streams.pop(state)).wake()
+            self._streams[state].wake()
+            if not state.num_open_choices:
+                self._release(state)
         stats = self._outputs.take_stats()
         self.metrics.record(step.stats, stats)
         if self._status is not None:
             self._status.record(step.stats, stats)
-            if self._status_timer is None:
-                loop = asyncio.get_running_loop()
+            loop = self._core.loop
+            if self._status_timer is None and loop is not None and not loop.is_closed():
                 self._status_timer = loop.call_later(STATUS_INTERVAL, self._log_status)
 
     def _log_status(self) -> None:
@@ -256,50 +229,42 @@ class AsyncLLM:
         self._status_timer = None
         self._status.log()
 
+    def _stop_status_timer(self) -> None:
+        if self._status_timer is not None:
+            self._status_timer.cancel()
+        self._status_timer = None
+
     def _abort(self, state: RequestState) -> None:
-        if stream := self._streams.pop(state, None):
-            self._client.send(wire.Abort(self._outputs.abort(state)))
+        if stream := self._streams.get(state):
+            self._core.abort(self._outputs.abort(state))
             stream.wake()
+            self._release(state)
             if self.log_requests:
                 logger.info("Aborted request %r.", state.request.request_id)
 
+    def _release(self, state: RequestState) -> None:
+        del self._streams[state]
+        self._core.remove(state)
+        if self._tracer is not None:
+            self._tracer.end(state)
+
     async def _call(self, method: str, *args: Any) -> Any:
-        self._listen()
-        self._raise_if_dead()
-        call_id = next(self._call_ids)
-        self._client.send(wire.Call(UtilityRequest(call_id, method, list(args))))
-        reply = self._calls[call_id] = asyncio.get_running_loop().create_future()
-        result = await reply
-        if result is None:
-            raise EngineDeadError(self._cause_of_death)
-        if result.error is not None:
-            raise ValueError(result.error)
-        return result.result
+        await self.check_health()
+        return await self._core.call(method, *args)
 
-    def _on_exit(self) -> None:
-        self._on_messages()  # its last words say more than its exit status
-        if self._cause_of_death is None:
-            self._die(self._client.describe_exit(), logging.ERROR)
-
-    def _die(self, cause: str, log_level: int = logging.DEBUG) -> None:
-        if self._cause_of_death is not None:
-            return
-        logger.log(log_level, "%s", cause)
-        self._cause_of_death = cause
-        self._stop_listening()
-        self._client.shutdown()
+    def _on_death(self) -> None:
+        self._stop_status_timer()
         for stream in self._streams.values():
             stream.wake()
-        for reply in self._calls.values():
-            _resolve(reply, None)
         self._streams.clear()
-        self._calls.clear()
         self.metrics.record(SchedulerStats(), self._outputs.take_stats())
         self._died.set()
+        if self._tracer is not None:
+            self._tracer.shutdown(str(self.dead_error))
 
     def _raise_if_dead(self) -> None:
-        if self._cause_of_death is not None:
-            raise EngineDeadError(self._cause_of_death)
+        if self.errored:
+            raise self.dead_error
 
     encode = AbsentMethod("pooling models")
     add_lora = AbsentMethod("LoRA")
@@ -330,7 +295,7 @@ class RequestStream:
                 raise StopAsyncIteration
             self._engine._raise_if_dead()
             loop = asyncio.get_running_loop()
-            if loop is not self._engine._loop:
+            if loop is not self._engine._core.loop:
                 self._engine._listen()
             self._waiter = loop.create_future()
             await self._waiter
@@ -341,20 +306,26 @@ class RequestStream:
         self._engine._abort(self._state)
 
     def wake(self) -> None:
-        if self._waiter is not None:
-            _resolve(self._waiter, None)
+        if self._waiter is not None and not self._waiter.done():  # or its reader was cancelled
+            self._waiter.set_result(None)
 
 
-def _resolve(future: asyncio.Future[Any], result: Any) -> None:
-    if not future.done():  # its reader may have been cancelled
-        future.set_result(result)
+def _load(client: CoreClient, config: AsyncConfig) -> tuple[Renderer, EngineInfo]:
+    """The tokenizer loads here while the weights load there. The first to fail is reported."""
+    thread = ThreadPoolExecutor(1)
+    renderer = thread.submit(Renderer, config.model_config)
+    thread.shutdown(wait=False)
+    watchdog = Watchdog(client.process.pid, config)
+    watchdog.interval = POLL_INTERVAL
 
+    def check() -> None:
+        if renderer.done():
+            renderer.result()
+        if fault := watchdog.check(is_loading=True):
+            raise EngineDeadError(fault.message)
 
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
+    info = client.wait_until_ready(check)
+    return renderer.result(), info
 
 
 def _log_request(request: ProcessedRequest) -> None:

@@ -30,3 +30,11 @@ def split_into_choices(request: EngineCoreRequest) -> list[EngineCoreRequest]:
         )
         for index, choice_id in enumerate(choice_ids(request)[1:], start=1)
     ]
+
+
+def resume_choices(
+    request: EngineCoreRequest, outputs: dict[int, list[int]]
+) -> list[EngineCoreRequest]:
+    """The choices whose indexes are in `outputs`, each with its output so far."""
+    choices = split_into_choices(request)
+    return [replace(choices[index], output_token_ids=ids) for index, ids in outputs.items()]

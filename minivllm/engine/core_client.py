@@ -5,6 +5,7 @@ It imports little, so that a server can start the core first and import the rest
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import signal
@@ -13,16 +14,30 @@ import subprocess
 import sys
 import tempfile
 import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
 
 import msgspec
 import zmq
 
 from minivllm.config import VllmConfig
-from minivllm.engine import wire
+from minivllm.engine import lifeline, wire
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError, EngineDeadError
 
+POLL_INTERVAL = 0.2  # seconds
 _MAX_TEMP_PATH = 70  # bytes. The whole path of a socket must fit in about 100.
+_OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why a core is gone."""
+
+    kind: Literal["killed", "crashed", "frozen"]
+    message: str
+    from_outside: bool = False  # and so no request's doing
 
 
 class CoreClient:
@@ -35,34 +50,50 @@ class CoreClient:
             start = self._encode(wire.Start(config))
         except (OverflowError, UnicodeError) as error:
             raise ConfigError(f"An option holds a value out of range: {error}.") from error
+        try:
+            with contextlib.ExitStack() as cleanup:
+                self._open(cleanup)
+                self._close = weakref.finalize(self, _close, os.getpid(), cleanup.pop_all())
+        except (OSError, zmq.ZMQError) as error:
+            raise EngineDeadError(f"Cannot start a process for EngineCore: {error}.") from error
+        self._to_core.send(start)
+        self._num_sent = 1
+        self.is_idle = True  # it has read all that was sent, and has no work
+
+    def _open(self, cleanup: contextlib.ExitStack) -> None:
         is_short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH
         directory = tempfile.mkdtemp(prefix="minivllm-", dir=None if is_short else "/tmp")  # 0700
-        # Nothing is sent on the lifeline. Each side sees it close when the other dies.
+        cleanup.callback(shutil.rmtree, directory, ignore_errors=True)
         self._lifeline, theirs = socket.socketpair()
+        cleanup.callback(self._lifeline.close)
         with theirs:
+            # The child must be awake to remove the directory. After that, it asks for SIGKILL.
+            lifeline.signal_on_close(theirs.fileno(), signal.SIGCONT)
             self.process = _spawn(directory, theirs.fileno())
-        context = zmq.Context()
-        self._to_core, self._from_core = context.socket(zmq.PUSH), context.socket(zmq.PULL)
+            cleanup.callback(_end, self.process)
+            lifeline.arm(theirs.fileno(), self.process.pid)
+        context = cleanup.enter_context(zmq.Context())
+        self._to_core = cleanup.enter_context(context.socket(zmq.PUSH))
+        self._from_core = cleanup.enter_context(context.socket(zmq.PULL))
         sockets = (self._to_core, self._from_core)
-        self._close = weakref.finalize(
-            self, _close, os.getpid(), self.process, directory, context, (*sockets, self._lifeline)
-        )
         for end, address in zip(sockets, wire.addresses(directory), strict=True):
             end.set_hwm(0)  # no limit, so a send never blocks
             end.linger = 0
             end.reconnect_ivl = 10  # ms; the core has not bound its ends yet
             end.connect(address)
-        self._to_core.send(start)
 
-    def wait_until_ready(self) -> EngineInfo:
-        """Raises ConfigError if the core cannot start as asked, and EngineDeadError if it dies."""
+    def wait_until_ready(self, meanwhile: Callable[[], None] = lambda: None) -> EngineInfo:
+        """Raises ConfigError if the core cannot start as asked, and EngineDeadError if it dies.
+
+        `meanwhile` is called a few times a second, and may end the wait by raising.
+        """
         poller = zmq.Poller()
         poller.register(self._from_core, zmq.POLLIN)
         poller.register(self._lifeline, zmq.POLLIN)
         try:
             # Python runs signal handlers between polls, if another thread took the signal.
-            while not poller.poll(200):
-                pass
+            while not poller.poll(round(1000 * POLL_INTERVAL)):
+                meanwhile()
             match self.receive():
                 case wire.Ready(info):
                     return info
@@ -70,19 +101,28 @@ class CoreClient:
                     raise ConfigError(message)
                 case wire.Failed(message):
                     raise EngineDeadError(f"EngineCore failed to start. {message}")
-            raise EngineDeadError(self.describe_exit())
+            raise EngineDeadError(self.read_exit().message)
         except BaseException:
             self.shutdown()
             raise
 
     def send(self, message: wire.ToCore) -> None:
         self._to_core.send(self._encode(message))
+        self._num_sent += 1
+        self.is_idle = False
 
     def receive(self) -> wire.FromCore | None:
         """The next message, if there is one."""
         if not self._from_core.get(zmq.EVENTS):  # POLLIN is the only event that it can have
             return None
-        return self._decode(self._from_core.recv())
+        message = self._decode(self._from_core.recv())
+        if isinstance(message, wire.Step):
+            self.is_idle = message.idle_after == self._num_sent
+        return message
+
+    @property
+    def is_open(self) -> bool:
+        return self._close.alive
 
     @property
     def message_fd(self) -> int:
@@ -94,50 +134,57 @@ class CoreClient:
         """Becomes readable when the core's process ends."""
         return self._lifeline.fileno()
 
-    def describe_exit(self) -> str:
+    def read_exit(self) -> Fault:
         """Why the core is gone. Call it once `death_fd` is readable."""
+        self.kill()  # its children
         code = self.process.wait()
         if code >= 0:
-            return f"EngineCore exited with status {code}. The log above may say why."
+            message = f"EngineCore exited with status {code}. The log above may say why."
+            return Fault("crashed", message)
         message = f"EngineCore was killed by signal {-code} ({signal.strsignal(-code)})."
         if -code == signal.SIGKILL:
             message += (
                 " If the system ran out of memory, lower --kv-cache-memory-bytes or use a "
                 "smaller model."
             )
-        return message
+        from_outside = -code in _OUTSIDE_SIGNALS
+        return Fault("killed" if from_outside else "crashed", message, from_outside)
+
+    def kill(self) -> None:
+        """Returns at once. The core has nothing to save."""
+        _kill(self.process)
 
     def shutdown(self) -> None:
         """End the process. Safe to call twice; deleting the client or exiting does it too."""
         self._close()
 
 
-def _spawn(directory: str, lifeline: int) -> subprocess.Popen[bytes]:
+def _spawn(directory: str, lifeline_fd: int) -> subprocess.Popen[bytes]:
     """A fresh interpreter, so that the caller needs no `__main__` guard and no fork is involved."""
-    arguments = [directory, str(lifeline), str(os.getpid())]
+    arguments = [directory, str(lifeline_fd), str(os.getpid())]
     # The child must import what we would, and not what lies in the working directory.
     path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONSAFEPATH": "1"}
     return subprocess.Popen(
         [sys.executable, "-m", "minivllm.engine.core_process", *arguments],
         env=os.environ | path,
         stdin=subprocess.DEVNULL,
-        pass_fds=[lifeline],
+        pass_fds=[lifeline_fd],
         start_new_session=True,  # out of reach of the terminal's Ctrl-C from the first instant
     )
 
 
-def _close(
-    owner_pid: int,
-    process: subprocess.Popen[bytes],
-    directory: str,
-    context: zmq.Context,
-    sockets: tuple[zmq.Socket | socket.socket, ...],
-) -> None:
-    if os.getpid() != owner_pid:  # a fork of the owner is exiting
-        return
-    process.kill()  # it has nothing to save
-    process.wait()
-    for end in sockets:
-        end.close()
-    context.term()
-    shutil.rmtree(directory, ignore_errors=True)
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    if process.returncode is None:  # until it is waited for, its id cannot be another's
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # a group of zombies
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    _kill(process)
+    with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver
+        process.wait(30)
+
+
+def _close(owner_pid: int, cleanup: contextlib.ExitStack) -> None:
+    if os.getpid() == owner_pid:  # and not a fork of the owner, which is exiting
+        cleanup.close()

@@ -5,10 +5,10 @@ It imports no transformers and knows no text.
 
 from __future__ import annotations
 
+import faulthandler
 import gc
 import logging
 import os
-import select
 import shutil
 import signal
 import sys
@@ -20,7 +20,8 @@ import msgspec
 import zmq
 
 from minivllm.engine import wire
-from minivllm.engine.choices import split_into_choices
+from minivllm.engine.choices import resume_choices, split_into_choices
+from minivllm.engine.lifeline import exit_with_parent, signal_on_close
 from minivllm.engine.logs import configure_logging
 from minivllm.protocol.core import UtilityRequest, UtilityResult
 from minivllm.protocol.errors import ConfigError
@@ -36,6 +37,7 @@ UTILITY_METHODS = frozenset({"reset_prefix_cache"})
 def main(directory: str, lifeline: int, parent_pid: int) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # what Ctrl-C means is for the parent to decide
     os.set_inheritable(lifeline, False)  # so that it closes when this process ends
+    faulthandler.enable()  # a native crash leaves its Python stack in the log
     channel = Channel(directory)
     threading.Thread(
         target=exit_with_parent, args=(directory, lifeline, parent_pid), daemon=True
@@ -43,6 +45,7 @@ def main(directory: str, lifeline: int, parent_pid: int) -> NoReturn:
     channel.wait_until_connected()
     # Connected sockets need no files. With these gone, no way of dying leaves anything behind.
     shutil.rmtree(directory, ignore_errors=True)
+    signal_on_close(lifeline, signal.SIGKILL)
     try:
         configure_logging()
         core = load_core(channel.receive())
@@ -74,13 +77,17 @@ def serve(core: EngineCore, channel: Channel) -> NoReturn:
             handle(core, channel, channel.receive())  # sleeps until there is one
         while channel.has_message():
             handle(core, channel, channel.receive())
-        channel.send(wire.Step(core.step()))
+        outputs = core.step()
+        channel.send(wire.Step(outputs, None if core.has_work() else channel.num_received))
 
 
 def handle(core: EngineCore, channel: Channel, message: wire.ToCore) -> None:
     match message:
-        case wire.Add(request):
+        case wire.Add(request, None):
             for choice in split_into_choices(request):
+                core.add_request(choice)
+        case wire.Add(request, dict(outputs)):
+            for choice in resume_choices(request, outputs):
                 core.add_request(choice)
         case wire.Abort(request_ids):
             core.abort_requests(request_ids)
@@ -97,19 +104,6 @@ def call_utility(core: EngineCore, call: UtilityRequest) -> UtilityResult:
         return UtilityResult(call.call_id, error=f"{call.method} failed: {error}")
 
 
-def exit_with_parent(directory: str, lifeline: int, parent_pid: int) -> NoReturn:
-    """The system closes the parent's end of the lifeline however the parent dies.
-
-    A fork of the parent would keep that end open, hence the look at the parent's id.
-    """
-    poller = select.poll()
-    poller.register(lifeline, select.POLLIN)
-    while os.getppid() == parent_pid and not poller.poll(2000):
-        pass
-    shutil.rmtree(directory, ignore_errors=True)
-    os._exit(0)
-
-
 class Channel:
     """The core's ends of the sockets. Neither has a limit, so a send never stalls a step."""
 
@@ -122,6 +116,7 @@ class Channel:
             socket.bind(address)
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode = msgspec.msgpack.Decoder(wire.ToCore).decode
+        self.num_received = 0
 
     def wait_until_connected(self) -> None:
         self._inbox.poll(flags=zmq.POLLIN)  # the parent has sent Start
@@ -131,6 +126,7 @@ class Channel:
         return bool(self._inbox.get(zmq.EVENTS))  # POLLIN is the only event that it can have
 
     def receive(self) -> wire.ToCore:
+        self.num_received += 1
         return self._decode(self._inbox.recv())
 
     def send(self, message: wire.FromCore) -> None:

@@ -12,10 +12,11 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from prometheus_client import CollectorRegistry, Metric
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.utils import floatToGoString
 
 from minivllm.config import VllmConfig
+from minivllm.engine.core_client import Fault
 from minivllm.engine.stats import FinishedChoice, IterationStats
 from minivllm.protocol.core import SchedulerStats
 
@@ -31,6 +32,9 @@ _COUNTERS = {
     "num_preemptions": "Times that a running request had to give its blocks back.",
     "prefix_cache_queries": "Tokens looked up in the prefix cache.",
     "prefix_cache_hits": "Tokens found in the prefix cache.",
+    "spec_decode_num_drafts": "Drafts that speculation proposed.",
+    "spec_decode_num_draft_tokens": "Tokens in those drafts.",
+    "spec_decode_num_accepted_tokens": "Draft tokens that were accepted.",
 }
 _OLD_NAMES = {
     "kv_cache_usage_perc": "gpu_cache_usage_perc",
@@ -66,6 +70,14 @@ class Metrics:
         }
         self._values: dict[str, float] = dict.fromkeys([*_GAUGES, *_COUNTERS], 0)
         self._finished = Counter(dict.fromkeys(["stop", "length", "abort", "error"], 0))
+        self._restarts = Counter(dict.fromkeys(["killed", "crashed", "frozen"], 0))
+        self._accepted_by_position = Counter({"0": 0})
+        self._sleep_state = {"awake": 1, "weights_offloaded": 0, "discard_all": 0}
+        self._lora_labels = {
+            "max_lora": "0",
+            "running_lora_adapters": "",
+            "waiting_lora_adapters": "",
+        }
         most = max(config.model_config.max_model_len, 20)
         counts = [m * 10**e for e in range(9) for m in (1, 2, 5) if m * 10**e < 2.5 * most]
         self._histograms = {
@@ -74,6 +86,7 @@ class Metrics:
         }
         self.registry = CollectorRegistry()  # its own, so that two engines can share a process
         self.registry.register(self)
+        ProcessCollector(registry=self.registry)
 
     def record(self, scheduler: SchedulerStats, iteration: IterationStats) -> None:
         values, histograms = self._values, self._histograms
@@ -95,19 +108,38 @@ class Metrics:
             for name, value in _observations(choice):
                 histograms[name].observe([value])
 
+    def record_restart(self, fault: Fault) -> None:
+        self._restarts[fault.kind] += 1
+
     def collect(self) -> Iterator[Metric]:
         """Called by the registry for each scrape."""
         for name, help in _GAUGES.items():
             yield from self._families(name, help, "gauge", [("", {}, self._values[name])])
         for name, help in _COUNTERS.items():
             yield from self._families(name, help, "counter", [("_total", {}, self._values[name])])
-        by_reason = [("_total", {"finished_reason": k}, v) for k, v in self._finished.items()]
-        yield from self._families("request_success", "Choices that ended.", "counter", by_reason)
+        for name, help, label, counts in (
+            ("request_success", "Choices that ended.", "finished_reason", self._finished),
+            ("engine_core_restarts", "Cores that were replaced.", "cause", self._restarts),
+            (
+                "spec_decode_num_accepted_tokens_per_pos",
+                "Accepted draft tokens, by their place in the draft.",
+                "position",
+                self._accepted_by_position,
+            ),
+        ):
+            samples = [("_total", {label: key}, count) for key, count in counts.items()]
+            yield from self._families(name, help, "counter", samples)
+        states = [("", {"sleep_state": key}, flag) for key, flag in self._sleep_state.items()]
+        yield from self._families("engine_sleep_state", "1 for the present state.", "gauge", states)
         for name, help in _HISTOGRAMS.items():
             yield from self._families(name, help, "histogram", self._histograms[name].samples())
-        cache = Metric("vllm:cache_config_info", "The KV cache's settings, as labels.", "gauge")
-        cache.add_sample(cache.name, self._cache_labels, 1)
-        yield cache
+        for name, help, labels in (
+            ("cache_config_info", "The KV cache's settings, as labels.", self._cache_labels),
+            ("lora_requests_info", "The adapters in use, as labels.", self._lora_labels),
+        ):
+            info = Metric(f"vllm:{name}", help, "gauge")
+            info.add_sample(info.name, labels, 1)
+            yield info
 
     def _families(
         self, name: str, help: str, kind: str, samples: Iterable[tuple[str, dict[str, str], float]]

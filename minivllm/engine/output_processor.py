@@ -6,6 +6,7 @@ reader thus gets fewer and larger outputs, and nothing queues up for it.
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Iterable
 
@@ -24,6 +25,8 @@ from minivllm.protocol.outputs import (
     SampleLogprobs,
 )
 from minivllm.protocol.sampling_params import RequestOutputKind
+
+logger = logging.getLogger(__name__)
 
 
 class OutputProcessor:
@@ -60,7 +63,11 @@ class OutputProcessor:
                 stats.inter_token_latencies.append(now - choice.last_token_ts)
             if output.token_ids:
                 choice.last_token_ts = now
-            stats.num_generation_tokens += choice.extend(output)
+            try:
+                stats.num_generation_tokens += choice.extend(output)
+            except Exception as error:  # a tokenizer's fault, say, which others need not share
+                logger.exception("Cannot process the output of %r.", state.request.request_id)
+                choice.fail(f"Its output could not be processed ({type(error).__name__}).")
             state.changed[choice.index] = choice
             if choice.finish_reason is not None:
                 if output.finish_reason is None:  # a stop string, of which the core knows nothing
@@ -72,7 +79,7 @@ class OutputProcessor:
 
     def abort(self, state: RequestState) -> list[str]:
         """End the choices that are still open. Returns the ids that the core must abort."""
-        aborted = [choice for choice in state.choices if choice.finish_reason is None]
+        aborted = state.open_choices
         for choice in aborted:
             choice.finish("abort")
             state.changed[choice.index] = choice
@@ -148,6 +155,10 @@ class RequestState:
         self._is_streamed = kind is not RequestOutputKind.FINAL_ONLY
 
     @property
+    def open_choices(self) -> list[Choice]:
+        return [choice for choice in self.choices if choice.finish_reason is None]
+
+    @property
     def has_output(self) -> bool:
         if not self.changed:
             return False
@@ -172,11 +183,11 @@ class RequestState:
             prompt_logprobs,
             outputs,
             finished,
-            self._timings() if finished else None,
+            self.timings() if finished else None,
             num_cached_tokens=self.num_cached_tokens,
         )
 
-    def _timings(self) -> RequestStateStats:
+    def timings(self) -> RequestStateStats:
         queued_ts, first = self.request.queued_ts, self.choices[0]
         return RequestStateStats(
             arrival_time=time.time() - (time.monotonic() - queued_ts),
@@ -240,6 +251,9 @@ class Choice:
             self._add_text(self._detokenizer.flush())
         if self._stops is not None:
             self._pieces.append(self._stops.flush())
+
+    def fail(self, cause: str) -> None:
+        self.finish_reason, self._stop_reason = "error", cause
 
     def take_new(self) -> CompletionOutput:
         logprobs = self._logprobs

@@ -27,6 +27,8 @@ class Start(_Message):
 
 class Add(_Message):
     request: EngineCoreRequest  # for all of its `params.n` choices
+    # When it resumes: the output so far of each choice that is still open, by index.
+    outputs: dict[int, list[int]] | None = None
 
 
 class Abort(_Message):
@@ -43,6 +45,7 @@ class Ready(_Message):
 
 class Step(_Message):
     outputs: EngineCoreOutputs
+    idle_after: int | None  # if no work is left, the number of messages that the core has read
 
 
 class Reply(_Message):

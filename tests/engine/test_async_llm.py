@@ -86,8 +86,8 @@ def test_outputs_that_pile_up_come_as_one(engine, force):
 
 
 def test_stop_string_ends_the_work_in_the_core(engine, force, monkeypatch):
-    sent, send = [], engine._client.send
-    monkeypatch.setattr(engine._client, "send", lambda m: sent.append(m) or send(m))
+    sent, send = [], engine._core.client.send
+    monkeypatch.setattr(engine._core.client, "send", lambda m: sent.append(m) or send(m))
 
     async def main():
         outputs = await collect(engine, stop="he", **ENDLESS, **force(" the"))
@@ -232,15 +232,16 @@ def test_only_listed_methods_of_the_core_can_be_called(engine):
 
 
 def test_idle_core_sleeps_and_has_not_loaded_the_tokenizer(engine):
-    core = psutil.Process(engine._client.process.pid)
+    core = psutil.Process(engine._core.client.process.pid)
 
     async def main():
         await collect(engine, max_tokens=1)
         await until_idle(engine)
         await asyncio.sleep(0.3)  # the kernels' threads spin for a moment
         before = sum(core.cpu_times()[:2])
-        await asyncio.sleep(1)
+        await asyncio.sleep(2)
         return sum(core.cpu_times()[:2]) - before
 
-    assert run(main()) < 0.1
+    assert run(main()) < 0.015  # at most one tick of the system's accounting
+    assert engine._core._timer is None
     assert not any("/tokenizers/" in region.path for region in core.memory_maps())

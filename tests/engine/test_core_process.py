@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 
 import msgspec
@@ -14,7 +15,7 @@ import psutil
 import pytest
 
 from minivllm import AsyncEngineArgs, AsyncLLM, ConfigError, EngineDeadError, SamplingParams
-from minivllm.engine import wire
+from minivllm.engine import async_llm, wire
 from minivllm.engine.core_client import CoreClient
 from tests.checkpoints import save_tiny
 
@@ -53,8 +54,8 @@ def leftovers(temp):
     return [name for name in os.listdir(temp) if name.startswith("minivllm")]
 
 
-def start(model):
-    return AsyncLLM.from_engine_args(AsyncEngineArgs(model, skip_tokenizer_init=True))
+def start(model, **options):
+    return AsyncLLM.from_engine_args(AsyncEngineArgs(model, skip_tokenizer_init=True, **options))
 
 
 def is_gone(pid):
@@ -64,11 +65,16 @@ def is_gone(pid):
         return True
 
 
-@pytest.mark.parametrize("stage", ["spawned", "loading", "ready"])
-def test_core_dies_with_a_killed_parent_and_leaves_no_file(model, temp, stage):
+@pytest.mark.parametrize(
+    ("stage", "is_stopped"),
+    [("spawned", False), ("spawned", True), ("loading", False), ("ready", True)],
+)
+def test_core_dies_with_a_killed_parent_and_leaves_no_file(model, temp, stage, is_stopped):
     command = [sys.executable, "-c", PARENT, model, stage]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
         core_pid = int(parent.stdout.readline())
+        if is_stopped:
+            os.kill(core_pid, signal.SIGSTOP)
         parent.kill()
 
     deadline = time.monotonic() + 60
@@ -93,6 +99,39 @@ def test_start_up_error_reaches_the_parent_without_a_traceback(tmp_path, temp, c
     assert leftovers(temp) == []
 
 
+def test_start_up_error_does_not_wait_for_the_tokenizer(model, monkeypatch):
+    reported = threading.Event()
+    monkeypatch.setattr(async_llm, "Renderer", lambda config: reported.wait())
+    config = AsyncEngineArgs(model).create_engine_config()
+    client = CoreClient(config)
+    client.kill()
+    try:
+        with pytest.raises(EngineDeadError, match="killed by signal 9"):
+            AsyncLLM(config, client)
+    finally:
+        reported.set()
+
+
+def test_tokenizer_error_does_not_wait_for_the_core(model):
+    config = AsyncEngineArgs(model, tokenizer="./missing").create_engine_config()
+    client = CoreClient(config)
+    client.process.send_signal(signal.SIGSTOP)
+
+    with pytest.raises(ConfigError, match="missing"):
+        AsyncLLM(config, client)
+
+    assert is_gone(client.process.pid)
+
+
+def test_freeze_during_start_up_is_noticed(model):
+    args = AsyncEngineArgs(model, skip_tokenizer_init=True, core_freeze_timeout=0.4)
+    client = CoreClient(config := args.create_engine_config())
+    client.process.send_signal(signal.SIGSTOP)
+
+    with pytest.raises(EngineDeadError, match="was stopped"):
+        AsyncLLM(config, client)
+
+
 def test_death_during_start_up_is_noticed(model, temp):
     client = CoreClient(AsyncEngineArgs(model).create_engine_config())
     client.process.kill()
@@ -104,8 +143,8 @@ def test_death_during_start_up_is_noticed(model, temp):
 
 
 def test_core_ignores_ctrl_c_and_its_death_fails_everything_that_waits(model, temp):
-    engine = start(model)
-    core = engine._client.process
+    engine = start(model, max_core_restarts=0)
+    core = engine._core.client.process
 
     async def main():
         core.send_signal(signal.SIGINT)
@@ -150,7 +189,7 @@ def test_shutdown_ends_the_process_and_the_open_streams(model, from_another_thre
 
     asyncio.run(asyncio.wait_for(main(), 120))
 
-    assert is_gone(engine._client.process.pid)
+    assert is_gone(engine._core.client.process.pid)
 
 
 def test_deleting_the_client_ends_the_process(model, temp):

@@ -1,0 +1,344 @@
+"""Supervisor: keeps one core serving. It replaces a core that dies, and resumes its requests.
+
+Resuming is admitting: a request goes to the new core as its prompt, seed and output so far. Each
+core has sockets of its own, so nothing that an old one said can arrive late.
+
+After a crash, any open request may be the cause. Each then gets a trial, alone on the new core.
+The one that crashes it again fails, and the others go on together.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import enum
+import itertools
+import logging
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from minivllm.config import VllmConfig
+from minivllm.config.async_engine_args import AsyncConfig
+from minivllm.engine import wire
+from minivllm.engine.core_client import CoreClient, Fault
+from minivllm.engine.output_processor import RequestState
+from minivllm.engine.watchdog import Watchdog
+from minivllm.protocol.core import (
+    EngineCoreOutput,
+    EngineCoreOutputs,
+    SchedulerStats,
+    UtilityRequest,
+    UtilityResult,
+)
+from minivllm.protocol.errors import EngineDeadError
+
+logger = logging.getLogger(__name__)
+
+HEALTHY_SECONDS = 600  # a core that has served this long starts the count of restarts again
+# The steps that clear a suspect. More than one, as a crash loses those that were on their way.
+TRIAL_STEPS = 8
+_MAX_MESSAGES_PER_TURN = 16  # then the rest of the event loop gets its turn
+
+
+class Phase(enum.Enum):
+    SERVING = enum.auto()
+    DYING = enum.auto()  # the core has failed, and its process is not gone yet
+    ABSENT = enum.auto()  # the system refused to start a process
+    LOADING = enum.auto()
+    TRYING = enum.auto()  # one suspect runs, and all else waits
+    DEAD = enum.auto()  # for good
+
+
+@dataclass
+class Listeners:
+    on_step: Callable[[EngineCoreOutputs], None]
+    on_restart: Callable[[Fault], None]
+    on_death: Callable[[], None]
+
+
+class Supervisor:
+    """Driven by callbacks of one event loop. `client` is ready, and `config` is what it settled."""
+
+    def __init__(self, client: CoreClient, config: AsyncConfig, listeners: Listeners) -> None:
+        self.client = client
+        self.phase = Phase.SERVING
+        self.cause_of_death: str | None = None
+        self.loop: asyncio.AbstractEventLoop | None = None
+        # What each new core is made from, and then told, in order, before any request resumes.
+        self.core_config: VllmConfig = config
+        self.standing_calls: dict[str, tuple[str, list[Any]]] = {}
+        self._config = config
+        self._listeners = listeners
+        self._requests: dict[RequestState, None] = {}  # open ones, oldest first
+        self._calls: dict[int, tuple[UtilityRequest, asyncio.Future[UtilityResult]]] = {}
+        self._call_ids = itertools.count()
+        self._watchdog = Watchdog(client.process.pid, config)
+        self._timer: asyncio.TimerHandle | None = None
+        self._fault: Fault | None = None  # while DYING
+        self._is_ending = False
+        self._ready_ts: float | None = time.monotonic()
+        self._num_restarts = 0
+        self._num_excused = 0  # restarts that culprits caused
+        self._suspects: deque[RequestState] = deque()
+        self._on_trial: RequestState | None = None
+        self._trial_steps = 0
+
+    def add(self, state: RequestState) -> None:
+        if self.phase is Phase.SERVING:
+            self._send(wire.Add(state.request.core))
+        self._requests[state] = None
+        self._report_while_stalled()
+
+    def abort(self, core_ids: list[str]) -> None:
+        if self.phase in (Phase.SERVING, Phase.TRYING):
+            self._send(wire.Abort(core_ids))
+
+    def remove(self, state: RequestState) -> None:
+        """The request has ended, and must not be resumed."""
+        del self._requests[state]
+        if state.choices[0].finish_reason in ("stop", "length"):
+            # The core works, so the culprits were to blame, and not a fault that all would meet.
+            self._num_restarts = max(0, self._num_restarts - self._num_excused)
+            self._num_excused = 0
+        elif state.choices[0].finish_reason == "abort":
+            self._report_while_stalled()
+
+    async def call(self, method: str, *args: Any) -> Any:
+        """Call a method of the core. If the core is killed meanwhile, the next one is asked."""
+        request = UtilityRequest(next(self._call_ids), method, list(args))
+        if self.phase is Phase.SERVING:
+            self._send(wire.Call(request))
+        reply = asyncio.get_running_loop().create_future()
+        self._calls[request.call_id] = (request, reply)
+        result = await reply
+        if result.error is not None:
+            raise ValueError(result.error)
+        return result.result
+
+    # The core's messages.
+
+    def _on_messages(self, limit: int = _MAX_MESSAGES_PER_TURN) -> None:
+        if self.loop is None or self.phase is Phase.ABSENT:
+            return
+        try:
+            for _ in range(limit):
+                if self.loop is None or (message := self.client.receive()) is None:
+                    return
+                self._handle(message)
+            self.loop.call_soon(self._on_messages)
+        except Exception as error:  # the loop would only log it, and every reader would hang
+            logger.exception("Cannot process the core's output.")
+            self._die(f"The engine failed. {type(error).__name__}: {error}")
+
+    def _handle(self, message: wire.FromCore) -> None:
+        self._watchdog.note_progress()
+        match message:
+            case wire.Step(step):
+                if self.phase is not Phase.SERVING:
+                    step.stats.num_waiting += len(self._requests) - (self._on_trial is not None)
+                self._listeners.on_step(step)
+                if self.phase is Phase.TRYING:
+                    self._follow_trial(step)
+            case wire.Reply(result) if result.call_id in self._calls:
+                _, reply = self._calls.pop(result.call_id)
+                if not reply.done():  # its caller may have been cancelled
+                    reply.set_result(result)
+            case wire.Reply(result) if result.error is not None:
+                self._condemn(Fault("crashed", f"Cannot restore EngineCore. {result.error}"))
+            case wire.Failed(text):
+                self._condemn(Fault("crashed", f"EngineCore failed. {text}"))
+            case wire.Ready() if self.phase is Phase.LOADING:
+                self.phase, self._ready_ts = Phase.TRYING, time.monotonic()
+                for method, args in self.standing_calls.values():
+                    self._send(wire.Call(UtilityRequest(next(self._call_ids), method, args)))
+                if self.client.is_idle:
+                    self._try_next()
+
+    def _report_while_stalled(self) -> None:
+        """With no core to send steps, the gauges and counters would stand still."""
+        if self.phase in (Phase.DYING, Phase.ABSENT, Phase.LOADING):
+            self._report([])
+
+    def _report(self, outputs: list[EngineCoreOutput]) -> None:
+        stats = SchedulerStats(num_waiting=len(self._requests))
+        self._listeners.on_step(EngineCoreOutputs(outputs, stats, time.monotonic()))
+
+    # Trials.
+
+    def _follow_trial(self, step: EngineCoreOutputs) -> None:
+        if self.client.is_idle:  # so no step of this suspect can be laid to the next
+            self._try_next()
+        elif step.outputs and self._on_trial is not None:
+            self._trial_steps += 1
+            if self._trial_steps == TRIAL_STEPS:
+                self.abort([choice.core_id for choice in self._on_trial.open_choices])
+
+    def _try_next(self) -> None:
+        self._on_trial, self._trial_steps = None, 0
+        while self._suspects:
+            if (suspect := self._suspects.popleft()) in self._requests:
+                self._on_trial = suspect
+                self._resume(suspect)
+                return
+        self.phase = Phase.SERVING
+        for request, _ in self._calls.values():
+            self._send(wire.Call(request))
+        for state in self._requests:
+            self._resume(state)
+        logger.info("EngineCore is back. Resumed %d requests.", len(self._requests))
+
+    def _resume(self, state: RequestState) -> None:
+        self._send(wire.Add(state.request.core, {c.index: c.token_ids for c in state.open_choices}))
+
+    def _assign_blame(self, fault: Fault) -> None:
+        tried, self._on_trial = self._on_trial, None
+        if tried is not None and tried in self._requests:
+            if fault.from_outside:
+                self._suspects.appendleft(tried)
+                return
+            logger.error(
+                "Request %r crashed EngineCore twice, and fails.", tried.request.request_id
+            )
+            self._suspects.clear()
+            self._num_excused += 2
+            error = "It crashed the engine twice, the second time alone. The log has the cause."
+            choices = tried.open_choices
+            self._report([EngineCoreOutput(c.core_id, [], "error", error=error) for c in choices])
+
+    def _name_suspects(self, fault: Fault) -> None:
+        # The likeliest first: the newest of those that can have been running.
+        requests, count = list(self._requests), self._config.scheduler_config.max_num_seqs
+        self._suspects = deque(requests[:count][::-1] + requests[count:])
+        self._fail_calls(RuntimeError(fault.message))  # made again, they might crash every core
+
+    # From one core to the next.
+
+    def _tick(self) -> None:
+        self._on_messages()
+        self._timer = None
+        if self.phase is Phase.ABSENT:
+            self._restart(Fault("crashed", "EngineCore could not be started."))
+        elif self.loop is not None and (self.phase is not Phase.SERVING or not self.client.is_idle):
+            self._watch()
+            fault = self._watchdog.check(is_loading=self.phase is Phase.LOADING)
+            if fault is not None and self.phase is Phase.DYING:
+                self._die(f"{fault.message} It cannot be killed. Check the device's driver.")
+            elif fault is not None:
+                self._condemn(fault)
+
+    def _condemn(self, fault: Fault) -> None:
+        """The next core starts once this one is gone, and its memory is free."""
+        if self._fault is None:
+            self._fault = fault
+            if self.phase is Phase.SERVING and not fault.from_outside:
+                self._name_suspects(fault)
+        self.phase = Phase.DYING
+        self._watchdog.note_progress()
+        self.client.kill()
+
+    def _on_exit(self) -> None:
+        if self._is_ending:
+            return
+        self._on_messages(sys.maxsize)  # its last words say more than its exit status
+        if self.phase is Phase.DEAD:
+            return
+        self._condemn(self.client.read_exit())
+        self._unplug()
+        self.client.shutdown()
+        assert self._fault is not None
+        fault, self._fault = self._fault, None
+        self._assign_blame(fault)
+        self._restart(fault)
+
+    def _restart(self, fault: Fault) -> None:
+        if self._ready_ts is not None and time.monotonic() - self._ready_ts >= HEALTHY_SECONDS:
+            self._num_restarts = self._num_excused = 0
+        self._ready_ts = None
+        limit = self._config.max_core_restarts
+        if self._num_restarts >= limit:
+            bound = f"It has been restarted {limit} times, the bound of --max-core-restarts."
+            self._die(f"{fault.message} {bound}" if limit else fault.message)
+            return
+        self._num_restarts += 1
+        logger.warning("%s Restart %d of at most %d.", fault.message, self._num_restarts, limit)
+        self._listeners.on_restart(fault)
+        try:
+            self.client = CoreClient(self.core_config)
+        except EngineDeadError as error:  # out of memory or descriptors, which may pass
+            logger.error("%s", error)
+            self.phase = Phase.ABSENT
+        else:
+            self.phase = Phase.LOADING
+            self._watchdog = Watchdog(self.client.process.pid, self._config)
+        self._plug()
+        self._report_while_stalled()
+
+    def shutdown(self) -> None:
+        """From any thread. Safe to call twice."""
+        self._is_ending = True
+        arguments = ("The engine was shut down.", logging.DEBUG)
+        loop = self.loop
+        if loop is not None and loop.is_running() and loop is not _running_loop():
+            loop.call_soon_threadsafe(self._die, *arguments)  # the sockets belong to that thread
+            self.client.kill()
+            self.client.process.wait()
+        else:
+            self._die(*arguments)
+
+    def _die(self, cause: str, log_level: int = logging.ERROR) -> None:
+        if self.phase is not Phase.DEAD:
+            logger.log(log_level, "%s", cause)
+            self._unplug()
+            self.phase, self.cause_of_death, self.loop = Phase.DEAD, cause, None
+            self.client.shutdown()
+            self._requests.clear()
+            self._fail_calls(EngineDeadError(cause))
+            self._listeners.on_death()
+
+    def _fail_calls(self, error: Exception) -> None:
+        for _, reply in self._calls.values():
+            if not reply.done():
+                reply.set_exception(error)
+        self._calls.clear()
+
+    # The event loop.
+
+    def listen(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._unplug()
+        self.loop = loop
+        self._plug()
+
+    def _plug(self) -> None:
+        assert self.loop is not None
+        if self.phase is not Phase.ABSENT:
+            self.loop.add_reader(self.client.message_fd, self._on_messages)
+            self.loop.add_reader(self.client.death_fd, self._on_exit)
+            self.loop.call_soon(self._on_messages)
+        self._watch()
+
+    def _unplug(self) -> None:
+        if self.loop is not None and not self.loop.is_closed() and self.client.is_open:
+            self.loop.remove_reader(self.client.message_fd)
+            self.loop.remove_reader(self.client.death_fd)
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = None
+
+    def _send(self, message: wire.ToCore) -> None:
+        self.client.send(message)
+        self._watch()
+
+    def _watch(self) -> None:
+        """The timer runs only while the core has work, so an idle engine never wakes."""
+        if self._timer is None and self.loop is not None and not self.loop.is_closed():
+            self._timer = self.loop.call_later(self._watchdog.interval, self._tick)
+
+
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
