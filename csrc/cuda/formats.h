@@ -1,0 +1,82 @@
+// The number formats of queries and of the cache, and their conversions to and from float.
+// NVRTC comes without cuda_fp16.h and its kin, so nothing is included.
+#pragma once
+
+// What a thread holds of one key or value: one 16-byte load, in a 16-bit format.
+constexpr int kVector = 8;
+
+#ifdef __CUDA_ARCH__  // the emulator in the tests brings its own
+__device__ inline float half_to_float(unsigned short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+__device__ inline unsigned short float_to_half(float x) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+
+// exp2f without its care for denormal results, which weigh nothing in a softmax.
+__device__ inline float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+#endif
+
+// Each format's `widen` takes a word with the number in its top bits, and zeros below.
+
+struct Float32 {
+  using Bits = unsigned;
+  __device__ static float widen(unsigned top) { return __uint_as_float(top); }
+  __device__ static Bits narrow(float x) { return __float_as_uint(x); }
+};
+
+struct Float16 {
+  using Bits = unsigned short;
+  __device__ static float widen(unsigned top) { return half_to_float(top >> 16); }
+  __device__ static Bits narrow(float x) { return float_to_half(x); }
+};
+
+struct BFloat16 {
+  using Bits = unsigned short;
+  __device__ static float widen(unsigned top) { return __uint_as_float(top); }
+  __device__ static Bits narrow(float x) {  // to nearest, ties to even
+    unsigned bits = __float_as_uint(x);
+    return x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  }
+};
+
+// Both 8-bit formats are decoded from their bytes, so they need no card with FP8.
+
+struct Float8E5M2 {  // the upper half of a float16
+  using Bits = unsigned char;
+  __device__ static float widen(unsigned top) { return half_to_float(top >> 16); }
+};
+
+struct Float8E4M3 {
+  using Bits = unsigned char;
+  // Line the exponent up with the low end of a float's, and mend the bias. Subnormals come out
+  // right too. The pattern for NaN reads as 480.
+  __device__ static float widen(unsigned top) {
+    return __uint_as_float(static_cast<int>(top) >> 4 & 0x87F00000u) * 0x1p120f;
+  }
+};
+
+template <class Format>
+__device__ inline float to_float(typename Format::Bits bits) {
+  return Format::widen(static_cast<unsigned>(bits) << (32 - 8 * sizeof(bits)));
+}
+
+// kVector numbers, aligned so that copying them is a vector load.
+template <class Format>
+struct alignas(sizeof(typename Format::Bits) == 1 ? 8 : 16) Vector {
+  static constexpr int kBits = 8 * sizeof(typename Format::Bits), kPerWord = 32 / kBits;
+  unsigned words[kVector / kPerWord];
+
+  __device__ float operator[](int i) const {
+    unsigned top = words[i / kPerWord] << (32 - kBits * (i % kPerWord + 1));
+    return Format::widen(top & ~0u << (32 - kBits));
+  }
+};

@@ -1,0 +1,1 @@
+"""Decode attention in CUDA C++ (csrc/cuda), compiled when the model loads."""

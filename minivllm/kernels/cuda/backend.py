@@ -1,0 +1,62 @@
+"""CudaKernels: the Triton back end, with decode steps' attention in CUDA C++."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from minivllm.kernels.cuda import attention
+from minivllm.kernels.gpu import GpuSpec
+from minivllm.kernels.triton.backend import TritonKernels
+from minivllm.kernels.types import AttentionSpec, ForwardBatch, KVCache
+from minivllm.protocol.errors import ConfigError
+
+
+class CudaKernels(TritonKernels):
+    """A step in which any request has several tokens goes to the Triton kernel."""
+
+    name = "triton, with CUDA decode attention"
+
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        gpu: GpuSpec,
+        *,
+        kv_cache_dtype: str = "auto",
+        batch_invariant: bool = False,
+    ) -> None:
+        if batch_invariant:
+            raise ConfigError(
+                "--attention-backend cuda is not batch-invariant: the size of the batch decides "
+                "how it partitions a context. Pass --attention-backend triton."
+            )
+        super().__init__(device, dtype, gpu, kv_cache_dtype=kv_cache_dtype)
+
+    def check_attention(self, spec: AttentionSpec, block_size: int) -> None:
+        """Also compiles the layer's variant, so that no step has to."""
+        super().check_attention(spec, block_size)
+        if spec.head_dim % 8 or spec.head_dim > 256:
+            raise ConfigError(
+                "--attention-backend cuda needs a head size that is a multiple of 8, up to 256, "
+                f"but this model's is {spec.head_dim}. Pass --attention-backend triton."
+            )
+        group_size = spec.num_heads // spec.num_kv_heads
+        variant = attention.Variant(
+            self.dtype, self.kv_dtype, spec.head_dim, group_size, block_size, bool(spec.soft_cap)
+        )
+        attention.load(variant, self.gpu.capability, self.device)
+
+    def paged_attention(
+        self, q: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
+    ) -> Tensor:
+        if batch.max_query_len > 1:
+            return super().paged_attention(q, cache, batch, spec)
+        out = q.new_empty(q.shape)
+        attention.cuda_paged_attention(
+            out, q, cache.data, batch.block_tables[cache.group],
+            batch.query_start, batch.seq_lens, batch.slots,
+            spec.scale, spec.window or 0, spec.soft_cap or 0.0,
+            self.gpu.capability, self.gpu.num_sms,
+        )  # fmt: skip
+        return out

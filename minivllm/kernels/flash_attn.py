@@ -1,0 +1,136 @@
+"""FlashAttnKernels: the Triton back end, with attention from the package flash-attn (version 2)."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from minivllm.kernels.gpu import GpuSpec
+from minivllm.kernels.triton.backend import TritonKernels
+from minivllm.kernels.triton.op import op
+from minivllm.kernels.types import AttentionSpec, ForwardBatch, KVCache
+from minivllm.protocol.errors import ConfigError
+
+BLOCK_SIZE_MULTIPLE = 256
+_OLDEST_VERSION = (2, 6)  # the first with a soft cap
+
+
+class FlashAttnKernels(TritonKernels):
+    name = "triton, with flash-attn"
+
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        gpu: GpuSpec,
+        *,
+        kv_cache_dtype: str = "auto",
+        batch_invariant: bool = False,
+    ) -> None:
+        if gpu.capability < 80:
+            card = f"the {gpu.name} has {gpu.capability / 10}"
+            raise _refusal(f"needs compute capability 8.0, and {card}", backend="reference")
+        if dtype not in (torch.float16, torch.bfloat16):
+            raise _refusal("computes only in float16 and bfloat16", "Pass --dtype bfloat16")
+        if kv_cache_dtype != "auto":
+            raise _refusal("cannot read an fp8 KV cache", "Leave out --kv-cache-dtype")
+        if batch_invariant:
+            raise _refusal("is not batch-invariant", "Leave out --batch-invariant")
+        _check_package()
+        _check_device(device)
+        super().__init__(device, dtype, gpu)
+
+    def check_attention(self, spec: AttentionSpec, block_size: int) -> None:
+        if spec.head_dim % 8 or spec.head_dim > 256:
+            sizes = "head sizes that are multiples of 8, up to 256"
+            raise _refusal(f"serves {sizes}, and the model's is {spec.head_dim}")
+        if block_size % BLOCK_SIZE_MULTIPLE:
+            raise _refusal(
+                f"needs blocks of a multiple of {BLOCK_SIZE_MULTIPLE} tokens, not {block_size}",
+                f"Pass --block-size {BLOCK_SIZE_MULTIPLE}",
+            )
+
+    def paged_attention(
+        self, q: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
+    ) -> Tensor:
+        out = q.new_empty(q.shape)
+        flash_attn_paged_attention(
+            out, q, cache.data, batch.block_tables[cache.group],
+            batch.query_start, batch.seq_lens, batch.slots, batch.max_query_len,
+            spec.scale, spec.window or 0, spec.soft_cap or 0.0,
+        )  # fmt: skip
+        return out
+
+
+@op("out")
+def flash_attn_paged_attention(
+    out: Tensor,
+    q: Tensor,
+    cache: Tensor,
+    block_table: Tensor,
+    query_start: Tensor,
+    seq_lens: Tensor,
+    slots: Tensor,
+    max_query_len: int,
+    scale: float,
+    window: int,
+    soft_cap: float,
+) -> None:
+    """flash-attn's tiles never straddle a block, so it reads none that no query can see."""
+    import flash_attn
+
+    keys, values = cache.unbind(1)
+    common = {
+        "block_table": block_table.index_select(0, slots),
+        "softmax_scale": scale,
+        "causal": True,
+        "window_size": (window - 1, 0) if window else (-1, -1),
+        "softcap": soft_cap,
+    }
+    if max_query_len == 1 and len(q) == len(seq_lens):  # padding comes last, so row i is request i
+        result = flash_attn.flash_attn_with_kvcache(
+            q[:, None], keys, values, cache_seqlens=seq_lens, **common
+        )[:, 0]
+    else:
+        result = flash_attn.flash_attn_varlen_func(
+            q,
+            keys,
+            values,
+            cu_seqlens_q=query_start,
+            cu_seqlens_k=functional.pad(seq_lens.cumsum(0, dtype=torch.int32), (1, 0)),
+            max_seqlen_q=max(max_query_len, 2),  # at 1 it would take each row for a request
+            max_seqlen_k=block_table.shape[1] * keys.shape[1],
+            **common,
+        )
+    out.copy_(result)
+
+
+def _check_package() -> None:
+    install = "Install it with `pip install flash-attn --no-build-isolation`"
+    try:
+        import flash_attn
+    except ImportError as error:
+        if error.name == "flash_attn":
+            raise _refusal("needs the package flash-attn", install) from error
+        # Its compiled part fits only the torch that it was built with.
+        raise _refusal(
+            f"cannot load flash-attn ({error})", "Build it again for this torch"
+        ) from error
+    # The package flash-attn-4 takes the same name, and has neither a version nor these functions.
+    version = getattr(flash_attn, "__version__", "0.0")
+    found = tuple(map(int, version.split(".")[:2]))
+    if found < _OLDEST_VERSION or not hasattr(flash_attn, "flash_attn_with_kvcache"):
+        raise _refusal("needs flash-attn 2, from 2.6 on, and finds another", install)
+
+
+def _check_device(device: torch.device) -> None:
+    if device.type != "cuda":
+        raise _refusal(f"runs only on a CUDA device, not on {device.type}")
+
+
+def _refusal(reason: str, remedy: str = "", backend: str = "triton") -> ConfigError:
+    lead = f"{remedy}, or pass" if remedy else "Pass"
+    return ConfigError(
+        f"--attention-backend flash_attn {reason}. {lead} --attention-backend {backend}."
+    )
