@@ -6,27 +6,28 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minivllm.kernels.triton.op import cdiv, op
+from minivllm.kernels.triton.op import cdiv, op, power_of_2
 
-_BLOCK = 1024
+_TILE = 1024  # elements: one 16-byte load for each thread
 
 
 @op("out")
 def triton_silu_and_mul(out: Tensor, x: Tensor) -> None:
     tokens, size = out.shape
-    _silu_and_mul[tokens, cdiv(size, _BLOCK)](out, x, x.stride(0), size, _BLOCK)
+    width = min(power_of_2(size), _TILE)
+    rows = _TILE // width
+    grid = cdiv(tokens, rows), cdiv(size, width)
+    _silu_and_mul[grid](out, x, tokens, x.stride(0), size, rows, width)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _silu_and_mul(
-    out_ptr: tl.tensor,
-    x_ptr: tl.tensor,
-    token_stride: tl.tensor,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    token = tl.program_id(0).to(tl.int64)
-    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.load(x_ptr + token * token_stride + i, i < SIZE).to(tl.float32)
-    up = tl.load(x_ptr + token * token_stride + SIZE + i, i < SIZE).to(tl.float32)
-    tl.store(out_ptr + token * SIZE + i, gate / (1 + tl.exp(-gate)) * up, i < SIZE)
+    out_ptr: tl.tensor, x_ptr: tl.tensor, tokens: int, token_stride: int,
+    SIZE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    token = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    i = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    live = (token < tokens) & (i < SIZE)
+    gate = tl.load(x_ptr + token * token_stride + i, live).to(tl.float32)
+    up = tl.load(x_ptr + token * token_stride + SIZE + i, live).to(tl.float32)
+    tl.store(out_ptr + token * SIZE + i, gate / (1 + tl.exp(-gate)) * up, live)

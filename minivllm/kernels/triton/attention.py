@@ -153,8 +153,8 @@ def _attention(
         else:
             total, acc = part_total, part_acc
     if splits == 1:
-        out_ptr += (token * (KV_HEADS * GROUP) + head)[:, None] * HEAD_DIM
-        tl.store(out_ptr + d, _normalised(total, acc), in_tile)
+        place = (token * (KV_HEADS * GROUP) + head)[:, None] * HEAD_DIM + d
+        tl.store(out_ptr + place, _normalised(total, acc), in_tile)
 
 
 @triton.jit

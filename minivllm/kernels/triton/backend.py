@@ -11,11 +11,21 @@ from minivllm.kernels.reference import Kernels
 from minivllm.kernels.triton.activation import triton_silu_and_mul
 from minivllm.kernels.triton.attention import triton_paged_attention
 from minivllm.kernels.triton.fp8 import KV_DTYPES
+from minivllm.kernels.triton.logprobs import triton_logprobs
 from minivllm.kernels.triton.matmul import triton_linear
 from minivllm.kernels.triton.norm import triton_rms_norm
+from minivllm.kernels.triton.penalties import triton_apply_penalties
 from minivllm.kernels.triton.rotary import triton_rotate_and_cache
+from minivllm.kernels.triton.sampling import triton_sample
 from minivllm.kernels.triton.tiles import MAX_HEAD_DIM, AttentionTiles, attention_tiles
-from minivllm.kernels.types import AttentionSpec, ForwardBatch, KVCache, Matrix
+from minivllm.kernels.types import (
+    AttentionSpec,
+    ForwardBatch,
+    KVCache,
+    Matrix,
+    PenaltyRows,
+    SamplingRows,
+)
 from minivllm.protocol.errors import ConfigError
 
 
@@ -126,3 +136,24 @@ class TritonKernels(Kernels):
             [*short, *long], self.gpu.num_sms, self.gpu.capability >= 89, self.batch_invariant,
         )  # fmt: skip
         return out
+
+    # Sampling
+
+    def apply_penalties(self, logits: Tensor, p: PenaltyRows) -> None:
+        triton_apply_penalties(
+            logits, p.rows, p.history, p.slots, p.prompt_lens, p.seq_lens,
+            p.repetition, p.frequency, p.presence,
+        )  # fmt: skip
+
+    def sample(self, logits: Tensor, rows: SamplingRows) -> Tensor:
+        out = logits.new_empty(logits.shape[0], dtype=torch.int32)
+        options = (rows.temperature, rows.top_k, rows.top_p, rows.min_p, rows.keys)
+        triton_sample(out, logits, *options, rows.all_greedy)
+        return out
+
+    def logprobs(self, logits: Tensor, token_ids: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
+        logprobs = logits.new_empty(logits.shape[0], 1 + k)
+        ids = torch.empty_like(logprobs, dtype=torch.int32)
+        ranks = ids.new_empty(logits.shape[0])
+        triton_logprobs(ids, logprobs, ranks, logits, token_ids.int().contiguous())
+        return ids, logprobs, ranks

@@ -15,37 +15,28 @@ def triton_rms_norm(
 ) -> None:
     """x is [T, N] or [T, heads, N]. `residual` becomes x, or with `add` grows by x."""
     size = x.shape[-1]
-    heads, head_stride = (x.shape[1], x.stride(1)) if x.ndim == 3 else (1, 0)
+    heads = x.shape[1] if x.ndim == 3 else 1
+    # The tile depends on N alone, and so does the order of a row's sum.
     width = power_of_2(size)
-    rows = min(power_of_2(heads), max(1, 1024 // width))
-    # No program sees two tokens, so the order of a sum never depends on the batch.
-    _rms_norm[len(x), cdiv(heads, rows)](
-        out, x, residual, weight, eps, x.stride(0), head_stride if heads > 1 else 0,
-        heads, size, rows, width, add, num_warps=min(max(rows * width // 256, 1), 16),
+    rows = max(1024 // width, 1)
+    _rms_norm[(cdiv(len(x) * heads, rows),)](
+        out, x, residual, weight, eps, len(x), x.stride(0), x.stride(1) if heads > 1 else 0,
+        heads, size, rows, width, add,
+        num_warps=min(rows * width // 256, 16), enable_fp_fusion=False,
     )  # fmt: skip
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _rms_norm(
-    out_ptr: tl.tensor,
-    x_ptr: tl.tensor,
-    residual_ptr: tl.tensor,
-    weight_ptr: tl.tensor,
-    eps: float,
-    token_stride: tl.tensor,
-    HEAD_STRIDE: tl.constexpr,
-    HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ADD: tl.constexpr,
-) -> None:
-    token = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
-    i = tl.arange(0, WIDTH)[None, :]
-    live = (head < HEADS) & (i < SIZE)
-    place = (token * HEADS + head) * SIZE + i
-    x = tl.load(x_ptr + token * token_stride + head * HEAD_STRIDE + i, live, 0.0).to(tl.float32)
+    out_ptr: tl.tensor, x_ptr: tl.tensor, residual_ptr: tl.tensor, weight_ptr: tl.tensor,
+    eps: float, tokens: int, token_stride: int, HEAD_STRIDE: tl.constexpr, HEADS: tl.constexpr,
+    SIZE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, ADD: tl.constexpr,
+) -> None:  # fmt: skip
+    row, i = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    live = (row < tokens * HEADS) & (i < SIZE)
+    place = row.to(tl.int64) * SIZE + i
+    x_ptr += (row // HEADS).to(tl.int64) * token_stride + row % HEADS * HEAD_STRIDE
+    x = tl.load(x_ptr + i, live, 0.0).to(tl.float32)
     weight = tl.load(weight_ptr + i, i < SIZE).to(tl.float32)
     if ADD:
         x += tl.load(residual_ptr + place, live, 0.0)

@@ -7,7 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from minivllm.kernels.triton.fp8 import as_stored, encode
-from minivllm.kernels.triton.op import op, power_of_2
+from minivllm.kernels.triton.op import cdiv, op, power_of_2
+
+_TILE = 1024  # elements: one 16-byte load for each thread
 
 
 @op("out", "cache")
@@ -23,77 +25,60 @@ def triton_rotate_and_cache(
 ) -> None:
     tokens, heads, head_dim = q.shape
     _, _, block_size, kv_heads, _ = cache.shape
-    group, width = heads // kv_heads, power_of_2(head_dim)
+    width = power_of_2(head_dim)
+    rows = _TILE // width
     cache, fp8 = as_stored(cache)
-    _rotate_and_cache[tokens, kv_heads](
-        out, q, k, v, cos_sin, cache, positions, slot_mapping,
-        *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], cache.stride(0),
-        kv_heads, group, power_of_2(group), head_dim, width, cos_sin.shape[1], block_size, fp8,
-        num_warps=min(max(power_of_2(group) * width // 512, 1), 16),
+    _rotate_and_cache[(cdiv(tokens * heads, rows) + cdiv(tokens * kv_heads, rows),)](
+        out, q, k, v, cos_sin, cache, positions, slot_mapping, tokens,
+        *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], cache.stride(0), block_size,
+        heads, kv_heads, head_dim, cos_sin.shape[1], rows, width, fp8, enable_fp_fusion=False,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["positions_ptr", "slot_mapping_ptr"])
+@triton.jit(do_not_specialize=["positions_ptr", "slot_mapping_ptr", "tokens"])
 def _rotate_and_cache(
-    out_ptr: tl.tensor,
-    q_ptr: tl.tensor,
-    k_ptr: tl.tensor,
-    v_ptr: tl.tensor,
-    cos_sin_ptr: tl.tensor,
-    cache_ptr: tl.tensor,
-    positions_ptr: tl.tensor,
-    slot_mapping_ptr: tl.tensor,
-    q_token_stride: tl.tensor,
-    q_head_stride: tl.tensor,
-    k_token_stride: tl.tensor,
-    k_head_stride: tl.tensor,
-    v_token_stride: tl.tensor,
-    v_head_stride: tl.tensor,
-    BLOCK_STRIDE: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROTARY_DIM: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    FP8: tl.constexpr,
-) -> None:
-    """A program takes one KV head of one token, and the query heads that share it."""
-    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    row, d = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    slot = tl.load(slot_mapping_ptr + token).to(tl.int64)
-    position = tl.load(positions_ptr + token).to(tl.int64)
-
-    HALF: tl.constexpr = ROTARY_DIM // 2
-    angle = cos_sin_ptr + position * ROTARY_DIM + d % HALF
-    cos = tl.load(angle, d < ROTARY_DIM, 1.0)
-    sin = tl.load(angle + HALF, d < ROTARY_DIM, 0.0) * tl.where(d < HALF, -1.0, 1.0)
-    partner = (d + HALF) % ROTARY_DIM
-
-    head = kv_head * GROUP + row
-    live = (row < GROUP) & (d < HEAD_DIM)
-    cached = (slot >= 0) & (d < HEAD_DIM)
-    q = _rotated(q_ptr + token * q_token_stride + head * q_head_stride, d, partner, cos, sin, live)
-    k_ptr += token * k_token_stride + kv_head * k_head_stride
-    k = _rotated(k_ptr, d, partner, cos, sin, cached)
-    v = tl.load(v_ptr + token * v_token_stride + kv_head * v_head_stride + d, cached, 0.0)
-
-    tl.store(out_ptr + (token * KV_HEADS * GROUP + head) * HEAD_DIM + d, q, live)
-    cache_ptr += slot // BLOCK_SIZE * BLOCK_STRIDE
-    cache_ptr += (slot % BLOCK_SIZE * KV_HEADS + kv_head) * HEAD_DIM
-    tl.store(cache_ptr + d, encode(k, FP8), cached)
-    tl.store(cache_ptr + BLOCK_SIZE * KV_HEADS * HEAD_DIM + d, encode(v, FP8), cached)
+    out_ptr: tl.tensor, q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor,
+    cos_sin_ptr: tl.tensor, cache_ptr: tl.tensor, positions_ptr: tl.tensor,
+    slot_mapping_ptr: tl.tensor, tokens: int,
+    q_token_stride: int, q_head_stride: int, k_token_stride: int, k_head_stride: int,
+    v_token_stride: int, v_head_stride: int, BLOCK_STRIDE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, ROTARY_DIM: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, FP8: tl.constexpr,
+) -> None:  # fmt: skip
+    """A row is one head of one token. The first programs take q, and the others k and v."""
+    d = tl.arange(0, WIDTH)[None, :]
+    kv_program = tl.program_id(0) - (tokens * HEADS + ROWS - 1) // ROWS
+    if kv_program < 0:
+        row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+        token, head = (row // HEADS).to(tl.int64), row % HEADS
+        live = (token < tokens) & (d < HEAD_DIM)
+        position = tl.load(positions_ptr + token, token < tokens, 0)
+        head_ptr = q_ptr + token * q_token_stride + head * q_head_stride
+        q = _rotated(head_ptr, d, live, cos_sin_ptr + position * ROTARY_DIM, ROTARY_DIM)
+        tl.store(out_ptr + row.to(tl.int64) * HEAD_DIM + d, q, live)
+    else:
+        row = kv_program * ROWS + tl.arange(0, ROWS)[:, None]
+        token, head = (row // KV_HEADS).to(tl.int64), row % KV_HEADS
+        slot = tl.load(slot_mapping_ptr + token, token < tokens, -1)
+        position = tl.load(positions_ptr + token, token < tokens, 0)
+        live = (slot >= 0) & (d < HEAD_DIM)
+        head_ptr = k_ptr + token * k_token_stride + head * k_head_stride
+        k = _rotated(head_ptr, d, live, cos_sin_ptr + position * ROTARY_DIM, ROTARY_DIM)
+        v = tl.load(v_ptr + token * v_token_stride + head * v_head_stride + d, live, 0.0)
+        place = cache_ptr + (slot // BLOCK_SIZE).to(tl.int64) * BLOCK_STRIDE
+        place += (slot % BLOCK_SIZE * KV_HEADS + head) * HEAD_DIM
+        tl.store(place + d, encode(k, FP8), live)
+        tl.store(place + BLOCK_SIZE * KV_HEADS * HEAD_DIM + d, encode(v, FP8), live)
 
 
 @triton.jit
 def _rotated(
-    ptr: tl.tensor,
-    d: tl.tensor,
-    partner: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    live: tl.tensor,
+    head_ptr: tl.tensor, d: tl.tensor, live: tl.tensor, cos_ptr: tl.tensor, ROTARY_DIM: tl.constexpr
 ) -> tl.tensor:
-    x, other = tl.load(ptr + d, live, 0.0), tl.load(ptr + partner, live, 0.0)
-    return (x.to(tl.float32) * cos + other.to(tl.float32) * sin).to(x.dtype)
+    HALF: tl.constexpr = ROTARY_DIM // 2
+    turns = live & (d < ROTARY_DIM)
+    cos = tl.load(cos_ptr + d % HALF, turns, 1.0)
+    sin = tl.load(cos_ptr + HALF + d % HALF, turns, 0.0)
+    x = tl.load(head_ptr + d, live, 0.0)
+    partner = tl.load(head_ptr + (d + HALF) % ROTARY_DIM, turns, 0.0).to(tl.float32)
+    return (x.to(tl.float32) * cos + tl.where(d < HALF, -partner, partner) * sin).to(x.dtype)

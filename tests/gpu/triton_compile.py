@@ -1,0 +1,117 @@
+"""Compiles, with no GPU, every kernel that a back end would launch. One process serves one card.
+
+    python -m tests.gpu.triton_compile 90 [CASE ...]
+
+It prints a line of JSON for each kernel. TRITON_INTERPRET must not be set.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from minivllm.kernels.gpu import GPUS
+from minivllm.kernels.triton.backend import TritonKernels
+from minivllm.kernels.types import AttentionSpec, PenaltyRows, SamplingRows
+from tests.kernels.paged import Paged, ints
+
+
+def attention(gpu, head_dim, dtype="bfloat16", *options):
+    """Llama-3.1-8B's heads, at this size. Options: a KV type, invariant, capped, group=N."""
+    group = next((int(o[6:]) for o in options if o.startswith("group=")), 4)
+    kernels = make_kernels(gpu, dtype, options)
+    soft_cap = 50.0 if "capped" in options else None
+    spec = AttentionSpec(8 * group, 8, int(head_dim), 0.1, soft_cap=soft_cap)
+    Paged(kernels, spec, [600, 2]).run([[599, 1], [1, 0]])
+
+
+def layers(gpu, dtype="bfloat16", hidden=4096, inner=14336):
+    kernels, hidden = make_kernels(gpu, dtype, ["invariant"]), int(hidden)
+    x = torch.empty(3, hidden, dtype=kernels.dtype)
+    _, residual = kernels.add_rms_norm(x, None, x[0], 1e-5)
+    kernels.add_rms_norm(x, residual, x[0], 1e-5)
+    for head_dim in (64, 128, 256):
+        kernels.rms_norm(x.view(3, -1, head_dim)[:, :2], x[0, :head_dim], 1e-5)
+    matrix = kernels.new_matrix(2 * int(inner), hidden)
+    kernels.silu_and_mul(kernels.linear(x, matrix, x.new_empty(matrix.out_features)))
+    kernels.logits(x, matrix)
+
+
+def sampling(gpu, vocab_size=151_936):
+    kernels, logits = make_kernels(gpu, "bfloat16", []), torch.empty(2, int(vocab_size))
+    i, f = ints([0, 1]), torch.ones(2)
+    kernels.sample(logits, SamplingRows(f, i, f, f, i.long(), all_greedy=False))
+    kernels.apply_penalties(logits, PenaltyRows(i, i.repeat(2, 8), i, i, i, f, f, f, 1))
+    kernels.logprobs(logits, i, 5)
+
+
+def make_kernels(gpu, dtype, options):
+    kv = next((option for option in options if option.startswith("fp8")), "auto")
+    kernels = TritonKernels(
+        torch.device("cuda"),
+        getattr(torch, dtype),
+        gpu,
+        kv_cache_dtype=kv,
+        batch_invariant="invariant" in options,
+    )
+    kernels.device = torch.device("cpu")  # only the types and addresses of tensors matter
+    return kernels
+
+
+@contextmanager
+def compiling_for(capability):
+    """Inside, a launch compiles and does not run. Yields the kernels, by their hash."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: capability,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernel = run(self, *args, warmup=True, **kwargs)
+        compiled[kernel.hash] = kernel
+
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        yield compiled
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    ptx = kernel.asm["ptx"]
+    return {
+        "kernel": kernel.name,
+        "warps": kernel.metadata.num_warps,
+        "registers": int(usage["REG"]),
+        "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
+        "shared": kernel.metadata.shared,
+        "matrix": sorted(set(re.findall(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", ptx))),
+        "async_loads": "cp.async" in ptx,
+    }
+
+
+def main(capability, *cases):
+    """A case is a function of this file and its arguments, as in attention,128,float16,fp8."""
+    with compiling_for(int(capability)) as compiled:
+        for case in cases:
+            seen, (name, *arguments) = len(compiled), case.split(",")
+            globals()[name](GPUS[int(capability)], *arguments)
+            for kernel in list(compiled.values())[seen:]:
+                print(json.dumps({"case": case, **describe(kernel)}), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
