@@ -21,7 +21,8 @@ from benchmarks.workloads import WORKLOADS, Job
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PEERS_DIR = Path("~/.cache/minivllm-peers")
-LANDS = ["France", "Japan"]
+CAPITALS = {"Italy": "Rome", "Spain": "Madrid", "Peru": "Lima", "Egypt": "Cairo"}
+LANDS = ["France", "Japan"]  # whose capitals each engine is asked for
 # The engines that each precision compares, and those that can be held to AVX2.
 ENGINES = {
     "bf16": ["minivllm", "openvino", "llama.cpp", "vllm", "transformers"],
@@ -96,7 +97,9 @@ def compare(args: argparse.Namespace) -> None:
 def sample_texts(worker: Worker, checkpoint: Path) -> list[str]:
     """Two prompts that share a prefix, continued. A wrong conversion or cache shows here."""
     tokenizer = load_tokenizer(checkpoint)
-    prefix = tokenizer.encode("The capital of Italy is Rome. The capital of").ids
+    # Whole KV blocks, as in the shared workload: OpenVINO mixes up requests that share part of one.
+    text = "".join(f"The capital of {land} is {city}. " for land, city in CAPITALS.items())
+    prefix = tokenizer.encode(4 * text + "The capital of").ids[-64:]
     endings = [tokenizer.encode(f" {land} is", add_special_tokens=False).ids for land in LANDS]
     suffixes = [ids[-min(map(len, endings)) :] for ids in endings]  # a job's have one length
     generated = worker.run(Job(prefix, suffixes, 8))[1][1:]
