@@ -8,7 +8,7 @@ import logging
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from minivllm.config.option import absent, check_options, from_environment, ignored, option
+from minivllm.config.option import absent, check_options, flag, from_environment, ignored, option
 from minivllm.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -16,6 +16,9 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class ServerArgs:
+    dry_run: bool = option(
+        False, "Only say whether the model fits and what would run at once. Loads no weights."
+    )
     host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 admits other machines.")
     port: int = option(8000, "The port to listen on; 0 picks a free one.", minimum=0)
     uds: str | None = option(None, "A Unix socket to listen on, in place of host and port.")
@@ -45,8 +48,31 @@ class ServerArgs:
     enable_force_include_usage: bool = option(False, "End every stream with a usage chunk.")
     enable_request_id_headers: bool = option(False, "Send an X-Request-Id header with each reply.")
 
+    max_num_queued_reqs: int = option(
+        16384,
+        "The most requests that wait or run, counting each choice of each prompt. More get a 429.",
+        minimum=1,
+    )
+    max_queued_bytes: int = option(
+        2**31, "The most memory that their inputs may take, by estimate. More get a 429.", minimum=1
+    )
+    max_body_size: int = option(2**25, "The most bytes in a request's body.", minimum=1)
+    max_header_size: int = option(2**16, "The most bytes in its URL and headers.", minimum=1024)
+    max_json_depth: int = option(128, "The most levels of nesting in a body.", minimum=1)
+    max_json_values: int = option(2**21, "The most values in a body, token ids too.", minimum=1)
+    max_prompts: int = option(2048, "The most prompts in a request.", minimum=1)
+    max_n: int = option(1024, "The most choices per prompt.", minimum=1)
+    max_stops: int = option(
+        1024, "The most items in each of stop, stop_token_ids and bad_words.", minimum=0
+    )
+    max_stop_length: int = option(1024, "The most characters in a stop or a bad word.", minimum=1)
+    client_timeout: float = option(
+        120,
+        "Seconds that a client may take to send a request, or go without reading its reply.",
+        minimum=0.1,
+    )
     shutdown_timeout: float = option(
-        5, "Seconds that open requests get to finish after Ctrl-C or SIGTERM.", minimum=0
+        25, "Seconds that open requests get to finish after Ctrl-C or SIGTERM.", minimum=0
     )
     uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = option(
         "info", "How much the HTTP layer logs. At info, it logs a line per request."
@@ -73,10 +99,13 @@ class ServerArgs:
     ssl_cert_reqs: int = absent("client certificates", 0)
     enable_ssl_refresh: bool = absent("reloading certificates", False)
     enable_log_outputs: bool = absent("logging outputs", False)
+    max_num_queued_tokens: int | None = absent("a limit on queued tokens")
     log_config_file: str | None = absent("a logging config file")
 
     disable_frontend_multiprocessing: bool | None = ignored()
     enable_server_load_tracking: bool | None = ignored()  # /load always answers
+    h11_max_incomplete_event_size: int | None = ignored()  # --max-header-size bounds both
+    h11_max_header_count: int | None = ignored()
     max_log_len: int | None = ignored()  # prompts are never logged
 
     @classmethod
@@ -92,6 +121,9 @@ class ServerArgs:
     def validate(self) -> None:
         if unused := check_options(self):
             logger.warning("Ignoring %s: nothing to tune here.", ", ".join(unused))
+        for name in ("client_timeout", "shutdown_timeout"):
+            if not getattr(self, name) <= 10**9:  # also NaN
+                raise ConfigError(f"{flag(name)} must be a finite number of seconds.")
         if self.port > 65535:
             raise ConfigError(f"--port must be at most 65535, got {self.port}.")
         # An unset shell variable must not leave the server open.

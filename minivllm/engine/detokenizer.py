@@ -6,6 +6,7 @@ Neither looks back over the output, so a token costs the same wherever it stands
 
 from __future__ import annotations
 
+import bisect
 import codecs
 
 from tokenizers.decoders import DecodeStream
@@ -70,13 +71,15 @@ class StopMatcher:
     def __init__(self, stops: list[str], include_stop: bool) -> None:
         self.matched: str | None = None
         self._stops = sorted(stops, key=len, reverse=True)  # of two that end together, the longer
+        self._in_order = sorted(stops)
+        self._last_characters = frozenset(stop[-1] for stop in stops)
         self._include_stop = include_stop
         self._held = ""  # the longest end of the text that begins a stop
 
     def feed(self, piece: str, may_stop: bool = True) -> str:
         """Returns the text that is now final. Without `may_stop`, stops in the piece are text."""
         text = self._held + piece
-        if may_stop:
+        if may_stop and not self._last_characters.isdisjoint(piece):
             first_end = len(text) + 1
             for stop in self._stops:
                 start = text.find(stop, max(0, len(self._held) - len(stop) + 1))
@@ -96,4 +99,5 @@ class StopMatcher:
         return held
 
     def _begins_a_stop(self, text: str) -> bool:
-        return any(stop.startswith(text) for stop in self._stops)
+        place = bisect.bisect_left(self._in_order, text)
+        return place < len(self._in_order) and self._in_order[place].startswith(text)

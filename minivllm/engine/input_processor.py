@@ -23,7 +23,10 @@ from minivllm.protocol.inputs import PromptType
 from minivllm.protocol.sampling_params import SamplingParams
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+_TOKEN_LISTS = ("stop_token_ids", "allowed_token_ids", "logit_bias")
 _LONG_TOKEN_IDS = 16384  # checking this many takes about a millisecond
+_SLICE = 2**16  # characters
+_TOKENS_PER_CUT = 64  # more than cutting a text in two can add
 
 
 @dataclass(slots=True)
@@ -64,9 +67,9 @@ class InputProcessor:
     ) -> ProcessedRequest:
         """Raises RequestError. The result shares nothing with the caller's prompt and params."""
         queued_ts = time.monotonic() - (0 if arrival_time is None else time.time() - arrival_time)
-        params = self._checked_params(params)
+        params = self.checked_params(params)
         priority = self._checked_priority(priority)
-        text, token_ids, cache_salt = self._read_prompt(prompt)
+        text, token_ids, cache_salt = self._read_prompt(prompt, params)
 
         keep, params.truncate_prompt_tokens = params.truncate_prompt_tokens, None
         keep = self._max_model_len - 1 if keep == -1 else keep
@@ -90,6 +93,25 @@ class InputProcessor:
             params.seed = self._seeds.getrandbits(63)
         return ProcessedRequest(request_id, text, request, queued_ts)
 
+    def trim(self, text: str, params: SamplingParams, param: str = "prompt") -> str:
+        """Refuse a text that is far too long, or if it is to be truncated, return just its end.
+
+        Tokenizing takes hundreds of bytes per character. So this counts tokens slice by slice,
+        and reads no further than the context reaches.
+        """
+        if len(text) <= max(_SLICE, 6 * self._max_model_len):  # most text that fits is shorter
+            return text
+        num_tokens = 0
+        for end in range(len(text), _SLICE, -_SLICE):
+            start = end - _SLICE
+            ids = self._renderer.encode(text[start:end], add_special_tokens=False, param=param)
+            num_tokens += len(ids) - _TOKENS_PER_CUT
+            if num_tokens > self._max_model_len:
+                if not self._is_truncated(params):
+                    raise self._too_long(f"over {num_tokens}", params)
+                return text[start:]
+        return text
+
     @staticmethod
     def is_slow(prompt: Any, params: Any) -> bool:
         """Whether `process` would hold up an event loop. The arguments are not checked yet."""
@@ -97,14 +119,16 @@ class InputProcessor:
             token_ids = prompt.get("prompt_token_ids")
             prompt = prompt.get("prompt") if token_ids is None else token_ids
         limit = LONG_TEXT if isinstance(prompt, str) else _LONG_TOKEN_IDS
-        lists = (getattr(params, name, None) for name in ("allowed_token_ids", "logit_bias"))
+        lists = (getattr(params, name, None) for name in _TOKEN_LISTS)
         return (
             (isinstance(prompt, str | list | tuple) and len(prompt) >= limit)
             or bool(getattr(params, "bad_words", None))
             or any(isinstance(ids, Sized) and len(ids) > 1024 for ids in lists)
         )
 
-    def _read_prompt(self, prompt: Any) -> tuple[str | None, list[int], str | None]:
+    def _read_prompt(
+        self, prompt: Any, params: SamplingParams
+    ) -> tuple[str | None, list[int], str | None]:
         """Its text, token ids and cache salt."""
         if isinstance(prompt, str):
             prompt = {"prompt": prompt}
@@ -126,9 +150,12 @@ class InputProcessor:
                 "prompt",
             )
         if token_ids is None:
+            text = self.trim(check_text(text, "prompt"), params)
             token_ids = self._renderer.encode(text)
         elif text is not None:
             check_text(text, "prompt")
+        if isinstance(token_ids, list) and not self._is_truncated(params):
+            self._fit_to_context(params, len(token_ids))  # before the walk over a huge list
         # Encoded text is checked too: a tokenizer may have ids that the model lacks.
         token_ids = check_token_ids(token_ids, self._num_ids, "prompt")
         if not token_ids:
@@ -137,7 +164,8 @@ class InputProcessor:
             raise RequestError("cache_salt must not be empty. Or leave it out.", "cache_salt")
         return text, token_ids, cache_salt
 
-    def _checked_params(self, given: SamplingParams) -> SamplingParams:
+    def checked_params(self, given: SamplingParams) -> SamplingParams:
+        """A copy that is valid for this model. Checking it again changes nothing."""
         if not isinstance(given, SamplingParams):
             raise RequestError(
                 f"sampling_params must be a SamplingParams, got {type(given).__name__}.",
@@ -146,7 +174,7 @@ class InputProcessor:
         params = copy.copy(given)
         params.validate()  # also replaces each list and dict with a new one
         params.best_of = None
-        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+        for name in _TOKEN_LISTS:
             if token_ids := getattr(params, name):
                 check_token_ids(list(token_ids), self._num_ids, name)
         for name in ("logprobs", "prompt_logprobs"):
@@ -183,14 +211,24 @@ class InputProcessor:
     def _fit_to_context(self, params: SamplingParams, num_prompt_tokens: int) -> None:
         room = self._max_model_len - num_prompt_tokens
         if room < max(1, params.min_tokens):
-            raise RequestError(
-                f"This model's maximum context length is {self._max_model_len} tokens, but the "
-                f"prompt has {num_prompt_tokens} and the output needs at least "
-                f"{max(1, params.min_tokens)}{' (min_tokens)' if params.min_tokens else ''}. "
-                "Shorten the prompt, set truncate_prompt_tokens, or raise --max-model-len.",
-                "prompt" if room < 1 else "min_tokens",
-            )
+            raise self._too_long(str(num_prompt_tokens), params, blames_min_tokens=room >= 1)
         params.max_tokens = min(params.max_tokens or room, room)
+
+    def _is_truncated(self, params: SamplingParams) -> bool:
+        """Whether any prompt would be cut to less than the context."""
+        keep = params.truncate_prompt_tokens
+        return keep is not None and keep < self._max_model_len
+
+    def _too_long(
+        self, count: str, params: SamplingParams, blames_min_tokens: bool = False
+    ) -> RequestError:
+        return RequestError(
+            f"This model's maximum context length is {self._max_model_len} tokens, but the "
+            f"prompt has {count} and the output needs at least "
+            f"{max(1, params.min_tokens)}{' (min_tokens)' if params.min_tokens else ''}. "
+            "Shorten the prompt, set truncate_prompt_tokens, or raise --max-model-len.",
+            "min_tokens" if blames_min_tokens else "prompt",
+        )
 
     def _bad_sequences(self, words: list[str]) -> list[list[int]]:
         """A word has other tokens after a space than at the start of a line. Both are banned."""

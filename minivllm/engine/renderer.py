@@ -45,18 +45,25 @@ class Renderer:
         self._num_ids = max(self._num_ids, self.vocabulary.size)
 
     def render_chat(
+        self, messages: Sequence[Any], *, add_special_tokens: bool = False, **options: Any
+    ) -> TokensPrompt:
+        """By default the template alone adds special tokens, so BOS comes once."""
+        text = self.chat_text(messages, **options)
+        token_ids = self.encode(text, add_special_tokens=add_special_tokens, param="messages")
+        return {"prompt": text, "prompt_token_ids": token_ids}
+
+    def chat_text(
         self,
         messages: Sequence[Any],
         *,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
-        add_special_tokens: bool = False,
         tools: Sequence[Any] | None = None,
         documents: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> TokensPrompt:
-        """Apply the chat template. By default it alone adds special tokens, so BOS comes once."""
+    ) -> str:
+        """Apply the chat template."""
         self._need_vocabulary("Chat", "messages")
         if not isinstance(messages, list | tuple) or not messages:
             raise RequestError("messages must be a list of at least one message.", "messages")
@@ -69,7 +76,7 @@ class Renderer:
         template = self._pick_template(chat_template, tools=tools, documents=documents)
         variables = self._template_variables(chat_template_kwargs)
         try:
-            text = self.tokenizer.apply_chat_template(
+            return self.tokenizer.apply_chat_template(
                 conversation,
                 chat_template=template,
                 tools=tools or None,
@@ -82,8 +89,6 @@ class Renderer:
         except Exception as error:  # a template is a program, and can raise anything
             cause = str(error).encode(errors="backslashreplace").decode()[:1000]
             raise RequestError(f"The chat template failed: {cause}", "messages") from error
-        token_ids = self.encode(text, add_special_tokens=add_special_tokens, param="messages")
-        return {"prompt": text, "prompt_token_ids": token_ids}
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, param: str = "prompt"
@@ -102,7 +107,9 @@ class Renderer:
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         backend = self._need_vocabulary("Decoding", "tokens").backend
         checked = check_token_ids(token_ids, self._num_ids, "tokens")
-        return backend.decode(checked, skip_special_tokens)
+        if len(checked) < LONG_TEXT:
+            return backend.decode(checked, skip_special_tokens)
+        return backend.decode_batch([checked], skip_special_tokens)[0]
 
     def token_bytes(self, token_id: int) -> bytes:
         """The token's true bytes, also where it holds only part of a character."""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,6 +57,24 @@ def get_tokenizer(
     if len(tokenizer) <= len(getattr(tokenizer, "added_tokens_decoder", ())):
         raise ConfigError(f"{name} has no tokenizer files that hold a vocabulary. {_REMEDY}")
     return tokenizer
+
+
+@contextlib.contextmanager
+def torch_hidden() -> Iterator[None]:
+    """Let transformers start as it does where torch is not installed, with the same tokenizers.
+
+    That saves seconds and hundreds of megabytes. transformers remembers it, so this is only for a
+    process of our own, and one that needs no tensors.
+    """
+    if "torch" in sys.modules:
+        yield
+        return
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found"
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["torch"]
 
 
 class Spelling(NamedTuple):

@@ -1,8 +1,10 @@
+import contextlib
 import json
+import socket
 
 import pytest
 
-from tests.servers import serve
+from tests.servers import serve, wait_for
 
 ENDLESS = {"max_tokens": 100_000, "ignore_eos": True}
 LONG_CONTEXT = ("--hf-overrides.max_position_embeddings", "131072")
@@ -54,3 +56,19 @@ def refusal(response, status=400):
     assert set(error) == {"message", "type", "param", "code"}
     assert error["code"] == status
     return error
+
+
+def wait_until_idle(server):
+    gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+    wait_for(lambda: server.get("/load").json() == {"server_load": 0})
+    wait_for(lambda: not any(server.metric(name) for name in gauges))
+
+
+@contextlib.contextmanager
+def open_request(server, route, body):
+    """Sends a request, reads nothing, and hangs up when the block ends."""
+    data = json.dumps(body | ENDLESS).encode()
+    head = f"POST {route} HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\n"
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
+        yield

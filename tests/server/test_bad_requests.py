@@ -1,13 +1,12 @@
 """A bad request is a 400 that names the field, and an abandoned one leaves nothing behind."""
 
-import contextlib
 import json
 import socket
 
 import openai
 import pytest
 
-from tests.server.conftest import ENDLESS, HELLO, refusal
+from tests.server.conftest import ENDLESS, HELLO, events, open_request, refusal, wait_until_idle
 from tests.servers import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai, of text completions
@@ -39,6 +38,7 @@ BAD_ANYWHERE = [
     {"stop": 5},
     {"stop": "\ud800"},
     {"request_id": "\ud800"},
+    {"request_id": "a" * 2000},
     {"cache_salt": ""},
     {"stream_options": {"include_usage": True}},
     {"prompt_logprobs": 1, "stream": True},
@@ -129,7 +129,7 @@ def test_a_schema_error_says_where_and_what(server):
 
 
 @pytest.mark.parametrize(
-    "text", ['{"prompt": ', "", "[]", "null", b"\xff{}", "[" * 100_000], ids=len
+    "text", ['{"prompt": ', "", "[]", "null", b"\xff{}", "[" * 100_000, "9" * 5000], ids=len
 )
 def test_a_malformed_body_is_a_400(server, text):
     assert "body" in refusal(post_raw(server, TEXT, text))["message"]
@@ -140,6 +140,53 @@ def test_a_missing_content_type_is_explained(server):
     assert "Content-Type: application/json" in refusal(reply)["message"]
 
 
+def test_a_body_with_a_byte_order_mark_or_too_long_for_the_quick_parser_reads_alike(server):
+    text = json.dumps(
+        {"prompt": "Café \U0001f980\n", "temperature": 1.5e0, "seed": -3, "echo": True}
+    )
+    forms = (text, "\ufeff" + text, text + " " * 2**20)
+    texts = {post_raw(server, TEXT, form).json()["choices"][0]["text"] for form in forms}
+    assert len(texts) == 1
+    assert texts.pop().startswith("Café 🦀\n")
+
+
+def test_what_is_not_http_gets_an_error_in_json(server):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=120) as connection:
+        connection.sendall(b"Hello?\r\n\r\n")
+        head, body = connection.makefile("rb").read().split(b"\r\n\r\n")
+    assert head.startswith(b"HTTP/1.1 400 ")
+    assert json.loads(body)["error"]["message"] == "The request is not valid HTTP."
+
+
+def test_a_media_url_is_refused_and_not_fetched(server, tmp_path):
+    (tmp_path / "a.png").write_bytes(b"")
+    with socket.create_server(("127.0.0.1", 0)) as mock:
+        for url in (
+            f"http://127.0.0.1:{mock.getsockname()[1]}/a.png",
+            (tmp_path / "a.png").as_uri(),
+        ):
+            content = [{"type": "image_url", "image_url": {"url": url}}]
+            refusal(server.post(CHAT, {"messages": [{"role": "user", "content": content}]}))
+        mock.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            mock.accept()
+
+
+def test_a_users_text_cannot_break_an_event_into_lines(server):
+    text = "a\n\ndata: [DONE]\r\u2028b\u2029c\x85d"
+    body = {"prompt": text, "request_id": text, "echo": True, "stream": True, "max_tokens": 0}
+    reply = server.post(TEXT, body).text
+    (event,) = events(reply)
+    assert (event["id"], event["choices"][0]["text"]) == (f"cmpl-{text}", text)
+    assert len(reply.splitlines()) == 4
+
+
+def test_the_access_log_has_no_query_and_no_forged_line(server):
+    refusal(server.get("/a%0AERROR%20forged?api_key=hunter2"), 404)
+    assert "GET /a%0AERROR%20forged HTTP" in server.log
+    assert "hunter2" not in server.log
+
+
 def test_unknown_models_and_routes(server, client):
     with pytest.raises(openai.NotFoundError, match="This server has tiny, alias") as caught:
         client.chat.completions.create(model="gpt-4", messages=HELLO)
@@ -147,22 +194,6 @@ def test_unknown_models_and_routes(server, client):
     assert refusal(server.get("/v1/models/gpt-4"), 404)["type"] == "NotFoundError"
     assert "POST /v1/nothing" in refusal(server.post("/v1/nothing", {}), 404)["message"]
     assert "GET /v1/completions" in refusal(server.get(TEXT), 405)["message"]
-
-
-def wait_until_idle(server):
-    gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
-    wait_for(lambda: server.get("/load").json() == {"server_load": 0})
-    wait_for(lambda: not any(server.metric(name) for name in gauges))
-
-
-@contextlib.contextmanager
-def open_request(server, route, body):
-    """Sends a request, reads nothing, and hangs up when the block ends."""
-    data = json.dumps(body | ENDLESS).encode()
-    head = f"POST {route} HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\n"
-    with socket.create_connection(("127.0.0.1", server.port)) as connection:
-        connection.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
-        yield
 
 
 @pytest.mark.parametrize("stream", [False, True])

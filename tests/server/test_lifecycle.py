@@ -9,6 +9,7 @@ import socket
 import ssl
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -16,7 +17,7 @@ import openai
 import pytest
 
 from tests.checkpoints import save_tiny
-from tests.server.conftest import ENDLESS, LONG_CONTEXT, refusal
+from tests.server.conftest import ENDLESS, LONG_CONTEXT, events, refusal
 from tests.servers import READY, SERVE, free_port, launch, serve, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai, of text completions
@@ -44,6 +45,11 @@ def failure(model, *flags):
         assert exit_status(server) not in (0, None)
         assert server.log.count("error: ") == 1, server.log
         return server.log.split("error: ")[1]
+
+
+def core_of(server):
+    (core,) = (process for process in server.processes() if process.pid != server.process.pid)
+    return core
 
 
 def endless_stream(server):
@@ -152,18 +158,56 @@ def test_sigterm_ends_open_streams_with_an_error(bare_model):
     assert "There is no folder" in failure("./no-such-folder", "--port", server.port)
 
 
-def test_when_the_core_dies_everyone_is_told(bare_model):
-    with serve(bare_model, *BARE) as server:
+def test_sigterm_stops_admission_and_lets_open_requests_finish(bare_model):
+    body = {"prompt": [5], "max_tokens": 50, "ignore_eos": True, "return_token_ids": True}
+    with (
+        serve(bare_model, *BARE, "--shutdown-timeout", "500") as server,
+        ThreadPoolExecutor() as pool,
+    ):
+        assert server.get("/health/ready").status_code == 200
+        core = core_of(server)
+        core.suspend()  # holds the requests open
+        whole, streamed = (
+            pool.submit(server.post, "/v1/completions", body | {"stream": stream})
+            for stream in (False, True)
+        )
+        wait_for(lambda: server.get("/load").json() == {"server_load": 2})
+
+        server.process.terminate()
+        wait_for(lambda: server.get("/health/ready").status_code == 503)
+        assert server.get("/health").status_code == 200
+        late = server.post("/v1/completions", body)
+        assert "shutting down" in refusal(late, 503)["message"]
+        assert "Retry-After" in late.headers
+        core.terminate()  # as a supervisor does to the whole group
+        core.resume()
+
+        assert whole.result().json()["usage"]["completion_tokens"] == 50
+        assert sum(len(e["choices"][0]["token_ids"]) for e in events(streamed.result().text)) == 50
+        assert exit_status(server) == 0
+
+
+def test_a_second_signal_does_not_wait_even_for_a_client_that_never_reads(bare_model):
+    with serve(bare_model, *BARE, "--shutdown-timeout", "500") as server, endless_stream(server):
+        server.process.terminate()
+        wait_for(lambda: "Signal again" in server.log)
+        server.process.send_signal(signal.SIGINT)
+        assert exit_status(server) == 0
+
+
+def test_when_the_core_dies_for_good_everyone_is_told(bare_model):
+    with serve(bare_model, *BARE, "--max-core-restarts", "0") as server:
         stream = endless_stream(server)
-        (core,) = (process for process in server.processes() if process.pid != server.process.pid)
-        core.kill()
+        core_of(server).kill()
         with pytest.raises(openai.APIError) as caught:
             list(stream)
         assert caught.value.body["code"] == 503
-        assert server.get("/health").status_code == 503
+        assert [server.get(route).status_code for route in ("/health", "/health/ready")] == [
+            503
+        ] * 2
         refusal(server.post("/v1/completions", {"prompt": [5]}), 503)
         assert exit_status(server) == 1
-        assert "The engine core died" in server.log
+        assert "killed by signal 9" in server.log.split("minivllm: error: ")[1]
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")

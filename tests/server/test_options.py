@@ -1,6 +1,8 @@
 """One server with many options set, most of them from a YAML file."""
 
+import httpx
 import openai
+import psutil
 import pytest
 
 from tests.server.conftest import HELLO, refusal
@@ -65,7 +67,7 @@ def test_every_route_but_the_probes_needs_a_key(server):
         assert server.get(route).status_code == 401
     for route in ("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"):
         assert server.post(route, {}).json() == {"error": "Unauthorized"}
-    for route in ("/health", "/ping", "/metrics", "/llm/health"):
+    for route in ("/health", "/ping", "/health/ready", "/metrics", "/llm/health"):
         assert server.get(route).status_code == 200
 
 
@@ -150,3 +152,25 @@ def test_only_listed_origins_are_allowed(server):
     for origin, allowed in (("http://page.test", "http://page.test"), ("http://other.test", None)):
         reply = server.get("/v1/models", headers=KEY | {"Origin": origin})
         assert reply.headers.get("access-control-allow-origin") == allowed
+        asking = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+        asking["Access-Control-Request-Headers"] = "authorization"
+        reply = httpx.options(f"{server.url}/v1/completions", headers=asking, trust_env=False)
+        assert reply.status_code == (200 if allowed else 400)
+
+
+def test_a_huge_text_is_truncated_to_the_tokens_that_end_it(server):
+    text = "".join(f"Line {i} of a naïve tale. " for i in range(12_000))
+    ids = server.post("/tokenize", {"prompt": text}, headers=KEY).json()["tokens"]
+    reply = complete(server, prompt=text, truncate_prompt_tokens=40, return_token_ids=True).json()
+    assert reply["choices"][0]["prompt_token_ids"] == ids[-40:]
+    for keep in (None, 64):
+        error = refusal(complete(server, prompt=text, truncate_prompt_tokens=keep))
+        assert "maximum context length is 64 tokens, but the prompt has over" in error["message"]
+
+
+def test_the_front_end_never_loads_torch(server):
+    front, core = psutil.Process(server.process.pid), *psutil.Process(server.process.pid).children()
+    assert chat(server).status_code == 200
+    loaded = [any("libtorch" in part.path for part in p.memory_maps()) for p in (front, core)]
+    assert loaded == [False, True]
+    assert "PyTorch" not in server.log

@@ -15,6 +15,7 @@ usage: minivllm COMMAND [flags]
 commands:
   serve MODEL    Serve a model over OpenAI's HTTP API.
   bench KIND     Measure latency, throughput, or a running server.
+  check-gpu      Check and measure this machine's GPU, offline.
 
 `minivllm COMMAND --help` lists a command's flags. `minivllm --version` gives the version."""
 
@@ -47,11 +48,15 @@ def _run(command: str, args: list[str]) -> int:
         from minivllm.bench import cli
 
         return cli.main(args)
+    if command in ("check-gpu", "check_gpu"):
+        from minivllm.check_gpu import cli as check_gpu
+
+        return check_gpu.main(args)
     if command in ("-h", "--help", "help", "-v", "--version"):
         print(__version__ if command in ("-v", "--version") else _HELP)
         return 0
     if instead := _ABSENT.get(command.replace("_", "-")):
         raise ConfigError(f"minivllm does not support the command {command} yet. {instead}")
-    close = difflib.get_close_matches(command, ["serve", "bench"], n=1)
-    hint = f"Did you mean {close[0]}?" if close else "The commands are serve and bench."
+    close = difflib.get_close_matches(command, ["serve", "bench", "check-gpu"], n=1)
+    hint = f"Did you mean {close[0]}?" if close else "The commands are serve, bench and check-gpu."
     raise ConfigError(f"Unknown command {command!r}. {hint}")

@@ -29,9 +29,14 @@ def main(argv: list[str]) -> int:
     from minivllm.engine.logs import configure_logging
 
     configure_logging()
+    server_args, engine_args = ServerArgs.from_cli_args(args), AsyncEngineArgs.from_cli_args(args)
+    if server_args.dry_run:
+        from minivllm.engine.dry_run import dry_run
+
+        return dry_run(engine_args.create_engine_config())
     interrupter = _Interrupter()
     try:
-        _serve(ServerArgs.from_cli_args(args), AsyncEngineArgs.from_cli_args(args), interrupter)
+        _serve(server_args, engine_args, interrupter)
     except BaseException:
         if not interrupter.fired:  # an interrupted import may raise anything
             raise
@@ -67,14 +72,19 @@ def _serve(args: ServerArgs, engine_args: AsyncEngineArgs, interrupter: _Interru
 
         from minivllm.engine.async_llm import AsyncLLM
         from minivllm.engine.renderer import load_chat_template
+        from minivllm.engine.tokenizer import torch_hidden
+        from minivllm.entrypoints.openai.admission import Admission
         from minivllm.entrypoints.openai.app import build_app
         from minivllm.entrypoints.openai.server import Server
 
         template = load_chat_template(args.chat_template) if args.chat_template else None
-        engine = AsyncLLM(config, client, log_requests=engine_args.enable_log_requests)
+        # A tokenizer's own code may import anything.
+        with contextlib.nullcontext() if engine_args.trust_remote_code else torch_hidden():
+            engine = AsyncLLM(config, client, log_requests=engine_args.enable_log_requests)
         cleanup.callback(engine.shutdown)
 
-        server = Server(build_app(engine, args, template), engine, args, listener)
+        admission = Admission(args)
+        server = Server(build_app(engine, admission, template), engine, admission, listener)
         for number in STOP_SIGNALS:
             signal.signal(number, server.handle_exit)
         if not interrupter.fired:  # a library may have swallowed the interrupt

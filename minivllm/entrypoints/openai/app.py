@@ -5,15 +5,17 @@ from __future__ import annotations
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
-from minivllm.config.server_args import ServerArgs
 from minivllm.engine.async_llm import AsyncLLM
 from minivllm.entrypoints.openai import chat, completions, errors, status, tokenization
+from minivllm.entrypoints.openai.admission import Admission
+from minivllm.entrypoints.openai.bodies import JsonRoute
 from minivllm.entrypoints.openai.chat_pipeline import ChatPipeline
 from minivllm.entrypoints.openai.middleware import ApiKeyCheck, RequestIdHeader, RequestLifetime
 from minivllm.version import __version__
 
 
-def build_app(engine: AsyncLLM, args: ServerArgs, chat_template: str | None = None) -> FastAPI:
+def build_app(engine: AsyncLLM, admission: Admission, chat_template: str | None = None) -> FastAPI:
+    args = admission.args
     app = FastAPI(
         title="minivllm",
         version=__version__,
@@ -21,15 +23,16 @@ def build_app(engine: AsyncLLM, args: ServerArgs, chat_template: str | None = No
         openapi_url=None if args.disable_fastapi_docs else "/openapi.json",
         responses={"4XX": {"model": errors.ErrorReply}},
     )
+    app.router.route_class = JsonRoute
     pipeline = ChatPipeline(engine, args, chat_template)
     chat.add_routes(app, pipeline, args)
     completions.add_routes(app, engine, args)
     tokenization.add_routes(app, pipeline)
-    status.add_routes(app, engine)
+    status.add_routes(app, engine, admission)
     errors.add_handlers(app)
 
     # The last one added sees a request first.
-    app.add_middleware(RequestLifetime)
+    app.add_middleware(RequestLifetime, admission=admission)
     if args.api_key:
         app.add_middleware(ApiKeyCheck, keys=args.api_key)
     if args.enable_request_id_headers:
@@ -41,5 +44,6 @@ def build_app(engine: AsyncLLM, args: ServerArgs, chat_template: str | None = No
             allow_methods=args.allowed_methods or ["*"],
             allow_headers=args.allowed_headers or ["*"],
             allow_credentials=args.allow_credentials,
+            expose_headers=["Retry-After", "X-Request-Id"],
         )
     return app

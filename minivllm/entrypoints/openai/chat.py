@@ -17,13 +17,13 @@ def add_routes(app: FastAPI, pipeline: ChatPipeline, args: ServerArgs) -> None:
     @app.post("/v1/chat/completions")
     async def create_chat_completion(body: ChatBody, request: Request) -> Response:
         reply_id = body.reply_id("chatcmpl-", request)
-        generation = await pipeline.start(body, reply_id, request.state.cleanup)
+        generation = await pipeline.start(body, reply_id, request.state.ticket)
         writer = _Writer(body, args.response_role, LogprobWriter(engine, args, body))
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         envelope = Envelope(reply_id, kind, engine.model_config.served_model_name, generation, args)
         if body.stream:
             return envelope.stream(writer.chunks, body.stream_options)
-        return envelope.whole(writer.whole(await generation.whole()))
+        return await envelope.whole(writer.whole)
 
 
 class _Writer:

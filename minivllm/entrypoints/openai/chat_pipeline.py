@@ -5,16 +5,16 @@ An API with other shapes translates its request into a ChatBody, and the pieces 
 
 from __future__ import annotations
 
-import asyncio
-from contextlib import ExitStack
 from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from minivllm.config.server_args import ServerArgs
 from minivllm.engine.async_llm import AsyncLLM
-from minivllm.entrypoints.openai.fields import Absent, Body, GenerationBody, not_supported
+from minivllm.entrypoints.openai.admission import SMALL_WORK, Ticket
+from minivllm.entrypoints.openai.fields import Absent, Body, GenerationBody, Many, not_supported
 from minivllm.entrypoints.openai.generation import Generation
+from minivllm.entrypoints.openai.prompts import tokenize
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.inputs import TokensPrompt
 from minivllm.protocol.sampling_params import SamplingParams
@@ -24,16 +24,22 @@ class Message(BaseModel):
     model_config = ConfigDict(extra="allow")  # name, tool_call_id and the like go to the template
 
     role: str
-    content: str | list[dict[str, Any] | str] | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    content: str | Many[dict[str, Any] | str] | None = None
+    tool_calls: Many[dict[str, Any]] | None = None
+
+    def model_post_init(self, context: Any) -> None:
+        """Being Python, this lets other threads run while pydantic checks a very long list."""
+
+    def given_fields(self) -> dict[str, Any]:
+        return {name: value for name, value in self if name in self.model_fields_set}
 
 
 class Conversation(Body):
     """The fields that decide a chat's prompt."""
 
-    messages: list[Message] = Field(min_length=1)
-    tools: list[dict[str, Any]] | None = None
-    documents: list[dict[str, Any]] | None = None
+    messages: Many[Message] = Field(min_length=1)
+    tools: Many[dict[str, Any]] | None = None
+    documents: Many[dict[str, Any]] | None = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
@@ -73,45 +79,53 @@ class ChatPipeline:
     def __init__(self, engine: AsyncLLM, args: ServerArgs, chat_template: str | None) -> None:
         self.engine, self.args, self.chat_template = engine, args, chat_template
 
-    async def start(self, body: ChatBody, request_id: str, cleanup: ExitStack) -> Generation:
-        """Raises RequestError before anything runs. Closing `cleanup` aborts the generation."""
+    async def start(self, body: ChatBody, request_id: str, ticket: Ticket) -> Generation:
+        """Raises RequestError before anything runs. The generation ends with the ticket."""
         body.check_model(self.engine.model_config)
+        body.check_limits(self.args)
         _refuse_tool_calls(body)
-        params = self._sampling_params(body)
         try:
-            prompt = await self.render(body)
-        except RequestError as error:
-            if error.param != "tools":
-                raise
-            # The template has no place for tools, and tool_choice says that none may be called.
-            prompt = await self.render(body.model_copy(update={"tools": None}))
-        try:
-            return await Generation.start(self.engine, request_id, [prompt], params, body, cleanup)
+            params = await Generation.admit(
+                self.engine, ticket, 1, lambda: self._sampling_params(body)
+            )
+            try:
+                prompt = await self.render(body, ticket, params)
+            except RequestError as error:
+                if error.param != "tools":
+                    raise
+                # The template has no place for tools, and tool_choice says that none may be called.
+                prompt = await self.render(body.model_copy(update={"tools": None}), ticket, params)
+            return await Generation.start(self.engine, request_id, [prompt], params, body, ticket)
         except RequestError as error:
             # The engine knows these by other names.
             names = {"prompt": "messages", "logprobs": "top_logprobs"}
             error.param = names.get(error.param or "", error.param)
             raise
 
-    async def render(self, chat: Conversation) -> TokensPrompt:
-        """Runs in a thread, so that a long prompt does not hold up the open streams."""
+    async def render(
+        self, chat: Conversation, ticket: Ticket, params: SamplingParams | None = None
+    ) -> TokensPrompt:
         variables = dict(self.args.default_chat_template_kwargs or {})
         if effort := chat.reasoning_effort:
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         variables |= chat.chat_template_kwargs or {}
         nested = variables.pop("chat_template", None)
-        template = self._request_template(chat.chat_template, nested) or self.chat_template
-        return await asyncio.to_thread(
-            lambda: self.engine.renderer.render_chat(
-                [message.model_dump(exclude_unset=True) for message in chat.messages],
-                chat_template=template,
+        own_template = self._request_template(chat.chat_template, nested)
+        text = await ticket.run(
+            lambda: self.engine.renderer.chat_text(
+                [message.given_fields() for message in chat.messages],
+                chat_template=own_template or self.chat_template,
                 add_generation_prompt=chat.opens_new_message,
                 continue_final_message=chat.continue_final_message,
-                add_special_tokens=bool(chat.add_special_tokens),
                 tools=chat.tools or None,
                 documents=chat.documents,
                 chat_template_kwargs=variables,
-            )
+            ),
+            ticket.body_size + (SMALL_WORK if own_template else 0),  # a short one may run long
+        )
+        special = bool(chat.add_special_tokens)
+        return await tokenize(
+            self.engine, ticket, text, params, add_special_tokens=special, param="messages"
         )
 
     def _request_template(self, template: str | None, nested: Any) -> str | None:

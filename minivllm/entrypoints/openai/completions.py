@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -13,9 +12,12 @@ from pydantic import Field, StrictInt, ValidationError, field_validator
 from minivllm.config import ModelConfig
 from minivllm.config.server_args import ServerArgs
 from minivllm.engine.async_llm import AsyncLLM
-from minivllm.entrypoints.openai.fields import Absent, GenerationBody
+from minivllm.entrypoints.openai.admission import Ticket
+from minivllm.entrypoints.openai.errors import over_limit
+from minivllm.entrypoints.openai.fields import Absent, GenerationBody, Many
 from minivllm.entrypoints.openai.generation import Generation, Piece
 from minivllm.entrypoints.openai.logprobs import LogprobWriter
+from minivllm.entrypoints.openai.prompts import tokenize
 from minivllm.entrypoints.openai.replies import Envelope, Json
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.inputs import TokensPrompt
@@ -27,7 +29,7 @@ DEFAULT_MAX_TOKENS = 16
 class CompletionBody(GenerationBody):
     absent: ClassVar[Absent] = GenerationBody.absent | {"suffix": ("filling in the middle", "")}
 
-    prompt: str | list[str] | list[StrictInt] | list[list[StrictInt]]
+    prompt: str | Many[str] | Many[StrictInt] | Many[Many[StrictInt]]
     max_tokens: int | None = Field(None, description="Default: 16. With echo, 0 is allowed.")
     logprobs: int | None = None
     add_special_tokens: bool = True
@@ -52,22 +54,27 @@ def add_routes(app: FastAPI, engine: AsyncLLM, args: ServerArgs) -> None:
 
     @app.post("/v1/completions")
     async def create_completion(body: CompletionBody, request: Request) -> Response:
+        ticket: Ticket = request.state.ticket
         body.check_model(config)
-        params = _sampling_params(body, config)
-        prompts = await asyncio.to_thread(_prompts, body, engine)
+        body.check_limits(args)
         reply_id = body.reply_id("cmpl-", request)
-        kind = _PromptOnly if body.prompt_only else Generation
-        generation = await kind.start(
-            engine, reply_id, prompts, params, body, request.state.cleanup
+        given = _given_prompts(body, engine, args)
+        params = await Generation.admit(
+            engine, ticket, len(given), lambda: _sampling_params(body, config)
         )
+        prompts = [
+            await tokenize(engine, ticket, p, params, add_special_tokens=body.add_special_tokens)
+            if isinstance(p, str)
+            else TokensPrompt(prompt_token_ids=p)
+            for p in given
+        ]
+        kind = _PromptOnly if body.prompt_only else Generation
+        generation = await kind.start(engine, reply_id, prompts, params, body, ticket)
         writer = _Writer(body, engine, LogprobWriter(engine, args, body))
         envelope = Envelope(reply_id, "text_completion", config.served_model_name, generation, args)
         if body.stream:
             return envelope.stream(lambda p: [{"choices": [writer.choice(p)]}], body.stream_options)
-        pieces = await generation.whole()
-        if body.echo:  # long prompts with their logprobs take a while to write
-            return await asyncio.to_thread(lambda: envelope.whole(writer.whole(pieces)))
-        return envelope.whole(writer.whole(pieces))
+        return await envelope.whole(writer.whole)
 
 
 def _sampling_params(body: CompletionBody, config: ModelConfig) -> SamplingParams:
@@ -83,19 +90,15 @@ def _sampling_params(body: CompletionBody, config: ModelConfig) -> SamplingParam
     )
 
 
-def _prompts(body: CompletionBody, engine: AsyncLLM) -> list[TokensPrompt]:
+def _given_prompts(body: CompletionBody, engine: AsyncLLM, args: ServerArgs) -> list[Any]:
     given: Any = body.prompt
     if given == []:
         raise RequestError("prompt is an empty list. Give text or token ids.", "prompt")
     if body.echo and engine.tokenizer is None:
         raise RequestError("echo needs a tokenizer, and this server loaded none.", "echo")
-    prompts = []
-    for prompt in [given] if isinstance(given, str) or isinstance(given[0], int) else given:
-        if isinstance(prompt, str):
-            ids = engine.renderer.encode(prompt, add_special_tokens=body.add_special_tokens)
-            prompts.append(TokensPrompt(prompt_token_ids=ids, prompt=prompt))
-        else:
-            prompts.append(TokensPrompt(prompt_token_ids=prompt))
+    prompts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+    if len(prompts) > args.max_prompts:
+        raise over_limit("prompts", len(prompts), args.max_prompts, "--max-prompts", "prompt")
     return prompts
 
 

@@ -7,13 +7,27 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from minivllm.protocol.errors import EngineDeadError, RequestError
 
-_TYPES = {404: "NotFoundError", 500: "InternalServerError", 503: "ServiceUnavailableError"}
+_TYPES = {
+    404: "NotFoundError",
+    429: "RateLimitError",
+    500: "InternalServerError",
+    503: "ServiceUnavailableError",
+}
+RETRY_AFTER_SECONDS = 1
+
+
+class Refusal(HTTPException):
+    """A status and its message. With 429 and 503, the client is told to try again."""
+
+    def __init__(self, status: int, message: str) -> None:
+        retry = {"Retry-After": str(RETRY_AFTER_SECONDS)} if status in (429, 503) else None
+        super().__init__(status, message, retry)
 
 
 class UnknownModelError(RequestError):
@@ -35,25 +49,33 @@ class ErrorReply(BaseModel):
     error: ErrorInfo
 
 
+def over_limit(
+    what: str, count: int, limit: int, flag: str, param: str | None = None
+) -> RequestError:
+    return RequestError(
+        f"The request has too many {what}: at least {count:,}, where the limit is {limit:,}. "
+        f"Send less, or raise {flag}.",
+        param,
+    )
+
+
 def add_handlers(app: FastAPI) -> None:
     async def handle(request: Request, error: Exception) -> Response:
         headers = None
         if isinstance(error, HTTPException):
             headers = error.headers
             if error.status_code in (404, 405):
-                error.detail = f"There is no route {request.method} {request.url.path}."
+                error.detail = f"There is no route {request.method} {request.scope['path'][:200]}."
         status, body = encode_error(error)
         return Response(body, status, headers, "application/json")
 
-    expected = (RequestError, RequestValidationError, HTTPException, EngineDeadError)
+    expected = (RequestError, HTTPException, EngineDeadError, ClientDisconnect)
     for kind in (*expected, GenerationError, Exception):  # uvicorn logs only the last kind
         app.add_exception_handler(kind, handle)
 
 
 def encode_error(error: Exception) -> tuple[int, bytes]:
     """The HTTP status and the JSON body."""
-    if isinstance(error, RequestValidationError):
-        error = _explain(error.errors(), error.body)
     message, param = str(error), None
     if isinstance(error, RequestError):
         status, param = 404 if isinstance(error, UnknownModelError) else 400, error.param
@@ -69,19 +91,13 @@ def encode_error(error: Exception) -> tuple[int, bytes]:
     return status, json.dumps({"error": info}).encode()
 
 
-def _explain(problems: Sequence[Mapping[str, Any]], body: Any) -> RequestError:
+def explain(problems: Sequence[Mapping[str, Any]], body: Any) -> RequestError:
     """One message from pydantic's list, which has an entry for each member of a failed union."""
     first = problems[0]
     cause = first.get("ctx", {}).get("error")
     if isinstance(cause, RequestError):
         return cause
-    if first["type"] == "json_invalid":
-        return RequestError(f"The body is not valid JSON: {cause}, at character {first['loc'][1]}.")
-    if not isinstance(body, dict):
-        return RequestError(
-            "The body must be a JSON object, sent with Content-Type: application/json."
-        )
-    paths = [(_path(p, body), p["msg"]) for p in problems[:64] if p["loc"][:2] == first["loc"][:2]]
+    paths = [(_path(p, body), p["msg"]) for p in problems[:64] if p["loc"][:1] == first["loc"][:1]]
     param = max((path for path, _ in paths), key=lambda path: path.count("[") + path.count("."))
     wanted = dict.fromkeys(message for path, message in paths if path == param)
     text = " or ".join(wanted).replace(" or Input should be", " or")
@@ -91,9 +107,9 @@ def _explain(problems: Sequence[Mapping[str, Any]], body: Any) -> RequestError:
 def _path(problem: Mapping[str, Any], node: Any) -> str:
     """Where in the body the problem is, such as messages[0].role, without pydantic's union tags."""
     path = ""
-    for part in problem["loc"][1:]:
+    for part in problem["loc"]:
         if isinstance(node, list) and isinstance(part, int):
             path, node = f"{path}[{part}]", node[part]
         elif isinstance(node, dict) and (part in node or problem["type"] == "missing"):
-            path, node = f"{path}.{part}", node.get(part)
+            path, node = f"{path}.{part:.200}", node.get(part)
     return path.removeprefix(".")

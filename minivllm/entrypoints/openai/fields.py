@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import uuid
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 from fastapi import Request
 from pydantic import BaseModel, Field, StrictInt, model_validator
 
 from minivllm.config import ModelConfig
-from minivllm.entrypoints.openai.errors import UnknownModelError
+from minivllm.config.server_args import ServerArgs
+from minivllm.entrypoints.openai.errors import UnknownModelError, over_limit
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
 
 # field -> (the feature that we lack, then the values that do not ask for it)
 Absent = dict[str, tuple[Any, ...]]
+_Item = TypeVar("_Item")
+# A million bad items must not make a million errors.
+Many = Annotated[list[_Item], Field(fail_fast=True)]
+MAX_ID_LENGTH = 1024  # every chunk of a stream repeats the id
 
 
 class Body(BaseModel):
@@ -68,15 +73,15 @@ class SamplingFields(BaseModel):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     seed: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[StrictInt] | None = None
+    stop: str | Many[str] | None = None
+    stop_token_ids: Many[StrictInt] | None = None
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
     min_tokens: int | None = None
     prompt_logprobs: int | None = None
-    logit_bias: dict[str, float] | None = None
-    allowed_token_ids: list[StrictInt] | None = None
-    bad_words: list[str] | None = None
+    logit_bias: Annotated[dict[str, float], Field(fail_fast=True)] | None = None
+    allowed_token_ids: Many[StrictInt] | None = None
+    bad_words: Many[str] | None = None
     skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
@@ -129,6 +134,20 @@ class GenerationBody(Body, SamplingFields):
             raise RequestError("prompt_logprobs needs stream: false.", "prompt_logprobs")
         return self
 
+    def check_limits(self, args: ServerArgs) -> None:
+        if self.n is not None and self.n > args.max_n:
+            raise over_limit("choices", self.n, args.max_n, "--max-n", "n")
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        lists = {"stop": stops, "stop_token_ids": self.stop_token_ids, "bad_words": self.bad_words}
+        for name, items in lists.items():
+            if items and len(items) > args.max_stops:
+                what = f"items in {name}"
+                raise over_limit(what, len(items), args.max_stops, "--max-stops", name)
+        for name, texts in (("stop", stops), ("bad_words", self.bad_words)):
+            if texts and (longest := max(map(len, texts))) > args.max_stop_length:
+                what = f"characters in an item of {name}"
+                raise over_limit(what, longest, args.max_stop_length, "--max-stop-length", name)
+
     def sampling_params(self, config: ModelConfig, **own: Any) -> SamplingParams:
         """The model's defaults, under the request's fields, under those that its API works out."""
         given = {name: getattr(self, name) for name in SamplingFields.model_fields} | own
@@ -139,6 +158,10 @@ class GenerationBody(Body, SamplingFields):
 
     def reply_id(self, prefix: str, request: Request) -> str:
         chosen = request.headers.get("x-request-id") or self.request_id
+        if chosen and len(chosen) > MAX_ID_LENGTH:
+            raise RequestError(
+                f"request_id and X-Request-Id may have {MAX_ID_LENGTH} characters.", "request_id"
+            )
         return prefix + (chosen or getattr(request.state, "request_id", None) or uuid.uuid4().hex)
 
 

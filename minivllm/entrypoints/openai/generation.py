@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from minivllm.engine.async_llm import AsyncLLM, RequestStream
+from minivllm.entrypoints.openai.admission import Ticket
 from minivllm.entrypoints.openai.errors import GenerationError
 from minivllm.entrypoints.openai.fields import GenerationBody
 from minivllm.protocol.inputs import TokensPrompt
 from minivllm.protocol.outputs import CompletionOutput, RequestOutput
 from minivllm.protocol.sampling_params import SamplingParams
+
+# Memory, in bytes. Each choice has its own list of the prompt's tokens.
+_COST_OF_A_TOKEN, _COST_OF_A_LOGPROB, _COST_OF_A_TOKEN_RULE = 16, 300, 100
 
 
 @dataclass(slots=True)
@@ -29,9 +32,24 @@ class Piece:
 class Generation:
     """Iterate once, for the pieces. The token counts are complete after the last."""
 
-    def __init__(self, streams: list[RequestStream], n: int, cleanup: ExitStack) -> None:
-        self._streams, self._n, self._cleanup = streams, n, cleanup
+    def __init__(
+        self, streams: list[RequestStream], params: SamplingParams, ticket: Ticket
+    ) -> None:
+        self.params, self.ticket = params, ticket
+        self._streams, self._n = streams, params.n
         self.num_prompt_tokens = self.num_cached_tokens = self.num_output_tokens = 0
+
+    @staticmethod
+    async def admit(
+        engine: AsyncLLM, ticket: Ticket, num_prompts: int, make: Callable[[], SamplingParams]
+    ) -> SamplingParams:
+        """Make and check the params, and take places in the queue. Call it before tokenizing."""
+        params = await ticket.run(lambda: engine.input_processor.checked_params(make()))
+        ticket.hold_places(num_prompts * params.n)
+        lists = (params.logit_bias, params.allowed_token_ids, *(params.bad_words or ()))
+        num_rules = sum(len(items or ()) for items in lists)
+        ticket.charge(num_prompts * num_rules * _COST_OF_A_TOKEN_RULE)
+        return params
 
     @classmethod
     async def start(
@@ -41,17 +59,27 @@ class Generation:
         prompts: list[TokensPrompt],
         params: SamplingParams,
         body: GenerationBody,
-        cleanup: ExitStack,
+        ticket: Ticket,
     ) -> Generation:
-        """Raises RequestError if a prompt is bad. Closing `cleanup` aborts all that still runs."""
+        """Raises RequestError if a prompt is bad. What still runs is aborted with the ticket."""
+        context = engine.model_config.max_model_len
+        num_tokens = sum(min(context, len(prompt["prompt_token_ids"])) for prompt in prompts)
+        num_logprobs = 0 if params.prompt_logprobs is None else params.prompt_logprobs + 1
+        cost = _COST_OF_A_TOKEN + num_logprobs * _COST_OF_A_LOGPROB
+        ticket.charge(num_tokens * params.n * cost, "prompt")
         streams = []
         for number, prompt in enumerate(prompts):
             if body.cache_salt:
                 prompt["cache_salt"] = body.cache_salt
             name = request_id if len(prompts) == 1 else f"{request_id}-{number}"
-            streams.append(await engine.add_request(name, prompt, params, priority=body.priority))
-            cleanup.callback(streams[-1].abort)
-        return cls(streams, params.n, cleanup)
+            streams.append(
+                await engine.add_request(
+                    name, prompt, params, priority=body.priority, trace_headers=ticket.headers
+                )
+            )
+            ticket.cleanup.callback(streams[-1].abort)
+            await ticket.take_turns()
+        return cls(streams, params, ticket)
 
     def __aiter__(self) -> AsyncIterator[Piece]:
         return self._pieces(0) if len(self._streams) == 1 else self._merged()
@@ -89,7 +117,7 @@ class Generation:
                 await queue.put(error)
 
         for number in range(len(self._streams)):
-            self._cleanup.callback(asyncio.create_task(forward(number)).cancel)
+            self.ticket.cleanup.callback(asyncio.create_task(forward(number)).cancel)
         for _ in self._streams:
             while (item := await queue.get()) is not None:
                 if isinstance(item, Exception):

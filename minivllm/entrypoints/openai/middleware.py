@@ -12,18 +12,16 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-OPEN_ROUTES = ("/health", "/ping", "/metrics")
+from minivllm.entrypoints.openai.admission import Admission, Ticket
+
+OPEN_ROUTES = ("/health", "/health/ready", "/ping", "/metrics")
 
 
 class RequestLifetime:
-    """Cancels a handler whose client has left, and closes `request.state.cleanup` at the end.
+    """Gives a request its `state.ticket`, and cancels a handler whose client has left."""
 
-    Whatever a request starts in the engine goes on that stack. So a finished reply, an error and
-    a disconnect, streamed or not, all release it by one path.
-    """
-
-    def __init__(self, app: ASGIApp) -> None:
-        self.app = app
+    def __init__(self, app: ASGIApp, admission: Admission) -> None:
+        self.app, self.admission = app, admission
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         handler = asyncio.current_task()
@@ -43,7 +41,8 @@ class RequestLifetime:
             return message
 
         with ExitStack() as cleanup:
-            scope.setdefault("state", {})["cleanup"] = cleanup
+            ticket = Ticket(self.admission, cleanup, Headers(scope=scope))
+            scope.setdefault("state", {})["ticket"] = ticket
             try:
                 await self.app(scope, receive_then_watch, send)
             except asyncio.CancelledError:
@@ -60,7 +59,9 @@ class ApiKeyCheck:
         self.digests = [_digest(key.encode(errors="surrogateescape")) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = scope["path"].removeprefix(scope.get("root_path", ""))
+        route, root = scope["path"], scope.get("root_path", "")
+        if route.startswith(f"{root}/"):
+            route = route.removeprefix(root)
         if scope["method"] == "OPTIONS" or route in OPEN_ROUTES or self._has_key(scope):
             await self.app(scope, receive, send)
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -19,6 +20,7 @@ from minivllm.protocol.errors import EngineDeadError
 
 logger = logging.getLogger(__name__)
 Json = dict[str, Any]
+_LINE_BREAKS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
 
 
 def json_reply(content: Any) -> Response:
@@ -37,8 +39,17 @@ class EventStream(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         async for event in self.events:
+            if not event.isascii():
+                event = _escape_line_breaks(event)
             await send({"type": "http.response.body", "body": event, "more_body": True})
         await send({"type": "http.response.body", "body": b""})
+
+
+def _escape_line_breaks(event: bytes) -> bytes:
+    """JSON lets these stand in a string, but clients that use str.splitlines would cut there."""
+    for raw, escaped in _LINE_BREAKS:
+        event = event.replace(raw, escaped)
+    return event
 
 
 class Envelope:
@@ -50,8 +61,13 @@ class Envelope:
         self.head = {"id": reply_id, "object": kind, "created": int(time.time()), "model": model}
         self.generation, self.args = generation, args
 
-    def whole(self, fields: Json) -> Response:
-        return json_reply(self.head | fields | {"usage": self._usage()})
+    async def whole(self, write: Callable[[list[Piece]], Json]) -> Response:
+        """`write` gives the reply's fields, from one piece per choice."""
+        pieces = await self.generation.whole()
+        return await self.generation.ticket.run(
+            lambda: json_reply(self.head | write(pieces) | {"usage": self._usage()}),
+            sum(map(self._work_to_write, pieces)),
+        )
 
     def stream(self, chunks: Callable[[Piece], Iterable[Json]], options: StreamOptions) -> Response:
         """`chunks` gives the fields of each chunk that a piece becomes."""
@@ -62,13 +78,23 @@ class Envelope:
     ) -> AsyncIterator[bytes]:
         head = b"data: " + encode(self.head)[:-1] + b","  # the same in each chunk, so encoded once
         continuous = options.continuous_usage_stats
+        has_logprobs = self.generation.params.logprobs is not None
+
+        def write(piece: Piece) -> bytes:
+            events = b""
+            for fields in chunks(piece):
+                if continuous:
+                    fields["usage"] = _usage(len(piece.request.prompt_token_ids), piece.num_tokens)
+                events += b"%b%b\n\n" % (head, encode(fields)[1:])
+            return events
+
         try:
             async for piece in self.generation:
-                for fields in chunks(piece):
-                    if continuous:
-                        num_prompt_tokens = len(piece.request.prompt_token_ids)
-                        fields["usage"] = _usage(num_prompt_tokens, piece.num_tokens)
-                    yield b"%b%b\n\n" % (head, encode(fields)[1:])
+                if has_logprobs:  # a reader that fell behind may get thousands at once
+                    work = functools.partial(write, piece)
+                    yield await self.generation.ticket.run(work, self._work_to_write(piece))
+                else:
+                    yield write(piece)
             if options.include_usage or self.args.enable_force_include_usage:
                 yield b"%b%b\n\n" % (head, encode({"choices": [], "usage": self._usage()})[1:])
         except Exception as error:  # the status has gone out, so the error becomes an event
@@ -76,6 +102,14 @@ class Envelope:
                 logger.exception("A stream failed.")
             yield b"data: %b\n\n" % encode_error(error)[1]
         yield b"data: [DONE]\n\n"
+
+    def _work_to_write(self, piece: Piece) -> int:
+        """As Ticket.run counts it. A logprob takes about as long as tokenizing ten bytes."""
+        params = self.generation.params
+        num_logprobs = len(piece.new.logprobs or ()) * ((params.logprobs or 0) + 1)
+        if piece.is_first and params.prompt_logprobs is not None:
+            num_logprobs += len(piece.request.prompt_token_ids) * (params.prompt_logprobs + 1)
+        return 10 * (num_logprobs + 1) + len(piece.request.prompt_token_ids) // 4
 
     def _usage(self) -> Json:
         usage = _usage(self.generation.num_prompt_tokens, self.generation.num_output_tokens)

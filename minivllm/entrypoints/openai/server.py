@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import functools
 import gc
 import json
 import logging
+import resource
 import shlex
 import socket
 import time
+from collections.abc import Callable
 from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
-from minivllm.config.server_args import ServerArgs
 from minivllm.engine.async_llm import AsyncLLM
+from minivllm.entrypoints.openai.admission import Admission
+from minivllm.entrypoints.openai.connection import Connection
 from minivllm.entrypoints.openai.listener import Listener
-from minivllm.protocol.errors import EngineDeadError
 
 logger = logging.getLogger(__name__)
 
 # Longer than clients and proxies keep an idle connection, so that they never reuse a closing one.
 KEEP_ALIVE_SECONDS = 75
-# How long /health answers 503 after the core has died, before the process exits.
+# How long /health answers 503 after the engine has died for good, before the process exits.
 LINGER_SECONDS = 2
 # How long clients get to read the error that ends their stream.
 FAREWELL_SECONDS = 0.5
@@ -31,11 +35,13 @@ FAREWELL_SECONDS = 0.5
 
 class Server(uvicorn.Server):
     def __init__(
-        self, app: ASGIApp, engine: AsyncLLM, args: ServerArgs, listener: Listener
+        self, app: ASGIApp, engine: AsyncLLM, admission: Admission, listener: Listener
     ) -> None:
+        args = admission.args
         super().__init__(
             uvicorn.Config(
                 app,
+                http=functools.partial(Connection, args),  # type: ignore[arg-type]
                 lifespan="off",
                 ws="none",
                 log_level=args.uvicorn_log_level,
@@ -46,18 +52,18 @@ class Server(uvicorn.Server):
             )
         )
         self.engine, self.args, self.listener = engine, args, listener
+        self.admission = admission
+        logging.getLogger("uvicorn.access").addFilter(_drop_query)
         self.deadline = float("inf")  # when open requests are cut off
         self.engine_died = False
 
     def run_until_stopped(self) -> None:
-        """Returns after a signal. Raises EngineDeadError if the core died first."""
+        """Returns after a signal. Raises EngineDeadError if the engine died first."""
         gc.freeze()  # or each full collection walks all of transformers, and stalls every stream
+        _allow_many_connections()
         self.run([self.listener.open()])
         if self.engine_died:
-            raise EngineDeadError(
-                "The engine core died, so the server has stopped. If the log above gives no "
-                "cause, the system may have killed it for lack of memory."
-            )
+            raise self.engine.dead_error
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -67,18 +73,29 @@ class Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: Any) -> None:
         """The first signal gives open requests time to finish. A second one does not."""
         self.deadline = time.monotonic() + (0 if self.should_exit else self.args.shutdown_timeout)
-        self.should_exit = True
+        self.should_exit = self.admission.is_draining = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """The port stays open while requests drain, so that probes can tell this from a crash."""
         self.watcher.cancel()
-        drained = asyncio.create_task(super().shutdown(sockets))
-        while not drained.done() and time.monotonic() < self.deadline:
-            await asyncio.wait([drained], timeout=0.05)
+        if self.admission.num_requests and not self.engine.errored:
+            logger.info(
+                "Waiting up to %g seconds for %d open requests. Signal again to end them now.",
+                self.args.shutdown_timeout,
+                self.admission.num_requests,
+            )
+        await self._wait_while(lambda: self.admission.num_requests > 0)
+        closed = asyncio.create_task(super().shutdown(sockets))
+        await self._wait_while(lambda: not closed.done())  # the ends of replies may be unsent
         self.engine.shutdown()  # what is still open ends with an error
-        await asyncio.wait([drained], timeout=FAREWELL_SECONDS)
+        await asyncio.wait([closed], timeout=FAREWELL_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()  # a client that has stopped reading
-        await drained
+        await closed
+
+    async def _wait_while(self, is_busy: Callable[[], bool]) -> None:
+        while is_busy() and time.monotonic() < self.deadline:
+            await asyncio.sleep(0.02)
 
     async def _watch_engine(self) -> None:
         await self.engine.wait_until_dead()
@@ -106,3 +123,18 @@ class Server(uvicorn.Server):
         curl.append("-H 'Content-Type: application/json'")
         curl.append(f"-d '{json.dumps(body | {'max_tokens': 50})}'")
         return f"{text} Try:\n  {' '.join(curl)}"
+
+
+def _drop_query(record: logging.LogRecord) -> bool:
+    """Some clients put their key in the query, which uvicorn would log with the path."""
+    if isinstance(record.args, tuple):
+        record.args = tuple(a.partition("?")[0] if isinstance(a, str) else a for a in record.args)
+    return True
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files would be met long before the queue is full."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        wanted = 65536 if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -8,12 +8,13 @@ from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from minivllm.engine.async_llm import AsyncLLM
+from minivllm.entrypoints.openai.admission import Admission
 from minivllm.entrypoints.openai.fields import Body
 from minivllm.entrypoints.openai.replies import Json, json_reply
 from minivllm.version import __version__
 
 
-def add_routes(app: FastAPI, engine: AsyncLLM) -> None:
+def add_routes(app: FastAPI, engine: AsyncLLM, admission: Admission) -> None:
     config, started = engine.model_config, int(time.time())
 
     def card(name: str) -> Json:
@@ -42,7 +43,14 @@ def add_routes(app: FastAPI, engine: AsyncLLM) -> None:
     @app.get("/ping")
     @app.post("/ping")
     async def health() -> Response:
+        """Liveness: 503 only when the engine is dead for good."""
         return Response(status_code=503 if engine.errored else 200)
+
+    @app.get("/health/ready")
+    @app.head("/health/ready")
+    async def ready() -> Response:
+        """Readiness: 503 also while the engine restarts, and while the server drains."""
+        return Response(status_code=200 if engine.is_ready and not admission.is_draining else 503)
 
     @app.get("/version")
     async def version() -> Response:

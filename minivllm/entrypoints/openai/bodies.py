@@ -1,0 +1,133 @@
+"""Reads JSON bodies: measured while they arrive, and parsed only if they are within the limits.
+
+FastAPI alone would read a body of any size, and parse and check it on the event loop.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import json.scanner
+import typing
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, ValidationError
+
+from minivllm.entrypoints.openai.admission import Ticket
+from minivllm.entrypoints.openai.errors import Refusal, explain, over_limit
+from minivllm.protocol.errors import RequestError
+
+# Memory while a request is open: its body as bytes, text and strings, and Python's objects.
+_COST_OF_A_BYTE, _COST_OF_A_VALUE, _COST_OF_A_CONTAINER = 4, 50, 300
+_LONG_BODY = 2**20
+_NOT_AN_OBJECT = "The body must be a JSON object, sent with Content-Type: application/json."
+
+
+class JsonRoute(APIRoute):
+    """For endpoints of the form `(body: SomeModel, request: Request) -> Response`."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        model = typing.get_type_hints(self.endpoint).get("body")
+        if model is None:
+            return super().get_route_handler()
+
+        async def handle(request: Request) -> Response:
+            return await self.endpoint(await _read(request, model), request)
+
+        return handle
+
+
+async def _read(request: Request, model: type[BaseModel]) -> BaseModel:
+    ticket: Ticket = request.state.ticket
+    ticket.enter()
+    # Browsers send other types to any origin without asking, so this check is part of CORS.
+    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if not (kind.startswith("application/") and kind.endswith(("/json", "+json"))):
+        raise RequestError(_NOT_AN_OBJECT)
+    data = await _receive(request, ticket)
+    ticket.body_size = len(data)
+    ticket.hold_places(1)
+    return await ticket.run(lambda: _parse(data, model))
+
+
+async def _receive(request: Request, ticket: Ticket) -> bytearray:
+    args, data, gauge = ticket.args, bytearray(), JsonGauge()
+    announced = int(request.headers.get("content-length", 0))
+    _check_size(announced, args.max_body_size)
+    async for chunk in request.stream():
+        _check_size(len(data) + len(chunk), args.max_body_size)
+        num_values, num_containers = gauge.feed(chunk)
+        if gauge.max_depth > args.max_json_depth:
+            what = "levels of nesting in its body"
+            raise over_limit(what, gauge.max_depth, args.max_json_depth, "--max-json-depth")
+        if gauge.num_values > args.max_json_values:
+            what = "values in its body"
+            raise over_limit(what, gauge.num_values, args.max_json_values, "--max-json-values")
+        ticket.charge(
+            len(chunk) * _COST_OF_A_BYTE
+            + num_values * _COST_OF_A_VALUE
+            + num_containers * _COST_OF_A_CONTAINER
+        )
+        data += chunk
+    return data
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise Refusal(
+            413, f"The body has over {limit:,} bytes. Send less, or raise --max-body-size."
+        )
+
+
+class JsonGauge:
+    """Measures UTF-8 JSON piece by piece without parsing it, from the marks outside its strings."""
+
+    _ALL_BUT_MARKS = bytes(set(range(256)) - set(b'"[]{},'))
+    _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # of depth, as signed bytes
+
+    def __init__(self) -> None:
+        self.num_values = self.max_depth = 0  # an empty list or object counts as holding one
+        self._depth = 0
+        self._in_string = False
+        self._backslash = b""  # one that ended the last piece
+
+    def feed(self, piece: bytes) -> tuple[int, int]:
+        """Returns how many values the piece begins, and how many lists and objects."""
+        piece = (self._backslash + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._backslash = b"\\" if piece.endswith(b"\\") else b""
+        parts = piece.translate(None, self._ALL_BUT_MARKS).split(b'"')
+        marks = b"".join(parts[self._in_string :: 2])
+        self._in_string ^= len(parts) % 2 == 0
+
+        steps = marks.translate(self._STEPS, b",")
+        depths = list(itertools.accumulate(memoryview(steps).cast("b"), initial=self._depth))
+        self._depth, self.max_depth = depths[-1], max(self.max_depth, max(depths))
+        num_containers = steps.count(1)
+        num_values = marks.count(b",") + num_containers
+        self.num_values += num_values
+        return num_values, num_containers
+
+
+def _parse(data: bytearray, model: type[BaseModel]) -> BaseModel:
+    decoder: Any = json.JSONDecoder()
+    if len(data) >= _LONG_BODY:
+        # The parser in C would keep the GIL to the end, and stop the event loop even from here.
+        decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
+    try:
+        fields = decoder.decode(data.decode("utf-8-sig"))
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at character {error.pos}"
+        raise RequestError(f"The body is not valid JSON: {cause}.") from None
+    except UnicodeDecodeError as error:
+        raise RequestError(f"The body must be UTF-8, but byte {error.start} is not.") from None
+    except (ValueError, RecursionError):
+        raise RequestError("The body has a number too long, or nesting too deep.") from None
+    if not isinstance(fields, dict):
+        raise RequestError(_NOT_AN_OBJECT)
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        raise explain(error.errors(include_url=False, include_input=False), fields) from None

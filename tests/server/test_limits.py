@@ -1,0 +1,229 @@
+"""Each limit admits what just fits, refuses what just does not, and gives its room back."""
+
+import contextlib
+import json
+import random
+import socket
+import sys
+
+import pytest
+
+from benchmarks import overload, soak
+from benchmarks.free_model import write_free_model
+from minivllm.entrypoints.openai.bodies import JsonGauge
+from tests.server.conftest import LONG_CONTEXT, open_request, refusal, wait_until_idle
+from tests.servers import serve, wait_for
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's process limits")
+
+TEXT = "/v1/completions"
+JSON = {"Content-Type": "application/json"}
+GOOD = {"prompt": [5], "max_tokens": 1}
+HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\n"
+LIMITS = """--max-body-size 1M --max-header-size 2K --max-json-depth 5 --max-json-values 1000
+--max-prompts 3 --max-n 4 --max-stops 2 --max-stop-length 6 --max-logprobs 3
+--max-num-queued-reqs 8 --max-queued-bytes 5M"""
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = write_free_model(tmp_path_factory.mktemp("free"))
+    return folder, "--load-format", "dummy", "--num-threads", 1, *LONG_CONTEXT
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with serve(*model, *LIMITS.split()) as running:
+        yield running
+        assert "Traceback" not in running.log
+
+
+@pytest.fixture(scope="module")
+def impatient(model):
+    with serve(*model, "--client-timeout", 2) as running:
+        yield running
+        assert "Traceback" not in running.log
+
+
+def nested(depth):
+    return json.loads("[" * depth + "]" * depth)
+
+
+@pytest.mark.parametrize(
+    ("flag", "limit", "fields"),
+    [
+        ("--max-json-depth", 5, lambda k: {"unknown": nested(k - 1)}),
+        ("--max-json-values", 1000, lambda k: {"prompt": [5] * (k - 2)}),
+        ("--max-prompts", 3, lambda k: {"prompt": ["w001"] * k}),
+        ("--max-n", 4, lambda k: {"n": k}),
+        ("--max-stops", 2, lambda k: {"stop": ["x"] * k}),
+        ("--max-stops", 2, lambda k: {"stop_token_ids": [7] * k}),
+        ("--max-stops", 2, lambda k: {"bad_words": ["w007"] * k}),
+        ("--max-stop-length", 6, lambda k: {"stop": "x" * k}),
+        ("--max-stop-length", 6, lambda k: {"bad_words": ["x" * k]}),
+        ("--max-logprobs", 3, lambda k: {"logprobs": k}),
+        ("--max-logprobs", 3, lambda k: {"prompt_logprobs": k}),
+        ("--max-num-queued-reqs", 2, lambda k: {"prompt": [[5]] * k, "n": 4}),
+    ],
+)
+def test_a_limit_is_exact_and_names_its_flag(server, flag, limit, fields):
+    assert server.post(TEXT, GOOD | fields(limit)).status_code == 200
+    assert flag in refusal(server.post(TEXT, GOOD | fields(limit + 1)))["message"]
+
+
+@pytest.mark.parametrize("has_length", [True, False])
+def test_a_body_one_byte_too_large_is_a_413(server, has_length):
+    def post(size):
+        data = json.dumps(GOOD).encode().ljust(size)
+        return server.post(TEXT, content=data if has_length else iter([data]), headers=JSON)
+
+    assert post(2**20).status_code == 200
+    assert "--max-body-size" in refusal(post(2**20 + 1), 413)["message"]
+
+
+def test_an_announced_size_is_refused_before_the_body_is_sent(server):
+    with connect(server, HEAD + b"Content-Length: 9999999\r\nExpect: 100-continue\r\n\r\n") as link:
+        assert link.recv(100).startswith(b"HTTP/1.1 413 ")
+
+
+def test_headers_are_bounded_even_if_they_never_end(server):
+    assert server.get("/health", headers={"X-Pad": "a" * 1500}).status_code == 200
+    refusal(server.get("/health", headers={"X-Pad": "a" * 2048}), 431)
+    refusal(server.get("/health?" + "a" * 2048), 431)
+    with connect(server, HEAD + b"X-Pad: " + b"a" * 3000) as link:
+        assert link.recv(100).startswith(b"HTTP/1.1 431 ")
+
+
+def test_a_full_queue_is_a_429_before_any_stream_begins(server):
+    body = {"prompt": [5], "n": 4, "stream": True}
+    with open_request(server, TEXT, body), open_request(server, TEXT, body | {"n": 3}):
+        wait_for(lambda: server.get("/load").json() == {"server_load": 2})
+        # One place is left, which is enough for a large request too, or it could wait for ever.
+        assert server.post(TEXT, GOOD | {"n": 4}).status_code == 200
+        with open_request(server, TEXT, {"prompt": [5]}):
+            wait_for(lambda: server.get("/load").json() == {"server_load": 3})
+            for stream in (False, True):
+                reply = server.post(TEXT, GOOD | {"stream": stream})
+                assert refusal(reply, 429)["type"] == "RateLimitError"
+                assert int(reply.headers["Retry-After"]) > 0
+            assert server.get("/health").status_code == 200
+            assert server.get("/health/ready").status_code == 200
+    wait_until_idle(server)
+    assert server.post(TEXT, GOOD).status_code == 200
+
+
+def test_open_requests_share_one_budget_of_memory(server):
+    bulky = {"prompt": [5], "unknown": "a" * 800_000}
+    with open_request(server, TEXT, bulky):
+        wait_for(lambda: server.get("/load").json() == {"server_load": 1})
+        with open_request(server, TEXT, bulky):
+            wait_for(lambda: server.get("/load").json() == {"server_load": 2})
+            assert "--max-queued-bytes" in refusal(server.post(TEXT, GOOD), 429)["message"]
+    wait_until_idle(server)
+    assert server.post(TEXT, GOOD | bulky).status_code == 200
+    costly = GOOD | {"prompt": [5] * 900, "n": 4, "prompt_logprobs": 3, "unknown": "a" * 10**6}
+    assert "--max-queued-bytes" in refusal(server.post(TEXT, costly))["message"]
+
+
+def test_slow_senders_take_no_place_in_the_queue(server):
+    with contextlib.ExitStack() as stack:
+        for _ in range(20):
+            stack.enter_context(connect(server, HEAD + b"Content-Length: 50\r\n\r\n{"))
+        assert server.post(TEXT, GOOD).status_code == 200
+
+
+def connect(server, data):
+    link = socket.create_connection(("127.0.0.1", server.port), timeout=120)
+    link.sendall(data)
+    return link
+
+
+def read_to_the_end(link):
+    data = b""
+    with link, contextlib.suppress(ConnectionResetError):
+        while piece := link.recv(2**16):
+            data += piece
+    return data
+
+
+def test_a_client_that_stops_sending_is_dropped(impatient):
+    starts = [b"", b"\r\n", HEAD, HEAD + b"Content-Length: 50\r\n\r\n{"]
+    refused = connect(impatient, HEAD + b"Content-Length: 99999999\r\n\r\n{")
+    for link in [connect(impatient, start) for start in starts]:
+        assert read_to_the_end(link) == b""
+    assert read_to_the_end(refused).startswith(b"HTTP/1.1 413 ")
+
+
+def test_a_client_that_trickles_is_dropped_too(impatient):
+    link = connect(impatient, HEAD + b"Content-Length: 9999999\r\n\r\n")
+    with link, pytest.raises(ConnectionError):
+        wait_for(lambda: not link.send(b" "))
+
+
+def test_a_client_that_stops_reading_is_dropped_and_one_that_waits_is_not(impatient):
+    stalled = {"prompt": [5], "logprobs": 20, "stream": True, "request_id": "a" * 1000}
+    with open_request(impatient, TEXT, {"prompt": [5], "n": 2}):
+        with open_request(impatient, TEXT, stalled):
+            wait_for(lambda: impatient.metric("num_requests_running") == 3)
+            assert impatient.post(TEXT, GOOD).status_code == 200
+            wait_for(lambda: impatient.metric("num_requests_running") < 3, timeout=300)
+        assert impatient.metric("num_requests_running") == 2
+    wait_until_idle(impatient)
+
+
+def depth_and_values(value):
+    items = [*value.values()] if isinstance(value, dict) else value
+    if not isinstance(items, list):
+        return 0, 0
+    inner = [depth_and_values(item) for item in items] or [(0, 0)]
+    return 1 + max(depth for depth, _ in inner), sum(1 + count for _, count in inner)
+
+
+def test_the_gauge_measures_json_however_it_is_cut():
+    rng = random.Random(0)
+
+    def text():
+        return "".join(rng.choices('"\\[]{},:\né', k=rng.randint(0, 5)))
+
+    def value(depth):
+        kind = rng.randrange(4 if depth else 2)
+        items = [value(depth - 1) for _ in range(rng.randint(0, 3))] if kind > 1 else []
+        return [text(), 1.5, items, {text(): item for item in items}][kind]
+
+    for _ in range(2000):
+        document = [value(5)]
+        data, gauge = json.dumps(document, ensure_ascii=rng.random() < 0.5).encode(), JsonGauge()
+        while data:
+            cut = rng.randint(0, 6)
+            gauge.feed(data[:cut])
+            data = data[cut:]
+
+        assert (gauge.max_depth, gauge.num_values) == depth_and_values(document)
+
+
+@linux_only
+def test_ten_times_past_each_default_limit_under_a_cap_on_memory():
+    rows = overload.measure(overload.past_the_limits(), cap=512 * 2**20)
+    assert len(rows) > 10
+    assert [row for row in rows if not row.is_right] == []
+
+
+@linux_only
+@pytest.mark.full
+def test_the_worst_inputs_within_the_limits_are_served():
+    rows = overload.measure(overload.within_the_limits(), cap=2**31)
+    assert [row for row in rows if not row.is_right] == []
+
+
+@linux_only
+def test_a_short_soak():
+    results = soak.soak(seconds=5, num_clients=256, pause=0, seed=0)
+    assert [line for line, passed in results.checks if not passed] == []
+
+
+def test_the_soak_notices_a_leak():
+    def passes(memory_step, files_step):
+        samples = [[(10**8 + i * memory_step, 300 + i * files_step)] * 2 for i in range(500)]
+        return all(passed for _, passed in soak.flatness(samples, num_clients=256))
+
+    assert [passes(0, 0), passes(10**4, 0), passes(0, 1)] == [True, False, False]
