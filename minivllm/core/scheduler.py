@@ -6,6 +6,7 @@ import bisect
 import heapq
 import itertools
 import time
+from collections import OrderedDict
 
 from minivllm.config import VllmConfig
 from minivllm.core.kv_cache_manager import KVCacheManager
@@ -20,6 +21,10 @@ from minivllm.protocol.core import (
 )
 from minivllm.protocol.step import KVCacheSpec, ModelRunnerOutput, SchedulerOutput
 
+# Under the priority policy, the oldest request goes first once this many others have overtaken it.
+MAX_OVERTAKES = 32
+_BEST_PRIORITY = -(2**63)
+
 
 class Scheduler:
     def __init__(self, config: VllmConfig, info: EngineInfo, kv_cache_spec: KVCacheSpec) -> None:
@@ -32,15 +37,19 @@ class Scheduler:
         )
         self.resources: list[Resource] = [self.slots, self.kv_cache]
 
-        self.requests: dict[str, Request] = {}  # all that have not finished
+        # All that have not finished. A plain dict is slow to find its oldest after many deletions.
+        self.requests: OrderedDict[str, Request] = OrderedDict()
         self.running: list[Request] = []  # sorted by rank
         self.waiting: list[Request] = []  # a heap; aborted requests stay until they reach the top
         self._arrivals = itertools.count()
+        self._overtakes = 0
         self._step = SchedulerOutput()  # the next one; gathers releases until it is sent
         self._stats = SchedulerStats()
 
     def schedule(self) -> SchedulerOutput | None:
         """The next step, or None if nothing can run until a step in flight settles."""
+        if self._overtakes >= MAX_OVERTAKES and self.requests:
+            self._promote_oldest()
         num_running = len(self.running)
         budget = self._schedule_running(self.token_budget)
         if len(self.running) == num_running:  # after a preemption there is no room to spare
@@ -86,10 +95,19 @@ class Scheduler:
             heapq.heappop(self.waiting)
             bisect.insort(self.running, request)
             request.status = Status.ADMITTED
+            self._overtakes += request < next(iter(self.requests.values()))
             if request.first is None:
                 self._note_first_admission(request)
             self._grant(request, granted)
             budget -= granted
+
+    def _promote_oldest(self) -> None:
+        """Every request becomes the oldest in time, so none starves."""
+        oldest = next(iter(self.requests.values()))
+        oldest.rank, self._overtakes = (_BEST_PRIORITY, oldest.rank[1]), 0
+        self.running.sort()
+        # Aborted requests of a poor rank might never reach the top.
+        self.waiting = sorted(r for r in self.waiting if r.status is not Status.FINISHED)
 
     def _fit(self, request: Request, num_new_tokens: int) -> int:
         for resource in self.resources:

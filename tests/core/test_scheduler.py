@@ -132,3 +132,17 @@ def test_an_abort_as_the_request_finishes_frees_it_once_and_spares_the_slots_nex
 def test_the_core_imports_no_torch():
     code = "import sys, minivllm.core.engine_core; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_endless_urgent_requests_cannot_starve_another():
+    core = Harness(seqs=1, policy="priority")
+    patient, gone = core.add([1, 2], max_tokens=20, priority=9), core.add([3], priority=10)
+    core.abort(gone)
+
+    for _ in range(200):
+        core.add([5, 6], max_tokens=1)
+        core.step()
+
+    assert patient.tokens == expected_output(patient.spec)
+    assert core.finish_order.index(patient) == 32
+    assert all(request.spec is not gone.spec for request in core.core.scheduler.waiting)
