@@ -54,6 +54,46 @@ def load_weights(model: CausalLM, config: ModelConfig) -> None:
             weights[name].write(start, rows)
 
 
+def check_headers(model: CausalLM, config: ModelConfig) -> int:
+    """Account for the tensors as `load_weights` does, downloading none. Returns their number."""
+    source = config.source
+    stored = _read_headers(_weight_files(source)) if _is_here(source) else _hub_headers(source)
+    for copy, original in model.tied_weights.items():
+        if copy in stored:
+            stored.setdefault(original, stored.pop(copy))
+    _check_match(model.weights(), stored, config.model)
+    return len(stored)
+
+
+def _is_here(source: ModelSource) -> bool:
+    if source.is_local:
+        return True
+    from huggingface_hub import try_to_load_from_cache
+
+    index = source.read_json("model.safetensors.index.json") or {}
+    names = set((index.get("weight_map") or {}).values()) or {"model.safetensors"}
+    where = (source.download_dir, source.revision)
+    return all(isinstance(try_to_load_from_cache(source.name, n, *where), str) for n in names)
+
+
+def _hub_headers(source: ModelSource) -> dict[str, _Stored]:
+    from huggingface_hub import get_safetensors_metadata
+
+    try:
+        files = get_safetensors_metadata(source.name, revision=source.revision).files_metadata
+    except Exception as error:
+        raise ConfigError(
+            f"Cannot read the headers of the .safetensors files of {source.name}: {error} "
+            "To judge by the config alone, pass --load-format dummy."
+        ) from error
+    return {
+        name: _Stored(Path(file), name, tuple(tensor.shape), tensor.dtype)
+        for file, header in files.items()
+        for name, tensor in header.tensors.items()
+        if not name.endswith(_DERIVED)
+    }
+
+
 def _weight_files(source: ModelSource) -> list[Path]:
     if single := source.fetch("model.safetensors"):
         return [single]
