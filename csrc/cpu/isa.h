@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <cstring>
 #include <limits>
@@ -33,6 +34,12 @@ constexpr int kTileCols = kTileVecs * kLanes;
 constexpr bool kHasBf16Dot = true;
 #else
 constexpr bool kHasBf16Dot = false;
+#endif
+
+#if defined(__AVX512VNNI__)
+constexpr bool kHasByteDot = true;
+#else
+constexpr bool kHasByteDot = false;
 #endif
 
 using Vec = float __attribute__((vector_size(kLanes * 4)));
@@ -96,6 +103,36 @@ ALWAYS_INLINE Vec dot_pairs(Vec sum, [[maybe_unused]] Pairs a, [[maybe_unused]] 
 #endif
 }
 
+// In each lane, sum + the dot product of four bytes. Those of x are signed, and above -128. Those
+// of w are unsigned where kHasByteDot, and signed elsewhere.
+ALWAYS_INLINE IntVec dot_quads(IntVec sum, Bits w, Bits x) {
+#if defined(__AVX512VNNI__)
+  // With the intrinsic, GCC 12 copies every sum to another register and back.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+  return sum;
+#elif defined(__AVX512F__)
+  const __m512i a = (__m512i)w, b = (__m512i)x;
+  const __m512i signed_b = _mm512_mask_sub_epi8(b, _mm512_movepi8_mask(a), __m512i{}, b);
+  const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(a), signed_b);
+  return sum + (IntVec)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+#elif defined(__AVX2__)
+  const __m256i a = (__m256i)w, b = (__m256i)x;
+  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a));
+  return sum + (IntVec)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return vdotq_s32(sum, (int8x16_t)w, (int8x16_t)x);
+#elif defined(__aarch64__)
+  const int8x16_t a = (int8x16_t)w, b = (int8x16_t)x;
+  return vpadalq_s16(sum,
+                     vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
+#else
+  using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
+  auto even = [](Bits bytes) { return (Shorts)(bytes << 8) >> 8; };
+  const Bits pairs = (Bits)(even(w) * even(x) + ((Shorts)w >> 8) * ((Shorts)x >> 8));
+  return sum + ((IntVec)(pairs << 16) >> 16) + ((IntVec)pairs >> 16);
+#endif
+}
+
 // Both give b if either is NaN.
 ALWAYS_INLINE Vec max(Vec a, Vec b) {
 #if defined(__AVX512F__)
@@ -108,6 +145,12 @@ ALWAYS_INLINE Vec max(Vec a, Vec b) {
 }
 ALWAYS_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
+ALWAYS_INLINE Vec abs(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
+
+// Adding 1.5 * 2^23 pushes the fraction out of a float, and leaves the integer in its low bits.
+ALWAYS_INLINE Vec round_to_integer(Vec x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
+ALWAYS_INLINE IntVec nearest_byte(Vec x) { return (IntVec)((Bits)(x + 0x1.8p23f) << 24) >> 24; }
+
 // Whether a comparison held in any lane.
 ALWAYS_INLINE bool any(IntVec mask) {
 #if defined(__AVX512F__)
@@ -119,18 +162,23 @@ ALWAYS_INLINE bool any(IntVec mask) {
 #endif
 }
 
+// Each lane trades places with the one whose index differs in the bit `distance`.
+template <class V>
+ALWAYS_INLINE V swap_lanes(V v, int distance) {
+#if defined(__clang__)
+  V other;
+  UNROLL for (int lane = 0; lane < kLanes; lane++) other[lane] = v[lane ^ distance];
+  return other;
+#else
+  return __builtin_shuffle(v, lane_indices() ^ distance);
+#endif
+}
+
 // Combines the lanes in a fixed order, half against half.
 template <class V, class Combine>
 ALWAYS_INLINE auto reduce(V v, Combine combine) {
-  UNROLL for (int distance = kLanes / 2; distance; distance /= 2) {
-#if defined(__clang__)
-    V other;
-    UNROLL for (int lane = 0; lane < kLanes; lane++) other[lane] = v[lane ^ distance];
-#else
-    V other = __builtin_shuffle(v, lane_indices() ^ distance);
-#endif
-    v = combine(v, other);
-  }
+  UNROLL for (int distance = kLanes / 2; distance; distance /= 2) v =
+      combine(v, swap_lanes(v, distance));
   return v[0];
 }
 

@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "attention.h"
+#include "integer_linear.h"
 #include "linear.h"
 #include "sampling.h"
 
@@ -15,9 +16,9 @@ namespace nb = nanobind;
 namespace {
 
 using Address = uintptr_t;
-using MatrixArg = std::tuple<Address, int64_t, int64_t>;          // data, N, K
-using HeadsArg = std::tuple<Address, int64_t, int64_t, int64_t>;  // data, token stride, count, D
-using CacheArg = std::tuple<Address, int64_t, int64_t, int64_t>;  // data, stride, block size, D
+using MatrixArg = std::tuple<Address, int64_t, int64_t, int64_t>;  // data, N, K, bits or 0
+using HeadsArg = std::tuple<Address, int64_t, int64_t, int64_t>;   // data, token stride, count, D
+using CacheArg = std::tuple<Address, int64_t, int64_t, int64_t>;   // data, stride, block size, D
 
 template <class T>
 T* at(Address address) {
@@ -29,6 +30,13 @@ template <class View, class Arg>
 View view(const Arg& arg) {
   return std::apply(
       [](Address data, auto... sizes) { return View{decltype(View::data)(data), sizes...}; }, arg);
+}
+
+// Calls use(the matrix), in whichever format it has.
+template <class T, class Use>
+auto with_matrix(const MatrixArg& arg, Use use) {
+  const auto [data, N, K, bits] = arg;
+  return bits ? use(view<IntegerMatrix>(arg)) : use(Matrix<T>{at<T>(data), N, K});
 }
 
 using Call = std::function<void(ThreadPool&, int64_t rows)>;
@@ -50,21 +58,30 @@ class Kernels {
     for (const Call& call : recording.calls) call(pool_, rows);
   }
 
-  void write_rows(MatrixArg w, int64_t first, Address rows, int64_t count) {
-    ::write_rows(pool_, view<Matrix<T>>(w), first, at<T>(rows), count);
+  int64_t matrix_bytes(MatrixArg matrix) {
+    return with_matrix<T>(matrix, [](auto w) { return w.bytes(); });
   }
 
-  void embedding(int64_t rows, Address out, Address token_ids, MatrixArg w) {
+  void write_rows(MatrixArg matrix, int64_t first, Address rows, int64_t count) {
+    with_matrix<T>(matrix,
+                   [&](auto w) { ::write_rows(pool_, w, first, at<const T>(rows), count); });
+  }
+
+  void embedding(int64_t rows, Address out, Address token_ids, MatrixArg matrix) {
     submit(rows, [=](ThreadPool& pool, int64_t M) {
-      ::embedding(pool, at<T>(out), at<int32_t>(token_ids), view<Matrix<T>>(w), M);
+      with_matrix<T>(matrix,
+                     [&](auto w) { ::embedding(pool, at<T>(out), at<int32_t>(token_ids), w, M); });
     });
   }
 
   template <class Out>
-  void linear(int64_t rows, Address out, Address x, int64_t stride, MatrixArg w, Address bias) {
+  void linear(int64_t rows, Address out, Address x, int64_t stride, MatrixArg matrix,
+              Address bias) {
     submit(rows, [=](ThreadPool& pool, int64_t M) {
-      ::linear(pool, at<Out>(out), at<const T>(x), stride, view<Matrix<T>>(w), at<const T>(bias),
-               M);
+      with_matrix<T>(matrix, [&](auto w) {
+        ::linear(pool, Result<T, Out>{at<Out>(out), w.N, at<const T>(bias)}, at<const T>(x), stride,
+                 w, M);
+      });
     });
   }
 
@@ -170,6 +187,7 @@ void bind(nb::module_& module, const char* name) {
       .def(nb::init<int>())
       .def("record_into", &K::record_into, nb::arg().none())
       .def("replay", &K::replay, unlocked)
+      .def("matrix_bytes", &K::matrix_bytes)
       .def("write_rows", &K::write_rows, unlocked)
       .def("embedding", &K::embedding, unlocked)
       .def("linear", &K::template linear<T>, unlocked)
@@ -190,7 +208,6 @@ void bind(nb::module_& module, const char* name) {
 DEFINE_MODULE(MODULE_NAME) {
   nb::set_leak_warnings(false);  // an engine that lives until exit is no leak
   module.def("processor_has", processor_has);
-  module.attr("PANEL_COLUMNS") = kTileCols;
   module.attr("PAGE_TOKENS") = kPageTokens;
   nb::class_<Recording>(module, "Recording").def(nb::init<>());
   bind<float>(module, "float32");

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import (
+    QUANTIZATIONS,
     AttentionSpec,
     ForwardBatch,
     KVCache,
@@ -64,23 +65,37 @@ def map_pages(count: int, dtype: torch.dtype, *, huge: bool) -> Tensor:
 class CpuKernels(Kernels):
     """A row's result has the same bits whatever the other rows, and on any number of threads."""
 
-    def __init__(self, module: ModuleType, dtype: torch.dtype, num_threads: int) -> None:
+    def __init__(
+        self,
+        module: ModuleType,
+        dtype: torch.dtype,
+        num_threads: int,
+        quantization: str | None = None,
+    ) -> None:
         super().__init__(torch.device("cpu"), dtype)
         threads = f"{num_threads} thread{'s' * (num_threads > 1)}"
         self.name = f"C++ ({module.__name__.removeprefix(_PREFIX)}, {threads})"
         self.module = module
+        self._bits = QUANTIZATIONS[quantization] if quantization else (0, 0)
         self.native = getattr(module, str(dtype).removeprefix("torch."))(num_threads)
         # Where the forward pass gets its outputs. A graph puts its own here while it records.
         self.allocate: Callable[[tuple[int, ...], torch.dtype], Tensor] = _empty
-        self._weight_pages = torch.empty(0, dtype=dtype)
+        self._weight_pages = torch.empty(0, dtype=torch.uint8)
 
     def new_matrix(self, out_features: int, in_features: int) -> Matrix:
+        return self._new_matrix(out_features, in_features, self._bits[0])
+
+    def new_embedding(self, vocab_size: int, hidden_size: int) -> Matrix:
+        return self._new_matrix(vocab_size, hidden_size, self._bits[1])
+
+    def _new_matrix(self, rows: int, columns: int, bits: int) -> Matrix:
         """Matrices lie end to end on huge pages, in the order that a step reads them."""
-        count = _round_up(out_features, self.module.PANEL_COLUMNS) * _round_up(in_features, 2)
-        if count > len(self._weight_pages):
-            self._weight_pages = map_pages(max(count, 128 << 20), self.dtype, huge=True)
-        data, self._weight_pages = self._weight_pages[:count], self._weight_pages[count:]
-        return Matrix(data, out_features, in_features)
+        size = self.native.matrix_bytes(_matrix(Matrix(self._weight_pages, rows, columns, bits)))
+        size = _round_up(size, 64)
+        if size > len(self._weight_pages):
+            self._weight_pages = map_pages(max(size, 256 << 20), torch.uint8, huge=True)
+        data, self._weight_pages = self._weight_pages[:size], self._weight_pages[size:]
+        return Matrix(data, rows, columns, bits)
 
     def write_rows(self, matrix: Matrix, start: int, rows: Tensor) -> None:
         assert rows.shape[1] == matrix.in_features
@@ -245,8 +260,8 @@ def _round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
-def _matrix(matrix: Matrix) -> tuple[int, int, int]:
-    return matrix.data.data_ptr(), matrix.out_features, matrix.in_features
+def _matrix(matrix: Matrix) -> tuple[int, int, int, int]:
+    return matrix.data.data_ptr(), matrix.out_features, matrix.in_features, matrix.bits
 
 
 def _cache(cache: KVCache, head_dim: int) -> tuple[int, int, int, int]:

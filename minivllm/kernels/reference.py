@@ -40,6 +40,10 @@ class Kernels:
         data = torch.empty(out_features, in_features, dtype=self.dtype, device=self.device)
         return Matrix(data, out_features, in_features)
 
+    def new_embedding(self, vocab_size: int, hidden_size: int) -> Matrix:
+        """Room for a matrix with a row per token."""
+        return self.new_matrix(vocab_size, hidden_size)
+
     def write_rows(self, matrix: Matrix, start: int, rows: Tensor) -> None:
         """Store rows [n, in_features] of a checkpoint, from the host and in any float type."""
         matrix.data[start : start + len(rows)].copy_(rows)

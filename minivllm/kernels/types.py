@@ -50,6 +50,12 @@ class KVCache:
     group: int  # which block table and slot mapping it follows
 
 
+# For --quantization: the bits of the layers' weights, and of the matrices with a row per token.
+# Those keep 8, since their errors go straight into the logits.
+QUANTIZATIONS = {"int8": (8, 8), "int4": (4, 8)}
+BYTES_PER_WEIGHT = {8: 1.01, 4: 0.575}  # with the scales
+
+
 @dataclass(frozen=True)
 class Matrix:
     """A weight matrix [out_features, in_features], in the layout that its back end chose."""
@@ -57,6 +63,7 @@ class Matrix:
     data: Tensor
     out_features: int
     in_features: int
+    bits: int = 0  # of integer weights; 0 is floats, in the model's type
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from minivllm.kernels.reference import Kernels
+from minivllm.kernels.types import Matrix
 from minivllm.layers.weights import Weight, WeightedLayer, vector_weight
 
 
@@ -19,7 +20,7 @@ class Linear(WeightedLayer):
         self.kernels = kernels
         self.outputs = outputs
         width = outputs if isinstance(outputs, int) else sum(outputs.values())
-        self.matrix = kernels.new_matrix(width, in_features)
+        self.matrix = self._new_matrix(width, in_features)
         self.bias = torch.empty(width, dtype=kernels.dtype, device=kernels.device) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -37,6 +38,9 @@ class Linear(WeightedLayer):
                 )
             start += width
         return weights
+
+    def _new_matrix(self, out_features: int, in_features: int) -> Matrix:
+        return self.kernels.new_matrix(out_features, in_features)
 
     def _rows(self, first: int, count: int) -> Weight:
         def write(start: int, rows: Tensor) -> None:
@@ -56,3 +60,6 @@ class Embedding(Linear):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.kernels.logits(hidden, self.matrix)
+
+    def _new_matrix(self, out_features: int, in_features: int) -> Matrix:
+        return self.kernels.new_embedding(out_features, in_features)

@@ -10,6 +10,8 @@ import torch
 
 from minivllm.config import ModelConfig
 from minivllm.kernels.reference import Kernels
+from minivllm.kernels.types import BYTES_PER_WEIGHT, QUANTIZATIONS
+from minivllm.layers.linear import Embedding, Linear
 from minivllm.models.causal_lm import CausalLM
 from minivllm.models.llama import LlamaForCausalLM
 from minivllm.models.qwen3 import Qwen3ForCausalLM
@@ -46,4 +48,10 @@ def weight_bytes(config: ModelConfig) -> int:
     """The memory that the weights will take, found without taking any."""
     dtype = getattr(torch, config.dtype)
     model = build_model(config, Kernels(torch.device("meta"), dtype))
-    return sum(math.prod(weight.shape) for weight in model.weights().values()) * dtype.itemsize
+    size: float = sum(math.prod(w.shape) for w in model.weights().values()) * dtype.itemsize
+    if config.quantization:
+        for layer in model.modules():
+            if isinstance(layer, Linear):
+                bits = QUANTIZATIONS[config.quantization][isinstance(layer, Embedding)]
+                size -= layer.matrix.data.numel() * (dtype.itemsize - BYTES_PER_WEIGHT[bits])
+    return int(size)

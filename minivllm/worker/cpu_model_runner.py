@@ -51,6 +51,7 @@ class CPUModelRunner(ModelRunner):
     def check_room_for_weights(self, weight_bytes: int) -> None:
         self._weight_bytes = weight_bytes
         total, available = host.memory_bytes()
+        self._left_by_weights = available - weight_bytes
         remedy = "Free some memory, raise the container's limit, or choose a smaller model"
         if self.kernels.dtype is torch.float32:
             remedy += "; --dtype bfloat16 halves the need"
@@ -65,6 +66,7 @@ class CPUModelRunner(ModelRunner):
 
     def kv_cache_room(self, max_num_seqs: int, step_tokens: int, one_request: int) -> KVCacheRoom:
         total, available = host.memory_bytes()
+        available = min(available, self._left_by_weights)  # a dry run has not loaded them
         # Logits in float32, twice if raw logprobs are wanted, and a layer's activations.
         shape = self.model.shape
         step_bytes = 8 * max_num_seqs * shape.vocab_size
@@ -88,7 +90,8 @@ def _kernels_for(config: VllmConfig) -> Kernels:
     dtype = getattr(torch, config.model_config.dtype)
     if options.attention_backend != "reference":
         if native := native_module(options.cpu_isa):
-            return CpuKernels(native, dtype, options.num_threads or host.usable_cores())
+            threads = options.num_threads or host.usable_cores()
+            return CpuKernels(native, dtype, threads, config.model_config.quantization)
         missing = "The C++ kernels were not built when minivllm was installed"
         remedy = "Install a C++ compiler, then install minivllm again"
         if options.attention_backend == "cpu" or options.cpu_isa != "auto":

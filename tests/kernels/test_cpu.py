@@ -6,20 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from minivllm.kernels.cpu import CpuKernels, available_isas, native_module
+from minivllm.kernels.cpu import CpuKernels, available_isas
 from minivllm.kernels.noise import row_keys
 from minivllm.kernels.reference import NO_TOKEN, Kernels
 from minivllm.kernels.types import AttentionSpec, PenaltyRows, SamplingRows
 from tests.kernels.paged import Paged, assert_close, ints, randn
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-
-
-@pytest.fixture(params=["avx512_bf16", "avx512", "avx2", "portable"])
-def module(request):
-    if request.param not in available_isas():
-        pytest.skip(f"this processor or build lacks {request.param}")
-    return native_module(request.param)
 
 
 @pytest.fixture(params=DTYPES, ids=str)

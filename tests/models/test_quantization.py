@@ -1,0 +1,45 @@
+"""Whole models with weights that are rounded while they load."""
+
+from pathlib import Path
+
+import pytest
+from transformers import AutoTokenizer
+
+from minivllm import ConfigError, SamplingParams
+from tests.checkpoints import save_tiny
+from tests.generation import bits, generate, load, our_logprobs
+from tests.test_invariance import FEATURES, OPTIONS, PROMPT, among_others
+
+
+def test_a_real_model_predicts_real_text_nearly_as_well(smollm):
+    text = (Path(__file__).parents[2] / "benchmarks/opticks.txt").read_text()
+    tokens = AutoTokenizer.from_pretrained(smollm)(text[:5000]).input_ids[:768]
+    exact, int8, int4 = (
+        our_logprobs(load(smollm, quantization=q), tokens, 1)[1][:-1]
+        for q in (None, "int8", "int4")
+    )
+    assert 0 < (exact - int8).abs().mean() < 0.08
+    assert (exact - int8).mean().exp() < 1.01
+    assert 1.01 < (exact - int4).mean().exp() < 1.35
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_scheduling_changes_no_bit(tmp_path, quantization):
+    model = save_tiny(tmp_path, attention_bias=True, mlp_bias=True)
+    options, params = {"dtype": "bfloat16", "quantization": quantization}, SamplingParams(**OPTIONS)
+    alone = bits(generate(load(model, **options), [PROMPT], params)[0])
+    assert alone != bits(generate(load(model, dtype="bfloat16"), [PROMPT], params)[0])
+    for feature in FEATURES.values():
+        assert bits(among_others(load(model, **options, **feature), params)) == alone
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"quantization": "awq"}, "'int8' or 'int4'"),
+        ({"quantization": "int8", "attention_backend": "reference"}, "for the C.. kernels"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(tiny_llama, options, words):
+    with pytest.raises(ConfigError, match=words):
+        load(tiny_llama, **options)
