@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import json
 import re
 import subprocess
 import sys
-import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
 
-import psutil
-
 from benchmarks.compare import DEFAULT_MODEL, ENGINES, find_checkpoint
 from benchmarks.report import markdown
-from benchmarks.server import DIRECT, running_server
-from benchmarks.worker import exit_status
+from benchmarks.servers import running_on_cpu
+from benchmarks.worker import BenchmarkError, exit_status
 
 MIB = 2**20
 
@@ -40,14 +36,13 @@ def table(checkpoint: Path, precisions: Sequence[str], flags: Sequence[str] = ()
 
 def _peaks_after_one_request(checkpoint: Path, precision: str, flags: Sequence[str]) -> list[float]:
     body = {"prompt": "The capital of France is", "max_tokens": 16, "ignore_eos": True}
-    with running_server(checkpoint, precision, flags) as (url, pid):
-        request = urllib.request.Request(
-            f"{url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
-        )
-        DIRECT.open(request, timeout=600).close()
-        children = psutil.Process(pid).children()
-        (core,) = [c.pid for c in children if "minivllm.engine.core_process" in c.cmdline()]
-        return [_peak(Path(f"/proc/{process}/status").read_text()) for process in (core, pid)]
+    with running_on_cpu(checkpoint, precision, flags) as server:
+        status, reply = server.ask("/v1/completions", body)
+        if status != 200:
+            raise BenchmarkError(f"The request failed with HTTP {status}: {reply.decode()}")
+        api, *children = server.processes()
+        (core,) = [child for child in children if "minivllm.engine.core_process" in child.cmdline()]
+        return [_peak(Path(f"/proc/{process.pid}/status").read_text()) for process in (core, api)]
 
 
 def _peak(status: str) -> float:

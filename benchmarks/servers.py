@@ -92,6 +92,17 @@ def running(command: Sequence[Any]) -> Iterator[Server]:
                     process.kill()
 
 
+def running_on_cpu(
+    checkpoint: Path, precision: str, flags: Sequence[str]
+) -> contextlib.AbstractContextManager[Server]:
+    """`minivllm serve` on the C++ kernels, with weights in bf16, int8 or int4."""
+    command = [*SERVE, checkpoint, "--host", "127.0.0.1", "--dtype", "bfloat16"]
+    command += ["--device", "cpu", "--attention-backend", "cpu"]
+    if precision != "bf16":
+        command += ["--quantization", precision]
+    return running([*command, *flags])
+
+
 @contextlib.contextmanager
 def tiny_model() -> Iterator[list[str]]:
     """The arguments that serve a tiny Llama with random weights and a real tokenizer."""

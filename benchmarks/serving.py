@@ -22,7 +22,7 @@ import uvloop
 
 from benchmarks import compare
 from benchmarks.report import OURS, markdown
-from benchmarks.server import running_server
+from benchmarks.servers import Server, running_on_cpu
 from benchmarks.worker import BenchmarkError, Worker, exit_status
 from benchmarks.workloads import WORKLOADS, Job, Workload
 from minivllm.bench.client import Client, Reply
@@ -45,21 +45,21 @@ class Serving:
         with (
             tempfile.NamedTemporaryFile(suffix=".log") as log,
             contextlib.closing(Worker(OURS, launch, Path(log.name))) as offline,
-            self._server() as (url, _),
+            self._server() as server,
         ):
             offline.load()
             sides = {
                 "Offline": lambda job: offline.run(job)[0],
-                "Through the server": lambda job: uvloop.run(_time_batch(url, job, GREEDY)),
+                "Through the server": lambda job: uvloop.run(_time_batch(server.url, job, GREEDY)),
             }
             return self._paired(sides, BATCH, self.args.repeats)
 
     def sampling(self) -> str:
-        with self._server() as (url, _):
+        with self._server() as server:
             sides = {
-                "Greedy": lambda job: uvloop.run(_time_batch(url, job, GREEDY)),
+                "Greedy": lambda job: uvloop.run(_time_batch(server.url, job, GREEDY)),
                 "Temperature {temperature}, top-p {top_p}".format(**SAMPLED): (
-                    lambda job: uvloop.run(_time_batch(url, job, SAMPLED))
+                    lambda job: uvloop.run(_time_batch(server.url, job, SAMPLED))
                 ),
             }
             return self._paired(sides, SHORT_BATCH, 5 * self.args.repeats)
@@ -70,9 +70,9 @@ class Serving:
         streams = replace(STREAMS, output_len=min(STREAMS.output_len, room))
         rows = [["Chunk", "Gap before", "Median gap", "Longest gap", "Time to first token"]]
         for size in self.args.chunk_sizes:
-            with self._server("--max-num-batched-tokens", str(size)) as (url, _):
+            with self._server("--max-num-batched-tokens", str(size)) as server:
                 runs = [
-                    uvloop.run(_interrupt(url, self._job(streams), self._job(long)))
+                    uvloop.run(_interrupt(server.url, self._job(streams), self._job(long)))
                     for _ in range(self.args.repeats)
                 ]
             figures = [f"{1000 * median(column):,.0f}" for column in zip(*runs, strict=True)]
@@ -99,9 +99,8 @@ class Serving:
             f"from {min(ratios):.1%} to {max(ratios):.1%}."
         )
 
-    def _server(self, *flags: str) -> contextlib.AbstractContextManager[tuple[str, int]]:
-        flags = ("--attention-backend", "cpu", *flags)
-        return running_server(self.checkpoint, self.args.precision, flags)
+    def _server(self, *flags: str) -> contextlib.AbstractContextManager[Server]:
+        return running_on_cpu(self.checkpoint, self.args.precision, flags)
 
     def _job(self, workload: Workload) -> Job:
         return workload.fresh_job(self.config["vocab_size"])

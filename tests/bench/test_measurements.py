@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks import memory, perplexity, scaling, serving
+from benchmarks.workloads import Workload
 from tests.bench.test_compare import MACHINE
 from tests.checkpoints import save_tiny
 
@@ -38,7 +39,9 @@ def test_a_gap_counts_whole_if_it_reaches_into_the_prefill():
 
 
 def test_serving_reports_each_part(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(serving, "BATCH", serving.SHORT_BATCH)
+    for name in ("BATCH", "SHORT_BATCH"):
+        monkeypatch.setattr(serving, name, Workload(requests=2, input_len=4, output_len=4))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     model = save_tiny(tmp_path, tokenizer=True, max_position_embeddings=8192)
     assert (
         serving.main(f"--model {model} --repeats 1 --chunk-sizes 32 --prompt-len 200".split()) == 0
