@@ -35,7 +35,9 @@ UTILITY_METHODS = frozenset({"reset_prefix_cache"})
 
 
 def main(directory: str, lifeline: int, parent_pid: int) -> NoReturn:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # what Ctrl-C means is for the parent to decide
+    # What these mean is for the parent to decide. systemd sends SIGTERM to us too, at a drain.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
     os.set_inheritable(lifeline, False)  # so that it closes when this process ends
     faulthandler.enable()  # a native crash leaves its Python stack in the log
     channel = Channel(directory)
@@ -61,11 +63,14 @@ def main(directory: str, lifeline: int, parent_pid: int) -> NoReturn:
 
 
 def load_core(start: wire.ToCore) -> EngineCore:
+    thresholds = gc.get_threshold()
+    gc.set_threshold(1_000_000)  # collections take a seventh of the time of importing torch
     from minivllm.core.engine_core import EngineCore
     from minivllm.executor import create_executor
 
     assert isinstance(start, wire.Start)
     core = EngineCore(start.config, create_executor(start.config))
+    gc.set_threshold(*thresholds)
     gc.freeze()  # or a full collection would walk all of torch between two tokens
     return core
 

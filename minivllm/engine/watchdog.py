@@ -39,14 +39,12 @@ class Watchdog:
         if self._silent <= 0:  # a healthy core gets no further than this
             return None
         try:
-            status, cpu_seconds = self._process.status(), self._read_cpu_seconds()
-        except psutil.NoSuchProcess:  # its exit will be noticed
+            status = self._process.status()
+            if status in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP) or self._has_computed():
+                self._still = 0  # it works, or waits for its turn to
+        except (psutil.Error, OSError):  # it has exited, or we are out of descriptors
             return None
         is_stopped = status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-        before, self._cpu_seconds = self._cpu_seconds, cpu_seconds
-        is_waiting_its_turn = status in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
-        if is_waiting_its_turn or self._cpu_seconds - before > _BUSY_SHARE * self.interval:
-            self._still = 0
         # Loading may take any time, and may wait long for a download.
         option = "step" if is_loading and not is_stopped else "freeze"
         if self._still >= (self._step_timeout if option == "step" else self._freeze_timeout):
@@ -58,10 +56,10 @@ class Watchdog:
             return Fault("frozen", message, from_outside=is_stopped)
         return None
 
-    def _read_cpu_seconds(self) -> float:
-        """With its children's: it may be waiting for a worker or a compiler."""
-        total = 0.0
+    def _has_computed(self) -> bool:
+        """Its children count too: it may be waiting for a worker or a compiler."""
+        before, self._cpu_seconds = self._cpu_seconds, 0.0
         for process in (self._process, *self._process.children(recursive=True)):
             with contextlib.suppress(psutil.Error):
-                total += sum(process.cpu_times()[:4])
-        return total
+                self._cpu_seconds += sum(process.cpu_times()[:4])
+        return self._cpu_seconds - before > _BUSY_SHARE * self.interval

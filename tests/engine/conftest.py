@@ -1,6 +1,11 @@
+import contextlib
+from pathlib import Path
+
 import pytest
 
-from minivllm import LLM
+from minivllm import LLM, AsyncEngineArgs, AsyncLLM
+
+RIGGED_PATH = [str(Path(__file__).parent / "rig"), str(Path(__file__).parents[2])]
 
 
 @pytest.fixture(scope="package")
@@ -17,3 +22,25 @@ def force(llm):
         return {"logit_bias": {token: 100}}
 
     return force
+
+
+@pytest.fixture
+def rigged_model(tmp_path):
+    (tmp_path / "config.json").write_text('{"vocab_size": 100}')
+    return tmp_path
+
+
+@pytest.fixture
+def start_rigged(rigged_model, monkeypatch):
+    """Makes an AsyncLLM whose core runs the fake worker. See rig/sitecustomize.py."""
+    for folder in RIGGED_PATH:
+        monkeypatch.syspath_prepend(folder)
+    with contextlib.ExitStack() as cleanup:
+
+        def start(**options):
+            options |= {"served_model_name": "m", "skip_tokenizer_init": True}
+            engine = AsyncLLM.from_engine_args(AsyncEngineArgs(rigged_model, **options))
+            cleanup.callback(engine.shutdown)
+            return engine
+
+        yield start

@@ -142,12 +142,13 @@ def test_death_during_start_up_is_noticed(model, temp):
     assert leftovers(temp) == []
 
 
-def test_core_ignores_ctrl_c_and_its_death_fails_everything_that_waits(model, temp):
+def test_core_ignores_stop_signals_and_its_death_fails_everything_that_waits(model, temp):
     engine = start(model, max_core_restarts=0)
     core = engine._core.client.process
 
     async def main():
         core.send_signal(signal.SIGINT)
+        core.send_signal(signal.SIGTERM)
         stream = await engine.add_request("id", [5], ENDLESS)
         await anext(stream)
         assert os.getpgid(core.pid) != os.getpgid(0)

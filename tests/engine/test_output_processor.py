@@ -1,6 +1,7 @@
 """The output processor, fed by hand with what a core could send."""
 
 import random
+import tracemalloc
 from dataclasses import replace
 
 import pytest
@@ -124,3 +125,30 @@ def test_a_choice_that_fails_in_the_core_says_why_and_the_other_goes_on(failed):
     assert output.finished
     ends = {(choice.finish_reason, choice.stop_reason) for choice in output.outputs}
     assert ends == {("error", "The logits are NaN."), ("length", None)}
+
+
+def test_output_that_cannot_be_processed_fails_its_choice_alone(monkeypatch):
+    processor, state = start(n=2)
+    monkeypatch.setattr(state.choices[0]._detokenizer, "decode", lambda token: 1 / 0)
+    first = FirstOutput(0, 0.5)
+
+    _, stopped = send(processor, *(EngineCoreOutput(i, [7], first=first) for i in ("0", "0.1")))
+
+    assert stopped == ["0"]
+    assert [choice.finish_reason for choice in state.take_output().outputs] == ["error", None]
+
+
+@pytest.mark.parametrize("kind", list(RequestOutputKind))
+def test_reader_that_has_stopped_costs_its_tokens_and_no_more(kind):
+    processor, _ = start(output_kind=kind, max_tokens=None)
+    send(processor, EngineCoreOutput("0", [7], first=FirstOutput(0, 0.5)))
+    tracemalloc.start()
+    try:
+        for _ in range(4000):
+            send(processor, EngineCoreOutput("0", [7]))
+            processor.take_stats()
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+
+    assert held < 4000 * 100

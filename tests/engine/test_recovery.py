@@ -1,48 +1,22 @@
 """Restarts and blame, with real processes around the fake worker. See rig/sitecustomize.py."""
 
 import asyncio
-import contextlib
 import json
 import signal
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 import uvloop
 
-from minivllm import AsyncEngineArgs, AsyncLLM, ConfigError, EngineDeadError, SamplingParams
+from minivllm import AsyncEngineArgs, ConfigError, EngineDeadError, SamplingParams
 from minivllm.engine import core_client, supervisor, wire
 from minivllm.sampling_params import RequestOutputKind
 from tests.core.fake import next_token
+from tests.engine.conftest import RIGGED_PATH
 from tests.servers import serve
 
-RIG = Path(__file__).parent / "rig"
-ROOT = Path(__file__).parents[2]
 LENGTH = 40
-
-
-@pytest.fixture
-def model(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"vocab_size": 100}))
-    return tmp_path
-
-
-@pytest.fixture
-def start(model, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
-    monkeypatch.syspath_prepend(RIG)
-    with contextlib.ExitStack() as cleanup:
-
-        def start(**options):
-            args = AsyncEngineArgs(
-                model, served_model_name="m", skip_tokenizer_init=True, **options
-            )
-            engine = AsyncLLM.from_engine_args(args)
-            cleanup.callback(engine.shutdown)
-            return engine
-
-        yield start
 
 
 def run(coroutine):
@@ -103,9 +77,11 @@ def restarts(engine):
         ("spin", 3, "frozen", False),
     ],
 )
-def test_request_that_crashes_the_core_twice_fails_alone(start, fault, index, cause, overlap):
+def test_request_that_crashes_the_core_twice_fails_alone(
+    start_rigged, fault, index, cause, overlap
+):
     timeouts = {"block": {"core_freeze_timeout": 0.4}, "spin": {"core_step_timeout": 0.8}}
-    engine = start(async_scheduling=overlap, **timeouts.get(fault, {}))
+    engine = start_rigged(async_scheduling=overlap, **timeouts.get(fault, {}))
 
     results = run(generate(engine, [None, f"{fault}@{index}", None, None]))
 
@@ -119,33 +95,33 @@ def test_request_that_crashes_the_core_twice_fails_alone(start, fault, index, ca
     assert metric(engine, "generation_tokens_total") == 3 * LENGTH + len(tokens)
 
 
-def test_two_culprits_are_both_found(start):
-    results = run(generate(start(), ["raise@5", None, "exit@25", None]))
+def test_two_culprits_are_both_found(start_rigged):
+    results = run(generate(start_rigged(), ["raise@5", None, "exit@25", None]))
 
     assert [reason for _, reason in results] == ["error", "length", "error", "length"]
     assert results[1::2] == all_well(4)[1::2]
 
 
-def test_crash_that_does_not_come_again_fails_nobody(start):
-    engine = start()
+def test_crash_that_does_not_come_again_fails_nobody(start_rigged):
+    engine = start_rigged()
 
     assert run(generate(engine, [None, "raise@9 once", None])) == all_well(3)
     assert restarts(engine) == {"crashed": 1}
 
 
-def test_kills_and_stops_from_outside_blame_nobody_even_on_trial(start):
-    engine = start(core_freeze_timeout=0.4)
+def test_kills_and_stops_from_outside_blame_nobody_even_on_trial(start_rigged):
+    engine = start_rigged(core_freeze_timeout=0.4)
     faults = "raise@5 once,kill@6 once,stop@7 once,kill@8 once"
 
     assert run(generate(engine, [faults])) == all_well(1)
     assert restarts(engine) == {"crashed": 1, "killed": 2, "frozen": 1}
 
 
-def test_slow_step_is_no_freeze_and_neither_is_a_pause_of_the_front_end(start):
-    engine = start(core_freeze_timeout=0.4)
+def test_slow_step_is_no_freeze_and_neither_is_a_pause_of_the_front_end(start_rigged):
+    engine = start_rigged(core_freeze_timeout=0.4)
 
     async def main():
-        assert await generate(engine, ["slow@3"]) == all_well(1)
+        assert await generate(engine, ["slow@3,slow child@4"]) == all_well(1)
         stream = await add(engine, 0)
         time.sleep(0.6)
         assert await read(stream) == all_well(1)[0]
@@ -154,8 +130,8 @@ def test_slow_step_is_no_freeze_and_neither_is_a_pause_of_the_front_end(start):
     assert restarts(engine) == {}
 
 
-def test_choices_resume_apart_and_the_prompt_is_reported_once(start):
-    engine = start()
+def test_choices_resume_apart_and_the_prompt_is_reported_once(start_rigged):
+    engine = start_rigged()
     stop = 2
     expected = [undisturbed(3, choice, stop) for choice in range(4)]
     shortest, *_, longest = sorted(map(len, expected))
@@ -177,8 +153,10 @@ def test_choices_resume_apart_and_the_prompt_is_reported_once(start):
     assert metric(engine, "prompt_tokens_total") == 3
 
 
-def test_during_a_restart_requests_come_and_go_and_a_second_kill_is_survived(start, monkeypatch):
-    engine = start()
+def test_during_a_restart_requests_come_and_go_and_a_second_kill_is_survived(
+    start_rigged, monkeypatch
+):
+    engine = start_rigged()
     sent, send = [], core_client.CoreClient.send
     monkeypatch.setattr(core_client.CoreClient, "send", lambda c, m: sent.append(m) or send(c, m))
 
@@ -210,11 +188,11 @@ def test_during_a_restart_requests_come_and_go_and_a_second_kill_is_survived(sta
     assert [m.request.prompt_token_ids[0] for m in sent if isinstance(m, wire.Add)] == [0, 1]
 
 
-def test_idle_core_is_replaced_between_event_loops_and_nothing_leaks(start):
-    engine = start()
+def test_idle_core_is_replaced_between_event_loops_and_nothing_leaks(start_rigged):
+    engine = start_rigged()
     counts = []
     for _ in range(3):
-        engine._core.client.process.terminate()
+        engine._core.client.process.kill()
         assert run(generate(engine, [None])) == all_well(1)
         counts.append((psutil.Process().num_fds(), len(psutil.Process().children())))
 
@@ -222,8 +200,8 @@ def test_idle_core_is_replaced_between_event_loops_and_nothing_leaks(start):
     assert counts[2] <= counts[1]
 
 
-def test_new_core_is_told_the_standing_calls_before_requests_resume(start):
-    engine = start(max_core_restarts=2)
+def test_new_core_is_told_the_standing_calls_before_requests_resume(start_rigged):
+    engine = start_rigged(max_core_restarts=2)
     engine._core.standing_calls["cache"] = ("reset_prefix_cache", [])
     assert run(generate(engine, ["kill@3 once"])) == all_well(1)
 
@@ -232,9 +210,9 @@ def test_new_core_is_told_the_standing_calls_before_requests_resume(start):
         run(generate(engine, ["kill@4 once"]))
 
 
-def test_core_that_cannot_start_again_ends_the_engine_with_the_cause(start, model):
-    engine = start(max_core_restarts=2)
-    (model / "broken").touch()
+def test_core_that_cannot_start_again_ends_the_engine_with_the_cause(start_rigged, rigged_model):
+    engine = start_rigged(max_core_restarts=2)
+    (rigged_model / "broken").touch()
 
     with pytest.raises(EngineDeadError, match=r"weights are gone.*2 times.*--max-core-restarts"):
         run(generate(engine, ["kill@3"]))
@@ -243,8 +221,8 @@ def test_core_that_cannot_start_again_ends_the_engine_with_the_cause(start, mode
     assert not engine.is_ready
 
 
-def test_refusal_to_start_a_process_is_tried_again(start, monkeypatch):
-    engine = start(core_freeze_timeout=2)
+def test_refusal_to_start_a_process_is_tried_again(start_rigged, monkeypatch):
+    engine = start_rigged(core_freeze_timeout=2)
     errors, spawn = [OSError(24, "Too many open files")], core_client._spawn
 
     def refuse_once(*args):
@@ -258,15 +236,15 @@ def test_refusal_to_start_a_process_is_tried_again(start, monkeypatch):
     assert not errors
 
 
-def test_count_of_restarts_starts_again_after_a_healthy_spell(start, monkeypatch):
+def test_count_of_restarts_starts_again_after_a_healthy_spell(start_rigged, monkeypatch):
     monkeypatch.setattr(supervisor, "HEALTHY_SECONDS", 0)
-    engine = start(max_core_restarts=1)
+    engine = start_rigged(max_core_restarts=1)
 
     assert run(generate(engine, ["kill@3 once,kill@6 once,kill@9 once"])) == all_well(1)
 
 
-def test_culprits_use_up_the_bound_only_while_nothing_else_succeeds(start):
-    engine = start(max_core_restarts=3)
+def test_culprits_use_up_the_bound_only_while_nothing_else_succeeds(start_rigged):
+    engine = start_rigged(max_core_restarts=3)
 
     for _ in range(2):
         assert run(generate(engine, [None, "raise@0"])) == [*all_well(1), ([], "error")]
@@ -275,9 +253,9 @@ def test_culprits_use_up_the_bound_only_while_nothing_else_succeeds(start):
         run(generate(engine, [None, "raise@0"]))
 
 
-def test_past_the_bound_streams_end_in_an_error_health_is_503_and_the_server_exits(model):
+def test_past_the_bound_streams_end_in_an_error_health_is_503_and_the_server_exits(rigged_model):
     flags = ("--skip-tokenizer-init", "--max-core-restarts", 2)
-    with serve(model, *flags, env={"PYTHONPATH": f"{RIG}:{ROOT}"}) as server:
+    with serve(rigged_model, *flags, env={"PYTHONPATH": ":".join(RIGGED_PATH)}) as server:
         body = {"prompt": [5], "stream": True, "cache_salt": "kill@3"}
         *_, error, done = server.post("/v1/completions", body).text.split("\n\n")[:-1]
 
@@ -291,6 +269,6 @@ def test_past_the_bound_streams_end_in_an_error_health_is_503_and_the_server_exi
 
 
 @pytest.mark.parametrize("seconds", [0, -1, float("nan"), float("inf")])
-def test_timeout_that_is_no_time_is_refused(model, seconds):
+def test_timeout_that_is_no_time_is_refused(rigged_model, seconds):
     with pytest.raises(ConfigError, match="--core-freeze-timeout must be above 0"):
-        AsyncEngineArgs(model, core_freeze_timeout=seconds).create_engine_config()
+        AsyncEngineArgs(rigged_model, core_freeze_timeout=seconds).create_engine_config()

@@ -8,6 +8,7 @@ import ctypes
 import os
 import resource
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -35,7 +36,8 @@ FAULTS = {
     "exit": lambda: os._exit(3),
     "block": lambda: time.sleep(1000),
     "spin": lambda: compute(1000),
-    "slow": lambda: compute(2),
+    "slow": lambda: compute(1.2),
+    "slow child": lambda: subprocess.run([sys.executable, __file__], check=True),
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
 }
@@ -75,3 +77,5 @@ if "minivllm.engine.core_process" in sys.orig_argv:
     import minivllm.executor
 
     minivllm.executor.create_executor = create_executor
+elif __name__ == "__main__":
+    compute(1.2)
