@@ -301,6 +301,17 @@ class RequestStream:
             await self._waiter
         return state.take_output()
 
+    async def next_text(self) -> str | None:
+        """The new text alone, which costs far less than an output. None if an output is due.
+
+        For a DELTA request with one choice, after its first output.
+        """
+        state, loop = self._state, self._engine._core.loop
+        if not state.changed and state.num_open_choices and loop is not None:
+            self._waiter = loop.create_future()
+            await self._waiter
+        return state.take_text() if state.changed and state.num_open_choices else None
+
     def abort(self) -> None:
         """End every choice. Safe to call twice, and after the end."""
         self._engine._abort(self._state)

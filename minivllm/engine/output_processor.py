@@ -187,6 +187,11 @@ class RequestState:
             num_cached_tokens=self.num_cached_tokens,
         )
 
+    def take_text(self) -> str:
+        """Of a DELTA request with one choice. Its tokens are left for the next output."""
+        self.changed.clear()
+        return self.choices[0].take_text()
+
     def timings(self) -> RequestStateStats:
         queued_ts, first = self.request.queued_ts, self.choices[0]
         return RequestStateStats(
@@ -220,6 +225,7 @@ class Choice:
         self._cumulative_logprob = None if params.logprobs is None else 0.0
         self._detokenizer: Detokenizer | None = None
         self._stops: StopMatcher | None = None
+        self._is_plain = not params.stop and params.logprobs is None
         if vocabulary is not None:
             self._detokenizer = Detokenizer(vocabulary, request.prompt_token_ids, params)
         if params.stop:
@@ -227,6 +233,10 @@ class Choice:
 
     def extend(self, output: EngineCoreOutput) -> int:
         """Take tokens one by one, so that their grouping cannot matter. Returns how many stay."""
+        if self._is_plain and output.finish_reason is None and self._detokenizer is not None:
+            self.token_ids += output.token_ids
+            self._pieces += map(self._detokenizer.decode, output.token_ids)
+            return len(output.token_ids)
         num_with_text = len(output.token_ids)
         if output.finish_reason == "stop" and not self._params.include_stop_str_in_output:
             num_with_text -= 1
@@ -262,6 +272,11 @@ class Choice:
         self._pieces.clear()
         self._logprobs = None if logprobs is None else []
         return output
+
+    def take_text(self) -> str:
+        text = "".join(self._pieces)
+        self._pieces.clear()
+        return text
 
     def copy_all(self) -> CompletionOutput:
         self._pieces = ["".join(self._pieces)]
