@@ -95,8 +95,6 @@ class FlagParser(argparse.ArgumentParser):
         words, dotted = [], []
         rest = iter(args)
         for word in rest:
-            if re.fullmatch(r"-[A-Z]\d", word) and word[:2] in self.flags:  # -O3
-                word = f"{word[:2]}={word[2:]}"
             head, equals, text = word.partition("=")
             name, dot, keys = head.partition(".")
             name = name if name in self.flags else name.replace("_", "-")
