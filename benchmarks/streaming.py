@@ -1,7 +1,8 @@
 """Stream from `minivllm serve` with a model that costs nothing, and from a bare uvicorn app.
 
 The bare app replays the chunks that the server sent for the same requests. Like any source of
-tokens, it lets the other streams run between two chunks. The client only stores what arrives.
+tokens, it lets the other streams run between two chunks. The client is woken only for 32 KiB,
+and only stores them, so that it takes next to nothing from either server.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import argparse
 import asyncio
 import json
+import socket
 import sys
 import tempfile
 import time
@@ -72,6 +74,8 @@ async def _stream(server: Server, count: int, length: int) -> tuple[float, list[
     )
     connect = asyncio.get_running_loop().create_connection
     links = [await connect(_Client, "127.0.0.1", server.port) for _ in range(count)]
+    for transport, _ in links:
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 2**15)
     start = time.perf_counter()
     for transport, _ in links:
         transport.write(request.encode())

@@ -20,7 +20,7 @@ class Entry:
     flag: str  # as on the command line
     value: Any  # as YAML reads it
     # As written, one per item of a list, so that the key 007 and the name 1.10 stay what they are.
-    # None if the key has no value.
+    # None if the value is null.
     texts: list[str] | None
 
 
@@ -35,6 +35,8 @@ _Loader.add_implicit_resolver(
 
 def read_flag_file(path: str) -> list[Entry]:
     text = _read_text(path)
+    if not text.strip():  # as a failed download or template leaves it; it may have held the API key
+        raise ConfigError(f"The --config file {path} is empty. Fill it, or leave --config out.")
     try:
         return _entries(path, _Loader(text))
     except yaml.MarkedYAMLError as error:
@@ -43,6 +45,8 @@ def read_flag_file(path: str) -> list[Entry]:
         lines = " to ".join(str(line + 1) for line in sorted({mark.line for mark in marks}))
         cause = ", ".join(part for part in (error.context, error.problem) if part)
         hint = " Indent with spaces, not tabs." if r"'\t'" in cause else ""
+        if "'`'" in cause:
+            hint += " Remove the ``` lines, which belong to Markdown."
         if "\xa0" in text:
             line = text.count("\n", 0, text.index("\xa0")) + 1
             hint += f" Line {line} has a no-break space; type a plain one."
@@ -81,6 +85,8 @@ def _entries(path: str, loader: _Loader) -> list[Entry]:
         flag = "--" + name.replace("_", "-") + dot + keys
         if flag in entries:
             raise ConfigError(f"{where}: {key} is set twice. Remove one of the two.")
+        if node.value == "" and node.tag.endswith(":null"):
+            raise ConfigError(f"{where}: {key} has no value. Give one, or null for the default.")
         try:
             value = loader.construct_object(node, deep=True)
             items = node.value if isinstance(node, yaml.SequenceNode) else [node]
@@ -94,6 +100,8 @@ def _entries(path: str, loader: _Loader) -> list[Entry]:
 def _text(loader: _Loader, node: yaml.Node) -> str:
     if not isinstance(node, yaml.ScalarNode):
         return json.dumps(loader.construct_object(node, deep=True), default=str)
+    if re.fullmatch(r"\$\{\w+\}", node.value):
+        raise ValueError(f"variables such as {node.value} are not filled in; write the value")
     if node.style:  # quoted, or a block
         return node.value
     text = node.value.strip()  # YAML itself keeps a pasted no-break space

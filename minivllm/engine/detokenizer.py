@@ -33,7 +33,9 @@ class Detokenizer:
         # The decoder needs to know only whether text came before. It never sees the prompt, so
         # none of that can leak into the output, even if it ends inside a character.
         follows_text = any(token not in self._skipped for token in reversed(prompt_token_ids))
-        self._stream = DecodeStream(vocabulary.lead_in if follows_text else [], False)
+        self._stream: DecodeStream | None = DecodeStream([], False)
+        if follows_text:
+            self._follow_text()
 
     def decode(self, token_id: int) -> str:
         if token_id in self._skipped:
@@ -41,17 +43,13 @@ class Detokenizer:
         vocabulary = self._vocabulary
         spelling = vocabulary.spell(token_id)
         if spelling.is_whole and not self._partial:
-            try:
-                text = self._stream.step(vocabulary.backend, token_id) or ""
-            except Exception:  # the decoder rewrote text that is already out; tokenizers is untyped
-                text = spelling.text
-                self._stream = DecodeStream(vocabulary.lead_in, False)
+            text = spelling.text if self._stream is None else self._step(self._stream, token_id)
         else:
             data = self._partial + spelling.data
             text, num_used = codecs.utf_8_decode(data, "replace", False)
             self._partial = data[num_used:]
             if data:
-                self._stream = DecodeStream(vocabulary.lead_in, False)
+                self._follow_text()
         if self._joins_added:
             added = vocabulary.added_tokens.get(token_id)
             if added is not None and self._last_was_added:
@@ -63,6 +61,23 @@ class Detokenizer:
         """The end of the output: an unfinished character becomes U+FFFD."""
         partial, self._partial = self._partial, b""
         return partial.decode(errors="replace")
+
+    def _step(self, stream: DecodeStream, token_id: int) -> str:
+        vocabulary = self._vocabulary
+        try:
+            text = stream.step(vocabulary.backend, token_id) or ""
+        except Exception:  # the decoder rewrote text that is already out; tokenizers is untyped
+            self._follow_text()
+            return vocabulary.spell(token_id).text
+        if text and vocabulary.is_context_free:
+            self._follow_text()
+        return text
+
+    def _follow_text(self) -> None:
+        """Go on as after a plain word. Most vocabularies then need no decoder, but a look-up."""
+        vocabulary = self._vocabulary
+        needs_decoder = not vocabulary.is_context_free
+        self._stream = DecodeStream(vocabulary.lead_in, False) if needs_decoder else None
 
 
 class StopMatcher:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 import sys
@@ -83,6 +84,17 @@ class Spelling(NamedTuple):
     is_whole: bool  # one or more whole characters, none of them U+FFFD
 
 
+def _is_context_free(decoder: Any) -> bool:
+    """Whether a token reads the same after any text. So it does with nearly every model."""
+    state = json.loads(decoder.__getstate__()) if decoder is not None else {"type": None}
+    return all(
+        step["type"] in ("ByteLevel", "Metaspace", "ByteFallback", "Fuse")
+        or (step["type"] == "Replace" and len(step["pattern"].get("String", "")) == 1)
+        or (step["type"] == "Strip" and step["start"] <= 1 and not step["stop"])
+        for step in state.get("decoders", [state])
+    )
+
+
 class Vocabulary:
     """What the tokens of a `tokenizers.Tokenizer` spell. It holds nothing of any one request."""
 
@@ -97,6 +109,7 @@ class Vocabulary:
         words = (i for i in range(self.size) if i not in added and self._is_word(i))
         self.lead_in = [word] if (word := next(words, None)) is not None else []
         self._lead_in_length = len(backend.decode(self.lead_in))
+        self.is_context_free = _is_context_free(backend.decoder)
         self._spellings: dict[int, Spelling] = {}
 
     def spell(self, token_id: int) -> Spelling:

@@ -1,6 +1,7 @@
 import random
 
 import pytest
+from tokenizers import Tokenizer, decoders, models
 
 from minivllm import SamplingParams
 from minivllm.engine.detokenizer import Detokenizer, StopMatcher
@@ -93,6 +94,20 @@ def test_spaces_between_special_tokens_can_be_left_out():
     )
 
 
+def test_the_usual_decoders_are_replaced_by_a_look_up(tokenizer):
+    assert Vocabulary(tokenizer).is_context_free
+
+
+def test_a_decoder_that_looks_at_neighbours_is_not():
+    tokenizer = Tokenizer(models.WordLevel({"a": 0, "b</w>": 1, "c</w>": 2}))
+    tokenizer.decoder = decoders.BPEDecoder()  # the space after a word comes with the next token
+    rng = random.Random(4)
+    for _ in range(100):
+        output = [1, *rng.choices(range(3), k=10)]
+
+        assert "a" + "".join(pieces(tokenizer, [0], output)) == tokenizer.decode([0, *output])
+
+
 def first_stop(text, stops, held_off):
     """The specification: the stop that ends first, past `held_off` characters."""
     for end in range(held_off + 1, len(text) + 1):
@@ -109,7 +124,7 @@ def test_stop_matcher_finds_the_first_stop_however_the_text_is_cut(include_stop)
         return "".join(rng.choices("abc", k=rng.randint(low, high)))
 
     for _ in range(3000):
-        stops = [word(1, 5) for _ in range(rng.randint(1, 3))]
+        stops = [word(1, 5) for _ in range(rng.choice([1, 2, 3, 12]))]
         parts = [word(0, 3) for _ in range(10)]
         num_held_off = rng.choice([0, 0, 3])
         text = "".join(parts)

@@ -3,7 +3,7 @@
 import pytest
 
 from minivllm.version import __version__
-from tests.server.conftest import events
+from tests.server.conftest import HELLO, events
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai, of text completions
 
@@ -142,3 +142,22 @@ def test_metrics_agree_with_usage(server, complete):
 def test_other_origins_are_shut_out_by_default(server):
     reply = server.get("/v1/models", headers={"Origin": "http://page.test"})
     assert "access-control-allow-origin" not in reply.headers
+
+
+@pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions"])
+@pytest.mark.parametrize("fields", [{}, {"stop": ["e t", "never said"]}, {"echo": True}])
+def test_a_plain_stream_of_one_choice_says_what_the_whole_reply_says(server, route, fields):
+    body = {"prompt": "Hi", "messages": HELLO, "max_tokens": 200, "seed": 5, "request_id": "\0"}
+    whole = server.post(route, body | fields).json()
+    streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    *chunks, last = events(server.post(route, body | fields | streamed).text)
+
+    def text(reply):
+        (choice,) = reply["choices"]
+        return choice.get("text", (choice.get("message") or choice.get("delta", {})).get("content"))
+
+    assert "".join(map(text, chunks)) == text(whole)
+    assert last["usage"] == whole["usage"]
+    assert {chunk["id"] for chunk in chunks} == {whole["id"]}
+    *reasons, reason = (chunk["choices"][0]["finish_reason"] for chunk in chunks)
+    assert (any(reasons), reason) == (False, whole["choices"][0]["finish_reason"])

@@ -67,6 +67,8 @@ def complaint(capsys, *words):
         ("--api-key a_b c --api-key=d_e", {"api_key": ["a_b", "c", "d_e"]}),
         ('--allowed-origins ["*"]', {"allowed_origins": ["*"]}),
         ("-tp 2 --seed None", {"tensor_parallel_size": 2, "seed": None}),
+        ("-O3", {"optimization_level": 3}),
+        ("-O 2", {"optimization_level": 2}),
         ("-sc.method ngram", {"speculative_config": {"method": "ngram"}}),
         (
             '--hf-overrides {"a":{"b":1},"l":[1]} --hf_overrides.a.c_d=true --hf-overrides.l+ 2,x',
@@ -110,6 +112,7 @@ def test_a_wrong_flag_gets_one_line(capsys, line, expected):
         (["--enable-auto-tool-choice"], "tool calls yet .--enable-auto-tool-choice"),
         (["--lora-modules", "a=b"], "--lora-modules"),
         (["--api-key", ""], "--api-key is empty"),
+        (["--client-timeout", "nan"], "--client-timeout must be a finite"),
         (["--port", "70000"], "--port must be at most"),
         (["--ssl-keyfile", "key.pem"], "needs --ssl-certfile"),
     ],
@@ -154,6 +157,9 @@ def test_the_command_line_beats_the_yaml(tmp_path):
         (b"host: caf\xe9", "Save the file as UTF-8"),
         (b"host: a\x00", "control character"),
         ("api-key: “abc”".encode(), "curly quotes"),
+        (b"api-key:", "api-key has no value"),
+        (b"api-key: ${KEY}", "${KEY} are not filled in"),
+        (b"```", "belong to Markdown"),
         (b"host: !!python/name:os.sep", "not valid YAML"),
     ],
 )
@@ -162,6 +168,14 @@ def test_bad_yaml_is_refused_with_line_and_cause(tmp_path, capsys, line, expecte
     message = complaint(capsys, "m", "--config", tmp_path / "f.yaml")
     assert "f.yaml, line 2" in message
     assert expected in message
+
+
+def test_an_empty_yaml_is_refused_but_comments_and_nulls_are_defaults(tmp_path, capsys):
+    (tmp_path / "f.yaml").write_bytes(b"\xef\xbb\xbf\r\n")
+    assert "f.yaml is empty" in complaint(capsys, "m", "--config", tmp_path / "f.yaml")
+    for text in ("# port: 1\n", "port: null\n"):
+        (tmp_path / "f.yaml").write_text(text)
+        assert parse("--config", tmp_path / "f.yaml") == {}
 
 
 def test_the_example_yaml_is_valid():

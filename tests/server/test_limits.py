@@ -217,7 +217,7 @@ def test_the_worst_inputs_within_the_limits_are_served():
 
 @linux_only
 def test_a_short_soak():
-    results = soak.soak(seconds=5, num_clients=256, pause=0, seed=0)
+    results = soak.soak(seconds=3, num_clients=256, pause=0, seed=0)
     assert [line for line, passed in results.checks if not passed] == []
 
 

@@ -20,8 +20,8 @@ from minivllm.entrypoints.openai.admission import Ticket
 from minivllm.entrypoints.openai.errors import Refusal, explain, over_limit
 from minivllm.protocol.errors import RequestError
 
-# Memory while a request is open: its body as bytes, text and strings, and Python's objects.
-_COST_OF_A_BYTE, _COST_OF_A_VALUE, _COST_OF_A_CONTAINER = 4, 50, 300
+# The memory of a parsed body: its text and strings, and Python's objects.
+_COST_OF_A_BYTE, _COST_OF_A_VALUE, _COST_OF_A_CONTAINER = 3, 50, 300
 _LONG_BODY = 2**20
 _NOT_AN_OBJECT = "The body must be a JSON object, sent with Content-Type: application/json."
 
@@ -59,19 +59,20 @@ async def _receive(request: Request, ticket: Ticket) -> bytearray:
     _check_size(announced, args.max_body_size)
     async for chunk in request.stream():
         _check_size(len(data) + len(chunk), args.max_body_size)
-        num_values, num_containers = gauge.feed(chunk)
+        gauge.feed(chunk)
         if gauge.max_depth > args.max_json_depth:
             what = "levels of nesting in its body"
             raise over_limit(what, gauge.max_depth, args.max_json_depth, "--max-json-depth")
         if gauge.num_values > args.max_json_values:
             what = "values in its body"
             raise over_limit(what, gauge.num_values, args.max_json_values, "--max-json-values")
-        ticket.charge(
-            len(chunk) * _COST_OF_A_BYTE
-            + num_values * _COST_OF_A_VALUE
-            + num_containers * _COST_OF_A_CONTAINER
-        )
+        ticket.charge(len(chunk))  # no more yet, as the client may never finish
         data += chunk
+    ticket.charge(
+        len(data) * _COST_OF_A_BYTE
+        + gauge.num_values * _COST_OF_A_VALUE
+        + gauge.num_containers * _COST_OF_A_CONTAINER
+    )
     return data
 
 
@@ -89,13 +90,13 @@ class JsonGauge:
     _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # of depth, as signed bytes
 
     def __init__(self) -> None:
-        self.num_values = self.max_depth = 0  # an empty list or object counts as holding one
+        self.num_values = 0  # an empty list or object counts as holding one
+        self.num_containers = self.max_depth = 0
         self._depth = 0
         self._in_string = False
         self._backslash = b""  # one that ended the last piece
 
-    def feed(self, piece: bytes) -> tuple[int, int]:
-        """Returns how many values the piece begins, and how many lists and objects."""
+    def feed(self, piece: bytes) -> None:
         piece = (self._backslash + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
         self._backslash = b"\\" if piece.endswith(b"\\") else b""
         parts = piece.translate(None, self._ALL_BUT_MARKS).split(b'"')
@@ -105,10 +106,8 @@ class JsonGauge:
         steps = marks.translate(self._STEPS, b",")
         depths = list(itertools.accumulate(memoryview(steps).cast("b"), initial=self._depth))
         self._depth, self.max_depth = depths[-1], max(self.max_depth, max(depths))
-        num_containers = steps.count(1)
-        num_values = marks.count(b",") + num_containers
-        self.num_values += num_values
-        return num_values, num_containers
+        self.num_containers += steps.count(1)
+        self.num_values += steps.count(1) + marks.count(b",")
 
 
 def _parse(data: bytearray, model: type[BaseModel]) -> BaseModel:

@@ -6,6 +6,7 @@ import functools
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from fastapi import Response
@@ -14,12 +15,13 @@ from starlette.types import Receive, Scope, Send
 
 from minivllm.config.server_args import ServerArgs
 from minivllm.entrypoints.openai.errors import GenerationError, encode_error
-from minivllm.entrypoints.openai.fields import StreamOptions
+from minivllm.entrypoints.openai.fields import GenerationBody
 from minivllm.entrypoints.openai.generation import Generation, Piece
 from minivllm.protocol.errors import EngineDeadError
 
 logger = logging.getLogger(__name__)
 Json = dict[str, Any]
+Chunks = Callable[[Piece], Iterable[Json]]  # the fields of each chunk that a piece becomes
 _LINE_BREAKS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
 
 
@@ -69,16 +71,16 @@ class Envelope:
             sum(map(self._work_to_write, pieces)),
         )
 
-    def stream(self, chunks: Callable[[Piece], Iterable[Json]], options: StreamOptions) -> Response:
-        """`chunks` gives the fields of each chunk that a piece becomes."""
-        return EventStream(self._events(chunks, options))
+    def stream(self, chunks: Chunks, body: GenerationBody) -> Response:
+        return EventStream(self._events(chunks, body))
 
-    async def _events(
-        self, chunks: Callable[[Piece], Iterable[Json]], options: StreamOptions
-    ) -> AsyncIterator[bytes]:
+    async def _events(self, chunks: Chunks, body: GenerationBody) -> AsyncIterator[bytes]:
+        options = body.stream_options
         head = b"data: " + encode(self.head)[:-1] + b","  # the same in each chunk, so encoded once
         continuous = options.continuous_usage_stats
         has_logprobs = self.generation.params.logprobs is not None
+        is_plain = not (has_logprobs or continuous or body.return_token_ids)
+        next_text = self.generation.next_text if is_plain else None
 
         def write(piece: Piece) -> bytes:
             events = b""
@@ -95,6 +97,12 @@ class Envelope:
                     yield await self.generation.ticket.run(work, self._work_to_write(piece))
                 else:
                     yield write(piece)
+                if next_text is not None and piece.new.finish_reason is None:
+                    # Up to the last one, chunks differ only in their text.
+                    sample = replace(piece, is_first=False, new=replace(piece.new, text="\0"))
+                    before, _, after = write(sample).rpartition(encode("\0"))
+                    while (text := await next_text()) is not None:
+                        yield before + encode(text) + after
             if options.include_usage or self.args.enable_force_include_usage:
                 yield b"%b%b\n\n" % (head, encode({"choices": [], "usage": self._usage()})[1:])
         except Exception as error:  # the status has gone out, so the error becomes an event
