@@ -102,6 +102,13 @@ class Attention {
   struct Segment {
     T* pages[kSegmentPages];
     int64_t start, first_page, end_page;
+
+    // A tile of keys may reach past the ends, where any page will do.
+    Segment& padded() {
+      std::fill(pages, pages + first_page, pages[first_page]);
+      std::fill(pages + end_page, pages + kSegmentPages, pages[end_page - 1]);
+      return *this;
+    }
   };
 
   std::vector<Task> plan(int64_t num_tokens) const {
@@ -150,8 +157,9 @@ class Attention {
         const int64_t first = task.rows * p / passes, rows = task.rows * (p + 1) / passes - first;
         // The keys that each row sees, and that any of them does.
         int64_t from[kTileRows], to[kTileRows];
-        for (int64_t r = 0; r < rows; r++) {
-          int64_t position = task.first_position + (first + r) / group_;
+        int64_t position = task.first_position + first / group_, head = first % group_;
+        for (int64_t r = 0; r < rows; r++, head++) {
+          if (head == group_) position++, head = 0;
           from[r] = std::clamp<int64_t>(first_key(position) - segment.start, 0, kSegment);
           to[r] = std::clamp<int64_t>(position + 1 - segment.start, 0, kSegment);
         }
@@ -159,9 +167,7 @@ class Attention {
         if (from[0] >= end) continue;
         with_constant<kTileRows>(rows, [&]<int Rows>() {
           score<Rows>(scores, queries + first * width_, segment, begin, end);
-          for (int r = 0; r < Rows; r++)
-            softmax(row(fresh, r), weights + r * kSegment, scores + r * kSegment, begin, end,
-                    from[r], to[r]);
+          softmax<Rows>(fresh, weights, scores, begin, end, from, to);
           for (int64_t d = 0; d < q_.D; d += kTileCols)
             with_constant<kTileVecs>(ceil_div(q_.D - d, kLanes), [&]<int Vecs>() {
               weigh<Rows, Vecs>(fresh, weights, segment, upcoming, begin, end, d);
@@ -180,11 +186,9 @@ class Attention {
     const int64_t width = width_, D = q_.D, to_values = cache_.half_page() * sizeof(T);
     for (int64_t key = begin / kTileCols * kTileCols; key < end; key += kTileCols) {
       const T* columns[kTileVecs];
-      UNROLL for (int v = 0; v < kTileVecs; v++) {
-        int64_t page = (key + v * kLanes) / kPageTokens;  // past the ends, any page will do
-        page = std::clamp(page, segment.first_page, segment.end_page - 1);
-        columns[v] = segment.pages[page] + v * kLanes % kPageTokens * kDepth<T>;
-      }
+      UNROLL for (int v = 0; v < kTileVecs; v++) columns[v] =
+          segment.pages[uint64_t(key + v * kLanes) / kPageTokens] +
+          v * kLanes % kPageTokens * kDepth<T>;
       Tile<Rows, kTileVecs> tile{};
       for (int64_t d = 0; d < D; d += kDepth<T>) {
         if constexpr (Rows < kTileRows || kLanes < 16) {
@@ -197,14 +201,34 @@ class Attention {
     }
   }
 
-  // One row's weights for the keys from `begin` to `end`, of which it sees `from` to `to`.
-  void softmax(Partial partial, A* weights, float* scores, int64_t begin, int64_t end, int64_t from,
-               int64_t to) const {
-    float scale = batch_.scale * kLog2e;
+  // The weights for the keys from `begin` to `end`, of which row r sees from[r] to to[r]. The rows
+  // go side by side, as one alone would wait on its own results.
+  template <int Rows>
+  __attribute__((noinline)) void softmax(float* fresh, A* weights, float* scores, int64_t begin,
+                                         int64_t end, const int64_t* from,
+                                         const int64_t* to) const {
+    for (int r = 0; r < Rows; r++) cap_and_mask(scores + r * kSegment, begin, end, from[r], to[r]);
+    const float scale = batch_.soft_cap ? kLog2e : batch_.scale * kLog2e;
+    Vec top[Rows], total[Rows] = {};
+    UNROLL for (int r = 0; r < Rows; r++) top[r] = splat(-kInfinity);
+    for (int64_t i = begin; i < end; i += kLanes)
+      UNROLL for (int r = 0; r < Rows; r++) top[r] = max(top[r], load(scores + r * kSegment + i));
+    UNROLL for (int r = 0; r < Rows; r++) top[r] =
+        splat(from[r] < to[r] ? max_lane(top[r]) * scale : 0);
+    for (int64_t i = begin; i < end; i += kLanes) UNROLL for (int r = 0; r < Rows; r++) {
+        const Vec weight = exp2<T>(mul_add(load(scores + r * kSegment + i), splat(scale), -top[r]));
+        total[r] += weight;
+        store(weights + r * kSegment + i, weight);
+      }
+    UNROLL for (int r = 0; r < Rows; r++) row(fresh, r).largest() = top[r][0],
+                                                     row(fresh, r).total() = sum_lanes(total[r]);
+  }
+
+  ALWAYS_INLINE void cap_and_mask(float* scores, int64_t begin, int64_t end, int64_t from,
+                                  int64_t to) const {
     if (const float cap = batch_.soft_cap) {
       for (int64_t i = begin; i < end; i += kLanes)
         store(scores + i, cap * (2 * sigmoid(load(scores + i) * (2 * batch_.scale / cap)) - 1));
-      scale = kLog2e;
     }
     auto hide_unseen = [&](int64_t i) {
       IntVec key = lane_indices() + int32_t(i);
@@ -213,16 +237,6 @@ class Attention {
     };
     for (int64_t i = begin; i < std::min(from, end); i += kLanes) hide_unseen(i);
     for (int64_t i = std::max(begin, to / kLanes * kLanes); i < end; i += kLanes) hide_unseen(i);
-
-    Vec largest = splat(-kInfinity), total{};
-    for (int64_t i = begin; i < end; i += kLanes) largest = max(largest, load(scores + i));
-    const float top = from < to ? max_lane(largest) * scale : 0;
-    for (int64_t i = begin; i < end; i += kLanes) {
-      Vec weight = exp2(mul_add(load(scores + i), splat(scale), splat(-top)));
-      total += weight;
-      store(weights + i, weight);
-    }
-    partial.largest() = top, partial.total() = sum_lanes(total);
   }
 
   // The values of `fresh`, from dimension d on = weights * values. Meanwhile the keys of the
@@ -284,7 +298,7 @@ class Attention {
       uint32_t key = segment.start + page * kPageTokens;
       segment.pages[page] = cache_.page(task.blocks[key / block_size], task.head, key % block_size);
     }
-    return segment;
+    return segment.padded();
   }
 
   // Other block sizes pay for a copy into whole pages, and get the same bits.
@@ -303,7 +317,7 @@ class Attention {
         }
       }
     }
-    return segment;
+    return segment.padded();
   }
 
   int64_t first_key(int64_t position) const {

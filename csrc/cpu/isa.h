@@ -96,7 +96,9 @@ ALWAYS_INLINE Vec mul_add(Vec a, Vec b, Vec c) {
 template <class Pairs>
 ALWAYS_INLINE Vec dot_pairs(Vec sum, [[maybe_unused]] Pairs a, [[maybe_unused]] Pairs b) {
 #if defined(__AVX512BF16__)
-  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+  // With the intrinsic, GCC 12 loads b from memory again for each row of a tile.
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
 #else
   static_assert(sizeof(Pairs) == 0);
   return sum;
@@ -191,14 +193,22 @@ ALWAYS_INLINE float max_lane(Vec v) {
   return reduce(v, [](Vec a, Vec b) { return max(a, b); });
 }
 
-// 2^x to 2e-7, for x up to 128. Exactly 1 at 0, and exactly 0 from -127 down to -infinity.
+// 2^x, for x up to 128. Exactly 1 at 0, and exactly 0 from -127 down to -infinity. Good to 2e-7,
+// or to 1.1e-4 if the result will be rounded to bf16 anyway.
+template <class Result = float>
 ALWAYS_INLINE Vec exp2(Vec x) {
   constexpr float kRounder = 0x1.8p23f + 127;  // leaves round(x) + 127 in the low bits
   x = max(splat(-127), x);
-  Vec rounded = x + kRounder, fraction = x - (rounded - kRounder);
-  Vec p = splat(1.5353362e-4f);
-  UNROLL for (float c : {1.3398874e-3f, 9.6184374e-3f, 5.5503325e-2f, 0.24022648f, 0.6931472f, 1.f})
-      p = mul_add(p, fraction, splat(c));
+  const Vec rounded = x + kRounder, fraction = x - (rounded - kRounder);
+  auto polynomial = [&](float first, auto... others) {
+    Vec p = splat(first);
+    ((p = mul_add(p, fraction, splat(others))), ...);
+    return p;
+  };
+  const Vec p = std::is_same_v<Result, bf16>
+                    ? polynomial(0.05500893f, 0.24221097f, 0.6932829f, 1.f)
+                    : polynomial(1.5353362e-4f, 1.3398874e-3f, 9.6184374e-3f, 5.5503325e-2f,
+                                 0.24022648f, 0.6931472f, 1.f);
   return p * (Vec)((Bits)rounded << 23);
 }
 
