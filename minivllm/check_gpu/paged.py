@@ -1,0 +1,45 @@
+"""Makes the inputs of one attention step, on shuffled blocks."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from minivllm.kernels.types import ForwardBatch
+
+
+def paged_batch(
+    contexts: list[int], new: list[int], block_size: int, width: int, device: torch.device
+) -> tuple[ForwardBatch, Tensor]:
+    """Request i has `contexts[i]` tokens, the last `new[i]` of them in this step.
+
+    Block tables hold `width` tokens. Also returns which places of each block hold earlier tokens.
+    """
+    counts = [-(-context // block_size) for context in contexts]
+    tables = torch.zeros(len(contexts), -(-width // block_size), dtype=torch.int32)
+    is_cached = torch.zeros(sum(counts) * block_size, dtype=torch.bool)
+    positions, places = [], []
+    for slot, blocks in enumerate(torch.randperm(sum(counts)).split(counts)):
+        tables[slot, : len(blocks)] = blocks
+        own = (blocks[:, None] * block_size + torch.arange(block_size)).flatten()
+        first, end = contexts[slot] - new[slot], contexts[slot]
+        is_cached[own[:first]] = True
+        positions.append(torch.arange(first, end))
+        places.append(own[first:end])
+
+    def put(values: Tensor | list[int]) -> Tensor:
+        return torch.as_tensor(values).to(device, torch.int32)
+
+    batch = ForwardBatch(
+        token_ids=put([0] * sum(new)),
+        positions=put(torch.cat(positions)),
+        query_start=put([0, *itertools.accumulate(new)]),
+        seq_lens=put(contexts),
+        slots=put(torch.arange(len(contexts))),
+        block_tables=put(tables[None]),
+        slot_mapping=put(torch.cat(places)[None]),
+        max_query_len=max(new),
+    )
+    return batch, is_cached.view(-1, block_size).to(device)

@@ -1,0 +1,153 @@
+"""What check-gpu runs: its stages, the models' shapes, and the sizes of its sweeps."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+
+class StageEntry(NamedTuple):
+    function: str  # module.name, in this package
+    weight: int  # its part of the time limit
+    is_default: bool = True
+
+
+STAGES = {
+    "card": StageEntry("card.measure_ceilings", 30),
+    "kernels": StageEntry("kernel_checks.check_kernels", 110),
+    "engine": StageEntry("engine_checks.check_engine", 100),
+    "attention": StageEntry("attention_speed.measure_attention", 40),
+    "llama": StageEntry("model_speed.measure_llama", 90),
+    "24gb": StageEntry("model_speed.check_24_gb_card", 50),
+    "qwen": StageEntry("model_speed.measure_qwen", 40),
+    "tiles": StageEntry("attention_speed.sweep_tiles", 100, is_default=False),
+    # The kernel checks again, which the parent starts under NVIDIA's compute-sanitizer.
+    "sanitizer": StageEntry("kernel_checks.check_kernels", 150, is_default=False),
+}
+
+LLAMA = {  # Llama-3.1-8B
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+    "rope_parameters": {
+        "rope_type": "llama3",
+        "rope_theta": 500000.0,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+QWEN = {  # Qwen3-0.6B
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": True,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1000000.0},
+}
+_TINY = {
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "max_position_embeddings": 64,
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    llama: dict[str, Any]  # config.json
+    qwen: dict[str, Any]
+    copy_bytes: int  # several times any card's L2 cache
+    matmul_size: int
+    timed_seconds: float  # the least work that is queued for one reading of the clock
+    # Checks
+    contexts: list[int]  # of the requests in a kernel check
+    far_element: int  # a cache index that 32 bits cannot hold
+    dtypes: list[str]
+    prompt_lens: list[int]  # of the requests in an engine check
+    capture_sizes: list[int]
+    # Speed
+    decodes: list[tuple[int, int]]  # requests, context
+    large_decode: tuple[int, int]  # the one of them that the target speaks of
+    prefills: list[int]
+    batches: list[int]  # the last is the large one
+    prompt_len: int
+    decode_steps: int
+    workloads: list[tuple[int, int, int]]  # the most requests, input tokens, output tokens
+
+
+_DEFAULT = Plan(
+    llama=LLAMA,
+    qwen=QWEN,
+    copy_bytes=1 << 30,
+    matmul_size=8192,
+    timed_seconds=0.02,
+    contexts=[9000, 1, 517, 16, 2049],
+    far_element=1 << 31,
+    dtypes=["bfloat16", "float16"],
+    prompt_lens=[3, 300, 17, 64, 1, 33, 150, 16, 90],
+    capture_sizes=[1, 2, 4, 8, 16, 64],
+    decodes=[(1, 128), (1, 4096), (1, 32768), (32, 1024), (32, 8192), (256, 128), (256, 2048)],
+    large_decode=(256, 2048),
+    prefills=[512, 8192],
+    batches=[1, 32, 256],
+    prompt_len=128,
+    decode_steps=64,
+    workloads=[(1024, 128, 128), (64, 1000, 1000)],
+)
+PLANS = {
+    "default": _DEFAULT,
+    "long": replace(
+        _DEFAULT,
+        dtypes=["bfloat16", "float16", "float32"],
+        decodes=[
+            (requests, context)
+            for requests in (1, 4, 16, 64, 256)
+            for context in (128, 512, 2048, 8192, 32768)
+            if requests * context <= 1 << 21
+        ],
+        prefills=[128, 512, 2048, 8192, 32768],
+        batches=[1, 2, 4, 8, 16, 32, 64, 128, 256],
+        workloads=[(4096, 128, 128), (512, 1000, 1000), (64, 8000, 128)],
+    ),
+    "rehearsal": Plan(
+        llama=LLAMA | _TINY,
+        qwen=QWEN | _TINY,
+        copy_bytes=1 << 12,
+        matmul_size=32,
+        timed_seconds=0,
+        contexts=[40, 1],
+        far_element=1 << 12,
+        dtypes=["bfloat16", "float16"],
+        prompt_lens=[2, 5, 1],
+        capture_sizes=[1, 4],
+        decodes=[(2, 20)],
+        large_decode=(2, 20),
+        prefills=[12],
+        batches=[1, 2],
+        prompt_len=2,
+        decode_steps=1,
+        workloads=[(2, 2, 2)],
+    ),
+}

@@ -1,0 +1,135 @@
+"""The rows that stages report, the targets, and the table and JSON that they end up in."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from minivllm.protocol.errors import ConfigError
+from minivllm.version import __version__
+
+FORMAT_VERSION = 1
+REHEARSAL = "REHEARSAL on the CPU, with tiny shapes. No figure here is a measurement of a GPU."
+
+
+@dataclass
+class Row:
+    """One check or measurement. A measurement passes if it could be taken."""
+
+    stage: str
+    name: str
+    status: Literal["running", "pass", "fail", "skip"] = "running"
+    value: float | None = None
+    unit: str = ""
+    share: float | None = None  # of this card's ceiling, as the stage `card` measured it
+    note: str = ""
+    target: str | None = None  # a key of TARGETS
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+class Target(NamedTuple):
+    text: str
+    least: float = 0.0
+    most: float = float("inf")
+    is_share: bool = False  # it concerns the row's share, not its value
+    needs_h100: bool = True
+
+
+TARGETS = {
+    "batch 1": Target("Llama-3.1-8B at batch 1: 165 tokens/s or more", least=165),
+    "attention": Target("Decode attention, large batch: 80% of bandwidth", 0.8, is_share=True),
+    "idle": Target("GPU idle at batch 256: under 3%", most=3),
+    "kv": Target("KV cache on a 24 GB card: 40,500 tokens or more", 40_500, needs_h100=False),
+}
+
+
+@dataclass
+class Report:
+    plan: str
+    rows: list[Row] = field(default_factory=list)
+    stages: dict[str, dict[str, Any]] = field(default_factory=dict)  # seconds and log of each
+    is_complete: bool = False
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What the stage `card` found: the device, versions and ceilings."""
+        rows = (row for row in self.rows if row.stage == "card" and row.status == "pass")
+        return {key: value for row in rows for key, value in row.details.items()}
+
+    @property
+    def has_passed(self) -> bool:
+        return self.is_complete and not any(row.status == "fail" for row in self.rows)
+
+    def verdict(self, key: str) -> tuple[str, Row | None]:
+        target, card = TARGETS[key], self.facts.get("device", "")
+        row = next((r for r in self.rows if r.target == key and r.status == "pass"), None)
+        figure = None if row is None else row.share if target.is_share else row.value
+        if figure is None:
+            return "not measured", None
+        if self.plan == "rehearsal":
+            return "not judged: a rehearsal", None
+        if target.needs_h100 and ("H100" not in card or "PCIe" in card or "MIG" in card):
+            return "not judged: for an H100 SXM", row
+        return "met" if target.least <= figure < target.most else "MISSED", row
+
+    def save(self, path: Path) -> None:
+        """All or nothing, so that the file is whole whenever the command is stopped."""
+        content = {
+            "format_version": FORMAT_VERSION,
+            "minivllm": __version__,
+            "plan": self.plan,
+            "notice": REHEARSAL if self.plan == "rehearsal" else None,
+            "complete": self.is_complete,
+            "passed": self.has_passed,
+            "facts": self.facts,
+            "targets": {TARGETS[key].text: self.verdict(key)[0] for key in TARGETS},
+            "rows": [dataclasses.asdict(row) for row in self.rows],
+            "stages": self.stages,
+        }
+        path = path.resolve()
+        if path.exists() and not path.is_file():
+            raise ConfigError(f"--output-json must name a file, and {path} is something else.")
+        partial = path.with_name(f".{path.name}.{os.getpid()}")
+        try:
+            partial.write_text(json.dumps(content, indent=1) + "\n")
+            partial.replace(path)
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot write {path}: {error.strerror}. Choose another --output-json."
+            ) from error
+
+    def table(self) -> str:
+        rows = [("stage", "check", "result", "figure", "of ceiling", "")]
+        for row in self.rows:
+            status = "FAIL" if row.status == "fail" else row.status
+            rows.append((row.stage, row.name, status, _figure(row), _share(row), row.note))
+        targets = [("target", "figure", "of ceiling", "result")]
+        for key, target in TARGETS.items():
+            verdict, found = self.verdict(key)
+            figures = (_figure(found), _share(found)) if found else ("", "")
+            targets.append((target.text, *figures, verdict))
+        statuses = [row.status for row in self.rows]
+        outcome = "PASSED" if self.has_passed else "FAILED" if "fail" in statuses else "STOPPED"
+        counts = [statuses.count(status) for status in ("pass", "fail", "skip")]
+        summary = "{}: {} passed, {} failed, {} skipped.".format(outcome, *counts)
+        parts = [_aligned(rows), _aligned(targets), summary]
+        return "\n\n".join([REHEARSAL, *parts, REHEARSAL] if self.plan == "rehearsal" else parts)
+
+
+def _figure(row: Row) -> str:
+    if row.value is None:
+        return ""
+    return f"{row.value:{',.0f' if row.value >= 100 else '.3g'}} {row.unit}"
+
+
+def _share(row: Row) -> str:
+    return "" if row.share is None else f"{row.share:.0%}"
+
+
+def _aligned(rows: list[Any]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
