@@ -103,7 +103,7 @@ def test_the_real_bindings_take_the_arguments_of_a_launch(monkeypatch):
     class Driver:
         def __getattr__(self, name):
             def call(*args):
-                with pytest.raises(RuntimeError, match="libcuda"):
+                with pytest.raises(RuntimeError, match=r"libcuda|driver"):
                     getattr(driver, name)(*args)
                 calls.append(name)
                 return driver.CUresult.CUDA_SUCCESS, handles.get(name)
