@@ -33,6 +33,10 @@ class CudaDevice:
         self._pool = torch.cuda.graph_pool_handle()
         self._graph: torch.cuda.CUDAGraph | None = None  # the one being captured
 
+    def selected(self) -> contextlib.AbstractContextManager[object]:
+        """Kernels launch on the current device, which the caller's thread may have changed."""
+        return torch.cuda.device(self.device.index)
+
     # Memory
 
     def memory_bytes(self) -> tuple[int, int]:

@@ -17,6 +17,7 @@ from minivllm.kernels.types import ForwardBatch
 from minivllm.models.causal_lm import CausalLM
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError
+from minivllm.protocol.step import PendingOutput, SchedulerOutput
 from minivllm.worker.capacity import format_bytes
 from minivllm.worker.compiled_model import CompiledModel
 from minivllm.worker.cuda_device import CudaDevice
@@ -54,6 +55,14 @@ class GPUModelRunner(ModelRunner):
                     "-cc.cudagraph_mode NONE, or choose another --attention-backend."
                 )
             self._compilation = replace(self._compilation, cudagraph_mode=CUDAGraphMode.NONE)
+
+    def execute_model(self, step: SchedulerOutput) -> None:
+        with self.gpu.selected():
+            super().execute_model(step)
+
+    def sample_tokens(self) -> PendingOutput:
+        with self.gpu.selected():
+            return super().sample_tokens()
 
     def forward(self, layout: StepLayout) -> Tensor:
         if self.graphs and (hidden := self.graphs.replay(layout)) is not None:

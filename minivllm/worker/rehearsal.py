@@ -46,6 +46,9 @@ class RehearsalDevice(CudaDevice):
         self._num_copies = 0
         self._recorder = _Recorder()
 
+    def selected(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
     def memory_bytes(self) -> tuple[int, int]:
         self._finish_copies(self._num_copies)
         return self._memory, self._memory
@@ -141,7 +144,7 @@ class _Recorder(_Mode):
         kwargs = kwargs or {}
         if op.namespace == OPAQUE_NAMESPACE:
             with self:
-                return op._op_dk(torch.DispatchKey.CPU, *args, **kwargs)
+                return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
         inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         # Aliases, since a later op may change a tensor's shape in place.
         call = tree_map_only(Tensor, Tensor.detach, (args, kwargs)) if self.tape is not None else ()
