@@ -22,6 +22,10 @@ class Transfer:
         """The caller must not change the array afterwards."""
         return torch.from_numpy(np.ascontiguousarray(array))
 
+    def upload_all(self, *arrays: NDArray[Any]) -> list[Tensor]:
+        """`upload` for several one-dimensional arrays, which may then travel together."""
+        return [self.upload(array) for array in arrays]
+
     def write(self, target: Tensor, array: NDArray[Any]) -> None:
         """The caller may change the array as soon as this returns."""
         target.numpy()[...] = array

@@ -6,6 +6,7 @@ device, so building a step never waits for the one before it.
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,6 +39,7 @@ class InputBatch:
         groups, seqs, tokens = len(spec.windows), info.max_num_seqs, info.max_num_batched_tokens
         table_shape = (groups, seqs, -(-info.max_model_len // spec.block_size))
         self.history = transfer.zeros((seqs, info.max_model_len))  # each slot's prompt and output
+        self._flat_history = self.history.view(-1)
         self._block_tables = transfer.zeros(table_shape)
         self._host_block_tables = np.zeros(table_shape, np.int32)
         self._token_ids = transfer.zeros((tokens,))
@@ -59,16 +61,20 @@ class InputBatch:
     def prepare(self, step: SchedulerOutput) -> StepLayout:
         """Fill the model's inputs. All that follows the step's own entries is valid padding."""
         if step.new_blocks:
-            self._add_blocks(np.array(step.new_blocks))
+            self._add_blocks(step.new_blocks)
         slots = np.array(step.slots, np.int32)
-        counts = np.array(step.num_new_tokens, np.int32)
-        seq_lens = np.array(step.num_computed_tokens, np.int32) + counts
-        query_start = np.zeros(len(slots) + 1, np.int32)
-        np.cumsum(counts, out=query_start[1:])
-        num_tokens = int(query_start[-1])
-
-        token_slots = slots.repeat(counts)
-        positions = np.arange(num_tokens) + (seq_lens - query_start[1:]).repeat(counts)
+        starts = np.array(step.num_computed_tokens, np.int32)
+        num_seqs, num_tokens = len(slots), sum(step.num_new_tokens)
+        if num_tokens == num_seqs:  # most steps only decode
+            query_start = np.arange(num_seqs + 1, dtype=np.int32)
+            token_slots, positions, seq_lens, max_query_len = slots, starts, starts + 1, 1
+        else:
+            counts = np.array(step.num_new_tokens, np.int32)
+            query_start = np.zeros(num_seqs + 1, np.int32)
+            np.cumsum(counts, out=query_start[1:])
+            token_slots, seq_lens = slots.repeat(counts), starts + counts
+            positions = np.arange(num_tokens) + (starts - query_start[:-1]).repeat(counts)
+            max_query_len = max(step.num_new_tokens)
         index, offset = np.divmod(positions, self._block_size)
         slot_mapping = self._host_block_tables[:, token_slots, index] * self._block_size + offset
 
@@ -81,9 +87,9 @@ class InputBatch:
         host_mapping.reshape(self._num_groups, -1)[:, :num_tokens] = slot_mapping
         self._transfer.write(self._buffer, self._host_buffer)
         places = self._places(token_slots, positions)
-        torch.index_select(self.history.view(-1), 0, places, out=self._token_ids[:num_tokens])
-        samples = np.array(step.samples)
-        return StepLayout(slots, query_start, seq_lens, samples, num_tokens, int(counts.max()))
+        torch.index_select(self._flat_history, 0, places, out=self._token_ids[:num_tokens])
+        samples = np.frombuffer(bytes(step.samples), np.bool_)
+        return StepLayout(slots, query_start, seq_lens, samples, num_tokens, max_query_len)
 
     def batch(self, num_tokens: int, num_seqs: int, max_query_len: int) -> ForwardBatch:
         """Views of the inputs. Sizes above the step's own give a padded batch."""
@@ -103,15 +109,14 @@ class InputBatch:
         self, slots: NDArray[np.int32], positions: NDArray[np.int32], token_ids: Tensor
     ) -> None:
         # A failed draw may be fed to one more step before the scheduler hears of it.
-        self.history.view(-1).index_copy_(0, self._places(slots, positions), token_ids.clamp(min=0))
+        self._flat_history.index_copy_(0, self._places(slots, positions), token_ids.clamp(min=0))
 
     def _places(self, slots: NDArray[np.int32], positions: NDArray[np.integer]) -> Tensor:
         return self._transfer.upload(slots.astype(np.int64) * self.history.shape[1] + positions)
 
-    def _add_blocks(self, new_blocks: NDArray[np.int64]) -> None:
-        slots, groups, indices, blocks = new_blocks.T
+    def _add_blocks(self, new_blocks: list[tuple[int, int, int, int]]) -> None:
+        flat = np.fromiter(itertools.chain.from_iterable(new_blocks), np.int32)
+        slots, groups, indices, blocks = flat.reshape(-1, 4).T
         self._host_block_tables[groups, slots, indices] = blocks
         places = np.ravel_multi_index((groups, slots, indices), self._host_block_tables.shape)
-        self._block_tables.view(-1).index_copy_(
-            0, self._transfer.upload(places), self._transfer.upload(blocks.astype(np.int32))
-        )
+        self._block_tables.view(-1).index_copy_(0, *self._transfer.upload_all(places, blocks))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,19 @@ class PinnedTransfer(Transfer):
         target = torch.empty(array.shape, dtype=_DTYPES[array.dtype], device=self._gpu.device)
         self.write(target, array)
         return target
+
+    def upload_all(self, *arrays: NDArray[Any]) -> list[Tensor]:
+        # Each starts on 16 bytes, since Triton compiles a kernel anew for another alignment.
+        starts = [0, *itertools.accumulate(-(-array.nbytes // 16) * 16 for array in arrays)]
+        staged = self._gpu.pinned((starts[-1],), torch.uint8)
+        host, sizes = staged.numpy(), []
+        for array, start, end in zip(arrays, starts, starts[1:], strict=False):
+            np.frombuffer(host, array.dtype, len(array), start)[:] = array
+            sizes += (array.nbytes, end - start - array.nbytes)
+        packed = torch.empty(starts[-1], dtype=torch.uint8, device=self._gpu.device)
+        self._gpu.copy(packed, staged)
+        parts = packed.split_with_sizes(sizes)[::2]
+        return [part.view(_DTYPES[a.dtype]) for part, a in zip(parts, arrays, strict=True)]
 
     def write(self, target: Tensor, array: NDArray[Any]) -> None:
         staged = self._gpu.pinned(array.shape, target.dtype)
