@@ -70,7 +70,8 @@ class CompilationConfig:
             os.environ.get("XDG_CACHE_HOME") or "~/.cache", "minivllm"
         )
         folder = keys.get("cache_dir") or os.path.join(root, "torch_compile_cache")
-        return cls(**keys | {"cache_dir": os.path.abspath(os.path.expanduser(folder))})
+        keys["cache_dir"] = os.path.abspath(os.path.expanduser(folder))
+        return cls(**keys)
 
 
 # These tune vLLM's own compiler passes and graph wrappers, and cannot change an answer.

@@ -28,7 +28,7 @@ class CudaDevice:
             name=card.name,
             capability=10 * card.major + card.minor,
             num_sms=card.multi_processor_count,
-            shared_memory=card.shared_memory_per_block_optin,
+            shared_memory=card.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         )
         self._pool = torch.cuda.graph_pool_handle()
         self._graph: torch.cuda.CUDAGraph | None = None  # the one being captured
@@ -47,16 +47,13 @@ class CudaDevice:
         return total, free
 
     def dry_run(self, run: Callable[[], object]) -> int:
-        """Run work whose results nobody reads. Returns the most memory that it took.
-
-        That counts the gaps between torch's blocks too, and nothing of other processes.
-        """
+        """Run work whose results nobody reads. Returns the most bytes that its tensors held."""
         self.memory_bytes()
         torch.cuda.reset_peak_memory_stats(self.device)
-        before = torch.cuda.memory_reserved(self.device)
+        before = torch.cuda.memory_allocated(self.device)
         run()
         torch.cuda.synchronize(self.device)
-        return torch.cuda.max_memory_reserved(self.device) - before
+        return torch.cuda.max_memory_allocated(self.device) - before
 
     # Copies
 

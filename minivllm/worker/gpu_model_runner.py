@@ -108,7 +108,8 @@ class GPUModelRunner(ModelRunner):
         logger.info("GPU memory: %s. Weights: %s. Steps: %s. Graphs: %s", *sizes)
         reserved = steps + self._graph_bytes + DRIVER_BYTES
         remedy = "raise --gpu-memory-utilization, lower --max-num-seqs, or pass --cpu-offload-gb"
-        if free < allowed:
+        free -= steps // 2  # the gaps between torch's blocks, which the share does not count
+        if self._free_at_start < self._share * self._total:
             logger.warning(
                 "Only %s of the GPU was free, which is less than --gpu-memory-utilization %s "
                 "allows. Using what is free.",

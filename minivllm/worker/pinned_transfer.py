@@ -40,7 +40,7 @@ class PinnedTransfer(Transfer):
         host, sizes = staged.numpy(), []
         for array, start, end in zip(arrays, starts, starts[1:], strict=False):
             np.frombuffer(host, array.dtype, len(array), start)[:] = array
-            sizes += (array.nbytes, end - start - array.nbytes)
+            sizes.extend((array.nbytes, end - start - array.nbytes))
         packed = torch.empty(starts[-1], dtype=torch.uint8, device=self._gpu.device)
         self._gpu.copy(packed, staged)
         parts = packed.split_with_sizes(sizes)[::2]

@@ -50,7 +50,6 @@ class RehearsalDevice(CudaDevice):
         return contextlib.nullcontext()
 
     def memory_bytes(self) -> tuple[int, int]:
-        self._finish_copies(self._num_copies)
         return self._memory, self._memory
 
     def dry_run(self, run: Callable[[], object]) -> int:

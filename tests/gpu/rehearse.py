@@ -5,11 +5,13 @@ import random
 from unittest import mock
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 from minivllm import SamplingParams
 from minivllm.kernels.reference import Kernels
-from minivllm.kernels.types import AttentionSpec, ForwardBatch, KVCache
+from minivllm.kernels.types import ForwardBatch, KVCache
 from minivllm.worker import selection
+from tests.checkpoints import save_tiny
 from tests.generation import bits, generate, load, random_prompt
 
 _library = torch.library.Library("minivllm", "FRAGMENT")
@@ -23,15 +25,25 @@ def _rotate(q, k, v, cos_sin, data, positions, slot_mapping):
 
 def _attend(q, data, query_start, seq_lens, slots, table, max_query_len, scale, window):
     assert query_start.diff().max() <= max_query_len  # a real grid would be too small
-    batch = ForwardBatch(None, None, query_start, seq_lens, slots, table[None], None, 0)
-    spec = AttentionSpec(q.shape[1], data.shape[3], q.shape[2], scale, window)
-    out = _reference.paged_attention(q, KVCache(data, data.shape[2], 0), batch, spec)
-    out[query_start[-1] :] = torch.nan  # what padding gets is undefined
+    out, starts = torch.full_like(q, torch.nan), query_start.tolist()  # padding's is undefined
+    for start, end, length, slot in zip(starts, starts[1:], seq_lens.tolist(), slots, strict=False):
+        if start < end:
+            first, reach = length - (end - start), window or length
+            keys = torch.arange(max(0, first - reach + 1), length)
+            kv = data[table[slot, keys // data.shape[2]], :, keys % data.shape[2]].double()
+            behind = torch.arange(first, length)[:, None] - keys
+            out[start:end] = scaled_dot_product_attention(
+                q[None, start:end].double().transpose(1, 2),
+                *kv.permute(1, 2, 0, 3)[:, None],
+                (behind >= 0) & (behind < reach),
+                scale=scale,
+                enable_gqa=True,
+            )[0].transpose(0, 1)
     return out
 
 
 def _linear(x, weight):
-    return (x.double() @ weight.double().T).float()  # rounding hides the order of the sums
+    return (x.double() @ weight.double().T).float()
 
 
 for _schema, _run, _fake in [
@@ -54,7 +66,8 @@ for _schema, _run, _fake in [
 
 
 class PlainKernels(Kernels):
-    """The reference in float32, behind ops as a GPU back end is, and the same in any batch."""
+    """Plain torch behind ops, as a GPU back end is. Its sums are the same in any batch, as they
+    are made in float64 and then rounded to float32."""
 
     def linear(self, x, matrix, bias=None):
         assert bias is None
@@ -74,6 +87,12 @@ class PlainKernels(Kernels):
         return torch.ops.minivllm.plain_paged_attention(
             q, cache.data, *requests, batch.max_query_len, spec.scale, spec.window
         )
+
+
+def save_windowed(folder):
+    """One layer has a window and one has none, so there are two block tables."""
+    window = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
+    return save_tiny(folder, "qwen3", **window)
 
 
 def rehearse(model, kernels=PlainKernels, **options):
