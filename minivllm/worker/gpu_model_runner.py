@@ -188,7 +188,7 @@ class GPUModelRunner(ModelRunner):
         backend = self._compilation.backend
         if backend == "inductor" and has_graphs and self.gpu.is_rehearsal:
             logger.info("A rehearsal cannot record generated code, so this one only traces.")
-            backend = "aot_eager"
+            backend = "eager"
         compiled, most = CompiledModel(self.model, backend), self.info.max_num_batched_tokens
         batches = [self.inputs.batch(tokens, 1, tokens) for tokens in (most, 1)]
         compiled.compile(batches, self._compilation.cache_dir)
