@@ -47,7 +47,8 @@ def compare(args: argparse.Namespace) -> None:
         "model": args.model,
         "precision": args.precision,
         "avx2": args.avx2,
-        "machine": {},
+        "machine": {},  # the highest of each peak
+        "machine_runs": [],  # each measurement of them
         "ceilings": {},
         "engines": {},  # their versions
         "samples": {},  # what each makes of the same prompts
@@ -58,7 +59,8 @@ def compare(args: argparse.Namespace) -> None:
     def raise_ceilings() -> None:
         """A disturbed measurement would flatter every engine, so the highest peaks count."""
         machine = results["machine"]
-        for key, value in measure_machine(args.avx2).items():
+        results["machine_runs"].append(measure_machine(args.avx2))
+        for key, value in results["machine_runs"][-1].items():
             machine[key] = max(value, machine.get(key, value))
         for name, workload in workloads.items():
             results["ceilings"][name] = ceiling(workload, config, machine, args.precision)

@@ -89,6 +89,7 @@ def draw_chart(comparisons: list[dict[str, Any]], path: Path) -> None:
         panels = strip.subplots(1, len(workloads), sharey=True, squeeze=False)[0]
         for panel, workload in zip(panels, workloads, strict=True):
             panel.spines[["top", "right", "bottom"]].set_visible(False)
+            panel.spines["left"].set_visible(workload in results["rates"])
             panel.set_xticks([])
             panel.tick_params(left=False)
             if workload in results["rates"]:

@@ -46,7 +46,7 @@ def measure(args: argparse.Namespace) -> None:
         )
         long = Workload(requests=1, input_len=context, output_len=1 + DECODED)
         wide = Workload(requests, input_len=16, output_len=32)
-        many = Workload(prompts, input_len=2, output_len=2)  # short, so that overhead shows
+        many = Workload(prompts, input_len=1, output_len=2)  # short, so that overhead shows
         seconds, decoding = _run(llm, long)
         prefill_floor = floor(replace(long, output_len=1))
         return {

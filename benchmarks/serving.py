@@ -71,15 +71,11 @@ class Serving:
         rows = [["Chunk", "Gap before", "Median gap", "Longest gap", "Time to first token"]]
         for size in self.args.chunk_sizes:
             with self._server("--max-num-batched-tokens", str(size)) as server:
-                runs = [
-                    uvloop.run(_interrupt(server.url, self._job(streams), self._job(long)))
-                    for _ in range(self.args.repeats)
-                ]
-            figures = [f"{1000 * median(column):,.0f}" for column in zip(*runs, strict=True)]
-            rows.append([f"{size:,}", *figures])
+                times = uvloop.run(_interrupt(server.url, self._job(streams), self._job(long)))
+            rows.append([f"{size:,}", *[f"{1000 * seconds:,.0f}" for seconds in times]])
         return (
             f"{STREAMS.requests} streams while {long.input_len:,} tokens are prefilled. "
-            f"Milliseconds, median of {self.args.repeats}.\n\n{markdown(rows)}"
+            f"Milliseconds.\n\n{markdown(rows)}"
         )
 
     def _paired(self, sides: dict[str, Callable[[Job], float]], work: Workload, pairs: int) -> str:
@@ -180,7 +176,7 @@ def main(argv: list[str] | None = None) -> int:
     add("--model", default=compare.DEFAULT_MODEL, help="default: %(default)s")
     add("--precision", choices=list(compare.ENGINES), default="bf16", help="of the weights")
     add("--parts", nargs="+", choices=parts, default=parts)
-    add("--repeats", type=positive, default=3, help="sampling takes 5 pairs for each (default: 3)")
+    add("--repeats", type=positive, default=3, help="pairs; 5 times as many for sampling")
     add("--chunk-sizes", nargs="+", type=positive, default=[64, 128, 256, 512, 2048])
     add("--prompt-len", type=positive, default=4000, help="of the long prompt (default: 4000)")
     args = parser.parse_args(argv)
