@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 
 from minivllm.kernels.gpu import GPUS
 from minivllm.kernels.triton.backend import TritonKernels
+from minivllm.kernels.triton.tiles import Tile
 from minivllm.kernels.types import AttentionSpec, PenaltyRows, SamplingRows
 from tests.kernels.paged import Paged, ints
 
@@ -28,8 +29,12 @@ def attention(gpu, head_dim, dtype="bfloat16", *options):
     """Llama-3.1-8B's heads, at this size. Options: a KV type, invariant, capped, group=N."""
     group = next((int(o[6:]) for o in options if o.startswith("group=")), 4)
     kernels = make_kernels(gpu, dtype, options)
+    if "oversized" in options:  # a planted fault
+        kernels.attention_tiles = lambda spec: [Tile(128, 128, 4, 3)] * 2
     soft_cap = 50.0 if "capped" in options else None
     spec = AttentionSpec(8 * group, 8, int(head_dim), 0.1, soft_cap=soft_cap)
+    heads = torch.empty(2, spec.num_heads + 16, spec.head_dim, dtype=kernels.dtype)
+    kernels.rms_norm(heads[:, : spec.num_heads], heads[0, 0], 1e-5)
     Paged(kernels, spec, [600, 2]).run([[599, 1], [1, 0]])
 
 
@@ -38,8 +43,6 @@ def layers(gpu, dtype="bfloat16", hidden=4096, inner=14336):
     x = torch.empty(3, hidden, dtype=kernels.dtype)
     _, residual = kernels.add_rms_norm(x, None, x[0], 1e-5)
     kernels.add_rms_norm(x, residual, x[0], 1e-5)
-    for head_dim in (64, 128, 256):
-        kernels.rms_norm(x.view(3, -1, head_dim)[:, :2], x[0, :head_dim], 1e-5)
     matrix = kernels.new_matrix(2 * int(inner), hidden)
     kernels.silu_and_mul(kernels.linear(x, matrix, x.new_empty(matrix.out_features)))
     kernels.logits(x, matrix)

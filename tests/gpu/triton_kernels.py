@@ -1,5 +1,6 @@
 """TritonKernels on the card if there is one, and otherwise in the interpreter."""
 
+import inspect
 from dataclasses import replace
 
 import pytest
@@ -27,3 +28,14 @@ def triton_kernels(dtype=torch.float32, *, capability=90, num_sms=8, **options):
 
 def reference(dtype=torch.float32):
     return Kernels(torch.device("cpu"), dtype)
+
+
+def plant(monkeypatch, folder, module, name, right, wrong):
+    """Replace a kernel of `module` by one whose source has `wrong` in place of `right`."""
+    kernel = getattr(module, name)
+    source = inspect.getsource(kernel.fn)
+    assert right in source
+    path = folder / f"{name}.py"
+    path.write_text(source.replace(right, wrong))
+    monkeypatch.setattr(module, name, kernel)  # which puts it back afterwards
+    exec(compile(path.read_text(), str(path), "exec"), vars(module))

@@ -60,11 +60,11 @@ def triton_paged_attention(
     context = block_table.shape[1] * block_size
 
     def launch(tile: Tile, skipped: int) -> None:
-        """Serves the requests of more than `skipped` tokens; with 0, those that fit one tile."""
+        """Serves the requests of more than `skipped` tokens; with -1, those that fit one tile."""
         packed = min(group, tile.rows)  # query heads in a tile
         tokens = tile.rows // packed
         programs = kv_heads * cdiv(group, packed)
-        programs *= num_tokens // tokens + num_seqs if skipped else num_seqs
+        programs *= num_tokens // tokens + num_seqs if skipped >= 0 else num_seqs
         rows = min(max_query_len, tokens) * packed  # the most that are in use
         splits = min(num_sms * _WARPS_PER_SM // (programs * tile.warps), _MAX_SPLITS)
         segments = cdiv(context, segment) if segment else splits
@@ -92,9 +92,12 @@ def triton_paged_attention(
     # Decodes get their own launch even beside a prefill: a long tile would be nearly all padding.
     short, long = Tile(*tiles[:4]), Tile(*tiles[4:])
     short_tokens = max(short.rows // group, 1)
-    if num_seqs > 1 or max_query_len <= short_tokens or num_tokens != max_query_len:
-        launch(short, 0)
-    if max_query_len > short_tokens:
+    if max_query_len <= short_tokens:
+        launch(short, -1)
+    elif num_seqs == 1:
+        launch(long, 0)
+    else:
+        launch(short, -1)
         launch(long, short_tokens)
 
 
@@ -131,17 +134,26 @@ def _attention(
     cache_ptr += kv_head * HEAD_DIM
     parts_ptr += (tl.program_id(0) * part_rows + row) * part_segments * (WIDTH + 4)
 
-    top = tl.full((ROWS,), _LOWEST, tl.float32)
-    total, acc = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
+    top, total, acc = _empty(ROWS, WIDTH)
     # The bounds are constants without SEGMENT, so that the loop and its state compile away.
     for i in range(tl.cdiv(segments - tl.program_id(1), splits) if SEGMENT else 1):
         segment = tl.program_id(1) + i * splits
         start = origin + segment * length
+        start, stop = tl.maximum(start, begin // KEYS * KEYS), tl.minimum(start + length, end)
+        part = _empty(ROWS, WIDTH)
+        if ROWS >= 64 and not SEGMENT:  # bound by arithmetic: spare it the masks where it can be
+            clear = tl.minimum(first_position // KEYS * KEYS, stop)
+            clear = tl.where(end <= window, tl.maximum(clear, start), start)
+            part = _attend(
+                part, q, position, begin, window, start, clear, cache_ptr, table_ptr, scale,
+                soft_cap, KV_HEADS, HEAD_DIM, BLOCK_STRIDE, BLOCK_SIZE, KEYS, CAPPED, FP8,
+                NATIVE_FP8, MASKED=False,
+            )  # fmt: skip
+            start = clear
         part_top, part_total, part_acc = _attend(
-            q, position, first_position, begin, end, window,
-            tl.maximum(start, begin // KEYS * KEYS), tl.minimum(start + length, end),
-            cache_ptr, table_ptr, scale, soft_cap,
-            KV_HEADS, HEAD_DIM, BLOCK_STRIDE, BLOCK_SIZE, KEYS, CAPPED, FP8, NATIVE_FP8,
+            part, q, position, begin, window, start, stop, cache_ptr, table_ptr, scale,
+            soft_cap, KV_HEADS, HEAD_DIM, BLOCK_STRIDE, BLOCK_SIZE, KEYS, CAPPED, FP8,
+            NATIVE_FP8, MASKED=True,
         )  # fmt: skip
         if splits > 1:
             part_ptr = parts_ptr + segment * (WIDTH + 4)
@@ -159,22 +171,20 @@ def _attention(
 
 @triton.jit
 def _attend(
-    q: tl.tensor, position: tl.tensor, first_position: int, begin: int, end: int, window: int,
-    start: int, stop: int, cache_ptr: tl.tensor, table_ptr: tl.tensor,
-    scale: float, soft_cap: float,
-    KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr,
-    CAPPED: tl.constexpr, FP8: tl.constexpr, NATIVE_FP8: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Online softmax, in base 2, over the keys start:stop. Gives their max, sum and accumulator."""
-    top = tl.full((q.shape[0],), _LOWEST, tl.float32)
-    total, acc = tl.zeros((q.shape[0],), tl.float32), tl.zeros(q.shape, tl.float32)
+    state: tl.tuple, q: tl.tensor, position: tl.tensor, begin: int, window: int,
+    start: int, stop: int, cache_ptr: tl.tensor, table_ptr: tl.tensor, scale: float,
+    soft_cap: float, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr, CAPPED: tl.constexpr, FP8: tl.constexpr,
+    NATIVE_FP8: tl.constexpr, MASKED: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Online softmax, in base 2: adds the keys start:stop to a max, a sum and an accumulator."""
+    top, total, acc = state
     d = tl.arange(0, q.shape[1])[None, :]
     to_base_2 = (soft_cap if CAPPED else scale) * _LOG2_E
     for first_key in range(start, stop, KEYS):
         key = first_key + tl.arange(0, KEYS)
         # Blocks behind the window may be gone, and places past the end may hold NaN.
-        exists = (key >= begin) & (key < stop)
+        exists = (key >= begin) & (key < stop) if MASKED else tl.full((KEYS,), 1, tl.int1)
         block = tl.load(table_ptr + key // BLOCK_SIZE, exists, 0).to(tl.int64)
         k_ptr = cache_ptr + block * BLOCK_STRIDE + key % BLOCK_SIZE * (KV_HEADS * HEAD_DIM)
         k_ptr, mask = k_ptr[:, None] + d, exists[:, None] & (d < HEAD_DIM)
@@ -182,10 +192,9 @@ def _attend(
         scores = tl.dot(q, tl.trans(k), input_precision="tf32x3")
         if CAPPED:
             scores = 2 / (1 + tl.exp(scores * (-2 * scale / soft_cap))) - 1  # tanh
-        # Only tiles on the diagonal or at the window's edge hold keys that some row cannot see.
-        if (first_key + KEYS - 1 > first_position) | (first_key < end - window):
-            distance = position[:, None] - key[None, :]
-            scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
+        if MASKED:
+            distance = (position[:, None] - key[None, :]).to(tl.uint32)  # huge for a later key
+            scores = tl.where(distance < window.to(tl.uint32), scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1) * to_base_2)
         weights = tl.exp2(scores * to_base_2 - new_top[:, None])
         shrink = tl.exp2(top - new_top)
@@ -214,8 +223,7 @@ def _merge(
     segments = _segments(begin, end, splits, tile_keys, SEGMENT)[2]
     parts_ptr += (tl.program_id(0) * part_rows + row) * part_segments * (WIDTH + 4)
     if SEGMENT:
-        top = tl.full((1,), _LOWEST, tl.float32)
-        total, acc = tl.zeros((1,), tl.float32), tl.zeros((1, WIDTH), tl.float32)
+        top, total, acc = _empty(1, WIDTH)
         for segment in tl.range(segments, loop_unroll_factor=4):
             part_ptr = parts_ptr + segment * (WIDTH + 4) + tl.arange(0, 1)
             part_top, part_total = tl.load(part_ptr + WIDTH), tl.load(part_ptr + WIDTH + 1)
@@ -248,7 +256,7 @@ def _locate(
     member = program % slices * packed + row % packed
 
     seq = tile
-    if skipped > 0:
+    if skipped >= 0:
         # Request s owns the tiles from query_start[s] // tokens + s on, which is always enough.
         seq = tile * 0 - 1
         for base in range(0, num_seqs, 256):
@@ -258,8 +266,8 @@ def _locate(
     first_token = tl.load(query_start_ptr + seq)
     count = tl.load(query_start_ptr + seq + 1) - first_token
     seq_len = tl.load(seq_lens_ptr + seq)
-    offset = tl.where(skipped > 0, (tile - seq - first_token // tokens) * tokens, 0)
-    served = tl.where(skipped > 0, count > skipped, count <= tokens) & (offset < count)
+    offset = tl.where(skipped >= 0, (tile - seq - first_token // tokens) * tokens, 0)
+    served = tl.where(skipped >= 0, count > skipped, count <= tokens) & (offset < count)
 
     first_position = seq_len - count + offset
     end = tl.where(served, tl.minimum(first_position + tokens, seq_len), 0)
@@ -280,6 +288,12 @@ def _segments(
         origin = begin // keys * keys
         length = tl.maximum((end - origin + splits * keys - 1) // (splits * keys), 1) * keys
     return origin, length, (end - origin + length - 1) // length
+
+
+@triton.jit
+def _empty(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
+    top = tl.full((ROWS,), _LOWEST, tl.float32)
+    return top, tl.full((ROWS,), 0, tl.float32), tl.full((ROWS, WIDTH), 0, tl.float32)
 
 
 @triton.jit

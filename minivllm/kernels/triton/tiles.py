@@ -25,26 +25,36 @@ class AttentionTiles(NamedTuple):
     long: Tile  # for the others
 
 
-# By the largest head size that an entry serves: short, long, and the batch-invariant tile.
-_SMALL_SHARED_MEMORY = {
-    64: (Tile(16, 64, 4, 3), Tile(128, 64, 8, 3), Tile(64, 64, 4, 3)),
-    128: (Tile(16, 64, 4, 3), Tile(128, 32, 8, 3), Tile(32, 32, 4, 3)),
-    256: (Tile(16, 32, 4, 3), Tile(64, 32, 8, 2), Tile(16, 32, 4, 3)),
+# Tables are by the largest head size that an entry serves. What shaped them:
+# - A key's address is itself loaded, from the block table, and that halves the pipeline's reach.
+#   It takes 5 stages to load one tile of keys while computing on another.
+# - Before sm_90, warps share out the rows only if there are at least as many rows as the head size.
+_ANY_CARD = {  # fits the 99 KiB of shared memory of sm_86 and sm_89
+    64: AttentionTiles(Tile(16, 64, 4, 5), Tile(128, 64, 8, 5)),
+    128: AttentionTiles(Tile(16, 32, 4, 5), Tile(128, 64, 8, 5)),
+    256: AttentionTiles(Tile(16, 32, 4, 5), Tile(64, 32, 8, 3)),
 }
-_LARGE_SHARED_MEMORY = {
-    64: (Tile(16, 128, 4, 3), Tile(128, 64, 8, 3), Tile(64, 64, 4, 3)),
-    128: (Tile(16, 64, 4, 3), Tile(128, 64, 8, 3), Tile(32, 32, 4, 3)),
-    256: (Tile(16, 32, 4, 3), Tile(64, 32, 8, 3), Tile(16, 32, 4, 3)),
+_A100 = {
+    64: AttentionTiles(Tile(16, 128, 4, 5), Tile(128, 64, 8, 5)),
+    128: AttentionTiles(Tile(16, 64, 4, 5), Tile(128, 64, 8, 5)),
+    256: AttentionTiles(Tile(16, 32, 4, 5), Tile(64, 32, 8, 5)),
 }
-_TABLES = {80: _LARGE_SHARED_MEMORY, 90: _LARGE_SHARED_MEMORY, 100: _LARGE_SHARED_MEMORY}
-_SMALLEST = Tile(16, 16, 8, 1)
+_H100 = _A100 | {256: AttentionTiles(Tile(16, 32, 4, 5), Tile(128, 32, 8, 5))}
+_BY_CAPABILITY = {80: _A100, 90: _H100, 100: _H100}
+# One tile for prefill and decode, so that one compiled kernel computes both.
+_INVARIANT = {64: Tile(32, 64, 8, 5), 128: Tile(32, 64, 8, 5), 256: Tile(16, 32, 4, 5)}
+_FLOAT32 = Tile(16, 32, 8, 1)
+_LARGE_HEADS = Tile(16, 16, 8, 1)
 
 
 def attention_tiles(
     gpu: GpuSpec, dtype: torch.dtype, head_dim: int, batch_invariant: bool
 ) -> AttentionTiles:
-    if dtype == torch.float32 or head_dim > 256:
-        return AttentionTiles(_SMALLEST, _SMALLEST)
-    table = _TABLES.get(gpu.capability, _SMALL_SHARED_MEMORY)
-    short, long, invariant = table[64 if head_dim <= 64 else 128 if head_dim <= 128 else 256]
-    return AttentionTiles(invariant, invariant) if batch_invariant else AttentionTiles(short, long)
+    size = 64 if head_dim <= 64 else 128 if head_dim <= 128 else 256
+    if head_dim > size:
+        return AttentionTiles(_LARGE_HEADS, _LARGE_HEADS)
+    if dtype == torch.float32:
+        return AttentionTiles(_FLOAT32, _FLOAT32)
+    if batch_invariant:
+        return AttentionTiles(_INVARIANT[size], _INVARIANT[size])
+    return _BY_CAPABILITY.get(gpu.capability, _ANY_CARD)[size]

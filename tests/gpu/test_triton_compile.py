@@ -1,0 +1,101 @@
+"""Every Triton kernel compiles for every card, with no GPU: see triton_compile.py."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from minivllm.kernels.gpu import GPUS
+
+pytest.importorskip("triton")
+
+ROOT = Path(__file__).parents[2]
+SIZES = [64, 128, 256]
+CASES = ["layers", "sampling", *(f"attention,{size}" for size in SIZES)]
+# Each of these on one card, and all of them on all cards in the full test.
+EXTRA_CASES = {
+    80: ["attention,128,bfloat16,fp8"],
+    86: ["attention,256,bfloat16,invariant"],
+    89: ["attention,128,float16,fp8,capped"],
+    90: ["attention,128,bfloat16,invariant"],
+    100: ["attention,64,float32,fp8_e5m2"],
+}
+VARIANTS = ["float16,capped", "float32", "bfloat16,fp8", "float16,fp8_e5m2", "bfloat16,invariant"]
+FULL_CASES = [
+    *(f"attention,{size},{variant}" for size in SIZES for variant in VARIANTS),
+    *["attention,80,bfloat16,group=7", "attention,512,bfloat16,group=1"],
+    *["layers,float16,1024,3072", "layers,float32,8192,28672", "sampling,50257"],
+]
+
+
+def compile_for(capability, cases):
+    environment = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.gpu.triton_compile", str(capability), *cases]
+    result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def faults(reports, capability):
+    found = []
+    for report in reports:
+        checks = {
+            "spills registers": report["spilled"] > 0,
+            "needs too much shared memory": report["shared"] > GPUS[capability].shared_memory,
+            "has no matrix instructions": (
+                report["kernel"] in ("_attention", "_linear") and not report["matrix"]
+            ),
+        }
+        found += [(fault, report) for fault, holds in checks.items() if holds]
+    return found
+
+
+@pytest.fixture(scope="module")
+def reports():
+    with ThreadPoolExecutor(2) as pool:
+        yield {c: pool.submit(compile_for, c, CASES + EXTRA_CASES[c]) for c in GPUS}
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_every_kernel_fits(reports, capability):
+    assert faults(reports[capability].result(), capability) == []
+
+
+def test_no_kernel_is_left_out(reports):
+    sources = "".join(path.read_text() for path in ROOT.glob("minivllm/kernels/triton/*.py"))
+    jitted = set(re.findall(r"@triton\.jit.*\ndef (\w+)", sources))
+    launched = {name for name in jitted if re.search(rf"\b{name}\[", sources)}
+    for capability in GPUS:
+        assert {report["kernel"] for report in reports[capability].result()} == launched
+
+
+@pytest.mark.parametrize(("capability", "best"), [(90, "wgmma.mma_async"), (100, "tcgen05.mma")])
+def test_prefill_uses_the_newest_matrix_instructions(reports, capability, best):
+    for size in SIZES:
+        found = [r for r in reports[capability].result() if r["case"] == f"attention,{size}"]
+        short, long = sorted((r for r in found if r["matrix"]), key=lambda r: r["warps"])
+        assert long["matrix"] == [best]
+        assert short["async_loads"]
+        assert long["async_loads"]
+
+
+def test_the_checks_catch_planted_faults():
+    found = compile_for(86, ["attention,128,bfloat16,oversized"])
+    assert [fault for fault, _ in faults(found, 86)] == [
+        "spills registers",
+        "needs too much shared memory",
+    ]
+    (norm,) = [r | {"kernel": "_attention"} for r in found if r["kernel"] == "_rms_norm"]
+    assert faults([norm], 86) == [("has no matrix instructions", norm)]
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("capability", GPUS)
+def test_every_variant_fits(capability):
+    assert faults(compile_for(capability, FULL_CASES), capability) == []
