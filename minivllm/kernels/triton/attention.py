@@ -134,6 +134,10 @@ def _attention(
     cache_ptr += kv_head * HEAD_DIM
     parts_ptr += (tl.program_id(0) * part_rows + row) * part_segments * (WIDTH + 4)
 
+    # A tile of many rows is bound by arithmetic. It takes the keys that all its rows see without
+    # masks, and the rest in narrower steps, which leaves registers for the masks.
+    IS_PREFILL: tl.constexpr = ROWS >= 64 and not SEGMENT
+    MASKED_KEYS: tl.constexpr = 32 if IS_PREFILL and KEYS > 32 else KEYS
     top, total, acc = _empty(ROWS, WIDTH)
     # The bounds are constants without SEGMENT, so that the loop and its state compile away.
     for i in range(tl.cdiv(segments - tl.program_id(1), splits) if SEGMENT else 1):
@@ -141,7 +145,7 @@ def _attention(
         start = origin + segment * length
         start, stop = tl.maximum(start, begin // KEYS * KEYS), tl.minimum(start + length, end)
         part = _empty(ROWS, WIDTH)
-        if ROWS >= 64 and not SEGMENT:  # bound by arithmetic: spare it the masks where it can be
+        if IS_PREFILL:
             clear = tl.minimum(first_position // KEYS * KEYS, stop)
             clear = tl.where(end <= window, tl.maximum(clear, start), start)
             part = _attend(
@@ -152,7 +156,7 @@ def _attention(
             start = clear
         part_top, part_total, part_acc = _attend(
             part, q, position, begin, window, start, stop, cache_ptr, table_ptr, scale,
-            soft_cap, KV_HEADS, HEAD_DIM, BLOCK_STRIDE, BLOCK_SIZE, KEYS, CAPPED, FP8,
+            soft_cap, KV_HEADS, HEAD_DIM, BLOCK_STRIDE, BLOCK_SIZE, MASKED_KEYS, CAPPED, FP8,
             NATIVE_FP8, MASKED=True,
         )  # fmt: skip
         if splits > 1:

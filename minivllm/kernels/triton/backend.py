@@ -116,7 +116,9 @@ class TritonKernels(Kernels):
 
     def attention_tiles(self, spec: AttentionSpec) -> AttentionTiles:
         """Override this to try other tiles."""
-        return attention_tiles(self.gpu, self.dtype, spec.head_dim, self.batch_invariant)
+        return attention_tiles(
+            self.gpu, self.dtype, self.kv_dtype, spec.head_dim, self.batch_invariant
+        )
 
     def rotate_and_cache(
         self, q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: KVCache, batch: ForwardBatch

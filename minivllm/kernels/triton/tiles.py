@@ -28,7 +28,7 @@ class AttentionTiles(NamedTuple):
 # Tables are by the largest head size that an entry serves. What shaped them:
 # - A key's address is itself loaded, from the block table, and that halves the pipeline's reach.
 #   It takes 5 stages to load one tile of keys while computing on another.
-# - Before sm_90, warps share out the rows only if there are at least as many rows as the head size.
+# - Before sm_90, warps share out the rows only if they are no fewer than the head size.
 _ANY_CARD = {  # fits the 99 KiB of shared memory of sm_86 and sm_89
     64: AttentionTiles(Tile(16, 64, 4, 5), Tile(128, 64, 8, 5)),
     128: AttentionTiles(Tile(16, 32, 4, 5), Tile(128, 64, 8, 5)),
@@ -48,7 +48,7 @@ _LARGE_HEADS = Tile(16, 16, 8, 1)
 
 
 def attention_tiles(
-    gpu: GpuSpec, dtype: torch.dtype, head_dim: int, batch_invariant: bool
+    gpu: GpuSpec, dtype: torch.dtype, kv_dtype: torch.dtype, head_dim: int, batch_invariant: bool
 ) -> AttentionTiles:
     size = 64 if head_dim <= 64 else 128 if head_dim <= 128 else 256
     if head_dim > size:
@@ -57,4 +57,8 @@ def attention_tiles(
         return AttentionTiles(_FLOAT32, _FLOAT32)
     if batch_invariant:
         return AttentionTiles(_INVARIANT[size], _INVARIANT[size])
-    return _BY_CAPABILITY.get(gpu.capability, _ANY_CARD)[size]
+    table = _BY_CAPABILITY.get(gpu.capability, _ANY_CARD)
+    short, long = table[size]
+    if kv_dtype.itemsize == 1 and table is not _H100:  # there, decoded keys stay in registers
+        long = long._replace(keys=32)
+    return AttentionTiles(short, long)
