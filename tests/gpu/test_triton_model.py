@@ -69,7 +69,7 @@ def variants_met_only_while_serving(model, monkeypatch, **options):
             arguments[name].zero_()
 
     monkeypatch.setattr(InterpretedFunction, "run", note)
-    monkeypatch.setattr(RehearsalDevice, "dry_run", lambda self, run: run() or 0)
+    monkeypatch.setattr(RehearsalDevice, "dry_run", lambda self, run: [run(), 0][1])
     llm = load_triton(model, dtype="bfloat16", max_model_len=600, **options)
     at_start = set(keys)
     keys.clear()

@@ -17,7 +17,7 @@ def triton_silu_and_mul(out: Tensor, x: Tensor) -> None:
     width = min(power_of_2(size), _TILE)
     rows = _TILE // width
     grid = cdiv(tokens, rows), cdiv(size, width)
-    _silu_and_mul[grid](out, x, tokens, x.stride(0), size, rows, width)
+    _silu_and_mul[grid](out, x, tokens, x.stride(0), size, rows, width, enable_fp_fusion=False)
 
 
 @triton.jit(do_not_specialize=["tokens"])

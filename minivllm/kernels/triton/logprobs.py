@@ -9,6 +9,7 @@ from torch import Tensor
 
 from minivllm.kernels.triton.op import op
 from minivllm.kernels.triton.vocabulary import (
+    LAUNCH,
     NO_ENTRY,
     Chunks,
     entries_of,
@@ -32,8 +33,8 @@ def triton_logprobs(
     likelier, log_sums = logits.new_empty(grid, dtype=torch.int32), logits.new_empty(rows, 1)
     common = (logits, logits.stride(0), token_ids, best, sums, likelier, *chunks)
     selected = width - 1 if width - 1 <= MAX_SELECTED else 0
-    _summarise_chunks[grid](*common, num_warps=8)
-    _logprobs[(rows,)](*common, ids, logprobs, ranks, log_sums, width, selected, num_warps=8)
+    _summarise_chunks[grid](*common, **LAUNCH)
+    _logprobs[(rows,)](*common, ids, logprobs, ranks, log_sums, width, selected, **LAUNCH)
     if selected < width - 1:
         values, order = logits.sort(dim=-1, descending=True, stable=True)
         ids[:, 1:] = order[:, : width - 1]

@@ -24,6 +24,7 @@ def triton_linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -
     _linear[(cdiv(tokens, _ROWS) * cdiv(width, _COLUMNS),)](
         out, x, weight, bias, tokens, x.stride(0), width, depth,
         _ROWS, _COLUMNS, _DEPTH_BYTES // x.itemsize, _BAND, num_warps=4, num_stages=4,
+        enable_fp_fusion=False,
         maxnreg=255,  # left to itself, ptxas spills to save a few registers
     )  # fmt: skip
 

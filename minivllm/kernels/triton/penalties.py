@@ -30,7 +30,7 @@ def triton_apply_penalties(
     _penalise[(programs,)](
         logits, logits.stride(0), counters, logits.shape[1], _BLOCK, len(rows), rows,
         history, history.stride(0), slots, prompt_lens, seq_lens, repetition, frequency, presence,
-        num_warps=8,
+        num_warps=8, enable_fp_fusion=False,
     )  # fmt: skip
 
 

@@ -11,6 +11,7 @@ from minivllm.kernels.reference import NO_TOKEN
 from minivllm.kernels.triton.op import op
 from minivllm.kernels.triton.truncation import find_limits, scaled
 from minivllm.kernels.triton.vocabulary import (
+    LAUNCH,
     NO_ENTRY,
     Chunks,
     entries_of,
@@ -37,14 +38,14 @@ def triton_sample(
     chunks = Chunks.of(logits.shape[1])
     grid = len(logits), chunks.number
     best = drawn = logits.new_empty(grid, dtype=torch.int64)  # an entry for each chunk
-    _best_of_chunks[grid](best, logits, logits.stride(0), *chunks[:3], num_warps=8)
+    _best_of_chunks[grid](best, logits, logits.stride(0), *chunks[:3], **LAUNCH)
     if not all_greedy:
         limits = find_limits(logits, best, temperature, top_k, top_p, min_p)
         drawn = torch.empty_like(best)
         _draw_in_chunks[grid](
-            drawn, best, limits, logits, logits.stride(0), temperature, keys, *chunks, num_warps=8
+            drawn, best, limits, logits, logits.stride(0), temperature, keys, *chunks, **LAUNCH
         )
-    _pick[(len(logits),)](out, drawn, best, *chunks[2:], num_warps=1)
+    _pick[(len(logits),)](out, drawn, best, *chunks[2:], num_warps=1, enable_fp_fusion=False)
 
 
 @triton.jit

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minivllm.kernels.triton.vocabulary import Chunks, load_chunk, load_entries, score_of
+from minivllm.kernels.triton.vocabulary import LAUNCH, Chunks, load_chunk, load_entries, score_of
 
 MAX_CANDIDATES = 16384
 _LEVELS = tl.constexpr(64)  # the last one takes every larger gap
@@ -36,9 +36,9 @@ def find_limits(
     masses, limits = logits.new_empty(grid), logits.new_empty(rows)
     candidates, plans = logits.new_empty(rows, room), logits.new_empty(rows, 2, dtype=torch.int32)
     common = (logits, logits.stride(0), best, temperature, top_k, top_p, min_p, masses, *chunks)
-    _count_levels[grid](*common, counts, num_warps=8)
-    _copy_candidates[grid](*common, counts, candidates, plans, room, num_warps=8)
-    _find_limits[(rows,)](*common, candidates, plans, room, limits, num_warps=8)
+    _count_levels[grid](*common, counts, **LAUNCH)
+    _copy_candidates[grid](*common, counts, candidates, plans, room, **LAUNCH)
+    _find_limits[(rows,)](*common, candidates, plans, room, limits, **LAUNCH)
     return limits
 
 

@@ -17,6 +17,8 @@ import triton.language as tl
 from minivllm.kernels.triton.op import cdiv, power_of_2
 
 _CHUNK = 4096
+# No fused multiply-add, so that every kernel rounds a token's score alike.
+LAUNCH = {"num_warps": 8, "enable_fp_fusion": False}
 NO_ENTRY = tl.constexpr(-(2**63) + 1)  # below every token's
 
 
