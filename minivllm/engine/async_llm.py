@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Iterable, Mapping
+import time
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -31,6 +32,8 @@ from minivllm.protocol.outputs import RequestOutput
 from minivllm.protocol.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
+
+_BEHIND_SECONDS = 0.02  # steps older than this are relayed several at once, to catch up
 
 
 class AsyncLLM:
@@ -212,8 +215,9 @@ class AsyncLLM:
         ready, stopped = self._outputs.process(step)
         if stopped:
             self._core.abort(stopped)
+        is_behind = time.monotonic() - step.timestamp > _BEHIND_SECONDS
         for state in ready:
-            self._streams[state].wake()
+            self._streams[state].wake(is_behind)
             if not state.num_open_choices:
                 self._release(state)
         stats = self._outputs.take_stats()
@@ -284,6 +288,8 @@ class RequestStream:
         self._engine = engine
         self._state = state
         self._waiter: asyncio.Future[None] | None = None
+        self._write: Callable[[str], bool] | None = None  # during relay_text
+        self._will_relay = False
 
     def __aiter__(self) -> RequestStream:
         return self
@@ -301,24 +307,40 @@ class RequestStream:
             await self._waiter
         return state.take_output()
 
-    async def next_text(self) -> str | None:
-        """The new text alone, which costs far less than an output. None if an output is due.
+    async def relay_text(self, write: Callable[[str], bool]) -> None:
+        """Hand new text to `write`, with no output built and no task woken for it.
 
-        For a DELTA request with one choice, after its first output.
+        Returns when an output is due, or `write` returns False. For a DELTA request with one
+        choice, after its first output.
         """
-        state, loop = self._state, self._engine._core.loop
-        if not state.changed and state.num_open_choices and loop is not None:
-            self._waiter = loop.create_future()
+        self._write, self._waiter = write, asyncio.get_running_loop().create_future()
+        try:
+            self._relay()
             await self._waiter
-        return state.take_text() if state.changed and state.num_open_choices else None
+        finally:
+            self._write = None
 
     def abort(self) -> None:
         """End every choice. Safe to call twice, and after the end."""
         self._engine._abort(self._state)
 
-    def wake(self) -> None:
-        if self._waiter is not None and not self._waiter.done():  # or its reader was cancelled
+    def wake(self, is_behind: bool = False) -> None:
+        if self._will_relay or self._waiter is None or self._waiter.done():  # done: cancelled
+            return
+        if self._write is None:
             self._waiter.set_result(None)
+        elif is_behind:
+            self._will_relay = True
+            self._waiter.get_loop().call_soon(self._relay)
+        else:
+            self._relay()
+
+    def _relay(self) -> None:
+        state, write, self._will_relay = self._state, self._write, False
+        is_over = not state.num_open_choices or self._engine.errored
+        if write is None or is_over or (state.changed and not write(state.take_text())):
+            self._write = None
+            self.wake()
 
 
 def _load(client: CoreClient, config: AsyncConfig) -> tuple[Renderer, EngineInfo]:

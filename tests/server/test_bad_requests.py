@@ -181,6 +181,15 @@ def test_a_users_text_cannot_break_an_event_into_lines(server):
     assert len(reply.splitlines()) == 4
 
 
+def test_a_models_text_cannot_either(server):
+    ids = server.post("/tokenize", {"prompt": "\x85"}).json()["tokens"]
+    body = {"prompt": "Hi", "allowed_token_ids": ids, "temperature": 99, "max_tokens": 60}
+    reply = server.post(TEXT, body | {"stream": True, "seed": 0}).text
+    texts = [event["choices"][0]["text"] for event in events(reply)]
+    assert "\x85" in "".join(texts)
+    assert len(reply.splitlines()) == 2 * len(texts) + 2
+
+
 def test_the_access_log_has_no_query_and_no_forged_line(server):
     refusal(server.get("/a%0AERROR%20forged?api_key=hunter2"), 404)
     assert "GET /a%0AERROR%20forged HTTP" in server.log

@@ -6,12 +6,13 @@ import random
 import socket
 import sys
 
+import httpx
 import pytest
 
 from benchmarks import overload, soak
 from benchmarks.free_model import write_free_model
 from minivllm.entrypoints.openai.bodies import JsonGauge
-from tests.server.conftest import LONG_CONTEXT, open_request, refusal, wait_until_idle
+from tests.server.conftest import LONG_CONTEXT, events, open_request, refusal, wait_until_idle
 from tests.servers import serve, wait_for
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's process limits")
@@ -125,6 +126,16 @@ def test_open_requests_share_one_budget_of_memory(server):
     assert "--max-queued-bytes" in refusal(server.post(TEXT, costly))["message"]
 
 
+def test_a_client_that_reads_late_gets_all_its_text_in_fewer_chunks(server):
+    body = {"prompt": [5], "max_tokens": 15_000, "seed": 1, "request_id": "a" * 1000}
+    url, streamed = server.url + TEXT, body | {"stream": True}
+    with httpx.stream("POST", url, json=streamed, timeout=120, trust_env=False) as late:
+        whole = server.post(TEXT, body).json()["choices"][0]["text"]
+        texts = [event["choices"][0]["text"] for event in events(late.read().decode())]
+    assert "".join(texts) == whole
+    assert len(texts) < 10_000
+
+
 def test_slow_senders_take_no_place_in_the_queue(server):
     with contextlib.ExitStack() as stack:
         for _ in range(20):
@@ -160,8 +171,9 @@ def test_a_client_that_trickles_is_dropped_too(impatient):
         wait_for(lambda: not link.send(b" "))
 
 
-def test_a_client_that_stops_reading_is_dropped_and_one_that_waits_is_not(impatient):
-    stalled = {"prompt": [5], "logprobs": 20, "stream": True, "request_id": "a" * 1000}
+@pytest.mark.parametrize("logprobs", [None, 20])
+def test_a_client_that_stops_reading_is_dropped_and_one_that_waits_is_not(impatient, logprobs):
+    stalled = {"prompt": [5], "logprobs": logprobs, "stream": True, "request_id": "a" * 1000}
     with open_request(impatient, TEXT, {"prompt": [5], "n": 2}):
         with open_request(impatient, TEXT, stalled):
             wait_for(lambda: impatient.metric("num_requests_running") == 3)

@@ -22,7 +22,7 @@ def add_routes(app: FastAPI, pipeline: ChatPipeline, args: ServerArgs) -> None:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         envelope = Envelope(reply_id, kind, engine.model_config.served_model_name, generation, args)
         if body.stream:
-            return envelope.stream(writer.chunks, body)
+            return envelope.stream(writer.chunks, body, request)
         return await envelope.whole(writer.whole)
 
 

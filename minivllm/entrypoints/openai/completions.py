@@ -73,7 +73,7 @@ def add_routes(app: FastAPI, engine: AsyncLLM, args: ServerArgs) -> None:
         writer = _Writer(body, engine, LogprobWriter(engine, args, body))
         envelope = Envelope(reply_id, "text_completion", config.served_model_name, generation, args)
         if body.stream:
-            return envelope.stream(lambda p: [{"choices": [writer.choice(p)]}], body)
+            return envelope.stream(lambda p: [{"choices": [writer.choice(p)]}], body, request)
         return await envelope.whole(writer.whole)
 
 

@@ -24,6 +24,7 @@ class Connection(HttpToolsProtocol):
         self._request_timer: asyncio.TimerHandle | None = None  # runs while we await a request
         self._reply_timer: asyncio.TimerHandle | None = None  # runs while we cannot write
         self._header_size = 0  # of the headers that are coming in
+        self.app_state = self.app_state | {"write_chunk": self.write_chunk}
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -74,6 +75,17 @@ class Connection(HttpToolsProtocol):
             % (status, HTTPStatus(status).phrase.encode(), len(body), body)
         )
         self.transport.close()
+
+    def write_chunk(self, data: bytes) -> bool:
+        """Add to a streamed reply that has begun. Returns whether there is room for more.
+
+        Handlers find it in `request.state`. ASGI's way, through a task and each layer's wrapper of
+        `send`, costs more.
+        """
+        if self.transport.is_closing():
+            return False
+        self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return not self.flow.write_paused
 
     def pause_writing(self) -> None:
         super().pause_writing()

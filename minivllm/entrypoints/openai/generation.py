@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from minivllm.engine.async_llm import AsyncLLM, RequestStream
@@ -37,6 +37,7 @@ class Generation:
     ) -> None:
         self.params, self.ticket = params, ticket
         self._streams, self._n = streams, params.n
+        self.num_choices = len(streams) * params.n
         self.num_prompt_tokens = self.num_cached_tokens = self.num_output_tokens = 0
 
     @staticmethod
@@ -84,10 +85,9 @@ class Generation:
     def __aiter__(self) -> AsyncIterator[Piece]:
         return self._pieces(0) if len(self._streams) == 1 else self._merged()
 
-    @property
-    def next_text(self) -> Callable[[], Awaitable[str | None]] | None:
-        """With one choice in all, a quick way to the text between its first and last pieces."""
-        return self._streams[0].next_text if len(self._streams) == self._n == 1 else None
+    async def relay_text(self, write: Callable[[str], bool]) -> None:
+        """Between two pieces of the only choice: a quick way for its text, as in RequestStream."""
+        await self._streams[0].relay_text(write)
 
     async def whole(self) -> list[Piece]:
         """One piece per choice, in order, of a request that is not streamed."""

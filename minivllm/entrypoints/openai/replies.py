@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from fastapi import Response
+from fastapi import Request, Response
 from msgspec.json import encode
 from starlette.types import Receive, Scope, Send
 
@@ -41,16 +41,16 @@ class EventStream(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         async for event in self.events:
-            if not event.isascii():
-                event = _escape_line_breaks(event)
+            event = _escape_line_breaks(event)
             await send({"type": "http.response.body", "body": event, "more_body": True})
         await send({"type": "http.response.body", "body": b""})
 
 
 def _escape_line_breaks(event: bytes) -> bytes:
     """JSON lets these stand in a string, but clients that use str.splitlines would cut there."""
-    for raw, escaped in _LINE_BREAKS:
-        event = event.replace(raw, escaped)
+    if not event.isascii():
+        for raw, escaped in _LINE_BREAKS:
+            event = event.replace(raw, escaped)
     return event
 
 
@@ -71,16 +71,18 @@ class Envelope:
             sum(map(self._work_to_write, pieces)),
         )
 
-    def stream(self, chunks: Chunks, body: GenerationBody) -> Response:
-        return EventStream(self._events(chunks, body))
+    def stream(self, chunks: Chunks, body: GenerationBody, request: Request) -> Response:
+        return EventStream(self._events(chunks, body, request.state.write_chunk))
 
-    async def _events(self, chunks: Chunks, body: GenerationBody) -> AsyncIterator[bytes]:
+    async def _events(
+        self, chunks: Chunks, body: GenerationBody, write_chunk: Callable[[bytes], bool]
+    ) -> AsyncIterator[bytes]:
         options = body.stream_options
         head = b"data: " + encode(self.head)[:-1] + b","  # the same in each chunk, so encoded once
         continuous = options.continuous_usage_stats
         has_logprobs = self.generation.params.logprobs is not None
-        is_plain = not (has_logprobs or continuous or body.return_token_ids)
-        next_text = self.generation.next_text if is_plain else None
+        has_extras = has_logprobs or continuous or body.return_token_ids
+        is_plain = self.generation.num_choices == 1 and not has_extras
 
         def write(piece: Piece) -> bytes:
             events = b""
@@ -90,6 +92,12 @@ class Envelope:
                 events += b"%b%b\n\n" % (head, encode(fields)[1:])
             return events
 
+        def text_writer(piece: Piece) -> Callable[[str], bool]:
+            """Up to the last one, the chunks of a plain stream differ only in their text."""
+            sample = replace(piece, is_first=False, new=replace(piece.new, text="\0"))
+            before, _, after = _escape_line_breaks(write(sample)).rpartition(encode("\0"))
+            return lambda text: write_chunk(before + _escape_line_breaks(encode(text)) + after)
+
         try:
             async for piece in self.generation:
                 if has_logprobs:  # a reader that fell behind may get thousands at once
@@ -97,12 +105,8 @@ class Envelope:
                     yield await self.generation.ticket.run(work, self._work_to_write(piece))
                 else:
                     yield write(piece)
-                if next_text is not None and piece.new.finish_reason is None:
-                    # Up to the last one, chunks differ only in their text.
-                    sample = replace(piece, is_first=False, new=replace(piece.new, text="\0"))
-                    before, _, after = write(sample).rpartition(encode("\0"))
-                    while (text := await next_text()) is not None:
-                        yield before + encode(text) + after
+                if is_plain and piece.new.finish_reason is None:
+                    await self.generation.relay_text(text_writer(piece))
             if options.include_usage or self.args.enable_force_include_usage:
                 yield b"%b%b\n\n" % (head, encode({"choices": [], "usage": self._usage()})[1:])
         except Exception as error:  # the status has gone out, so the error becomes an event

@@ -60,6 +60,7 @@ class Server(uvicorn.Server):
     def run_until_stopped(self) -> None:
         """Returns after a signal. Raises EngineDeadError if the engine died first."""
         gc.freeze()  # or each full collection walks all of transformers, and stalls every stream
+        gc.set_threshold(20_000)  # a step's outputs are gone before a collection would visit them
         _allow_many_connections()
         self.run([self.listener.open()])
         if self.engine_died:
