@@ -338,9 +338,13 @@ class RequestStream:
     def _relay(self) -> None:
         state, write, self._will_relay = self._state, self._write, False
         is_over = not state.num_open_choices or self._engine.errored
-        if write is None or is_over or (state.changed and not write(state.take_text())):
-            self._write = None
-            self.wake()
+        try:
+            if write is None or is_over or (state.changed and not write(state.take_text())):
+                self._write = None
+                self.wake()
+        except Exception as error:  # its reader's to handle; in a step, it would end the engine
+            if self._waiter is not None and not self._waiter.done():
+                self._waiter.set_exception(error)
 
 
 def _load(client: CoreClient, config: AsyncConfig) -> tuple[Renderer, EngineInfo]:

@@ -188,6 +188,30 @@ def test_during_a_restart_requests_come_and_go_and_a_second_kill_is_survived(
     assert [m.request.prompt_token_ids[0] for m in sent if isinstance(m, wire.Add)] == [0, 1]
 
 
+def test_writer_that_raises_fails_its_own_reader(start_rigged):
+    engine = start_rigged()
+
+    async def main():
+        stream = await add(engine, 0, "kill@20 once")  # so that it cannot end in one turn
+        with pytest.raises(ZeroDivisionError):
+            await stream.relay_text(lambda text: 1 / 0)
+        assert await generate(engine, [None]) == all_well(1)
+
+    run(main())
+
+
+def test_relayed_stream_goes_on_across_a_restart(start_rigged):
+    engine = start_rigged()
+
+    async def main():
+        stream = await add(engine, 0, "kill@20 once")
+        await stream.relay_text(lambda text: True)
+        return await read(stream)
+
+    assert run(main()) == all_well(1)[0]
+    assert restarts(engine) == {"killed": 1}
+
+
 def test_idle_core_is_replaced_between_event_loops_and_nothing_leaks(start_rigged):
     engine = start_rigged()
     counts = []
