@@ -11,11 +11,14 @@ import sys
 import time
 from statistics import median
 
-from benchmarks.compare import DEFAULT_MODEL, find_checkpoint
+from benchmarks.compare import DEFAULT_MODEL, find_checkpoint, positive
 from benchmarks.servers import SERVE, Server, running
-from benchmarks.worker import ROOT, BenchmarkError
+from benchmarks.worker import ROOT, BenchmarkError, exit_status
 
-YARDSTICK = "import torch, transformers; transformers.AutoTokenizer.from_pretrained({!r})"
+# It skips Python's own exit, which is slow after torch and is no part of a start.
+YARDSTICK = (
+    "import os, torch, transformers; transformers.AutoTokenizer.from_pretrained({!r}); os._exit(0)"
+)
 HELLO = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 1}
 
 
@@ -46,9 +49,6 @@ def report(model: str, flags: list[str], repeats: int, idle_seconds: float) -> N
 
 
 def _time(*arguments: str) -> float:
-    """Until the program's work is done: Python's own exit, slow after torch, does not count."""
-    if arguments[0] == "-c":
-        arguments = ("-c", f"{arguments[1]}; import os; os._exit(0)")
     start = time.perf_counter()
     subprocess.run([sys.executable, *arguments], cwd=ROOT, check=True, capture_output=True)
     return time.perf_counter() - start
@@ -71,17 +71,12 @@ def main(argv: list[str] | None = None) -> int:
         allow_abbrev=False,
     )
     parser.add_argument("--model", default=DEFAULT_MODEL, help="default: %(default)s")
-    parser.add_argument("--repeats", type=int, default=5, help="default: %(default)s")
+    parser.add_argument("--repeats", type=positive, default=5, help="default: %(default)s")
     parser.add_argument("--idle-seconds", type=float, default=20, help="default: %(default)s")
     args, flags = parser.parse_known_args(argv)
-    if args.repeats < 1 or not args.idle_seconds > 0:
-        parser.error("--repeats and --idle-seconds must be above 0.")
-    try:
-        report(args.model, flags, args.repeats, args.idle_seconds)
-    except BenchmarkError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 1
-    return 0
+    if not args.idle_seconds > 0:
+        parser.error("--idle-seconds must be above 0.")
+    return exit_status(lambda: report(args.model, flags, args.repeats, args.idle_seconds))
 
 
 if __name__ == "__main__":

@@ -110,7 +110,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.streaming", description=__doc__)
     add = parser.add_argument
     add("--streams", type=positive, nargs="+", default=[32, 256], help="default: %(default)s")
-    add("--tokens", type=positive, default=200_000, help="of a round; default: %(default)s")
+    add("--tokens", type=positive, default=500_000, help="of a round; default: %(default)s")
     add("--repeats", type=positive, default=5, help="default: %(default)s")
     add("--replay", type=Path, help=argparse.SUPPRESS)  # be the bare app
     add("--port", type=int, help=argparse.SUPPRESS)

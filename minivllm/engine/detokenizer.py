@@ -38,9 +38,12 @@ class Detokenizer:
             self._follow_text()
 
     def decode(self, token_id: int) -> str:
+        vocabulary = self._vocabulary
+        is_simple = self._stream is None and not (self._partial or self._last_was_added)
+        if is_simple and (text := vocabulary.plain_texts.get(token_id)):
+            return text
         if token_id in self._skipped:
             return ""
-        vocabulary = self._vocabulary
         spelling = vocabulary.spell(token_id)
         if spelling.is_whole and not self._partial:
             text = spelling.text if self._stream is None else self._step(self._stream, token_id)

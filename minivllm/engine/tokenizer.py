@@ -110,6 +110,7 @@ class Vocabulary:
         self.lead_in = [word] if (word := next(words, None)) is not None else []
         self._lead_in_length = len(backend.decode(self.lead_in))
         self.is_context_free = _is_context_free(backend.decoder)
+        self.plain_texts: dict[int, str] = {}  # of the whole, ordinary tokens spelled so far
         self._spellings: dict[int, Spelling] = {}
 
     def spell(self, token_id: int) -> Spelling:
@@ -119,6 +120,8 @@ class Vocabulary:
             is_whole = bool(text) and "\ufffd" not in text
             data = text.encode() if is_whole else self._true_bytes(token_id, text)
             spelling = self._spellings[token_id] = Spelling(text, data, is_whole)
+            if is_whole and token_id not in self.added_tokens:
+                self.plain_texts[token_id] = text
         return spelling
 
     def _true_bytes(self, token_id: int, text: str) -> bytes:

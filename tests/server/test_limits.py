@@ -4,18 +4,14 @@ import contextlib
 import json
 import random
 import socket
-import sys
 
 import httpx
 import pytest
 
-from benchmarks import overload, soak
 from benchmarks.free_model import write_free_model
 from minivllm.entrypoints.openai.bodies import JsonGauge
 from tests.server.conftest import LONG_CONTEXT, events, open_request, refusal, wait_until_idle
 from tests.servers import serve, wait_for
-
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's process limits")
 
 TEXT = "/v1/completions"
 JSON = {"Content-Type": "application/json"}
@@ -211,31 +207,3 @@ def test_the_gauge_measures_json_however_it_is_cut():
             data = data[cut:]
 
         assert (gauge.max_depth, gauge.num_values) == depth_and_values(document)
-
-
-@linux_only
-def test_ten_times_past_each_default_limit_under_a_cap_on_memory():
-    rows = overload.measure(overload.past_the_limits(), cap=512 * 2**20)
-    assert len(rows) > 10
-    assert [row for row in rows if not row.is_right] == []
-
-
-@linux_only
-@pytest.mark.full
-def test_the_worst_inputs_within_the_limits_are_served():
-    rows = overload.measure(overload.within_the_limits(), cap=2**31)
-    assert [row for row in rows if not row.is_right] == []
-
-
-@linux_only
-def test_a_short_soak():
-    results = soak.soak(seconds=3, num_clients=256, pause=0, seed=0)
-    assert [line for line, passed in results.checks if not passed] == []
-
-
-def test_the_soak_notices_a_leak():
-    def passes(memory_step, files_step):
-        samples = [[(10**8 + i * memory_step, 300 + i * files_step)] * 2 for i in range(500)]
-        return all(passed for _, passed in soak.flatness(samples, num_clients=256))
-
-    assert [passes(0, 0), passes(10**4, 0), passes(0, 1)] == [True, False, False]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from minivllm.config.server_args import ServerArgs
@@ -24,10 +26,10 @@ class Connection(HttpToolsProtocol):
         self._request_timer: asyncio.TimerHandle | None = None  # runs while we await a request
         self._reply_timer: asyncio.TimerHandle | None = None  # runs while we cannot write
         self._header_size = 0  # of the headers that are coming in
-        self.app_state = self.app_state | {"write_chunk": self.write_chunk}
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.app_state = self.app_state | {"write_chunk": _chunk_writer(transport, self.flow)}
         self._await_request()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -76,17 +78,6 @@ class Connection(HttpToolsProtocol):
         )
         self.transport.close()
 
-    def write_chunk(self, data: bytes) -> bool:
-        """Add to a streamed reply that has begun. Returns whether there is room for more.
-
-        Handlers find it in `request.state`. ASGI's way, through a task and each layer's wrapper of
-        `send`, costs more.
-        """
-        if self.transport.is_closing():
-            return False
-        self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
-        return not self.flow.write_paused
-
     def pause_writing(self) -> None:
         super().pause_writing()
         self._await_reading(unsent_before=float("inf"))
@@ -111,3 +102,17 @@ class Connection(HttpToolsProtocol):
             self._reply_timer = self.loop.call_later(self._timeout, self._await_reading, unsent)
         else:
             self.transport.abort()
+
+
+def _chunk_writer(transport: asyncio.Transport, flow: FlowControl) -> Callable[[bytes], bool]:
+    """For `request.state`. It spares a token the way through a task and each layer's `send`."""
+    is_closing, write = transport.is_closing, transport.write
+
+    def write_chunk(data: bytes) -> bool:
+        """Add to a streamed reply that has begun. Returns whether there is room for more."""
+        if is_closing():
+            return False
+        write(b"%x\r\n%b\r\n" % (len(data), data))
+        return not flow.write_paused
+
+    return write_chunk
