@@ -153,7 +153,9 @@ async def _flood(session: aiohttp.ClientSession) -> Row:
     start = time.perf_counter()
     replies = await asyncio.gather(*(session.post(TEXT, json=body) for _ in range(10 * QUEUE)))
     seconds, statuses = time.perf_counter() - start, Counter(reply.status for reply in replies)
-    is_right = statuses == {200: QUEUE, 429: 9 * QUEUE}
+    async with session.get("/load") as load:  # one may have finished, and made room
+        num_open = (await load.json())["server_load"]
+    is_right = set(statuses) == {200, 429} and num_open <= QUEUE <= statuses[200]
     is_right &= all("Retry-After" in reply.headers for reply in replies if reply.status == 429)
     for reply in replies:
         reply.close()
