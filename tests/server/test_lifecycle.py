@@ -225,6 +225,9 @@ def test_https_on_a_unix_socket(bare_model, tmp_path):
         with httpx.Client(transport=httpx.HTTPTransport(uds=path, verify=trust)) as client:
             body = {"prompt": [5], "max_tokens": 1, "logprobs": 0, "logit_bias": {"7": 100}}
             reply = client.post("https://localhost/v1/completions", json=body, timeout=120).json()
+            body = {"prompt": [5], "max_tokens": 50, "ignore_eos": True, "stream": True}
+            stream = client.post("https://localhost/v1/completions", json=body, timeout=120).text
+        assert events(stream)[-1]["choices"][0]["finish_reason"] == "length"
         assert reply["choices"][0]["logprobs"]["tokens"] == ["token_id:7"]
         assert "Pass another --uds" in failure(bare_model, "--uds", path)
     assert not Path(path).exists()

@@ -1,14 +1,18 @@
 """Each limit admits what just fits, refuses what just does not, and gives its room back."""
 
+import asyncio
 import contextlib
 import json
 import random
 import socket
+from threading import Event, get_ident
 
 import httpx
 import pytest
 
 from benchmarks.free_model import write_free_model
+from minivllm.config.server_args import ServerArgs
+from minivllm.entrypoints.openai.admission import Admission, Ticket
 from minivllm.entrypoints.openai.bodies import JsonGauge
 from tests.server.conftest import LONG_CONTEXT, events, open_request, refusal, wait_until_idle
 from tests.servers import serve, wait_for
@@ -177,6 +181,21 @@ def test_a_client_that_stops_reading_is_dropped_and_one_that_waits_is_not(impati
             wait_for(lambda: impatient.metric("num_requests_running") < 3, timeout=300)
         assert impatient.metric("num_requests_running") == 2
     wait_until_idle(impatient)
+
+
+def test_huge_work_holds_up_neither_the_event_loop_nor_lesser_work():
+    async def scenario():
+        ticket, may_end = Ticket(Admission(ServerArgs()), contextlib.ExitStack(), {}), Event()
+        huge = [asyncio.ensure_future(ticket.run(may_end.wait, 10**7)) for _ in range(20)]
+        await asyncio.sleep(0)
+        try:
+            assert await ticket.run(get_ident, 100) == get_ident()
+            assert await asyncio.wait_for(ticket.run(get_ident, 10**5), 120) != get_ident()
+        finally:
+            may_end.set()
+        assert all(await asyncio.gather(*huge))
+
+    asyncio.run(scenario())
 
 
 def depth_and_values(value):
