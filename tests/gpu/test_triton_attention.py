@@ -1,5 +1,6 @@
 """Rotary, cache write and attention against the reference, on shuffled pages padded with NaN."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -153,3 +154,18 @@ def test_what_cannot_be_served_is_refused():
     kernels = triton_kernels()
     with pytest.raises(ConfigError, match=r"capability 8\.0 or later"):
         type(kernels)(DEVICE, torch.float16, replace(kernels.gpu, capability=75))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("seed", range(24))
+def test_random_shapes(seed, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr(attention, "INVARIANT_SEGMENT", 64)
+    kv_heads, window = rng.choice([1, 2]), rng.choice([None, None, 33, 100])
+    spec = AttentionSpec(kv_heads * rng.choice([1, 3, 8]), kv_heads, 16, 0.4, window)
+    steps = [[rng.choice([0, 1, 1, 2, 6, 45, 90]) for _ in range(3)] for _ in range(3)]
+    steps = [counts for counts in [*steps, [1, 1, 1], [20, 0, 0]] if any(counts)]
+    card = {"capability": rng.choice([80, 86, 90]), "num_sms": rng.choice([1, 8])}
+    kernels = triton_kernels(torch.float16, batch_invariant=seed % 3 == 0, **card)
+    lengths = [sum(counts) for counts in zip(*steps, strict=True)]
+    check(kernels, spec, lengths, steps, rng.choice([0, 1]), block_size=rng.choice([5, 16]))

@@ -175,7 +175,7 @@ def _attention(
 
 @triton.jit
 def _attend(
-    state: tl.tuple, q: tl.tensor, position: tl.tensor, begin: int, window: int,
+    state: tl.tuple, q: tl.tensor, position: tl.tensor, begin: int, window: tl.tensor,
     start: int, stop: int, cache_ptr: tl.tensor, table_ptr: tl.tensor, scale: float,
     soft_cap: float, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr, CAPPED: tl.constexpr, FP8: tl.constexpr,

@@ -38,7 +38,7 @@ class Chunks(NamedTuple):
 
 @triton.jit
 def load_chunk(
-    logits_ptr: tl.tensor, row: int, stride: int, chunk: int,
+    logits_ptr: tl.tensor, row: tl.tensor, stride: int, chunk: int,
     VOCAB: tl.constexpr, CHUNK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """The logits, -inf past the vocabulary's end, and their token ids."""
