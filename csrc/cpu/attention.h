@@ -57,6 +57,7 @@ class Attention {
 
   void run(ThreadPool& pool, int64_t num_tokens) const {
     std::vector<Task> whole = plan(num_tokens);
+    if (whole.empty()) return;
     if (int64_t(whole.size()) >= 8 * pool.size() || pool.size() == 1) {
       pool.for_each(whole.size(), [&](int64_t i, Scratch& scratch) {
         attend(whole[i], size_t(i + 1) < whole.size() ? &whole[i + 1] : nullptr, nullptr, scratch);

@@ -55,6 +55,7 @@ class Kernels {
   void record_into(Recording* recording) { recording_ = recording; }
 
   void replay(const Recording& recording, int64_t rows) {
+    if (!rows) return;
     for (const Call& call : recording.calls) call(pool_, rows);
   }
 

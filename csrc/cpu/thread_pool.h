@@ -19,7 +19,7 @@ class Scratch {
   template <class T>
   T* get(int64_t count) {
     size_t lines = ceil_div(count * sizeof(T), sizeof(Line));
-    if (lines > size_) memory_.reset(new Line[size_ = lines]);
+    if (lines > size_) memory_.reset(new Line[lines]), size_ = lines;
     return reinterpret_cast<T*>(memory_.get());
   }
 
@@ -34,14 +34,15 @@ class Scratch {
 class ThreadPool {
  public:
   explicit ThreadPool(int size) : shares_(size) {
-    for (int id = 1; id < size; id++) threads_.emplace_back([this, id] { serve(id); });
+    try {
+      for (int id = 1; id < size; id++) threads_.emplace_back([this, id] { serve(id); });
+    } catch (const std::system_error&) {
+      stop();
+      throw std::runtime_error("The system refused to start more threads. Lower --num-threads.");
+    }
   }
 
-  ~ThreadPool() {
-    stopping_ = true;
-    open_job();
-    for (auto& thread : threads_) thread.join();
-  }
+  ~ThreadPool() { stop(); }
 
   int size() const { return shares_.size(); }
 
@@ -94,6 +95,12 @@ class ThreadPool {
     job_.notify_all();
   }
 
+  void stop() {
+    stopping_ = true;
+    open_job();
+    for (auto& thread : threads_) thread.join();
+  }
+
   void serve(int id) {
     for (uint32_t seen = 0; !stopping_;) {
       wait_for_change(job_, seen, kWorkerPatience);
@@ -105,7 +112,8 @@ class ThreadPool {
     }
   }
 
-  void work(int id) {
+  // An exception would unwind the caller's stack while other threads still use it.
+  void work(int id) noexcept {
     for (int step = 0; step < size(); step++) {
       Share& share = shares_[(id + step) % size()];
       while (share.next.load(std::memory_order_relaxed) < share.end) {
