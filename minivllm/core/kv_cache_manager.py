@@ -65,13 +65,15 @@ class KVCacheManager:
             needed = self.spec.blocks_for(request.num_tokens, self.max_step_tokens) - held
         return num_new_tokens if needed <= self.block_pool.num_free_blocks else 0
 
-    def acquire(self, request: Request, num_new_tokens: int, step: SchedulerOutput) -> None:
+    def acquire(self, request: Request, num_new_tokens: int, step: SchedulerOutput) -> int:
         allocation = self._allocations[request]
         end = request.num_computed_tokens + num_new_tokens
         if end > allocation.num_writable_tokens:
             self.allocate_slots(request, allocation, end, step)
         if end // self.block_size > allocation.num_offered_blocks:
             self._cache_full_blocks(request, allocation, end)
+        next_offer = (allocation.num_offered_blocks + 1) * self.block_size
+        return min(allocation.num_writable_tokens, next_offer - 1)
 
     def release(self, request: Request, step: SchedulerOutput) -> None:
         allocation = self._allocations.pop(request, None)

@@ -32,6 +32,7 @@ class Request:
         # Both advance when a step is scheduled, so they count the steps in flight.
         self.num_tokens = len(self.token_ids)
         self.num_computed_tokens = 0
+        self.num_covered_tokens = 0  # up to here, no resource needs to hear of its steps
         self.block_hashes: list[bytes] = []  # filled by the KV cache manager as it needs them
         self.forks: list[Request] = []
         self.first: FirstOutput | None = None  # set at the first admission

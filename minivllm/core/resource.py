@@ -12,8 +12,11 @@ class Resource(Protocol):
     def fit(self, request: Request, num_new_tokens: int) -> int:
         """How many of the request's next tokens there is room for."""
 
-    def acquire(self, request: Request, num_new_tokens: int, step: SchedulerOutput) -> None:
-        """Take that room, and note in `step` what the workers must know."""
+    def acquire(self, request: Request, num_new_tokens: int, step: SchedulerOutput) -> int:
+        """Take that room, and note in `step` what the workers must know.
+
+        Returns the length to which the request may grow without another call of `fit` or this.
+        """
 
     def release(self, request: Request, step: SchedulerOutput) -> None:
         """Give back all that the request holds, which may be nothing."""
@@ -31,7 +34,7 @@ class Slots:
     def fit(self, request: Request, num_new_tokens: int) -> int:
         return num_new_tokens if request.slot != NO_SLOT or self._free else 0
 
-    def acquire(self, request: Request, num_new_tokens: int, step: SchedulerOutput) -> None:
+    def acquire(self, request: Request, num_new_tokens: int, step: SchedulerOutput) -> int:
         if request.slot == NO_SLOT:
             request.slot = self._free.pop()
             self.holders[request.slot] = request
@@ -40,6 +43,7 @@ class Slots:
                     request.slot, request.spec, request.token_ids[:], request.prompt_logprobs_from
                 )
             )
+        return request.max_num_tokens
 
     def release(self, request: Request, step: SchedulerOutput) -> None:
         if request.slot != NO_SLOT:

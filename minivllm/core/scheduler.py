@@ -68,11 +68,14 @@ class Scheduler:
             wanted = min(request.num_tokens - request.num_computed_tokens, self.max_chunk, budget)
             if not wanted:
                 break
-            while not (granted := self._fit(request, wanted)):
-                victim = self.running.pop()
-                self._preempt(victim)
-                if victim is request:
-                    return budget
+            granted = wanted
+            if request.num_computed_tokens + wanted > request.num_covered_tokens:
+                while not (granted := self._fit(request, wanted)):
+                    victim = self.running.pop()
+                    self._preempt(victim)
+                    if victim is request:
+                        return budget
+                self._acquire(request, granted)
             self._grant(request, granted)
             budget -= granted
         return budget
@@ -98,6 +101,7 @@ class Scheduler:
             self._overtakes += request < next(iter(self.requests.values()))
             if request.first is None:
                 self._note_first_admission(request)
+            self._acquire(request, granted)
             self._grant(request, granted)
             budget -= granted
 
@@ -114,10 +118,13 @@ class Scheduler:
             num_new_tokens = resource.fit(request, num_new_tokens)
         return num_new_tokens
 
+    def _acquire(self, request: Request, num_new_tokens: int) -> None:
+        request.num_covered_tokens = min(
+            [resource.acquire(request, num_new_tokens, self._step) for resource in self.resources]
+        )
+
     def _grant(self, request: Request, num_new_tokens: int) -> None:
         step = self._step
-        for resource in self.resources:
-            resource.acquire(request, num_new_tokens, step)
         step.slots.append(request.slot)
         step.epochs.append(self.slots.epochs[request.slot])
         step.num_computed_tokens.append(request.num_computed_tokens)
@@ -126,10 +133,11 @@ class Scheduler:
 
     def _advance(self, step: SchedulerOutput) -> None:
         """Count the step as done, so that the next can be scheduled while it runs."""
+        holders, running = self.slots.holders, Status.RUNNING
         for slot, count, samples in zip(step.slots, step.num_new_tokens, step.samples, strict=True):
-            request = self.slots.holders[slot]
+            request = holders[slot]
             assert request is not None
-            request.status = Status.RUNNING
+            request.status = running
             request.num_computed_tokens += count
             request.num_tokens += samples
             if samples and request.forks:

@@ -51,7 +51,7 @@ class Sampler:
         self, logits: Tensor, slots: NDArray[np.int32], positions: NDArray[np.int32]
     ) -> tuple[Tensor, list[Reader]]:
         """Draw each slot's token at `positions`. The logits are overwritten."""
-        options, upload = self._options[slots], self._transfer.upload
+        options = self._options.take(slots)  # for records, much faster than indexing
         penalised = np.flatnonzero(
             (options["repetition"] != 1) | (options["frequency"] != 0) | (options["presence"] != 0)
         )
@@ -63,14 +63,13 @@ class Sampler:
             self._rules.apply(logits, slots, positions)
         if len(penalised):
             self._penalise(logits, penalised, slots[penalised], positions[penalised])
-        rows = SamplingRows(
-            temperature=upload(options["temperature"]),
-            top_k=upload(options["top_k"]),
-            top_p=upload(options["top_p"]),
-            min_p=upload(options["min_p"]),
-            keys=upload(row_keys(np.array(options["seed"]), options["choice"], positions)),
-            all_greedy=not options["temperature"].any(),
+        all_greedy = not options["temperature"].any()
+        seeds = np.array(options["seed"])
+        keys = seeds if all_greedy else row_keys(seeds, options["choice"], positions)
+        temperature, top_k, top_p, min_p, device_keys = self._transfer.upload_all(
+            options["temperature"], options["top_k"], options["top_p"], options["min_p"], keys
         )
+        rows = SamplingRows(temperature, top_k, top_p, min_p, device_keys, all_greedy)
         token_ids = self._kernels.sample(logits, rows)
 
         readers = [self._token_reader(token_ids, slots)]
@@ -107,18 +106,15 @@ class Sampler:
         slots: NDArray[np.int32],
         positions: NDArray[np.int32],
     ) -> None:
-        options, upload = self._options[slots], self._transfer.upload
-        penalties = PenaltyRows(
-            rows=upload(rows.astype(np.int32)),
-            history=self._history,
-            slots=upload(slots),
-            prompt_lens=upload(options["prompt_len"]),
-            seq_lens=upload(positions),
-            repetition=upload(options["repetition"]),
-            frequency=upload(options["frequency"]),
-            presence=upload(options["presence"]),
-            max_seq_len=int(positions.max()),
-        )
+        options = self._options.take(slots)
+        columns = {
+            "rows": rows.astype(np.int32),
+            "slots": slots,
+            "prompt_lens": options["prompt_len"],
+            "seq_lens": positions,
+        } | {name: options[name] for name in ("repetition", "frequency", "presence")}
+        tensors = dict(zip(columns, self._transfer.upload_all(*columns.values()), strict=True))
+        penalties = PenaltyRows(history=self._history, max_seq_len=int(positions.max()), **tensors)
         self._kernels.apply_penalties(logits, penalties)
 
     def _token_reader(self, token_ids: Tensor, slots: NDArray[np.int32]) -> Reader:
