@@ -4,6 +4,8 @@
 // one of our cores, the other threads take over its share. Idle threads spin briefly, then sleep.
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <chrono>
 #include <memory>
@@ -42,7 +44,10 @@ class ThreadPool {
     }
   }
 
-  ~ThreadPool() { stop(); }
+  ~ThreadPool() {
+    if (getpid() == owner_) return stop();
+    new auto(std::move(threads_));  // a fork has none of them: joining one could wait for ever
+  }
 
   int size() const { return shares_.size(); }
 
@@ -134,6 +139,7 @@ class ThreadPool {
     value.wait(old);
   }
 
+  const pid_t owner_ = getpid();
   std::vector<Share> shares_;
   std::vector<std::thread> threads_;
   alignas(128) std::atomic<uint32_t> job_{0};  // odd while a job is open
