@@ -30,7 +30,7 @@ def attention(gpu, head_dim, dtype="bfloat16", *options):
     group = next((int(o[6:]) for o in options if o.startswith("group=")), 4)
     kernels = make_kernels(gpu, dtype, options)
     if "oversized" in options:  # a planted fault
-        kernels.attention_tiles = lambda spec: [Tile(128, 128, 4, 3)] * 2
+        kernels.attention_tiles = lambda spec: [Tile(128, 128, 4, 5)] * 2
     soft_cap = 50.0 if "capped" in options else None
     spec = AttentionSpec(8 * group, 8, int(head_dim), 0.1, soft_cap=soft_cap)
     heads = torch.empty(2, spec.num_heads + 16, spec.head_dim, dtype=kernels.dtype)
