@@ -45,8 +45,10 @@ class ThreadPool {
   }
 
   ~ThreadPool() {
-    if (getpid() == owner_) return stop();
-    new auto(std::move(threads_));  // a fork has none of them: joining one could wait for ever
+    if (getpid() == owner_)
+      stop();
+    else
+      new auto(std::move(threads_));  // a fork has none of them: joining one could wait for ever
   }
 
   int size() const { return shares_.size(); }
