@@ -1,0 +1,206 @@
+// Rotating, caching and attending, step by step as the engine does.
+#include "attention.h"
+
+#include "check.h"
+
+struct Layer {
+  int64_t heads, kv_heads, D, rotary_dim, window;
+  float soft_cap;
+
+  int64_t token_stride() const { return (heads + 2 * kv_heads) * D; }  // q, then k, then v
+  float scale() const { return 1 / std::sqrt(float(D)); }
+};
+
+// Only the tokens from `first_query` on attend. Those before are a cached prefix.
+struct Request {
+  int32_t first_query, length;
+};
+constexpr Request kRequests[] = {{0, 1}, {0, 35}, {249, 262}, {527, 530}};
+constexpr int32_t kNumRequests = std::size(kRequests), kMaxLength = 530;
+
+template <class T>
+using PerRequest = std::vector<std::vector<T>>;
+
+// A cache that starts as NaN, with its blocks in random order.
+template <class T>
+class Engine {
+ public:
+  Engine(Layer layer, const PerRequest<T>& qkv, const std::vector<float>& cos_sin,
+         int64_t block_size, int threads)
+      : layer_(layer),
+        qkv_(qkv),
+        cos_sin_(cos_sin),
+        threads_(threads),
+        cache_{nullptr, 0, block_size, layer.D},
+        table_stride_(ceil_div(kMaxLength, block_size)),
+        table_(kNumRequests * table_stride_) {
+    std::vector<int32_t*> entries;
+    for (int32_t r = 0; r < kNumRequests; r++)
+      for (int64_t i = 0; i < ceil_div(kRequests[r].length, block_size); i++) {
+        entries.push_back(&table_[r * table_stride_ + i]);
+        *entries.back() = entries.size() - 1;
+        std::swap(*entries.back(), *entries[random_bits() % entries.size()]);
+      }
+    cache_.block_stride = layer.kv_heads * 2 * round_up(block_size, kPageTokens) * cache_.width();
+    memory_ = nans<T>(entries.size() * cache_.block_stride);
+    cache_.data = memory_.data();
+  }
+
+  // Steps of up to `chunk` tokens from each of up to `batch_size` requests.
+  void run(int32_t chunk, size_t batch_size) {
+    for (int32_t r = 0; r < kNumRequests; r++)
+      if (kRequests[r].first_query) step({r}, kRequests[r].first_query, false);
+    for (Ints slots;; slots.clear()) {
+      for (int32_t r = kNumRequests - 1; r >= 0 && slots.size() < batch_size; r--)
+        if (computed_[r] < kRequests[r].length) slots.push_back(r);
+      if (slots.empty()) return;
+      step(slots, chunk, true);
+    }
+  }
+
+  PerRequest<T> queries{kNumRequests}, outputs{kNumRequests};
+
+ private:
+  void step(Ints slots, int32_t chunk, bool attends) {
+    const int64_t stride = layer_.token_stride(), D = layer_.D, size = cache_.block_size;
+    Ints query_start{0}, seq_lens, positions, slot_mapping;
+    Ints table(table_.size(), 1 << 30);  // a block that no query sees may belong to another
+    std::vector<T> qkv;
+    for (int32_t r : slots) {
+      const int32_t start = computed_[r], end = std::min(start + chunk, kRequests[r].length);
+      const int64_t first_key = layer_.window ? std::max<int64_t>(0, start - layer_.window + 1) : 0;
+      for (int64_t i = first_key / size; i < ceil_div(end, size); i++)
+        table[r * table_stride_ + i] = table_[r * table_stride_ + i];
+      for (int32_t p = start; p < end; p++) {
+        positions.push_back(p);
+        slot_mapping.push_back(table_[r * table_stride_ + p / size] * size + p % size);
+      }
+      append(qkv, slice(qkv_[r], start * stride, (end - start) * stride));
+      query_start.push_back(positions.size()), seq_lens.push_back(computed_[r] = end);
+    }
+    const int64_t tokens = positions.size(), width = layer_.heads * D;
+    // A token of padding, which must stay out of the cache.
+    positions.push_back(0), slot_mapping.push_back(-1), append(qkv, nans<T>(stride));
+    for (Ints* ints : {&query_start, &seq_lens, &positions, &slot_mapping}) ints->shrink_to_fit();
+    qkv.shrink_to_fit();
+
+    const Heads<const T> q{qkv.data(), stride, layer_.heads, D};
+    const Heads<const T> k{q.data + width, stride, layer_.kv_heads, D};
+    const Heads<const T> v{k.data + layer_.kv_heads * D, stride, layer_.kv_heads, D};
+    std::vector<T> rotated = nans<T>((tokens + 1) * width), out = nans<T>(tokens * width);
+    ThreadPool pool(threads_);
+    rotate_and_cache(pool, rotated.data(), q, k, v, cos_sin_.data(), layer_.rotary_dim,
+                     positions.data(), slot_mapping.data(), cache_, tokens + 1);
+    if (!attends) return;
+
+    rotated = slice(rotated, 0, tokens * width);
+    const AttentionBatch batch{query_start.data(), seq_lens.data(), slots.data(),
+                               table.data(),       table_stride_,   layer_.kv_heads,
+                               layer_.window,      layer_.scale(),  layer_.soft_cap};
+    Attention<T>(out.data(), {rotated.data(), width, layer_.heads, D}, cache_, batch)
+        .run(pool, tokens);
+    for (size_t s = 0; s < slots.size(); s++) {
+      const int64_t start = query_start[s] * width, count = query_start[s + 1] * width - start;
+      append(queries[slots[s]], slice(rotated, start, count));
+      append(outputs[slots[s]], slice(out, start, count));
+    }
+  }
+
+  static void append(std::vector<T>& to, const std::vector<T>& more) {
+    for (T value : more) to.push_back(value);
+  }
+
+  Layer layer_;
+  const PerRequest<T>& qkv_;
+  const std::vector<float>& cos_sin_;
+  int threads_;
+  KVCache<T> cache_;
+  int64_t table_stride_;
+  Ints table_;
+  std::vector<T> memory_;
+  int32_t computed_[kNumRequests] = {};
+};
+
+void rotate_exactly(Layer layer, Doubles& qkv, const std::vector<float>& cos_sin) {
+  const int64_t half = layer.rotary_dim / 2;
+  for (size_t p = 0; p < qkv.size() / layer.token_stride(); p++)
+    for (int64_t head = 0; head < layer.heads + layer.kv_heads; head++)
+      for (int64_t i = 0; i < half; i++) {
+        double* x = &qkv[p * layer.token_stride() + head * layer.D + i];
+        const double a = x[0], b = x[half], cos = cos_sin[p * 2 * half + i],
+                     sin = cos_sin[p * 2 * half + half + i];
+        x[0] = a * cos - b * sin, x[half] = b * cos + a * sin;
+      }
+}
+
+Doubles attend_exactly(Layer layer, const Doubles& qkv, int64_t position, int64_t head) {
+  const int64_t stride = layer.token_stride(), D = layer.D;
+  const double* q = &qkv[position * stride + head * D];
+  Doubles out(D);
+  double total = 0;
+  for (int64_t p = position; p >= 0 && (!layer.window || p > position - layer.window); p--) {
+    const double* k = &qkv[p * stride + (layer.heads + head * layer.kv_heads / layer.heads) * D];
+    double score = 0;
+    for (int64_t d = 0; d < D; d++) score += q[d] * k[d];
+    score *= layer.scale();
+    if (layer.soft_cap) score = layer.soft_cap * std::tanh(score / layer.soft_cap);
+    const double weight = std::exp(score);
+    total += weight;
+    for (int64_t d = 0; d < D; d++) out[d] += weight * k[layer.kv_heads * D + d];
+  }
+  for (double& value : out) value /= total;
+  return out;
+}
+
+template <class T>
+void test_layer(Layer layer) {
+  const int64_t D = layer.D, half = layer.rotary_dim / 2;
+  CASE("%s, %ld heads of %ld, window %ld", kName<T>, layer.heads, D, layer.window);
+  std::vector<float> cos_sin(kMaxLength * 2 * half);
+  for (int64_t p = 0; p < kMaxLength; p++)
+    for (int64_t i = 0; i < half; i++) {
+      cos_sin[p * 2 * half + i] = std::cos(p / (1.f + i));
+      cos_sin[p * 2 * half + half + i] = std::sin(p / (1.f + i));
+    }
+  PerRequest<T> qkv;
+  for (Request request : kRequests)
+    qkv.push_back(random_values<T>(request.length * layer.token_stride()));
+
+  Engine<T> whole(layer, qkv, cos_sin, 16, 1);
+  whole.run(kMaxLength, kNumRequests);
+  for (int32_t r = 0; r < kNumRequests; r++) {
+    Doubles exact = widen(qkv[r]);
+    rotate_exactly(layer, exact, cos_sin);
+    for (int64_t p = kRequests[r].first_query, i = 0; p < kRequests[r].length; p++)
+      for (int64_t head = 0; head < layer.heads; head++) {
+        const Doubles expected = attend_exactly(layer, exact, p, head);
+        for (int64_t d = 0; d < D; d++, i++) {
+          CHECK(is_near(whole.queries[r][i], exact[p * layer.token_stride() + head * D + d], 1e-6));
+          CHECK(is_near(whole.outputs[r][i], expected[d], 1e-5 + 2 * kEpsilon<T>));
+        }
+      }
+  }
+
+  // Block size, threads, chunk and batch size.
+  constexpr int kWays[][4] = {{16, 3, 99, 4}, {48, 2, 1, 4}, {32, 1, 5, 1}, {5, 3, 11, 2}};
+  for (const auto& [block_size, threads, chunk, batch_size] : kWays) {
+    CASE("%s, %ld heads of %ld, window %ld, blocks of %d, %d threads, chunks of %d", kName<T>,
+         layer.heads, D, layer.window, block_size, threads, chunk);
+    Engine<T> other(layer, qkv, cos_sin, block_size, threads);
+    other.run(chunk, batch_size);
+    for (int32_t r = 0; r < kNumRequests; r++) CHECK(same_bits(other.outputs[r], whole.outputs[r]));
+  }
+}
+
+int main() {
+  constexpr Layer kLayers[] = {{3, 1, 64, 64, 0, 0},
+                               {2, 2, 6, 6, 0, 2},
+                               {14, 2, 18, 10, 21, 0},
+                               {1, 1, 104, 52, 1, 0},
+                               {2, 1, 40, 40, 270, 5}};
+  for (Layer layer : kLayers) {
+    test_layer<float>(layer);
+    test_layer<bf16>(layer);
+    test_layer<fp16>(layer);
+  }
+}

@@ -1,0 +1,143 @@
+// write_rows, embedding and linear, for weights in floats, 8 bits and 4 bits.
+#include "linear.h"
+
+#include "check.h"
+#include "integer_linear.h"
+
+constexpr int64_t kGap = 3;  // between the rows of an input
+
+// Written whole, and again backwards in uneven pieces, as a fused matrix is loaded.
+template <class T, class W>
+auto pack(W w, const std::vector<T>& rows) {
+  using Element = std::remove_pointer_t<decltype(w.data)>;
+  std::vector<Element> whole(w.bytes() / sizeof(Element)), pieces = whole;
+  ThreadPool one(1), three(3);
+  w.data = whole.data();
+  write_rows(one, w, 0, rows.data(), w.N);
+  w.data = pieces.data();
+  for (int64_t end = w.N, first; end; end = first) {
+    first = std::max<int64_t>(0, end - 37);
+    write_rows(three, w, first, slice(rows, first * w.K, (end - first) * w.K).data(), end - first);
+  }
+  CHECK(same_bits(whole, pieces));
+  return whole;
+}
+
+template <class T, class W>
+std::vector<T> read_back(W w) {
+  Ints ids(w.N);
+  for (int64_t n = 0; n < w.N; n++) ids[n] = w.N - 1 - n;
+  std::vector<T> reversed = nans<T>(w.N * w.K), rows = reversed;
+  ThreadPool pool(2);
+  embedding(pool, reversed.data(), ids.data(), w, w.N);
+  for (int64_t n = 0; n < w.N; n++) std::copy_n(&reversed[n * w.K], w.K, &rows[ids[n] * w.K]);
+  return rows;
+}
+
+template <class Out, class T, class W>
+std::vector<Out> multiply(W w, const std::vector<T>& x, const T* bias, int threads) {
+  const int64_t M = x.size() / w.K, stride = w.K + kGap;
+  std::vector<T> spaced = nans<T>(M * stride - kGap);
+  for (int64_t m = 0; m < M; m++) std::copy_n(&x[m * w.K], w.K, &spaced[m * stride]);
+  std::vector<Out> out = nans<Out>(M * w.N);
+  ThreadPool pool(threads);
+  linear(pool, Result<T, Out>{out.data(), w.N, bias}, spaced.data(), stride, w, M);
+  return out;
+}
+
+// `tolerance` is a share of the size that such an output has on average.
+template <class Out>
+void check_product(const std::vector<Out>& out, const Doubles& x, const Doubles& weights,
+                   const Doubles& bias, int64_t K, double tolerance) {
+  const int64_t M = x.size() / K, N = weights.size() / K;
+  auto dot = [K](const double* a, const double* b) {
+    double sum = 0;
+    for (int64_t k = 0; k < K; k++) sum += a[k] * b[k];
+    return sum;
+  };
+  for (int64_t m = 0; m < M; m++) {
+    const double* row = &x[m * K];
+    const double slack = tolerance * std::sqrt(dot(row, row)) + 1e-6;
+    for (int64_t n = 0; n < N; n++)
+      CHECK(is_near(out[m * N + n], dot(row, &weights[n * K]) + bias[n], slack));
+  }
+}
+
+template <class T, class W>
+void check_linear(W w, const Doubles& weights, const std::vector<T>& x, double tolerance) {
+  const int64_t N = w.N, K = w.K, M = x.size() / K;
+  const std::vector<T> bias = random_values<T>(N), out = multiply<T>(w, x, bias.data(), 1);
+  const std::vector<float> logits = multiply<float, T>(w, x, nullptr, 1);
+  check_product(out, widen(x), weights, widen(bias), K, tolerance);
+  check_product(logits, widen(x), weights, Doubles(N), K, tolerance);
+
+  CHECK(same_bits(out, multiply<T>(w, x, bias.data(), 3)));
+  for (int64_t rows : {1, 2, 3, 4, 5, 6, 7, 9, 13, 25}) {
+    if (rows >= M) break;
+    const std::vector<T> last = slice(x, (M - rows) * K, rows * K);
+    CHECK(same_bits(multiply<float, T>(w, last, nullptr, 1 + rows % 2),
+                    slice(logits, (M - rows) * N, rows * N)));
+  }
+}
+
+template <class T>
+void test_floats(int64_t M, int64_t N, int64_t K) {
+  CASE("%s, M %ld, N %ld, K %ld", kName<T>, M, N, K);
+  const std::vector<T> rows = random_values<T>(N * K);
+  Matrix<T> w{nullptr, N, K};
+  std::vector<T> packed = pack(w, rows);
+  w.data = packed.data();
+  CHECK(same_bits(read_back<T>(w), rows));
+  check_linear(w, widen(rows), random_values<T>(M * K), 3e-5);
+}
+
+template <class T>
+void test_integers(int64_t M, int64_t N, int64_t K, int64_t bits) {
+  CASE("%s in %ld bits, M %ld, N %ld, K %ld", kName<T>, bits, M, N, K);
+  std::vector<T> rows = random_values<T>(N * K);
+  IntegerMatrix w{nullptr, N, K, bits};
+  std::vector<char> packed = pack(w, rows);
+  w.data = packed.data();
+
+  const Doubles original = widen(rows), rounded = widen(read_back<float>(w));
+  const std::vector<T> embedded = read_back<T>(w);
+  double error = 0, size = 0;
+  for (int64_t i = 0; i < N * K; i++) {
+    error += (rounded[i] - original[i]) * (rounded[i] - original[i]);
+    size += original[i] * original[i];
+    CHECK(is_near(embedded[i], rounded[i], 1e-7));
+  }
+  CHECK(std::sqrt(error / size) < (bits == 8 ? 0.008 : 0.09));
+  check_linear(w, rounded, random_values<T>(M * K), 0.04);  // the input is rounded too
+
+  // A lone 1 mixes to the largest bytes, with nothing lost. So here the product must be exact.
+  std::vector<T> x(M * K);
+  for (int64_t m = 0; m < M; m++)
+    for (int64_t k = 0; k < K; k += kMixSize)
+      x[m * K + k + random_bits() % std::min(kMixSize, K - k)] = narrow<T>(m % 2 ? -1 : 1);
+  check_product(multiply<float, T>(w, x, nullptr, 2), widen(x), rounded, Doubles(N), K, 3e-5);
+
+  // Integers cannot hold NaN, yet it must reach the outputs that depend on it, and no others.
+  rows.back() = x.front() = nans<T>(1)[0];
+  packed = pack(w, rows), w.data = packed.data();
+  const std::vector<float> out = multiply<float, T>(w, x, nullptr, 1);
+  for (int64_t i = 0; i < M * N; i++) CHECK(std::isnan(out[i]) == (i < N || i % N == N - 1));
+}
+
+template <class T>
+void test_all() {
+  // M, N, K: tiny, odd, whole tiles, two blocks of rows, and several stretches of K.
+  constexpr int64_t kShapes[][3] = {{1, 1, 1},     {7, 5, 3},    {26, 70, 97}, {14, 64, 256},
+                                    {197, 66, 18}, {10, 9, 384}, {7, 2, 22001}};
+  for (const auto& [M, N, K] : kShapes) {
+    test_floats<T>(M, N, K);
+    test_integers<T>(M, N, K, 8);
+    test_integers<T>(M, N, K, 4);
+  }
+}
+
+int main() {
+  test_all<float>();
+  test_all<bf16>();
+  test_all<fp16>();
+}

@@ -1,0 +1,45 @@
+// The thread pool. Tasks use plain memory, so the thread sanitizer sees any missing ordering.
+#include "check.h"
+
+void test_each_task_runs_once(ThreadPool& pool, int64_t count) {
+  Ints runs(count);
+  pool.for_each(count, [&](int64_t i, Scratch& scratch) {
+    int64_t* own = scratch.get<int64_t>(1 + i);
+    own[0] = own[i] = i;
+    if (i % 16 == 1) std::this_thread::yield();
+    runs[i] += own[0] == i;
+  });
+  pool.for_each_row(count, 1000, [&](int64_t i) { runs[count - 1 - i] *= 2; });
+  CHECK(runs == Ints(count, 2));
+}
+
+// No task ends until all have begun, so a thread that misses its wake-up hangs this.
+void test_all_threads_take_part(ThreadPool& pool, std::chrono::milliseconds workers_delay) {
+  std::atomic<int> arrived = 0;
+  Ints done(pool.size());
+  const std::thread::id caller = std::this_thread::get_id();
+  pool.for_each(pool.size(), [&](int64_t i, Scratch& scratch) {
+    arrived.fetch_add(1, std::memory_order_relaxed);
+    while (arrived.load(std::memory_order_relaxed) < pool.size())
+      std::this_thread::sleep_for(std::chrono::microseconds(50));
+    if (std::this_thread::get_id() != caller) std::this_thread::sleep_for(workers_delay);
+    done[i] = *scratch.get<int32_t>(1) = 1;
+  });
+  CHECK(done == Ints(pool.size(), 1));
+}
+
+int main() {
+  using namespace std::chrono_literals;
+  for (int threads : {1, 2, 3, 8}) {
+    CASE("%d threads", threads);
+    ThreadPool pool(threads);
+    for (int round = 0; round < 10; round++) {
+      for (int64_t count : {0, 1, 2, 3, 7, 8, 9, 100}) test_each_task_runs_once(pool, count);
+      test_all_threads_take_part(pool, 0ms);
+      std::this_thread::sleep_for(5ms);       // the workers fall asleep
+      test_all_threads_take_part(pool, 5ms);  // and now the caller does
+      ThreadPool unused(threads), used_once(threads);
+      test_each_task_runs_once(used_once, 2);
+    }
+  }
+}
