@@ -198,9 +198,5 @@ int main() {
                                {14, 2, 18, 10, 21, 0},
                                {1, 1, 104, 52, 1, 0},
                                {2, 1, 40, 40, 270, 5}};
-  for (Layer layer : kLayers) {
-    test_layer<float>(layer);
-    test_layer<bf16>(layer);
-    test_layer<fp16>(layer);
-  }
+  for (Layer layer : kLayers) for_each_format([&]<class T>() { test_layer<T>(layer); });
 }

@@ -40,6 +40,15 @@ constexpr const char* kName = sizeof(T) == 4            ? "float"
                               : std::is_same_v<T, bf16> ? "bf16"
                                                         : "fp16";
 
+// Calls test<T>() for each format. Fewer formats build sooner.
+#ifndef FORMATS
+#define FORMATS float, bf16, fp16
+#endif
+template <class Test>
+void for_each_format(Test test) {
+  [&]<class... T>() { (test.template operator()<T>(), ...); }.template operator()<FORMATS>();
+}
+
 inline double widen(float x) { return x; }
 inline double widen(bf16 x) { return std::bit_cast<float>(uint32_t(x.bits) << 16); }
 inline double widen(fp16 x) {

@@ -100,11 +100,7 @@ void test_rows(int64_t M, int64_t N) {
 }
 
 int main() {
-  for (int64_t N : {1, 7, 16, 33, 1001}) {
-    test_rows<float>(20, N);
-    test_rows<bf16>(20, N);
-    test_rows<fp16>(20, N);
-  }
+  for (int64_t N : {1, 7, 16, 33, 1001}) for_each_format([&]<class T>() { test_rows<T>(20, N); });
   test_conversions<bf16>();
   test_conversions<fp16>();
   test_exponential();

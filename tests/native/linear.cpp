@@ -124,20 +124,15 @@ void test_integers(int64_t M, int64_t N, int64_t K, int64_t bits) {
   for (int64_t i = 0; i < M * N; i++) CHECK(std::isnan(out[i]) == (i < N || i % N == N - 1));
 }
 
-template <class T>
-void test_all() {
+int main() {
   // M, N, K: tiny, odd, whole tiles, two blocks of rows, and several stretches of K.
   constexpr int64_t kShapes[][3] = {{1, 1, 1},     {7, 5, 3},    {26, 70, 97}, {14, 64, 256},
                                     {197, 66, 18}, {10, 9, 384}, {7, 2, 22001}};
-  for (const auto& [M, N, K] : kShapes) {
-    test_floats<T>(M, N, K);
-    test_integers<T>(M, N, K, 8);
-    test_integers<T>(M, N, K, 4);
-  }
-}
-
-int main() {
-  test_all<float>();
-  test_all<bf16>();
-  test_all<fp16>();
+  for_each_format([&]<class T>() {
+    for (const auto& [M, N, K] : kShapes) {
+      test_floats<T>(M, N, K);
+      test_integers<T>(M, N, K, 8);
+      test_integers<T>(M, N, K, 4);
+    }
+  });
 }

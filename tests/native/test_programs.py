@@ -15,6 +15,7 @@ from tests.native.toolchain import (
     PROGRAMS,
     aarch64,
     address_sanitizer,
+    runnable_isas,
     thread_sanitizer,
 )
 
@@ -23,6 +24,7 @@ pytestmark = pytest.mark.skipif(platform.system() != "Linux", reason="needs Linu
 TOOLCHAINS = {
     "aarch64": aarch64(),
     "aarch64_dotprod": aarch64("armv8.2-a+dotprod", "neoverse-n1"),
+    "asan_quick": address_sanitizer(runnable_isas()[0], formats="bf16"),
     "asan_portable": address_sanitizer("portable"),
     "asan_avx2": address_sanitizer("avx2"),
     "asan_avx512": address_sanitizer("avx512"),
@@ -32,7 +34,7 @@ TOOLCHAINS = {
 
 
 def case(name, program):
-    in_ci = name in ("aarch64", "asan_avx2") or (name, program) == ("tsan", "thread_pool")
+    in_ci = name in ("aarch64", "asan_quick") or (name, program) == ("tsan", "thread_pool")
     return pytest.param(name, program, marks=() if in_ci else pytest.mark.full)
 
 

@@ -67,8 +67,8 @@ def aarch64(architecture="armv8-a", cpu="cortex-a53"):
     return Toolchain("aarch64-linux-gnu-g++", flags, launcher=("qemu-aarch64", "-cpu", cpu))
 
 
-def address_sanitizer(isa):
-    return Toolchain("g++", f"-g1 {SANITIZE}", isa)
+def address_sanitizer(isa, formats="float,bf16,fp16"):
+    return Toolchain("g++", f"-g1 {SANITIZE} -DFORMATS={formats}", isa)
 
 
 def thread_sanitizer():
