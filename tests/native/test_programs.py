@@ -15,7 +15,6 @@ from tests.native.toolchain import (
     PROGRAMS,
     aarch64,
     address_sanitizer,
-    runnable_isas,
     thread_sanitizer,
 )
 
@@ -24,7 +23,7 @@ pytestmark = pytest.mark.skipif(platform.system() != "Linux", reason="needs Linu
 TOOLCHAINS = {
     "aarch64": aarch64(),
     "aarch64_dotprod": aarch64("armv8.2-a+dotprod", "neoverse-n1"),
-    "asan_quick": address_sanitizer(runnable_isas()[0], formats="bf16"),
+    "asan_quick": address_sanitizer("avx2", formats="bf16"),
     "asan_portable": address_sanitizer("portable"),
     "asan_avx2": address_sanitizer("avx2"),
     "asan_avx512": address_sanitizer("avx512"),

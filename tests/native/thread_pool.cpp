@@ -1,4 +1,7 @@
 // The thread pool. Tasks use plain memory, so the thread sanitizer sees any missing ordering.
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include "check.h"
 
 void test_each_task_runs_once(ThreadPool& pool, int64_t count) {
@@ -28,8 +31,42 @@ void test_all_threads_take_part(ThreadPool& pool, std::chrono::milliseconds work
   CHECK(done == Ints(pool.size(), 1));
 }
 
+void test_scratch_outlives_a_failed_allocation() {
+  CASE("out of memory");
+  Scratch scratch;
+  scratch.get<char>(1);
+  try {
+    scratch.get<char>(int64_t(1) << 50);
+    CHECK(false);
+  } catch (const std::bad_alloc&) {
+    CHECK(scratch.get<char>(1 << 24)[(1 << 24) - 1] == char(0xff));
+  }
+}
+
+// The child has none of the pool's threads, and its own new ones get their ids.
+void test_a_fork_uses_and_drops_the_pool() {
+  CASE("fork");
+  auto inherited = std::make_unique<ThreadPool>(3);
+  test_all_threads_take_part(*inherited, {});
+  const pid_t child = fork();
+  if (!child) {
+    alarm(200);
+    test_each_task_runs_once(*inherited, 100);
+    ThreadPool own(3);
+    inherited.reset();
+    test_all_threads_take_part(own, {});
+    _exit(0);
+  }
+  int status = -1;
+  CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
+
 int main() {
   using namespace std::chrono_literals;
+  test_scratch_outlives_a_failed_allocation();
+#ifdef __SANITIZE_ADDRESS__  // the thread sanitizer and qemu cannot start threads in such a fork
+  test_a_fork_uses_and_drops_the_pool();
+#endif
   for (int threads : {1, 2, 3, 8}) {
     CASE("%d threads", threads);
     ThreadPool pool(threads);
