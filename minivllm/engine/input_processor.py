@@ -244,14 +244,15 @@ class InputProcessor:
 
 def _check_something_can_be_sampled(request: EngineCoreRequest) -> None:
     params = request.params
-    banned = {sequence[0] for sequence in request.bad_words_token_ids if len(sequence) == 1}
+    # A bad word of several tokens bans its last one at some steps, which may leave nothing there.
+    banned = {sequence[-1] for sequence in request.bad_words_token_ids}
     if params.min_tokens:
         banned.update(request.eos_token_ids, params.stop_token_ids or ())
     candidates = params.allowed_token_ids or range(request.vocab_size)
     if not any(token < request.vocab_size and token not in banned for token in candidates):
         name = "allowed_token_ids" if params.allowed_token_ids else "stop_token_ids"
         raise RequestError(
-            f"{name} leaves no token to sample: each is a bad word, a stop token that min_tokens "
-            "holds off, or an id that the tokenizer lacks. Allow more tokens.",
+            f"{name} leaves no token to sample: each ends a bad word, or is a stop token that "
+            "min_tokens holds off, or an id that the tokenizer lacks. Allow more tokens.",
             name,
         )

@@ -122,6 +122,15 @@ def test_bad_requests_do_not_disturb_an_open_stream(server, client, force):
     wait_until_idle(server)
 
 
+def test_a_bad_word_that_would_leave_no_token_later_is_refused_at_once(server):
+    one, two = server.post("/tokenize", {"prompt": "12"}).json()["tokens"]
+    body = {"prompt": "Hi", "bad_words": ["11"], "logit_bias": {str(one): 100}, "max_tokens": 3}
+    error = refusal(server.post(TEXT, body | {"allowed_token_ids": [one]}))
+    assert error["param"] == "allowed_token_ids"
+    reply = server.post(TEXT, body | {"allowed_token_ids": [one, two]}).json()
+    assert reply["choices"][0]["text"] == "121"
+
+
 def test_a_schema_error_says_where_and_what(server):
     error = refusal(server.post(CHAT, {"messages": [*HELLO, {"role": "user", "content": 5}]}))
     assert error["param"] == "messages[1].content"
