@@ -110,7 +110,7 @@ def _chosen_stages(args: CheckGpuArgs) -> list[str]:
 
 def _run_stage(name: str, report: Report, seconds: float) -> Iterator[Row]:
     """Each row as it arrives, and a failed one if the process crashes or runs out of time."""
-    command = [sys.executable, "-c", _RUN_STAGE]
+    command = [sys.executable, "-X", "faulthandler", "-c", _RUN_STAGE]  # a crash logs its stack
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": "0"}
     environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))  # this minivllm
     if report.plan == "rehearsal":
