@@ -61,8 +61,9 @@ def main(argv: Sequence[str]) -> int:
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         for index, name in enumerate(names):
-            # Time that a stage leaves goes to the later ones.
-            part = STAGES[name].weight / sum(STAGES[later].weight for later in names[index:])
+            # A slow stage may take half the time of the later ones, and a quick one leaves its own.
+            own, *later = (STAGES[each].weight for each in names[index:])
+            part = own / (own + sum(later) / 2)
             for row in _run_stage(name, report, part * (deadline - time.monotonic())):
                 print(f"{name}: {row.name}: {row.status}", file=sys.stderr)
                 report.rows.append(row)

@@ -118,7 +118,7 @@ def test_a_crash_costs_one_stage(with_mishap, capsys):
 def test_a_hang_is_stopped_with_all_that_it_started(with_mishap, monkeypatch, tmp_path):
     pid_file = tmp_path / "pid"
     # The clock jumps once the stage hangs, so the test does not depend on the machine's speed.
-    monkeypatch.setattr(time, "monotonic", lambda: 400.0 * pid_file.exists())
+    monkeypatch.setattr(time, "monotonic", lambda: 460.0 * pid_file.exists())
     status, result = with_mishap(
         "child = subprocess.Popen(['sleep', '900']); "
         f"os.symlink(folder, {str(pid_file)!r} + str(child.pid)); open({str(pid_file)!r}, 'w'); "
