@@ -100,7 +100,9 @@ def decoding_engine(model: str, load: Load, num_steps: int) -> LLMEngine:
     params = SamplingParams(max_tokens=None, output_kind=RequestOutputKind.DELTA)
     rng = np.random.default_rng(0)
     for index in range(load.running + load.waiting):
-        prompt = rng.integers(VOCAB_SIZE, size=load.context if index < load.running else 16)
+        # Unequal lengths, so that in every load some request takes a new block in every step.
+        size = (load.context if index < load.running else 1) + index % 16
+        prompt = rng.integers(VOCAB_SIZE, size=size)
         engine.add_request(str(index), {"prompt_token_ids": prompt.tolist()}, params)
     while len(engine.step()) < load.running:
         pass

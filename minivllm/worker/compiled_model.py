@@ -75,7 +75,8 @@ class CompiledModel:
         def fake(q: Tensor, k: Tensor, v: Tensor, index: int) -> Tensor:
             return q.new_empty(q.shape[0], q.shape[1] * q.shape[2])
 
-        self._library = library = torch.library.Library(OPAQUE_NAMESPACE, "FRAGMENT")
+        library = torch.library.Library(OPAQUE_NAMESPACE, "FRAGMENT")
+        weakref.finalize(self, library._destroy).atexit = False  # which frees the name
         library.define(f"{name}(Tensor q, Tensor k, Tensor v, int index) -> Tensor")
         library.impl(name, attend, "CompositeExplicitAutograd")
         torch.library.register_fake(f"{OPAQUE_NAMESPACE}::{name}", fake, lib=library)

@@ -8,6 +8,7 @@ from minivllm.protocol.core import EngineCoreRequest, EngineInfo
 from minivllm.protocol.sampling_params import SamplingParams
 from minivllm.protocol.step import AdmittedRequest, SchedulerOutput
 from minivllm.sampling.logprobs import PROMPT_ROWS
+from minivllm.worker.model_runner import BLOCKS_PER_COPY
 
 
 def dummy_steps(info: EngineInfo, vocab_size: int, max_logprobs: int) -> Iterator[SchedulerOutput]:
@@ -34,6 +35,7 @@ def dummy_steps(info: EngineInfo, vocab_size: int, max_logprobs: int) -> Iterato
             admitted.append(AdmittedRequest(slot, request, prompt, first))
         return SchedulerOutput(
             admitted=admitted,
+            block_copies=[(0, 0)] * min(num_seqs, BLOCKS_PER_COPY),
             slots=slots,
             num_computed_tokens=starts,
             num_new_tokens=counts,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import torch
 from torch import Tensor, nn
 
 from minivllm.kernels.reference import Kernels
@@ -45,4 +46,4 @@ class KVCacheLayout:
         for group, layers in enumerate(self._groups):
             for layer, data in zip(layers, cache, strict=False):
                 layer.cache = KVCache(data, self.spec.block_size, group)
-        return cache
+        return cache.view(torch.uint8) if cache.itemsize == 1 else cache  # few ops take fp8

@@ -75,7 +75,7 @@ def test_a_replay_runs_no_python_of_the_model_but_a_piecewise_attention(model, m
     assert batches == [(11, 2, 7)] * 2  # once per layer, unpadded, and never for a decode
 
 
-def test_the_triton_kernels_replay_as_they_run(model):
+def test_the_triton_kernels_replay_as_they_run(model, tmp_path):
     """Batch-invariant, so that padding changes no bit. On a card, this uses it."""
 
     def run(**options):
@@ -88,7 +88,9 @@ def test_the_triton_kernels_replay_as_they_run(model):
         with llm.llm_engine._core.executor.worker.runner.gpu.forbid_syncs():
             return [bits(result) for result in generate(llm, [[3, 4], [5], [6, 7, 8]], params)]
 
-    assert run(compilation_config={"cudagraph_capture_sizes": [1, 4, 8]}) == run(enforce_eager=True)
+    eager, sizes = run(enforce_eager=True), {"cudagraph_capture_sizes": [1, 4, 8]}
+    assert run(compilation_config=sizes) == eager
+    assert run(compilation_config=sizes | {"cache_dir": tmp_path}, optimization_level=2) == eager
 
 
 def bake_in_a_number(monkeypatch):
