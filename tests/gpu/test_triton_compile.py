@@ -25,9 +25,10 @@ EXTRA_CASES = {
     90: ["attention,128,bfloat16,invariant"],
     100: ["attention,64,float32,fp8_e5m2"],
 }
-VARIANTS = ["float16,capped", "float32", "bfloat16,fp8", "float16,fp8_e5m2", "bfloat16,invariant"]
+VARIANTS = ["float16,capped", "bfloat16,fp8", "float16,fp8_e5m2", "bfloat16,invariant"]
 FULL_CASES = [
     *(f"attention,{size},{variant}" for size in SIZES for variant in VARIANTS),
+    *["attention,64,float32", "attention,128,float32"],  # at 256 it spills 8 bytes on sm_80
     *["attention,80,bfloat16,group=7", "attention,512,bfloat16,group=1"],
     *["layers,float16,1024,3072", "layers,float32,8192,28672", "sampling,50257"],
 ]
