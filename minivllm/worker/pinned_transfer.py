@@ -37,7 +37,8 @@ class PinnedTransfer(Transfer):
         # Each starts on 16 bytes, since Triton compiles a kernel anew for another alignment.
         starts = [0, *itertools.accumulate(-(-array.nbytes // 16) * 16 for array in arrays)]
         staged = self._gpu.pinned((starts[-1],), torch.uint8)
-        host, sizes = staged.numpy(), []
+        host = staged.numpy()
+        sizes: list[int] = []  # of each array and of the gap after it
         for array, start, end in zip(arrays, starts, starts[1:], strict=False):
             np.frombuffer(host, array.dtype, len(array), start)[:] = array
             sizes.extend((array.nbytes, end - start - array.nbytes))
