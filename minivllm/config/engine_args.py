@@ -242,6 +242,8 @@ class EngineArgs(VllmOnlyArgs):
         changes["attention_backend"] = _lowercase_name(self.attention_backend)
         if isinstance(self.compilation_config, CompilationConfig):
             changes["compilation_config"] = vars(self.compilation_config)
+        if self.block_size is None:  # vLLM's own default
+            changes["block_size"] = EngineArgs.block_size
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if isinstance(value, os.PathLike):

@@ -100,8 +100,8 @@ def _entries(path: str, loader: _Loader) -> list[Entry]:
 def _text(loader: _Loader, node: yaml.Node) -> str:
     if not isinstance(node, yaml.ScalarNode):
         return json.dumps(loader.construct_object(node, deep=True), default=str)
-    if re.fullmatch(r"\$\{\w+\}", node.value):
-        raise ValueError(f"variables such as {node.value} are not filled in; write the value")
+    if variable := re.search(r"\$\{\w[^{}]*\}|\$\([A-Z_]\w*\)|\A\$[A-Z_][A-Z_0-9]*\Z", node.value):
+        raise ValueError(f"variables such as {variable[0]} are not filled in; write the value")
     if node.style:  # quoted, or a block
         return node.value
     text = node.value.strip()  # YAML itself keeps a pasted no-break space

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from minivllm.protocol.errors import RequestError
+from minivllm.protocol.sampling_params import SamplingParams
 
 _KEYWORDS = {
     "lora_request": "LoRA",
@@ -25,6 +26,8 @@ _KEYWORDS = {
 def refuse_keywords(given: Mapping[str, Any], known: Iterable[str]) -> None:
     """Answer the keywords that a method has no parameter for. vLLM's are fine while unset."""
     for name, value in given.items():
+        if name in SamplingParams.__dataclass_fields__:
+            raise TypeError(f"Unknown keyword {name!r}. Pass SamplingParams({name}=...).")
         if name not in _KEYWORDS:
             raise TypeError(f"Unknown keyword {name!r}.{did_you_mean(name, [*known, *_KEYWORDS])}")
         # vLLM takes a list with one entry per prompt, too.

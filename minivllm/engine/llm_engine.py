@@ -43,6 +43,8 @@ class LLMEngine:
         self.info = self._core.info
         self.vllm_config = vllm_config.settled(self.info)
         self.model_config = self.vllm_config.model_config
+        self.cache_config = self.vllm_config.cache_config
+        self.scheduler_config = self.vllm_config.scheduler_config
         self.input_processor = InputProcessor(self.vllm_config, self.renderer)
         self._outputs = OutputProcessor(self.renderer.vocabulary)
         self._status = StatusLine() if vllm_config.log_stats else None

@@ -6,6 +6,7 @@ import inspect
 import json
 import numbers
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -169,13 +170,28 @@ def load_chat_template(template: str | os.PathLike[str]) -> str:
     if not isinstance(template, str | os.PathLike):
         raise ConfigError(f"--chat-template must be a file or a Jinja template, got {template!r}.")
     if isinstance(template, str) and ("{{" in template or "{%" in template):
-        return template
+        return _parsed(template)
     try:
-        return Path(template).expanduser().read_text(encoding="utf-8-sig")
+        text = Path(template).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise ConfigError(
             f"--chat-template is neither a Jinja template nor a UTF-8 file: {error}."
         ) from error
+    return _parsed(text)
+
+
+def _parsed(template: str) -> str:
+    """A mistake in the syntax must stop the start, and not fail every chat."""
+    import jinja2
+
+    plain = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", template)  # transformers' own tag
+    try:
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
+    except jinja2.TemplateSyntaxError as error:
+        raise ConfigError(
+            f"The chat template is not valid Jinja. Mend line {error.lineno}: {error.message}"
+        ) from error
+    return template
 
 
 def check_text(text: Any, param: str) -> str:

@@ -36,7 +36,8 @@ class Rotary(nn.Module):
         try:
             theta = np.float32(parameters.get("rope_theta", 10000))
             # In float32, as the model was trained: exact angles would be further from its own.
-            plain = 1 / theta ** (np.arange(0, head_dim, 2, dtype=np.float32) / head_dim)
+            exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+            plain: Frequencies = np.reciprocal(theta**exponents)
             self.frequencies = _SCALINGS[kind](plain, parameters).astype(np.float32)
         except (KeyError, TypeError, ValueError) as error:
             raise ConfigError(

@@ -138,7 +138,7 @@ class SamplingParams:
         if self.best_of not in (None, self.n):
             raise RequestError(
                 "best_of is not supported unless it equals n. Ask for n choices with "
-                "logprobs=0, and pick by cumulative_logprob.",
+                "logprobs=0, and pick by the sum of their logprobs.",
                 "best_of",
             )
         for name in _ABSENT:

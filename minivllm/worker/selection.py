@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import logging
+import os
 
 import torch
 
@@ -41,6 +42,12 @@ def create_runner(config: VllmConfig) -> ModelRunner:
             "driver, CUDA_VISIBLE_DEVICES and that torch was built for CUDA, or pass --device cpu."
         )
     elif options.attention_backend in GPU_BACKENDS:
+        if os.environ.get("TRITON_INTERPRET", "0").lower() not in ("1", "true", "on"):
+            raise ConfigError(
+                f"--attention-backend {options.attention_backend} is for a GPU, and this runs on "
+                f"the CPU{'' if wants_cpu else ', as torch finds no CUDA device'}. Leave it out. "
+                "(For tests, TRITON_INTERPRET=1 runs the triton back end on a CPU.)"
+            )
         gpu = RehearsalDevice()
     else:
         return _cpu_runner(config)

@@ -28,7 +28,7 @@ class Worker:
             "Loaded %s: %s in %s, %.1f s",
             model_config.model,
             format_bytes(size),
-            model_config.dtype,
+            model_config.quantization or model_config.dtype,
             time.monotonic() - started,
         )
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from minivllm import SamplingParams
-from minivllm.config import EngineArgs
+from minivllm.config import AsyncEngineArgs, EngineArgs
 from minivllm.protocol.errors import ConfigError, RequestError
 
 
@@ -126,3 +126,10 @@ def test_sampling_params_are_normalised():
     params = SamplingParams(temperature=1e-30, seed=-1, stop="a", logit_bias={"7": 1e9})
     assert (params.temperature, params.seed, params.stop) == (0.01, None, ["a"])
     assert (params.logit_bias, params.bad_words, params.stop_token_ids) == ({7: 100}, [], [])
+
+
+def test_old_and_unset_values_of_vllm_scripts(model):
+    for disabled in (False, True):
+        args = AsyncEngineArgs(model, disable_log_requests=disabled, block_size=None)
+        config = args.create_engine_config()
+        assert (config.enable_log_requests, config.cache_config.block_size) == (not disabled, 16)

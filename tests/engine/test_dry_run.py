@@ -134,3 +134,19 @@ def test_weights_on_the_hub_are_not_downloaded(tmp_path, dry_run):
     assert status == 0
     assert "272 tensors" in report
     assert sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file()) < MIB
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--chat-template missing.jinja", "neither a Jinja template"),
+        ("--chat-template '{% for m in messages %}{{m'", "not valid Jinja"),
+        ("--ssl-certfile missing.pem", "missing.pem"),
+        ("--attention-backend flash_attn --device cpu", "is for a GPU"),
+    ],
+)
+def test_flags_that_would_stop_a_start_fail(model, dry_run, monkeypatch, flags, cause):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    status, text = dry_run(model, flags)
+    assert status == 1
+    assert cause in text

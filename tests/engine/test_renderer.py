@@ -171,3 +171,8 @@ def test_chat_template_is_text_or_a_file(tmp_path):
     assert load_chat_template(str(path)) == load_chat_template("{{ messages }}") == "{{ messages }}"
     with pytest.raises(ConfigError, match=r"missing\.jinja"):
         load_chat_template("missing.jinja")
+
+
+def test_a_template_may_use_the_tags_that_transformers_adds():
+    text = "{% for m in messages %}{%- generation %}a{% endgeneration %}{% break %}{% endfor %}"
+    assert load_chat_template(text) == text

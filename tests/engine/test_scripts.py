@@ -76,6 +76,7 @@ def test_example_runs(example):
         ("tokenizers", "get_tokenizer"),
         ("transformers_utils.tokenizer", "get_tokenizer"),
         ("lora.request", "LoRARequest"),
+        ("utils", "FlexibleArgumentParser random_uuid"),
         ("engine.arg_utils", "EngineArgs AsyncEngineArgs"),
         ("engine.llm_engine", "LLMEngine"),
         ("engine.async_llm_engine", "AsyncLLMEngine"),

@@ -24,10 +24,12 @@ def test_a_real_model_predicts_real_text_nearly_as_well(smollm):
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
-def test_scheduling_changes_no_bit(tmp_path, quantization):
+def test_scheduling_changes_no_bit(tmp_path, quantization, log):
+    log.set_level("INFO", "minivllm")
     model = save_tiny(tmp_path, attention_bias=True, mlp_bias=True)
     options, params = {"dtype": "bfloat16", "quantization": quantization}, SamplingParams(**OPTIONS)
     alone = bits(generate(load(model, **options), [PROMPT], params)[0])
+    assert f"iB in {quantization}" in log.text
     assert alone != bits(generate(load(model, dtype="bfloat16"), [PROMPT], params)[0])
     for feature in FEATURES.values():
         assert bits(among_others(load(model, **options, **feature), params)) == alone

@@ -64,6 +64,12 @@ def test_a_generated_eos_has_its_logprob(complete, force):
     assert len(choice.logprobs.token_logprobs) == 2
 
 
+def test_offsets_count_a_character_once_though_it_spans_tokens(complete):
+    logprobs = complete("😀😀😀 end", echo=True, max_tokens=0, logprobs=0).choices[0].logprobs
+    assert len(logprobs.tokens) > 4
+    assert (logprobs.tokens[-1], logprobs.text_offset[-1]) == (" end", 3)
+
+
 def test_echo_with_no_new_tokens_gives_the_prompt(complete):
     reply = complete("Hello there", echo=True, max_tokens=0, logprobs=0)
     (choice,) = reply.choices

@@ -22,7 +22,7 @@ trust-request-chat-template: true
 enable-prompt-tokens-details: true
 enable-request-id-headers: true
 enable-log-requests: true
-allowed-origins: [http://page.test]
+allowed-origins: [http://page.test/]
 root-path: /llm
 uvicorn-log-level: warning
 override-generation-config: {max_new_tokens: 2}
@@ -39,6 +39,7 @@ def server(tiny_llama, tmp_path_factory):
     with serve(tiny_llama, *flags, "--swap-space", 4) as running:
         yield running
         assert "Traceback" not in running.log
+        assert "DeprecationWarning" not in running.log
 
 
 def complete(server, **body):

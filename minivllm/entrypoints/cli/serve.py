@@ -30,10 +30,10 @@ def main(argv: list[str]) -> int:
 
     configure_logging()
     server_args, engine_args = ServerArgs.from_cli_args(args), AsyncEngineArgs.from_cli_args(args)
+    if server_args.chat_template and engine_args.skip_tokenizer_init:
+        raise ConfigError("--chat-template needs a tokenizer. Drop --skip-tokenizer-init.")
     if server_args.dry_run:
-        from minivllm.engine.dry_run import dry_run
-
-        return dry_run(engine_args.create_engine_config())
+        return _dry_run(server_args, engine_args)
     interrupter = _Interrupter()
     try:
         _serve(server_args, engine_args, interrupter)
@@ -57,6 +57,18 @@ def make_parser() -> FlagParser:
     return parser
 
 
+def _dry_run(args: ServerArgs, engine_args: AsyncEngineArgs) -> int:
+    from minivllm.engine.renderer import load_chat_template
+    from minivllm.entrypoints.openai.listener import check_certificate
+
+    check_certificate(args)
+    if args.chat_template:
+        load_chat_template(args.chat_template)
+    from minivllm.engine.dry_run import dry_run  # imports torch
+
+    return dry_run(engine_args.create_engine_config())
+
+
 def _serve(args: ServerArgs, engine_args: AsyncEngineArgs, interrupter: _Interrupter) -> None:
     """What fails fast comes first. The heavy imports happen while the core loads its weights."""
     from minivllm.engine.core_client import CoreClient
@@ -64,8 +76,6 @@ def _serve(args: ServerArgs, engine_args: AsyncEngineArgs, interrupter: _Interru
 
     with contextlib.ExitStack() as cleanup:
         listener = cleanup.enter_context(contextlib.closing(Listener(args)))
-        if args.chat_template and engine_args.skip_tokenizer_init:
-            raise ConfigError("--chat-template needs a tokenizer. Drop --skip-tokenizer-init.")
         config = engine_args.create_engine_config()
         client = CoreClient(config)
         cleanup.callback(client.shutdown)

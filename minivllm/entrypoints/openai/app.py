@@ -19,10 +19,11 @@ def build_app(engine: AsyncLLM, admission: Admission, chat_template: str | None 
     app = FastAPI(
         title="minivllm",
         version=__version__,
-        root_path=(args.root_path or "").rstrip("/"),
         openapi_url=None if args.disable_fastapi_docs else "/openapi.json",
         responses={"4XX": {"model": errors.ErrorReply}},
     )
+    # As an argument it warns, and uvicorn's own would refuse paths that already have the prefix.
+    app.root_path = (args.root_path or "").rstrip("/")
     app.router.route_class = JsonRoute
     pipeline = ChatPipeline(engine, args, chat_template)
     chat.add_routes(app, pipeline, args)
@@ -40,7 +41,7 @@ def build_app(engine: AsyncLLM, admission: Admission, chat_template: str | None 
     if args.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=args.allowed_origins,
+            allow_origins=[origin.rstrip("/") for origin in args.allowed_origins],
             allow_methods=args.allowed_methods or ["*"],
             allow_headers=args.allowed_headers or ["*"],
             allow_credentials=args.allow_credentials,

@@ -160,5 +160,5 @@ class _Writer:
             positions = self.prompt_logprobs.setdefault(number, given) + positions
         written = self.logprobs.for_completion(ids, positions, self.offsets.get(piece.index, 0))
         if ids:
-            self.offsets[piece.index] = written["text_offset"][-1] + len(written["tokens"][-1])
+            self.offsets[piece.index] = written["text_offset"][-1] + self.logprobs.length(ids[-1])
         return written

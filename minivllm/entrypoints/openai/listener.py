@@ -13,7 +13,7 @@ from minivllm.protocol.errors import ConfigError
 
 class Listener:
     def __init__(self, args: ServerArgs) -> None:
-        _check_certificate(args)
+        check_certificate(args)
         self.uds = args.uds
         self.scheme = "https" if args.ssl_certfile else "http"
         self.socket = _bind_unix(args.uds) if args.uds else _bind_tcp(args.host, args.port)
@@ -97,7 +97,7 @@ def _bind_unix(path: str) -> socket.socket:
     return sock
 
 
-def _check_certificate(args: ServerArgs) -> None:
+def check_certificate(args: ServerArgs) -> None:
     if not args.ssl_certfile:
         return
     try:

@@ -40,13 +40,18 @@ class LogprobWriter:
             logprobs.append(_finite(position[token]) if position else None)
             tops.append(self._by_text(position) if position else None)
             offsets.append(offset)
-            offset += len(tokens[-1])
+            offset += self.length(token)
         return {
             "tokens": tokens,
             "token_logprobs": logprobs,
             "top_logprobs": tops,
             "text_offset": offsets,
         }
+
+    def length(self, token: int) -> int:
+        """The characters that begin in the token. One may span several tokens."""
+        spelled = self.renderer.token_bytes(token) if self.has_text else b""
+        return sum(byte & 0xC0 != 0x80 for byte in spelled)
 
     def for_prompt(self, positions: Sequence[Position | None] | None) -> Any:
         """vLLM's own shape, keyed by token id."""

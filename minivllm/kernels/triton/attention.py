@@ -82,7 +82,8 @@ def triton_paged_attention(
             scale, soft_cap, cache.stride(0), block_size, tile.rows, tile.keys, soft_cap > 0,
             fp8, native_fp8 and fp8 == 3,
             num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=not batch_invariant,
-            maxnreg=255 if batch_invariant else None,  # or ptxas spills to save a few registers
+            # Left to itself, ptxas makes these spill to save a few registers.
+            maxnreg=255 if batch_invariant or (fp8 and not native_fp8) else None,
         )  # fmt: skip
         if splits > 1:
             _merge[programs, rows](
