@@ -271,10 +271,12 @@ def test_culprits_use_up_the_bound_only_while_nothing_else_succeeds(start_rigged
     engine = start_rigged(max_core_restarts=3)
 
     for _ in range(2):
-        assert run(generate(engine, [None, "raise@0"])) == [*all_well(1), ([], "error")]
-    assert run(generate(engine, ["raise@0"])) == [([], "error")]
+        assert run(generate(engine, ["raise@0"])) == [([], "error")]
+        assert run(generate(engine, [None])) == all_well(1)
+    for _ in range(2):
+        assert run(generate(engine, ["raise@0"])) == [([], "error")]
     with pytest.raises(EngineDeadError, match="--max-core-restarts"):
-        run(generate(engine, [None, "raise@0"]))
+        run(generate(engine, [None]))
 
 
 def test_past_the_bound_streams_end_in_an_error_health_is_503_and_the_server_exits(rigged_model):
