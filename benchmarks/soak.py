@@ -175,7 +175,8 @@ def _settled_files(server: Server) -> list[int]:
     server.ask(TEXT, {"prompt": "Hi", "max_tokens": 1})
     for _ in range(300):
         time.sleep(0.1)
-        if len(server.process.net_connections("tcp")) == 1:  # the one that listens
+        ports = [connection.laddr.port for connection in server.process.net_connections("tcp")]
+        if ports.count(int(server.url.rpartition(":")[2])) == 1:  # the one that listens
             break
     return [process.num_fds() for process in server.processes()]
 
