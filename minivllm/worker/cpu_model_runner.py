@@ -45,8 +45,8 @@ class CPUModelRunner(ModelRunner):
             logger.warning("Running eagerly, which is slower: %s", error)
 
     def default_batch_limits(self) -> tuple[int, int]:
-        # A step of 512 tokens is already bound by arithmetic, and a longer one stalls streams.
-        return 256, 2048 if self.config.scheduler_config.offline else 512
+        # A longer step stalls streams, and gains little. docs/performance.md has the trade.
+        return 256, 2048 if self.config.scheduler_config.offline else 256
 
     def check_room_for_weights(self, weight_bytes: int) -> None:
         self._weight_bytes = weight_bytes
