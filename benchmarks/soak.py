@@ -176,7 +176,7 @@ def _settled_files(server: Server) -> list[int]:
     for _ in range(300):
         time.sleep(0.1)
         ports = [connection.laddr.port for connection in server.process.net_connections("tcp")]
-        if ports.count(int(server.url.rpartition(":")[2])) == 1:  # the one that listens
+        if ports.count(server.port) == 1:  # the one that listens
             break
     return [process.num_fds() for process in server.processes()]
 

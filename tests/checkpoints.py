@@ -1,6 +1,17 @@
 """Tiny random-weight checkpoints, built and saved by transformers."""
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "dtype": "bfloat16",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
 
 _TINY = {
     "vocab_size": 256,

@@ -15,20 +15,11 @@ from minivllm.config import AsyncEngineArgs
 from minivllm.entrypoints.cli.main import main
 from minivllm.entrypoints.cli.serve import make_parser
 from minivllm.worker import host
+from tests import checkpoints
 from tests.checkpoints import SMOLLM, save_tiny
 
 MIB = 2**20
-LLAMA_8B = {
-    "architectures": ["LlamaForCausalLM"],
-    "dtype": "bfloat16",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-}
+LLAMA_8B = checkpoints.LLAMA_8B | {"max_position_embeddings": 8192}
 
 
 @pytest.fixture(scope="module")

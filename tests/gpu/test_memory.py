@@ -18,21 +18,11 @@ from minivllm.protocol.errors import ConfigError
 from minivllm.worker import gpu_model_runner, selection, worker
 from minivllm.worker.offload import HostMatrix
 from minivllm.worker.rehearsal import RehearsalDevice
+from tests.checkpoints import LLAMA_8B
 from tests.gpu.rehearse import PlainKernels, mixed_answers, rehearse, runner_of, save_windowed
 
 GIB = 2**30
 RTX_4090 = int(23.5 * GIB)  # a little less than its driver reports
-LLAMA_8B = {
-    "architectures": ["LlamaForCausalLM"],
-    "dtype": "bfloat16",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-}
 WEIGHTS = 8_030_261_248 * 2
 
 
