@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import importlib.util
 import math
-import mmap
 from collections.abc import Callable
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from minivllm.kernels.quantized import STEP, QuantizedRows, pad
+from minivllm.kernels.cpu_memory import MatrixStore, describe, map_pages, round_up
+from minivllm.kernels.quantized import QuantizedRows
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import (
     ACTIVATIONS,
@@ -33,8 +32,6 @@ from minivllm.protocol.errors import ConfigError
 
 _ISAS = ("avx512_bf16", "avx512", "avx2", "portable")  # best first
 _PREFIX = "minivllm.kernels._cpu_"
-_HUGE_PAGE = 2 << 20
-_CODES = ("int4", "int8", "fp8")  # as in quantized_linear.h
 
 
 def available_isas() -> list[str]:
@@ -57,18 +54,6 @@ def native_module(isa: str) -> ModuleType | None:
     return importlib.import_module(_PREFIX + (available[0] if isa == "auto" else isa))
 
 
-def map_pages(count: int, dtype: torch.dtype, *, huge: bool) -> Tensor:
-    """Zeros that take no memory until they are written, and return it to the system when freed."""
-    size = count * dtype.itemsize
-    pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    everything = torch.frombuffer(pages, dtype=torch.uint8)
-    start = -everything.data_ptr() % _HUGE_PAGE
-    if huge and size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # a kernel built without them
-            pages.madvise(mmap.MADV_HUGEPAGE, start, size // _HUGE_PAGE * _HUGE_PAGE)
-    return everything[start : start + size].view(dtype)
-
-
 class CpuKernels(Kernels):
     """A row's result has the same bits whatever the other rows, and on any number of threads."""
 
@@ -88,7 +73,7 @@ class CpuKernels(Kernels):
         self.native = getattr(module, str(dtype).removeprefix("torch."))(num_threads)
         # Where the forward pass gets its outputs. A graph puts its own here while it records.
         self.allocate: Callable[[tuple[int, ...], torch.dtype], Tensor] = _empty
-        self._weight_pages = torch.empty(0, dtype=torch.uint8)
+        self._matrices = MatrixStore(self.native.matrix_bytes, module.PANEL_ROWS)
 
     def new_matrix(
         self,
@@ -98,63 +83,25 @@ class CpuKernels(Kernels):
         *,
         is_exact: bool = False,
     ) -> Matrix:
-        if not scheme:
-            return self._new_matrix(out_features, in_features, 0 if is_exact else self._bits[0])
-        words = math.prod(self._panels(scheme, out_features, in_features))
-        data = self._take_pages(4 * (words + in_features * scheme.is_ordered))
-        return Matrix(data.view(torch.int32), out_features, in_features, scheme=scheme)
+        if scheme:
+            return self._matrices.new_quantized(out_features, in_features, scheme)
+        return self._matrices.new(out_features, in_features, 0 if is_exact else self._bits[0])
 
     def new_embedding(self, vocab_size: int, hidden_size: int) -> Matrix:
-        return self._new_matrix(vocab_size, hidden_size, self._bits[1])
-
-    def _new_matrix(self, rows: int, columns: int, bits: int) -> Matrix:
-        size = self.native.matrix_bytes(_matrix(Matrix(self._weight_pages, rows, columns, bits)))
-        return Matrix(self._take_pages(size), rows, columns, bits)
-
-    def _take_pages(self, wanted: int) -> Tensor:
-        """Matrices lie end to end on huge pages, in the order that a step reads them."""
-        size = _round_up(wanted, 64)
-        if size > len(self._weight_pages):
-            self._weight_pages = map_pages(max(size, 256 << 20), torch.uint8, huge=True)
-        data, self._weight_pages = self._weight_pages[:size], self._weight_pages[size:]
-        return data[:wanted]
-
-    def _panels(self, scheme: Scheme, rows: int, columns: int) -> tuple[int, int, int, int]:
-        """The shape of a quantized matrix's words, before its order. See quantized_linear.h."""
-        group, height = _group(scheme, columns), self.module.PANEL_ROWS
-        return -(-rows // height), -(-columns // group), 1 + group * scheme.bits // 32, height
+        return self._matrices.new(vocab_size, hidden_size, self._bits[1])
 
     def write_rows(self, matrix: Matrix, start: int, rows: Tensor) -> None:
         assert rows.shape[1] == matrix.in_features
         assert start + len(rows) <= matrix.out_features
         rows = rows.to(self.dtype).contiguous()
-        self.native.write_rows(_matrix(matrix), start, rows.data_ptr(), len(rows))
+        self.native.write_rows(describe(matrix), start, rows.data_ptr(), len(rows))
 
     def write_quantized(self, matrix: Matrix, start: int, rows: QuantizedRows) -> None:
-        assert (rows.scheme, rows.width) == (matrix.scheme, matrix.in_features)
-        assert start + len(rows) <= matrix.out_features
-        shape = _, steps, length, height = self._panels(
-            rows.scheme, matrix.out_features, rows.width
-        )
-        panels = matrix.data[: math.prod(shape)].view(shape)
-        index = torch.arange(start, start + len(rows))
-        panel, column = index // height, index % height
-        panels[panel, :, 0, column] = rows.headers()
-        words, codes = pad(rows.words, length - 1).contiguous(), panels[:, :, 1:]
-        if rows.scheme.code == "fp8":
-            words = words.view(torch.int16)
-            codes = codes.view(torch.int16).view(len(panels), steps, -1, height)
-        else:  # the even codes to the low half
-            for shift, mask in [(4, 0x00F000F0), (8, 0x0000FF00)][rows.scheme.bits == 8 :]:
-                difference = (words >> shift ^ words) & mask
-                words = words ^ difference ^ difference << shift
-        codes[panel, :, :, column] = words.view(len(rows), steps, -1)
-        if rows.order is not None:
-            matrix.data[-rows.width :] = rows.order
+        self._matrices.write_quantized(matrix, start, rows)
 
     def embedding(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
         out = self.allocate((len(token_ids), matrix.in_features), self.dtype)
-        self.native.embedding(len(out), out.data_ptr(), _ints(token_ids), _matrix(matrix))
+        self.native.embedding(len(out), out.data_ptr(), _ints(token_ids), describe(matrix))
         return out
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
@@ -175,7 +122,7 @@ class CpuKernels(Kernels):
         assert width == matrix.in_features
         out = self.allocate((len(x), matrix.out_features), dtype)
         bias_address = 0 if bias is None else _address(bias, self.dtype)
-        kernel(len(x), out.data_ptr(), address, stride, _matrix(matrix), bias_address)
+        kernel(len(x), out.data_ptr(), address, stride, describe(matrix), bias_address)
         return out
 
     def add_lora(self, out: Tensor, x: Tensor, layer: LoRALayer) -> None:
@@ -273,8 +220,8 @@ class CpuKernels(Kernels):
             _floats(routing.weights),
             routing.num_experts,
             routing.ids.shape[1],
-            _matrix(gate_up),
-            _matrix(down),
+            describe(gate_up),
+            describe(down),
             *(0 if order is None else _ints(order) for order in orders),
         )
         return out
@@ -283,7 +230,7 @@ class CpuKernels(Kernels):
         """See kv_cache.h."""
         tokens = self.module.PAGE_TOKENS
         pages = -(-block_size // tokens)
-        return (spec.num_kv_heads, pages, 2, tokens * _round_up(spec.head_dim, 16))
+        return (spec.num_kv_heads, pages, 2, tokens * round_up(spec.head_dim, 16))
 
     def new_kv_cache(self, num_layers: int, num_blocks: int, shape: tuple[int, ...]) -> Tensor:
         """A block's layers lie together, so a short request touches few pages."""
@@ -382,23 +329,6 @@ class CpuKernels(Kernels):
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu")
-
-
-def _round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
-
-
-def _group(scheme: Scheme, columns: int) -> int:
-    """A scale for a whole row is repeated, in the groups that need least padding."""
-    return scheme.group or (STEP if -columns % STEP < STEP // 2 else STEP // 2)
-
-
-def _matrix(matrix: Matrix) -> tuple[int, ...]:
-    data, columns, quantized = matrix.data, matrix.in_features, (0, 0, 0)
-    if scheme := matrix.scheme:
-        order = data.data_ptr() + data.nbytes - 4 * columns if scheme.is_ordered else 0
-        quantized = _CODES.index(scheme.code), _group(scheme, columns), order
-    return data.data_ptr(), matrix.out_features, columns, matrix.bits, *quantized
 
 
 def _cache(cache: KVCache, head_dim: int) -> tuple[int, int, int, int]:

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from minivllm.kernels.cpu import CpuKernels, map_pages
+from minivllm.kernels.cpu import CpuKernels
+from minivllm.kernels.cpu_memory import map_pages
 
 
 class NotCapturableError(Exception):
