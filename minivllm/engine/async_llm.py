@@ -19,6 +19,7 @@ from minivllm.engine import weight_update
 from minivllm.engine.absent import AbsentMethod, refuse_keywords
 from minivllm.engine.adapters import AsyncAdapters
 from minivllm.engine.core_client import POLL_INTERVAL, CoreClient
+from minivllm.engine.halts import Halts
 from minivllm.engine.input_processor import InputProcessor, ProcessedRequest
 from minivllm.engine.logs import STATUS_INTERVAL, StatusLine, configure_logging
 from minivllm.engine.metric_reader import Metric, read_metrics
@@ -29,9 +30,9 @@ from minivllm.engine.supervisor import Listeners, Phase, Supervisor
 from minivllm.engine.tracing import Tracer
 from minivllm.engine.watchdog import Watchdog
 from minivllm.engine.wire import check_sendable
-from minivllm.protocol.control import check_stop, describe_missing
+from minivllm.protocol.control import check_stop
 from minivllm.protocol.core import EngineCoreOutputs, EngineInfo, SchedulerStats
-from minivllm.protocol.errors import EngineDeadError, EngineNotReadyError, RequestError
+from minivllm.protocol.errors import EngineDeadError, RequestError
 from minivllm.protocol.inputs import PromptType
 from minivllm.protocol.lora import LoRARequest
 from minivllm.protocol.outputs import RequestOutput
@@ -40,7 +41,6 @@ from minivllm.protocol.sampling_params import SamplingParams
 logger = logging.getLogger(__name__)
 
 _BEHIND_SECONDS = 0.02  # steps older than this are relayed several at once, to catch up
-_DRAIN_POLL_SECONDS = 0.005
 
 
 class AsyncLLM:
@@ -74,10 +74,9 @@ class AsyncLLM:
         self._status_timer: asyncio.TimerHandle | None = None
         self._streams: dict[RequestState, RequestStream] = {}  # of unfinished requests
         self._died = asyncio.Event()
-        self._drains: list[asyncio.Event] = []  # new requests wait for each
-        self._num_transfers = 0  # updates whose tensors are on their way
         listeners = Listeners(self._on_step, self.metrics.record_restart, self._on_death)
         self._core = Supervisor(client, self.vllm_config, listeners)
+        self._halts = Halts(self._core, self._call, self._streams, self._abort)
         standing_calls = self._core.standing_calls
         self.adapters = AsyncAdapters(self.vllm_config, self.info, self._call, standing_calls)
         self.metrics.adapter_names = self._outputs.adapter_names
@@ -135,14 +134,11 @@ class AsyncLLM:
         check_sendable(request.core.params)
         if lora_request is not None:
             request.use_adapter(lora_request, await self.adapters.get(lora_request))
-        while self._drains:
-            await self._drains[0].wait()
+        await self._halts.wait_for_drains()
         # Nothing is awaited from here on, so a cancelled caller leaves no request without a reader.
         self._listen()
         self._raise_if_dead()
-        control = self._core.state
-        if control.weights.missing and not (control.is_held or self._num_transfers):
-            raise EngineNotReadyError(control.why_halted())
+        self._halts.check_weights_will_come()
         state = self._outputs.add(request)
         stream = self._streams[state] = RequestStream(self, state)
         self._core.add(state)
@@ -171,7 +167,10 @@ class AsyncLLM:
         wait_for_inflight_requests: bool = False,
         clear_cache: bool = True,
     ) -> None:
-        await self._stop("wait" if wait_for_inflight_requests else mode, "pause", clear_cache)
+        mode = "wait" if wait_for_inflight_requests else mode
+        check_stop(mode)
+        await self.check_health()
+        await self._halts.stop(mode, "pause", clear_cache)
 
     async def resume_generation(self) -> None:
         await self._call("resume")
@@ -181,7 +180,8 @@ class AsyncLLM:
 
     async def sleep(self, level: int = 1, mode: str = "abort") -> None:
         check_stop(mode, level)
-        await self._stop(mode, "sleep", level)
+        await self.check_health()
+        await self._halts.stop(mode, "sleep", level)
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> None:
         await self._call("wake_up", tags)
@@ -202,7 +202,7 @@ class AsyncLLM:
         elif isinstance(update, bytes):
             await self._call("write_weights", update)
         else:
-            await self._send_tensors(update)
+            await self._halts.send_tensors(update)
 
     async def finish_weight_update(self, weight_version: str | None = None) -> None:
         await self._call("finish_weight_update", weight_version)
@@ -361,34 +361,6 @@ class AsyncLLM:
     async def _call(self, method: str, *args: Any) -> Any:
         await self.check_health()
         return await self._core.call(method, *args)
-
-    async def _stop(self, mode: str, method: str, argument: Any) -> None:
-        """Halt the core with this call, once the open requests are dealt with as `mode` says."""
-        check_stop(mode)
-        await self.check_health()
-        self._drains.append(drained := asyncio.Event())
-        try:
-            for state in list(self._streams) if mode == "abort" else ():
-                self._abort(state)
-            while mode == "wait" and self._streams and not self._core.state.is_halted:
-                await asyncio.sleep(_DRAIN_POLL_SECONDS)
-            await self._call(method, argument)
-        finally:
-            self._drains.remove(drained)
-            drained.set()
-
-    async def _send_tensors(self, tensors: Mapping[str, Any]) -> None:
-        """The core halts from the first call until the last tensor has come."""
-        self._num_transfers += 1
-        try:
-            await self._call("expect_weights", weight_update.shapes_of(tensors))
-            client, files = self._core.client, weight_update.serialized(tensors)
-            while data := await asyncio.to_thread(next, files, b""):
-                await self._call("write_weights", data)
-        finally:
-            self._num_transfers -= 1
-        if self._core.client is not client and (missing := self._core.state.weights.missing):
-            raise EngineNotReadyError(describe_missing(missing))
 
     def _on_death(self) -> None:
         self._stop_status_timer()
