@@ -17,6 +17,7 @@ from minivllm.config.hf_quantization import find_quantization
 from minivllm.config.model_registry import find_model_class
 from minivllm.config.option import from_environment
 from minivllm.config.source import ModelSource
+from minivllm.config.tasks import require_task
 from minivllm.protocol.errors import ConfigError, RequestError
 from minivllm.protocol.sampling_params import SamplingParams
 
@@ -63,6 +64,7 @@ class ModelConfig:
     sampling_defaults: dict[str, Any]  # by SamplingParams' names
     seed: int | None
     max_logprobs: int
+    supported_tasks: tuple[str, ...] = ("generate",)  # see tasks.py
 
     @classmethod
     def from_args(cls, args: EngineArgs) -> ModelConfig:
@@ -111,6 +113,10 @@ class ModelConfig:
     @property
     def architectures(self) -> list[str]:
         return self.hf_fields.get("architectures") or []
+
+    def require_task(self, *tasks: str) -> None:
+        """Raises a RequestError that says what the model can do, unless it is one of these."""
+        require_task(self.supported_tasks, *tasks)
 
     def with_weights_from(self, folder: str | None) -> ModelConfig:
         """The same model, with the weights of this folder. None changes nothing."""

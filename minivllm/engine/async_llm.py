@@ -298,7 +298,7 @@ class AsyncLLM:
         return self.model_config
 
     async def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",)
+        return self.model_config.supported_tasks
 
     async def is_tracing_enabled(self) -> bool:
         return self._tracer is not None

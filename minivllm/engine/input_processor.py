@@ -191,6 +191,7 @@ class InputProcessor:
 
     def checked_params(self, given: SamplingParams) -> SamplingParams:
         """A copy that is valid for this model. Checking it again changes nothing."""
+        self._config.model_config.require_task("generate", "transcription")
         if not isinstance(given, SamplingParams):
             raise RequestError(
                 f"sampling_params must be a SamplingParams, got {type(given).__name__}.",

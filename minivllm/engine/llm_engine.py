@@ -234,7 +234,7 @@ class LLMEngine:
         return self.model_config
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",)
+        return self.model_config.supported_tasks
 
     def _call(self, method: Callable[..., Any], *args: Any) -> Any:
         """An error of the call's own leaves the open requests alone."""

@@ -30,6 +30,7 @@ class Body(BaseModel):
     """Any request. Null means the default, and unknown fields pass, as clients send many."""
 
     absent: ClassVar[Absent] = {}
+    tasks: ClassVar[tuple[str, ...]] = ()  # the model must support one of them, if any is named
 
     model: str | None = None
 
@@ -59,6 +60,8 @@ class Body(BaseModel):
                 f"This server has {', '.join([*names, *adapters]):.2000}.",
                 "model",
             )
+        if self.tasks:
+            engine.model_config.require_task(*self.tasks)
         return adapters.get(self.model or "")
 
 
@@ -100,6 +103,7 @@ class SamplingFields(BaseModel):
 class GenerationBody(Body, SamplingFields, StructuredFields):
     """What chat and text completions share."""
 
+    tasks: ClassVar[tuple[str, ...]] = ("generate",)
     absent: ClassVar[Absent] = {
         "logits_processors": ("naming logits processors in a request", []),
         "logprob_token_ids": ("logprobs of chosen tokens", []),
