@@ -81,7 +81,9 @@ class EngineCore:
 
     def reset_prefix_cache(self) -> bool:
         """False, and nothing is done, while running requests hold blocks."""
-        return self.scheduler.kv_cache.reset_prefix_cache()
+        if was_reset := self.scheduler.kv_cache.reset_prefix_cache():
+            self.scheduler.encoder.forget()
+        return was_reset
 
     def add_lora(self, digest: str, start: int, pieces: Sequence[Any]) -> None:
         """Give the workers a packed adapter's bytes, from `start` on."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from minivllm.core.block_pool import BlockPool
 from minivllm.core.request import Request, Status
 from minivllm.protocol.core import EngineInfo
+from minivllm.protocol.media import media_key
 from minivllm.protocol.step import NO_BLOCK, KVCacheSpec, SchedulerOutput
 
 Tables = list[list[int]]  # a block table for each KV group
@@ -97,6 +98,12 @@ class KVCacheManager:
         for key in self._partial_keys(beam, beam.max_num_tokens - 1):
             self.block_pool.forget(key)
 
+    def forget(self, request: Request) -> None:
+        """Take the request's blocks out of the cache, since their content may be wrong."""
+        for index in range(len(request.block_hashes)):
+            for group in range(len(self.spec.windows)):
+                self.block_pool.forget(self._key(request, index, group))
+
     def reset_prefix_cache(self) -> bool:
         return self.block_pool.reset_prefix_cache()
 
@@ -166,8 +173,7 @@ class KVCacheManager:
         """By group, of the block that the first `end` tokens fill in part, if there is one."""
         index, count = divmod(end, self.block_size)
         before = self._key(request, index - 1, 0) if index else _root_hash(request)
-        tokens = array("i", request.token_ids[end - count : end])
-        digest = hashlib.sha256(b"partial" + before + tokens.tobytes()).digest()
+        digest = hashlib.sha256(b"partial" + before + _content(request, end - count, end)).digest()
         return [digest + g.to_bytes(2, "little") for g in range(len(self.spec.windows)) if count]
 
     def _visible_part(self, tables: Tables, num_tokens: int) -> Tables:
@@ -203,9 +209,14 @@ class KVCacheManager:
         while len(hashes) <= index:
             start = len(hashes) * self.block_size
             before = hashes[-1] if hashes else _root_hash(request)
-            tokens = array("i", request.token_ids[start : start + self.block_size])
-            hashes.append(hashlib.sha256(before + tokens.tobytes()).digest())
+            content = _content(request, start, start + self.block_size)
+            hashes.append(hashlib.sha256(before + content).digest())
         return hashes[index] + group.to_bytes(2, "little")
+
+
+def _content(request: Request, start: int, end: int) -> bytes:
+    tokens = array("i", request.token_ids[start:end]).tobytes()
+    return tokens + media_key(request.spec.media, start, end)
 
 
 def _root_hash(request: Request) -> bytes:

@@ -7,6 +7,8 @@ from typing import Protocol
 from minivllm.core.request import NO_SLOT, Request
 from minivllm.protocol.step import AdmittedRequest, SchedulerOutput
 
+LATER = -1  # from the last resource's `fit`: no room in this step, and preempting would make none
+
 
 class Resource(Protocol):
     def fit(self, request: Request, num_new_tokens: int) -> int:

@@ -10,9 +10,10 @@ from collections import OrderedDict
 
 from minivllm.config import VllmConfig
 from minivllm.core.adapter_slots import AdapterSlots
+from minivllm.core.encoder_budget import EncoderBudget
 from minivllm.core.kv_cache_manager import KVCacheManager
 from minivllm.core.request import Request, Status
-from minivllm.core.resource import Resource, Slots
+from minivllm.core.resource import LATER, Resource, Slots
 from minivllm.protocol.core import (
     EngineCoreOutput,
     EngineCoreRequest,
@@ -40,6 +41,10 @@ class Scheduler:
         self.adapters = AdapterSlots(config.lora_config.max_loras if config.lora_config else 0)
         if config.lora_config:
             self.resources.append(self.adapters)
+        self.encoder = EncoderBudget(
+            self.token_budget, may_split=self.config.enable_chunked_prefill
+        )
+        self.resources.append(self.encoder)
 
         # All that have not finished. A plain dict is slow to find its oldest after many deletions.
         self.requests: OrderedDict[str, Request] = OrderedDict()
@@ -61,6 +66,7 @@ class Scheduler:
         if not self._step.slots:
             return None
         step, self._step = self._step, SchedulerOutput()
+        self.encoder.end_step(step)
         self._advance(step)
         return step
 
@@ -79,6 +85,8 @@ class Scheduler:
                     self._preempt(victim)
                     if victim is request:
                         return budget
+                if granted == LATER:
+                    continue
                 self._acquire(request, granted)
             self._grant(request, granted)
             budget -= granted
@@ -101,7 +109,7 @@ class Scheduler:
             request.num_computed_tokens = self.kv_cache.get_computed_blocks(request, parent)
             missing = request.num_tokens - request.num_computed_tokens
             granted = self._fit(request, min(missing, self.max_chunk, budget))
-            if not granted or (granted < missing and not self.config.enable_chunked_prefill):
+            if granted <= 0 or (granted < missing and not self.config.enable_chunked_prefill):
                 self._release(request)
                 return  # nobody overtakes, so a long prompt cannot starve
             heapq.heappop(self.waiting)
@@ -165,6 +173,9 @@ class Scheduler:
                 request.prompt_logprobs += result.prompt_logprobs.get(slot, ())
             if slot in result.errors:
                 error = result.errors[slot]
+                if request.spec.media:  # what a failed encoder left is of no use to others
+                    self.encoder.forget(request.spec.media)
+                    self.kv_cache.forget(request)
                 output = EngineCoreOutput(request.spec.request_id, [], "error", error=error)
             elif slot in result.token_ids:
                 output = self._append_tokens(request, result)

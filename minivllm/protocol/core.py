@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from minivllm.protocol.media import MediaItem
 from minivllm.protocol.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -61,6 +62,7 @@ class EngineCoreRequest:
     cache_salt: str | None = None
     constraint: Constraint | None = None
     adapter: str | None = None  # the digest of a LoRA adapter that the workers have been given
+    media: list[MediaItem] = field(default_factory=list)
 
     def choice_ids(self) -> list[str]:
         others = (f"{self.request_id}.{index}" for index in range(1, self.params.n))

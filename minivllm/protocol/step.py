@@ -51,6 +51,9 @@ class SchedulerOutput:
     block_copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to)
     # (slot, adapter slot, the digest of the adapter that belongs there), for those admitted
     adapters: list[tuple[int, int, str]] = field(default_factory=list)
+    # (slot, index in its request's media), for the items that the encoder runs on
+    to_encode: list[tuple[int, int]] = field(default_factory=list)
+    kept_encodings: list[bytes] | None = None  # by digest: all that outlive this step, if not None
 
     # These hold one entry per scheduled request.
     slots: list[int] = field(default_factory=list)

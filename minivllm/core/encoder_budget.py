@@ -1,0 +1,82 @@
+"""EncoderBudget: the Resource of a step's encoder work, and the ledger of the workers' results."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from minivllm.core.request import Request
+from minivllm.core.resource import LATER
+from minivllm.protocol.media import MediaItem, overlapping
+from minivllm.protocol.step import SchedulerOutput
+
+CACHE_TOKENS = 16384  # of results that are kept, beyond those that a request is in the middle of
+
+
+class EncoderBudget:
+    """An item is encoded in the first step that reaches it, so a prefix hit spares that too.
+
+    A step's first item always fits, whatever it costs. Without `may_split`, so do all of its
+    request's. An item with no place in the prompt is encoded at each admission, and not kept.
+    """
+
+    def __init__(self, budget: int, *, may_split: bool) -> None:
+        self._budget, self._may_split = budget, may_split
+        self._spent = 0  # in the step that is being scheduled
+        self._cached: OrderedDict[bytes, int] = OrderedDict()  # lengths, least recently used first
+        self._midway: dict[Request, bytes | None] = {}  # the admitted, and the item that each is in
+
+    def fit(self, request: Request, num_new_tokens: int) -> int:
+        if not request.spec.media or not num_new_tokens:
+            return num_new_tokens
+        spent, seen = self._spent, set()
+        for item in self._reached(request, num_new_tokens):
+            if item.digest in self._cached or item.digest in seen:
+                continue
+            if (spent if self._may_split else self._spent) and spent + item.cost > self._budget:
+                return max(0, item.start - request.num_computed_tokens) or LATER
+            spent += item.cost
+            seen.add(item.digest)
+        return num_new_tokens
+
+    def acquire(self, request: Request, num_new_tokens: int, step: SchedulerOutput) -> int:
+        media, end = request.spec.media, request.num_computed_tokens + num_new_tokens
+        if not media:
+            return request.max_num_tokens
+        midway = None
+        for item in self._reached(request, num_new_tokens):
+            if item.digest not in self._cached:
+                step.to_encode.append((request.slot, media.index(item)))
+                self._spent += item.cost
+            if item.length:
+                self._cached[item.digest] = item.length
+                self._cached.move_to_end(item.digest)
+                midway = item.digest if item.end > end else None
+        self._midway[request] = midway
+        return end if end < media[-1].end else request.max_num_tokens
+
+    def release(self, request: Request, step: SchedulerOutput) -> None:
+        self._midway.pop(request, None)
+
+    def end_step(self, step: SchedulerOutput) -> None:
+        self._spent = 0
+        if not step.to_encode:
+            return
+        in_use = set(self._midway.values())
+        idle = [digest for digest in self._cached if digest not in in_use]
+        size = sum(self._cached[digest] for digest in idle)
+        for digest in idle:
+            if size <= CACHE_TOKENS:
+                break
+            size -= self._cached.pop(digest)
+        step.kept_encodings = list(self._cached)
+
+    def forget(self, media: Sequence[MediaItem] | None = None) -> None:
+        """These items, or all, are encoded anew when they are next needed."""
+        for digest in list(self._cached) if media is None else [item.digest for item in media]:
+            self._cached.pop(digest, None)
+
+    def _reached(self, request: Request, num_new_tokens: int) -> list[MediaItem]:
+        media, start = request.spec.media, request.num_computed_tokens
+        items = [] if request in self._midway else [item for item in media if not item.length]
+        return [i for i in (*items, *overlapping(media, start, start + num_new_tokens)) if i.cost]
