@@ -189,7 +189,7 @@ class GPUModelRunner(ModelRunner):
             pool = self.gpu.dry_run(lambda: self.model(batch))
             count = (len(sizes.decode) + len(sizes.mixed)) * len(self.model.shape.windows)
             graphs = pool * 3 // 2 + count * GRAPH_BYTES_PER_LAYER  # with the shared buffers
-        del self.inputs, self.sampler, self.prompt_logprobs
+        del self.inputs, self.sampler, self.prompt_logprobs, self.parts
         self.gpu.memory_bytes()
         return steps, graphs
 
@@ -199,8 +199,8 @@ class GPUModelRunner(ModelRunner):
             self.execute_model(step)
             self.sample_tokens(TokenMasks([0], bytearray(b"\xff" * 4)))
             for slot in step.slots:
-                self.sampler.release(slot)
-                self.prompt_logprobs.release(slot)
+                for part in self.parts:
+                    part.release(slot)
 
     def _compile(self, *, has_graphs: bool) -> CompiledModel:
         backend = self._compilation.backend

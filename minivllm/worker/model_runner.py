@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -15,7 +15,13 @@ from minivllm.kernels.transfer import Transfer
 from minivllm.models.causal_lm import CausalLM
 from minivllm.models.registry import build_model
 from minivllm.protocol.core import EngineInfo
-from minivllm.protocol.step import ModelRunnerOutput, PendingOutput, SchedulerOutput, TokenMasks
+from minivllm.protocol.step import (
+    AdmittedRequest,
+    ModelRunnerOutput,
+    PendingOutput,
+    SchedulerOutput,
+    TokenMasks,
+)
 from minivllm.sampling.logprobs import PromptLogprobs
 from minivllm.sampling.sampler import Sampler
 from minivllm.worker.input_batch import InputBatch, StepLayout
@@ -29,6 +35,15 @@ class KVCacheRoom(NamedTuple):
     default: int  # bytes to use when no size is given
     available: int  # the most that may be asked for
     remedy: str  # how to get a larger default, as a clause
+
+
+class SlotPart(Protocol):
+    """Whatever keeps something for each running request."""
+
+    def admit(self, admitted: AdmittedRequest) -> None:
+        """Overwrites all that the slot held, since a core that is reset releases nothing."""
+
+    def release(self, slot: int) -> None: ...
 
 
 class ModelRunner(abc.ABC):
@@ -45,12 +60,12 @@ class ModelRunner(abc.ABC):
     @torch.inference_mode()
     def execute_model(self, step: SchedulerOutput) -> None:
         for slot in step.released:
-            self.sampler.release(slot)
-            self.prompt_logprobs.release(slot)
+            for part in self.parts:
+                part.release(slot)
         for admitted in step.admitted:
             self.inputs.admit(admitted)
-            self.sampler.admit(admitted)
-            self.prompt_logprobs.admit(admitted)
+            for part in self.parts:
+                part.admit(admitted)
         for start in range(0, len(step.block_copies), BLOCKS_PER_COPY):
             copies = step.block_copies[start : start + BLOCKS_PER_COPY]
             source, target = self.transfer.upload(np.array(copies).T)
@@ -135,6 +150,7 @@ class ModelRunner(abc.ABC):
             self.adapters.allocate(info)
         self.sampler = Sampler(self.config, self.kernels, self.transfer, self.inputs.history)
         self.prompt_logprobs = PromptLogprobs(self.kernels, self.transfer, self.inputs.history)
+        self.parts: list[SlotPart] = [self.sampler, self.prompt_logprobs]
 
     @abc.abstractmethod
     def capture_graphs(self) -> None: ...
