@@ -23,6 +23,7 @@ from minivllm.config.resolved import (
     VllmConfig,
 )
 from minivllm.config.sampling import StructuredOutputsConfig
+from minivllm.config.speculative import SpeculativeConfig
 from minivllm.config.vllm_only import VllmOnlyArgs
 from minivllm.protocol.errors import ConfigError
 
@@ -141,6 +142,12 @@ class EngineArgs(VllmOnlyArgs):
     )
     async_scheduling: bool | None = option(
         None, "Schedule a step while the one before it runs. Default: on for a GPU."
+    )
+    speculative_config: dict[str, Any] | None = option(
+        None,
+        "Guess tokens cheaply, and check several in one step. The output stays the same. "
+        "See speculative-decoding.md for the keys.",
+        "-sc",
     )
 
     enable_lora: bool = option(False, "Let requests name a LoRA adapter. See lora.md.")
@@ -266,6 +273,7 @@ class EngineArgs(VllmOnlyArgs):
             ),
             compilation_config=compilation,
             parallel_config=ParallelConfig(worker_extension_cls=args.worker_extension_cls),
+            speculative_config=SpeculativeConfig.from_args(args, model),
             log_stats=not args.disable_log_stats,
             reasoning_parser=args.reasoning_parser,
             structured_outputs_config=StructuredOutputsConfig.from_option(

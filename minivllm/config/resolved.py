@@ -12,6 +12,7 @@ from typing import Any
 from minivllm.config.compilation import CompilationConfig
 from minivllm.config.model import ModelConfig
 from minivllm.config.sampling import StructuredOutputsConfig
+from minivllm.config.speculative import SpeculativeConfig
 from minivllm.protocol.core import EngineInfo
 
 
@@ -73,7 +74,7 @@ class VllmConfig:
     parallel_config: ParallelConfig
     log_stats: bool
     lora_config: LoRAConfig | None = None
-    speculative_config: None = None
+    speculative_config: SpeculativeConfig | None = None
     reasoning_parser: str | None = None
     structured_outputs_config: StructuredOutputsConfig = StructuredOutputsConfig()
     logits_processors: tuple[Any, ...] = ()  # classes, or their names

@@ -16,7 +16,6 @@ class VllmOnlyArgs:
     enable_expert_parallel: bool = absent("expert parallelism", False)
     distributed_executor_backend: str | None = absent("this executor", None, "uni")
     calculate_kv_scales: bool = absent("calibrating the scales of an fp8 KV cache", False)
-    speculative_config: dict[str, Any] | None = absent("speculative decoding", aliases=("-sc",))
     kv_transfer_config: dict[str, Any] | None = absent("KV transfer")
     kv_offloading_size: float | None = absent("KV offload", None, 0)
     runner: str = absent("pooling models", "auto", "generate")

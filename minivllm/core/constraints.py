@@ -62,9 +62,12 @@ class Constraints:
         """Call the result once the steps before are settled. If they are, work begins now."""
         draws = []
         if self.cursors:
-            for row, slot in enumerate(itertools.compress(step.slots, step.samples)):
+            row = 0
+            for slot in itertools.compress(step.slots, step.samples):
+                draft = step.drafts.get(slot, [])
                 if (request := holders[slot]) and (cursor := self.cursors.get(request)):
-                    draws.append((row, request, cursor))
+                    draws.append((row, request, cursor, draft))
+                row += 1 + len(draft)
         if not draws:
             return lambda: (None, {})
         compute = functools.partial(self._compute_masks, draws)
@@ -86,14 +89,22 @@ class Constraints:
         cursor.follow(spec.output_token_ids)  # if it resumes
         return cursor
 
-    def _compute_masks(self, draws: list[tuple[int, Request, Cursor]]) -> Masked:
-        for _, request, cursor in draws:
+    def _compute_masks(self, draws: list[tuple[int, Request, Cursor, list[int]]]) -> Masked:
+        masked: list[tuple[int, Cursor, int | None]] = []  # row, and slot unless it is a draft's
+        for first_row, request, cursor, draft in draws:
             cursor.follow(request.token_ids[request.num_prompt_tokens + cursor.num_tokens :])
-        # One that has ended in the step before still draws a token, which is dropped.
-        draws = [d for d in draws if d[1].status is Status.RUNNING and not d[2].allows_all]
-        if not draws:
+            if request.status is not Status.RUNNING:
+                continue  # it has ended in the step before, and the token that it draws is dropped
+            assert len(request.token_ids) + 1 == request.num_tokens
+            masked.append((first_row, cursor, request.slot))
+            for row, token_id in enumerate(draft, first_row + 1):
+                cursor = cursor.fork()
+                cursor.follow([token_id])
+                masked.append((row, cursor, None))
+        masked = [each for each in masked if not each[1].allows_all]
+        if not masked:
             return None, {}
-        assert all(len(request.token_ids) + 1 == request.num_tokens for _, request, _ in draws)
-        bits, errors = self._compiler.compute_masks([cursor for _, _, cursor in draws])
-        masks = TokenMasks([row for row, _, _ in draws], bits)
-        return masks, {draws[index][1].slot: error for index, error in errors.items()}
+        bits, errors = self._compiler.compute_masks([cursor for _, cursor, _ in masked])
+        # After a draft token, an error only ends the draft: its mask allows nothing.
+        by_slot = {slot: e for index, e in errors.items() if (slot := masked[index][2]) is not None}
+        return TokenMasks([row for row, _, _ in masked], bits), by_slot

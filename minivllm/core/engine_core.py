@@ -33,8 +33,10 @@ class EngineCore:
         outputs: list[EngineCoreOutput] = []
         for spec, cursor in self.constraints.take_compiled(is_idle=not self.scheduler.requests):
             self.constraints.cursors[self._queue(spec)] = cursor
-        scheduled = self.scheduler.schedule()
+        scheduled = self.scheduler.schedule(0 if self.in_flight else self._lookahead)
         if scheduled is not None:
+            if scheduled.draft_rooms:
+                scheduled.add_drafts(self.executor.propose_drafts(scheduled))
             holders = self.scheduler.slots.holders
             get_masks = self.constraints.masks_for(
                 scheduled, holders, is_settled=not self.in_flight
@@ -46,8 +48,10 @@ class EngineCore:
         if scheduled is not None:
             masks, errors = get_masks()
             self.in_flight.append((scheduled, self.executor.sample_tokens(masks), errors))
-            if depth == 1:
-                outputs = self._settle_oldest_step()
+            # Drafts follow the newest tokens, so steps overlap only while none are wanted.
+            if depth == 1 or self._lookahead:
+                while self.in_flight:
+                    outputs += self._settle_oldest_step()
         stats = self.scheduler.take_stats()
         stats.num_waiting += len(self.constraints.held)
         return EngineCoreOutputs(outputs, stats, time.monotonic())
@@ -56,6 +60,7 @@ class EngineCore:
         scheduled, wait, errors = self.in_flight.popleft()
         result = wait()
         result.errors |= errors
+        self._lookahead = result.lookahead
         return self.beam_searches.update(self.scheduler.update_from_output(scheduled, result))
 
     def add_request(self, request: EngineCoreRequest) -> None:
@@ -100,6 +105,7 @@ class EngineCore:
         """
         self.scheduler = Scheduler(self.config, self.info, self.executor.kv_cache_spec)
         self.constraints.reset()
+        self._lookahead = 0
         self.beam_searches = BeamSearches(self.scheduler, self.constraints)
         # Each with the errors, by slot, that its masks met.
         self.in_flight: deque[tuple[SchedulerOutput, PendingOutput, dict[int, str]]] = deque()

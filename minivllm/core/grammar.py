@@ -71,7 +71,7 @@ class GrammarCompiler:
         errors = {}
         for row, cursor in enumerate(cursors):
             if error := cursor.complete_mask(masks[row]):
-                errors[row] = error
+                errors[row], masks[row] = error, 0
         return bits, errors
 
     def find_fault(self, grammar: str) -> str:

@@ -55,7 +55,7 @@ class Scheduler:
         self._step = SchedulerOutput()  # the next one; gathers releases until it is sent
         self._stats = SchedulerStats()
 
-    def schedule(self) -> SchedulerOutput | None:
+    def schedule(self, lookahead: int = 0) -> SchedulerOutput | None:
         """The next step, or None if nothing can run until a step in flight settles."""
         if self._overtakes >= MAX_OVERTAKES and self.requests:
             self._promote_oldest()
@@ -63,6 +63,8 @@ class Scheduler:
         budget = self._schedule_running(self.token_budget)
         if len(self.running) == num_running:  # after a preemption there is no room to spare
             self._admit_waiting(budget)
+        if lookahead:
+            self._make_room_for_drafts(lookahead)
         if not self._step.slots:
             return None
         step, self._step = self._step, SchedulerOutput()
@@ -122,6 +124,27 @@ class Scheduler:
             self._grant(request, granted)
             budget -= granted
 
+    def _make_room_for_drafts(self, lookahead: int) -> None:
+        """Only if the step has no prompt to compute, and only from what is free.
+
+        Drafts are not among a request's tokens, so no block that holds one can be cached.
+        """
+        step = self._step
+        if step.admitted or not all(step.samples) or sum(step.num_new_tokens) > len(step.slots):
+            return
+        most = min(lookahead, self.max_chunk - 1, self.token_budget - len(step.slots))
+        for slot in step.slots:
+            request = self.slots.holders[slot]
+            assert request is not None
+            room = min(most, request.max_num_tokens - request.num_tokens - 1)
+            if room <= 0 or request.num_tokens == request.num_prompt_tokens:
+                continue
+            if request.num_tokens + room > request.num_covered_tokens:
+                if self._fit(request, 1 + room) <= room:
+                    continue
+                self._acquire(request, 1 + room)
+            step.draft_rooms[slot] = room
+
     def _promote_oldest(self) -> None:
         """Every request becomes the oldest in time, so none starves."""
         oldest = next(iter(self.requests.values()))
@@ -165,6 +188,9 @@ class Scheduler:
         self, step: SchedulerOutput, result: ModelRunnerOutput
     ) -> list[EngineCoreOutput]:
         outputs = []
+        for slot, draft in step.drafts.items():
+            self._stats.drafts.append((len(draft), len(result.token_ids.get(slot, ())[1:])))
+            self._stats.num_step_tokens += len(draft)
         for slot, epoch in zip(step.slots, step.epochs, strict=True):
             request = self.slots.holders[slot]
             if request is None or epoch != self.slots.epochs[slot]:
@@ -197,6 +223,9 @@ class Scheduler:
             output.finish_reason, output.stop_reason = request.append(token_id)
             if output.finish_reason:
                 break
+        if num_accepted := len(output.token_ids) - 1:  # drafts count once they prove right
+            request.num_tokens += num_accepted
+            request.num_computed_tokens += num_accepted
         if request.slot in result.logprobs:
             output.logprobs = result.logprobs[request.slot][: len(output.token_ids)]
         return output

@@ -70,7 +70,7 @@ def plan(config: VllmConfig) -> EngineInfo:
     """Worker's start-up without `load_weights`. On a CPU, the model's pages are never touched."""
     runner = create_runner(config)
     try:
-        runner.check_room_for_weights(weight_bytes(config.model_config, runner.kernels))
+        runner.check_room_for_weights(runner.count_weight_bytes())
         runner.set_model(runner.build_model())
         return plan_capacity(runner)
     finally:

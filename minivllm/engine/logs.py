@@ -54,6 +54,7 @@ class StatusLine:
         self._start: float | None = None
         self._num_prompt_tokens = self._num_generation_tokens = self._num_preemptions = 0
         self._cache_queries = self._cache_hits = 0  # since start-up
+        self._drafts: list[tuple[int, int]] = []
 
     @property
     def age(self) -> float | None:
@@ -72,6 +73,7 @@ class StatusLine:
         self._num_preemptions += scheduler.num_preemptions
         self._cache_queries += scheduler.prefix_cache_queries
         self._cache_hits += scheduler.prefix_cache_hits
+        self._drafts += scheduler.drafts
 
     def log(self) -> None:
         if not (seconds := self.age):
@@ -87,5 +89,12 @@ class StatusLine:
             100 * self._latest.kv_cache_usage,
             100 * self._cache_hits / max(1, self._cache_queries),
         )
-        self._start = None
+        if self._drafts:
+            drafted, accepted = map(sum, zip(*self._drafts, strict=True))
+            logger.info(
+                "Drafts: %d, accepted: %d of %d tokens (%.1f%%), mean acceptance length: %.2f",
+                *(len(self._drafts), accepted, drafted, 100 * accepted / drafted),
+                1 + accepted / len(self._drafts),
+            )
+        self._start, self._drafts = None, []
         self._num_prompt_tokens = self._num_generation_tokens = self._num_preemptions = 0

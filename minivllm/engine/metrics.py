@@ -37,7 +37,7 @@ _COUNTERS = {
     "num_preemptions": "Times that a running request had to give its blocks back.",
     "prefix_cache_queries": "Tokens looked up in the prefix cache.",
     "prefix_cache_hits": "Tokens found in the prefix cache.",
-    "spec_decode_num_drafts": "Drafts that speculation proposed.",
+    "spec_decode_num_drafts": "Drafts that a step checked.",
     "spec_decode_num_draft_tokens": "Tokens in those drafts.",
     "spec_decode_num_accepted_tokens": "Draft tokens that were accepted.",
 }
@@ -77,7 +77,9 @@ class Metrics:
         self._values: dict[str, float] = dict.fromkeys([*_GAUGES, *_COUNTERS], 0)
         self._finished = Counter(dict.fromkeys(["stop", "length", "abort", "error"], 0))
         self._restarts = Counter(dict.fromkeys(["killed", "crashed", "frozen"], 0))
-        self._accepted_by_position = Counter({"0": 0})
+        speculation = config.speculative_config
+        positions = range(speculation.num_speculative_tokens if speculation else 1)
+        self._accepted_by_position = Counter(dict.fromkeys(map(str, positions), 0))
         self._max_loras = config.lora_config.max_loras if config.lora_config else 0
         self.adapter_names: Callable[[], tuple[set[str], set[str]]] = lambda: (set(), set())
         most = max(config.model_config.max_model_len, 20)
@@ -107,6 +109,11 @@ class Metrics:
         values["prompt_tokens"] += iteration.num_prompt_tokens
         values["prompt_tokens_cached"] += iteration.num_cached_tokens
         values["generation_tokens"] += iteration.num_generation_tokens
+        for length, num_accepted in scheduler.drafts:
+            values["spec_decode_num_drafts"] += 1
+            values["spec_decode_num_draft_tokens"] += length
+            values["spec_decode_num_accepted_tokens"] += num_accepted
+            self._accepted_by_position.update(map(str, range(num_accepted)))
         histograms["time_to_first_token_seconds"].observe(iteration.first_token_latencies)
         for gap, times in Counter(iteration.inter_token_latencies).items():  # most are equal
             histograms["inter_token_latency_seconds"].observe([gap], times)

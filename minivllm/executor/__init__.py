@@ -16,6 +16,9 @@ class Executor(Protocol):
     info: EngineInfo
     kv_cache_spec: KVCacheSpec
 
+    def propose_drafts(self, step: SchedulerOutput) -> dict[int, list[int]]:
+        """For a step with `draft_rooms`, which is executed next. None may be in flight."""
+
     def execute_model(self, step: SchedulerOutput) -> None:
         """Start the step's forward pass."""
 

@@ -17,6 +17,9 @@ class UniProcExecutor:
         self.kv_cache_spec = self.worker.runner.kv_cache_spec
         self.worker.initialize(self.info)
 
+    def propose_drafts(self, step: SchedulerOutput) -> dict[int, list[int]]:
+        return self.worker.runner.propose_drafts(step)
+
     def execute_model(self, step: SchedulerOutput) -> None:
         self.worker.runner.execute_model(step)
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 
 import torch
@@ -86,6 +87,15 @@ class CpuKernels(Kernels):
         if scheme:
             return self._matrices.new_quantized(out_features, in_features, scheme)
         return self._matrices.new(out_features, in_features, 0 if is_exact else self._bits[0])
+
+    @contextlib.contextmanager
+    def rounding(self, quantization: str | None) -> Iterator[None]:
+        own, self._bits = self._bits, QUANTIZATIONS.get(quantization or "", (0, 0))
+        self.rounds_weights = any(self._bits)
+        try:
+            yield
+        finally:
+            self._bits, self.rounds_weights = own, any(own)
 
     def new_embedding(self, vocab_size: int, hidden_size: int) -> Matrix:
         return self._matrices.new(vocab_size, hidden_size, self._bits[1])

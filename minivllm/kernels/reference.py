@@ -6,6 +6,8 @@ is tested against it. Arithmetic is in float32, rounded once at the end. Shapes:
 
 from __future__ import annotations
 
+import contextlib
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -77,6 +79,10 @@ class Kernels:
             return Matrix(data, out_features, in_features, scheme=scheme)
         data = torch.empty(out_features, in_features, dtype=self.dtype, device=self.device)
         return Matrix(data, out_features, in_features)
+
+    def rounding(self, quantization: str | None) -> contextlib.AbstractContextManager[None]:
+        """Within this, new matrices are for another model, with this --quantization."""
+        return contextlib.nullcontext()
 
     def new_embedding(self, vocab_size: int, hidden_size: int) -> Matrix:
         """Room for a matrix with a row per token."""

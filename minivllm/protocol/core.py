@@ -111,6 +111,7 @@ class SchedulerStats:
     prefix_cache_queries: int = 0  # in tokens
     prefix_cache_hits: int = 0
     num_step_tokens: int = 0  # computed by the model
+    drafts: list[tuple[int, int]] = field(default_factory=list)  # tokens, and how many were right
 
 
 @dataclass(slots=True)

@@ -62,6 +62,15 @@ class SchedulerOutput:
     num_new_tokens: list[int] = field(default_factory=list)
     samples: list[bool] = field(default_factory=list)  # whether it reaches its last token
 
+    # By slot, in a step that only decodes: the draft tokens that it has room for, and those that
+    # follow its last token. `num_new_tokens` counts the latter, and each of its rows is drawn from.
+    draft_rooms: dict[int, int] = field(default_factory=dict)
+    drafts: dict[int, list[int]] = field(default_factory=dict)
+
+    def add_drafts(self, drafts: dict[int, list[int]]) -> None:
+        self.drafts = drafts
+        self.num_new_tokens = [1 + len(drafts.get(slot, ())) for slot in self.slots]
+
 
 @dataclass(slots=True)
 class TokenMasks:
@@ -79,6 +88,7 @@ class ModelRunnerOutput:
     logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)
+    lookahead: int = 0  # the room for drafts that the workers want in the next step
 
 
 # A step that may still be running on the device. Calling it waits for the results.

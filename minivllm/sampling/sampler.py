@@ -62,13 +62,18 @@ class Sampler:
         slots: NDArray[np.int32],
         positions: NDArray[np.int32],
         masks: TokenMasks | None = None,
+        *,
+        with_logprobs: bool = True,
     ) -> tuple[Tensor, list[Reader]]:
-        """Draw each slot's token at `positions`. The logits are overwritten."""
+        """Draw each slot's token at `positions`. The logits are overwritten.
+
+        A slot may have several rows, in order, if the history holds a draft up to the last.
+        """
         options = self._options.take(slots)  # for records, much faster than indexing
         penalised = np.flatnonzero(
             (options["repetition"] != 1) | (options["frequency"] != 0) | (options["presence"] != 0)
         )
-        wants_logprobs = (options["num_logprobs"] != _NO_LOGPROBS).any()
+        wants_logprobs = with_logprobs and (options["num_logprobs"] != _NO_LOGPROBS).any()
         has_rules = self._rules.apply_to_any(slots, logits.shape[1])
         processors = self._processors if self._processors.held else None
         edits_logits = len(penalised) or has_rules or masks or processors
@@ -159,7 +164,7 @@ class Sampler:
             for slot, token_id in zip(slots.tolist(), wait()[0], strict=True):
                 if token_id == NO_TOKEN:
                     output.errors[slot] = _NO_TOKEN_ERROR
-                else:
-                    output.token_ids[slot] = [token_id]
+                elif slot not in output.errors:
+                    output.token_ids.setdefault(slot, []).append(token_id)
 
         return read_into

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from minivllm.kernels.cpu import CpuKernels, native_module
 from minivllm.kernels.cpu_graph import NativeGraph, NotCapturableError
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.transfer import Transfer
+from minivllm.kernels.types import ForwardBatch
 from minivllm.protocol.errors import ConfigError
 from minivllm.worker import host
 from minivllm.worker.capacity import format_bytes
@@ -34,15 +36,25 @@ class CPUModelRunner(ModelRunner):
 
     @torch.inference_mode()
     def capture_graphs(self) -> None:
+        if self.drafter:
+            self.drafter.proposer.capture_graphs()
+        self._graph = self._record(self.model)
+
+    def graphed(self, forward: Callable[[ForwardBatch], Tensor]) -> Callable[[StepLayout], Tensor]:
+        graph = self._record(forward)
+        return (lambda layout: graph.replay(layout.num_tokens)) if graph else self.eager(forward)
+
+    def _record(self, forward: Callable[[ForwardBatch], Tensor]) -> NativeGraph | None:
         """One recording serves every step, as a replay is told the true number of tokens."""
         if self.config.device_config.enforce_eager or not isinstance(self.kernels, CpuKernels):
-            return
+            return None
         tokens = self.info.max_num_batched_tokens
         batch = self.inputs.batch(tokens, self.info.max_num_seqs, tokens)
         try:
-            self._graph = NativeGraph(self.kernels, lambda: self.model(batch))
+            return NativeGraph(self.kernels, lambda: forward(batch))
         except NotCapturableError as error:
             logger.warning("Running eagerly, which is slower: %s", error)
+            return None
 
     def release_graphs(self) -> None:
         self._graph = None

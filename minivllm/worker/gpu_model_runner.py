@@ -56,6 +56,10 @@ class GPUModelRunner(ModelRunner):
                 )
             self._compilation = replace(self._compilation, cudagraph_mode=CUDAGraphMode.NONE)
 
+    def propose_drafts(self, step: SchedulerOutput) -> dict[int, list[int]]:
+        with self.gpu.selected():
+            return super().propose_drafts(step)
+
     def execute_model(self, step: SchedulerOutput) -> None:
         with self.gpu.selected():
             super().execute_model(step)
@@ -69,6 +73,14 @@ class GPUModelRunner(ModelRunner):
             return hidden
         batch = self.inputs.batch(layout.num_tokens, len(layout.slots), layout.max_query_len)
         return (self._compiled or self.model)(batch)
+
+    def graphed(self, forward: Callable[[ForwardBatch], Tensor]) -> Callable[[StepLayout], Tensor]:
+        info, eager = self.info, self.eager(forward)
+        sizes = GraphSizes.plan(self._compilation, info.max_num_seqs, info.max_num_batched_tokens)
+        if not sizes.largest:
+            return eager
+        replay = StepGraphs(self.gpu, self.kernels, self.inputs, sizes, forward).replay
+        return lambda layout: eager(layout) if (hidden := replay(layout)) is None else hidden
 
     # Start-up, in the order of the calls.
 
@@ -139,6 +151,8 @@ class GPUModelRunner(ModelRunner):
         forward: Callable[[ForwardBatch], Tensor] = self.model
         if self._compilation.mode:
             forward = self._compiled = self._compiled or self._compile(has_graphs=sizes.largest > 0)
+        if self.drafter:
+            self.drafter.proposer.capture_graphs()
         if sizes.largest:
             free = self.gpu.memory_bytes()[1]
             self.graphs = StepGraphs(self.gpu, self.kernels, self.inputs, sizes, forward)
@@ -189,6 +203,8 @@ class GPUModelRunner(ModelRunner):
             pool = self.gpu.dry_run(lambda: self.model(batch))
             count = (len(sizes.decode) + len(sizes.mixed)) * len(self.model.shape.windows)
             graphs = pool * 3 // 2 + count * GRAPH_BYTES_PER_LAYER  # with the shared buffers
+            if self.drafter and self.drafter.proposer.relative_cost:
+                graphs *= 2  # a draft model is narrower, but may have as many layers
         del self.inputs, self.sampler, self.prompt_logprobs, self.parts
         self.gpu.memory_bytes()
         return steps, graphs

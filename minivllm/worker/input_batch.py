@@ -30,6 +30,15 @@ class StepLayout:
     samples: NDArray[np.bool_]  # [S]
     num_tokens: int
     max_query_len: int
+    has_drafts: bool = False
+
+    def draws(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        """The slot and the position of each token to draw. With drafts, one follows every row."""
+        if not self.has_drafts:
+            return self.slots[self.samples], self.seq_lens[self.samples]
+        counts = np.diff(self.query_start)
+        shifts = (self.seq_lens - self.query_start[1:] + 1).repeat(counts)
+        return self.slots.repeat(counts), np.arange(self.num_tokens, dtype=np.int32) + shifts
 
 
 class InputBatch:
@@ -41,7 +50,7 @@ class InputBatch:
         self.history = transfer.zeros((seqs, info.max_model_len))  # each slot's prompt and output
         self._flat_history = self.history.view(-1)
         self._block_tables = transfer.zeros(table_shape)
-        self._host_block_tables = np.zeros(table_shape, np.int32)
+        self.host_block_tables = np.zeros(table_shape, np.int32)
         self._token_ids = transfer.zeros((tokens,))
 
         # The other inputs share one buffer, so that one copy sends them all.
@@ -65,8 +74,7 @@ class InputBatch:
 
     def prepare(self, step: SchedulerOutput) -> StepLayout:
         """Fill the model's inputs. All that follows the step's own entries is valid padding."""
-        if step.new_blocks:
-            self._add_blocks(step.new_blocks)
+        self.add_blocks(step.new_blocks)
         slots = np.array(step.slots, np.int32)
         starts = np.array(step.num_computed_tokens, np.int32)
         num_seqs, num_tokens = len(slots), sum(step.num_new_tokens)
@@ -81,7 +89,7 @@ class InputBatch:
             positions = np.arange(num_tokens) + (starts - query_start[:-1]).repeat(counts)
             max_query_len = max(step.num_new_tokens)
         index, offset = np.divmod(positions, self._block_size)
-        slot_mapping = self._host_block_tables[:, token_slots, index] * self._block_size + offset
+        slot_mapping = self.host_block_tables[:, token_slots, index] * self._block_size + offset
 
         *fields, host_mapping = self._host_fields
         contents = (query_start, seq_lens, slots, positions)
@@ -94,7 +102,9 @@ class InputBatch:
         places = self._places(token_slots, positions)
         torch.index_select(self._flat_history, 0, places, out=self._token_ids[:num_tokens])
         samples = np.frombuffer(bytes(step.samples), np.bool_)
-        return StepLayout(slots, query_start, seq_lens, samples, num_tokens, max_query_len)
+        return StepLayout(
+            slots, query_start, seq_lens, samples, num_tokens, max_query_len, bool(step.drafts)
+        )
 
     def batch(self, num_tokens: int, num_seqs: int, max_query_len: int) -> ForwardBatch:
         """Views of the inputs. Sizes above the step's own give a padded batch."""
@@ -119,9 +129,11 @@ class InputBatch:
     def _places(self, slots: NDArray[np.int32], positions: NDArray[np.integer]) -> Tensor:
         return self._transfer.upload(slots.astype(np.int64) * self.history.shape[1] + positions)
 
-    def _add_blocks(self, new_blocks: list[tuple[int, int, int, int]]) -> None:
+    def add_blocks(self, new_blocks: list[tuple[int, int, int, int]]) -> None:
+        if not new_blocks:
+            return
         flat = np.fromiter(itertools.chain.from_iterable(new_blocks), np.int32)
         slots, groups, indices, blocks = flat.reshape(-1, 4).T
-        self._host_block_tables[groups, slots, indices] = blocks
-        places = np.ravel_multi_index((groups, slots, indices), self._host_block_tables.shape)
+        self.host_block_tables[groups, slots, indices] = blocks
+        places = np.ravel_multi_index((groups, slots, indices), self.host_block_tables.shape)
         self._block_tables.view(-1).index_copy_(0, *self._transfer.upload_all(places, blocks))

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import abc
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from minivllm.config import VllmConfig
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.transfer import Transfer
+from minivllm.kernels.types import ForwardBatch
 from minivllm.models.causal_lm import CausalLM
-from minivllm.models.registry import build_model
+from minivllm.models.registry import build_model, weight_bytes
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.step import (
     AdmittedRequest,
@@ -27,6 +29,9 @@ from minivllm.sampling.sampler import Sampler
 from minivllm.worker.input_batch import InputBatch, StepLayout
 from minivllm.worker.kv_cache import KVCacheLayout
 from minivllm.worker.lora import LoRASlots
+
+if TYPE_CHECKING:
+    from minivllm.spec_decode.drafter import Drafter
 
 BLOCKS_PER_COPY = 16  # bounds the memory that they pass through
 
@@ -51,11 +56,17 @@ class ModelRunner(abc.ABC):
 
     device_name: str
     is_asynchronous: bool  # whether a launch returns before its work is done
+    drafter: Drafter | None = None
 
     def __init__(self, config: VllmConfig, kernels: Kernels, transfer: Transfer) -> None:
         self.config = config
         self.kernels = kernels
         self.transfer = transfer
+
+    @torch.inference_mode()
+    def propose_drafts(self, step: SchedulerOutput) -> dict[int, list[int]]:
+        assert self.drafter
+        return self.drafter.propose(step)
 
     @torch.inference_mode()
     def execute_model(self, step: SchedulerOutput) -> None:
@@ -70,6 +81,8 @@ class ModelRunner(abc.ABC):
             copies = step.block_copies[start : start + BLOCKS_PER_COPY]
             source, target = self.transfer.upload(np.array(copies).T)
             self.kv_cache[:, target] = self.kv_cache[:, source]
+        if self.drafter:
+            self.drafter.prepare(step)
         layout = self.inputs.prepare(step)
         if self.adapters:
             self.adapters.prepare(step, layout)
@@ -82,7 +95,7 @@ class ModelRunner(abc.ABC):
         readers = self.prompt_logprobs.compute(
             self.compute_logits, hidden, layout.slots, layout.query_start, layout.seq_lens
         )
-        slots, positions = layout.slots[layout.samples], layout.seq_lens[layout.samples]
+        slots, positions = layout.draws()
         if len(slots):
             if len(slots) == layout.num_tokens:
                 last_hidden = hidden[: len(slots)]
@@ -101,13 +114,19 @@ class ModelRunner(abc.ABC):
                 read_into(output)
             return output
 
-        return wait
+        return self.drafter.verify(layout, wait) if self.drafter else wait
 
     def forward(self, layout: StepLayout) -> Tensor:
         """The hidden state of each token; rows past the step's tokens are undefined."""
-        return self.model(
-            self.inputs.batch(layout.num_tokens, len(layout.slots), layout.max_query_len)
-        )
+        return self.eager(self.model)(layout)
+
+    def eager(self, forward: Callable[[ForwardBatch], Tensor]) -> Callable[[StepLayout], Tensor]:
+        batch = self.inputs.batch
+        return lambda step: forward(batch(step.num_tokens, len(step.slots), step.max_query_len))
+
+    @abc.abstractmethod
+    def graphed(self, forward: Callable[[ForwardBatch], Tensor]) -> Callable[[StepLayout], Tensor]:
+        """Like `eager`, but captured as the model is. For another model on the same inputs."""
 
     def compute_logits(self, hidden: Tensor, slots: np.ndarray | int) -> Tensor:
         """`slots` has the request of each row, or of all."""
@@ -116,6 +135,16 @@ class ModelRunner(abc.ABC):
         return self.model.compute_logits(hidden)
 
     # Start-up, in the order of the calls.
+
+    def count_weight_bytes(self) -> int:
+        size, speculation = (
+            weight_bytes(self.config.model_config, self.kernels),
+            self.config.speculative_config,
+        )
+        if speculation and (draft := speculation.draft_model_config):
+            with self.kernels.rounding(draft.quantization):
+                size += weight_bytes(draft, self.kernels)
+        return size
 
     @abc.abstractmethod
     def check_room_for_weights(self, weight_bytes: int) -> None: ...
@@ -126,8 +155,15 @@ class ModelRunner(abc.ABC):
     def set_model(self, model: CausalLM) -> None:
         """Its weights are not loaded yet, so a model that cannot be served fails early."""
         self.model = model
-        self._kv_layout = KVCacheLayout(model, self.kernels, self.config.cache_config.block_size)
-        self.kv_cache_spec = self._kv_layout.spec
+        if self.config.speculative_config:
+            from minivllm.spec_decode.drafter import Drafter
+
+            self.drafter = Drafter(self)
+        proposer = self.drafter.proposer if self.drafter else None
+        cached = nn.ModuleList([model, *(proposer.kv_modules if proposer else ())])
+        self._kv_layout = KVCacheLayout(cached, self.kernels, self.config.cache_config.block_size)
+        spec = self._kv_layout.spec
+        self.kv_cache_spec = proposer.plan_kv_cache(spec) if proposer else spec
         lora = self.config.lora_config
         self.adapters = LoRASlots(lora, model, self.kernels, self.transfer) if lora else None
 
@@ -151,6 +187,9 @@ class ModelRunner(abc.ABC):
         self.sampler = Sampler(self.config, self.kernels, self.transfer, self.inputs.history)
         self.prompt_logprobs = PromptLogprobs(self.kernels, self.transfer, self.inputs.history)
         self.parts: list[SlotPart] = [self.sampler, self.prompt_logprobs]
+        if self.drafter:
+            self.drafter.initialize()
+            self.parts.append(self.drafter)
 
     @abc.abstractmethod
     def capture_graphs(self) -> None: ...

@@ -39,14 +39,16 @@ class Sleeper:
         layers = (module for module in runner.model.modules() if isinstance(module, Linear))
         weights = [each.matrix.data for each in layers if not isinstance(each.matrix, HostMatrix)]
         self._has_graphs = False
-        self._release("kv_cache", [runner.kv_cache], keep=False)
+        draft_weights, draft_kv = runner.drafter.proposer.sleep() if runner.drafter else ([], [])
+        self._release("kv_cache", [runner.kv_cache, *draft_kv], keep=False)
         self._release("weights", weights, keep=keep_weights)
+        self._release("draft", draft_weights, keep=True)  # no update brings those back
         runner.release_graphs()
 
     @torch.inference_mode()
     def wake_up(self, tags: frozenset[str]) -> None:
         """If memory runs out half-way, it can be called again."""
-        for tag in tags & self._freed.keys():
+        for tag in (tags | {"draft"} if "weights" in tags else tags) & self._freed.keys():
             while freed := self._freed[tag]:
                 data, saved = freed[-1].data, freed[-1].saved
                 data.untyped_storage().resize_(len(data))

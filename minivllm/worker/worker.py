@@ -16,7 +16,6 @@ from torch import Tensor
 
 from minivllm.config import VllmConfig
 from minivllm.models.causal_lm import CausalLM
-from minivllm.models.registry import weight_bytes
 from minivllm.protocol.control import Shapes, WeightState
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError, RequestError
@@ -38,10 +37,12 @@ class Worker:
         model_config = config.model_config
         self.runner = self.model_runner = create_runner(config)  # the second is vLLM's name
         self.device = self.runner.kernels.device
-        size = weight_bytes(model_config, self.runner.kernels)  # refuses before any download
+        size = self.runner.count_weight_bytes()  # refuses before any download
         self.runner.check_room_for_weights(size)
         self.runner.set_model(self.runner.build_model())
         self._weights = WeightStore(self.runner.model, model_config, self.device)
+        if self.runner.drafter:
+            self.runner.drafter.proposer.load_weights()
         self._sleeper = Sleeper(self.runner)
         vars(self.runner.model)["load_weights"] = self.load_weights  # where trainers look for it
         logger.info(

@@ -1,0 +1,150 @@
+"""SpeculativeConfig: the keys of --speculative-config, and whether a draft fits its target."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from minivllm.config.model import ModelConfig
+from minivllm.config.option import check_options
+from minivllm.protocol.errors import ConfigError
+
+if TYPE_CHECKING:
+    from minivllm.config.engine_args import EngineArgs
+
+logger = logging.getLogger(__name__)
+
+_PROPOSERS = {
+    "ngram": "minivllm.spec_decode.ngram:NgramProposer",
+    "draft_model": "minivllm.spec_decode.draft_model:DraftModelProposer",
+    "custom_class": "",  # `model` names it
+}
+_FOR_NGRAM: dict[str, type] = {"prompt_lookup_min": int, "prompt_lookup_max": int}
+_FOR_MODELS = {"revision": str, "quantization": str, "max_model_len": int, "enforce_eager": bool}
+_KEYS = {"method": str, "model": str, "num_speculative_tokens": int, "adaptive": bool}
+_KEYS |= {"disable_by_batch_size": int} | _FOR_NGRAM | _FOR_MODELS
+_TYPE_NAMES = {int: "a positive integer", str: "a string", bool: "true or false"}
+# vLLM's keys for what we lack, with the values that ask for nothing.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "draft_tensor_parallel_size": (1,),
+    "parallel_drafting": (False,),
+    "disable_logprobs": (False,),
+    "rejection_sample_method": ("standard", "strict"),
+    "acceptance_method": ("rejection_sampler",),
+}
+# These tune vLLM's own drafter, and cannot change an answer.
+_IGNORED = frozenset(
+    "attention_backend code_revision disable_log_stats disable_mqa_scorer draft_sample_method "  # noqa: SIM905
+    "disable_padded_drafter_batch moe_backend use_local_argmax_reduction".split()
+)
+
+
+@dataclass(frozen=True)
+class SpeculativeConfig:
+    method: str
+    model: str | None = None
+    num_speculative_tokens: int = 8  # the most in one draft
+    adaptive: bool = True  # False always drafts that many
+    disable_by_batch_size: int | None = None
+    prompt_lookup_min: int = 2
+    prompt_lookup_max: int = 8
+    enforce_eager: bool = False
+    draft_model_config: ModelConfig | None = None
+
+    @classmethod
+    def from_args(cls, args: EngineArgs, target: ModelConfig) -> SpeculativeConfig | None:
+        if not (keys := _checked_keys(args.speculative_config or {})):
+            return None
+        if args.logits_processors:
+            raise ConfigError(
+                "--logits-processors must see each token before the next is drawn, which rules "
+                "out --speculative-config. Leave one of them out."
+            )
+        if not {"generate", "transcription"} & set(target.supported_tasks):
+            raise ConfigError(f"{target.model} generates no text. Leave --speculative-config out.")
+        keys["method"] = method = _method(keys.get("method"), keys.get("model"))
+        has_weights = method not in ("ngram", "custom_class")
+        idle = ({} if method == "ngram" else _FOR_NGRAM) | ({} if has_weights else _FOR_MODELS)
+        if unused := sorted(keys.keys() & (_IGNORED | idle.keys())):
+            logger.warning(
+                "Ignoring %s of --speculative-config: nothing to tune.", ", ".join(unused)
+            )
+        keys = {name: value for name, value in keys.items() if name not in unused}
+        if lengths := [keys[name] for name in _FOR_NGRAM if name in keys]:  # one stands for both
+            if lengths[0] > lengths[-1]:
+                raise _error(f"prompt_lookup_min must be at most prompt_lookup_max, got {lengths}.")
+            keys |= {"prompt_lookup_min": lengths[0], "prompt_lookup_max": lengths[-1]}
+        if has_weights:
+            options = {n: keys.pop(n, None) for n in ("revision", "quantization", "max_model_len")}
+            options |= {"download_dir": args.download_dir, "load_format": args.load_format}
+            draft_args = type(args)(
+                keys["model"], dtype=target.dtype, generation_config="vllm", **options
+            )
+            keys["draft_model_config"] = _draft_model_config(draft_args, target)
+        return cls(**keys)
+
+    @property
+    def proposer_class(self) -> str:
+        return _PROPOSERS[self.method] or str(self.model)
+
+
+def _checked_keys(given: dict[str, Any]) -> dict[str, Any]:
+    keys = {}
+    for name, value in given.items():
+        value = str(value) if hasattr(value, "__fspath__") else value
+        if value is None or value in _NEUTRAL.get(name, ()):
+            continue
+        if name in _NEUTRAL:
+            raise _error(f"{name} can only be {_NEUTRAL[name][0]!r}, got {value!r}. Leave it out.")
+        if name not in _KEYS and name not in _IGNORED:
+            raise _error(f"there is no key {name}. The keys are {', '.join(_KEYS)}.")
+        kind = _KEYS.get(name)
+        if kind and (type(value) is not kind or (kind is int and value < 1)):
+            raise _error(f"{name} must be {_TYPE_NAMES[kind]}, got {value!r}.")
+        keys[name] = value
+    return keys
+
+
+def _method(method: str | None, model: str | None) -> str:
+    """Without one, the model's name tells."""
+    name = (model or "").lower().rstrip("/").rpartition("/")[2]
+    hints = {"ngram": name in ("ngram", "[ngram]"), "eagle3": "eagle3" in name}
+    hints |= {"eagle": "eagle-" in name, "draft_model": True}
+    method = (method or next(filter(hints.get, hints))).strip("[]")
+    if method not in _PROPOSERS:
+        raise _error(f"the method {method} is not supported. Choose {', '.join(_PROPOSERS)}.")
+    if method == "ngram" and model and not hints["ngram"]:
+        raise _error(f"ngram needs no model, got {model}. Leave the model or the method out.")
+    if method != "ngram" and not model:
+        raise _error(f"{method} needs a model. Name one, or choose the method ngram.")
+    return method
+
+
+def _draft_model_config(args: EngineArgs, target: ModelConfig) -> ModelConfig:
+    try:
+        check_options(args)
+        draft = ModelConfig.from_args(args)
+    except ConfigError as error:
+        raise _error(f"the draft model cannot be used. {error}") from error
+    if "generate" not in draft.supported_tasks:
+        raise _error(f"{draft.model} does not continue text. Choose a small language model.")
+    _check_vocabulary(draft, target)
+    return draft
+
+
+def _check_vocabulary(draft: ModelConfig, target: ModelConfig) -> None:
+    """The tables may differ in their padding, if the tokenizers are known to agree."""
+    files = [config.source.read_json("tokenizer.json") or {} for config in (draft, target)]
+    ours, theirs = [(file.get("model") or {}).get("vocab") for file in files]
+    sizes = draft.get_vocab_size(), target.get_vocab_size()
+    if ours != theirs if ours and theirs else sizes[0] != sizes[1]:
+        raise _error(
+            f"the vocabulary of the draft, {draft.model} ({sizes[0]:,} tokens), is not that of "
+            f"{target.model} ({sizes[1]:,}), so its token ids would mean other text. Choose a "
+            "smaller model with the same tokenizer, or the method ngram."
+        )
+
+
+def _error(text: str) -> ConfigError:
+    return ConfigError(f"In --speculative-config, {text}")

@@ -1,0 +1,163 @@
+"""Drafts from a model. It runs on the target's slots, block tables and input buffers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from torch import Tensor, nn
+from torch.nn import functional
+
+from minivllm.kernels.types import KVCache
+from minivllm.layers.attention import Attention
+from minivllm.layers.linear import Linear
+from minivllm.models.loader import load_weights
+from minivllm.models.registry import build_model
+from minivllm.protocol.step import AdmittedRequest, KVCacheSpec, SchedulerOutput
+from minivllm.spec_decode.proposer import Draft, Proposer
+
+if TYPE_CHECKING:
+    from minivllm.worker.model_runner import ModelRunner
+
+SHORT_BACKLOG = 16  # tokens. A longer one is computed alone, and so once for all who share it.
+
+
+class ModelProposer(Proposer):
+    """What all proposers with weights have in common."""
+
+    def __init__(self, runner: ModelRunner) -> None:
+        super().__init__(runner)
+        assert self.config.draft_model_config is not None
+        self.model_config = self.config.draft_model_config
+        with runner.kernels.rounding(self.model_config.quantization):
+            self.model = build_model(self.model_config, runner.kernels)
+        self.relative_cost = _num_weights(self.model) / _num_weights(runner.model)
+
+    def load_weights(self) -> None:
+        load_weights(self.model, self.model_config)
+
+    def sleep(self) -> tuple[list[Tensor], list[Tensor]]:
+        return [m.matrix.data for m in self.model.modules() if isinstance(m, Linear)], []
+
+    def draw(self, drafts: list[Draft], logits: Tensor) -> None:
+        """Add a token to each draft, and to the history, from its row of the logits.
+
+        The target will draw there with the same options and noise, so the two agree about as
+        often at any temperature.
+        """
+        runner = self.runner
+        if extra := runner.model.shape.vocab_size - logits.shape[1]:
+            logits = functional.pad(logits, (0, extra), value=-math.inf).contiguous()
+        slots = np.array([draft.slot for draft in drafts], np.int32)
+        positions = np.array([draft.end for draft in drafts], np.int32)
+        token_ids, _ = runner.sampler.sample(logits, slots, positions, with_logprobs=False)
+        runner.inputs.append_tokens(slots, positions, token_ids)
+        _, logprobs, _ = runner.kernels.logprobs(logits, token_ids.clamp(min=0), 0)
+        drawn = runner.transfer.download(token_ids, logprobs)()
+        for draft, token_id, (logprob,) in zip(drafts, *drawn, strict=True):
+            draft.add(token_id, math.exp(logprob))
+
+
+class DraftModelProposer(ModelProposer):
+    """Each of the target's blocks has a twin for the draft's KV, filled when a draft needs it.
+
+    A tag on each place is a hash of the tokens up to it, and tells whether the KV there is the
+    wanted one. So a cached prefix and an accepted draft are reused, whoever computed them, and
+    nobody need say that a block has changed hands.
+    """
+
+    def plan_kv_cache(self, spec: KVCacheSpec) -> KVCacheSpec:
+        kernels = self.runner.kernels
+        self._layers = [m for m in self.model.modules() if isinstance(m, Attention)]
+        for each in dict.fromkeys(layer.spec for layer in self._layers):
+            kernels.check_attention(each, spec.block_size)
+        self._block_size = spec.block_size
+        self._shapes = [kernels.kv_block_shape(m.spec, spec.block_size) for m in self._layers]
+        size = len(self._layers) * max(map(math.prod, self._shapes)) * kernels.kv_dtype.itemsize
+        # It follows a group that keeps all its blocks. If the target has none, one must.
+        windows = spec.windows if None in spec.windows else (None, *spec.windows[1:])
+        self._group = windows.index(None)
+        return replace(spec, bytes_per_block=spec.bytes_per_block + size, windows=windows)
+
+    def initialize(self) -> None:
+        runner, info = self.runner, self.runner.info
+        self._max_length = min(self.model_config.max_model_len, info.max_model_len)
+        self.model.set_max_length(self._max_length)
+        largest = max(self._shapes, key=math.prod)
+        self._kv_cache = runner.kernels.new_kv_cache(len(self._layers), info.num_blocks, largest)
+        for layer, data, shape in zip(self._layers, self._kv_cache, self._shapes, strict=True):
+            own = data.flatten(1)[:, : math.prod(shape)].unflatten(1, shape)
+            layer.cache = KVCache(own, self._block_size, self._group)
+        self._tags = np.zeros((info.num_blocks, self._block_size), np.int64)
+        self._known: dict[int, tuple[int, int]] = {}  # by slot: tokens with KV, and the last's tag
+
+    def capture_graphs(self) -> None:
+        self._clamp_token_ids()
+        is_eager = self.config.enforce_eager or not self.model.is_capturable
+        self._forward = (self.runner.eager if is_eager else self.runner.graphed)(self.model)
+
+    def sleep(self) -> tuple[list[Tensor], list[Tensor]]:
+        self._forward = self.runner.eager(self.model)
+        self._tags = np.zeros(self._tags.shape, np.int64)
+        return super().sleep()[0], [self._kv_cache]
+
+    def admit(self, admitted: AdmittedRequest) -> None:
+        self._known[admitted.slot] = 0, hash(admitted.request.cache_salt)
+
+    def backlog(self, draft: Draft) -> float:
+        if draft.end + draft.room > self._max_length:
+            return math.inf
+        return max(0, draft.end - self._first_missing(draft)[0] - 2)  # two come with any pass
+
+    def extend(self, drafts: list[Draft]) -> None:
+        step_tokens = self.runner.info.max_num_batched_tokens
+        share = min(SHORT_BACKLOG, step_tokens // len(drafts))
+        for draft in drafts:
+            while (missing := draft.end - self._first_missing(draft)[0]) > share:
+                self._compute([draft], min(missing - 1, step_tokens))
+        self.draw(drafts, self.model.compute_logits(self._compute(drafts, share)))
+
+    def _compute(self, drafts: list[Draft], most: int) -> Tensor:
+        """A pass over each one's next tokens that lack KV. Returns their last hidden states."""
+        step = SchedulerOutput()
+        for draft in drafts:
+            start, tag = self._first_missing(draft)
+            end = min(draft.end, start + most)
+            for position in range(start, end):
+                self._tags[self._place(draft, position)] = tag = hash((tag, draft[position]))
+            step.slots.append(draft.slot)
+            step.num_computed_tokens.append(start)
+            step.num_new_tokens.append(end - start)
+        layout = self.runner.inputs.prepare(step)
+        self._clamp_token_ids()
+        return self._forward(layout)[self.runner.transfer.upload(layout.query_start[1:] - 1)]
+
+    def _first_missing(self, draft: Draft) -> tuple[int, int]:
+        """Its position, and the tag before it. The last token always counts, for its logits."""
+        position, tag = self._known[draft.slot]
+        while position < draft.end - 1:
+            wanted = hash((tag, draft[position]))
+            if self._tags[self._place(draft, position)] != wanted:
+                break
+            position, tag = position + 1, wanted
+            if position < len(draft.context):
+                self._known[draft.slot] = position, tag
+        return position, tag
+
+    def _place(self, draft: Draft, position: int) -> tuple[int, int]:
+        index, offset = divmod(position, self._block_size)
+        return self.runner.inputs.host_block_tables[self._group, draft.slot, index], offset
+
+    def _clamp_token_ids(self) -> None:
+        """A prompt may hold ids from the padding of the target's larger table."""
+        runner, size = self.runner, self.model.shape.vocab_size
+        if size < runner.model.shape.vocab_size:
+            runner.inputs.batch(runner.info.max_num_batched_tokens, 1, 1).token_ids.clamp_(
+                0, size - 1
+            )
+
+
+def _num_weights(model: nn.Module) -> int:
+    return sum(m.in_features * m.out_features for m in model.modules() if isinstance(m, Linear))

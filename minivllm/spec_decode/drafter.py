@@ -1,0 +1,140 @@
+"""Drafter: the runner's part in speculation. It gets drafts, and keeps as much as was right.
+
+The target draws at every position of a draft just as it would have in a step of its own, since
+its noise depends on the position alone. So a draft is checked by comparing, and has no say.
+"""
+
+from __future__ import annotations
+
+import math
+import pkgutil
+import time
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from minivllm.protocol.core import EngineCoreRequest
+from minivllm.protocol.errors import ConfigError
+from minivllm.protocol.step import (
+    AdmittedRequest,
+    ModelRunnerOutput,
+    PendingOutput,
+    SchedulerOutput,
+)
+from minivllm.spec_decode.policy import AdaptivePolicy, Policy
+from minivllm.spec_decode.proposer import Draft, Proposer
+
+if TYPE_CHECKING:
+    from minivllm.worker.input_batch import StepLayout
+    from minivllm.worker.model_runner import ModelRunner
+
+
+class Drafter:
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner = runner
+        assert runner.config.speculative_config is not None
+        self.proposer = _find_proposer(runner.config.speculative_config.proposer_class)(runner)
+
+    def initialize(self) -> None:
+        proposer = self.proposer
+        proposer.initialize()
+        kind = AdaptivePolicy if proposer.config.adaptive else Policy
+        self.policy = kind(proposer, self._runner.info)
+        self._held: dict[int, tuple[EngineCoreRequest, list[int]]] = {}  # by slot, with its tokens
+        self._settled_at = 0.0
+
+    def admit(self, admitted: AdmittedRequest) -> None:
+        self.release(admitted.slot)
+        request = admitted.request
+        if not request.params.logits_processors:  # those must see each token before the next draw
+            self._held[admitted.slot] = request, admitted.token_ids[:]
+        self.proposer.admit(admitted)
+
+    def release(self, slot: int) -> None:
+        self._held.pop(slot, None)
+        self.proposer.release(slot)
+
+    def propose(self, step: SchedulerOutput) -> dict[int, list[int]]:
+        started, held = time.perf_counter(), self._held
+        self._runner.inputs.add_blocks(step.new_blocks)
+        rooms = step.draft_rooms.items()
+        drafts = [Draft(slot, *held[slot], room) for slot, room in rooms if slot in held]
+        lengths = self.policy.draft(drafts, len(step.slots))
+        self._asked = drafts, time.perf_counter() - started
+        return {d.slot: d.token_ids[:n] for d, n in zip(drafts, lengths, strict=True) if n}
+
+    def prepare(self, step: SchedulerOutput) -> None:
+        """Before the step's inputs are made."""
+        self._step, self._started_at = step, time.perf_counter()
+        if step.drafts:
+            slots, positions, token_ids = np.array(
+                [
+                    (slot, position, token_id)
+                    for slot, start in zip(step.slots, step.num_computed_tokens, strict=True)
+                    for position, token_id in enumerate(step.drafts.get(slot, ()), start + 1)
+                ],
+                np.int32,
+            ).T
+            runner = self._runner
+            runner.inputs.append_tokens(slots, positions, runner.transfer.upload(token_ids))
+
+    def verify(self, layout: StepLayout, wait: PendingOutput) -> PendingOutput:
+        """Wraps the step's results. If it has drafts, they are waited for now."""
+        step, started_at, last_rows = self._step, self._started_at, layout.query_start[1:] - 1
+        drafts, drafting_seconds = self._asked if step.draft_rooms else ([], 0.0)
+        contexts = {slot: self._held[slot][1] for slot in step.slots if slot in self._held}
+        checked = wait() if step.drafts else None
+        if checked:
+            for index, slot in enumerate(step.slots):
+                if draft := step.drafts.get(slot):
+                    last_rows[index] -= len(draft) - _keep_matches(checked, slot, draft)
+        self.proposer.observe(layout, last_rows)
+
+        def settle() -> ModelRunnerOutput:
+            output = checked or wait()
+            for slot, context in contexts.items():
+                context += output.token_ids.get(slot, ())
+            now, all_sample = time.perf_counter(), all(step.samples)
+            if step.drafts or (all_sample and layout.max_query_len == 1 and not step.admitted):
+                # From step to step, so that the host's work counts unless it is overlapped.
+                seconds = now - self._settled_at - drafting_seconds
+                self.policy.learn(drafts, output.token_ids, layout, seconds, drafting_seconds)
+            self.policy.note_rate(layout.num_tokens, now - started_at)
+            output.lookahead = self.policy.lookahead(len(step.slots)) if all_sample else 0
+            self._settled_at = now
+            return output
+
+        return settle
+
+
+def _keep_matches(output: ModelRunnerOutput, slot: int, draft: list[int]) -> int:
+    """Drop the draws that followed a wrong token. Returns how many of the draft's were right.
+
+    A draw that failed counts only if it is the first. If it matters, the next step repeats it.
+    """
+    drawn, logprobs = output.token_ids.get(slot, []), output.logprobs.get(slot, [])
+    failed = (index for index, entry in enumerate(logprobs) if math.isnan(entry.logprobs[0]))
+    num_sound = min(len(drawn), next(failed, len(drawn)))
+    num_right = 0
+    while num_right + 1 < num_sound and drawn[num_right] == draft[num_right]:
+        num_right += 1
+    del drawn[num_right + 1 :], logprobs[num_right + 1 :]
+    if num_sound:
+        output.errors.pop(slot, None)
+    return num_right
+
+
+def _find_proposer(path: str) -> type[Proposer]:
+    try:
+        kind = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(
+            f"In --speculative-config, {path} is not a class that can be imported: {error}. "
+            "Write it as module.Class, with the module on PYTHONPATH."
+        ) from error
+    if not (isinstance(kind, type) and issubclass(kind, Proposer)):
+        raise ConfigError(
+            f"In --speculative-config, {path} must be a subclass of "
+            "minivllm.spec_decode.proposer.Proposer. vLLM's proposers have another interface."
+        )
+    return kind

@@ -1,0 +1,192 @@
+"""How much to draft: as much as makes the most tokens a second, by what steps have shown so far."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minivllm.protocol.core import EngineInfo
+from minivllm.sampling.logprobs import PROMPT_ROWS
+from minivllm.spec_decode.estimates import MEMORY_STEPS, Chances, StepCosts
+from minivllm.spec_decode.proposer import Draft, Proposer
+
+if TYPE_CHECKING:
+    from minivllm.worker.input_batch import StepLayout
+
+ALLOWANCE = 0.01  # the share of the time that drafts which do not pay may take
+MAX_CREDIT = 4.0  # in plain steps: how much they may lose before they rest
+HORIZON = 128  # the tokens that a young request is taken to have ahead of it
+_HOPE = 0.9  # for a proposer that costs nothing, what counts is the best that it might find
+
+
+class Policy:
+    """Drafts all that there is room for."""
+
+    def __init__(self, proposer: Proposer, info: EngineInfo) -> None:
+        self._proposer = proposer
+        # Every row has logits, and memory is set aside for this many.
+        self._max_rows = min(info.max_num_batched_tokens, max(info.max_num_seqs, PROMPT_ROWS))
+
+    def lookahead(self, num_requests: int) -> int:
+        """The room that each should get in the next step. With 0, the proposer is not asked."""
+        config = self._proposer.config
+        most = min(self._max_rows - 1, config.disable_by_batch_size or math.inf)
+        return config.num_speculative_tokens if num_requests <= most else 0
+
+    def draft(self, drafts: list[Draft], num_requests: int) -> list[int]:
+        """Have the proposer fill them. Returns how many tokens of each the step should check."""
+        spare = max(0, self._max_rows - num_requests)
+        for index, draft in enumerate(reversed(drafts)):
+            draft.room = min(draft.room, (spare + index) // len(drafts))
+        growing = [d for d in drafts if d.room and self._proposer.backlog(d) < math.inf]
+        while growing:
+            growing = self._extend(growing)
+        return [len(draft.token_ids) for draft in drafts]
+
+    def learn(
+        self,
+        drafts: list[Draft],
+        drawn: Mapping[int, list[int]],
+        layout: StepLayout,
+        seconds: float,
+        drafting_seconds: float,
+    ) -> None:
+        """From a step that only decoded. `drafts` is empty if the proposer was not asked."""
+
+    def note_rate(self, num_rows: int, seconds: float) -> None:
+        """From any step."""
+
+    def _extend(self, drafts: list[Draft]) -> list[Draft]:
+        """Returns those that may grow further."""
+        before = [len(draft.token_ids) for draft in drafts]
+        self._proposer.extend(drafts)
+        return [d for d, n in zip(drafts, before, strict=True) if n < len(d.token_ids) < d.room]
+
+
+class AdaptivePolicy(Policy):
+    """A draft token is worth the chance that it and all before it are right. It costs a row.
+
+    Estimates may be wrong, so an account is kept too, of the time that drafting has really saved.
+    While that is overdrawn there are no drafts. Times are in plain steps of the same requests.
+    """
+
+    clock = staticmethod(time.perf_counter)
+
+    def __init__(self, proposer: Proposer, info: EngineInfo) -> None:
+        super().__init__(proposer, info)
+        self._overlaps = info.max_steps_in_flight > 1  # which a step that asks for drafts cannot
+        self._costs = StepCosts()
+        self._credit = MAX_CREDIT
+        # By requests: the costs by extra rows, and the gain from a draft of one token for each.
+        self._outlooks: dict[int, tuple[NDArray, float]] = {}
+        self._forget()
+
+    def _forget(self) -> None:
+        self._chances = Chances()
+        self._pass_costs: deque[float] = deque(maxlen=9)
+        self._idle_steps = 0
+
+    def lookahead(self, num_requests: int) -> int:
+        room = super().lookahead(num_requests)
+        if room and self._credit > 0 and self._costs.plain_seconds(num_requests):
+            return room if self._outlook(num_requests)[1] > 1 else 0
+        return 0
+
+    def draft(self, drafts: list[Draft], num_requests: int) -> list[int]:
+        if not drafts or not self.lookahead(num_requests):  # it was given for another batch
+            return [0] * len(drafts)
+        proposer, plain = self._proposer, self._costs.plain_seconds(num_requests)
+        costs, gain = self._outlook(num_requests)
+        # Catching up must pay before the request ends. What has run long will likely run on.
+        saving = (1 - 1 / gain) / num_requests  # on each of its tokens
+        row_cost = proposer.relative_cost * self._costs.row_seconds / plain
+        backlogs = {draft: proposer.backlog(draft) for draft in drafts}
+        growing = [d for d in drafts if backlogs[d] * row_cost <= saving * _tokens_ahead(d)]
+        is_behind, spent = any(backlogs[draft] for draft in growing), 0.0
+        while growing:
+            started = self.clock()
+            growing = self._extend(growing)
+            if not is_behind:
+                self._pass_costs.append((self.clock() - started) / plain)
+            is_behind, spent = False, spent + self._pass_cost()
+            growing = growing and self._worth_a_pass(growing, drafts, num_requests, costs + spent)
+        if not any(draft.token_ids for draft in drafts):
+            return [0] * len(drafts)
+        worths = [self._chances.worths(draft) for draft in drafts]
+        owners = np.repeat(np.arange(len(drafts)), [len(each) for each in worths])
+        _, best = _best_rows([w for each in worths for w in each], num_requests, costs + spent)
+        return np.bincount(owners[best], minlength=len(drafts)).tolist()
+
+    def learn(
+        self,
+        drafts: list[Draft],
+        drawn: Mapping[int, list[int]],
+        layout: StepLayout,
+        seconds: float,
+        drafting_seconds: float,
+    ) -> None:
+        for draft in drafts:  # also from a first token that got no row, which is a probe for free
+            self._chances.learn(draft, drawn.get(draft.slot, []))
+        self._idle_steps = 0 if any(d.token_ids for d in drafts) else self._idle_steps + 1
+        if self._idle_steps > MEMORY_STEPS:  # so that it tries again
+            self._forget()
+        if not self._idle_steps % 16:  # little changes while nothing is drafted
+            self._outlooks.clear()
+
+        num_requests, num_rows = len(layout.slots), layout.num_tokens
+        is_plain = num_rows == num_requests and not (drafts and self._overlaps)
+        if is_plain or num_rows > num_requests:
+            self._costs.record(num_requests, num_rows, seconds)
+        if drafts and (plain := self._costs.plain_seconds(num_requests)):
+            cost = (drafting_seconds + (plain if is_plain else seconds)) / plain
+            gain = sum(map(len, drawn.values())) / num_requests - cost
+            self._credit += max(gain, -1)  # more than that is a stall, or catching up
+        self._credit = min(self._credit + ALLOWANCE, MAX_CREDIT)
+
+    def note_rate(self, num_rows: int, seconds: float) -> None:
+        self._costs.note_rate(num_rows, seconds)
+
+    def _pass_cost(self) -> float:
+        return statistics.median_low(self._pass_costs or [self._proposer.relative_cost])
+
+    def _outlook(self, num_requests: int) -> tuple[NDArray, float]:
+        if num_requests not in self._outlooks:
+            costs = self._costs.by_extra_rows(num_requests, self._max_rows)
+            chance = self._chances.mean if self._proposer.relative_cost else _HOPE
+            rate, _ = _best_rows([chance] * num_requests, num_requests, costs + self._pass_cost())
+            self._outlooks[num_requests] = costs, rate / num_requests
+        return self._outlooks[num_requests]
+
+    def _worth_a_pass(
+        self, growing: list[Draft], drafts: list[Draft], num_requests: int, costs: NDArray
+    ) -> list[Draft]:
+        """Those whose next token would get a row, if all those rows would pay for the pass."""
+        worths = {draft: self._chances.worths(draft) for draft in drafts}
+        known = [worth for each in worths.values() for worth in each]
+        hoped = [worths[draft][-1] * self._chances.mean for draft in growing]
+        rate, best = _best_rows(hoped + known, num_requests, costs + self._pass_cost())
+        if rate <= _best_rows(known, num_requests, costs)[0]:
+            return []
+        return [growing[index] for index in sorted(best) if index < len(growing)]
+
+
+def _best_rows(worths: list[float], num_requests: int, costs: NDArray) -> tuple[float, NDArray]:
+    """The highest rate, and the indices of the tokens that must be checked to reach it."""
+    values = np.array(worths)
+    order = np.argsort(-values, kind="stable")[: len(costs) - 1]
+    rates = np.cumsum([num_requests, *values[order]]) / costs[: len(order) + 1]
+    count = rates.argmax()
+    return rates[count], order[:count]
+
+
+def _tokens_ahead(draft: Draft) -> int:
+    request = draft.request
+    done = len(draft.context) - len(request.prompt_token_ids)
+    return min((request.params.max_tokens or 0) - done, max(done, HORIZON))
