@@ -20,11 +20,14 @@ class Scripted(Proposer):
             draft.add((token_id + is_wrong) % request.vocab_size)
 
 
-def load_scripted(model, num_speculative_tokens=4, **options):
+def config_for(num_speculative_tokens):
     """It always drafts as much as fits."""
     config = {"method": "custom_class", "model": f"{__name__}.Scripted", "adaptive": False}
-    config["num_speculative_tokens"] = num_speculative_tokens
-    return load(model, speculative_config=config, disable_log_stats=False, **options)
+    return config | {"num_speculative_tokens": num_speculative_tokens}
+
+
+def load_scripted(model, num_speculative_tokens=4, **options):
+    return load(model, speculative_config=config_for(num_speculative_tokens), **options)
 
 
 def script(llm, results, share_wrong):
