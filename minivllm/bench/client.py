@@ -101,6 +101,14 @@ class Client:
         reply.end = reply.end or time.perf_counter()
         return reply
 
+    async def read_page(self, url: str) -> str:
+        """Empty if the server has no such page."""
+        timeout = aiohttp.ClientTimeout(total=5)
+        with contextlib.suppress(*_NETWORK_ERRORS):
+            async with self.session.get(url, timeout=timeout, allow_redirects=False) as reply:
+                return await reply.text(errors="replace") if reply.status == 200 else ""
+        return ""
+
     async def list_models(self, url: str, patience: float) -> list[ModelCard]:
         """Waits `patience` seconds for the server to start. Empty if it keeps no list."""
         deadline, timeout = time.monotonic() + patience, aiohttp.ClientTimeout(total=30)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from minivllm.bench.acceptance import acceptance, counts_in_metrics, print_acceptance
 from minivllm.bench.arguments import parse
 from minivllm.bench.datasets import Dataset, DatasetArgs, Sample, Words
 from minivllm.bench.results import ResultFile
@@ -66,18 +67,25 @@ def latency(argv: Sequence[str]) -> int:
         words.sample(words.draw(rng, args.input_len), args.output_len)
         for _ in range(args.batch_size)
     ]
-    runs = tqdm(range(args.num_iters_warmup + args.num_iters), disable=args.disable_tqdm or None)
-    latencies = [_time(llm, batch, args)[0] for _ in runs][args.num_iters_warmup :]
+    latencies: list[float] = []
+    for run in tqdm(
+        range(-args.num_iters_warmup, args.num_iters), disable=args.disable_tqdm or None
+    ):
+        if run == 0:
+            latencies, before = [], counts_in_metrics(llm.get_metrics())
+        latencies.append(_time(llm, batch, args)[0])
 
     result: dict[str, Any] = {
         "model_id": engine_args.model,
         "avg_latency": float(np.mean(latencies)),
         "latencies": latencies,
         "percentiles": {str(p): float(np.percentile(latencies, p)) for p in _PERCENTILES},
+        **acceptance(counts_in_metrics(llm.get_metrics()) - before),
     }
     print(f"Avg latency: {result['avg_latency']:.4f} seconds")
     for percent, seconds in result["percentiles"].items():
         print(f"{percent}% percentile latency: {seconds:.4f} seconds")
+    print_acceptance(result)
     if result_file:
         result_file.save(result)
     return 0
@@ -101,6 +109,7 @@ def throughput(argv: Sequence[str]) -> int:
     samples = dataset.sample(words)
     if args.num_warmups:
         _time(llm, words.warmups(samples[0], args.num_warmups), args, lora=lora)
+    before = counts_in_metrics(llm.get_metrics())
     seconds, output_tokens = _time(llm, samples, args, use_tqdm=not args.disable_tqdm, lora=lora)
 
     prompt_tokens = sum(len(sample.token_ids) for sample in samples)
@@ -112,6 +121,7 @@ def throughput(argv: Sequence[str]) -> int:
         "total_output_tokens": output_tokens,
         "requests_per_second": len(samples) / seconds,
         "tokens_per_second": (prompt_tokens + output_tokens) / seconds,
+        **acceptance(counts_in_metrics(llm.get_metrics()) - before),
     }
     print(
         f"Throughput: {result['requests_per_second']:.2f} requests/s, "
@@ -120,6 +130,7 @@ def throughput(argv: Sequence[str]) -> int:
         f"Total num prompt tokens:  {prompt_tokens}\n"
         f"Total num output tokens:  {output_tokens}"
     )
+    print_acceptance(result)
     if result_file:
         result_file.save(result)
     return 0

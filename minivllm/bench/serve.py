@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from minivllm.bench import report
+from minivllm.bench.acceptance import Counts, acceptance, counts_in_text, print_acceptance
 from minivllm.bench.arguments import parse
 from minivllm.bench.datasets import Dataset, DatasetArgs, Sample, Words
 from minivllm.bench.results import ResultFile
@@ -47,7 +48,7 @@ def main(argv: Sequence[str]) -> int:
     fields = {"model": name, "stream": True, "stream_options": {"include_usage": True}}
     if args.ignore_eos or (args.ignore_eos is None and dataset.name == "random"):
         fields["ignore_eos"] = True
-    replies, duration = uvloop.run(_measure(args, fields, warmups, samples))
+    replies, duration, drafts = uvloop.run(_measure(args, fields, warmups, samples))
     _count_missing_tokens(replies, samples, tokenizer)
 
     result = {
@@ -62,8 +63,10 @@ def main(argv: Sequence[str]) -> int:
         "burstiness": "inf" if math.isinf(args.burstiness) else args.burstiness,
         "max_concurrency": args.max_concurrency,
         **report.summarize(replies, duration, percentiles, goals),
+        **acceptance(drafts),
     }
     report.print_report(result, metrics, percentiles)
+    print_acceptance(result)
     if result_file:
         result |= report.details(replies) if args.save_detailed else {}
         for key in further_keys.keys() & {*result, "format_version"}:
@@ -85,12 +88,13 @@ def arrival_times(count: int, rate: float, burstiness: float, seed: int) -> list
 
 async def _measure(
     args: ServeArgs, fields: dict[str, Any], warmups: list[Sample], samples: list[Sample]
-) -> tuple[list[Reply], float]:
-    """The replies in the order of the samples, and the seconds until the last one ended."""
+) -> tuple[list[Reply], float, Counts]:
+    """The replies in the samples' order, the seconds until the last ended, and the drafts."""
     from tqdm import tqdm
 
     _allow_many_sockets()
-    client, (url, _) = _connect(args), args.urls()
+    client, (url, models_url) = _connect(args), args.urls()
+    metrics_url = models_url.removesuffix("/models").removesuffix("/v1") + "/metrics"
     fields = fields | args.sampling_fields() | (args.extra_body or {})
     rng = random.Random(f"adapters {args.seed}")
     slots = asyncio.Semaphore(args.max_concurrency or len(warmups) + len(samples))
@@ -112,12 +116,15 @@ async def _measure(
             raise ConfigError(f"A warm-up request to {url} failed. {error}")
         print(f"Sending {len(samples)} requests for {fields['model']} to {url}", flush=True)
         times = arrival_times(len(samples), args.request_rate, args.burstiness, args.seed)
+        before = await client.read_page(metrics_url)
         with tqdm(total=len(samples), mininterval=1, disable=args.disable_tqdm or None) as progress:
             start, tasks = time.perf_counter(), []
             for number, (sample, due) in enumerate(zip(samples, times, strict=True)):
                 await asyncio.sleep(max(0, start + due - time.perf_counter()))
                 tasks.append(asyncio.create_task(send(sample, number, progress)))
-            return await asyncio.gather(*tasks), time.perf_counter() - start
+            replies, duration = await asyncio.gather(*tasks), time.perf_counter() - start
+        after = before and await client.read_page(metrics_url)
+        return replies, duration, counts_in_text(after) - counts_in_text(before)
 
 
 def _prompt_fields(sample: Sample, args: ServeArgs) -> dict[str, Any]:

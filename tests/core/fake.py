@@ -29,6 +29,22 @@ class FakeExecutor:
         self.held, self.tables, self.blocks = {}, {}, {}
         self.steps = []
         self.adapter_of, self.in_adapter_slot = {}, {}
+        self.lookahead = 0
+
+    def propose_drafts(self, step):
+        """A third of their tokens are wrong."""
+        drafts = {}
+        for slot, room in step.draft_rooms.items():
+            held, draft = self.held[slot], []
+            room = min(
+                room,
+                self.info.max_num_batched_tokens - len(step.slots) - sum(map(len, drafts.values())),
+            )
+            while len(draft) < room:
+                right = next_token(held.token_ids + draft, held.request.choice_index)
+                draft.append(right + (right % 3 == 1))
+            drafts |= {slot: draft} if draft else {}
+        return drafts
 
     def execute_model(self, step):
         assert sum(step.num_new_tokens) <= self.info.max_num_batched_tokens
@@ -46,6 +62,8 @@ class FakeExecutor:
         for slot in step.slots:
             if adapter := self.held[slot].request.adapter:
                 assert self.in_adapter_slot[self.adapter_of[slot]] == adapter
+        for slot, draft in step.drafts.items():
+            self.held[slot].token_ids += draft
         self.blocks |= {to: dict(self.blocks[source]) for source, to in step.block_copies}
 
         spans = list(zip(step.slots, step.num_computed_tokens, step.num_new_tokens, strict=True))
@@ -60,7 +78,7 @@ class FakeExecutor:
                     assert self.blocks[block][offset] == self._kv(slot, group, position)
 
     def sample_tokens(self, masks=None):
-        step, output = self.steps[-1], ModelRunnerOutput()
+        step, output = self.steps[-1], ModelRunnerOutput(lookahead=self.lookahead)
         columns = (step.slots, step.num_computed_tokens, step.num_new_tokens, step.samples)
         for slot, start, count, samples in zip(*columns, strict=True):
             held = self.held[slot]
@@ -73,11 +91,15 @@ class FakeExecutor:
                 ]
             assert samples == (start + count == len(tokens))
             if samples:
-                tokens.append(next_token(tokens, request.choice_index))
+                draft = step.drafts.get(slot, [])
+                known = len(tokens) - len(draft)
+                del tokens[known:]
+                while tokens[known:] == draft[: len(tokens) - known]:
+                    tokens.append(next_token(tokens, request.choice_index))
                 if tokens[0] == POISON:
                     output.errors[slot] = "poisoned"
                 else:
-                    output.token_ids[slot] = tokens[-1:]
+                    output.token_ids[slot] = tokens[known:]
         return lambda: output
 
     def _place(self, slot, group, position):

@@ -62,6 +62,10 @@ class Core(RuleBasedStateMachine):
         for _ in range(count):
             self.engine.step()
 
+    @rule(lookahead=st.sampled_from([0, 1, 5]))
+    def speculate(self, lookahead):
+        self.engine.worker.lookahead = lookahead
+
     @rule()
     def reset_prefix_cache(self):
         assert self.engine.core.reset_prefix_cache() == (not self.engine.core.scheduler.running)
