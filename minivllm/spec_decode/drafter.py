@@ -59,9 +59,9 @@ class Drafter:
         self._runner.inputs.add_blocks(step.new_blocks)
         rooms = step.draft_rooms.items()
         drafts = [Draft(slot, *held[slot], room) for slot, room in rooms if slot in held]
-        lengths = self.policy.draft(drafts, len(step.slots))
+        chosen = self.policy.draft(drafts, len(step.slots))
         self._asked = drafts, time.perf_counter() - started
-        return {d.slot: d.token_ids[:n] for d, n in zip(drafts, lengths, strict=True) if n}
+        return chosen
 
     def prepare(self, step: SchedulerOutput) -> None:
         """Before the step's inputs are made."""

@@ -52,6 +52,10 @@ class StepCosts:
         _, times = self._curves[num_requests].get(num_requests, (0, ()))
         return self._pace * statistics.median_low(times) if len(times) > 1 else 0.0
 
+    def most_rows(self, num_requests: int) -> int:
+        """That have been timed."""
+        return max(self._curves[num_requests])
+
     def by_extra_rows(self, num_requests: int, max_rows: int) -> NDArray[np.float64]:
         """For 0, 1, ... rows of drafts, the step's time over that of a plain one."""
         curve, plain = self._curves[num_requests], self.plain_seconds(num_requests)

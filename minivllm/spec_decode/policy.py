@@ -40,15 +40,15 @@ class Policy:
         most = min(self._max_rows - 1, config.disable_by_batch_size or math.inf)
         return config.num_speculative_tokens if num_requests <= most else 0
 
-    def draft(self, drafts: list[Draft], num_requests: int) -> list[int]:
-        """Have the proposer fill them. Returns how many tokens of each the step should check."""
+    def draft(self, drafts: list[Draft], num_requests: int) -> dict[int, list[int]]:
+        """Have the proposer fill them. Returns, by slot, the tokens that the step should check."""
         spare = max(0, self._max_rows - num_requests)
         for index, draft in enumerate(reversed(drafts)):
             draft.room = min(draft.room, (spare + index) // len(drafts))
         growing = [d for d in drafts if d.room and self._proposer.backlog(d) < math.inf]
         while growing:
             growing = self._extend(growing)
-        return [len(draft.token_ids) for draft in drafts]
+        return {draft.slot: draft.token_ids for draft in drafts if draft.token_ids}
 
     def learn(
         self,
@@ -84,8 +84,7 @@ class AdaptivePolicy(Policy):
         self._overlaps = info.max_steps_in_flight > 1  # which a step that asks for drafts cannot
         self._costs = StepCosts()
         self._credit = MAX_CREDIT
-        # By requests: the costs by extra rows, and the gain from a draft of one token for each.
-        self._outlooks: dict[int, tuple[NDArray, float]] = {}
+        self._outlooks: dict[int, tuple[NDArray, float, int]] = {}  # by requests
         self._forget()
 
     def _forget(self) -> None:
@@ -99,17 +98,22 @@ class AdaptivePolicy(Policy):
             return room if self._outlook(num_requests)[1] > 1 else 0
         return 0
 
-    def draft(self, drafts: list[Draft], num_requests: int) -> list[int]:
+    def draft(self, drafts: list[Draft], num_requests: int) -> dict[int, list[int]]:
         if not drafts or not self.lookahead(num_requests):  # it was given for another batch
-            return [0] * len(drafts)
+            return {}
         proposer, plain = self._proposer, self._costs.plain_seconds(num_requests)
-        costs, gain = self._outlook(num_requests)
+        costs, gain, num_extra_rows = self._outlook(num_requests)
         # Catching up must pay before the request ends. What has run long will likely run on.
         saving = (1 - 1 / gain) / num_requests  # on each of its tokens
         row_cost = proposer.relative_cost * self._costs.row_seconds / plain
         backlogs = {draft: proposer.backlog(draft) for draft in drafts}
         growing = [d for d in drafts if backlogs[d] * row_cost <= saving * _tokens_ahead(d)]
         is_behind, spent = any(backlogs[draft] for draft in growing), 0.0
+        trial = growing[:num_extra_rows]
+        if is_behind and num_requests + len(trial) > self._costs.most_rows(num_requests):
+            # First see what such a step costs, for which any tokens will do.
+            return {draft.slot: [0] for draft in trial}
+
         while growing:
             started = self.clock()
             growing = self._extend(growing)
@@ -117,12 +121,13 @@ class AdaptivePolicy(Policy):
                 self._pass_costs.append((self.clock() - started) / plain)
             is_behind, spent = False, spent + self._pass_cost()
             growing = growing and self._worth_a_pass(growing, drafts, num_requests, costs + spent)
-        if not any(draft.token_ids for draft in drafts):
-            return [0] * len(drafts)
-        worths = [self._chances.worths(draft) for draft in drafts]
-        owners = np.repeat(np.arange(len(drafts)), [len(each) for each in worths])
-        _, best = _best_rows([w for each in worths for w in each], num_requests, costs + spent)
-        return np.bincount(owners[best], minlength=len(drafts)).tolist()
+        tokens = [(draft.slot, token_id) for draft in drafts for token_id in draft.token_ids]
+        chosen: dict[int, list[int]] = {}
+        if tokens:
+            worths = [worth for draft in drafts for worth in self._chances.worths(draft)]
+            for index in _best_rows(worths, num_requests, costs + spent)[1]:
+                chosen.setdefault(tokens[index][0], []).append(tokens[index][1])
+        return chosen
 
     def learn(
         self,
@@ -137,10 +142,10 @@ class AdaptivePolicy(Policy):
         self._idle_steps = 0 if any(d.token_ids for d in drafts) else self._idle_steps + 1
         if self._idle_steps > MEMORY_STEPS:  # so that it tries again
             self._forget()
-        if not self._idle_steps % 16:  # little changes while nothing is drafted
-            self._outlooks.clear()
 
         num_requests, num_rows = len(layout.slots), layout.num_tokens
+        if num_rows > num_requests or not self._idle_steps % 16:  # else little has changed
+            self._outlooks.clear()
         is_plain = num_rows == num_requests and not (drafts and self._overlaps)
         if is_plain or num_rows > num_requests:
             self._costs.record(num_requests, num_rows, seconds)
@@ -156,12 +161,15 @@ class AdaptivePolicy(Policy):
     def _pass_cost(self) -> float:
         return statistics.median_low(self._pass_costs or [self._proposer.relative_cost])
 
-    def _outlook(self, num_requests: int) -> tuple[NDArray, float]:
+    def _outlook(self, num_requests: int) -> tuple[NDArray, float, int]:
+        """The costs by extra rows. For drafts of one token, the speed-up and the rows it takes."""
         if num_requests not in self._outlooks:
             costs = self._costs.by_extra_rows(num_requests, self._max_rows)
             chance = self._chances.mean if self._proposer.relative_cost else _HOPE
-            rate, _ = _best_rows([chance] * num_requests, num_requests, costs + self._pass_cost())
-            self._outlooks[num_requests] = costs, rate / num_requests
+            rate, best = _best_rows(
+                [chance] * num_requests, num_requests, costs + self._pass_cost()
+            )
+            self._outlooks[num_requests] = costs, rate / num_requests, len(best)
         return self._outlooks[num_requests]
 
     def _worth_a_pass(
@@ -178,7 +186,7 @@ class AdaptivePolicy(Policy):
 
 
 def _best_rows(worths: list[float], num_requests: int, costs: NDArray) -> tuple[float, NDArray]:
-    """The highest rate, and the indices of the tokens that must be checked to reach it."""
+    """The highest rate, and the indices of the tokens that reach it, the worthiest first."""
     values = np.array(worths)
     order = np.argsort(-values, kind="stable")[: len(costs) - 1]
     rates = np.cumsum([num_requests, *values[order]]) / costs[: len(order) + 1]

@@ -11,7 +11,7 @@ from minivllm.protocol.core import EngineCoreRequest, EngineInfo
 from minivllm.spec_decode.policy import AdaptivePolicy
 from minivllm.spec_decode.proposer import Draft
 
-RIGHT, WRONG = 5, 6
+RIGHT, WRONG = 5, 0
 
 
 def narrow(rows):
@@ -58,11 +58,11 @@ class Simulation:
         for _ in range(steps):
             room, started = policy.lookahead(count), self.now
             drafts = [Draft(i, self.request, c, room) for i, c in enumerate(self.contexts) if room]
-            lengths = policy.draft(drafts, count)
+            chosen = policy.draft(drafts, count)
             drawn = {slot: [RIGHT] for slot in range(count)}
-            for draft, length in zip(drafts, lengths, strict=True):
-                drawn[draft.slot] *= 1 + [*draft.token_ids[:length], WRONG].index(WRONG)
-            rows, drafting = count + sum(lengths), self.now - started
+            for slot, token_ids in chosen.items():
+                drawn[slot] *= 1 + [*token_ids, WRONG].index(WRONG)
+            rows, drafting = count + sum(map(len, chosen.values())), self.now - started
             seconds = self.cost(rows) * (1 + self.overlap * bool(room))
             seconds *= self.rng.lognormvariate(0, 0.05)
             self.now += seconds

@@ -46,7 +46,7 @@ def test_the_log(log):
     for drafts in ([(4, 1), (4, 2)], []):
         line.record(SchedulerStats(drafts=drafts), IterationStats())
         line.log()
-    assert log.text.count("Drafts") == 1
+    assert 2 * log.text.count("Drafts") == log.text.count("Prompt")
     assert "Drafts: 2, accepted: 3 of 8 tokens (37.5%), mean acceptance length: 2.50" in log.text
 
 
