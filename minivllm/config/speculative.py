@@ -24,6 +24,7 @@ _FOR_NGRAM: dict[str, type] = {"prompt_lookup_min": int, "prompt_lookup_max": in
 _FOR_MODELS = {"revision": str, "quantization": str, "max_model_len": int, "enforce_eager": bool}
 _KEYS = {"method": str, "model": str, "num_speculative_tokens": int, "adaptive": bool}
 _KEYS |= {"disable_by_batch_size": int} | _FOR_NGRAM | _FOR_MODELS
+_LIMITS = {"num_speculative_tokens": 127, "prompt_lookup_min": 127, "prompt_lookup_max": 1024}
 _TYPE_NAMES = {int: "a positive integer", str: "a string", bool: "true or false"}
 # vLLM's keys for what we lack, with the values that ask for nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -102,6 +103,8 @@ def _checked_keys(given: dict[str, Any]) -> dict[str, Any]:
         kind = _KEYS.get(name)
         if kind and (type(value) is not kind or (kind is int and value < 1)):
             raise _error(f"{name} must be {_TYPE_NAMES[kind]}, got {value!r}.")
+        if name in _LIMITS and value > _LIMITS[name]:
+            raise _error(f"{name} must be at most {_LIMITS[name]}, got {value}.")
         keys[name] = value
     return keys
 

@@ -32,11 +32,14 @@ _WORTHWHILE = 1.1  # a flag must gain this factor to be named
 def dry_run(config: VllmConfig, adapters: Sequence[LoRARequest] = ()) -> int:
     """Print the report. Returns the exit status: 0 if the engine would start, or else 1."""
     model = config.model_config
-    shapes = build_model(model, Kernels(torch.device("meta"), getattr(torch, model.dtype)))
+    meta = Kernels(torch.device("meta"), getattr(torch, model.dtype))
+    shapes = build_model(model, meta)
     if model.load_format == "dummy":
         checkpoint = "not read (--load-format dummy)"
     else:
         checkpoint = f"{check_headers(shapes, model):,} tensors, whose headers match the config"
+        if draft := config.speculative_config and config.speculative_config.draft_model_config:
+            check_headers(build_model(draft, meta), draft)
     rows = {
         "Model": model.model,
         "Checkpoint": checkpoint,

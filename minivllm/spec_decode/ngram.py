@@ -6,6 +6,7 @@ from minivllm.protocol.step import AdmittedRequest
 from minivllm.spec_decode.proposer import Draft, Proposer
 
 MAX_PLACES = 64  # that one search looks at
+MAX_NEW_TOKENS = 4096  # that one search indexes first, so a long prompt stalls nobody
 SURE_LENGTH = 20  # a match that is longer still says no more
 
 
@@ -45,10 +46,12 @@ class NgramIndex:
         `tokens` may only have grown since the last call. Among equals, a passage that is being
         copied is followed on, and otherwise the latest wins.
         """
-        for end in range(len(self._previous), len(tokens) + 1):
+        for end in range(len(self._previous), len(tokens) + 1)[:MAX_NEW_TOKENS]:
             key = hash(tuple(tokens[end - self._shortest : end]))
             self._previous.append(self._latest.get(key, 0))
             self._latest[key] = end
+        if len(self._previous) <= len(tokens):
+            return 0, 0
         best = len(tokens) - self._distance if self._distance else 0
         length, place = _matched(tokens, best, self._longest), self._previous[len(tokens)]
         for _ in range(MAX_PLACES):

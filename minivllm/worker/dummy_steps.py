@@ -11,7 +11,9 @@ from minivllm.sampling.logprobs import PROMPT_ROWS
 from minivllm.worker.model_runner import BLOCKS_PER_COPY
 
 
-def dummy_steps(info: EngineInfo, vocab_size: int, max_logprobs: int) -> Iterator[SchedulerOutput]:
+def dummy_steps(
+    info: EngineInfo, vocab_size: int, max_logprobs: int, *, with_drafts: bool = False
+) -> Iterator[SchedulerOutput]:
     """They bring no blocks, so fresh block tables send all their KV to block 0."""
     most = vocab_size if max_logprobs < 0 else min(max_logprobs, vocab_size)
     longest = info.max_model_len - 1
@@ -45,6 +47,11 @@ def dummy_steps(info: EngineInfo, vocab_size: int, max_logprobs: int) -> Iterato
     yield step(seqs, tokens)
     yield step(-(-tokens // longest), tokens)
     yield step(seqs, seqs)
+    if with_drafts and seqs < (rows := min(tokens, PROMPT_ROWS)):  # each row then has logits
+        checked = step(seqs, rows)
+        counts = enumerate(checked.num_new_tokens)
+        checked.add_drafts({slot: [0] * (count - 1) for slot, count in counts if count > 1})
+        yield checked
     for count in (128, 32):  # quantized products have kernels for the sizes in between
         if count < tokens:
             yield step(min(count, seqs), count, is_plain=True)

@@ -211,7 +211,8 @@ class GPUModelRunner(ModelRunner):
 
     def _run_dummy_steps(self) -> None:
         max_logprobs = self.config.model_config.max_logprobs
-        for step in dummy_steps(self.info, self.model.shape.vocab_size, max_logprobs):
+        sizes = self.info, self.model.shape.vocab_size, max_logprobs
+        for step in dummy_steps(*sizes, with_drafts=self.drafter is not None):
             self.execute_model(step)
             self.sample_tokens(TokenMasks([0], bytearray(b"\xff" * 4)))
             for slot in step.slots:

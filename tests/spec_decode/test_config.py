@@ -3,6 +3,7 @@ import pytest
 
 from minivllm import EngineArgs
 from minivllm.config import VllmConfig
+from minivllm.engine.dry_run import dry_run, plan
 from minivllm.protocol.errors import ConfigError
 from tests.checkpoints import save_tiny
 from tests.generation import load
@@ -45,6 +46,7 @@ def test_a_model_alone_is_a_draft_model_and_reaches_the_core(model, log):
         ({"method": "ngram", "model": "org/small"}, "ngram needs no model"),
         ({"method": "ngram", "num_speculative_tokens": 0}, "must be a positive integer"),
         ({"method": "ngram", "num_speculative_tokens": "3"}, "must be a positive integer"),
+        ({"method": "ngram", "num_speculative_tokens": 10**9}, "must be at most 127"),
         ({"method": "ngram", "prompt_lookup_min": 3, "prompt_lookup_max": 2}, "at most"),
         ({"method": "ngram", "speculative_token_tree": "[]"}, "no key speculative_token_tree"),
         ({"method": "ngram", "parallel_drafting": True}, "parallel_drafting can only be False"),
@@ -75,3 +77,14 @@ def test_another_vocabulary_is_refused(model, tmp_path):
         )
     with pytest.raises(ConfigError, match="would mean other text"):
         config_of(first, {"model": second})
+
+
+def test_a_dry_run_counts_the_draft_and_reads_its_headers(model, tmp_path):
+    def blocks(keys):
+        return plan(config_of(model, keys, kv_cache_memory_bytes=2**22)).num_blocks
+
+    assert blocks({"model": model}) == blocks(None) // 3  # two layers more, for groups of one
+    draft = save_tiny(tmp_path)
+    (tmp_path / "model.safetensors").write_bytes(b"cut")
+    with pytest.raises(ConfigError, match="truncated or damaged"):
+        dry_run(config_of(model, {"model": draft}))

@@ -27,6 +27,11 @@ def test_it_finds_what_a_full_search_does(shortest, longest):
         assert tokens[end - length : end] == tokens[len(tokens) - length :]
 
 
+def test_a_long_prompt_is_indexed_over_several_steps():
+    index, tokens = NgramIndex(2, 2), [*range(10_000), 0, 1]
+    assert [index.find(tokens) for _ in range(3)] == [(0, 0), (0, 0), (2, 2)]
+
+
 def test_a_passage_is_followed_past_a_phrase_that_recurs():
     text = [10, 11, 1, 2, 3, 12, 13, 1, 2, 3, 14]
     index, tokens = NgramIndex(2, 2), [*text, 10]
