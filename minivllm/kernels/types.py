@@ -27,6 +27,7 @@ class ForwardBatch:
     block_tables: Tensor  # [G, slots, blocks]; entries that no query can see hold anything
     slot_mapping: Tensor  # [G, T]; where each token's KV goes: block * block_size + offset
     max_query_len: int  # no request has more tokens in this step; 1 is a pure decode
+    embeds: Tensor | None = None  # [T, hidden], in place of those of the token ids
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional
 
-from minivllm.kernels.types import KVCache
+from minivllm.kernels.types import ForwardBatch, KVCache
 from minivllm.layers.attention import Attention
 from minivllm.layers.linear import Linear
 from minivllm.models.loader import load_weights
@@ -96,10 +96,10 @@ class DraftModelProposer(ModelProposer):
     def capture_graphs(self) -> None:
         self._clamp_token_ids()
         is_eager = self.config.enforce_eager or not self.model.is_capturable
-        self._forward = (self.runner.eager if is_eager else self.runner.graphed)(self.model)
+        self._forward = (self.runner.eager if is_eager else self.runner.graphed)(self._run_model)
 
     def sleep(self) -> tuple[list[Tensor], list[Tensor]]:
-        self._forward = self.runner.eager(self.model)
+        self._forward = self.runner.eager(self._run_model)
         self._tags = np.zeros(self._tags.shape, np.int64)
         return super().sleep()[0], [self._kv_cache]
 
@@ -133,6 +133,9 @@ class DraftModelProposer(ModelProposer):
         layout = self.runner.inputs.prepare(step)
         self._clamp_token_ids()
         return self._forward(layout)[self.runner.transfer.upload(layout.query_start[1:] - 1)]
+
+    def _run_model(self, batch: ForwardBatch) -> Tensor:
+        return self.model(replace(batch, embeds=None))  # those are the target's
 
     def _first_missing(self, draft: Draft) -> tuple[int, int]:
         """Its position, and the tag before it. The last token always counts, for its logits."""
