@@ -60,7 +60,9 @@ def test_a_step_does_no_more_work(engines, name):
 )
 def test_planted_waste_is_caught(engines, monkeypatch, name, waste):
     schedule = Scheduler.schedule
-    monkeypatch.setattr(Scheduler, "schedule", lambda self: (waste(self), schedule(self))[1])
+    monkeypatch.setattr(
+        Scheduler, "schedule", lambda self, *args: (waste(self), schedule(self, *args))[1]
+    )
     assert grows(engines, name)
 
 
