@@ -1,5 +1,5 @@
 """vLLM's import path for the prompt types. The names are public."""
 
-from minivllm.protocol.inputs import PromptType, TextPrompt, TokensPrompt
+from minivllm.protocol.inputs import EmbedsPrompt, PromptType, TextPrompt, TokensPrompt
 
-__all__ = ["PromptType", "TextPrompt", "TokensPrompt"]
+__all__ = ["EmbedsPrompt", "PromptType", "TextPrompt", "TokensPrompt"]

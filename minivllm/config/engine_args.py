@@ -160,6 +160,22 @@ class EngineArgs(VllmOnlyArgs):
         None, "Adapters to keep in the host's memory. Default: 8, or --max-loras.", minimum=1
     )
 
+    limit_mm_per_prompt: dict[str, Any] | None = option(
+        None, 'The most images in a prompt, as {"image": 4}. Default: 999. See images.md.'
+    )
+    mm_processor_kwargs: dict[str, Any] | None = option(None, "How images are resized and cut.")
+    mm_processor_cache_gb: float = option(
+        0.25, "GiB of resized images to keep, for files that come again.", minimum=0
+    )
+    allowed_local_media_path: str | None = option(None, "The folder that file: URLs may lead into.")
+    allowed_media_domains: list[str] | None = option(
+        None, "Hosts to fetch images from; * is any with a public address. Default: none."
+    )
+    image_fetch_timeout: float = option(10, "Seconds that fetching an image may take.")
+    max_image_bytes: int = option(2**25, "The most bytes in an image's file.", minimum=1)
+    max_image_pixels: int = option(2**26, "The most pixels in an image, as it comes.", minimum=1)
+    enable_prompt_embeds: bool = option(False, "Let a prompt be given as its embeddings.")
+
     device: Literal["auto", "cpu", "cuda"] = option("auto", "auto is cuda where there is one.")
     attention_backend: _Backend | _VllmBackend = option(
         "auto",

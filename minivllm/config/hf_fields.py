@@ -20,11 +20,15 @@ _ALIASES = {
 # What transformers assumes where a published config is silent.
 _GEMMA2 = {"num_attention_heads": 8, "num_key_value_heads": 4, "sliding_window": 4096}
 _GEMMA3 = _GEMMA2 | {"vocab_size": 262_208, "max_position_embeddings": 131_072}
+_LLAMA = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
 _DEFAULTS: dict[str, Fields] = {
     "gemma2": _GEMMA2 | {"attn_logit_softcapping": 50, "final_logit_softcapping": 30},
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
     "gpt2": {"max_position_embeddings": 1024},
+    "idefics3": _LLAMA,
+    "smolvlm": _LLAMA,
+    "qwen2_5_vl": {"rms_norm_eps": 1e-5},
     "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
     "phi3": {"original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5},
 }
@@ -82,6 +86,7 @@ def _completed(rope: Fields, fields: Fields) -> Fields:
     kind = str(rope.get("rope_type") or old_kind or "default")
     if kind == "su" or (kind, fields.get("model_type")) == ("yarn", "phi3"):
         kind = "longrope"  # under its earlier names
+    kind = "default" if kind == "mrope" else kind  # mrope_section tells of that
     trained, original = fields.get("max_position_embeddings"), "original_max_position_embeddings"
     if kind in ("dynamic", "yarn", "longrope"):
         rope["max_position_embeddings"] = trained or 2048

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from minivllm.config.hf_fields import context_lengths, read_fields
 from minivllm.config.hf_quantization import find_quantization
 from minivllm.config.model_registry import find_model_class
+from minivllm.config.multimodal import MultiModalConfig
 from minivllm.config.option import from_environment
 from minivllm.config.source import ModelSource
 from minivllm.config.tasks import require_task
@@ -65,6 +66,7 @@ class ModelConfig:
     seed: int | None
     max_logprobs: int
     supported_tasks: tuple[str, ...] = ("generate",)  # see tasks.py
+    multimodal_config: MultiModalConfig = MultiModalConfig()
 
     @classmethod
     def from_args(cls, args: EngineArgs) -> ModelConfig:
@@ -77,6 +79,7 @@ class ModelConfig:
         generation = source.read_json("generation_config.json") or {}
         names = args.served_model_name or args.model
         may_shrink = args.max_model_len in (None, -1, "auto")
+        model_class = None if args.model_impl == "transformers" else find_model_class(fields)
         return cls(
             model=args.model,
             source=source,
@@ -94,7 +97,8 @@ class ModelConfig:
             hf_fields=fields,
             hf_overrides=overrides,
             model_impl=args.model_impl,
-            model_class=None if args.model_impl == "transformers" else find_model_class(fields),
+            model_class=model_class,
+            multimodal_config=MultiModalConfig.from_args(args, model_class),
             eos_token_ids=sorted({*_eos_ids(fields), *_eos_ids(generation)}),
             sampling_defaults=_sampling_defaults(args, generation),
             seed=args.seed,

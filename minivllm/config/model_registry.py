@@ -28,6 +28,12 @@ _BUILT_IN = {
     "Gemma2ForCausalLM": ("gemma:Gemma2ForCausalLM", "gemma2"),
     "Gemma3ForCausalLM": ("gemma:Gemma3ForCausalLM", "gemma3_text"),
     "Gemma3ForConditionalGeneration": ("gemma:Gemma3ForCausalLM", "gemma3"),
+    "Idefics3ForConditionalGeneration": ("idefics3:Idefics3ForConditionalGeneration", "idefics3"),
+    "SmolVLMForConditionalGeneration": ("idefics3:Idefics3ForConditionalGeneration", "smolvlm"),
+    "Qwen2_5_VLForConditionalGeneration": (
+        "qwen2_5_vl:Qwen2_5_VLForConditionalGeneration",
+        "qwen2_5_vl",
+    ),
     "Phi3ForCausalLM": ("phi3:Phi3ForCausalLM", "phi3"),
     "GPT2LMHeadModel": ("gpt2:GPT2LMHeadModel", "gpt2"),
 }

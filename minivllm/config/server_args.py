@@ -109,8 +109,6 @@ class ServerArgs:
     tool_parser_plugin: str | None = absent("parsers from outside", None, "")
     tool_server: str | None = absent("tools that the server runs")
     chat_template_content_format: str = absent("choosing the content format", "auto")
-    allowed_local_media_path: str | None = absent("images or audio", None, "")
-    allowed_media_domains: list[str] | None = absent("images or audio")
     api_server_count: int = absent("several API servers", 1, aliases=("-asc",))
     headless: bool = absent("data parallelism", False)
     grpc: bool = absent("gRPC", False)

@@ -7,24 +7,22 @@ from collections.abc import Sequence
 
 from minivllm.core.request import Request
 from minivllm.core.resource import LATER
-from minivllm.protocol.media import MediaItem, overlapping
+from minivllm.protocol.media import CACHE_TOKENS, MediaItem, overlapping
 from minivllm.protocol.step import SchedulerOutput
-
-CACHE_TOKENS = 16384  # of results that are kept, beyond those that a request is in the middle of
 
 
 class EncoderBudget:
     """An item is encoded in the first step that reaches it, so a prefix hit spares that too.
 
     A step's first item always fits, whatever it costs. Without `may_split`, so do all of its
-    request's. An item with no place in the prompt is encoded at each admission, and not kept.
+    request's. Items with no place in the prompt are not its business.
     """
 
     def __init__(self, budget: int, *, may_split: bool) -> None:
         self._budget, self._may_split = budget, may_split
         self._spent = 0  # in the step that is being scheduled
         self._cached: OrderedDict[bytes, int] = OrderedDict()  # lengths, least recently used first
-        self._midway: dict[Request, bytes | None] = {}  # the admitted, and the item that each is in
+        self._midway: dict[Request, bytes] = {}  # the item in which its last chunk ended
 
     def fit(self, request: Request, num_new_tokens: int) -> int:
         if not request.spec.media or not num_new_tokens:
@@ -43,16 +41,15 @@ class EncoderBudget:
         media, end = request.spec.media, request.num_computed_tokens + num_new_tokens
         if not media:
             return request.max_num_tokens
-        midway = None
+        self._midway.pop(request, None)
         for item in self._reached(request, num_new_tokens):
             if item.digest not in self._cached:
                 step.to_encode.append((request.slot, media.index(item)))
                 self._spent += item.cost
-            if item.length:
-                self._cached[item.digest] = item.length
-                self._cached.move_to_end(item.digest)
-                midway = item.digest if item.end > end else None
-        self._midway[request] = midway
+            self._cached[item.digest] = item.length
+            self._cached.move_to_end(item.digest)
+            if item.end > end:
+                self._midway[request] = item.digest
         return end if end < media[-1].end else request.max_num_tokens
 
     def release(self, request: Request, step: SchedulerOutput) -> None:
@@ -78,5 +75,4 @@ class EncoderBudget:
 
     def _reached(self, request: Request, num_new_tokens: int) -> list[MediaItem]:
         media, start = request.spec.media, request.num_computed_tokens
-        items = [] if request in self._midway else [item for item in media if not item.length]
-        return [i for i in (*items, *overlapping(media, start, start + num_new_tokens)) if i.cost]
+        return [item for item in overlapping(media, start, start + num_new_tokens) if item.cost]

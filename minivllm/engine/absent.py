@@ -15,7 +15,7 @@ from minivllm.protocol.sampling_params import SamplingParams
 _KEYWORDS = {
     "prompt_adapter_request": "prompt adapters",
     "guided_options_request": "structured output outside SamplingParams",
-    "mm_processor_kwargs": "images or audio",
+    "mm_processor_kwargs": "this keyword outside a prompt and LLM.chat",
     "trace_headers": "tracing outside AsyncLLM",
     "data_parallel_rank": "data parallelism",
     "tokenization_kwargs": "tokenizer options",

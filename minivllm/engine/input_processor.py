@@ -20,17 +20,20 @@ from minivllm.config import VllmConfig
 from minivllm.config.reasoning import reasoning_markers
 from minivllm.config.sampling import load_logits_processors
 from minivllm.engine.adapters import Adapter
+from minivllm.engine.media.prompt import read_embeds_prompt, read_images, without_first_tokens
 from minivllm.engine.renderer import LONG_TEXT, Renderer, check_text, check_token_ids
 from minivllm.protocol.core import Constraint, EngineCoreRequest
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.inputs import PromptType
 from minivllm.protocol.lora import LoRARequest
+from minivllm.protocol.media import MediaItem
 from minivllm.protocol.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from minivllm.engine.structured.builder import ConstraintBuilder
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+_MEDIA_KEYS = ("multi_modal_data", "mm_processor_kwargs", "prompt_embeds")
 _TOKEN_LISTS = ("stop_token_ids", "allowed_token_ids", "logit_bias")
 _CONSTRAINTS = ("structured_outputs", "guided_decoding", "thinking_token_budget")
 _LONG_TOKEN_IDS = 16384  # checking this many takes about a millisecond
@@ -90,11 +93,12 @@ class InputProcessor:
         queued_ts = time.monotonic() - (0 if arrival_time is None else time.time() - arrival_time)
         params = self.checked_params(params)
         priority = self._checked_priority(priority)
-        text, token_ids, cache_salt = self._read_prompt(prompt, params)
+        text, token_ids, cache_salt, media = self._read_prompt(prompt, params)
 
         keep, params.truncate_prompt_tokens = params.truncate_prompt_tokens, None
         keep = self._max_model_len - 1 if keep == -1 else keep
         if keep and len(token_ids) > keep:
+            media = without_first_tokens(media, len(token_ids) - keep)
             token_ids = token_ids[-keep:]
             text = self._renderer.decode(token_ids) if text and self._renderer.vocabulary else None
         self._fit_to_context(params, len(token_ids))
@@ -108,6 +112,7 @@ class InputProcessor:
             bad_words_token_ids=self._bad_sequences(params.bad_words or []),
             priority=priority,
             cache_salt=cache_salt,
+            media=media,
         )
         _check_something_can_be_sampled(request)
         if is_constrained(params):
@@ -140,6 +145,8 @@ class InputProcessor:
     def is_slow(prompt: Any, params: Any) -> bool:
         """Whether `process` would hold up an event loop. The arguments are not checked yet."""
         if isinstance(prompt, Mapping):
+            if any(prompt.get(key) is not None for key in _MEDIA_KEYS):
+                return True
             token_ids = prompt.get("prompt_token_ids")
             prompt = prompt.get("prompt") if token_ids is None else token_ids
         limit = LONG_TEXT if isinstance(prompt, str) else _LONG_TOKEN_IDS
@@ -153,20 +160,23 @@ class InputProcessor:
 
     def _read_prompt(
         self, prompt: Any, params: SamplingParams
-    ) -> tuple[str | None, list[int], str | None]:
-        """Its text, token ids and cache salt."""
+    ) -> tuple[str | None, list[int], str | None, list[MediaItem]]:
+        """Its text, token ids, cache salt and media."""
         if isinstance(prompt, str):
             prompt = {"prompt": prompt}
         elif not isinstance(prompt, Mapping):
             prompt = {"prompt_token_ids": prompt}
         for key, value in prompt.items():
             is_unset = value is None or (isinstance(value, Mapping) and not value)
-            if key not in _PROMPT_KEYS and not is_unset:
+            if key not in (*_PROMPT_KEYS, *_MEDIA_KEYS, "media") and not is_unset:
                 raise RequestError(
                     f"minivllm does not support {key!a} in a prompt. "
-                    f"A prompt's keys are {', '.join(_PROMPT_KEYS)}.",
+                    f"A prompt's keys are {', '.join(_PROMPT_KEYS + _MEDIA_KEYS)}.",
                     str(key),
                 )
+        model = self._config.model_config
+        if prompt.get("prompt_embeds") is not None:
+            prompt = read_embeds_prompt(prompt, params, model)
         text, token_ids, cache_salt = (prompt.get(key) for key in _PROMPT_KEYS)
         if text is None and token_ids is None:
             raise RequestError(
@@ -187,7 +197,8 @@ class InputProcessor:
             raise RequestError("The prompt is empty. Give at least one token.", "prompt")
         if cache_salt is not None and not check_text(cache_salt, "cache_salt"):
             raise RequestError("cache_salt must not be empty. Or leave it out.", "cache_salt")
-        return text, token_ids, cache_salt
+        token_ids, media = read_images(prompt, token_ids, self._renderer.images, model)
+        return text, token_ids, cache_salt, media
 
     def checked_params(self, given: SamplingParams) -> SamplingParams:
         """A copy that is valid for this model. Checking it again changes nothing."""

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import json
 import numbers
 import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from minivllm.config import ModelConfig
 from minivllm.config.reasoning import Markers, reasoning_markers
+from minivllm.engine.media.chat import IMAGE_MARK, IMAGE_PARTS, image_source, show_images
 from minivllm.engine.tokenizer import Vocabulary, get_tokenizer
 from minivllm.protocol.errors import ConfigError, RequestError
 from minivllm.protocol.inputs import TokensPrompt
 
 if TYPE_CHECKING:
+    from minivllm.engine.media.images import Images
     from minivllm.engine.parsing.dialect import Dialect
 
 # From this many characters, tokenizing takes about a millisecond, and others should run meanwhile.
@@ -32,6 +36,7 @@ class Renderer:
     def __init__(self, config: ModelConfig) -> None:
         self.tokenizer: Any = None  # transformers'
         self.vocabulary: Vocabulary | None = None
+        self.images: Images | None = None  # if the model takes any
         self._num_ids = config.get_vocab_size()
         self._dialects: dict[str, Dialect] = {}  # by template
         if config.skip_tokenizer_init:
@@ -49,14 +54,25 @@ class Renderer:
             )
         self.vocabulary = Vocabulary(self.tokenizer.backend_tokenizer)
         self._num_ids = max(self._num_ids, self.vocabulary.size)
+        if config.multimodal_config.max_images:
+            from minivllm.engine.media.images import Images
+
+            self.images = Images(config, self.vocabulary.backend)
+            # The processor's template, which is the one that knows of images.
+            if own := (config.source.read_json("chat_template.json") or {}).get("chat_template"):
+                self.tokenizer.chat_template = own
 
     def render_chat(
         self, messages: Sequence[Any], *, add_special_tokens: bool = False, **options: Any
     ) -> TokensPrompt:
         """By default the template alone adds special tokens, so BOS comes once."""
-        text = self.chat_text(messages, **options)
+        images: list[Any] = []
+        text = self.chat_text(messages, images=images, **options)
         token_ids = self.encode(text, add_special_tokens=add_special_tokens, param="messages")
-        return {"prompt": text, "prompt_token_ids": token_ids}
+        prompt = TokensPrompt(prompt=text, prompt_token_ids=token_ids)
+        if images:
+            prompt["multi_modal_data"] = {"image": images}
+        return prompt
 
     def chat_text(
         self,
@@ -69,8 +85,12 @@ class Renderer:
         documents: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tool_call_parser: str | None = None,
+        images: list[Any] | None = None,
     ) -> str:
-        """Apply the chat template. Tools and calls that it ignores are put into the messages."""
+        """Apply the chat template. Tools and calls that it ignores are put into the messages.
+
+        The sources of the messages' images are added to `images`. Without it, they are refused.
+        """
         self._need_vocabulary("Chat", "messages")
         if not isinstance(messages, list | tuple) or not messages:
             raise RequestError("messages must be a list of at least one message.", "messages")
@@ -79,7 +99,8 @@ class Renderer:
                 "continue_final_message needs add_generation_prompt to be false.",
                 "continue_final_message",
             )
-        conversation = [_message(m, f"messages[{i}]") for i, m in enumerate(messages)]
+        images = images if self.images else None
+        conversation = [_message(m, f"messages[{i}]", images) for i, m in enumerate(messages)]
         template = self._pick_template(chat_template, bool(tools))
         if documents and "documents" not in template:
             raise RequestError(
@@ -94,6 +115,12 @@ class Renderer:
         try:
             if tools or any("tool_calls" in message for message in conversation):
                 conversation = self.dialect(template).fit(conversation, tools, tool_call_parser)
+            if self.images:
+                apply = partial(
+                    self.tokenizer.apply_chat_template, chat_template=template, tokenize=False
+                )
+                processor = self.images.processor
+                show_images(conversation, apply, processor.token, processor.in_text)
             return self.tokenizer.apply_chat_template(
                 conversation,
                 chat_template=template,
@@ -104,6 +131,8 @@ class Renderer:
                 tokenize=False,
                 **variables,
             )
+        except RequestError:
+            raise
         except Exception as error:  # a template is a program, and can raise anything
             cause = str(error).encode(errors="backslashreplace").decode()[:1000]
             raise RequestError(f"The chat template failed: {cause}", "messages") from error
@@ -253,7 +282,7 @@ def check_token_ids(token_ids: Any, num_ids: int, param: str) -> list[int]:
     return ids
 
 
-def _message(message: Any, where: str) -> dict[str, Any]:
+def _message(message: Any, where: str, images: list[Any] | None) -> dict[str, Any]:
     """A copy in the form that templates expect: text content, and arguments as objects."""
     if hasattr(message, "model_dump"):  # a reply of the openai client, sent back
         message = message.model_dump()
@@ -266,7 +295,9 @@ def _message(message: Any, where: str) -> dict[str, Any]:
         plain.setdefault("reasoning_content", plain["reasoning"])
     content = plain.get("content", "")
     parts = content if isinstance(content, list | tuple) else [content]
-    plain["content"] = "\n".join(_part_text(part, f"{where}.content") for part in parts)
+    texts = (_part_text(part, f"{where}.content", images) for part in parts)
+    runs = itertools.groupby(texts, IMAGE_MARK.__eq__)
+    plain["content"] = "".join(("" if are_images else "\n").join(run) for are_images, run in runs)
     if calls := plain.pop("tool_calls", None):
         try:
             plain["tool_calls"] = [_tool_call(call) for call in calls]
@@ -278,13 +309,16 @@ def _message(message: Any, where: str) -> dict[str, Any]:
     return plain
 
 
-def _part_text(part: Any, where: str) -> str:
+def _part_text(part: Any, where: str, images: list[Any] | None) -> str:
     if isinstance(part, Mapping):
-        kind = part.get("type", "text")
+        kind = part.get("type", next((name for name in IMAGE_PARTS if name in part), "text"))
+        if kind in IMAGE_PARTS and images is not None:
+            images.append(image_source(part, where))
+            return IMAGE_MARK
         if not isinstance(kind, str) or kind not in _TEXT_PARTS:
             raise RequestError(
-                f"minivllm does not support content of type {kind!a:.80} yet. "
-                f"Send only text in {where}.",
+                f"This engine takes no content of type {kind!a:.80}. "
+                f"Send only text{'' if images is None else ' and images'} in {where}.",
                 "messages",
             )
         part = part.get(_TEXT_PARTS[kind])

@@ -116,6 +116,7 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: dict[str, Any] | None = None,
         **other: Any,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them, in OpenAI's message format."""
@@ -127,7 +128,7 @@ class LLM:
             )
 
         def render(conversation: Any) -> PromptType:
-            return self.llm_engine.renderer.render_chat(
+            prompt = self.llm_engine.renderer.render_chat(
                 conversation,
                 chat_template=chat_template or self.chat_template,
                 add_generation_prompt=add_generation_prompt,
@@ -135,6 +136,9 @@ class LLM:
                 tools=tools,
                 chat_template_kwargs=chat_template_kwargs,
             )
+            if mm_processor_kwargs:
+                prompt["mm_processor_kwargs"] = mm_processor_kwargs
+            return prompt
 
         is_batch = isinstance(messages, list | tuple) and all(
             isinstance(item, list | tuple) for item in messages
@@ -158,6 +162,11 @@ class LLM:
         sampling = as_sampling_params(params, self.model_config.max_logprobs)
         results = self.generate(prompts, sampling, use_tqdm=use_tqdm, lora_request=lora_request)
         return [as_beam_search_output(result, self.llm_engine.renderer) for result in results]
+
+    def reset_mm_cache(self) -> None:
+        """Forget the resized images. `reset_prefix_cache` forgets the encoder's results."""
+        if images := self.llm_engine.renderer.images:
+            images.clear_cache()
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""
@@ -259,7 +268,6 @@ class LLM:
     classify = AbsentMethod("pooling models")
     reward = AbsentMethod("pooling models")
     score = AbsentMethod("pooling models")
-    reset_mm_cache = AbsentMethod("images or audio")
 
 
 class _ProgressBar:

@@ -21,6 +21,7 @@ class Linear(WeightedLayer):
 
     lora: LoRALayer | None = None  # given by the runner, with --enable-lora
     is_exact = False  # whether it stays in floats in a quantized model
+    takes_lora = True
     _order: Tensor | None = None  # of the matrix's columns, if a checkpoint gave one
 
     def __init__(

@@ -57,6 +57,7 @@ class Router(Linear):
     """Its scores are float32, since 16 bits would tie experts that the model tells apart."""
 
     is_exact = True
+    takes_lora = False
 
     def forward(self, x: Tensor) -> Tensor:
         return self.kernels.logits(x, self.matrix)
@@ -64,6 +65,8 @@ class Router(Linear):
 
 class ExpertStack(Linear):
     """One projection of every expert. It is loaded and quantized like any fused layer."""
+
+    takes_lora = False
 
     def __init__(
         self, kernels: Kernels, num_experts: int, in_features: int, outputs: dict[str, int]

@@ -19,6 +19,7 @@ class CausalLM(nn.Module):
     max_positions: int | None = None  # if positions are rows of a table
     is_capturable = True  # in a CUDA graph: `forward` never makes the host wait for a value
     is_batch_invariant = True  # if the kernels are: it computes nothing outside of them
+    mrope_section: list[int] | None = None  # the rotary pairs of each axis, if there are three
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         """The final hidden state of every token, [T, hidden]."""
@@ -27,6 +28,18 @@ class CausalLM(nn.Module):
     def compute_logits(self, hidden: Tensor) -> Tensor:
         """float32 [R, V]. Apart from `forward`, since few tokens need logits."""
         raise NotImplementedError
+
+    def embed_input_ids(self, token_ids: Tensor) -> Tensor:
+        """[T, hidden]. A model that has this starts from `batch.embeds`, where that is set."""
+        raise NotImplementedError
+
+    def embed_image(self, arrays: dict[str, Tensor]) -> Tensor:
+        """[tokens, hidden], from the arrays of a MediaItem."""
+        raise NotImplementedError
+
+    def image_bytes(self, max_tokens: int) -> int:
+        """The most memory that `embed_image` takes."""
+        return 0
 
     def own_name(self, stored: str) -> str | None:
         """Our name for a tensor or a layer of a checkpoint, or None if it is not needed."""

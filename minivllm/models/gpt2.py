@@ -46,11 +46,15 @@ class GPT2LMHeadModel(CausalLM):
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         parts: Any = self.transformer
-        x = self.kernels.scale_and_add(parts.wte(batch.token_ids), 1, parts.wpe(batch.positions))
+        x = parts.wte(batch.token_ids) if batch.embeds is None else batch.embeds
+        x = self.kernels.scale_and_add(x, 1, parts.wpe(batch.positions))
         residual = None
         for block in parts.h:
             x, residual = block(x, residual, batch)
         return parts.ln_f.add(x, residual)[0]
+
+    def embed_input_ids(self, token_ids: Tensor) -> Tensor:
+        return self.get_submodule("transformer.wte")(token_ids)
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head.logits(hidden)

@@ -78,6 +78,9 @@ class LlamaForCausalLM(CausalLM):
     def forward(self, batch: ForwardBatch) -> Tensor:
         return self.model(batch)
 
+    def embed_input_ids(self, token_ids: Tensor) -> Tensor:
+        return self.model.embed(token_ids)
+
     def compute_logits(self, hidden: Tensor) -> Tensor:
         logits = self.lm_head.logits(hidden)
         if self.shape.logit_cap:
@@ -102,13 +105,14 @@ class LlamaModel(nn.Module):
         self.norm = make_norm(shape, kernels)
 
     def forward(self, batch: ForwardBatch) -> Tensor:
-        x, residual = self.embed(batch), None
+        x = self.embed(batch.token_ids) if batch.embeds is None else batch.embeds
+        residual = None
         for layer in self.layers:
             x, residual = layer(x, residual, batch)
         return self.norm.add(x, residual)[0]
 
-    def embed(self, batch: ForwardBatch) -> Tensor:
-        x, scale = self.embed_tokens(batch.token_ids), self.embedding_scale
+    def embed(self, token_ids: Tensor) -> Tensor:
+        x, scale = self.embed_tokens(token_ids), self.embedding_scale
         return x if scale == 1 else self.kernels.scale_and_add(x, scale)
 
 

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias, TypedDict
+from typing import Any, TypeAlias, TypedDict
+
+from minivllm.protocol.media import MediaItem
 
 
 class _Options(TypedDict, total=False):
     cache_salt: str  # only prompts with the same salt share the prefix cache
+    multi_modal_data: dict[str, Any]  # {"image": one, or a list}
+    mm_processor_kwargs: dict[str, Any]
 
 
 class _TokensOptions(_Options, total=False):
     prompt: str  # the text of the ids, handed back in RequestOutput.prompt
+    media: list[MediaItem]  # not public: what the server has made of a request's images
 
 
 class TextPrompt(_Options):
@@ -25,4 +30,10 @@ class TokensPrompt(_TokensOptions):
     prompt_token_ids: list[int]
 
 
-PromptType: TypeAlias = str | list[int] | TextPrompt | TokensPrompt
+class EmbedsPrompt(_Options):
+    """The embeddings of a prompt's tokens, as a tensor [tokens, hidden]. Public."""
+
+    prompt_embeds: Any
+
+
+PromptType: TypeAlias = str | list[int] | TextPrompt | TokensPrompt | EmbedsPrompt

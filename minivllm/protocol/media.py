@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+CACHE_TOKENS = 16384  # of encoder results that are kept, beyond those that a request is midway in
+
 
 @dataclass(slots=True, frozen=True)
 class Array:

@@ -61,6 +61,8 @@ class CompiledModel:
         if len(batch.token_ids) > 1:
             torch._dynamo.mark_dynamic(batch.token_ids, 0)
             torch._dynamo.mark_dynamic(batch.positions, 0)
+            if batch.embeds is not None:
+                torch._dynamo.mark_dynamic(batch.embeds, 0)
         return self._forward(self._model, batch)
 
     def _define_op(self) -> Any:

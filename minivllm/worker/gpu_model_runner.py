@@ -24,6 +24,7 @@ from minivllm.worker.cuda_device import CudaDevice
 from minivllm.worker.dummy_steps import dummy_steps
 from minivllm.worker.graphs import GraphSizes, StepGraphs
 from minivllm.worker.input_batch import StepLayout
+from minivllm.worker.media import media_bytes
 from minivllm.worker.model_runner import KVCacheRoom, ModelRunner
 from minivllm.worker.offload import build_offloaded
 from minivllm.worker.pinned_transfer import PinnedTransfer
@@ -132,6 +133,7 @@ class GPUModelRunner(ModelRunner):
         sizes = map(format_bytes, (self._total, self._weight_bytes, steps, self._graph_bytes))
         logger.info("GPU memory: %s. Weights: %s. Steps: %s. Graphs: %s", *sizes)
         reserved = steps + self._graph_bytes + DRIVER_BYTES
+        reserved += media_bytes(self.config, self.model, self.kernels.dtype)
         remedy = "raise --gpu-memory-utilization, lower --max-num-seqs, or pass --cpu-offload-gb"
         free -= steps // 2  # the gaps between torch's blocks, which the share does not count
         if self._free_at_start < self._share * self._total:
@@ -205,7 +207,7 @@ class GPUModelRunner(ModelRunner):
             graphs = pool * 3 // 2 + count * GRAPH_BYTES_PER_LAYER  # with the shared buffers
             if self.drafter and self.drafter.proposer.relative_cost:
                 graphs *= 2  # a draft model is narrower, but may have as many layers
-        del self.inputs, self.sampler, self.prompt_logprobs, self.parts
+        del self.inputs, self.media, self.sampler, self.prompt_logprobs, self.parts
         self.gpu.memory_bytes()
         return steps, graphs
 

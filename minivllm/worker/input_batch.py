@@ -42,6 +42,8 @@ class StepLayout:
 
 
 class InputBatch:
+    embeds: Tensor | None = None  # MediaInputs makes and fills it
+
     def __init__(self, info: EngineInfo, spec: KVCacheSpec, transfer: Transfer) -> None:
         self._transfer = transfer
         self._block_size = spec.block_size
@@ -118,6 +120,7 @@ class InputBatch:
             block_tables=self._block_tables,
             slot_mapping=slot_mapping.view(self._num_groups, -1)[:, :num_tokens],
             max_query_len=max_query_len,
+            embeds=None if self.embeds is None else self.embeds[:num_tokens],
         )
 
     def append_tokens(

@@ -20,7 +20,6 @@ from minivllm.kernels.reference import Kernels
 from minivllm.kernels.transfer import Transfer
 from minivllm.kernels.types import LoRALayer
 from minivllm.layers.linear import Embedding, Linear
-from minivllm.layers.moe import ExpertStack, Router
 from minivllm.models.causal_lm import CausalLM
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError
@@ -58,7 +57,7 @@ class LoRASlots:
         self._layers = [
             _Target.of(path, layer)
             for path, layer in model.named_modules(remove_duplicate=False)  # a tied head too
-            if isinstance(layer, Linear) and not isinstance(layer, Router | ExpertStack)
+            if isinstance(layer, Linear) and layer.takes_lora
         ]
         self.targets = {name: (t.depth, n) for t in self._layers for name, n in t.parts.items()}
         self._head: tuple[Embedding, LoRALayer] | None = None

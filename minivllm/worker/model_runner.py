@@ -29,6 +29,7 @@ from minivllm.sampling.sampler import Sampler
 from minivllm.worker.input_batch import InputBatch, StepLayout
 from minivllm.worker.kv_cache import KVCacheLayout
 from minivllm.worker.lora import LoRASlots
+from minivllm.worker.media import MediaInputs, takes_media
 
 if TYPE_CHECKING:
     from minivllm.spec_decode.drafter import Drafter
@@ -86,6 +87,8 @@ class ModelRunner(abc.ABC):
         layout = self.inputs.prepare(step)
         if self.adapters:
             self.adapters.prepare(step, layout)
+        if self.media:
+            self.media.prepare(step, layout)
         self._executed = layout, self.forward(layout)
 
     @torch.inference_mode()
@@ -107,6 +110,8 @@ class ModelRunner(abc.ABC):
             token_ids, sampler_readers = self.sampler.sample(logits, slots, positions, masks)
             self.inputs.append_tokens(slots, positions, token_ids)
             readers += sampler_readers
+        if self.media:
+            readers.append(self.media.error_reader())
 
         def wait() -> ModelRunnerOutput:
             output = ModelRunnerOutput()
@@ -164,6 +169,7 @@ class ModelRunner(abc.ABC):
         self._kv_layout = KVCacheLayout(cached, self.kernels, self.config.cache_config.block_size)
         spec = self._kv_layout.spec
         self.kv_cache_spec = proposer.plan_kv_cache(spec) if proposer else spec
+        self._takes_media = takes_media(self.config, model)
         lora = self.config.lora_config
         self.adapters = LoRASlots(lora, model, self.kernels, self.transfer) if lora else None
 
@@ -187,6 +193,10 @@ class ModelRunner(abc.ABC):
         self.sampler = Sampler(self.config, self.kernels, self.transfer, self.inputs.history)
         self.prompt_logprobs = PromptLogprobs(self.kernels, self.transfer, self.inputs.history)
         self.parts: list[SlotPart] = [self.sampler, self.prompt_logprobs]
+        self.media = None
+        if self._takes_media:
+            self.media = MediaInputs(self.model, self.kernels, self.transfer, self.inputs, info)
+            self.parts.append(self.media)
         if self.drafter:
             self.drafter.initialize()
             self.parts.append(self.drafter)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from minivllm.config import CacheConfig, LoRAConfig, SchedulerConfig
 from minivllm.core.engine_core import EngineCore
 from minivllm.protocol.core import EngineCoreRequest, EngineInfo, TokenLogprobs
+from minivllm.protocol.media import overlapping
 from minivllm.protocol.sampling_params import SamplingParams
 from minivllm.protocol.step import KVCacheSpec, ModelRunnerOutput
 
@@ -29,6 +30,7 @@ class FakeExecutor:
         self.held, self.tables, self.blocks = {}, {}, {}
         self.steps = []
         self.adapter_of, self.in_adapter_slot = {}, {}
+        self.encodings = set()
         self.lookahead = 0
 
     def propose_drafts(self, step):
@@ -67,6 +69,13 @@ class FakeExecutor:
         self.blocks |= {to: dict(self.blocks[source]) for source, to in step.block_copies}
 
         spans = list(zip(step.slots, step.num_computed_tokens, step.num_new_tokens, strict=True))
+        self.encodings |= {self.held[slot].request.media[i].digest for slot, i in step.to_encode}
+        for slot, start, count in spans:
+            items = overlapping(self.held[slot].request.media, start, start + count)
+            assert {item.digest for item in items} <= self.encodings
+        if step.kept_encodings is not None:
+            assert self.encodings >= set(step.kept_encodings)
+            self.encodings = set(step.kept_encodings)
         for group, window in enumerate(self.kv_cache_spec.windows):
             for slot, start, count in spans:
                 for position in range(start, start + count):
@@ -111,7 +120,9 @@ class FakeExecutor:
     def _kv(self, slot, group, position):
         held = self.held[slot]
         assert position < len(held.token_ids)
-        return group, held.request.cache_salt, held.request.adapter, held.token_ids[: position + 1]
+        request = held.request
+        media = [(item.digest, item.start) for item in request.media if item.start <= position]
+        return group, request.cache_salt, request.adapter, media, held.token_ids[: position + 1]
 
 
 class Harness:

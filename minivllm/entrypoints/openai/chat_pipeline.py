@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from minivllm.config.server_args import ServerArgs
 from minivllm.engine.async_llm import AsyncLLM
+from minivllm.engine.media.prompt import need_images
 from minivllm.engine.parsing.dialect import FALLBACK
 from minivllm.engine.parsing.tags import Json
 from minivllm.engine.parsing.tool_format import ToolFormat
@@ -64,6 +65,7 @@ class Conversation(Body):
     add_generation_prompt: bool | None = Field(None, description="Default: unless continuing.")
     continue_final_message: bool = False
     add_special_tokens: bool | None = Field(None, description="Default: false for messages.")
+    mm_processor_kwargs: dict[str, Any] | None = None
 
     @property
     def opens_new_message(self) -> bool:
@@ -77,9 +79,9 @@ class ChatBody(GenerationBody, Conversation):
         "functions": ("the forerunner of tools", []),
         "function_call": ("the forerunner of tool_choice", "none"),
         "web_search_options": ("web search",),
-        "modalities": ("images or audio", ["text"], []),
-        "audio": ("images or audio",),
-        "mm_processor_kwargs": ("images or audio", {}),
+        "modalities": ("replies in audio", ["text"], []),
+        "audio": ("replies in audio",),
+        "prompt_embeds": ("embeddings in a chat",),
     }
 
     max_completion_tokens: int | None = Field(None, ge=1, description="Beats max_tokens.")
@@ -167,7 +169,7 @@ class ChatPipeline:
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         variables |= chat.chat_template_kwargs or {}
         variables.pop("chat_template", None)
-        template = self._template(chat)
+        template, sources = self._template(chat), list[Any]()
         text = await ticket.run(
             lambda: self.engine.renderer.chat_text(
                 [message.given_fields() for message in chat.messages],
@@ -178,13 +180,24 @@ class ChatPipeline:
                 documents=chat.documents,
                 chat_template_kwargs=variables,
                 tool_call_parser=self.args.tool_call_parser,
+                images=sources,
             ),
             self._work_to_render(template, ticket),
         )
         special = bool(chat.add_special_tokens)
-        return await tokenize(
+        prompt = await tokenize(
             self.engine, ticket, text, params, add_special_tokens=special, param="messages"
         )
+        if sources or chat.mm_processor_kwargs:
+            images = need_images(self.engine.renderer.images, "mm_processor_kwargs")
+            prompt["prompt_token_ids"], prompt["media"] = await images.place(
+                prompt["prompt_token_ids"],
+                sources,
+                chat.mm_processor_kwargs or {},
+                self.engine.model_config.max_model_len,
+                lambda size: ticket.charge(size, "messages"),
+            )
+        return prompt
 
     def _tools(
         self, body: ChatBody, template: str | None, ticket: Ticket

@@ -12,6 +12,7 @@ from pydantic import Field, StrictInt, ValidationError, field_validator
 from minivllm.config import ModelConfig
 from minivllm.config.server_args import ServerArgs
 from minivllm.engine.async_llm import AsyncLLM
+from minivllm.engine.media.prompt import read_embeds_prompt
 from minivllm.entrypoints.openai.admission import Ticket
 from minivllm.entrypoints.openai.errors import over_limit
 from minivllm.entrypoints.openai.fields import Absent, GenerationBody, Many
@@ -29,7 +30,8 @@ DEFAULT_MAX_TOKENS = 16
 class CompletionBody(GenerationBody):
     absent: ClassVar[Absent] = GenerationBody.absent | {"suffix": ("filling in the middle", "")}
 
-    prompt: str | Many[str] | Many[StrictInt] | Many[Many[StrictInt]]
+    prompt: str | Many[str] | Many[StrictInt] | Many[Many[StrictInt]] | None = None
+    prompt_embeds: str | Many[str] | None = Field(None, description="Each: base64 of torch.save.")
     max_tokens: int | None = Field(None, description="Default: 16. With echo, 0 is allowed.")
     logprobs: int | None = None
     add_special_tokens: bool = True
@@ -62,12 +64,17 @@ def add_routes(app: FastAPI, engine: AsyncLLM, args: ServerArgs) -> None:
         params = await Generation.admit(
             engine, ticket, len(given), lambda: _sampling_params(body, config)
         )
-        prompts = [
-            await tokenize(engine, ticket, p, params, add_special_tokens=body.add_special_tokens)
-            if isinstance(p, str)
-            else TokensPrompt(prompt_token_ids=p)
-            for p in given
-        ]
+
+        async def read(given: Any) -> Any:
+            if isinstance(given, list):
+                return TokensPrompt(prompt_token_ids=given)
+            if isinstance(given, dict):
+                ticket.charge(3 * len(given["prompt_embeds"]), "prompt_embeds")
+                return await ticket.run(lambda: read_embeds_prompt(given, params, config))
+            special = body.add_special_tokens
+            return await tokenize(engine, ticket, given, params, add_special_tokens=special)
+
+        prompts = [await read(each) for each in given]
         kind = _PromptOnly if body.prompt_only else Generation
         generation = await kind.start(engine, reply_id, prompts, params, body, ticket)
         writer = _Writer(body, engine, LogprobWriter(engine, args, body))
@@ -92,11 +99,16 @@ def _sampling_params(body: CompletionBody, config: ModelConfig) -> SamplingParam
 
 def _given_prompts(body: CompletionBody, engine: AsyncLLM, args: ServerArgs) -> list[Any]:
     given: Any = body.prompt
-    if given == []:
-        raise RequestError("prompt is an empty list. Give text or token ids.", "prompt")
+    embeds = [body.prompt_embeds] if isinstance(body.prompt_embeds, str) else body.prompt_embeds
+    if given in (None, []) and not embeds:
+        raise RequestError("prompt is missing or an empty list. Give text or token ids.", "prompt")
+    if embeds and body.echo:
+        raise RequestError("Embeddings have no text to echo. Leave echo out.", "echo")
     if body.echo and engine.tokenizer is None:
         raise RequestError("echo needs a tokenizer, and this server loaded none.", "echo")
-    prompts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+    prompts: list[Any] = [{"prompt_embeds": each} for each in embeds or ()]
+    if given or not embeds:  # OpenAI's client must send a prompt, if only an empty one
+        prompts += [given] if isinstance(given, str) or isinstance(given[0], int) else given
     if len(prompts) > args.max_prompts:
         raise over_limit("prompts", len(prompts), args.max_prompts, "--max-prompts", "prompt")
     return prompts

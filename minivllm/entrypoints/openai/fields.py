@@ -109,7 +109,6 @@ class GenerationBody(Body, SamplingFields, StructuredFields):
         "logprob_token_ids": ("logprobs of chosen tokens", []),
         "repetition_detection": ("repetition detection", {}),
         "truncation_side": ("keeping the start of a prompt", "left"),
-        "prompt_embeds": ("prompt embeddings",),
         "kv_transfer_params": ("KV transfer", {}),
     }
 

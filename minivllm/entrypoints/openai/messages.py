@@ -39,6 +39,7 @@ class Block(BaseModel):
     tool_use_id: str = ""  # these three of tool_result
     content: Any = None
     is_error: bool | None = None
+    source: Any = None  # of an image
 
 
 class Turn(BaseModel):
@@ -154,10 +155,13 @@ def _chat_messages(turn: Turn) -> list[Json]:
     """The results of tools, each a message, then the rest of the turn."""
     if isinstance(turn.content, str):
         return [{"role": turn.role, "content": turn.content}]
-    results, texts, thoughts, calls = [], [], [], []
+    texts: list[Any] = []
+    results, thoughts, calls = [], [], []
     for block in turn.content:
         if block.type == "text":
             texts.append(block.text)
+        elif block.type == "image":
+            texts.append({"type": "image", "source": block.source})
         elif block.type == "thinking":
             thoughts.append(block.thinking)
         elif block.type == "tool_use":
@@ -169,7 +173,7 @@ def _chat_messages(turn: Turn) -> list[Json]:
         elif block.type != "redacted_thinking":  # only its author could read that
             raise RequestError(
                 f"minivllm does not support content of type {block.type!a:.80} yet. "
-                "Send text, thinking, tool_use and tool_result blocks.",
+                "Send text, image, thinking, tool_use and tool_result blocks.",
                 "messages",
             )
     thought = "\n".join(thoughts) or None

@@ -137,7 +137,9 @@ class TransformersForCausalLM(CausalLM):
                 turned = type(module) is not nn.Linear
                 outputs, inputs = module.weight.shape[:: -1 if turned else 1]
                 has_bias = module.bias is not None
-                ours[module] = _Linear(kernels, inputs, outputs, bias=has_bias, transposed=turned)
+                ours[module] = BatchedLinear(
+                    kernels, inputs, outputs, bias=has_bias, transposed=turned
+                )
         for module, replacement in ours.items():
             theirs.set_submodule(paths[module], replacement)
 
@@ -173,7 +175,7 @@ class _PagedAttention(Attention):
         return out[..., :width].to(dtype).contiguous()
 
 
-class _Linear(Linear):
+class BatchedLinear(Linear):
     @property
     def weight(self) -> Tensor:
         """Models ask it for its dtype and device."""
@@ -187,7 +189,7 @@ class _Linear(Linear):
 class _TokenMatrix(Embedding):
     """Stands for the embedding, for the head, or for both."""
 
-    weight = _Linear.weight
+    weight = BatchedLinear.weight
 
     def forward(self, x: Tensor) -> Tensor:
         if x.is_floating_point():

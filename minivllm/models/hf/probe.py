@@ -35,14 +35,18 @@ class Findings:
     output_type: Any = None  # of the decoder
 
 
-def build_empty(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
-    """With parameters on the meta device. Buffers are real, as no checkpoint holds most of them."""
+def parameters_on_meta() -> Any:
+    """A context for making modules. Buffers are real, as no checkpoint holds most of them."""
 
     def to_meta(module: nn.Module, name: str, parameter: Any) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
 
+    return nn.modules.module.register_module_parameter_registration_hook(to_meta)
+
+
+def build_empty(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
     options = {"attn_implementation": _SERVING, "experts_implementation": "eager", "dtype": dtype}
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with parameters_on_meta():
         return model_class._from_config(copy.deepcopy(config), **options).eval()
 
 

@@ -1,0 +1,71 @@
+"""MultiModalConfig: which inputs a model takes beside tokens, from where, and how large."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from minivllm.protocol.errors import ConfigError
+
+if TYPE_CHECKING:
+    from minivllm.config.engine_args import EngineArgs
+
+_SEEING = (
+    "idefics3:Idefics3ForConditionalGeneration",
+    "qwen2_5_vl:Qwen2_5_VLForConditionalGeneration",
+)
+
+
+@dataclass(frozen=True)
+class MultiModalConfig:
+    """EngineArgs documents the fields."""
+
+    max_images: int = 0  # in a prompt; 0 if the model takes none
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    processor_cache_bytes: int = 2**28
+    allowed_local_path: str | None = None
+    allowed_domains: tuple[str, ...] = ()
+    max_image_bytes: int = 2**25
+    max_image_pixels: int = 2**26
+    fetch_timeout: float = 10.0
+    enable_prompt_embeds: bool = False
+
+    @classmethod
+    def from_args(cls, args: EngineArgs, model_class: str | None) -> MultiModalConfig:
+        limits = {"image": 999} | (args.limit_mm_per_prompt or {})
+        for kind, given in limits.items():
+            limits[kind] = count = given.get("count", 999) if isinstance(given, dict) else given
+            if kind not in ("image", "video", "audio") or type(count) is not int or count < 0:
+                raise ConfigError(
+                    f'--limit-mm-per-prompt takes counts, as in {{"image": 4}}, got {kind}: {given}.'
+                )
+        sees = (model_class or "").removeprefix("minivllm.models.") in _SEEING
+        sees = sees and not args.skip_tokenizer_init
+        if args.mm_processor_kwargs and not sees:
+            raise ConfigError("--mm-processor-kwargs is for a model that takes images. Drop it.")
+        path = args.allowed_local_media_path
+        if path and not Path(path := str(Path(path).expanduser().resolve())).is_dir():
+            raise ConfigError(f"--allowed-local-media-path must be a folder, and {path} is none.")
+        domains = [
+            name.lower().strip("[]").rstrip(".") for name in args.allowed_media_domains or ()
+        ]
+        for name in domains:
+            if not name or "/" in name or name.count(":") == 1:
+                raise ConfigError(
+                    "--allowed-media-domains takes hosts with no scheme, port or path, such as "
+                    f"example.com, *.example.com or *, got {name!r}."
+                )
+        if not (0 < args.image_fetch_timeout < 10**9 and args.mm_processor_cache_gb < 10**9):
+            raise ConfigError("--image-fetch-timeout or --mm-processor-cache-gb is out of range.")
+        return cls(
+            max_images=limits["image"] if sees else 0,
+            processor_kwargs=args.mm_processor_kwargs or {},
+            processor_cache_bytes=int(args.mm_processor_cache_gb * 2**30),
+            allowed_local_path=path or None,
+            allowed_domains=tuple(domains),
+            max_image_bytes=args.max_image_bytes,
+            max_image_pixels=args.max_image_pixels,
+            fetch_timeout=float(args.image_fetch_timeout),
+            enable_prompt_embeds=args.enable_prompt_embeds,
+        )

@@ -1,0 +1,71 @@
+"""Turns an image file or object into the RGB picture that its owner sees."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from minivllm.config.multimodal import MultiModalConfig
+from minivllm.protocol.errors import RequestError
+
+# Pillow reads many more, and some of those by running other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+
+
+def decode(given: Any, config: MultiModalConfig) -> Image.Image:
+    """From a file's bytes, a PIL image, or an array. Of an animation, the first frame."""
+    if isinstance(given, bytes) and len(given) > config.max_image_bytes:
+        raise RequestError(
+            f"has over {config.max_image_bytes:,} bytes. Shrink it, or raise --max-image-bytes."
+        )
+    try:
+        image = _open(given)
+        if not 0 < image.width * image.height <= config.max_image_pixels:
+            raise Image.DecompressionBombError
+        image.load()
+        with contextlib.suppress(Exception):  # viewers show a picture whose EXIF is damaged
+            image = ImageOps.exif_transpose(image)
+        return _as_rgb(image)
+    except Image.DecompressionBombError:
+        cause = f"must have 1 to {config.max_image_pixels:,} pixels. Shrink it, or raise"
+        raise RequestError(f"{cause} --max-image-pixels.") from None
+    except UnidentifiedImageError:
+        raise RequestError(f"is not a file in {', '.join(_FORMATS)}. Convert it.") from None
+    except Exception as error:  # each decoder has its own
+        raise RequestError(f"is damaged or no image ({error!s:.200}). Save it again.") from None
+
+
+def _open(given: Any) -> Image.Image:
+    if isinstance(given, bytes):
+        Image.init()
+        return Image.open(io.BytesIO(given), formats=[f for f in _FORMATS if f in Image.OPEN])
+    if isinstance(given, Image.Image):
+        return given
+    array = np.asarray(given.cpu() if hasattr(given, "cpu") else given)
+    if array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] not in (1, 3, 4):
+        array = array.transpose(1, 2, 0)
+    if array.dtype.kind == "f":
+        array = _as_bytes(array, 1 if array.max() <= 1 else 255)
+    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode[0] in "IF":  # over 8 bits of grey, which Pillow would clip to white
+        values = np.asarray(image)
+        white = 65535 if image.mode[0] == "I" else 1 if values.max() <= 1 else 255
+        return Image.fromarray(_as_bytes(values, white)).convert("RGB")
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        with contextlib.suppress(ImageCms.PyCMSError):
+            srgb: Any = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, 0, "RGB") or image
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _as_bytes(values: np.ndarray, white: int) -> np.ndarray:
+    return (values.astype(np.float32) * (255 / white)).round().clip(0, 255).astype(np.uint8)

@@ -1,0 +1,73 @@
+"""A prompt that is given as embeddings: a tensor, or over HTTP the base64 of its torch.save."""
+
+from __future__ import annotations
+
+import base64
+import io
+import itertools
+import pickletools
+import zipfile
+from typing import Any
+
+import numpy as np
+
+from minivllm.config import ModelConfig
+from minivllm.protocol.errors import RequestError
+from minivllm.protocol.media import MediaItem
+
+_ROWS = 16  # in an item, so that prompts which begin alike share their blocks
+_STORAGES = {"Float": "<f4", "Half": "<f2", "Double": "<f8", "BFloat16": "<u2"}
+_VALUES = ("GLOBAL", "BINUNICODE", "BININT", "BININT1", "BININT2", "LONG1")
+
+
+def read_embeds(given: Any, config: ModelConfig) -> list[MediaItem]:
+    if not config.multimodal_config.enable_prompt_embeds:
+        raise RequestError("prompt_embeds needs --enable-prompt-embeds.", "prompt_embeds")
+    try:
+        if hasattr(given, "detach"):
+            given = given.detach().float().cpu()
+        rows = _read_saved(given) if isinstance(given, str | bytes) else np.asarray(given)
+        rows = rows.astype(np.float32)
+    except Exception:  # of base64, zipfile, pickletools or NumPy
+        raise RequestError(
+            "prompt_embeds must be one dense tensor of floats: over HTTP, the base64 of what "
+            "torch.save writes with its defaults.",
+            "prompt_embeds",
+        ) from None
+    rows = rows[0] if rows.ndim == 3 and len(rows) == 1 else rows
+    width = config.hf_fields["hidden_size"]
+    if rows.shape[1:] != (width,) or not len(rows) or not np.isfinite(rows).all():
+        raise RequestError(
+            f"prompt_embeds must hold finite numbers, and have the shape [tokens, {width}]. "
+            f"Its shape is {list(rows.shape)}.",
+            "prompt_embeds",
+        )
+    pieces = ((start, rows[start : start + _ROWS]) for start in range(0, len(rows), _ROWS))
+    return [MediaItem.of({"embeds": piece}, 0, start, len(piece)) for start, piece in pieces]
+
+
+def _read_saved(text: str | bytes) -> np.ndarray:
+    """The file is a zip of the numbers and a pickle. That is never run, only read as a list."""
+    with zipfile.ZipFile(io.BytesIO(base64.b64decode(text))) as archive:
+        stored = [
+            entry for entry in archive.infolist() if entry.compress_type == zipfile.ZIP_STORED
+        ]
+        files = {entry.filename.partition("/")[2]: entry for entry in stored}
+        steps = itertools.islice(pickletools.genops(archive.read(files["data.pkl"])), 100)
+        values: list[Any] = [value for step, value, _ in steps if step.name in _VALUES]
+        if values[0] == "torch._utils _rebuild_parameter":
+            del values[0]
+        maker, _, storage, key, _, _, offset, *layout = values
+        data = archive.read(files[f"data/{key}"])
+    *layout, last = layout
+    if (maker, last) != ("torch._utils _rebuild_tensor_v2", "collections OrderedDict"):
+        raise ValueError("not a plain tensor")
+    dtype = np.dtype(_STORAGES[storage.removeprefix("torch ").removesuffix("Storage")])
+    shape, strides = layout[: len(layout) // 2], layout[len(layout) // 2 :]
+    # NumPy checks that this lies within the data.
+    array: np.ndarray = np.ndarray(
+        shape, dtype, data, offset * dtype.itemsize, [n * dtype.itemsize for n in strides]
+    )
+    if array.nbytes > len(data):
+        raise ValueError("its rows overlap")
+    return (array.astype(np.uint32) << 16).view(np.float32) if dtype.kind == "u" else array

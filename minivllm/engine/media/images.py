@@ -1,0 +1,125 @@
+"""Images: reads and processes a prompt's images, and puts them in place of their placeholders."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from minivllm.config import ModelConfig
+from minivllm.engine.media.chat import LowDetail
+from minivllm.engine.media.decode import decode
+from minivllm.engine.media.processors import Idefics3Processor, ProcessedImage, Qwen2VLProcessor
+from minivllm.engine.media.sources import Charge, fetch, is_remote, read_local
+from minivllm.protocol.errors import ConfigError, RequestError
+from minivllm.protocol.media import MediaItem
+
+Placed = tuple[list[int], list[MediaItem]]
+
+
+class Images:
+    """Thread-safe."""
+
+    def __init__(self, config: ModelConfig, tokenizer: Any) -> None:
+        self._config = config.multimodal_config
+        kind = Qwen2VLProcessor if "qwen" in str(config.model_class) else Idefics3Processor
+        self.processor = kind(config, tokenizer)
+        try:
+            self.processor.check_options(self._config.processor_kwargs)
+        except RequestError as error:
+            raise ConfigError(f"--mm-processor-kwargs is wrong. {error}") from None
+        # A chat sends its images again with each turn. By the file's hash and the options.
+        self._cache: OrderedDict[bytes, ProcessedImage] = OrderedDict()
+        self._lock = threading.Lock()
+        self._threads = ThreadPoolExecutor(4)  # few, as a picture may take hundreds of megabytes
+
+    async def place(
+        self, token_ids: list[int], sources: Sequence[Any], options: Any, room: int, charge: Charge
+    ) -> Placed:
+        """The prompt with its images' tokens, and their items.
+
+        They are taken in turn, so a prompt that outgrows `room` tokens costs no more than that.
+        """
+        self.processor.check_options(options)
+        options = self._config.processor_kwargs | options
+        placed, items, done = [], [], 0
+        places = self._places(token_ids, len(sources))
+        for number, (place, source) in enumerate(zip(places, sources, strict=True), start=1):
+            image = await self._read(number, source, options, charge)
+            charge(2 * image.num_bytes)  # here and in the core
+            placed += token_ids[done:place]
+            items += [replace(item, start=item.start + len(placed)) for item in image.items]
+            placed += image.token_ids
+            done = place + 1
+            if len(placed) - items[0].start > room:
+                raise RequestError(
+                    f"This model's maximum context length is {room} tokens, and the images take "
+                    "more. Send fewer, shrink them with mm_processor_kwargs, or raise "
+                    "--max-model-len.",
+                    "prompt",
+                )
+        return placed + token_ids[done:], items
+
+    def place_now(self, token_ids: list[int], sources: Any, options: Any, room: int) -> Placed:
+        """`place` for callers that may block. Their thread may have a loop, as in a notebook."""
+        sources = sources if isinstance(sources, list | tuple) else [sources]
+        placing = self.place(token_ids, sources, options, room, lambda size: None)
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, placing).result()
+
+    def clear_cache(self) -> None:
+        with self._lock:
+            self._cache.clear()
+
+    def _places(self, token_ids: list[int], count: int) -> list[int]:
+        if count > self._config.max_images:
+            raise RequestError(
+                f"The prompt has {count} images, and the limit is {self._config.max_images}. "
+                "Send fewer, or raise --limit-mm-per-prompt.",
+                "prompt",
+            )
+        places = [i for i, token in enumerate(token_ids) if token == self.processor.token_id]
+        if len(places) != count:
+            raise RequestError(
+                f"The prompt has {self.processor.token} {len(places)} times, for {count} images. "
+                "It must stand once for each, and nowhere else.",
+                "prompt",
+            )
+        return places
+
+    async def _read(
+        self, number: int, source: Any, options: dict[str, Any], charge: Charge
+    ) -> ProcessedImage:
+        if isinstance(source, LowDetail):
+            source, options = source.source, options | self.processor.low_detail
+        try:
+            if is_remote(source):
+                source = await fetch(source, self._config, charge)
+            return await asyncio.wrap_future(self._threads.submit(self._process, source, options))
+        except RequestError as error:
+            if error.param:  # not about the image
+                raise
+            raise RequestError(f"Image {number} {error}", "prompt") from None
+
+    def _process(self, source: Any, options: dict[str, Any]) -> ProcessedImage:
+        if isinstance(source, str | Path):
+            source = read_local(source, self._config)
+        if not isinstance(source, bytes):
+            return self.processor.process(decode(source, self._config), options)
+        key = hashlib.sha256(source).digest() + ascii(options).encode()
+        image = self._cache.get(key) or self.processor.process(
+            decode(source, self._config), options
+        )
+        with self._lock:
+            self._cache[key] = image
+            self._cache.move_to_end(key)
+            size = sum(each.num_bytes for each in self._cache.values())
+            while size > self._config.processor_cache_bytes:
+                size -= self._cache.popitem(last=False)[1].num_bytes
+        return image

@@ -1,0 +1,131 @@
+"""Each family's way from a picture to the encoder's items, and to the tokens that they stand for.
+
+Resizing is transformers'. Pixels stay bytes, a quarter of the size, until they reach the encoder.
+"""
+
+from __future__ import annotations
+
+import abc
+import importlib
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+from PIL.Image import Image
+
+from minivllm.config import ModelConfig
+from minivllm.protocol.errors import ConfigError, RequestError
+from minivllm.protocol.media import MediaItem
+
+
+@dataclass(frozen=True)
+class ProcessedImage:
+    token_ids: list[int]  # in place of the prompt's one placeholder
+    items: list[MediaItem]  # placed within those
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(len(item.arrays["pixels"].data) for item in self.items)
+
+
+class ImageProcessor(abc.ABC):
+    their_class: ClassVar[str]
+    default_token_id: ClassVar[int]
+    in_text: ClassVar[str] = "{}"  # how a template writes an image, around the placeholder
+    # The options, each with its largest value: they decide how much memory a request takes.
+    options: ClassVar[dict[str, Any]]
+    low_detail: ClassVar[dict[str, Any]]
+
+    def __init__(self, config: ModelConfig, tokenizer: Any) -> None:
+        self.fields, self.tokenizer = config.hf_fields, tokenizer
+        self.token_id: int = self.fields.get("image_token_id", self.default_token_id)
+        self.token: str = tokenizer.id_to_token(self.token_id)
+        settings = (config.source.read_json("processor_config.json") or {}).get("image_processor")
+        settings = settings or config.source.read_json("preprocessor_config.json")
+        if not settings or self.token is None:
+            raise ConfigError(
+                f"{config.model} lacks preprocessor_config.json, or a token for images. Save its "
+                "processor there too, or serve only text, with --limit-mm-per-prompt.image 0."
+            )
+        module, name = self.their_class.split(":")
+        try:
+            theirs = getattr(importlib.import_module(f"transformers.models.{module}"), name)
+        except ImportError as error:
+            raise ConfigError(f"Images need a newer transformers ({error}). Upgrade it.") from error
+        self.theirs = p = theirs.from_dict(settings)
+        mean, std = (p.image_mean, p.image_std) if p.do_normalize else (0, 1)
+        gain = np.ones(3) * (p.rescale_factor if p.do_rescale else 1) / std
+        bias = -np.ones(3) * mean / std
+        self._scaling = {"gain": gain.astype(np.float32), "bias": bias.astype(np.float32)}
+
+    def check_options(self, given: Any, limits: dict[str, Any] | None = None) -> None:
+        limits = limits or self.options
+        if not isinstance(given, dict) or not given.keys() <= limits.keys():
+            cause = f"takes only {', '.join(limits)} here, got {given!a:.200}"
+            raise RequestError(f"mm_processor_kwargs {cause}.", "mm_processor_kwargs")
+        for name, value in given.items():
+            if isinstance(most := limits[name], dict):
+                self.check_options(value, most)
+            elif type(value) is not type(most) or not (most is True or 0 < value <= most):
+                wanted = "true or false" if most is True else f"an integer from 1 to {most:,}"
+                cause = f"{name} must be {wanted}, got {value!a:.80}"
+                raise RequestError(f"In mm_processor_kwargs, {cause}.", "mm_processor_kwargs")
+
+    @abc.abstractmethod
+    def process(self, image: Image, options: dict[str, Any]) -> ProcessedImage: ...
+
+    def _resize(self, image: Image, options: dict[str, Any], **own: Any) -> Any:
+        own["size"] = dict(self.theirs.size) | options.get("size", {})
+        try:
+            return self.theirs([image], **options | own, do_rescale=False, do_normalize=False)
+        except ValueError as error:
+            raise RequestError(f"does not suit this model: {error}. Crop or pad it.") from None
+
+    def _item(self, pixels: np.ndarray, cost: int, length: int, **more: Any) -> MediaItem:
+        arrays = {"pixels": pixels.astype(np.uint8, copy=False)} | self._scaling | more
+        return MediaItem.of(arrays, cost, length=length)
+
+
+class Idefics3Processor(ImageProcessor):
+    """An item for each tile and one for the whole, so that the scheduler can spread them."""
+
+    their_class = "idefics3.image_processing_pil_idefics3:Idefics3ImageProcessorPil"
+    default_token_id = 128257
+    options: ClassVar = {"do_image_splitting": True, "size": {"longest_edge": 4096}}
+    low_detail: ClassVar = {"do_image_splitting": False}
+
+    def process(self, image: Image, options: dict[str, Any]) -> ProcessedImage:
+        result = self._resize(image, options, do_pad=False, return_row_col_info=True)
+        tiles, rows, columns = result["pixel_values"][0], result["rows"][0][0], result["cols"][0][0]
+        cost = (tiles[0].shape[-1] // self.fields["vision_config"].get("patch_size", 32)) ** 2
+        length, edge = cost // self.fields.get("scale_factor", 2) ** 2, "<fake_token_around_image>"
+        tile, text = self.token * length, ""
+        for row in range(1, rows + 1):
+            text += "".join(f"{edge}<row_{row}_col_{c + 1}>{tile}" for c in range(columns))
+            text += "\n\n" if row == rows else "\n"
+        text += f"{edge}<global-img>{tile}{edge}"
+        token_ids = self.tokenizer.encode(text, add_special_tokens=False).ids
+        starts = [i for i, token in enumerate(token_ids) if token == self.token_id][::length]
+        items = (self._item(tile.reshape(1, 3, -1), cost, length) for tile in tiles)
+        placed = [replace(item, start=start) for item, start in zip(items, starts, strict=True)]
+        return ProcessedImage(token_ids, placed)
+
+
+class Qwen2VLProcessor(ImageProcessor):
+    their_class = "qwen2_vl.image_processing_pil_qwen2_vl:Qwen2VLImageProcessorPil"
+    default_token_id = 151655
+    in_text = "<|vision_start|>{}<|vision_end|>"
+    _sizes: ClassVar = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+    options: ClassVar = dict.fromkeys(_sizes, 2**24) | {
+        "size": dict.fromkeys(_sizes.values(), 2**24)
+    }
+    low_detail: ClassVar = {"max_pixels": 512 * 512}
+
+    def process(self, image: Image, options: dict[str, Any]) -> ProcessedImage:
+        size = {edge: options[name] for name, edge in self._sizes.items() if name in options}
+        result = self._resize(image, {"size": options.get("size", {}) | size})
+        pixels, grid = result["pixel_values"], result["image_grid_thw"][0, 1:]
+        grid = grid // self.theirs.merge_size  # in tokens
+        length = int(grid.prod())
+        item = self._item(pixels.reshape(len(pixels), 3, -1), len(pixels), length, grid=grid)
+        return ProcessedImage([self.token_id] * length, [item])

@@ -1,0 +1,68 @@
+"""Reads the keys of a prompt that are neither text nor tokens, and imports only what they need."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from minivllm.config import ModelConfig
+from minivllm.protocol.errors import RequestError
+from minivllm.protocol.media import MediaItem
+from minivllm.protocol.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from minivllm.engine.media.images import Images
+
+
+def read_images(
+    prompt: Mapping[str, Any], token_ids: list[int], images: Images | None, config: ModelConfig
+) -> tuple[list[int], list[MediaItem]]:
+    data, options = prompt.get("multi_modal_data") or {}, prompt.get("mm_processor_kwargs") or {}
+    if not data and not options:
+        return token_ids, list(prompt.get("media") or ())
+    images = need_images(images, "multi_modal_data" if data else "mm_processor_kwargs")
+    if not isinstance(data, Mapping) or data.keys() - {"image"} or prompt.get("media"):
+        raise RequestError(
+            'multi_modal_data must be {"image": ...}, beside text or tokens.', "multi_modal_data"
+        )
+    sources = [] if data.get("image") is None else data["image"]
+    return images.place_now(token_ids, sources, options, config.max_model_len)
+
+
+def need_images(images: Images | None, param: str) -> Images:
+    if images is None:
+        raise RequestError(
+            f"This engine takes no images, so leave {param} out. Those of SmolVLM, Idefics3 and "
+            "Qwen2.5-VL do, with a tokenizer, and unless --limit-mm-per-prompt allows none.",
+            param,
+        )
+    return images
+
+
+def read_embeds_prompt(
+    prompt: Mapping[str, Any], params: SamplingParams, config: ModelConfig
+) -> dict[str, Any]:
+    """As a prompt of tokens, all 0, for which the embeddings stand in."""
+    from minivllm.engine.media.embeds import read_embeds
+
+    if prompt.get("prompt_token_ids") is not None or params.prompt_logprobs is not None:
+        raise RequestError(
+            "prompt_embeds goes with neither prompt_token_ids nor prompt_logprobs.", "prompt_embeds"
+        )
+    media = read_embeds(prompt["prompt_embeds"], config)
+    return {
+        **prompt,
+        "prompt_embeds": None,
+        "prompt_token_ids": [0] * media[-1].end,
+        "media": media,
+    }
+
+
+def without_first_tokens(media: list[MediaItem], count: int) -> list[MediaItem]:
+    if any(item.length and item.start < count for item in media):
+        raise RequestError(
+            "truncate_prompt_tokens would cut off images or embeddings. Shorten the prompt.",
+            "truncate_prompt_tokens",
+        )
+    return [replace(item, start=item.start - count) if item.length else item for item in media]

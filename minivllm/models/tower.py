@@ -1,0 +1,70 @@
+"""Tower: transformers' modules for images, with our matrices in place of their linear layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from minivllm.kernels.reference import Kernels
+from minivllm.layers.weights import Weight, WeightedLayer, vector_weight
+from minivllm.models.hf.model import BatchedLinear
+from minivllm.models.hf.probe import parameters_on_meta
+from minivllm.protocol.errors import ConfigError
+
+
+class _TowerLinear(BatchedLinear):
+    is_exact = True
+    takes_lora = False
+
+
+class Tower(WeightedLayer):
+    """`build` gives the modules by name, from `config_class` filled with config.json's fields."""
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        config_class: Any,
+        fields: dict[str, Any],
+        build: Callable[[Any], dict[str, nn.Module]],
+    ) -> None:
+        super().__init__()
+        # Without instructions for them, torch is many times slower in 16 bits on a CPU.
+        self.dtype = torch.float32 if kernels.device.type == "cpu" else kernels.dtype
+        try:
+            own = {k: v for k, v in fields["vision_config"].items() if k != "model_type"}
+            self.config = config_class(**own | {"attn_implementation": "sdpa"})
+            with parameters_on_meta():
+                for name, module in build(self.config).items():
+                    self.add_module(name, module.eval())
+        except Exception as error:
+            raise ConfigError(
+                f"The model's vision_config is missing or wrong ({error!r}). Mend config.json."
+            ) from error
+        for path, module in list(self.named_modules()):
+            if isinstance(module, nn.Linear):
+                outputs, inputs = module.weight.shape
+                ours = _TowerLinear(kernels, inputs, outputs, bias=module.bias is not None)
+                self.set_submodule(path, ours)
+                continue
+            for name, empty in list(module.named_parameters(recurse=False)):
+                data = torch.empty_like(empty, dtype=self.dtype, device=kernels.device)
+                setattr(module, name, nn.Parameter(data, False))
+        self.to(kernels.device)
+
+    def weights(self, path: str) -> dict[str, Weight]:
+        return {
+            f"{path}.{name}": vector_weight(tensor, is_gain=tensor.ndim == 1 and "bias" not in name)
+            for name, tensor in self.state_dict().items()
+        }
+
+    def pixels(self, arrays: dict[str, Tensor]) -> Tensor:
+        """Bytes [batch, channels, n] become the numbers that the model was trained on."""
+        return (arrays["pixels"] * arrays["gain"][:, None] + arrays["bias"][:, None]).to(self.dtype)
+
+    def bytes_for(self, num_patches: int) -> int:
+        """An estimate of the most that one run's activations take."""
+        width = 12 * self.config.hidden_size + 3 * self.config.intermediate_size
+        return num_patches * width * self.dtype.itemsize

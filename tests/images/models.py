@@ -1,0 +1,104 @@
+"""Tiny checkpoints that see, pictures for them, and what transformers makes of both."""
+
+import base64
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+from tests.checkpoints import SMOLLM
+
+_TEXT = {"hidden_size": 64, "intermediate_size": 112, "num_hidden_layers": 2, "vocab_size": 49216}
+_TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 1024}
+_TEXT |= {"bos_token_id": 1, "eos_token_id": 2}
+_VISION = {"hidden_size": 32, "intermediate_size": 44}
+# As SmolVLM's, it shows nothing of content that is a string.
+_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% for part in m.content %}"
+    "{% if part.type == 'image' %}IMAGE{% elif part.type == 'text' %}{{ part.text }}{% endif %}"
+    "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>{% endif %}"
+)
+QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
+
+
+def save_idefics3(folder):
+    tiles = [f"<row_{r}_col_{c}>" for r in range(1, 7) for c in range(1, 7)]
+    tokens = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *tiles]
+    vision = {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32, "patch_size": 4}
+    config = transformers.Idefics3Config(
+        text_config=_TEXT | {"model_type": "llama"},
+        vision_config=_VISION | vision,
+        image_token_id=49152,
+    )
+    settings = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
+    return _save(folder, config, tokens, "<image>", settings)
+
+
+def save_qwen(folder):
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
+    vision = {"depth": 2, "num_heads": 2, "out_hidden_size": 64, "fullatt_block_indexes": [1]}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=_TEXT | {"rope_parameters": rope},
+        vision_config=_VISION | vision | {"window_size": 56},
+        image_token_id=49152,
+        vision_start_token_id=49153,
+        vision_end_token_id=49154,
+    )
+    tokens = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>"]
+    return _save(folder, config, tokens, QWEN_IMAGE, {"min_pixels": 3136, "max_pixels": 40000})
+
+
+def _save(folder, config, tokens, image, settings):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    with torch.no_grad():  # large enough that a wrong position shows
+        for name, parameter in model.named_parameters():
+            if parameter.ndim >= 2:
+                parameter.normal_(0, 1.5 / parameter[0].numel() ** 0.5)
+            else:
+                parameter.normal_("bias" not in name, 0.2)
+    model.save_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer.add_tokens(tokens, special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    Path(folder, "preprocessor_config.json").write_text(json.dumps(settings))
+    template = {"chat_template": _TEMPLATE.replace("IMAGE", image)}
+    Path(folder, "chat_template.json").write_text(json.dumps(template))
+    return str(folder)
+
+
+def their_inputs(folder, text, images):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    if QWEN_IMAGE not in text:
+        theirs = transformers.Idefics3ImageProcessorPil.from_pretrained(folder)
+        processor = transformers.Idefics3Processor(theirs, tokenizer, image_seq_len=16)
+        return dict(processor(text=text, images=images, return_tensors="pt"))
+    # Qwen2_5_VLProcessor cannot be made without torchvision.
+    theirs = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
+    inputs = dict(theirs(images, return_tensors="pt"))
+    pads = ("<|image_pad|>" * (int(grid.prod()) // 4) for grid in inputs["image_grid_thw"])
+    text = text.replace("<|image_pad|>", "{}").format(*pads)
+    return inputs | {"input_ids": torch.tensor([tokenizer.encode(text)])}
+
+
+def picture(seed, width=150, height=90):
+    noise = np.random.default_rng(seed).integers(0, 256, (5, 7, 3), np.uint8)
+    return Image.fromarray(noise).resize((width, height))
+
+
+def file_of(image, kind="PNG", **options):
+    image.save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+def data_url(data):
+    return "data:image/png;base64," + base64.b64encode(data).decode()
+
+
+def saved_tensor(tensor, **options):
+    torch.save(tensor, buffer := io.BytesIO(), **options)
+    return base64.b64encode(buffer.getvalue()).decode()
