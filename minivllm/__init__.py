@@ -26,7 +26,7 @@ _NAMES = {
     "engine.llm_engine": ["LLMEngine"],
     "entrypoints.llm": ["LLM"],
     "protocol.errors": ["ConfigError", "EngineDeadError", "EngineNotReadyError", "RequestError"],
-    "protocol.inputs": ["PromptType", "TextPrompt", "TokensPrompt"],
+    "protocol.inputs": ["EmbedsPrompt", "PromptType", "TextPrompt", "TokensPrompt"],
     "protocol.outputs": ["CompletionOutput", "RequestOutput"],
     "protocol.sampling_params": ["SamplingParams"],
 }
@@ -53,6 +53,7 @@ if TYPE_CHECKING:
     from minivllm.protocol.errors import EngineDeadError as EngineDeadError
     from minivllm.protocol.errors import EngineNotReadyError as EngineNotReadyError
     from minivllm.protocol.errors import RequestError as RequestError
+    from minivllm.protocol.inputs import EmbedsPrompt as EmbedsPrompt
     from minivllm.protocol.inputs import PromptType as PromptType
     from minivllm.protocol.inputs import TextPrompt as TextPrompt
     from minivllm.protocol.inputs import TokensPrompt as TokensPrompt

@@ -38,7 +38,7 @@ class MultiModalConfig:
             limits[kind] = count = given.get("count", 999) if isinstance(given, dict) else given
             if kind not in ("image", "video", "audio") or type(count) is not int or count < 0:
                 raise ConfigError(
-                    f'--limit-mm-per-prompt takes counts, as in {{"image": 4}}, got {kind}: {given}.'
+                    f'--limit-mm-per-prompt takes counts, like {{"image": 4}}, got {kind}: {given}.'
                 )
         sees = (model_class or "").removeprefix("minivllm.models.") in _SEEING
         sees = sees and not args.skip_tokenizer_init
