@@ -1,4 +1,4 @@
-"""Ask about an image file: python examples/offline_images.py photo.jpg"""
+"""Ask about an image file: python examples/image_chat.py photo.jpg"""
 
 import sys
 
