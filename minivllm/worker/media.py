@@ -31,7 +31,14 @@ def takes_media(config: VllmConfig, model: CausalLM) -> bool:
     options = config.model_config.multimodal_config
     if options.enable_prompt_embeds and type(model).embed_input_ids is CausalLM.embed_input_ids:
         raise ConfigError(f"{type(model).__name__} cannot honour --enable-prompt-embeds. Drop it.")
-    return options.enable_prompt_embeds or options.max_images > 0
+    if not options.enable_prompt_embeds and not options.max_images:
+        return False
+    if model.mrope_section and getattr(config.speculative_config, "method", "") == "eagle3":
+        raise ConfigError(
+            "An EAGLE-3 head cannot follow this model's positions for images. Choose another "
+            "method, or serve only text, with --limit-mm-per-prompt.image 0."
+        )
+    return True
 
 
 def media_bytes(config: VllmConfig, model: CausalLM, dtype: torch.dtype) -> int:

@@ -98,6 +98,13 @@ def test_chunks_preemption_and_neighbours_change_no_bit(llm, qwen):
     assert next(m.value for m in tight.get_metrics() if m.name == "vllm:num_preemptions") > 0
 
 
+def test_drafts_change_no_bit(llm, qwen):
+    draft = {"model": save_tiny(f"{qwen}/draft", vocab_size=49216), "adaptive": False}
+    drafting = LLM(qwen, speculative_config=draft | {"num_speculative_tokens": 3}, **SMALL)
+    prompts = [prompt_of(*IMAGES), prompt_of(picture(2))]
+    assert [*map(bits, run(drafting, prompts))] == [*map(bits, run(llm, prompts))]
+
+
 def test_the_same_image_skips_the_encoder_and_another_does_not(llm):
     def ask(prompt):
         with watch_encoder(llm) as encoder:
