@@ -1,4 +1,4 @@
-// Causal attention over the paged cache, for prefill and decode alike. Reference: paged_attention.
+// Attention over the paged cache, for prefill and decode alike. Reference: paged_attention.
 //
 // A row is one query head of one token; the rows that share a KV head are multiplied together.
 // Keys are cut into segments at fixed positions. A segment gives each row a Partial, and these are
@@ -17,6 +17,7 @@ struct AttentionBatch {
   const int32_t *query_start, *seq_lens, *slots, *block_table;
   int64_t table_stride, num_kv_heads, window;  // a window of 0 is none
   float scale, soft_cap;                       // so is a cap of 0
+  bool is_causal = true;                       // if not, every query stands at the last key
 };
 
 // Softmax so far, in powers of 2: 16 floats with the largest score and the sum of the weights,
@@ -119,12 +120,13 @@ class Attention {
     for (int64_t s = 0; batch_.query_start[s] < num_tokens; s++) {
       const int32_t* blocks = batch_.block_table + batch_.slots[s] * batch_.table_stride;
       const int64_t end = batch_.query_start[s + 1];
-      for (int64_t head = 0; head < batch_.num_kv_heads; head++)
+      for (int64_t head = 0; head < batch_.num_kv_heads && batch_.seq_lens[s]; head++)
         for (int64_t token = batch_.query_start[s]; token < end; token += tokens_per_task) {
           int64_t count = std::min(tokens_per_task, end - token);
-          int64_t position = batch_.seq_lens[s] - (end - token);
-          tasks.push_back({blocks, head, token, position, count * group_,
-                           first_key(position) / kSegment, ceil_div(position + count, kSegment)});
+          int64_t position = batch_.seq_lens[s] - (batch_.is_causal ? end - token : 1);
+          Task task{blocks, head, token, position, count * group_, first_key(position) / kSegment};
+          task.end_segment = ceil_div(end_key(task), kSegment);
+          tasks.push_back(task);
         }
     }
     return tasks;
@@ -158,9 +160,10 @@ class Attention {
         const int64_t first = task.rows * p / passes, rows = task.rows * (p + 1) / passes - first;
         // The keys that each row sees, and that any of them does.
         int64_t from[kTileRows], to[kTileRows];
-        int64_t position = task.first_position + first / group_, head = first % group_;
+        int64_t position = task.first_position + batch_.is_causal * (first / group_),
+                head = first % group_;
         for (int64_t r = 0; r < rows; r++, head++) {
-          if (head == group_) position++, head = 0;
+          if (head == group_) position += batch_.is_causal, head = 0;
           from[r] = std::clamp<int64_t>(first_key(position) - segment.start, 0, kSegment);
           to[r] = std::clamp<int64_t>(position + 1 - segment.start, 0, kSegment);
         }
@@ -324,7 +327,9 @@ class Attention {
   int64_t first_key(int64_t position) const {
     return batch_.window ? std::max<int64_t>(0, position - batch_.window + 1) : 0;
   }
-  int64_t end_key(const Task& task) const { return task.first_position + task.rows / group_; }
+  int64_t end_key(const Task& task) const {
+    return task.first_position + (batch_.is_causal ? task.rows / group_ : 1);
+  }
   Partial row(float* partials, int64_t r) const { return {partials + r * partial_floats_}; }
 
   T* out_;

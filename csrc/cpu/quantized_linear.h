@@ -4,8 +4,8 @@
 //   integers  [words][kTileCols] of 32 bits. A word has the even k in its low half, and the odd
 //             ones in its high half, so a shift and a mask give a pair of neighbours.
 //   fp8       [group / 2][kTileCols] pairs of bytes.
-// cpu.py writes it. The groups are added in float32 in the order of K, so a row has the same bits
-// in any batch.
+// cpu_memory.py writes it. The groups are added in float32 in the order of K, so a row has the same
+// bits in any batch.
 #pragma once
 
 #include "product.h"

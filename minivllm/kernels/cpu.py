@@ -283,6 +283,7 @@ class CpuKernels(Kernels):
             spec.window or 0,
             spec.scale,
             spec.soft_cap or 0.0,
+            spec.is_causal,
         )
         return out
 

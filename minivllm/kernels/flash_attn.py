@@ -58,7 +58,7 @@ class FlashAttnKernels(TritonKernels):
         flash_attn_paged_attention(
             out, q, cache.data, batch.block_tables[cache.group],
             batch.query_start, batch.seq_lens, batch.slots, batch.max_query_len,
-            spec.scale, spec.window or 0, spec.soft_cap or 0.0,
+            spec.scale, spec.window or 0, spec.soft_cap or 0.0, spec.is_causal,
         )  # fmt: skip
         return out
 
@@ -76,6 +76,7 @@ def flash_attn_paged_attention(
     scale: float,
     window: int,
     soft_cap: float,
+    is_causal: bool,
 ) -> None:
     """flash-attn's tiles never straddle a block, so it reads none that no query can see."""
     import flash_attn
@@ -84,7 +85,7 @@ def flash_attn_paged_attention(
     common = {
         "block_table": block_table.index_select(0, slots),
         "softmax_scale": scale,
-        "causal": True,
+        "causal": is_causal,
         "window_size": (window - 1, 0) if window else (-1, -1),
         "softcap": soft_cap,
     }

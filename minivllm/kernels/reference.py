@@ -258,7 +258,7 @@ class Kernels:
     def paged_attention(
         self, q: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
     ) -> Tensor:
-        """Causal attention of q [T, heads, D] over the cache, which holds this step's KV too."""
+        """Attention of q [T, heads, D] over the cache, which holds this step's KV too."""
         out = torch.zeros_like(q)
         starts = batch.query_start.tolist()
         requests = zip(batch.slots.tolist(), batch.seq_lens.tolist(), strict=True)
@@ -267,14 +267,18 @@ class Kernels:
             # A few queries at a time, which bounds the memory of the scores.
             for start in range(starts[s], starts[s + 1], 256):
                 end = min(start + 256, starts[s + 1])
-                first_position = seq_len - (starts[s + 1] - start)
-                out[start:end] = self._attend(q[start:end], first_position, cache, table, spec)
+                shift = seq_len - starts[s + 1]
+                last_keys = range(start + shift, end + shift)
+                if not spec.is_causal:
+                    last_keys = range(seq_len - 1, seq_len)
+                out[start:end] = self._attend(q[start:end], last_keys, cache, table, spec)
         return out
 
     def _attend(
-        self, q: Tensor, first_position: int, cache: KVCache, table: Tensor, spec: AttentionSpec
+        self, q: Tensor, last_keys: range, cache: KVCache, table: Tensor, spec: AttentionSpec
     ) -> Tensor:
-        end = first_position + len(q)
+        """`last_keys` has the last key that each query sees, or one for them all."""
+        first_position, end = last_keys.start, last_keys.stop
         window = spec.window or end
         queries = torch.arange(first_position, end, device=q.device)[:, None]
         keys = torch.arange(max(0, first_position - window + 1), end, device=q.device)

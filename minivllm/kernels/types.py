@@ -40,6 +40,12 @@ class AttentionSpec:
     scale: float
     window: int | None = None  # a token sees itself and the window - 1 before it
     soft_cap: float | None = None  # scores become cap * tanh(score / cap)
+    # If not, each query sees all of its request's seq_lens keys, which may be fewer than the
+    # queries. With no keys its output is undefined.
+    is_causal: bool = True
+
+    def __post_init__(self) -> None:
+        assert self.is_causal or not self.window, "a window looks back from the query's position"
 
 
 @dataclass(frozen=True)

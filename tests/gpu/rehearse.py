@@ -23,19 +23,19 @@ def _rotate(q, k, v, cos_sin, data, positions, slot_mapping):
     return _reference.rotate_and_cache(q, k, v, cos_sin, KVCache(data, data.shape[2], 0), batch)
 
 
-def _attend(q, data, query_start, seq_lens, slots, table, max_query_len, scale, window):
+def _attend(q, data, query_start, seq_lens, slots, table, max_query_len, scale, window, causal):
     assert query_start.diff().max() <= max_query_len  # a real grid would be too small
     out, starts = torch.full_like(q, torch.nan), query_start.tolist()  # padding's is undefined
     for start, end, length, slot in zip(starts, starts[1:], seq_lens.tolist(), slots, strict=False):
         if start < end:
             first, reach = length - (end - start), window or length
-            keys = torch.arange(max(0, first - reach + 1), length)
+            keys = torch.arange(max(0, first - reach + 1) if causal else 0, length)
             kv = data[table[slot, keys // data.shape[2]], :, keys % data.shape[2]].double()
             behind = torch.arange(first, length)[:, None] - keys
             out[start:end] = scaled_dot_product_attention(
                 q[None, start:end].double().transpose(1, 2),
                 *kv.permute(1, 2, 0, 3)[:, None],
-                (behind >= 0) & (behind < reach),
+                (behind >= 0) & (behind < reach) if causal else None,
                 scale=scale,
                 enable_gqa=True,
             )[0].transpose(0, 1)
@@ -54,7 +54,7 @@ for _schema, _run, _fake in [
     ),
     (
         "plain_paged_attention(Tensor q, Tensor d, Tensor a, Tensor b, Tensor s, Tensor t, "
-        "int m, float scale, int? window)",
+        "int m, float scale, int? window, bool causal)",
         _attend,
         lambda q, *_: q.new_empty(q.shape),
     ),
@@ -85,7 +85,7 @@ class PlainKernels(Kernels):
     def paged_attention(self, q, cache, batch, spec):
         requests = (batch.query_start, batch.seq_lens, batch.slots, batch.block_tables[cache.group])
         return torch.ops.minivllm.plain_paged_attention(
-            q, cache.data, *requests, batch.max_query_len, spec.scale, spec.window
+            q, cache.data, *requests, batch.max_query_len, spec.scale, spec.window, spec.is_causal
         )
 
 

@@ -15,6 +15,7 @@ from minivllm.kernels.gpu import GPUS
 from minivllm.kernels.types import AttentionSpec, ForwardBatch, KVCache
 from tests.gpu import flash_attn_stand_in as stand_in
 from tests.gpu.prefilled import assert_step_matches
+from tests.kernels.non_causal import attend_to_all
 from tests.kernels.paged import ints, randn
 
 IS_REAL = torch.cuda.is_available() and importlib.util.find_spec("flash_attn") is not None
@@ -42,6 +43,11 @@ def make(dtype=torch.bfloat16, gpu=GPUS[90], device=DEVICE, **options):
 def test_matches_the_reference(package, dtype, padding, new, changes):
     spec = replace(SPEC, **changes)
     assert_step_matches(make(dtype), spec, [600, 513, 4], new, 256, padding)
+
+
+@pytest.mark.parametrize("queries", [[1, 1], [4, 9]], ids=str)
+def test_without_a_causal_mask(package, queries):
+    attend_to_all(make(), SPEC, [20, 3], queries, 256)
 
 
 def test_a_decode_step_with_more_rows_than_requests(package):

@@ -9,6 +9,7 @@ import torch
 from minivllm.kernels.types import AttentionSpec, KVCache
 from minivllm.protocol.errors import ConfigError
 from tests.gpu.triton_kernels import DEVICE, DTYPES, plant, reference, triton_kernels
+from tests.kernels.non_causal import attend_to_all
 from tests.kernels.paged import Paged, assert_close, randn
 
 # isort: split
@@ -104,6 +105,17 @@ def test_uneven_contexts_on_a_card(requests, new):
 )
 def test_shapes_and_options(spec, layout):
     check(triton_kernels(torch.float16, num_sms=1), spec, **SHORT, **layout)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [(torch.float16, {}), (torch.float32, {}), (torch.float32, {"batch_invariant": True})],
+    ids=["long tiles", "short tiles", "invariant"],
+)
+def test_without_a_causal_mask(dtype, options, monkeypatch):
+    monkeypatch.setattr(attention, "INVARIANT_SEGMENT", 64)
+    kernels = triton_kernels(dtype, num_sms=6, **options)
+    attend_to_all(kernels, AttentionSpec(3, 1, 32, 0.3), [70, 130, 3, 0], [9, 1, 45, 1])
 
 
 def test_max_query_len_is_only_a_bound(monkeypatch):

@@ -21,7 +21,7 @@ CASES += ["quantized,int4,128,1+300", "quantized,int8,0,40,bfloat16,rounds"]
 CASES += ["experts,bfloat16,2048x768x128x8,int4,128,ordered,few"]
 # Each of these on one card, and all of them on all cards in the full test.
 EXTRA_CASES = {
-    80: ["attention,128,bfloat16,fp8"],
+    80: ["attention,128,bfloat16,fp8", "attention,64,float16,non-causal"],
     86: ["attention,256,bfloat16,invariant"],
     89: ["attention,128,float16,fp8,capped"],
     90: ["attention,128,bfloat16,invariant"],
@@ -32,6 +32,7 @@ FULL_CASES = [
     *["lora,float16,576,1536,64", "lora,float32,1024,3072,8"],
     *(f"attention,{size},{variant}" for size in SIZES for variant in VARIANTS),
     *["attention,64,float32", "attention,128,float32"],  # at 256 it spills 8 bytes on sm_80
+    *["attention,32,bfloat16,non-causal,group=1", "attention,64,bfloat16,non-causal,invariant"],
     *["attention,80,bfloat16,group=7", "attention,512,bfloat16,group=1"],
     *["layers,float16,1024,3072", "layers,float32,8192,28672", "sampling,50257"],
     *(

@@ -11,6 +11,7 @@ from minivllm.kernels.cpu import CpuKernels, available_isas
 from minivllm.kernels.noise import row_keys
 from minivllm.kernels.reference import NO_TOKEN, Kernels
 from minivllm.kernels.types import ACTIVATIONS, AttentionSpec, PenaltyRows, SamplingRows
+from tests.kernels.non_causal import attend_to_all
 from tests.kernels.paged import Paged, assert_close, ints, randn
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -185,6 +186,22 @@ def test_attention_has_the_same_bits_however_it_is_cut(module, kernels, dtype, c
 
     for steps, block_size in ((STEPS, 16), (decoding, 16), (STEPS, 7)):
         assert torch.equal(torch.cat(Paged(kernels, spec, LENGTHS, block_size).run(steps)), whole)
+
+
+# An encoder's, one query on many keys, more queries than keys, whole segments, and no keys.
+KEYS, QUERIES = [301, 600, 5, 256, 0, 1], [301, 1, 270, 7, 2, 1]
+
+
+def test_the_reference_without_a_causal_mask():
+    attend_to_all(Kernels(torch.device("cpu"), torch.float32), SPECS["grouped"][0], KEYS, QUERIES)
+
+
+@pytest.mark.parametrize("case", ["grouped", "odd sizes", "odd blocks"])
+def test_attention_without_a_causal_mask(module, kernels, dtype, case):
+    spec, block_size, _ = SPECS[case]
+    together = attend_to_all(kernels, spec, KEYS, QUERIES, block_size)
+    (alone,) = attend_to_all(CpuKernels(module, dtype, 1), spec, KEYS[:1], QUERIES[:1])
+    assert torch.equal(together[0], alone)
 
 
 def sampling_rows(count, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):

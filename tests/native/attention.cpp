@@ -6,6 +6,7 @@
 struct Layer {
   int64_t heads, kv_heads, D, rotary_dim, window;
   float soft_cap;
+  bool is_causal = true;
 
   int64_t token_stride() const { return (heads + 2 * kv_heads) * D; }  // q, then k, then v
   float scale() const { return 1 / std::sqrt(float(D)); }
@@ -94,9 +95,9 @@ class Engine {
     if (!attends) return;
 
     rotated = slice(rotated, 0, tokens * width);
-    const AttentionBatch batch{query_start.data(), seq_lens.data(), slots.data(),
-                               table.data(),       table_stride_,   layer_.kv_heads,
-                               layer_.window,      layer_.scale(),  layer_.soft_cap};
+    const AttentionBatch batch{query_start.data(), seq_lens.data(), slots.data(),  table.data(),
+                               table_stride_,      layer_.kv_heads, layer_.window, layer_.scale(),
+                               layer_.soft_cap,    layer_.is_causal};
     Attention<T>(out.data(), {rotated.data(), width, layer_.heads, D}, cache_, batch)
         .run(pool, tokens);
     for (size_t s = 0; s < slots.size(); s++) {
@@ -138,7 +139,8 @@ Doubles attend_exactly(Layer layer, const Doubles& qkv, int64_t position, int64_
   const double* q = &qkv[position * stride + head * D];
   Doubles out(D);
   double total = 0;
-  for (int64_t p = position; p >= 0 && (!layer.window || p > position - layer.window); p--) {
+  const int64_t last = layer.is_causal ? position : qkv.size() / stride - 1;
+  for (int64_t p = last; p >= 0 && (!layer.window || p > position - layer.window); p--) {
     const double* k = &qkv[p * stride + (layer.heads + head * layer.kv_heads / layer.heads) * D];
     double score = 0;
     for (int64_t d = 0; d < D; d++) score += q[d] * k[d];
@@ -187,16 +189,14 @@ void test_layer(Layer layer) {
     CASE("%s, %ld heads of %ld, window %ld, blocks of %d, %d threads, chunks of %d", kName<T>,
          layer.heads, D, layer.window, block_size, threads, chunk);
     Engine<T> other(layer, qkv, cos_sin, block_size, threads);
-    other.run(chunk, batch_size);
+    other.run(layer.is_causal ? chunk : kMaxLength, batch_size);
     for (int32_t r = 0; r < kNumRequests; r++) CHECK(same_bits(other.outputs[r], whole.outputs[r]));
   }
 }
 
 int main() {
-  constexpr Layer kLayers[] = {{3, 1, 64, 64, 0, 0},
-                               {2, 2, 6, 6, 0, 2},
-                               {14, 2, 18, 10, 21, 0},
-                               {1, 1, 104, 52, 1, 0},
-                               {2, 1, 40, 40, 270, 5}};
+  constexpr Layer kLayers[] = {{3, 1, 64, 64, 0, 0},   {2, 2, 6, 6, 0, 2},
+                               {14, 2, 18, 10, 21, 0}, {1, 1, 104, 52, 1, 0},
+                               {2, 1, 40, 40, 270, 5}, {2, 2, 32, 32, 0, 0, false}};
   for (Layer layer : kLayers) for_each_format([&]<class T>() { test_layer<T>(layer); });
 }

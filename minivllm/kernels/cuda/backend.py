@@ -13,7 +13,10 @@ from minivllm.protocol.errors import ConfigError
 
 
 class CudaKernels(TritonKernels):
-    """A step in which any request has several tokens goes to the Triton kernel."""
+    """A step in which any request has several tokens goes to the Triton kernel.
+
+    A request's only query sees all its keys, whether the layer is causal or not.
+    """
 
     name = "triton, with CUDA decode attention"
 

@@ -47,6 +47,7 @@ def triton_paged_attention(
     scale: float,
     window: int,
     soft_cap: float,
+    is_causal: bool,
     tiles: list[int],
     num_sms: int,
     native_fp8: bool,
@@ -86,7 +87,7 @@ def triton_paged_attention(
         shape = (owners, rows, segments, width + 4) if merged else (1,)
         parts = torch.empty(shape, dtype=torch.float32, device=q.device)
         common = (out, parts, query_start, seq_lens, num_seqs, skipped, window, splits, rows)
-        sizes = (segments, kv_heads, group, head_dim, width, segment)
+        sizes = (segments, kv_heads, group, head_dim, width, segment, is_causal)
         # With fusion the compiler could round the fold differently in the two kernels.
         options = {"enable_fp_fusion": not batch_invariant, "launch_pdl": is_chained(q)}
         # Left to itself, ptxas makes these spill to save a few registers.
@@ -123,7 +124,7 @@ def _attention(
     out_ptr: tl.tensor, parts_ptr: tl.tensor, query_start_ptr: tl.tensor, seq_lens_ptr: tl.tensor,
     num_seqs: int, skipped: int, window: int, splits: int, part_rows: int, part_segments: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
-    SEGMENT: tl.constexpr,
+    SEGMENT: tl.constexpr, CAUSAL: tl.constexpr,
     q_ptr: tl.tensor, cache_ptr: tl.tensor, table_ptr: tl.tensor, slots_ptr: tl.tensor,
     table_stride: int, q_token_stride: tl.tensor, q_head_stride: tl.tensor,
     scale: float, soft_cap: float,
@@ -139,7 +140,7 @@ def _attention(
     if split == MAX_SPLITS:
         return
     kv_head, token, head, live, position, first_position, end = _locate(
-        seq, tile, heads, row, query_start_ptr, seq_lens_ptr, skipped, GROUP, ROWS
+        seq, tile, heads, row, query_start_ptr, seq_lens_ptr, skipped, GROUP, ROWS, CAUSAL
     )
     table_ptr += tl.load(slots_ptr + seq).to(tl.int64) * table_stride
     begin = tl.maximum(first_position - window + 1, 0)  # the tile sees the keys begin:end
@@ -178,7 +179,7 @@ def _attention(
         )  # fmt: skip
         # Found again, which costs less than the registers that would hold them through the loops.
         _, token, head, live, _, _, _ = _locate(
-            seq, tile, heads, row, query_start_ptr, seq_lens_ptr, skipped, GROUP, ROWS
+            seq, tile, heads, row, query_start_ptr, seq_lens_ptr, skipped, GROUP, ROWS, CAUSAL
         )
         if splits > 1:
             part_ptr = parts_ptr + (first_part + segment) * (WIDTH + 4)
@@ -240,7 +241,7 @@ def _merge(
     out_ptr: tl.tensor, parts_ptr: tl.tensor, query_start_ptr: tl.tensor, seq_lens_ptr: tl.tensor,
     num_seqs: int, skipped: int, window: int, splits: int, part_rows: int, part_segments: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
-    SEGMENT: tl.constexpr, tile_rows: int, tile_keys: int,
+    SEGMENT: tl.constexpr, CAUSAL: tl.constexpr, tile_rows: int, tile_keys: int,
 ) -> None:  # fmt: skip
     """A program combines the segments of some of a tile's rows."""
     take_turn()
@@ -253,7 +254,7 @@ def _merge(
     d = tl.arange(0, WIDTH)[None, :]
     for row in range(tl.program_id(1), part_rows, tl.num_programs(1)):
         _, token, head, live, _, first_position, end = _locate(
-            seq, tile, heads, row, query_start_ptr, seq_lens_ptr, skipped, GROUP, tile_rows
+            seq, tile, heads, row, query_start_ptr, seq_lens_ptr, skipped, GROUP, tile_rows, CAUSAL
         )
         if live:
             begin = tl.maximum(first_position - window + 1, 0)
@@ -294,6 +295,7 @@ def _merged(
 def _locate(
     seq: int, tile: int, heads: int, row: tl.tensor, query_start_ptr: tl.tensor,
     seq_lens_ptr: tl.tensor, skipped: int, GROUP: tl.constexpr, tile_rows: int,
+    CAUSAL: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """What a tile's rows are. `end` is 0 if the request is padding, or for the other launch."""
     packed = tl.minimum(GROUP, tile_rows)
@@ -309,6 +311,10 @@ def _locate(
     end = tl.where(served, tl.minimum(first_position + tokens, seq_len), 0)
     position = first_position + row // packed
     live = (position < end) & (member < GROUP)
+    if not CAUSAL:  # every row stands at the last key
+        end, first_position = tl.where(served, seq_len, 0), seq_len - 1
+        live = (end > 0) & (row // packed < tl.minimum(count - offset, tokens)) & (member < GROUP)
+        position = first_position + 0 * row
     token = (first_token + offset + row // packed).to(tl.int64)
     return kv_head, token, kv_head * GROUP + member, live, position, first_position, end
 
