@@ -3,14 +3,14 @@
 // A row is one query head of one token; the rows that share a KV head are multiplied together.
 // Keys are cut into segments at fixed positions. A segment gives each row a Partial, and these are
 // folded from left to right. So a row's bits depend neither on the other rows, nor on whether one
-// thread did all its segments.
+// thread did all its segments, nor on whether other requests read a segment with it (cascade.h).
 #pragma once
 
 #include <vector>
 
+#include "cascade.h"
 #include "kv_cache.h"
 
-constexpr int64_t kSegment = 256;
 constexpr int64_t kSegmentPages = kSegment / kPageTokens;
 
 struct AttentionBatch {
@@ -18,6 +18,7 @@ struct AttentionBatch {
   int64_t table_stride, num_kv_heads, window;  // a window of 0 is none
   float scale, soft_cap;                       // so is a cap of 0
   bool is_causal = true;                       // if not, every query stands at the last key
+  bool cascades = true;
 };
 
 // Softmax so far, in powers of 2: 16 floats with the largest score and the sum of the weights,
@@ -56,48 +57,67 @@ class Attention {
         width_(cache.width()),
         partial_floats_(Partial::floats(width_)) {}
 
-  void run(ThreadPool& pool, int64_t num_tokens) const {
-    std::vector<Task> whole = plan(num_tokens);
-    if (whole.empty()) return;
-    if (int64_t(whole.size()) >= 8 * pool.size() || pool.size() == 1) {
-      pool.for_each(whole.size(), [&](int64_t i, Scratch& scratch) {
-        attend(whole[i], size_t(i + 1) < whole.size() ? &whole[i + 1] : nullptr, nullptr, scratch);
-      });
-      return;
-    }
-    // Too few tasks to share out evenly: make one of each segment, and fold them afterwards.
-    std::vector<Task> pieces;
-    std::vector<int64_t> offsets = {0}, first_piece;
-    for (const Task& task : whole) {
-      first_piece.push_back(pieces.size());
-      for (int64_t s = task.first_segment; s < task.end_segment; s++) {
-        pieces.push_back(task);
-        pieces.back().first_segment = s, pieces.back().end_segment = s + 1;
-        offsets.push_back(offsets.back() + task.rows * partial_floats_);
+  // Returns how many reads of a segment were saved, as requests read it together.
+  int64_t run(ThreadPool& pool, int64_t num_tokens) const {
+    const std::vector<Task> tasks = plan(num_tokens);
+    const Task *begin = tasks.data(), *end = &tasks.back();
+    int64_t saved = 0, kept_floats = 0;
+    for (const Task& task : tasks) saved += task.shared;
+
+    // A bundle too large to share out evenly becomes a job for each segment, folded afterwards.
+    const int64_t fair = pool.size() == 1 ? kAll : work(begin, end) / (8 * pool.size());
+    std::vector<Job> jobs;
+    std::vector<std::pair<const Task*, size_t>> split;  // a task, and its bundle's first job
+    for (const Task *first = begin, *next; first < end; first = next) {
+      next = end_of_readers(first, 0);
+      if (work(first, next) <= std::max(fair, first->rows)) {
+        jobs.push_back({first, next, first->first_segment, kAll, -1});
+        continue;
       }
+      for (const Task* task = first; task < next; task++) split.emplace_back(task, jobs.size());
+      for (const Task* task = first; task < next; task++)
+        for (int64_t s = task->first_segment; s < task->end_segment; s++) {
+          jobs.push_back({task, end_of_readers(task, s), s, s + 1, kept_floats});
+          kept_floats += rows_between(task, jobs.back().end) * partial_floats_;
+        }
     }
-    float* partials = pool.shared.get<float>(offsets.back());
-    pool.for_each(pieces.size(), [&](int64_t i, Scratch& scratch) {
-      const Task* next = size_t(i + 1) < pieces.size() ? &pieces[i + 1] : nullptr;
-      attend(pieces[i], next, partials + offsets[i], scratch);
+    float* kept = pool.shared.get<float>(kept_floats);
+    pool.for_each(jobs.size(), [&](int64_t i, Scratch& scratch) {
+      const Job* next = size_t(i + 1) < jobs.size() ? &jobs[i + 1] : nullptr;
+      attend(jobs[i], next, jobs[i].place < 0 ? nullptr : kept + jobs[i].place, scratch);
     });
-    pool.for_each_row(whole.size(), offsets.back() / whole.size(), [&](int64_t i) {
-      const Task& task = whole[i];
-      float* folded = partials + offsets[first_piece[i]];
-      for (int64_t s = 1; s < task.end_segment - task.first_segment; s++)
-        for (int64_t r = 0; r < task.rows; r++)
-          row(folded, r).fold(row(partials + offsets[first_piece[i] + s], r), width_);
-      write_out(task, folded);
+    if (split.empty()) return saved;
+    pool.for_each_row(split.size(), kept_floats / split.size(), [&](int64_t i) {
+      const Task* task = split[i].first;
+      const size_t first_job = split[i].second;
+      auto partials = [&](const Job& job) {
+        return row(kept + job.place, rows_between(job.first, task)).data;
+      };
+      float* folded = partials(jobs[first_job]);
+      for (size_t j = first_job + 1; j < jobs.size() && jobs[j].first <= task; j++)
+        for (int64_t r = 0; task < jobs[j].end && r < task->rows; r++)
+          row(folded, r).fold(row(partials(jobs[j]), r), width_);
+      write_out(*task, folded);
     });
+    return saved;
   }
 
  private:
   using A = Operand<T>;
+  static constexpr int64_t kAll = std::numeric_limits<int64_t>::max();
 
-  // Some consecutive tokens of one request, against one KV head.
+  // Some consecutive tokens of one request, against one KV head. It leaves its first `shared`
+  // segments to the tasks before it in its bundle.
   struct Task {
     const int32_t* blocks;
-    int64_t head, first_token, first_position, rows, first_segment, end_segment;
+    int64_t head, first_token, first_position, first_row, rows, shared, first_segment, end_segment;
+  };
+
+  // What one thread does at a time: all the segments of some tasks, or one segment.
+  struct Job {
+    const Task *first, *end;
+    int64_t first_segment, end_segment;
+    int64_t place;  // for its Partials, or -1 if it writes the output
   };
 
   // The pages that a task reads in one segment. Keys count from the segment's start.
@@ -113,74 +133,121 @@ class Attention {
     }
   };
 
+  // The last task only marks the end.
   std::vector<Task> plan(int64_t num_tokens) const {
-    // Enough rows to reuse a segment from the cache, in whole register tiles.
-    const int64_t tokens_per_task = round_up(ceil_div(96, group_), kTileRows);
+    const int32_t *starts = batch_.query_start, *lengths = batch_.seq_lens;
+    auto position = [&](int64_t s, int64_t token) {
+      return lengths[s] - (batch_.is_causal ? starts[s + 1] - token : 1);
+    };
+    std::vector<Reader> readers;
+    for (int64_t s = 0; starts[s] < num_tokens; s++)
+      if (starts[s] < starts[s + 1] && lengths[s])
+        readers.push_back(
+            {s, (starts[s + 1] - starts[s]) * group_,
+             batch_.block_table + batch_.slots[s] * batch_.table_stride,
+             first_key(lengths[s] - 1) ? 0 : position(s, starts[s]) / cache_.block_size});
+    if (batch_.cascades) bundle_by_prefix(readers, cache_.block_size);
+
+    const int64_t tokens_per_task = round_up(ceil_div(kTaskRows, group_), kTileRows);
     std::vector<Task> tasks;
-    for (int64_t s = 0; batch_.query_start[s] < num_tokens; s++) {
-      const int32_t* blocks = batch_.block_table + batch_.slots[s] * batch_.table_stride;
-      const int64_t end = batch_.query_start[s + 1];
-      for (int64_t head = 0; head < batch_.num_kv_heads && batch_.seq_lens[s]; head++)
-        for (int64_t token = batch_.query_start[s]; token < end; token += tokens_per_task) {
-          int64_t count = std::min(tokens_per_task, end - token);
-          int64_t position = batch_.seq_lens[s] - (batch_.is_causal ? end - token : 1);
-          Task task{blocks, head, token, position, count * group_, first_key(position) / kSegment};
-          task.end_segment = ceil_div(end_key(task), kSegment);
-          tasks.push_back(task);
-        }
+    int64_t rows = 0;
+    for (auto first = readers.begin(), end = first; first < readers.end(); first = end) {
+      end = std::find_if(first + 1, readers.end(), [](Reader& reader) { return !reader.shared; });
+      for (int64_t head = 0; head < batch_.num_kv_heads; head++)
+        for (auto reader = first; reader < end; reader++)
+          for (int64_t s = reader->request, token = starts[s]; token < starts[s + 1];
+               token += tokens_per_task) {
+            const int64_t count = std::min(tokens_per_task, starts[s + 1] - token) * group_;
+            Task task{reader->blocks, head, token, position(s, token), rows, count, reader->shared};
+            task.first_segment = task.shared + first_key(task.first_position) / kSegment;
+            task.end_segment = ceil_div(end_key(task), kSegment);
+            tasks.push_back(task), rows += count;
+          }
     }
+    tasks.push_back({.first_row = rows});
     return tasks;
   }
 
-  // Leaves the task's Partials in `keep`, or if that is null, writes its output.
-  void attend(const Task& task, const Task* next_task, float* keep, Scratch& scratch) const {
+  // The end of the tasks that read segment s with this one.
+  static const Task* end_of_readers(const Task* task, int64_t s) {
+    while (task[1].shared > s) task++;
+    return task + 1;
+  }
+  static int64_t rows_between(const Task* a, const Task* b) { return b->first_row - a->first_row; }
+  static int64_t work(const Task* task, const Task* end) {
+    int64_t total = 0;
+    for (; task < end; task++)
+      total += task->rows * (task->shared + task->end_segment - task->first_segment);
+    return total;
+  }
+
+  // Leaves the job's Partials in `keep`, or if that is null, writes its output.
+  void attend(const Job& job, const Job* next_job, float* keep, Scratch& scratch) const {
+    const int64_t rows = rows_between(job.first, job.end);
     const int64_t gathered_floats = is_paged() ? 0 : kSegment * 2 * width_;
     float* memory = scratch.get<float>(kTileRows * (2 * kSegment + partial_floats_) +
-                                       task.rows * (width_ + partial_floats_) + gathered_floats);
+                                       rows * (width_ + partial_floats_) + gathered_floats);
     auto take = [&](int64_t floats) { return (memory += floats) - floats; };
-    float *scores = take(kTileRows * kSegment), *fresh = take(kTileRows * partial_floats_);
-    A *weights = (A*)take(kTileRows * kSegment), *queries = (A*)take(task.rows * width_);
-    float* folded = keep ? keep : take(task.rows * partial_floats_);
+    float* tile_memory = take(kTileRows * (2 * kSegment + partial_floats_));
+    A* queries = (A*)take(rows * width_);
+    float* folded = keep ? keep : take(rows * partial_floats_);
     T* gathered = (T*)take(gathered_floats);
 
-    for (int64_t r = 0; r < task.rows; r++) {
-      const T* query = q_.at(task.first_token + r / group_, task.head * group_ + r % group_);
-      convert(queries + r * width_, query, q_.D);
-      row(folded, r).clear();
-    }
-    const int64_t passes = ceil_div(task.rows, kTileRows);
-    for (int64_t s = task.first_segment; s < task.end_segment; s++) {
-      const Segment segment = is_paged() ? locate(task, s) : gather(task, s, gathered);
-      Segment upcoming = segment;
-      if (is_paged() && s + 1 < task.end_segment)
-        upcoming = locate(task, s + 1);
-      else if (is_paged() && next_task)
-        upcoming = locate(*next_task, next_task->first_segment);
-      for (int64_t p = 0; p < passes; p++) {
-        const int64_t first = task.rows * p / passes, rows = task.rows * (p + 1) / passes - first;
-        // The keys that each row sees, and that any of them does.
-        int64_t from[kTileRows], to[kTileRows];
-        int64_t position = task.first_position + batch_.is_causal * (first / group_),
-                head = first % group_;
-        for (int64_t r = 0; r < rows; r++, head++) {
-          if (head == group_) position += batch_.is_causal, head = 0;
-          from[r] = std::clamp<int64_t>(first_key(position) - segment.start, 0, kSegment);
-          to[r] = std::clamp<int64_t>(position + 1 - segment.start, 0, kSegment);
-        }
-        const int64_t begin = from[0] / kPageTokens * kPageTokens, end = to[rows - 1];
-        if (from[0] >= end) continue;
-        with_constant<kTileRows>(rows, [&]<int Rows>() {
-          score<Rows>(scores, queries + first * width_, segment, begin, end);
-          softmax<Rows>(fresh, weights, scores, begin, end, from, to);
-          for (int64_t d = 0; d < q_.D; d += kTileCols)
-            with_constant<kTileVecs>(ceil_div(q_.D - d, kLanes), [&]<int Vecs>() {
-              weigh<Rows, Vecs>(fresh, weights, segment, upcoming, begin, end, d);
-            });
-        });
-        for (int64_t r = 0; r < rows; r++) row(folded, first + r).fold(row(fresh, r), width_);
+    for (const Task* task = job.first; task < job.end; task++)
+      for (int64_t r = 0, first = rows_between(job.first, task); r < task->rows; r++) {
+        const T* query = q_.at(task->first_token + r / group_, task->head * group_ + r % group_);
+        convert(queries + (first + r) * width_, query, q_.D);
+        row(folded, first + r).clear();
       }
+    for (const Task* task = job.first; task < job.end; task++) {
+      const int64_t first = rows_between(job.first, task);
+      const int64_t end = std::min(task->end_segment, job.end_segment);
+      for (int64_t s = std::max(task->first_segment, job.first_segment); s < end; s++) {
+        const Segment segment = is_paged() ? locate(*task, s) : gather(*task, s, gathered);
+        Segment upcoming = segment;
+        if (is_paged() && s + 1 < end)
+          upcoming = locate(*task, s + 1);
+        else if (is_paged() && !keep && task + 1 < job.end)
+          upcoming = locate(task[1], task[1].first_segment);
+        else if (is_paged() && next_job)
+          upcoming = locate(*next_job->first, next_job->first_segment);
+        add_segment(row(folded, first).data, queries + first * width_,
+                    rows_between(task, end_of_readers(task, s)), *task, segment, upcoming,
+                    tile_memory);
+      }
+      if (!keep) write_out(*task, row(folded, first).data);
     }
-    if (!keep) write_out(task, folded);
+  }
+
+  // Folds a segment into `count` rows. If they are more than the task's own, all see all of it.
+  void add_segment(float* folded, const A* queries, int64_t count, const Task& task,
+                   const Segment& segment, const Segment& upcoming, float* memory) const {
+    float *scores = memory, *fresh = memory + 2 * kTileRows * kSegment;
+    A* weights = (A*)(memory + kTileRows * kSegment);
+    const int64_t passes = ceil_div(count, kTileRows);
+    const int64_t advance = batch_.is_causal && count == task.rows;
+    for (int64_t p = 0; p < passes; p++) {
+      const int64_t first = count * p / passes, rows = count * (p + 1) / passes - first;
+      // The keys that each row sees, and that any of them does.
+      int64_t from[kTileRows], to[kTileRows];
+      int64_t position = task.first_position + advance * (first / group_), head = first % group_;
+      for (int64_t r = 0; r < rows; r++, head++) {
+        if (head == group_) position += advance, head = 0;
+        from[r] = std::clamp<int64_t>(first_key(position) - segment.start, 0, kSegment);
+        to[r] = std::clamp<int64_t>(position + 1 - segment.start, 0, kSegment);
+      }
+      const int64_t begin = from[0] / kPageTokens * kPageTokens, end = to[rows - 1];
+      if (from[0] >= end) continue;
+      with_constant<kTileRows>(rows, [&]<int Rows>() {
+        score<Rows>(scores, queries + first * width_, segment, begin, end);
+        softmax<Rows>(fresh, weights, scores, begin, end, from, to);
+        for (int64_t d = 0; d < q_.D; d += kTileCols)
+          with_constant<kTileVecs>(ceil_div(q_.D - d, kLanes), [&]<int Vecs>() {
+            weigh<Rows, Vecs>(fresh, weights, segment, upcoming, begin, end, d);
+          });
+      });
+      for (int64_t r = 0; r < rows; r++) row(folded, first + r).fold(row(fresh, r), width_);
+    }
   }
 
   // scores [Rows][kSegment] = queries * keys. Meanwhile the same pages' values are fetched.

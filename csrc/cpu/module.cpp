@@ -186,7 +186,7 @@ class Kernels {
   void paged_attention(int64_t rows, Address out, HeadsArg q, CacheArg cache, Address query_start,
                        Address seq_lens, Address slots, int64_t num_seqs, Address block_table,
                        int64_t table_stride, int64_t num_kv_heads, int64_t window, float scale,
-                       float soft_cap, bool is_causal) {
+                       float soft_cap, bool is_causal, bool cascades) {
     AttentionBatch batch{at<int32_t>(query_start),
                          at<int32_t>(seq_lens),
                          at<int32_t>(slots),
@@ -196,10 +196,11 @@ class Kernels {
                          window,
                          scale,
                          soft_cap,
-                         is_causal};
+                         is_causal,
+                         cascades};
     Attention<T> attention(at<T>(out), view<Heads<const T>>(q), view<KVCache<T>>(cache), batch);
-    submit(rows, [=](ThreadPool& pool, int64_t M) {
-      attention.run(pool, std::min<int64_t>(M, batch.query_start[num_seqs]));
+    submit(rows, [=, this](ThreadPool& pool, int64_t M) {
+      saved_reads += attention.run(pool, std::min<int64_t>(M, batch.query_start[num_seqs]));
     });
   }
 
@@ -243,6 +244,8 @@ class Kernels {
     });
   }
 
+  int64_t saved_reads = 0;  // of one KV head's segment, by cascade attention
+
  private:
   void submit(int64_t rows, Call call) {
     if (recording_)
@@ -282,6 +285,7 @@ void bind(nb::module_& module, const char* name) {
       .def("silu_and_mul", &K::silu_and_mul, unlocked)
       .def("rotate_and_cache", &K::rotate_and_cache, unlocked)
       .def("paged_attention", &K::paged_attention, unlocked)
+      .def_ro("saved_reads", &K::saved_reads)
       .def("apply_penalties", &K::apply_penalties, unlocked)
       .def("apply_masks", &K::apply_masks, unlocked)
       .def("sample", &K::sample, unlocked)

@@ -190,6 +190,9 @@ class EngineArgs(VllmOnlyArgs):
         "Give a request the same bits in any batch, which costs speed on a GPU. The C++ kernels "
         "always do. Also VLLM_BATCH_INVARIANT=1.",
     )
+    disable_cascade_attn: bool | None = option(
+        False, "Let each request read a prefix that it shares with others by itself."
+    )
     cpu_isa: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable"] = option(
         "auto", "The instruction set of the C++ kernels. auto is the best that the processor has."
     )
@@ -286,6 +289,7 @@ class EngineArgs(VllmOnlyArgs):
                 enforce_eager=compilation.cudagraph_mode is CUDAGraphMode.NONE,
                 batch_invariant=args.batch_invariant or _is_switched_on("BATCH_INVARIANT"),
                 cpu_offload_bytes=int(args.cpu_offload_gb * 2**30),
+                disable_cascade_attn=bool(args.disable_cascade_attn),
             ),
             compilation_config=compilation,
             parallel_config=ParallelConfig(worker_extension_cls=args.worker_extension_cls),

@@ -47,6 +47,7 @@ class DeviceConfig:
     enforce_eager: bool  # no graphs, whichever option said so
     batch_invariant: bool
     cpu_offload_bytes: int
+    disable_cascade_attn: bool = False
 
 
 @dataclass(frozen=True)

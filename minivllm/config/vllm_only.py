@@ -38,7 +38,6 @@ class VllmOnlyArgs:
     ignore_patterns: str | list[str] | None = ignored()
     use_v2_block_manager: bool | None = ignored()
     disable_custom_all_reduce: bool | None = ignored()
-    disable_cascade_attn: bool | None = ignored()
     disable_async_output_proc: bool | None = ignored()
     disable_hybrid_kv_cache_manager: bool | None = ignored()
     prefix_caching_hash_algo: str | None = ignored()

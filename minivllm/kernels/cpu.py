@@ -58,6 +58,8 @@ def native_module(isa: str) -> ModuleType | None:
 class CpuKernels(Kernels):
     """A row's result has the same bits whatever the other rows, and on any number of threads."""
 
+    cascades = True  # they find shared prefixes themselves: see cascade.h
+
     def __init__(
         self,
         module: ModuleType,
@@ -284,6 +286,7 @@ class CpuKernels(Kernels):
             spec.scale,
             spec.soft_cap or 0.0,
             spec.is_causal,
+            self.cascades,
         )
         return out
 

@@ -53,6 +53,7 @@ class Kernels:
 
     name = "reference (torch)"
     rounds_weights = False  # whether it honours --quantization in `write_rows`, in its own way
+    cascades = False  # whether requests may read a shared prefix together
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

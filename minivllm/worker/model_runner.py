@@ -63,6 +63,7 @@ class ModelRunner(abc.ABC):
         self.config = config
         self.kernels = kernels
         self.transfer = transfer
+        kernels.cascades &= not config.device_config.disable_cascade_attn
 
     @torch.inference_mode()
     def propose_drafts(self, step: SchedulerOutput) -> dict[int, list[int]]:

@@ -194,7 +194,61 @@ void test_layer(Layer layer) {
   }
 }
 
+// Requests whose tables begin alike, on a cache of random numbers.
+template <class T>
+void test_cascade(int64_t block_size, int threads, int32_t copies) {
+  CASE("%s, cascade, blocks of %ld, %d threads, %d copies", kName<T>, block_size, threads, copies);
+  constexpr int64_t kHeads = 6, kKvHeads = 2, D = 10;
+  // Length, new tokens, the request that it starts like, and for how many tokens.
+  constexpr int32_t kTree[][4] = {{540, 1, 0, 0},   {270, 2, 1, 0}, {531, 4, 0, 520},
+                                  {262, 1, 1, 260}, {20, 20, 4, 0}, {513, 1, 0, 270}};
+  const int64_t stride = ceil_div(540, block_size);
+  Ints query_start{0}, seq_lens, slots, table;
+  int32_t num_blocks = 0;
+  for (int32_t copy = 0; copy < copies; copy++)
+    for (const auto& [length, count, parent, alike] : kTree) {
+      for (int64_t i = 0; i < stride; i++)
+        table.push_back(i < alike / block_size    ? table[parent * stride + i]
+                        : i * block_size < length ? num_blocks++
+                                                  : 1 << 30);
+      slots.push_back(slots.size()), seq_lens.push_back(length);
+      query_start.push_back(query_start.back() + count);
+    }
+  for (Ints* ints : {&query_start, &seq_lens, &slots, &table}) ints->shrink_to_fit();
+  KVCache<T> cache{nullptr, kKvHeads * 2 * round_up(block_size, kPageTokens) * 16, block_size, D};
+  const int64_t tokens = query_start.back();
+  std::vector<T> memory = random_values<T>(num_blocks * cache.block_stride);
+  const std::vector<T> q = random_values<T>(tokens * kHeads * D);
+  cache.data = memory.data();
+
+  std::vector<T> outputs[2];
+  for (bool cascades : {false, true}) {
+    const AttentionBatch batch{query_start.data(),
+                               seq_lens.data(),
+                               slots.data(),
+                               table.data(),
+                               stride,
+                               kKvHeads,
+                               0,
+                               0.3f,
+                               0,
+                               true,
+                               cascades};
+    ThreadPool pool(cascades ? threads : 1);
+    outputs[cascades] = nans<T>(q.size());
+    const Attention<T> attention(outputs[cascades].data(), {q.data(), kHeads * D, kHeads, D}, cache,
+                                 batch);
+    const int64_t saved = attention.run(pool, tokens);
+    CHECK(!cascades ? saved == 0 : copies == 1 ? saved == 4 * kKvHeads : saved > 4 * kKvHeads);
+  }
+  for (T value : outputs[0]) CHECK(std::isfinite(widen(value)));
+  CHECK(same_bits(outputs[1], outputs[0]));
+}
+
 int main() {
+  for_each_format([&]<class T>() {
+    test_cascade<T>(16, 1, 1), test_cascade<T>(5, 3, 1), test_cascade<T>(16, 2, 7);
+  });
   constexpr Layer kLayers[] = {{3, 1, 64, 64, 0, 0},   {2, 2, 6, 6, 0, 2},
                                {14, 2, 18, 10, 21, 0}, {1, 1, 104, 52, 1, 0},
                                {2, 1, 40, 40, 270, 5}, {2, 2, 32, 32, 0, 0, false}};
