@@ -95,6 +95,18 @@ void scale_and_add(ThreadPool& pool, T* out, Heads<const T> x, float scale, cons
   });
 }
 
+// out = x, plus `residual` [M, N] unless that is null.
+template <class T>
+void write_sum(ThreadPool& pool, Heads<T> out, Heads<const T> x, const float* residual, int64_t M) {
+  const int64_t N = x.D;
+  pool.for_each_row(M, N, [&](int64_t m) {
+    for (int64_t i = 0; i < N; i += kLanes) {
+      Vec addend = residual ? load(residual + m * N + i, N - i) : Vec{};
+      store(out.at(m, 0) + i, load(x.at(m, 0) + i, N - i) + addend, N - i);
+    }
+  });
+}
+
 // x has two heads: the gate, then what it gates.
 template <class T>
 void silu_and_mul(ThreadPool& pool, T* out, Heads<const T> x, int64_t M) {

@@ -156,6 +156,12 @@ class Kernels {
     });
   }
 
+  void write_sum(int64_t rows, HeadsArg out, HeadsArg x, Address residual) {
+    submit(rows, [=](ThreadPool& pool, int64_t M) {
+      ::write_sum(pool, view<Heads<T>>(out), view<Heads<const T>>(x), at<const float>(residual), M);
+    });
+  }
+
   void activate(int64_t rows, Address out, HeadsArg x, int kind) {
     submit(rows, [=](ThreadPool& pool, int64_t M) {
       ::activate(pool, at<T>(out), view<Heads<const T>>(x), Activation(kind), M);
@@ -280,6 +286,7 @@ void bind(nb::module_& module, const char* name) {
       .def("add_rms_norm", &K::add_rms_norm, unlocked)
       .def("add_layer_norm", &K::add_layer_norm, unlocked)
       .def("scale_and_add", &K::scale_and_add, unlocked)
+      .def("write_sum", &K::write_sum, unlocked)
       .def("activate", &K::activate, unlocked)
       .def("soft_cap", &K::soft_cap, unlocked)
       .def("silu_and_mul", &K::silu_and_mul, unlocked)

@@ -190,6 +190,11 @@ class CpuKernels(Kernels):
         self.native.scale_and_add(len(x), out.data_ptr(), self._heads(x), scale, addend)
         return out
 
+    def write_sum(self, out: Tensor, x: Tensor, residual: Tensor | None = None) -> None:
+        assert out.shape == x.shape
+        addend = 0 if residual is None else _floats(residual)
+        self.native.write_sum(len(x), self._heads(out), self._heads(x), addend)
+
     def activate(self, x: Tensor, kind: str, gated: bool = False) -> Tensor:
         parts = x.unflatten(1, (1 + gated, -1))
         out = self.allocate((len(x), parts.shape[2]), self.dtype)

@@ -165,6 +165,10 @@ class Kernels:
         """x * scale + other, for embeddings."""
         return x * scale if other is None else torch.add(other, x, alpha=scale)
 
+    def write_sum(self, out: Tensor, x: Tensor, residual: Tensor | None = None) -> None:
+        """out = x + residual, where `out` [T, N] may be some columns of a wider tensor."""
+        out.copy_(x if residual is None else residual + x)
+
     def activate(self, x: Tensor, kind: str, gated: bool = False) -> Tensor:
         """`kind` is one of ACTIVATIONS. Gated, it takes [T, 2N] as `silu_and_mul` does."""
         gate, up = x.float().chunk(2, dim=-1) if gated else (x.float(), 1)

@@ -128,6 +128,11 @@ def test_the_layers_that_llama_lacks(kernels, reference, dtype, rows, size):
     for options in ((1.7,), (1.5, other)):
         expected = reference.scale_and_add(row, *options)
         assert_close(kernels.scale_and_add(row, *options), expected, dtype)
+    for residual in (None, other.float()):
+        wide, expected = x.clone(), x.clone()
+        kernels.write_sum(wide[:, 1], row, residual)
+        reference.write_sum(expected[:, 1], row, residual)
+        assert torch.equal(wide, expected)
     for residual, replaces in ((None, False), (other, False), (other, True)):
         options = (randn(size, seed=1), randn(size, seed=2), 0.1, replaces)
         (out, stream), (expected, expected_stream) = (
