@@ -229,7 +229,7 @@ class Attention {
     for (int64_t p = 0; p < passes; p++) {
       const int64_t first = count * p / passes, rows = count * (p + 1) / passes - first;
       // The keys that each row sees, and that any of them does.
-      int64_t from[kTileRows], to[kTileRows];
+      int64_t from[kTileRows] = {}, to[kTileRows] = {};
       int64_t position = task.first_position + advance * (first / group_), head = first % group_;
       for (int64_t r = 0; r < rows; r++, head++) {
         if (head == group_) position += advance, head = 0;
