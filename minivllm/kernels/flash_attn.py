@@ -40,6 +40,7 @@ class FlashAttnKernels(TritonKernels):
         _check_package()
         _check_device(device)
         super().__init__(device, dtype, gpu)
+        self.cascades = False
 
     def check_attention(self, spec: AttentionSpec, block_size: int) -> None:
         if spec.head_dim % 8 or spec.head_dim > 256:

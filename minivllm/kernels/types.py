@@ -12,6 +12,21 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
+class SharedPrefixes:
+    """P groups of requests, each of which may read its first keys once. It is only a hint.
+
+    A padding group has no tokens and a length of 0.
+    """
+
+    tokens: Tensor  # places among the T; group p has tokens[query_start[p]:query_start[p + 1]]
+    query_start: Tensor  # [P + 1]
+    lengths: Tensor  # [P]; whole blocks, all before the step's own tokens
+    slots: Tensor  # [P]; of any member
+    rest_lens: Tensor  # [S]; seq_lens, less the prefix
+    rest_starts: Tensor  # [S]; where the blocks after the prefix begin, in the flattened table
+
+
+@dataclass(frozen=True)
 class ForwardBatch:
     """One step's requests, laid end to end.
 
@@ -28,6 +43,7 @@ class ForwardBatch:
     slot_mapping: Tensor  # [G, T]; where each token's KV goes: block * block_size + offset
     max_query_len: int  # no request has more tokens in this step; 1 is a pure decode
     embeds: Tensor | None = None  # [T, hidden], in place of those of the token ids
+    prefixes: SharedPrefixes | None = None  # for causal layers with no window
 
 
 @dataclass(frozen=True)

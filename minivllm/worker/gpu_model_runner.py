@@ -19,6 +19,7 @@ from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError
 from minivllm.protocol.step import PendingOutput, SchedulerOutput, TokenMasks
 from minivllm.worker.capacity import format_bytes
+from minivllm.worker.cascade import Cascade
 from minivllm.worker.compiled_model import CompiledModel
 from minivllm.worker.cuda_device import CudaDevice
 from minivllm.worker.dummy_steps import dummy_steps
@@ -70,9 +71,11 @@ class GPUModelRunner(ModelRunner):
             return super().sample_tokens(masks)
 
     def forward(self, layout: StepLayout) -> Tensor:
+        self.cascade.plan(layout)
         if self.graphs and (hidden := self.graphs.replay(layout)) is not None:
             return hidden
         batch = self.inputs.batch(layout.num_tokens, len(layout.slots), layout.max_query_len)
+        batch = self.cascade.attach(batch) if self.cascade.is_on else batch
         return (self._compiled or self.model)(batch)
 
     def graphed(self, forward: Callable[[ForwardBatch], Tensor]) -> Callable[[StepLayout], Tensor]:
@@ -146,6 +149,11 @@ class GPUModelRunner(ModelRunner):
             remedy = "end the other programs on the GPU"
         return KVCacheRoom(min(allowed, free) - reserved, free - reserved, remedy)
 
+    def initialize(self, info: EngineInfo) -> None:
+        super().initialize(info)
+        kv = self.kv_cache_spec, len(self.kv_cache)
+        self.cascade = Cascade(info, *kv, self.inputs, self.transfer, self.kernels.cascades)
+
     @torch.inference_mode()
     def capture_graphs(self) -> None:
         started, info = time.monotonic(), self.info
@@ -155,9 +163,12 @@ class GPUModelRunner(ModelRunner):
             forward = self._compiled = self._compiled or self._compile(has_graphs=sizes.largest > 0)
         if self.drafter:
             self.drafter.proposer.capture_graphs()
+        self.gpu.dry_run(lambda: self.cascade.warm_up(forward))
         if sizes.largest:
             free = self.gpu.memory_bytes()[1]
-            self.graphs = StepGraphs(self.gpu, self.kernels, self.inputs, sizes, forward)
+            self.graphs = StepGraphs(
+                self.gpu, self.kernels, self.inputs, sizes, forward, self.cascade
+            )
             logger.info(
                 "Captured graphs for %d decode and %d mixed sizes: %s of the %s set aside",
                 len(sizes.decode),
@@ -203,11 +214,12 @@ class GPUModelRunner(ModelRunner):
         if tokens := sizes.largest:
             batch = self.inputs.batch(tokens, min(tokens, trial.max_num_seqs), tokens)
             pool = self.gpu.dry_run(lambda: self.model(batch))
-            count = (len(sizes.decode) + len(sizes.mixed)) * len(self.model.shape.windows)
+            every = sizes.decode + sizes.mixed + self.cascade.graph_sizes(sizes.decode)
+            count = len(every) * len(self.model.shape.windows)
             graphs = pool * 3 // 2 + count * GRAPH_BYTES_PER_LAYER  # with the shared buffers
             if self.drafter and self.drafter.proposer.relative_cost:
                 graphs *= 2  # a draft model is narrower, but may have as many layers
-        del self.inputs, self.media, self.sampler, self.prompt_logprobs, self.parts
+        del self.inputs, self.media, self.sampler, self.prompt_logprobs, self.parts, self.cascade
         self.gpu.memory_bytes()
         return steps, graphs
 

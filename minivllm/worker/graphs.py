@@ -11,6 +11,7 @@ from torch import Tensor
 from minivllm.config import CompilationConfig, CUDAGraphMode
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import AttentionSpec, ForwardBatch, KVCache
+from minivllm.worker.cascade import Cascade
 from minivllm.worker.cuda_device import CudaDevice
 from minivllm.worker.input_batch import InputBatch, StepLayout
 
@@ -73,29 +74,41 @@ class StepGraphs:
         inputs: InputBatch,
         sizes: GraphSizes,
         forward: Callable[[ForwardBatch], Tensor],
+        cascade: Cascade | None = None,
     ) -> None:
         self._gpu, self._kernels, self._inputs, self._sizes = gpu, kernels, inputs, sizes
         self._buffers: dict[tuple[object, ...], Tensor] = {}
-        self._graphs: dict[tuple[int, bool], tuple[list[_Piece], Replay, Tensor]] = {}
-        wanted = [(size, True) for size in sizes.decode] + [(size, False) for size in sizes.mixed]
+        self._graphs: dict[tuple[int, bool, bool], tuple[list[_Piece], Replay, Tensor]] = {}
+        self._cascade = cascade
+        self._cascade_sizes = cascade.graph_sizes(sizes.decode) if cascade else []
+        wanted = [(size, True, False) for size in sizes.decode]
+        wanted += [(size, True, True) for size in self._cascade_sizes]
+        wanted += [(size, False, False) for size in sizes.mixed]
         with gpu.capturing():
-            for size, is_decode in sorted(wanted, reverse=True):  # smaller ones fit in the gaps
+            for key in sorted(wanted, reverse=True):  # smaller ones fit in the gaps
+                size, is_decode, cascades = key
                 num_seqs = min(size, len(inputs.history))
                 batch = inputs.batch(size, num_seqs, 1 if is_decode else size)
+                batch = cascade.attach(batch) if cascade and cascades else batch
                 is_piecewise = sizes.is_piecewise and not is_decode
-                self._graphs[size, is_decode] = self._capture(forward, batch, is_piecewise)
+                self._graphs[key] = self._capture(forward, batch, is_piecewise)
 
     def replay(self, layout: StepLayout) -> Tensor | None:
         """The hidden states, valid until the next replay. None if no graph holds the step."""
         count = layout.num_tokens
         is_decode = layout.max_query_len == 1 and count <= max(self._sizes.decode[-1:] or [0])
         sizes = self._sizes.decode if is_decode else self._sizes.mixed
+        cascade = self._cascade if self._cascade and self._cascade.is_on else None
+        sizes = self._cascade_sizes if cascade and is_decode else sizes
         index = bisect.bisect_left(sizes, count)
         if index == len(sizes):
             return None
-        pieces, replay_rest, hidden = self._graphs[sizes[index], is_decode]
+        pieces, replay_rest, hidden = self._graphs[
+            sizes[index], is_decode, is_decode and bool(cascade)
+        ]
         if pieces:
             batch = self._inputs.batch(count, len(layout.slots), layout.max_query_len)
+            batch = cascade.attach(batch) if cascade else batch
             attend = self._kernels.paged_attention
             for piece in pieces:
                 piece.replay()

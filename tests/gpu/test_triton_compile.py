@@ -21,10 +21,10 @@ CASES += ["quantized,int4,128,1+300", "quantized,int8,0,40,bfloat16,rounds"]
 CASES += ["experts,bfloat16,2048x768x128x8,int4,128,ordered,few"]
 # Each of these on one card, and all of them on all cards in the full test.
 EXTRA_CASES = {
-    80: ["attention,128,bfloat16,fp8", "attention,64,float16,non-causal"],
+    80: ["attention,128,bfloat16,fp8"],
     86: ["attention,256,bfloat16,invariant"],
     89: ["attention,128,float16,fp8,capped"],
-    90: ["attention,128,bfloat16,invariant"],
+    90: ["attention,128,bfloat16,invariant", "cascade,128"],
     100: ["attention,64,float32,fp8_e5m2"],
 }
 VARIANTS = ["float16,capped", "bfloat16,fp8", "float16,fp8_e5m2", "bfloat16,invariant"]
@@ -33,6 +33,8 @@ FULL_CASES = [
     *(f"attention,{size},{variant}" for size in SIZES for variant in VARIANTS),
     *["attention,64,float32", "attention,128,float32"],  # at 256 it spills 8 bytes on sm_80
     *["attention,32,bfloat16,non-causal,group=1", "attention,64,bfloat16,non-causal,invariant"],
+    *(f"cascade,{size},bfloat16,mixed" for size in SIZES),
+    "cascade,128,float16,fp8",
     *["attention,80,bfloat16,group=7", "attention,512,bfloat16,group=1"],
     *["layers,float16,1024,3072", "layers,float32,8192,28672", "sampling,50257"],
     *(
@@ -89,7 +91,7 @@ def test_no_kernel_is_left_out(reports):
     launched = {name for name in jitted if re.search(rf"\b{name}\[", sources)}
     for capability in GPUS:
         assert {report["kernel"] for report in reports[capability].result()} == (
-            launched if capability == 90 else launched - {"_thin_linear"}
+            launched if capability == 90 else launched - {"_thin_linear", "_add_prefixes"}
         )
 
 

@@ -23,11 +23,14 @@ from minivllm.kernels.triton.backend import TritonKernels
 from minivllm.kernels.triton.tiles import Tile
 from minivllm.kernels.types import (
     AttentionSpec,
+    ForwardBatch,
+    KVCache,
     LoRALayer,
     Matrix,
     PenaltyRows,
     SamplingRows,
     Scheme,
+    SharedPrefixes,
 )
 from tests.kernels.paged import Paged, ints
 
@@ -47,6 +50,18 @@ def attention(gpu, head_dim, dtype="bfloat16", *options):
     heads = torch.empty(2, spec.num_heads + 16, spec.head_dim, dtype=kernels.dtype)
     kernels.rms_norm(heads[:, : spec.num_heads], heads[0, 0], 1e-5)
     Paged(kernels, spec, [600, 2]).run([[599, 1], [1, 0]])
+
+
+def cascade(gpu, head_dim, dtype="bfloat16", *options):
+    """Options: a KV type, and mixed for a step with a prompt in it."""
+    kernels, spec = make_kernels(gpu, dtype, options), AttentionSpec(32, 8, int(head_dim), 0.1)
+    cache = KVCache(kernels.new_kv_cache(1, 2, kernels.kv_block_shape(spec, 16))[0], 16, 0)
+    i, q = ints([0, 0]), torch.empty(2, 32, spec.head_dim, dtype=kernels.dtype)
+    longest = 99 if "mixed" in options else 1
+    batch = ForwardBatch(
+        i, i, i, i, i, i[None, None], i, longest, prefixes=SharedPrefixes(*[i] * 6)
+    )
+    kernels.paged_attention(q, cache, batch, spec)
 
 
 def layers(gpu, dtype="bfloat16", hidden=4096, inner=14336):

@@ -13,7 +13,7 @@ from minivllm.protocol.errors import ConfigError
 
 
 class CudaKernels(TritonKernels):
-    """A step in which any request has several tokens goes to the Triton kernel.
+    """A step in which any request has several tokens, or which cascades, goes to the Triton kernel.
 
     A request's only query sees all its keys, whether the layer is causal or not.
     """
@@ -53,7 +53,7 @@ class CudaKernels(TritonKernels):
     def paged_attention(
         self, q: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
     ) -> Tensor:
-        if batch.max_query_len > 1:
+        if batch.max_query_len > 1 or batch.prefixes:
             return super().paged_attention(q, cache, batch, spec)
         out = q.new_empty(q.shape)
         attention.cuda_paged_attention(

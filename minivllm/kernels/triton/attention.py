@@ -34,9 +34,10 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 _LOWEST = tl.constexpr(-1e30)
 
 
-@op("out")
+@op("out", "log_sums")
 def triton_paged_attention(
     out: Tensor,
+    log_sums: Tensor | None,
     q: Tensor,
     cache: Tensor,
     block_table: Tensor,
@@ -53,7 +54,10 @@ def triton_paged_attention(
     native_fp8: bool,
     batch_invariant: bool,
 ) -> None:
-    """`tiles` is the short Tile and then the long one. A window or soft cap of 0 is none."""
+    """`tiles` is the short Tile and then the long one. A window or soft cap of 0 is none.
+
+    log_sums [T, heads] gets log2 of each row's sum of weights, to combine it with other keys'.
+    """
     num_tokens, heads, head_dim = q.shape
     _, _, block_size, kv_heads, _ = cache.shape
     num_seqs, group, width = len(seq_lens), heads // kv_heads, max(power_of_2(head_dim), 16)
@@ -86,8 +90,8 @@ def triton_paged_attention(
         # Each row and segment has an accumulator, then its max and sum, padded for alignment.
         shape = (owners, rows, segments, width + 4) if merged else (1,)
         parts = torch.empty(shape, dtype=torch.float32, device=q.device)
-        common = (out, parts, query_start, seq_lens, num_seqs, skipped, window, splits, rows)
-        sizes = (segments, kv_heads, group, head_dim, width, segment, is_causal)
+        common = (out, log_sums, parts, query_start, seq_lens, num_seqs, skipped, window, splits)
+        sizes = (rows, segments, kv_heads, group, head_dim, width, segment, is_causal)
         # With fusion the compiler could round the fold differently in the two kernels.
         options = {"enable_fp_fusion": not batch_invariant, "launch_pdl": is_chained(q)}
         # Left to itself, ptxas makes these spill to save a few registers.
@@ -121,7 +125,8 @@ _PER_STEP += ["part_rows", "part_segments"]
 
 @triton.jit(do_not_specialize=[*_PER_STEP, "table_ptr", "slots_ptr", "table_stride"])
 def _attention(
-    out_ptr: tl.tensor, parts_ptr: tl.tensor, query_start_ptr: tl.tensor, seq_lens_ptr: tl.tensor,
+    out_ptr: tl.tensor, log_sums_ptr: tl.tensor, parts_ptr: tl.tensor,
+    query_start_ptr: tl.tensor, seq_lens_ptr: tl.tensor,
     num_seqs: int, skipped: int, window: int, splits: int, part_rows: int, part_segments: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
     SEGMENT: tl.constexpr, CAUSAL: tl.constexpr,
@@ -190,10 +195,13 @@ def _attention(
         if SEGMENT:
             top, total, acc = _fold(top, total, acc, part_top, part_total, part_acc)
         else:
-            total, acc = part_total, part_acc
+            top, total, acc = part_top, part_total, part_acc
     if splits == 1:
         place = (token * (KV_HEADS * GROUP) + head)[:, None] * HEAD_DIM + d
         tl.store(out_ptr + place, _normalised(total, acc), live[:, None] & (d < HEAD_DIM))
+        if log_sums_ptr is not None:
+            log_sum = top + tl.log2(tl.where(live, total, 1.0))
+            tl.store(log_sums_ptr + token * (KV_HEADS * GROUP) + head, log_sum, live)
 
 
 @triton.jit
@@ -238,7 +246,8 @@ def _attend(
 
 @triton.jit(do_not_specialize=[*_PER_STEP, "tile_rows", "tile_keys"])
 def _merge(
-    out_ptr: tl.tensor, parts_ptr: tl.tensor, query_start_ptr: tl.tensor, seq_lens_ptr: tl.tensor,
+    out_ptr: tl.tensor, log_sums_ptr: tl.tensor, parts_ptr: tl.tensor,
+    query_start_ptr: tl.tensor, seq_lens_ptr: tl.tensor,
     num_seqs: int, skipped: int, window: int, splits: int, part_rows: int, part_segments: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
     SEGMENT: tl.constexpr, CAUSAL: tl.constexpr, tile_rows: int, tile_keys: int,
@@ -262,15 +271,17 @@ def _merge(
             part_ptr = parts_ptr + (
                 ((owner * part_rows + row) * part_segments + first_part) * (WIDTH + 4)
             )
-            merged = _merged(part_ptr, segments, WIDTH, SEGMENT)
-            place = (token * (KV_HEADS * GROUP) + head) * HEAD_DIM
-            tl.store(out_ptr + place + d, merged, d < HEAD_DIM)
+            top, total, acc = _merged(part_ptr, segments, WIDTH, SEGMENT)
+            place = token * (KV_HEADS * GROUP) + head
+            tl.store(out_ptr + place * HEAD_DIM + d, _normalised(total, acc), d < HEAD_DIM)
+            if log_sums_ptr is not None:
+                tl.store(log_sums_ptr + place + tl.arange(0, 1), top + tl.log2(total))
 
 
 @triton.jit
 def _merged(
     parts_ptr: tl.tensor, segments: int, WIDTH: tl.constexpr, SEGMENT: tl.constexpr
-) -> tl.tensor:
+) -> tuple[tl.tensor, ...]:
     d = tl.arange(0, WIDTH)[None, :]
     if SEGMENT:
         top, total, acc = _empty(1, WIDTH)
@@ -285,10 +296,11 @@ def _merged(
         tops = tl.load(part_ptr + WIDTH, written, _LOWEST)
         totals = tl.load(part_ptr + WIDTH + 1, written, 0.0)
         accs = tl.load(part_ptr[:, None] + d, written[:, None], 0.0)
-        shares = tl.exp2(tops - tl.max(tops))
+        top = tl.max(tops)
+        shares = tl.exp2(tops - top)
         total = tl.sum(totals * shares, 0, keep_dims=True)
         acc = tl.sum(accs * shares[:, None], 0, keep_dims=True)
-    return _normalised(total, acc)
+    return top, total, acc
 
 
 @triton.jit

@@ -10,6 +10,7 @@ from minivllm.kernels.gpu import GpuSpec
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.triton.activation import triton_silu_and_mul
 from minivllm.kernels.triton.attention import triton_paged_attention
+from minivllm.kernels.triton.cascade import cascade_attention
 from minivllm.kernels.triton.experts import (
     triton_add_choices,
     triton_grouped_linear,
@@ -80,6 +81,7 @@ class TritonKernels(Kernels):
         self.gpu = gpu
         self.kv_dtype = KV_DTYPES.get(kv_cache_dtype, dtype)
         self.batch_invariant = batch_invariant
+        self.cascades = not batch_invariant  # it cuts keys where the batch's prefixes end
         # Only where it has been measured against cuBLAS.
         self.has_thin_product = (device.type, gpu.capability, dtype.itemsize) == ("cuda", 90, 2)
 
@@ -230,9 +232,23 @@ class TritonKernels(Kernels):
     def paged_attention(
         self, q: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
     ) -> Tensor:
-        out, (short, long) = q.new_empty(q.shape), self.attention_tiles(spec)
+        tiles = self.attention_tiles(spec)
+        if batch.prefixes and spec.is_causal and not spec.window:
+            return cascade_attention(self._attend_in_tiles, q, cache, batch, spec, tiles)
+        return self._attend_in_tiles(q, cache, batch, spec, tiles)
+
+    def _attend_in_tiles(
+        self,
+        q: Tensor,
+        cache: KVCache,
+        batch: ForwardBatch,
+        spec: AttentionSpec,
+        tiles: AttentionTiles,
+        log_sums: Tensor | None = None,
+    ) -> Tensor:
+        out, (short, long) = q.new_empty(q.shape), tiles
         triton_paged_attention(
-            out, q, cache.data, batch.block_tables[cache.group],
+            out, log_sums, q, cache.data, batch.block_tables[cache.group],
             batch.query_start, batch.seq_lens, batch.slots, batch.max_query_len,
             spec.scale, spec.window or 0, spec.soft_cap or 0.0, spec.is_causal,
             [*short, *long], self.gpu.num_sms, self.gpu.capability >= 89, self.batch_invariant,
