@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks import ceilings, experts, memory, perplexity, quantized, scaling, serving
+from benchmarks import cascade, ceilings, experts, memory, perplexity, quantized, scaling, serving
 from benchmarks.workloads import Workload
 from tests.bench.test_compare import MACHINE
 from tests.checkpoints import save_tiny
@@ -51,6 +51,14 @@ def test_serving_reports_each_part(tmp_path, capsys, monkeypatch):
     _, typical, longest, first_token = (int(c.replace(",", "")) for c in cells(output, "32"))
     assert typical <= longest
     assert first_token > 0
+
+
+def test_cascade_reports_a_ratio_within_its_quartiles(tmp_path, capsys):
+    flags = f"--model {save_tiny(tmp_path)} --prefix-len 300 --batches 2 3 --steps 4"
+    assert cascade.main(flags.split()) == 0
+    *_, ratio, quartiles = cells(capsys.readouterr().out, "3")
+    low, high = map(float, quartiles.split(" to "))
+    assert 0 < low <= float(ratio) <= high
 
 
 def test_growth_is_relative_to_the_floor():

@@ -156,11 +156,13 @@ def test_a_model_answers_as_on_the_cpu(model, eagerly, options):
     assert eagerly == [8, 4] or DEVICE.type == "cuda"  # a real graph launches with no Python
 
 
-@pytest.mark.parametrize("option", ["disable_cascade_attn", "batch_invariant"])
-def test_options_that_switch_it_off(model, eagerly, option):
-    runner = runner_of(load_triton(model, enforce_eager=True, **{option: True}))
-    assert runner.cascade.graph_sizes([6]) == []
+@pytest.mark.parametrize(
+    "options", [{}, {"disable_cascade_attn": True}, {"batch_invariant": True}], ids=str
+)
+def test_options_that_switch_it_off(model, eagerly, options):
+    runner = runner_of(load_triton(model, enforce_eager=True, **options))
+    assert runner.cascade.graph_sizes([6]) == ([] if options else [6])
     runner.inputs.host_block_tables[:] = 1  # all share everything
     slots, starts = np.arange(6), np.arange(7)
     runner.cascade.plan(StepLayout(slots, starts, np.full(6, 40), None, 6, 1))
-    assert not runner.cascade.is_on
+    assert runner.cascade.is_on == (not options)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from minivllm import SamplingParams
+from minivllm.worker import cascade
 from minivllm.worker.rehearsal import RehearsalDevice
 from tests.checkpoints import save_tiny
 from tests.generation import bits, generate, load, our_logprobs, random_prompt, their_logprobs
@@ -53,7 +54,7 @@ def test_a_seeded_request_has_the_same_bits_alone_and_among_others(models):
     assert bits(generate(llm, [random_prompt(3, 1), prompt], [other, params])[1]) == bits(alone)
 
 
-def variants_met_only_while_serving(model, monkeypatch, **options):
+def variants_met_only_while_serving(model, monkeypatch, prefix=(), **options):
     """Nothing runs: each launch is reduced to the key under which Triton keeps its binary."""
     if DEVICE.type == "cuda":
         pytest.skip("reads launches from the interpreter")
@@ -77,6 +78,7 @@ def variants_met_only_while_serving(model, monkeypatch, **options):
     rng = random.Random(0)
     for size in (1, 1, 2, 3, 16, 17):
         prompts = [random_prompt(rng.choice([1, 2, 16, 33, 290]), i) for i in range(size)]
+        prompts = [[*prefix, *prompt] for prompt in prompts]
         params = [
             SamplingParams(
                 temperature=rng.choice([0, 1]),
@@ -90,6 +92,7 @@ def variants_met_only_while_serving(model, monkeypatch, **options):
         ]
         generate(llm, prompts, params)
     assert len({name for name, _, _ in keys}) >= 14
+    assert any(name == "_add_prefixes" for name, _, _ in keys) == bool(prefix)
     return {name for name, _, _ in keys - at_start}
 
 
@@ -98,6 +101,11 @@ def variants_met_only_while_serving(model, monkeypatch, **options):
 )
 def test_serving_compiles_nothing(models, monkeypatch, options):
     assert variants_met_only_while_serving(models["qwen3"], monkeypatch, **options) == set()
+
+
+def test_cascade_attention_compiles_nothing(models, monkeypatch):
+    monkeypatch.setattr(cascade, "LEAST_SAVED_BYTES", 1)
+    assert variants_met_only_while_serving(models["qwen3"], monkeypatch, [7] * 256) == set()
 
 
 def test_the_check_catches_a_kernel_that_is_specialised_on_the_batch(models, monkeypatch, tmp_path):
