@@ -160,7 +160,8 @@ def test_a_model_answers_as_on_the_cpu(model, eagerly, options):
     "options", [{}, {"disable_cascade_attn": True}, {"batch_invariant": True}], ids=str
 )
 def test_options_that_switch_it_off(model, eagerly, options):
-    runner = runner_of(load_triton(model, enforce_eager=True, **options))
+    llm = load_triton(model, enforce_eager=True, **options)
+    runner = runner_of(llm)
     assert runner.cascade.graph_sizes([6]) == ([] if options else [6])
     runner.inputs.host_block_tables[:] = 1  # all share everything
     slots, starts = np.arange(6), np.arange(7)
