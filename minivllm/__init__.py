@@ -11,13 +11,12 @@ from minivllm.version import __version__ as __version__
 _NAMES = {
     "config": ["AsyncEngineArgs", "EngineArgs"],
     "config.model_registry": ["ModelRegistry"],
-    "engine.absent": [
+    "engine.pooling_outputs": [
         "ClassificationOutput",
         "ClassificationRequestOutput",
         "EmbeddingOutput",
         "EmbeddingRequestOutput",
         "PoolingOutput",
-        "PoolingParams",
         "PoolingRequestOutput",
         "ScoringOutput",
         "ScoringRequestOutput",
@@ -28,6 +27,7 @@ _NAMES = {
     "protocol.errors": ["ConfigError", "EngineDeadError", "EngineNotReadyError", "RequestError"],
     "protocol.inputs": ["EmbedsPrompt", "PromptType", "TextPrompt", "TokensPrompt"],
     "protocol.outputs": ["CompletionOutput", "RequestOutput"],
+    "protocol.pooling": ["PoolingParams"],
     "protocol.sampling_params": ["SamplingParams"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES.items() for name in names}
@@ -36,18 +36,19 @@ if TYPE_CHECKING:
     from minivllm.config import AsyncEngineArgs as AsyncEngineArgs
     from minivllm.config import EngineArgs as EngineArgs
     from minivllm.config.model_registry import ModelRegistry as ModelRegistry
-    from minivllm.engine.absent import ClassificationOutput as ClassificationOutput
-    from minivllm.engine.absent import ClassificationRequestOutput as ClassificationRequestOutput
-    from minivllm.engine.absent import EmbeddingOutput as EmbeddingOutput
-    from minivllm.engine.absent import EmbeddingRequestOutput as EmbeddingRequestOutput
-    from minivllm.engine.absent import PoolingOutput as PoolingOutput
-    from minivllm.engine.absent import PoolingParams as PoolingParams
-    from minivllm.engine.absent import PoolingRequestOutput as PoolingRequestOutput
-    from minivllm.engine.absent import ScoringOutput as ScoringOutput
-    from minivllm.engine.absent import ScoringRequestOutput as ScoringRequestOutput
     from minivllm.engine.async_llm_engine import AsyncLLM as AsyncLLM
     from minivllm.engine.async_llm_engine import AsyncLLMEngine as AsyncLLMEngine
     from minivllm.engine.llm_engine import LLMEngine as LLMEngine
+    from minivllm.engine.pooling_outputs import ClassificationOutput as ClassificationOutput
+    from minivllm.engine.pooling_outputs import (
+        ClassificationRequestOutput as ClassificationRequestOutput,
+    )
+    from minivllm.engine.pooling_outputs import EmbeddingOutput as EmbeddingOutput
+    from minivllm.engine.pooling_outputs import EmbeddingRequestOutput as EmbeddingRequestOutput
+    from minivllm.engine.pooling_outputs import PoolingOutput as PoolingOutput
+    from minivllm.engine.pooling_outputs import PoolingRequestOutput as PoolingRequestOutput
+    from minivllm.engine.pooling_outputs import ScoringOutput as ScoringOutput
+    from minivllm.engine.pooling_outputs import ScoringRequestOutput as ScoringRequestOutput
     from minivllm.entrypoints.llm import LLM as LLM
     from minivllm.protocol.errors import ConfigError as ConfigError
     from minivllm.protocol.errors import EngineDeadError as EngineDeadError
@@ -59,6 +60,7 @@ if TYPE_CHECKING:
     from minivllm.protocol.inputs import TokensPrompt as TokensPrompt
     from minivllm.protocol.outputs import CompletionOutput as CompletionOutput
     from minivllm.protocol.outputs import RequestOutput as RequestOutput
+    from minivllm.protocol.pooling import PoolingParams as PoolingParams
     from minivllm.protocol.sampling_params import SamplingParams as SamplingParams
 else:  # hidden from type checkers, which would otherwise accept any name
     __all__ = sorted(_MODULE_OF)

@@ -1,6 +1,6 @@
 """vLLM's import path for the output classes. The names are public."""
 
-from minivllm.engine.absent import (
+from minivllm.engine.pooling_outputs import (
     ClassificationOutput,
     ClassificationRequestOutput,
     EmbeddingOutput,

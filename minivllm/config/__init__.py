@@ -4,6 +4,7 @@ from minivllm.config.async_engine_args import AsyncEngineArgs
 from minivllm.config.compilation import CompilationConfig, CompilationMode, CUDAGraphMode
 from minivllm.config.engine_args import EngineArgs
 from minivllm.config.model import ModelConfig
+from minivllm.config.pooling import PoolerConfig
 from minivllm.config.resolved import (
     CacheConfig,
     DeviceConfig,
@@ -25,6 +26,7 @@ __all__ = [
     "LoRAConfig",
     "ModelConfig",
     "ParallelConfig",
+    "PoolerConfig",
     "SchedulerConfig",
     "StructuredOutputsConfig",
     "VllmConfig",

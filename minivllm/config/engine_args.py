@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeVar, get_args
 from minivllm.config.compilation import CompilationConfig, CUDAGraphMode
 from minivllm.config.model import ModelConfig
 from minivllm.config.option import check_options, from_environment, option
+from minivllm.config.pooling import PoolerConfig
 from minivllm.config.reasoning import reasoning_markers
 from minivllm.config.resolved import (
     CacheConfig,
@@ -31,6 +32,9 @@ logger = logging.getLogger(__name__)
 _Self = TypeVar("_Self", bound="EngineArgs")
 _Backend = Literal["auto", "triton", "cuda", "flash_attn", "cpu", "reference"]
 _LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
+_Task = Literal[
+    "auto", "generate", "transcription", "embed", "embedding", "classify", "score", "reward"
+]
 _VllmBackend = Literal["triton_attn", "triton_attn_vllm_v1", "flash_attn_vllm_v1", "cpu_attn"]
 
 
@@ -81,6 +85,17 @@ class EngineArgs(VllmOnlyArgs):
     rope_scaling: dict[str, Any] | None = option(None, "Short for that field of --hf-overrides.")
     rope_theta: float | None = option(None, "Short for that field of --hf-overrides.")
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
+    runner: Literal["auto", "generate", "pooling"] = option(
+        "auto", "pooling gives vectors in place of text. auto goes by the model. See pooling.md."
+    )
+    convert: Literal["auto", "none", "embed", "classify", "reward"] = option(
+        "auto", "What to pool for. auto is what the checkpoint was saved for."
+    )
+    task: _Task = option("auto", "The older form of --runner and --convert.")
+    pooler_config: dict[str, Any] | None = option(
+        None, "Replaces the checkpoint's pooling and normalisation. See pooling.md for the keys."
+    )
+    override_pooler_config: dict[str, Any] | None = option(None, "Its older name.")
 
     seed: int | None = option(0, "Seeds the requests that bring no seed. None is random.")
     generation_config: str = option(
@@ -261,6 +276,8 @@ class EngineArgs(VllmOnlyArgs):
         cache_gib = _number_in("VLLM_CPU_KVCACHE_SPACE", from_environment("CPU_KVCACHE_SPACE"))
         threads = _number_in("OMP_NUM_THREADS", os.environ.get("OMP_NUM_THREADS", "").split(",")[0])
         model = ModelConfig.from_args(args)
+        if model.is_encoder:
+            args = args._for_whole_prompts(model.max_model_len)
         return VllmConfig(
             model_config=model,
             cache_config=CacheConfig(
@@ -279,7 +296,7 @@ class EngineArgs(VllmOnlyArgs):
                 long_prefill_token_threshold=args.long_prefill_token_threshold,
                 policy=args.scheduling_policy,
                 async_scheduling=args.async_scheduling,
-                offline=offline,
+                offline=offline or model.pooling is not None,  # no stream waits for a step
             ),
             device_config=DeviceConfig(
                 device=args.device,
@@ -303,6 +320,15 @@ class EngineArgs(VllmOnlyArgs):
             logprobs_mode=args.logprobs_mode,
             lora_config=args._lora_config(model.dtype) if args.enable_lora else None,
         )
+
+    def _for_whole_prompts(self: _Self, longest: int) -> _Self:
+        if self.long_prefill_token_threshold or (self.max_num_batched_tokens or longest) < longest:
+            raise ConfigError(
+                f"An encoder computes a prompt of up to {longest:,} tokens in one step. Leave "
+                "--long-prefill-token-threshold out, and raise --max-num-batched-tokens to that "
+                "or lower --max-model-len."
+            )
+        return dataclasses.replace(self, enable_chunked_prefill=False, enable_prefix_caching=False)
 
     def _lora_config(self, dtype: str) -> LoRAConfig:
         if self.lora_dtype not in (None, "auto", dtype):
@@ -342,6 +368,9 @@ class EngineArgs(VllmOnlyArgs):
         changes["attention_backend"] = _lowercase_name(self.attention_backend)
         if isinstance(self.compilation_config, CompilationConfig):
             changes["compilation_config"] = vars(self.compilation_config)
+        for name in ("pooler_config", "override_pooler_config"):
+            if isinstance(getattr(self, name), PoolerConfig):
+                changes[name] = vars(getattr(self, name))
         structured: Any = self.structured_outputs_config
         if isinstance(structured, StructuredOutputsConfig):
             structured = changes["structured_outputs_config"] = vars(structured)

@@ -62,6 +62,7 @@ def context_lengths(fields: Fields) -> tuple[int, int]:
     for name, value in ("", length), ("original_", original):
         if not isinstance(value, int) or value < 2:
             raise ConfigError(f"The model's {name}max_position_embeddings cannot be {value!r}.")
+    length -= first_position(fields)
     if rope["rope_type"] == "longrope":  # its long frequencies cost quality on short prompts
         return min(original, length), length
     factor = rope.get("factor")
@@ -70,6 +71,13 @@ def context_lengths(fields: Fields) -> tuple[int, int]:
         base = {"linear": length, "dynamic": length, "yarn": original}.get(rope["rope_type"], 0)
         length = max(length, int(base * factor))
     return length, length
+
+
+def first_position(fields: Fields) -> int:
+    """The row of a table of positions that the first token takes."""
+    if fields.get("model_type") not in ("roberta", "xlm-roberta", "camembert"):
+        return 0
+    return 2 if fields.get("pad_token_id") is None else fields["pad_token_id"] + 1
 
 
 def _flat(fields: Fields) -> Fields:

@@ -17,6 +17,7 @@ from minivllm.config.hf_quantization import find_quantization
 from minivllm.config.model_registry import find_model_class
 from minivllm.config.multimodal import MultiModalConfig
 from minivllm.config.option import from_environment
+from minivllm.config.pooling import PoolingConfig
 from minivllm.config.source import ModelSource
 from minivllm.config.tasks import require_task
 from minivllm.protocol.errors import ConfigError, RequestError
@@ -67,6 +68,7 @@ class ModelConfig:
     max_logprobs: int
     supported_tasks: tuple[str, ...] = ("generate",)  # see tasks.py
     multimodal_config: MultiModalConfig = MultiModalConfig()
+    pooling: PoolingConfig | None = None
 
     @classmethod
     def from_args(cls, args: EngineArgs) -> ModelConfig:
@@ -80,7 +82,8 @@ class ModelConfig:
         names = args.served_model_name or args.model
         may_shrink = args.max_model_len in (None, -1, "auto")
         model_class = None if args.model_impl == "transformers" else find_model_class(fields)
-        return cls(
+        max_model_len = _max_model_len(None if may_shrink else args.max_model_len, fields)
+        config = cls(
             model=args.model,
             source=source,
             served_model_names=[names] if isinstance(names, str) else names,
@@ -92,7 +95,7 @@ class ModelConfig:
             dtype=_dtype(args.dtype, fields),
             quantization=args.quantization or _quant_method(fields),
             load_format=args.load_format,
-            max_model_len=_max_model_len(None if may_shrink else args.max_model_len, fields),
+            max_model_len=max_model_len,
             max_model_len_may_shrink=may_shrink,
             hf_fields=fields,
             hf_overrides=overrides,
@@ -103,6 +106,17 @@ class ModelConfig:
             sampling_defaults=_sampling_defaults(args, generation),
             seed=args.seed,
             max_logprobs=args.max_logprobs,
+        )
+        if (pooling := PoolingConfig.find(args, source, fields)) is None:
+            return config
+        if may_shrink:
+            max_model_len = min(max_model_len, pooling.max_length or max_model_len)
+        return replace(
+            config,
+            pooling=pooling,
+            supported_tasks=pooling.tasks,
+            model_class=pooling.model_class,
+            max_model_len=max_model_len,
         )
 
     @property
@@ -117,6 +131,15 @@ class ModelConfig:
     @property
     def architectures(self) -> list[str]:
         return self.hf_fields.get("architectures") or []
+
+    @property
+    def runner_type(self) -> str:
+        return "pooling" if self.pooling else "generate"
+
+    @property
+    def is_encoder(self) -> bool:
+        """Whether a token sees those after it. Then prompts are computed whole, and not cached."""
+        return bool(self.pooling and self.pooling.is_encoder)
 
     def require_task(self, *tasks: str) -> None:
         """Raises a RequestError that says what the model can do, unless it is one of these."""

@@ -36,6 +36,11 @@ _BUILT_IN = {
     ),
     "Phi3ForCausalLM": ("phi3:Phi3ForCausalLM", "phi3"),
     "GPT2LMHeadModel": ("gpt2:GPT2LMHeadModel", "gpt2"),
+    # pooling.py leads the other architectures of these families here.
+    "BertModel": ("bert:BertModel", None),
+    "RobertaModel": ("bert:BertModel", None),
+    "XLMRobertaModel": ("bert:BertModel", None),
+    "CamembertModel": ("bert:BertModel", None),
 }
 
 

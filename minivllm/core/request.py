@@ -54,6 +54,8 @@ class Request:
     @property
     def max_reusable_tokens(self) -> int:
         """A cache holds no logits, so a token whose logits are needed must be computed."""
+        if self.spec.pooling and self.spec.pooling.reads_every_token:
+            return 0
         return (self.prompt_logprobs_from or self.num_tokens) - 1
 
     def append(self, token_id: int) -> tuple[FinishReason | None, int | None]:

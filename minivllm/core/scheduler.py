@@ -205,6 +205,9 @@ class Scheduler:
                 output = EngineCoreOutput(request.spec.request_id, [], "error", error=error)
             elif slot in result.token_ids:
                 output = self._append_tokens(request, result)
+            elif pooled := result.pooled.get(slot):
+                output = EngineCoreOutput(request.spec.request_id, [], "stop", pooled=pooled)
+                output.first = request.first
             else:
                 continue
             outputs.append(output)

@@ -1,13 +1,10 @@
-"""vLLM's classes, methods and keywords whose features minivllm lacks, each refused by name.
-
-The classes can be imported, so that a script which only mentions one still runs.
-"""
+"""vLLM's keywords whose features minivllm lacks, each refused by name."""
 
 from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.sampling_params import SamplingParams
@@ -39,39 +36,3 @@ def refuse_keywords(given: Mapping[str, Any], known: Iterable[str]) -> None:
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
-
-
-class AbsentMethod:
-    """Stands in a class body for a method, and raises when it is called."""
-
-    def __init__(self, feature: str) -> None:
-        self._feature = feature
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = f"{owner.__name__}.{name}"
-
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(
-            f"minivllm does not support {self._feature} yet, so {self._name} cannot be used."
-        )
-
-
-def _absent_class(name: str, feature: str, *methods: str) -> Any:
-    refuse = AbsentMethod(feature)
-    refuse._name = name
-
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        refuse()
-
-    return type(name, (), {"__init__": __init__} | {m: AbsentMethod(feature) for m in methods})
-
-
-PoolingParams = _absent_class("PoolingParams", "pooling models")
-PoolingOutput = _absent_class("PoolingOutput", "pooling models")
-PoolingRequestOutput = _absent_class("PoolingRequestOutput", "pooling models")
-EmbeddingOutput = _absent_class("EmbeddingOutput", "pooling models")
-EmbeddingRequestOutput = _absent_class("EmbeddingRequestOutput", "pooling models")
-ClassificationOutput = _absent_class("ClassificationOutput", "pooling models")
-ClassificationRequestOutput = _absent_class("ClassificationRequestOutput", "pooling models")
-ScoringOutput = _absent_class("ScoringOutput", "pooling models")
-ScoringRequestOutput = _absent_class("ScoringRequestOutput", "pooling models")

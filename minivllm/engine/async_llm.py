@@ -16,7 +16,7 @@ from typing import Any
 from minivllm.config import EngineArgs, ModelConfig, VllmConfig
 from minivllm.config.async_engine_args import AsyncConfig
 from minivllm.engine import weight_update
-from minivllm.engine.absent import AbsentMethod, refuse_keywords
+from minivllm.engine.absent import refuse_keywords
 from minivllm.engine.adapters import AsyncAdapters
 from minivllm.engine.core_client import POLL_INTERVAL, CoreClient
 from minivllm.engine.halts import Halts
@@ -25,6 +25,7 @@ from minivllm.engine.logs import STATUS_INTERVAL, StatusLine, configure_logging
 from minivllm.engine.metric_reader import Metric, read_metrics
 from minivllm.engine.metrics import Metrics
 from minivllm.engine.output_processor import OutputProcessor, RequestState
+from minivllm.engine.pooling_outputs import PoolingOutput, PoolingRequestOutput
 from minivllm.engine.renderer import Renderer
 from minivllm.engine.supervisor import Listeners, Phase, Supervisor
 from minivllm.engine.tracing import Tracer
@@ -36,6 +37,7 @@ from minivllm.protocol.errors import EngineDeadError, RequestError
 from minivllm.protocol.inputs import PromptType
 from minivllm.protocol.lora import LoRARequest
 from minivllm.protocol.outputs import RequestOutput
+from minivllm.protocol.pooling import PoolingParams
 from minivllm.protocol.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
@@ -112,11 +114,30 @@ class AsyncLLM:
         finally:
             stream.abort()
 
+    async def encode(
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams,
+        request_id: str,
+        lora_request: LoRARequest | None = None,
+        *,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        **other: Any,
+    ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
+        """Like `generate`, with one output. A request that fails or is aborted raises."""
+        params = self.input_processor.pooling.checked_params(pooling_params, tokenization_kwargs)
+        stream = await self.add_request(request_id, prompt, params, None, lora_request, **other)
+        try:
+            output: Any = await anext(stream)
+            yield output.checked()
+        finally:
+            stream.abort()
+
     async def add_request(
         self,
         request_id: str,
         prompt: PromptType,
-        params: SamplingParams,
+        params: SamplingParams | PoolingParams,
         arrival_time: float | None = None,
         lora_request: LoRARequest | None = None,
         *,
@@ -375,8 +396,6 @@ class AsyncLLM:
     def _raise_if_dead(self) -> None:
         if self.errored:
             raise self.dead_error
-
-    encode = AbsentMethod("pooling models")
 
 
 class RequestStream:

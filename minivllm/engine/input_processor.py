@@ -21,12 +21,14 @@ from minivllm.config.reasoning import reasoning_markers
 from minivllm.config.sampling import load_logits_processors
 from minivllm.engine.adapters import Adapter
 from minivllm.engine.media.prompt import read_embeds_prompt, read_images, without_first_tokens
+from minivllm.engine.pooling_inputs import PoolingInputs
 from minivllm.engine.renderer import LONG_TEXT, Renderer, check_text, check_token_ids
 from minivllm.protocol.core import Constraint, EngineCoreRequest
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.inputs import PromptType
 from minivllm.protocol.lora import LoRARequest
 from minivllm.protocol.media import MediaItem
+from minivllm.protocol.pooling import PoolingParams
 from minivllm.protocol.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -75,6 +77,7 @@ class InputProcessor:
         # For a request that brings no seed, given its id.
         self.seed_for: Callable[[str], int] = lambda request_id: seeds.getrandbits(63)
         self._ids = itertools.count()
+        self.pooling = PoolingInputs(model, renderer)
         self._config = config
         self._processors = load_logits_processors(config.logits_processors)
         self._constraints: ConstraintBuilder | None = None  # made for the first that needs it
@@ -85,14 +88,17 @@ class InputProcessor:
         self,
         request_id: str,
         prompt: PromptType,
-        params: SamplingParams,
+        params: SamplingParams | PoolingParams,
         priority: int = 0,
         arrival_time: float | None = None,
     ) -> ProcessedRequest:
         """Raises RequestError. The result shares nothing with the caller's prompt and params."""
         queued_ts = time.monotonic() - (0 if arrival_time is None else time.time() - arrival_time)
-        params = self.checked_params(params)
         priority = self._checked_priority(priority)
+        if isinstance(params, PoolingParams):
+            core = self.pooling.process(str(next(self._ids)), prompt, params, priority)
+            return ProcessedRequest(request_id, None, core, queued_ts)
+        params = self.checked_params(params)
         text, token_ids, cache_salt, media = self._read_prompt(prompt, params)
 
         keep, params.truncate_prompt_tokens = params.truncate_prompt_tokens, None

@@ -25,6 +25,7 @@ from minivllm.protocol.errors import EngineDeadError, EngineNotReadyError, Reque
 from minivllm.protocol.inputs import PromptType
 from minivllm.protocol.lora import LoRARequest
 from minivllm.protocol.outputs import RequestOutput
+from minivllm.protocol.pooling import PoolingParams
 from minivllm.protocol.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ class LLMEngine:
         self,
         request_id: str,
         prompt: PromptType,
-        params: SamplingParams,
+        params: SamplingParams | PoolingParams,
         arrival_time: float | None = None,
         lora_request: LoRARequest | None = None,
         *,
@@ -103,7 +104,10 @@ class LLMEngine:
                     self._core.add_request(choice)
 
     def step(self) -> list[RequestOutput]:
-        """Run the model once. Returns an output for each request that has one."""
+        """Run the model once. Returns an output for each request that has one.
+
+        Those of a pooling model are PoolingRequestOutputs.
+        """
         self._call(self._control.refresh)  # a trainer may have reached the model directly
         if self._control.state.is_halted and self.has_unfinished_requests():
             raise EngineNotReadyError(self._control.state.why_halted())

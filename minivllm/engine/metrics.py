@@ -190,13 +190,13 @@ def _observations(choice: FinishedChoice) -> Iterator[tuple[str, float]]:
         yield "request_prompt_tokens", len(request.prompt_token_ids)
         yield "request_params_n", request.params.n
         yield "request_params_max_tokens", request.params.max_tokens or 0
-    if choice.num_generation_tokens:
+    if choice.last_token_ts:
         decode_time = choice.last_token_ts - choice.first_token_ts
         yield "request_queue_time_seconds", choice.scheduled_ts - choice.queued_ts
         yield "request_prefill_time_seconds", choice.first_token_ts - choice.scheduled_ts
         yield "request_inference_time_seconds", choice.last_token_ts - choice.scheduled_ts
         yield "request_decode_time_seconds", decode_time
-        if num_gaps := choice.num_generation_tokens - 1:
+        if (num_gaps := choice.num_generation_tokens - 1) > 0:
             yield "request_time_per_output_token_seconds", decode_time / num_gaps
 
 

@@ -9,10 +9,14 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
 
 from minivllm.engine.detokenizer import Detokenizer, StopMatcher
 from minivllm.engine.input_processor import ProcessedRequest
 from minivllm.engine.logprobs import logprob_dict
+from minivllm.engine.pooling_outputs import PoolingOutput, PoolingRequestOutput
 from minivllm.engine.stats import FinishedChoice, IterationStats
 from minivllm.engine.tokenizer import Vocabulary
 from minivllm.protocol.core import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
@@ -23,9 +27,12 @@ from minivllm.protocol.outputs import (
     RequestStateStats,
     SampleLogprobs,
 )
+from minivllm.protocol.pooling import Pooled
 from minivllm.protocol.sampling_params import RequestOutputKind
 
 logger = logging.getLogger(__name__)
+
+ABORTED = "It was aborted."
 
 
 class OutputProcessor:
@@ -38,7 +45,8 @@ class OutputProcessor:
         self.waiting: set[RequestState] = set()  # open, and without a token
 
     def add(self, request: ProcessedRequest) -> RequestState:
-        state = RequestState(request, self._vocabulary if request.core.params.detokenize else None)
+        kind = PoolingState if request.core.pooling else RequestState
+        state = kind(request, self._vocabulary if request.core.params.detokenize else None)
         for choice in state.choices:
             self._choices[choice.core_id] = (state, choice)
         self._by_caller_id.setdefault(request.request_id, set()).add(state)
@@ -60,7 +68,7 @@ class OutputProcessor:
                 self._start(state, choice, output, now)
             elif output.token_ids:
                 stats.inter_token_latencies.append(now - choice.last_token_ts)
-            if output.token_ids:
+            if output.token_ids or output.pooled:
                 choice.last_token_ts = now
             try:
                 stats.num_generation_tokens += choice.extend(output)
@@ -213,6 +221,22 @@ class RequestState:
         )
 
 
+class PoolingState(RequestState):
+    """A request whose one choice ends in a vector."""
+
+    def take_output(self) -> Any:
+        self.changed.clear()
+        request, (choice,) = self.request, self.choices
+        pooled = choice.pooled or Pooled((0,), b"")
+        return PoolingRequestOutput(
+            request.request_id,
+            PoolingOutput(np.frombuffer(bytearray(pooled.data), np.float32).reshape(pooled.shape)),
+            request.core.prompt_token_ids,
+            self.num_cached_tokens,
+            error=None if choice.pooled else str(choice.copy_all().stop_reason or ABORTED),
+        )
+
+
 class Choice:
     """One of a request's `n` outputs."""
 
@@ -224,6 +248,7 @@ class Choice:
         self.vocabulary = vocabulary
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
+        self.pooled: Pooled | None = None
         self.scheduled_ts = self.first_token_ts = self.last_token_ts = 0.0
         self._params = params = request.params
         self._stop_reason: int | str | None = None
@@ -259,6 +284,7 @@ class Choice:
                 if self.finish_reason is not None:
                     return i + 1
         if output.finish_reason is not None:
+            self.pooled = output.pooled
             self.finish(output.finish_reason, output.error or output.stop_reason)
         return len(output.token_ids)
 

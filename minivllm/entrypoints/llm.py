@@ -15,20 +15,32 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from tqdm.auto import tqdm
 
 from minivllm.config import EngineArgs
-from minivllm.engine.absent import AbsentMethod, did_you_mean, refuse_keywords
+from minivllm.engine.absent import did_you_mean, refuse_keywords
 from minivllm.engine.input_processor import ProcessedRequest, is_constrained
 from minivllm.engine.llm_engine import LLMEngine
+from minivllm.engine.pooling_outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    ScoringRequestOutput,
+)
 from minivllm.engine.renderer import load_chat_template
 from minivllm.engine.weight_update import check_transfer
 from minivllm.entrypoints.beam_search import as_beam_search_output, as_sampling_params
+from minivllm.entrypoints.scoring import Scoring
 from minivllm.protocol.beam_search import BeamSearchOutput, BeamSearchParams
 from minivllm.protocol.errors import ConfigError, RequestError
 from minivllm.protocol.inputs import PromptType
 from minivllm.protocol.lora import LoRARequest
 from minivllm.protocol.outputs import RequestOutput
+from minivllm.protocol.pooling import PoolingParams
 from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
+_PoolingParams = PoolingParams | Sequence[PoolingParams] | None
 _Progress = bool | Callable[..., Any]
 _Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 _SHARED_KEYWORDS = ["sampling_params", "use_tqdm", "lora_request", "priority"]
@@ -121,6 +133,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them, in OpenAI's message format."""
         refuse_keywords(other, [*_SHARED_KEYWORDS, *_CHAT_KEYWORDS, "continue_final_message"])
+        self.model_config.require_task("generate")
         if chat_template_content_format not in ("auto", "string"):
             raise RequestError(
                 "chat_template_content_format must be auto or string: templates get plain text.",
@@ -162,6 +175,66 @@ class LLM:
         sampling = as_sampling_params(params, self.model_config.max_logprobs)
         results = self.generate(prompts, sampling, use_tqdm=use_tqdm, lora_request=lora_request)
         return [as_beam_search_output(result, self.llm_engine.renderer) for result in results]
+
+    def encode(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        pooling_params: _PoolingParams = None,
+        *,
+        pooling_task: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        use_tqdm: _Progress = True,
+        lora_request: _Adapters = None,
+        priority: int | Sequence[int] | None = None,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """A pooling model's vector for each prompt, in the same order. See docs/pooling.md."""
+        batch, inputs = _as_batch(prompts), self.llm_engine.input_processor.pooling
+        tokenization = dict(tokenization_kwargs or {})
+        if truncate_prompt_tokens is not None:
+            tokenization["truncate_prompt_tokens"] = truncate_prompt_tokens
+        given = _one_each(pooling_params or PoolingParams(), len(batch), "pooling_params")
+        params = [inputs.checked_params(each, tokenization, pooling_task) for each in given]
+        tokenized = inputs.tokenize(batch, params)
+        outputs: list[Any] = self._complete(
+            batch, lambda _: next(tokenized), params, priority, use_tqdm, lora_request
+        )
+        return [output.checked() for output in outputs]
+
+    def embed(
+        self, prompts: PromptType | Iterable[PromptType], **options: Any
+    ) -> list[EmbeddingRequestOutput]:
+        """The options of this and the next three are those of `encode`."""
+        return [
+            EmbeddingRequestOutput.of(output, EmbeddingOutput(output.outputs.array.tolist()))
+            for output in self.encode(prompts, pooling_task="embed", **options)
+        ]
+
+    def classify(
+        self, prompts: PromptType | Iterable[PromptType], **options: Any
+    ) -> list[ClassificationRequestOutput]:
+        return [
+            ClassificationRequestOutput.of(each, ClassificationOutput(each.outputs.array.tolist()))
+            for each in self.encode(prompts, pooling_task="classify", **options)
+        ]
+
+    def reward(
+        self, prompts: PromptType | Iterable[PromptType], **options: Any
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        return self.encode(prompts, pooling_task="token_classify", **options)
+
+    def score(self, queries: Any, documents: Any, /, **options: Any) -> list[ScoringRequestOutput]:
+        """How well each document fits its query. One query may stand for all."""
+
+        def as_text(prompt: Any) -> str:
+            if isinstance(prompt, Mapping):
+                prompt = prompt.get("prompt_token_ids") or prompt.get("prompt")
+            decode = self.llm_engine.renderer.decode
+            return prompt if isinstance(prompt, str) else decode(prompt, skip_special_tokens=True)
+
+        sides = (list(map(as_text, _as_batch(side))) for side in (queries, documents))
+        scoring = Scoring(self.model_config, *sides)
+        return scoring.results(self.encode(scoring.prompts, pooling_task=scoring.task, **options))
 
     def reset_mm_cache(self) -> None:
         """Forget the resized images. `reset_prefix_cache` forgets the encoder's results."""
@@ -206,7 +279,7 @@ class LLM:
         self,
         batch: list[Any],
         render: Callable[[Any], PromptType],
-        params: _Params,
+        params: _Params | _PoolingParams,
         priority: int | Sequence[int] | None,
         use_tqdm: _Progress,
         lora_request: _Adapters,
@@ -263,12 +336,6 @@ class LLM:
             self.llm_engine.abort_all()
             self._is_running = False
 
-    encode = AbsentMethod("pooling models")
-    embed = AbsentMethod("pooling models")
-    classify = AbsentMethod("pooling models")
-    reward = AbsentMethod("pooling models")
-    score = AbsentMethod("pooling models")
-
 
 class _ProgressBar:
     """Counts finished prompts, and shows their tokens per second."""
@@ -292,7 +359,8 @@ class _ProgressBar:
             return
         for output in finished:
             self._num_input_tokens += len(output.prompt_token_ids)
-            self._num_output_tokens += sum(len(choice.token_ids) for choice in output.outputs)
+            if isinstance(output, RequestOutput):
+                self._num_output_tokens += sum(len(choice.token_ids) for choice in output.outputs)
         if seconds := self._bar.format_dict["elapsed"]:
             self._bar.set_postfix_str(
                 f"input: {self._num_input_tokens / seconds:.1f} tokens/s, "

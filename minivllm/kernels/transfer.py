@@ -34,6 +34,6 @@ class Transfer:
         """`write`, for any number of later targets. The caller must not change the array."""
         return lambda target: self.write(target, array)
 
-    def download(self, *tensors: Tensor) -> Callable[[], list[Any]]:
+    def download(self, *tensors: Tensor, as_arrays: bool = False) -> Callable[[], list[Any]]:
         """Start reading the tensors. Calling the result waits, and gives each as a list."""
-        return lambda: [tensor.tolist() for tensor in tensors]
+        return lambda: [tensor.numpy() if as_arrays else tensor.tolist() for tensor in tensors]

@@ -33,8 +33,8 @@ def load_weights(model: CausalLM, config: ModelConfig) -> None:
     if config.load_format == "dummy":
         _fill_randomly(weights, model)
         return
-    stored = _as_model_sees(model, _read_headers(_weight_files(config.source)))
-    stored = gather(model, config, stored)
+    stored = _read_headers(_weight_files(config.source)) | _module_headers(config)
+    stored = gather(model, config, _as_model_sees(model, stored))
     for copy, original in model.tied_weights.items():
         if copy in stored:
             _check_tied(stored.setdefault(original, stored[copy]), stored.pop(copy))
@@ -51,7 +51,7 @@ def check_headers(model: CausalLM, config: ModelConfig) -> int:
     """Account for the tensors as `load_weights` does, downloading none. Returns their number."""
     source = config.source
     stored = _read_headers(_weight_files(source)) if _is_here(source) else _hub_headers(source)
-    stored = gather(model, config, _as_model_sees(model, stored))
+    stored = gather(model, config, _as_model_sees(model, stored | _module_headers(config)))
     for copy, original in model.tied_weights.items():
         if copy in stored:
             stored.setdefault(original, stored.pop(copy))
@@ -153,6 +153,19 @@ def _weight_files(source: ModelSource) -> list[Path]:
     if missing := [name for name, shard in zip(names, shards, strict=True) if shard is None]:
         raise ConfigError(f"{source.name} lacks {_some(missing)}. Fetch the model again.")
     return [shard for shard in shards if shard]
+
+
+def _module_headers(config: ModelConfig) -> dict[str, Stored]:
+    """Of the layers that sentence-transformers keeps in folders, by names that begin with those."""
+    stored = {}
+    for folder in [d.folder for d in config.pooling.head if d.folder] if config.pooling else ():
+        if (file := config.source.fetch(f"{folder}/model.safetensors")) is None:
+            raise ConfigError(
+                f"{config.model} lacks {folder}/model.safetensors. Pickled weights are never "
+                "loaded: save the model again with sentence-transformers."
+            )
+        stored |= {f"{folder}.{name}": each for name, each in _read_headers([file]).items()}
+    return stored
 
 
 def _read_headers(files: list[Path]) -> dict[str, Stored]:

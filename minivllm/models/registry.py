@@ -13,6 +13,7 @@ from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import BYTES_PER_WEIGHT, QUANTIZATIONS
 from minivllm.layers.linear import Embedding, Linear
 from minivllm.models.causal_lm import CausalLM
+from minivllm.models.pooling import PoolingModel
 from minivllm.models.quantized.formats import allocate
 from minivllm.protocol.errors import ConfigError
 
@@ -22,6 +23,8 @@ logger = logging.getLogger(__name__)
 def build_model(config: ModelConfig, kernels: Kernels) -> CausalLM:
     """The model, with room for its weights."""
     model = _construct(config, kernels)
+    if config.pooling:
+        model = PoolingModel(model, config.pooling, kernels)
     allocate(model, config)
     return model
 

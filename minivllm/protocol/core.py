@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from minivllm.protocol.media import MediaItem
+from minivllm.protocol.pooling import Pooled, Pooling
 from minivllm.protocol.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -63,6 +64,7 @@ class EngineCoreRequest:
     constraint: Constraint | None = None
     adapter: str | None = None  # the digest of a LoRA adapter that the workers have been given
     media: list[MediaItem] = field(default_factory=list)
+    pooling: Pooling | None = None  # it ends in a Pooled, where its one token would be
 
     def choice_ids(self) -> list[str]:
         others = (f"{self.request_id}.{index}" for index in range(1, self.params.n))
@@ -98,6 +100,7 @@ class EngineCoreOutput:
     logprobs: list[TokenLogprobs] | None = None  # one per new token
     first: FirstOutput | None = None
     error: str | None = None  # why, when finish_reason is "error"
+    pooled: Pooled | None = None
 
 
 @dataclass(slots=True)

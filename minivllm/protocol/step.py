@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from minivllm.protocol.core import EngineCoreRequest, TokenLogprobs
+from minivllm.protocol.pooling import Pooled
 
 NO_BLOCK = -1  # in a block table, before a sliding window's first block
 
@@ -87,6 +88,7 @@ class ModelRunnerOutput:
     token_ids: dict[int, list[int]] = field(default_factory=dict)
     logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
+    pooled: dict[int, Pooled] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)
     lookahead: int = 0  # the room for drafts that the workers want in the next step
 

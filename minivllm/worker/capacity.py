@@ -45,6 +45,8 @@ def plan_capacity(runner: ModelRunner) -> EngineInfo:
         )
     remedy = f"raise {remedy}" if asked else room.remedy
     num_blocks = max(0, asked or room.default) // spec.bytes_per_block
+    if config.model_config.is_encoder and not asked:  # only the two steps in flight hold blocks
+        num_blocks = min(num_blocks, 2 * (spec.blocks_for(step_tokens, step_tokens) + max_num_seqs))
 
     longest = bisect.bisect_right(
         range(1, max_model_len + 1), num_blocks, key=lambda n: spec.blocks_for(n, step_tokens)

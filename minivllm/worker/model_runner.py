@@ -15,6 +15,7 @@ from minivllm.kernels.reference import Kernels
 from minivllm.kernels.transfer import Transfer
 from minivllm.kernels.types import ForwardBatch
 from minivllm.models.causal_lm import CausalLM
+from minivllm.models.pooling import PoolingModel
 from minivllm.models.registry import build_model, weight_bytes
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.step import (
@@ -30,6 +31,7 @@ from minivllm.worker.input_batch import InputBatch, StepLayout
 from minivllm.worker.kv_cache import KVCacheLayout
 from minivllm.worker.lora import LoRASlots
 from minivllm.worker.media import MediaInputs, takes_media
+from minivllm.worker.pooler import Pooler
 
 if TYPE_CHECKING:
     from minivllm.spec_decode.drafter import Drafter
@@ -90,6 +92,8 @@ class ModelRunner(abc.ABC):
             self.adapters.prepare(step, layout)
         if self.media:
             self.media.prepare(step, layout)
+        if self.pooler:
+            self.pooler.prepare(layout)
         self._executed = layout, self.forward(layout)
 
     @torch.inference_mode()
@@ -100,7 +104,9 @@ class ModelRunner(abc.ABC):
             self.compute_logits, hidden, layout.slots, layout.query_start, layout.seq_lens
         )
         slots, positions = layout.draws()
-        if len(slots):
+        if self.pooler:
+            readers += self.pooler.pool(hidden, layout)
+        elif len(slots):
             if len(slots) == layout.num_tokens:
                 last_hidden = hidden[: len(slots)]
             else:
@@ -201,6 +207,10 @@ class ModelRunner(abc.ABC):
         if self.drafter:
             self.drafter.initialize()
             self.parts.append(self.drafter)
+        self.pooler: Pooler | None = None
+        if isinstance(self.model, PoolingModel):
+            self.pooler = Pooler(self.model, info, self.transfer)
+            self.parts = [self.pooler]
 
     @abc.abstractmethod
     def capture_graphs(self) -> None: ...

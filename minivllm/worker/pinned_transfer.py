@@ -57,7 +57,7 @@ class PinnedTransfer(Transfer):
         staged.numpy()[...] = array
         return lambda target: self._gpu.copy(target, staged)
 
-    def download(self, *tensors: Tensor) -> Callable[[], list[Any]]:
+    def download(self, *tensors: Tensor, as_arrays: bool = False) -> Callable[[], list[Any]]:
         staged = [self._gpu.pinned(tensor.shape, tensor.dtype) for tensor in tensors]
         for target, tensor in zip(staged, tensors, strict=True):
             self._gpu.copy(target, tensor)
@@ -65,6 +65,6 @@ class PinnedTransfer(Transfer):
 
         def read() -> list[Any]:
             wait()
-            return [tensor.tolist() for tensor in staged]
+            return [tensor.numpy() if as_arrays else tensor.tolist() for tensor in staged]
 
         return read

@@ -215,9 +215,11 @@ def test_misspelt_option_gets_a_suggestion(tiny_llama):
         LLM(tiny_llama, max_model_length=8)
 
 
-def test_absent_method_is_refused_by_name(llm):
-    with pytest.raises(NotImplementedError, match=r"pooling models yet, so LLM\.embed"):
+def test_a_task_that_the_model_lacks_is_refused_with_what_it_can_do(llm):
+    with pytest.raises(ValueError, match=r"cannot embed texts. It can generate.*--runner pooling"):
         llm.embed(["Hi"])
+    with pytest.raises(ValueError, match=r"cannot score pairs of texts. It can generate"):
+        llm.score("Hi", ["Ho"])
 
 
 def test_progress_bar_can_be_turned_off(llm, capsys):

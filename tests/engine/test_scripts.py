@@ -69,10 +69,11 @@ def test_example_runs(example):
     [
         ("outputs", "RequestOutput CompletionOutput PoolingRequestOutput"),
         ("sampling_params", "SamplingParams RequestOutputKind BeamSearchParams"),
+        ("pooling_params", "PoolingParams"),
         ("inputs", "TextPrompt TokensPrompt PromptType"),
         ("logprobs", "Logprob SampleLogprobs PromptLogprobs"),
         ("sequence", "Logprob"),
-        ("config", "VllmConfig ModelConfig"),
+        ("config", "VllmConfig ModelConfig PoolerConfig"),
         ("tokenizers", "get_tokenizer"),
         ("transformers_utils.tokenizer", "get_tokenizer"),
         ("lora.request", "LoRARequest"),
@@ -95,9 +96,4 @@ def test_every_top_level_name_exists_and_type_checkers_see_it():
     source = Path(minivllm.__file__).read_text()
     for name in minivllm.__all__:
         assert getattr(minivllm, name)
-        assert f"import {name} as {name}\n" in source
-
-
-def test_absent_class_imports_and_is_refused_by_name_when_used():
-    with pytest.raises(NotImplementedError, match="pooling models yet, so PoolingParams"):
-        minivllm.PoolingParams()
+        assert f" {name} as {name}" in source

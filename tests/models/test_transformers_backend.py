@@ -90,7 +90,7 @@ def test_every_tensor_is_accounted_for(tmp_path):
         ),
         ({"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"]}, "takes s_aux"),
         ({"model_type": "ours", "architectures": ["OurModel"]}, "OurModel.*model_type 'ours'"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "not a decoder that generates"),
+        ({"architectures": ["LlamaForQuestionAnswering"]}, "not a decoder that generates"),
     ],
 )
 def test_what_it_cannot_run_is_refused_before_weights_load(tmp_path, fields, reason):

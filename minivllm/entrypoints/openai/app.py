@@ -13,6 +13,7 @@ from minivllm.entrypoints.openai import (
     completions,
     errors,
     messages,
+    pooling,
     responses,
     status,
     tokenization,
@@ -40,6 +41,7 @@ def build_app(engine: AsyncLLM, admission: Admission, chat_template: str | None 
     completions.add_routes(app, engine, args)
     responses.add_routes(app, pipeline)
     messages.add_routes(app, pipeline)
+    pooling.add_routes(app, pipeline)
     tokenization.add_routes(app, pipeline)
     status.add_routes(app, engine, admission)
     adapters.add_routes(app, engine)

@@ -65,6 +65,23 @@ class Body(BaseModel):
         return adapters.get(self.model or "")
 
 
+class QueuedBody(Body):
+    """Any request that the scheduler gets to see."""
+
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
+    cache_salt: str | None = Field(None, min_length=1)
+    request_id: str | None = None
+    user: str | None = None
+
+    def reply_id(self, prefix: str, request: Request) -> str:
+        chosen = request.headers.get("x-request-id") or self.request_id
+        if chosen and len(chosen) > MAX_ID_LENGTH:
+            raise RequestError(
+                f"request_id and X-Request-Id may have {MAX_ID_LENGTH} characters.", "request_id"
+            )
+        return prefix + (chosen or getattr(request.state, "request_id", None) or uuid.uuid4().hex)
+
+
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
@@ -100,7 +117,7 @@ class SamplingFields(BaseModel):
     length_penalty: float | None = None
 
 
-class GenerationBody(Body, SamplingFields, StructuredFields):
+class GenerationBody(QueuedBody, SamplingFields, StructuredFields):
     """What chat and text completions share."""
 
     tasks: ClassVar[tuple[str, ...]] = ("generate",)
@@ -115,12 +132,8 @@ class GenerationBody(Body, SamplingFields, StructuredFields):
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     echo: bool = False
-    priority: int = Field(0, ge=-(2**63), lt=2**63)
-    cache_salt: str | None = Field(None, min_length=1)
-    request_id: str | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
-    user: str | None = None
     vllm_xargs: dict[str, Any] | None = None  # for the server's logits processors
 
     @model_validator(mode="after")
@@ -153,14 +166,6 @@ class GenerationBody(Body, SamplingFields, StructuredFields):
         fields |= {name: value for name, value in given.items() if value is not None}
         kind = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
         return SamplingParams(**fields, output_kind=kind)  # type: ignore[arg-type]
-
-    def reply_id(self, prefix: str, request: Request) -> str:
-        chosen = request.headers.get("x-request-id") or self.request_id
-        if chosen and len(chosen) > MAX_ID_LENGTH:
-            raise RequestError(
-                f"request_id and X-Request-Id may have {MAX_ID_LENGTH} characters.", "request_id"
-            )
-        return prefix + (chosen or getattr(request.state, "request_id", None) or uuid.uuid4().hex)
 
 
 def not_supported(feature: str, name: str, remedy: str = "") -> RequestError:

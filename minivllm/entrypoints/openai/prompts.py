@@ -7,7 +7,7 @@ from minivllm.entrypoints.openai.admission import Ticket
 from minivllm.protocol.inputs import TokensPrompt
 from minivllm.protocol.sampling_params import SamplingParams
 
-_COST_OF_A_BYTE = 250  # the memory that a tokenizer takes while it works
+COST_OF_A_BYTE = 250  # the memory that a tokenizer takes while it works
 _COST_OF_A_TOKEN = 40  # an int, and its place in a list
 
 
@@ -25,7 +25,7 @@ async def tokenize(
         trim = engine.input_processor.trim
         text = await ticket.run(lambda: trim(text, params, param), len(text))
     size = len(text) if text.isascii() else len(text.encode(errors="replace"))
-    ticket.check_affordable(size * _COST_OF_A_BYTE, param)
+    ticket.check_affordable(size * COST_OF_A_BYTE, param)
     ids = await ticket.run(
         lambda: engine.renderer.encode(text, add_special_tokens=add_special_tokens, param=param),
         size,

@@ -112,17 +112,24 @@ class Server(uvicorn.Server):
             text += " To admit other machines, or from a container, pass --host 0.0.0.0."
         tokenizer = self.engine.tokenizer
         body: dict[str, Any]
-        if tokenizer is not None and (self.args.chat_template or tokenizer.chat_template):
-            route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
+        tasks, hello = (
+            self.engine.model_config.supported_tasks,
+            "Hello!" if tokenizer else [1, 2, 3],
+        )
+        if self.engine.model_config.pooling:
+            route, body = "v1/embeddings" if "embed" in tasks else "pooling", {"input": hello}
+        elif tokenizer is not None and (self.args.chat_template or tokenizer.chat_template):
+            messages = [{"role": "user", "content": hello}]
+            route, body = "v1/chat/completions", {"messages": messages, "max_tokens": 50}
         else:
-            route, body = "completions", {"prompt": [1, 2, 3] if tokenizer is None else "Hello,"}
-        curl = [f"curl {self.listener.url(for_client=True)}/v1/{route}"]
+            route, body = "v1/completions", {"prompt": hello, "max_tokens": 50}
+        curl = [f"curl {self.listener.url(for_client=True)}/{route}"]
         if self.args.uds:
             curl.append(f"--unix-socket {shlex.quote(self.args.uds)}")
         if self.args.api_key:
             curl.append('-H "Authorization: Bearer $API_KEY"')
         curl.append("-H 'Content-Type: application/json'")
-        curl.append(f"-d '{json.dumps(body | {'max_tokens': 50})}'")
+        curl.append(f"-d '{json.dumps(body)}'")
         return f"{text} Try:\n  {' '.join(curl)}"
 
 

@@ -1,0 +1,177 @@
+"""PoolingConfig: whether a model gives vectors in place of text, and how it makes them.
+
+The options decide first, then the sentence-transformers files, then the architecture.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from minivllm.config.hf_fields import Fields
+from minivllm.config.model_registry import find_model_class
+from minivllm.config.option import flag
+from minivllm.config.sentence_transformers import Dense, SentenceFiles
+from minivllm.config.source import ModelSource
+from minivllm.protocol.errors import ConfigError, RequestError
+from minivllm.protocol.pooling import PoolingParams
+
+if TYPE_CHECKING:
+    from minivllm.config.engine_args import EngineArgs
+
+_ENCODERS = ("Bert", "Roberta", "XLMRoberta", "Camembert")
+_ARCHITECTURE = re.compile(r"(\w+?)((?:Text)?Model|For(?:Sequence|Token)Classification|For\w+LM)")
+_MODES = {"CLS": "cls", "LAST": "lasttoken", "MEAN": "mean", "MAX": "max"}
+_TASKS = {"embedding": "embed", "score": "classify", "reward": "classify"}  # by their other names
+
+
+@dataclass
+class PoolerConfig:
+    """The keys of `pooler_config`, which replace what the checkpoint says. Public."""
+
+    pooling_type: str | None = None  # CLS, LAST, MEAN, MAX, or ALL for a vector per token
+    seq_pooling_type: str | None = None
+    tok_pooling_type: str | None = None
+    task: str | None = None  # this and the rest are defaults for PoolingParams
+    dimensions: int | None = None
+    use_activation: bool | None = None
+    normalize: bool | None = None
+    activation: bool | None = None
+    softmax: bool | None = None
+
+
+@dataclass(frozen=True)
+class PoolingConfig:
+    tasks: tuple[str, ...]  # the first is the default
+    model_class: str
+    is_encoder: bool  # its tokens see those after them, so a prompt is computed whole
+    modes: tuple[str, ...]  # by sentence-transformers' names; their results are joined
+    head: tuple[Dense, ...]
+    activation: str  # the last step, under `use_activation`
+    use_activation: bool = True
+    dimensions: int | None = None
+    labels: list[str] = field(default_factory=list)
+    max_length: int | None = None  # the default of max_model_len
+    lowercases: bool = False
+    prompt: str = ""  # goes before every text
+
+    @classmethod
+    def find(cls, args: EngineArgs, source: ModelSource, fields: Fields) -> PoolingConfig | None:
+        """None for a model that generates."""
+        given = args.pooler_config or args.override_pooler_config
+        asked = {_TASKS.get(name, name) for name in (args.convert, args.task)}
+        asked &= {"embed", "classify"}
+        names = fields.get("architectures")
+        match = _ARCHITECTURE.fullmatch(str(names[0])) if names and type(names) is list else None
+        family, kind = match.groups() if match else ("", "")
+        is_encoder = family in _ENCODERS and kind != "ForCausalLM"
+        own = find_model_class(fields)
+        related = [f"{family}Model"] if is_encoder else [f"{family}ForCausalLM"]
+        related.append(f"{family}LMHeadModel")
+        model_class = own or (find_model_class({"architectures": related}) if match else None)
+        has_no_text = is_encoder or (model_class and not own and not kind.endswith("LM"))
+        if args.runner == "generate" or args.task in ("generate", "transcription"):
+            if asked or given or has_no_text or args.runner == "pooling":
+                raise ConfigError(
+                    "--runner or --task asks to generate, but the model or another option is for "
+                    "pooling. Leave it out."
+                )
+            return None
+        if not (asked or has_no_text or args.runner == "pooling" or SentenceFiles.pool(source)):
+            if given:
+                raise ConfigError(
+                    "--pooler-config needs --runner pooling, as this model generates."
+                )
+            return None
+        if model_class is None or args.model_impl == "transformers":
+            raise ConfigError(
+                f"minivllm cannot pool with {names or fields.get('model_type')} on the "
+                f"transformers back end. Choose one of the encoders {', '.join(_ENCODERS)}, or a "
+                "decoder that has a class of its own (docs/models.md), and leave --model-impl out."
+            )
+        if "ForConditionalGeneration" in str(names):
+            raise ConfigError("minivllm cannot pool with a model for images or speech.")
+        for name in ("enable_prompt_embeds", "logits_processors"):
+            if getattr(args, name):
+                raise ConfigError(f"A pooling model cannot use {flag(name)}. Leave it out.")
+        if len(asked) > 1:
+            raise ConfigError("--convert and --task ask for different things. Give one.")
+
+        files = SentenceFiles.read(source)
+        modes = files.modes or ("cls" if is_encoder else "lasttoken",)
+        config = cls(
+            ("embed", "token_embed", "score"), model_class, is_encoder, modes, files.dense,
+            "normalize", use_activation=files.normalizes or not files.modes,
+            dimensions=files.dimensions, max_length=files.max_length,
+            lowercases=files.lowercases, prompt=files.prompt,
+        )  # fmt: skip
+        if "classify" in asked or (not asked and not files.modes and "Classification" in kind):
+            config = config._as_classifier(family, kind, fields, files)
+        return config._with_options(given or {})
+
+    def _as_classifier(
+        self, family: str, kind: str, fields: Fields, files: SentenceFiles
+    ) -> PoolingConfig:
+        if fields.get("classifier_from_token"):
+            raise ConfigError("minivllm does not support classifier_from_token. Convert the model.")
+        names = fields.get("id2label") or {}
+        count = fields.get("num_labels") or len(names) or 2
+        width, tasks = fields.get("hidden_size", 0), ["classify", "token_classify", "score"]
+        if kind == "ForTokenClassification":
+            last = "classifier" if self.is_encoder or family == "GPT2" else "score"
+            head, tasks = [Dense(last, width, count)], tasks[1:2]
+        elif self.is_encoder:
+            is_bert = family == "Bert"
+            head = [
+                Dense("pooler.dense" if is_bert else "classifier.dense", width, width, "tanh"),
+                Dense("classifier" if is_bert else "classifier.out_proj", width, count),
+            ]
+        else:
+            head = [Dense("score", width, count, has_bias=False)]
+        problems = {"regression": "identity", "multi_label_classification": "sigmoid"}
+        usual = problems.get(fields.get("problem_type", ""), "softmax" if count > 1 else "sigmoid")
+        return replace(
+            self,
+            tasks=tuple(tasks if count == 1 else tasks[:2]),
+            head=tuple(head),
+            activation=files.score_activation(fields) or usual,
+            use_activation=True,
+            labels=[str(names.get(str(index), f"LABEL_{index}")) for index in range(count)],
+        )
+
+    def _with_options(self, given: dict[str, Any]) -> PoolingConfig:
+        keys, known = {k: v for k, v in given.items() if v is not None}, vars(PoolerConfig())
+        if unknown := sorted(keys.keys() - known.keys()):
+            raise ConfigError(
+                f"minivllm does not support {unknown[0]} in --pooler-config. "
+                f"Its keys are {', '.join(known)}."
+            )
+        modes, task = self.modes, self.tasks[0]
+        for name in ("pooling_type", "seq_pooling_type", "tok_pooling_type"):
+            if (kind := str(keys.pop(name, "")).upper()) == "ALL":
+                task = next(each for each in self.tasks if each.startswith("token_"))
+            elif kind in _MODES:
+                modes = (_MODES[kind],)
+            elif kind:
+                raise ConfigError(f"{name} must be ALL, {', '.join(_MODES)}, got {kind!r}.")
+        try:
+            params = PoolingParams(**keys)
+        except RequestError as error:
+            raise ConfigError(f"In --pooler-config, {error}") from None
+        if (task := params.task or task) not in self.tasks:
+            raise ConfigError(f"The model's tasks are {', '.join(self.tasks)}, and not {task}.")
+        switch = params.use_activation
+        return replace(
+            self,
+            tasks=tuple(dict.fromkeys([task, *self.tasks])),
+            modes=modes,
+            dimensions=params.dimensions or self.dimensions,
+            use_activation=self.use_activation if switch is None else switch,
+        )
+
+    def width(self, task: str, hidden_size: int) -> int:
+        """Of a vector of this task, before `dimensions` cuts it."""
+        if task == "token_embed":
+            return hidden_size
+        return self.head[-1].outputs if self.head else hidden_size * len(self.modes)

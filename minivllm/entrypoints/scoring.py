@@ -1,0 +1,52 @@
+"""Scoring: a cross-encoder's verdict on pairs of texts, or the cosine of their embeddings."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from minivllm.config import ModelConfig
+from minivllm.engine.pooling_inputs import Pair
+from minivllm.engine.pooling_outputs import (
+    PoolingOutput,
+    PoolingRequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
+from minivllm.protocol.errors import RequestError
+
+
+class Scoring:
+    """Run `prompts` under `task`, and give their outputs to `results`."""
+
+    def __init__(self, config: ModelConfig, queries: list[str], documents: list[str]) -> None:
+        config.require_task("score")
+        if not documents or len(queries) not in (1, len(documents)):
+            raise RequestError(
+                f"There are {len(queries)} queries and {len(documents)} documents. Give at least "
+                "one document, and one query for all of them, or one for each.",
+                "documents",
+            )
+        self._num_queries = len(queries)
+        self.task = "embed" if "embed" in config.supported_tasks else "classify"
+        self.prompts: list[Any] = queries + documents
+        if self.task == "classify":
+            self.prompts = [Pair(queries[i % len(queries)], d) for i, d in enumerate(documents)]
+
+    def results(
+        self, outputs: list[PoolingRequestOutput[PoolingOutput]]
+    ) -> list[ScoringRequestOutput]:
+        if self.task == "classify":
+            return [
+                ScoringRequestOutput.of(o, ScoringOutput(o.outputs.array.item())) for o in outputs
+            ]
+        results = []
+        for index, document in enumerate(outputs[self._num_queries :]):
+            query = outputs[index % self._num_queries]
+            a, b = (each.outputs.array.astype(np.float64) for each in (query, document))
+            cosine = (a * b).sum() / max(np.sqrt((a * a).sum() * (b * b).sum()), 1e-24)
+            result = ScoringRequestOutput.of(document, ScoringOutput(float(cosine)))
+            result.prompt_token_ids = query.prompt_token_ids + document.prompt_token_ids
+            results.append(result)
+        return results

@@ -1,0 +1,116 @@
+"""BERT and RoBERTa: encoders with learned positions, and a norm after each block."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from minivllm.config.hf_fields import first_position
+from minivllm.kernels.reference import Kernels
+from minivllm.kernels.types import AttentionSpec, ForwardBatch
+from minivllm.layers.attention import Attention
+from minivllm.layers.linear import Embedding, Linear
+from minivllm.layers.norm import LayerNorm
+from minivllm.layers.rotary import Rotary
+from minivllm.models.causal_lm import CausalLM
+from minivllm.models.shape import ModelShape, activation, number, require, size
+from minivllm.protocol.errors import ConfigError
+
+
+class BertModel(CausalLM):
+    """It has no logits, so it runs only as the body of a PoolingModel."""
+
+    table_rows: Tensor  # [2, T]: `rows_of` for the step's tokens, which the runner fills in
+
+    def __init__(self, fields: dict[str, Any], kernels: Kernels) -> None:
+        super().__init__()
+        require(fields, "position_embedding_type", "absolute")
+        require(fields, "is_decoder", False)
+        self.kernels, self.tied_weights = kernels, {}
+        width, heads = size(fields, "hidden_size"), size(fields, "num_attention_heads")
+        if width % heads:
+            raise ConfigError(
+                f"The model's hidden_size ({width}) must be a multiple of its "
+                f"num_attention_heads ({heads}). Mend config.json."
+            )
+        windows, inner = (
+            (None,) * size(fields, "num_hidden_layers"),
+            size(fields, "intermediate_size"),
+        )
+        self.shape = shape = ModelShape(size(fields, "vocab_size"), width, inner, windows)
+        self.first_position = first_position(fields)
+        self.max_positions = size(fields, "max_position_embeddings") - self.first_position
+        tables = {
+            "word_embeddings": shape.vocab_size,
+            "position_embeddings": self.first_position + self.max_positions,
+            "token_type_embeddings": size(fields, "type_vocab_size", 2),
+        }
+        self.embeddings: Any = nn.ModuleDict(
+            {name: Embedding(kernels, rows, width) for name, rows in tables.items()}
+            | {"LayerNorm": LayerNorm(kernels, width, number(fields, "layer_norm_eps", 1e-12))}
+        )
+        # A prompt is computed whole, so no KV outlives its layer, and all layers share one cache.
+        dim = width // heads
+        spec = AttentionSpec(heads, heads, dim, dim**-0.5, is_causal=False)
+        self.paged = Attention(kernels, spec, Rotary(kernels.device, dim, None))
+        layers = nn.ModuleList(BertLayer(fields, shape, kernels) for _ in windows)
+        self.encoder: Any = nn.ModuleDict({"layer": layers})
+
+    def forward(self, batch: ForwardBatch) -> Tensor:
+        parts, add = self.embeddings, self.kernels.scale_and_add
+        positions, types = self.table_rows[:, : batch.token_ids.shape[0]].unbind(0)
+        x = add(parts.word_embeddings(batch.token_ids), 1, parts.token_type_embeddings(types))
+        x = add(x, 1, parts.position_embeddings(positions))
+        x, residual = parts.LayerNorm.add(x, None, replaces=True)
+        for layer in self.encoder.layer:
+            x, residual = layer(x, residual, self.paged, batch)
+        return x
+
+    def rows_of(self, token_ids: Sequence[int], types: Sequence[int] | None) -> NDArray[np.int32]:
+        """[2, tokens]: a prompt's rows in the tables of positions and of token types."""
+        rows = np.zeros((2, len(token_ids)), np.int32)
+        if self.first_position:  # RoBERTa counts on from the id of its padding, which it skips
+            is_counted = np.array(token_ids) != self.first_position - 1
+            rows[0] = is_counted.cumsum() * is_counted + self.first_position - 1
+        else:
+            rows[0] = np.arange(len(token_ids))
+        rows[1] = types or 0
+        return rows
+
+    def own_name(self, stored: str) -> str | None:
+        name = re.sub(r"^(bert|roberta)\.", "", stored)
+        name = name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+        return None if name.endswith((".position_ids", ".token_type_ids")) else name
+
+
+class BertLayer(nn.Module):
+    def __init__(self, fields: dict[str, Any], shape: ModelShape, kernels: Kernels) -> None:
+        super().__init__()
+        width, inner = shape.hidden_size, shape.intermediate_size
+
+        def output(inputs: int) -> Any:
+            norm = LayerNorm(kernels, width, number(fields, "layer_norm_eps", 1e-12))
+            dense = Linear(kernels, inputs, width, bias=True)
+            return nn.ModuleDict({"dense": dense, "LayerNorm": norm})
+
+        self.kernels, self.activation = kernels, activation(fields, "hidden_act", "gelu")
+        qkv = Linear(kernels, width, dict.fromkeys(("query", "key", "value"), width), bias=True)
+        attention = {"self": nn.ModuleDict({"qkv": qkv}), "output": output(width)}
+        self.attention: Any = nn.ModuleDict(attention)
+        self.intermediate = nn.ModuleDict({"dense": Linear(kernels, width, inner, bias=True)})
+        self.output = output(inner)
+
+    def forward(
+        self, x: Tensor, residual: Tensor, paged: Attention, batch: ForwardBatch
+    ) -> tuple[Tensor, Tensor]:
+        """`residual` is x in float32."""
+        q, k, v = self.attention.self.qkv(x).unflatten(1, (3, paged.spec.num_heads, -1)).unbind(1)
+        x = self.attention.output.dense(paged(q, k, v, batch))
+        x, residual = self.attention.output.LayerNorm.add(x, residual, replaces=True)
+        x = self.kernels.activate(self.intermediate["dense"](x), self.activation)
+        return self.output.LayerNorm.add(self.output.dense(x), residual, replaces=True)

@@ -1,0 +1,82 @@
+"""PoolingModel: any model, with the layers that follow the pooling in place of its logits."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+
+from minivllm.config.pooling import PoolingConfig
+from minivllm.config.sentence_transformers import Dense
+from minivllm.kernels.reference import Kernels
+from minivllm.kernels.types import ForwardBatch
+from minivllm.layers.linear import Linear
+from minivllm.models.causal_lm import CausalLM
+from minivllm.protocol.errors import ConfigError
+
+# A checkpoint may hold these though its task has no use for them.
+_HEADS = ("lm_head", "cls", "pooler", "classifier", "score")
+
+
+class PoolingModel(CausalLM):
+    """It adopts the parts of its body, so that their paths are still the checkpoint's names."""
+
+    body: CausalLM
+
+    def __init__(self, body: CausalLM, config: PoolingConfig, kernels: Kernels) -> None:
+        super().__init__()
+        vars(self)["body"] = body
+        if "lm_head" in body._modules:
+            del body.lm_head
+        for name, part in body.named_children():
+            self.add_module(name, part)
+        self.shape, self.max_positions = body.shape, body.max_positions
+        self.is_capturable, self.is_batch_invariant = body.is_capturable, body.is_batch_invariant
+        self.tied_weights = body.tied_weights  # for copies that `own_name` lets through
+        self.modes = config.modes
+        self.head = [HeadLayer(kernels, dense) for dense in config.head]
+        self._head_names = tuple(f"{dense.name}." for dense in config.head)
+        width = body.shape.hidden_size * len(config.modes)
+        for dense, layer in zip(config.head, self.head, strict=True):
+            if dense.inputs != width:
+                raise ConfigError(
+                    f"{dense.name} takes {dense.inputs} values, but gets {width}. Check the "
+                    "model's files, and the pooling_type of --pooler-config."
+                )
+            parent, width = dense.name.rpartition(".")[0], dense.outputs
+            if parent and not hasattr(self, parent):
+                self.add_module(parent, nn.Module())
+            self.set_submodule(dense.name, layer)
+
+    def forward(self, batch: ForwardBatch) -> Tensor:
+        return self.body(batch)
+
+    def own_name(self, stored: str) -> str | None:
+        if stored.startswith(self._head_names):
+            return stored
+        if stored.partition(".")[0] in getattr(self._modules.get("model"), "_modules", ()):
+            stored = f"model.{stored}"  # a decoder that was saved with no head
+        name = self.body.own_name(stored)
+        if name is None or name.startswith(self._head_names):
+            return name
+        root = name.removeprefix("transformer.").partition(".")[0]
+        return None if root in _HEADS and root not in self.body._modules else name
+
+
+class HeadLayer(Linear):
+    """From float32 to float32. It runs on few rows, outside any graph."""
+
+    is_exact, takes_lora = True, False
+
+    def __init__(self, kernels: Kernels, dense: Dense) -> None:
+        super().__init__(kernels, dense.inputs, dense.outputs, bias=dense.has_bias)
+        self.activation = dense.activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        kernels = self.kernels
+        x = kernels.logits(x.to(kernels.dtype), self.matrix)
+        if self.bias is not None:
+            x += self.bias
+        if self.activation == "tanh":
+            kernels.soft_cap(x, 1)  # unlike torch's, it treats every row alike
+        elif self.activation != "identity":
+            x = kernels.activate(x.to(kernels.dtype), self.activation).float()
+        return x

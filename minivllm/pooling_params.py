@@ -1,0 +1,5 @@
+"""vLLM's import path for PoolingParams. The name is public."""
+
+from minivllm.protocol.pooling import PoolingParams
+
+__all__ = ["PoolingParams"]

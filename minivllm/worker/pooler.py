@@ -1,0 +1,123 @@
+"""Pooler: stands in for the sampler, and turns a prompt's hidden states into its vector.
+
+A prompt is reduced alone and whole, so its bits depend neither on the batch nor on its chunks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from minivllm.kernels.transfer import Transfer
+from minivllm.models.bert import BertModel
+from minivllm.models.pooling import PoolingModel
+from minivllm.protocol.core import EngineInfo
+from minivllm.protocol.pooling import Pooled, Pooling
+from minivllm.protocol.step import AdmittedRequest, ModelRunnerOutput
+from minivllm.sampling.logprobs import Reader
+from minivllm.worker.input_batch import StepLayout
+
+
+def _weighted_mean(x: Tensor) -> Tensor:
+    weights = torch.arange(1, len(x) + 1, device=x.device, dtype=torch.float32)
+    return (x * weights[:, None]).sum(0) / (len(x) * (len(x) + 1) / 2)
+
+
+_MODES: dict[str, Callable[[Tensor], Tensor]] = {  # from [tokens, hidden] to [hidden]
+    "cls": lambda x: x[0],
+    "lasttoken": lambda x: x[-1],
+    "max": lambda x: x.amax(0),
+    "mean": lambda x: x.mean(0, dtype=torch.float32),
+    "mean_sqrt_len_tokens": lambda x: x.sum(0, dtype=torch.float32) / len(x) ** 0.5,
+    "weightedmean": _weighted_mean,
+}
+_ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
+    "identity": lambda x: x,
+    "normalize": lambda x: x / np.maximum(np.sqrt((x * x).sum(-1, keepdims=True)), 1e-12),
+    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
+    "softmax": lambda x: np.exp(x - np.logaddexp.reduce(x, -1, keepdims=True)),
+    "tanh": np.tanh,
+}
+
+
+@dataclass(slots=True)
+class _Open:
+    pooling: Pooling
+    table_rows: NDArray[np.int32] | None
+    chunks: list[Tensor] = field(default_factory=list)  # hidden states from earlier steps
+
+
+class Pooler:
+    def __init__(self, model: PoolingModel, info: EngineInfo, transfer: Transfer) -> None:
+        self._head, self._transfer = model.head, transfer
+        self._modes = [_MODES[mode] for mode in model.modes]
+        self._open: dict[int, _Open] = {}  # by slot
+        self._encoder = model.body if isinstance(model.body, BertModel) else None
+        if self._encoder:
+            self._encoder.table_rows = transfer.zeros((2, info.max_num_batched_tokens))
+
+    def admit(self, admitted: AdmittedRequest) -> None:
+        pooling, rows = admitted.request.pooling or Pooling(), None  # a dummy step has none
+        if self._encoder:
+            rows = self._encoder.rows_of(admitted.token_ids, pooling.token_type_ids)
+        self._open[admitted.slot] = _Open(pooling, rows)
+
+    def release(self, slot: int) -> None:
+        self._open.pop(slot, None)
+
+    def prepare(self, layout: StepLayout) -> None:
+        """Give an encoder the inputs that only it takes."""
+        if self._encoder:
+            whole: list[Any] = [self._open[slot].table_rows for slot in layout.slots.tolist()]
+            counts = np.diff(layout.query_start).tolist()
+            rows = np.hstack([each[:, -count:] for each, count in zip(whole, counts, strict=True)])
+            for target, values in zip(self._encoder.table_rows, rows, strict=True):
+                self._transfer.write(target[: len(values)], values)
+
+    def pool(self, hidden: Tensor, layout: StepLayout) -> list[Reader]:
+        """For the requests that this step completes."""
+        readers, vectors, owners = [], [], {}
+        parts = hidden[: layout.num_tokens].split(np.diff(layout.query_start).tolist())
+        for slot, x, is_last in zip(layout.slots.tolist(), parts, layout.samples, strict=True):
+            held = self._open[slot]
+            if not is_last:
+                if held.pooling.reads_every_token:
+                    held.chunks.append(x.clone())  # the next step overwrites it
+                continue
+            x, held.chunks = torch.cat([*held.chunks, x]) if held.chunks else x, []
+            if not held.pooling.is_per_token:
+                vectors += [mode(x) for mode in self._modes]
+                owners[slot] = held.pooling
+            elif held.pooling.has_head:
+                readers.append(self._reader(self._project(x)[None], {slot: held.pooling}))
+            else:
+                readers.append(self._reader(x[None].float(), {slot: held.pooling}))
+        if owners:
+            pooled = torch.stack(vectors).view(len(owners), -1)
+            readers.append(self._reader(self._project(pooled), owners))
+        return readers
+
+    def _project(self, x: Tensor) -> Tensor:
+        for layer in self._head:
+            x = layer(x)
+        return x.float()
+
+    def _reader(self, results: Tensor, owners: dict[int, Pooling]) -> Reader:
+        # A copy, as the results may be a view of the model's output.
+        wait = self._transfer.download(results.clone(), as_arrays=True)
+
+        def read_into(output: ModelRunnerOutput) -> None:
+            for (slot, pooling), values in zip(owners.items(), wait()[0], strict=True):
+                if np.isfinite(values).all():
+                    values = _ACTIVATIONS[pooling.activation](values[..., : pooling.dimensions])
+                    output.pooled[slot] = Pooled(values.shape, values.tobytes())
+                else:
+                    output.errors[slot] = "The model gave NaN or infinity. Try --dtype float32."
+
+        return read_into
