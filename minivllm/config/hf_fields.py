@@ -16,6 +16,7 @@ _ALIASES = {
     "n_layer": "num_hidden_layers",
     "n_positions": "max_position_embeddings",
     "max_seq_len": "max_position_embeddings",
+    "max_target_positions": "max_position_embeddings",
 }
 # What transformers assumes where a published config is silent.
 _GEMMA2 = {"num_attention_heads": 8, "num_key_value_heads": 4, "sliding_window": 4096}

@@ -19,6 +19,7 @@ from minivllm.config.multimodal import MultiModalConfig
 from minivllm.config.option import from_environment
 from minivllm.config.pooling import PoolingConfig
 from minivllm.config.source import ModelSource
+from minivllm.config.speech import SpeechConfig
 from minivllm.config.tasks import require_task
 from minivllm.protocol.errors import ConfigError, RequestError
 from minivllm.protocol.sampling_params import SamplingParams
@@ -69,6 +70,7 @@ class ModelConfig:
     supported_tasks: tuple[str, ...] = ("generate",)  # see tasks.py
     multimodal_config: MultiModalConfig = MultiModalConfig()
     pooling: PoolingConfig | None = None
+    speech: SpeechConfig | None = None
 
     @classmethod
     def from_args(cls, args: EngineArgs) -> ModelConfig:
@@ -79,6 +81,7 @@ class ModelConfig:
         fields = read_fields(source.read_json("config.json") or {}, overrides)
         fields |= find_quantization(fields, source, args.quantization)
         generation = source.read_json("generation_config.json") or {}
+        speech = SpeechConfig.read(args, fields, generation)
         names = args.served_model_name or args.model
         may_shrink = args.max_model_len in (None, -1, "auto")
         model_class = None if args.model_impl == "transformers" else find_model_class(fields)
@@ -106,6 +109,8 @@ class ModelConfig:
             sampling_defaults=_sampling_defaults(args, generation),
             seed=args.seed,
             max_logprobs=args.max_logprobs,
+            supported_tasks=("transcription",) if speech else ("generate",),
+            speech=speech,
         )
         if (pooling := PoolingConfig.find(args, source, fields)) is None:
             return config

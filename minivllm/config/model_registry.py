@@ -41,6 +41,7 @@ _BUILT_IN = {
     "RobertaModel": ("bert:BertModel", None),
     "XLMRobertaModel": ("bert:BertModel", None),
     "CamembertModel": ("bert:BertModel", None),
+    "WhisperForConditionalGeneration": ("whisper:WhisperForConditionalGeneration", "whisper"),
 }
 
 

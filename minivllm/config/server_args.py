@@ -77,6 +77,7 @@ class ServerArgs:
         2**31, "The most memory that their inputs may take, by estimate. More get a 429.", minimum=1
     )
     max_body_size: int = option(2**25, "The most bytes in a request's body.", minimum=1)
+    max_audio_seconds: int = option(3600, "The longest recording to transcribe.", minimum=1)
     max_header_size: int = option(2**16, "The most bytes in its URL and headers.", minimum=1024)
     max_json_depth: int = option(128, "The most levels of nesting in a body.", minimum=1)
     max_json_values: int = option(2**21, "The most values in a body, token ids too.", minimum=1)

@@ -10,6 +10,7 @@ from collections import OrderedDict
 
 from minivllm.config import VllmConfig
 from minivllm.core.adapter_slots import AdapterSlots
+from minivllm.core.cross_kv import CrossKV
 from minivllm.core.encoder_budget import EncoderBudget
 from minivllm.core.kv_cache_manager import KVCacheManager
 from minivllm.core.request import Request, Status
@@ -38,6 +39,9 @@ class Scheduler:
             kv_cache_spec, info, enable_caching=config.cache_config.enable_prefix_caching
         )
         self.resources: list[Resource] = [self.slots, self.kv_cache]
+        if kv_cache_spec.cross_blocks:
+            cross = CrossKV(self.kv_cache.block_pool, kv_cache_spec, self.token_budget)
+            self.resources.insert(1, cross)
         self.adapters = AdapterSlots(config.lora_config.max_loras if config.lora_config else 0)
         if config.lora_config:
             self.resources.append(self.adapters)

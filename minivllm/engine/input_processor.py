@@ -32,6 +32,7 @@ from minivllm.protocol.pooling import PoolingParams
 from minivllm.protocol.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
+    from minivllm.engine.speech.features import Features
     from minivllm.engine.structured.builder import ConstraintBuilder
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
@@ -83,6 +84,11 @@ class InputProcessor:
         self._constraints: ConstraintBuilder | None = None  # made for the first that needs it
         self._constraints_lock = threading.Lock()
         self._reasoning_markers = reasoning_markers(config.reasoning_parser)
+        self.features: Features | None = None
+        if model.speech:
+            from minivllm.engine.speech.features import Features
+
+            self.features = Features(model.speech, renderer)
 
     def process(
         self,
@@ -99,6 +105,7 @@ class InputProcessor:
             core = self.pooling.process(str(next(self._ids)), prompt, params, priority)
             return ProcessedRequest(request_id, None, core, queued_ts)
         params = self.checked_params(params)
+        prompt = self.features.read_prompt(prompt) if self.features else prompt
         text, token_ids, cache_salt, media = self._read_prompt(prompt, params)
 
         keep, params.truncate_prompt_tokens = params.truncate_prompt_tokens, None

@@ -21,11 +21,16 @@ class KVCacheSpec:
     block_size: int  # tokens
     bytes_per_block: int  # the same in every group, so that one pool serves them all
     windows: tuple[int | None, ...]  # per group; None is full attention
+    cross_tokens: int = 0  # of an encoder's result, which each request holds in one more group
+
+    @property
+    def cross_blocks(self) -> int:
+        return -(-self.cross_tokens // self.block_size)
 
     def blocks_for(self, num_tokens: int, max_step_tokens: int) -> int:
         """The most blocks that one request of this length holds at a time."""
         whole = -(-num_tokens // self.block_size)
-        return sum(
+        return self.cross_blocks + sum(
             whole if w is None else min(whole, (w + max_step_tokens) // self.block_size + 2)
             for w in self.windows
         )
@@ -52,6 +57,8 @@ class SchedulerOutput:
     block_copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to)
     # (slot, adapter slot, the digest of the adapter that belongs there), for those admitted
     adapters: list[tuple[int, int, str]] = field(default_factory=list)
+    # (slot, the block table of its cross attention, whether that is filled), for those admitted
+    cross_tables: list[tuple[int, list[int], bool]] = field(default_factory=list)
     # (slot, index in its request's media), for the items that the encoder runs on
     to_encode: list[tuple[int, int]] = field(default_factory=list)
     kept_encodings: list[bytes] | None = None  # by digest: all that outlive this step, if not None

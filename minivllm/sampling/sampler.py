@@ -15,6 +15,7 @@ from minivllm.protocol.step import AdmittedRequest, ModelRunnerOutput, TokenMask
 from minivllm.sampling.logprobs import Reader, as_sampled, sampled_logprobs
 from minivllm.sampling.processors import LogitsProcessors
 from minivllm.sampling.token_rules import TokenRules
+from minivllm.sampling.transcript_rules import TranscriptRules
 
 _NO_LOGPROBS = -1
 _SLOT = np.dtype(
@@ -51,7 +52,8 @@ class Sampler:
         self._transfer = transfer
         self._history = history
         self._options = np.zeros(len(history), _SLOT)
-        self._rules = TokenRules(transfer, history)
+        speech, where = config.model_config.speech, (transfer, history)
+        self._rules = TranscriptRules(*where, speech) if speech else TokenRules(*where)
         self._processors = LogitsProcessors(config, kernels.device, transfer)
         self._logprobs_are_raw = config.logprobs_mode.startswith("raw")
         self._logprobs_are_logits = config.logprobs_mode.endswith("logits")

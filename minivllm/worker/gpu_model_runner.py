@@ -224,6 +224,8 @@ class GPUModelRunner(ModelRunner):
         return steps, graphs
 
     def _run_dummy_steps(self) -> None:
+        if self.audio:
+            self.audio.warm_up()
         max_logprobs = self.config.model_config.max_logprobs
         sizes = self.info, self.model.shape.vocab_size, max_logprobs
         for step in dummy_steps(*sizes, with_drafts=self.drafter is not None):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -58,6 +58,7 @@ class _Piece:
     out: Tensor
     cache: KVCache
     spec: AttentionSpec
+    own: ForwardBatch | None  # cross attention has other lengths and tables than the step
 
 
 class StepGraphs:
@@ -112,7 +113,11 @@ class StepGraphs:
             attend = self._kernels.paged_attention
             for piece in pieces:
                 piece.replay()
-                piece.out[:count].copy_(attend(piece.q[:count], piece.cache, batch, piece.spec))
+                seen = batch
+                if own := piece.own:
+                    lengths = own.seq_lens[: len(layout.slots)]
+                    seen = replace(batch, seq_lens=lengths, block_tables=own.block_tables)
+                piece.out[:count].copy_(attend(piece.q[:count], piece.cache, seen, piece.spec))
         replay_rest()
         return hidden
 
@@ -126,9 +131,10 @@ class StepGraphs:
             self._buffer("q", q), self._buffer("out", q)
             return attend(q, cache, batch, spec)
 
-        def cut(q: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec) -> Tensor:
+        def cut(q: Tensor, cache: KVCache, seen: ForwardBatch, spec: AttentionSpec) -> Tensor:
             q, out = self._buffer("q", q).copy_(q), self._buffer("out", q)
-            pieces.append(_Piece(gpu.end_graph(), q, out, cache, spec))
+            own = None if seen.block_tables is batch.block_tables else seen
+            pieces.append(_Piece(gpu.end_graph(), q, out, cache, spec, own))
             gpu.begin_graph()
             return out
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import KVCache
-from minivllm.layers.attention import Attention
+from minivllm.layers.attention import Attention, CrossAttention
 from minivllm.protocol.step import KVCacheSpec
 
 
@@ -28,8 +28,11 @@ class KVCacheLayout:
         shapes = (kernels.kv_block_shape(layer.spec, block_size) for layer in layers)
         self._shape = max(shapes, key=math.prod)
         by_window: dict[int | None, list[Attention]] = {}
+        # Cross attention is one more group, whose table is not among the ForwardBatch's.
+        self._cross = [layer for layer in layers if isinstance(layer, CrossAttention)]
         for layer in layers:
-            by_window.setdefault(layer.spec.window, []).append(layer)
+            if layer not in self._cross:
+                by_window.setdefault(layer.spec.window, []).append(layer)
         self._depth = min(map(len, by_window.values()))
         self._groups = [
             alike[start : start + self._depth]
@@ -40,12 +43,13 @@ class KVCacheLayout:
             block_size=block_size,
             bytes_per_block=self._depth * math.prod(self._shape) * kernels.kv_dtype.itemsize,
             windows=tuple(group[0].spec.window for group in self._groups),
+            cross_tokens=self._cross[0].length if self._cross else 0,
         )
 
     def allocate(self, num_blocks: int) -> Tensor:
         """The whole cache, [layers per group, blocks, ...]. Each layer is handed its part."""
         cache = self._kernels.new_kv_cache(self._depth, num_blocks, self._shape)
-        for group, layers in enumerate(self._groups):
+        for group, layers in [*enumerate(self._groups), (0, self._cross)]:
             for layer, data in zip(layers, cache, strict=False):
                 shape = self._kernels.kv_block_shape(layer.spec, self.spec.block_size)
                 own = data.flatten(1)[:, : math.prod(shape)].unflatten(1, shape)

@@ -27,6 +27,7 @@ from minivllm.protocol.step import (
 )
 from minivllm.sampling.logprobs import PromptLogprobs
 from minivllm.sampling.sampler import Sampler
+from minivllm.worker.audio_encoder import AudioEncoder
 from minivllm.worker.input_batch import InputBatch, StepLayout
 from minivllm.worker.kv_cache import KVCacheLayout
 from minivllm.worker.lora import LoRASlots
@@ -87,6 +88,8 @@ class ModelRunner(abc.ABC):
             self.kv_cache[:, target] = self.kv_cache[:, source]
         if self.drafter:
             self.drafter.prepare(step)
+        if self.audio:
+            self.audio.prepare(step)
         layout = self.inputs.prepare(step)
         if self.adapters:
             self.adapters.prepare(step, layout)
@@ -195,6 +198,9 @@ class ModelRunner(abc.ABC):
         self.model.set_max_length(info.max_model_len)
         self.kv_cache = self._kv_layout.allocate(info.num_blocks)
         self.inputs = InputBatch(info, self.kv_cache_spec, self.transfer)
+        self.audio = None
+        if (spec := self.kv_cache_spec).cross_tokens:
+            self.audio = AudioEncoder(self.model, spec, info.max_num_seqs, self.transfer)
         if self.adapters:
             self.adapters.allocate(info)
         self.sampler = Sampler(self.config, self.kernels, self.transfer, self.inputs.history)

@@ -9,6 +9,7 @@ from minivllm.config.option import from_environment
 from minivllm.engine.async_llm import AsyncLLM
 from minivllm.entrypoints.openai import (
     adapters,
+    audio,
     chat,
     completions,
     errors,
@@ -43,6 +44,7 @@ def build_app(engine: AsyncLLM, admission: Admission, chat_template: str | None 
     messages.add_routes(app, pipeline)
     pooling.add_routes(app, pipeline)
     tokenization.add_routes(app, pipeline)
+    audio.add_routes(app, engine)
     status.add_routes(app, engine, admission)
     adapters.add_routes(app, engine)
     if from_environment("SERVER_DEV_MODE") in ("1", "true", "True"):

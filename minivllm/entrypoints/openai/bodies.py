@@ -1,4 +1,4 @@
-"""Reads JSON bodies: measured while they arrive, and parsed only if they are within the limits.
+"""Reads JSON bodies and forms: measured while they arrive, and parsed only within the limits.
 
 FastAPI alone would read a body of any size, and parse and check it on the event loop.
 """
@@ -9,12 +9,13 @@ import itertools
 import json
 import json.scanner
 import typing
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
+from starlette.formparsers import MultiPartException, MultiPartParser
 
 from minivllm.entrypoints.openai.admission import Ticket
 from minivllm.entrypoints.openai.errors import Refusal, explain, over_limit
@@ -24,6 +25,8 @@ from minivllm.protocol.errors import RequestError
 _COST_OF_A_BYTE, _COST_OF_A_VALUE, _COST_OF_A_CONTAINER = 3, 50, 300
 _LONG_BODY = 2**20
 _NOT_AN_OBJECT = "The body must be a JSON object, sent with Content-Type: application/json."
+_NOT_A_FORM = "The body must be multipart/form-data, with an uploaded file in the field `file`."
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 class JsonRoute(APIRoute):
@@ -55,10 +58,7 @@ async def _read(request: Request, model: type[BaseModel]) -> BaseModel:
 
 async def _receive(request: Request, ticket: Ticket) -> bytearray:
     args, data, gauge = ticket.args, bytearray(), JsonGauge()
-    announced = int(request.headers.get("content-length", 0))
-    _check_size(announced, args.max_body_size)
-    async for chunk in request.stream():
-        _check_size(len(data) + len(chunk), args.max_body_size)
+    async for chunk in _chunks(request, ticket):
         gauge.feed(chunk)
         if gauge.max_depth > args.max_json_depth:
             what = "levels of nesting in its body"
@@ -66,7 +66,6 @@ async def _receive(request: Request, ticket: Ticket) -> bytearray:
         if gauge.num_values > args.max_json_values:
             what = "values in its body"
             raise over_limit(what, gauge.num_values, args.max_json_values, "--max-json-values")
-        ticket.charge(len(chunk))  # no more yet, as the client may never finish
         data += chunk
     ticket.charge(
         len(data) * _COST_OF_A_BYTE
@@ -74,6 +73,46 @@ async def _receive(request: Request, ticket: Ticket) -> bytearray:
         + gauge.num_containers * _COST_OF_A_CONTAINER
     )
     return data
+
+
+async def read_form(request: Request, model: type[_Model]) -> tuple[_Model, bytes]:
+    """A form's fields and its one file. Empty fields are unset, and `name[]` makes a list."""
+    ticket: Ticket = request.state.ticket
+    ticket.enter()
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise RequestError(_NOT_A_FORM, "file")
+    # Browsers send forms to any origin without asking, so CORS alone would not stop a page.
+    origin, allowed = request.headers.get("origin"), ticket.args.allowed_origins or ()
+    is_own = not origin or origin.partition("://")[2] == request.headers.get("host")
+    if not (is_own or any(each.rstrip("/") in ("*", origin) for each in allowed)):
+        raise Refusal(403, "Pages of this origin may not send files. Add it to --allowed-origins.")
+    parser = MultiPartParser(request.headers, _chunks(request, ticket), max_files=1, max_fields=64)
+    parser.spool_max_size = ticket.args.max_body_size  # nothing goes to disk
+    try:
+        form = await parser.parse()
+    except (MultiPartException, ValueError) as error:
+        raise RequestError(f"{_NOT_A_FORM} {error!s:.200}", "file") from None
+    upload = form.get("file")
+    if upload is None or isinstance(upload, str):
+        raise RequestError(_NOT_A_FORM, "file")
+    with upload.file as file:
+        data = file.read()
+    ticket.hold_places(1)
+    fields: dict[str, Any] = {}
+    for name in form.keys() - {"file"}:
+        origin_type = typing.get_origin(getattr(model.model_fields.get(name), "annotation", None))
+        is_list = name.endswith("[]") or origin_type is list
+        fields[name.removesuffix("[]")] = form.getlist(name) if is_list else form[name] or None
+    return _validated(fields, model), data
+
+
+async def _chunks(request: Request, ticket: Ticket) -> AsyncGenerator[bytes, None]:
+    size, limit = 0, ticket.args.max_body_size
+    _check_size(int(request.headers.get("content-length", 0)), limit)
+    async for chunk in request.stream():
+        _check_size(size := size + len(chunk), limit)
+        ticket.charge(len(chunk))  # no more yet, as the client may never finish
+        yield chunk
 
 
 def _check_size(size: int, limit: int) -> None:
@@ -126,6 +165,10 @@ def _parse(data: bytearray, model: type[BaseModel]) -> BaseModel:
         raise RequestError("The body has a number too long, or nesting too deep.") from None
     if not isinstance(fields, dict):
         raise RequestError(_NOT_AN_OBJECT)
+    return _validated(fields, model)
+
+
+def _validated(fields: dict[str, Any], model: type[_Model]) -> _Model:
     try:
         return model.model_validate(fields)
     except ValidationError as error:

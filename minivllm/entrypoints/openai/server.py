@@ -118,6 +118,8 @@ class Server(uvicorn.Server):
         )
         if self.engine.model_config.pooling:
             route, body = "v1/embeddings" if "embed" in tasks else "pooling", {"input": hello}
+        elif self.engine.model_config.speech:
+            route, body = "v1/audio/transcriptions", {}
         elif tokenizer is not None and (self.args.chat_template or tokenizer.chat_template):
             messages = [{"role": "user", "content": hello}]
             route, body = "v1/chat/completions", {"messages": messages, "max_tokens": 50}
@@ -128,8 +130,8 @@ class Server(uvicorn.Server):
             curl.append(f"--unix-socket {shlex.quote(self.args.uds)}")
         if self.args.api_key:
             curl.append('-H "Authorization: Bearer $API_KEY"')
-        curl.append("-H 'Content-Type: application/json'")
-        curl.append(f"-d '{json.dumps(body)}'")
+        as_json = f"-H 'Content-Type: application/json' -d '{json.dumps(body)}'"
+        curl.append(as_json if body else "-F file=@speech.wav")
         return f"{text} Try:\n  {' '.join(curl)}"
 
 

@@ -1,0 +1,1 @@
+"""Speech: from audio files and arrays to what a Whisper model takes."""
