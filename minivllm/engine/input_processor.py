@@ -158,7 +158,7 @@ class InputProcessor:
     def is_slow(prompt: Any, params: Any) -> bool:
         """Whether `process` would hold up an event loop. The arguments are not checked yet."""
         if isinstance(prompt, Mapping):
-            if any(prompt.get(key) is not None for key in _MEDIA_KEYS):
+            if any(prompt.get(key) is not None for key in (*_MEDIA_KEYS, "encoder_prompt")):
                 return True
             token_ids = prompt.get("prompt_token_ids")
             prompt = prompt.get("prompt") if token_ids is None else token_ids
