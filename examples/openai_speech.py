@@ -1,7 +1,7 @@
 """Transcribe a recording on a running server, as text and as subtitles.
 
 minivllm serve openai/whisper-tiny
-espeak-ng -w speech.wav "The weather is very nice today."
+espeak-ng -w speech.wav "Hello, this is a test."
 python examples/openai_speech.py speech.wav
 """
 

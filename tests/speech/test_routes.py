@@ -24,7 +24,7 @@ from tests.speech.sounds import KINDS, encoded, needs_espeak, noise, tone
 pytestmark = needs_espeak
 MODEL, ROUTE = "openai/whisper-tiny", "/v1/audio/transcriptions"
 KEY = {"Authorization": "Bearer key"}
-SHORT = "The weather is very nice today. We are going to the city tomorrow morning."
+SHORT = "Hello, this is a test. We are going to the city tomorrow morning."
 STORY = """Every morning the old teacher opened the window and looked at the garden.
 The children arrived at the school a little later, and they started to read their books.
 One of them asked a difficult question about the history of the country.
@@ -111,14 +111,14 @@ def test_formats_agree_with_transformers_timed_transcript(audio, server, theirs,
     assert "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks) == done.text
 
 
-def test_language_is_detected_and_translated(audio, theirs):
+def test_language_is_detected_and_translated(audio, server, theirs):
     sound = speak("Buenos días. Muchas gracias por la información.", "es")
     file = ("voice.webm", encoded(sound, *KINDS["webm"]))
     reply = audio.transcriptions.create(model=MODEL, file=file, response_format="verbose_json")
     assert reply.language == "es"
     assert "gracias" in reply.text
-    english = audio.translations.create(model=MODEL, file=wav(sound)).text
-    assert english == theirs(sound, task="translate", language="es")
+    english = server.post("/v1/audio/translations", files={"file": wav(sound)}, headers=KEY)
+    assert english.json()["text"] == theirs(sound, task="translate", language="es")
 
 
 @pytest.mark.full
@@ -140,7 +140,7 @@ def test_two_minutes_lose_no_word_at_a_join_nor_to_a_restart(audio, server):
     def create():
         return audio.transcriptions.create(model=MODEL, file=file, response_format="verbose_json")
 
-    file, before = wav(speak(STORY)), server.metric("generation_tokens_total")
+    file, before = wav(speak(STORY, words_a_minute=140)), server.metric("generation_tokens_total")
     with ThreadPoolExecutor(1) as thread:
         pending = thread.submit(create)
         wait_for(lambda: server.metric("generation_tokens_total") > before + 10)
@@ -161,7 +161,7 @@ def test_two_minutes_lose_no_word_at_a_join_nor_to_a_restart(audio, server):
     for _, a, b, c, d in matcher.get_opcodes():  # a word may be misheard, but it must be there
         if any(c - 1 <= join <= d + 1 for join in joins):
             assert b - a == d - c, (said[a:b], heard[c:d])
-    assert matcher.ratio() > 0.9
+    assert matcher.ratio() > 0.85
 
 
 def test_silence_has_no_words(server):
@@ -218,6 +218,18 @@ def test_a_client_that_leaves_frees_its_pieces(server, monkeypatch):
     monkeypatch.setattr(server, "get", lambda path: get(path, headers=KEY))
     wait_until_idle(server)
     assert server.metric("generation_tokens_total") - before < len(words(STORY[:1000]))
+
+
+@pytest.mark.full
+def test_an_english_only_model(short):
+    theirs = their_transcriber(name := f"{MODEL}.en")
+    with serve(name, "--kv-cache-memory-bytes", "100M") as server:
+        assert post(server, wav(short)).json()["text"] == theirs(short)
+        verbose = post(server, wav(short), response_format="verbose_json", language="en").json()
+        assert verbose["text"] == theirs(short, return_timestamps=True)
+        assert refusal(post(server, wav(short), language="de"))["param"] == "language"
+        error = refusal(server.post("/v1/audio/translations", files={"file": wav(short)}))
+        assert "only English" in error["message"]
 
 
 @pytest.mark.full

@@ -79,7 +79,7 @@ def assert_matches(llm, theirs, headers, params=GREEDY):
         logits = theirs(features, decoder_input_ids=tokens).logits[0, len(header) - 1 : -1]
         ordered = WhisperTimeStampLogitsProcessor(rules, len(header))
         for i, (token, row) in enumerate(zip(output.token_ids, logits, strict=True)):
-            expected = row.log_softmax(0)[token]
+            expected = row.log_softmax(0)[token].item()
             assert output.logprobs[i][token].logprob == pytest.approx(expected, abs=1e-3)
             if header != [START]:
                 row[rules.suppress_tokens + rules.begin_suppress_tokens * (i == 0)] = -torch.inf
@@ -128,7 +128,7 @@ def test_the_triton_kernels_serve_it(model, theirs):
 @pytest.mark.parametrize(
     "options",
     [
-        {"num_gpu_blocks_override": 18, "disable_log_stats": False},
+        {"num_gpu_blocks_override": 14, "disable_log_stats": False},
         {"max_num_batched_tokens": 7, "async_scheduling": True},
         {"enable_prefix_caching": False, "enforce_eager": True, "block_size": 8},
     ],
@@ -137,11 +137,12 @@ def test_the_triton_kernels_serve_it(model, theirs):
 def test_scheduling_changes_no_bit(model, llm, options):
     header = [208, *range(30), *TIMED]  # two whole blocks, which differ only by the audio
     prompts = [prompt(header, seed % 3) for seed in range(5)]
-    params = SamplingParams(n=2, seed=1, max_tokens=28, ignore_eos=True, logprobs=1)
+    common = {"seed": 1, "max_tokens": 28, "ignore_eos": True, "logprobs": 1}
+    params = [SamplingParams(n=n, **common) for n in (1, 1, 2, 1, 2)]
     alone = []
-    for each in prompts:
+    for each, own in zip(prompts, params, strict=True):
         llm.reset_prefix_cache()
-        alone.append(bits(run(llm, each, params)[0]))
+        alone.append(bits(run(llm, each, own)[0]))
     assert alone[0] == alone[3] != alone[1]
     other = load(model, **SMALL | options)
     assert [bits(result) for result in run(other, prompts, params)] == alone
