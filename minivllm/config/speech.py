@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from minivllm.config.model_registry import find_model_class
 from minivllm.config.option import flag
 from minivllm.protocol.errors import ConfigError
 
@@ -42,6 +43,11 @@ class SpeechConfig:
         for name in ("enable_lora", "speculative_config"):
             if getattr(args, name):
                 raise ConfigError(f"Whisper models do not support {flag(name)}. Leave it out.")
+        if args.model_impl == "transformers" or find_model_class(fields) is None:
+            raise ConfigError(
+                "Whisper runs only as minivllm's own WhisperForConditionalGeneration. Choose such "
+                "a checkpoint, and leave --model-impl out."
+            )
         given = {k: v for k, v in (*fields.items(), *generation.items()) if v is not None}
         size = given.get("vocab_size", _MULTILINGUAL_VOCAB_SIZE)
         config = cls(

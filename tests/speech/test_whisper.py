@@ -200,5 +200,7 @@ def test_what_whisper_cannot_do_is_refused(llm, model):
         run(llm, {"prompt_token_ids": PLAIN})
     with pytest.raises(ConfigError, match="--enable-lora"):
         load(model, enable_lora=True)
+    with pytest.raises(ConfigError, match="--model-impl"):
+        load(model, model_impl="transformers")
     with pytest.raises(ConfigError, match="too little memory"):
         load(model, num_gpu_blocks_override=4)  # the audio alone takes these

@@ -56,8 +56,11 @@ class Transcription:
         speech, features = engine.model_config.speech, engine.input_processor.features
         assert speech
         assert features
-        if engine.tokenizer is None:
-            raise RequestError("Transcription needs a tokenizer, and this server loaded none.")
+        if engine.tokenizer is None or engine.vllm_config.logprobs_mode.endswith("logits"):
+            raise RequestError(
+                "Transcription needs a tokenizer and logprobs. Start the server without "
+                "--skip-tokenizer-init and --logprobs-mode."
+            )
         self._engine, self._ticket, self._name, self._params = engine, ticket, name, params
         self._speech, self._features = speech, features
         self._is_timed, self._is_verbose = form not in ("json", "text"), form == "verbose_json"
