@@ -126,14 +126,15 @@ class StepGraphs:
     ) -> tuple[list[_Piece], Replay, Tensor]:
         gpu, kernels, attend = self._gpu, self._kernels, self._kernels.paged_attention
         pieces: list[_Piece] = []
+        tables = batch.block_tables
 
         def warm_up(q: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec) -> Tensor:
             self._buffer("q", q), self._buffer("out", q)
             return attend(q, cache, batch, spec)
 
-        def cut(q: Tensor, cache: KVCache, seen: ForwardBatch, spec: AttentionSpec) -> Tensor:
+        def cut(q: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec) -> Tensor:
             q, out = self._buffer("q", q).copy_(q), self._buffer("out", q)
-            own = None if seen.block_tables is batch.block_tables else seen
+            own = None if batch.block_tables is tables else batch
             pieces.append(_Piece(gpu.end_graph(), q, out, cache, spec, own))
             gpu.begin_graph()
             return out

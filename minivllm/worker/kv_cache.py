@@ -29,7 +29,8 @@ class KVCacheLayout:
         self._shape = max(shapes, key=math.prod)
         by_window: dict[int | None, list[Attention]] = {}
         # Cross attention is one more group, whose table is not among the ForwardBatch's.
-        self._cross = [layer for layer in layers if isinstance(layer, CrossAttention)]
+        cross = [layer for layer in layers if isinstance(layer, CrossAttention)]
+        self._cross: list[Attention] = [*cross]
         for layer in layers:
             if layer not in self._cross:
                 by_window.setdefault(layer.spec.window, []).append(layer)
@@ -43,7 +44,7 @@ class KVCacheLayout:
             block_size=block_size,
             bytes_per_block=self._depth * math.prod(self._shape) * kernels.kv_dtype.itemsize,
             windows=tuple(group[0].spec.window for group in self._groups),
-            cross_tokens=self._cross[0].length if self._cross else 0,
+            cross_tokens=cross[0].length if cross else 0,
         )
 
     def allocate(self, num_blocks: int) -> Tensor:

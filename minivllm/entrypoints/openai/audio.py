@@ -68,7 +68,7 @@ class AudioBody(Body):
 
 
 def add_routes(app: FastAPI, engine: AsyncLLM) -> None:
-    schema = AudioBody.model_json_schema() | {"required": ["file"]}
+    schema: Json = AudioBody.model_json_schema() | {"required": ["file"]}
     schema["properties"]["file"] = {"type": "string", "format": "binary"}
     form = {"requestBody": {"content": {"multipart/form-data": {"schema": schema}}}}
     if engine.model_config.speech:  # a text model needs none of its imports
