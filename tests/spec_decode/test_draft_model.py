@@ -116,3 +116,15 @@ def test_the_gpu_runner(model):
     assert mixed_answers(llm) == expected
     drafted, accepted = counts(llm)
     assert accepted == drafted > 20
+
+
+@pytest.mark.full
+def test_the_triton_kernels(tmp_path):
+    from tests.gpu.test_triton_model import HEADS, load_triton
+
+    model, options = save_tiny(tmp_path, **HEADS), {"batch_invariant": True, "max_num_seqs": 2}
+    params = params_with(max_tokens=6, top_p=0.9, frequency_penalty=1)
+    llm = load_triton(model, **drafted_by(model), **options)
+    (result,), drafted, accepted = counted(llm, PROMPTS[3:4], params)
+    assert bits(result) == bits(generate(load_triton(model, **options), PROMPTS[3:4], params)[0])
+    assert accepted == drafted > 1
