@@ -1,7 +1,9 @@
 """Measure speculative decoding against the same engine without it, on natural prompts.
 
 The two take turns on each prompt, in alternating order, and their outputs must be identical.
-Nothing is warmed up but the kernels, so what the policy spends on learning is counted.
+They are one engine, whose drafter is taken out for the plain turns: two copies of the weights can
+differ in speed by where their pages lie. Nothing is warmed up but the kernels, so what the policy
+spends on learning is counted.
 """
 
 from __future__ import annotations
@@ -92,7 +94,9 @@ class Run(NamedTuple):
 
 
 def measure(args: argparse.Namespace) -> None:
-    plain, llm = _load(args, None), _load(args, args.speculative_config)
+    llm = _load(args, args.speculative_config)
+    [runner] = llm.collective_rpc(lambda worker: worker.runner)
+    drafter = runner.drafter
     rows = [["Workload", "Plain, tokens/s", "Decoding", "Range", "With the prompt", "Accepted"]]
     rows[0].append("Tokens a draft")
     for name in args.workloads:
@@ -100,10 +104,11 @@ def measure(args: argparse.Namespace) -> None:
         workload = workload._replace(max_tokens=args.max_tokens or workload.max_tokens)
         before, pairs = counts_in_metrics(llm.get_metrics()), []
         for turn in range(args.pairs):
-            order = -1 if turn % 2 else 1
-            pairs.append(
-                [_run(engine, workload, turn) for engine in (plain, llm)[::order]][::order]
-            )
+            order, runs = -1 if turn % 2 else 1, []
+            for each in (None, drafter)[::order]:
+                runner.drafter = each
+                runs.append(_run(llm, workload, turn))
+            pairs.append(runs[::order])
         if any(a.outputs != b.outputs for a, b in pairs):
             raise BenchmarkError(f"Speculation changed an output of {name}.")
         found = acceptance(counts_in_metrics(llm.get_metrics()) - before)
@@ -156,7 +161,7 @@ def measure_step_costs(args: argparse.Namespace) -> None:
     print(f"A step of {args.model} on {engine.info.device_name}.\n\n{markdown(table)}")
 
 
-def _load(args: argparse.Namespace, speculative_config: dict[str, Any] | None) -> LLM:
+def _load(args: argparse.Namespace, speculative_config: dict[str, Any]) -> LLM:
     llm = LLM(
         args.model,
         speculative_config=speculative_config,

@@ -1,6 +1,7 @@
 """A model that drafts for itself is always right, if and only if its KV and its draws are."""
 
 import pytest
+import torch
 
 from minivllm import SamplingParams
 from tests.checkpoints import save_tiny
@@ -44,6 +45,23 @@ def test_its_own_drafts_are_all_accepted_at_any_temperature(model, plain, option
         llm.wake_up()
 
 
+def test_new_weights_go_to_the_target_alone(model, plain):
+    llm, fresh = load(model, **drafted_by(model), **SMALL), load(model, **SMALL)
+    generate(llm, PROMPTS, PARAMS)
+    for engine in (llm, fresh):
+        engine.update_weights({"model.norm.weight": torch.linspace(-1, 2, 64)})
+    results, drafted, accepted = counted(llm, PROMPTS, PARAMS)
+    assert list(map(bits, results)) == list(map(bits, generate(fresh, PROMPTS, PARAMS))) != plain
+    assert 0 < accepted < drafted
+
+
+def test_the_draft_does_not_read_the_embeddings_of_the_target(model, plain):
+    llm = load(model, **drafted_by(model), **SMALL, enable_prompt_embeds=True)
+    results, drafted, accepted = counted(llm, PROMPTS, PARAMS)
+    assert list(map(bits, results)) == plain
+    assert accepted == drafted > 50
+
+
 def test_a_target_whose_layers_all_slide(tmp_path):
     model = save_tiny(tmp_path, "mistral", sliding_window=8)
     options, params = SMALL | {"block_size": 4}, params_with()
@@ -53,7 +71,9 @@ def test_a_target_whose_layers_all_slide(tmp_path):
     assert accepted == drafted > 15
 
 
-@pytest.mark.parametrize("keys", [{}, {"adaptive": True}], ids=["fixed", "adaptive"])
+@pytest.mark.parametrize(
+    "keys", [{}, {"adaptive": True, "enforce_eager": True}], ids=["fixed", "adaptive"]
+)
 def test_a_useless_draft_changes_nothing(model, other, plain, keys):
     llm = load(model, **drafted_by(other, **keys), **SMALL)
     assert list(map(bits, generate(llm, PROMPTS, PARAMS))) == plain
