@@ -3,6 +3,7 @@
 from minivllm.config.async_engine_args import AsyncEngineArgs
 from minivllm.config.compilation import CompilationConfig, CompilationMode, CUDAGraphMode
 from minivllm.config.engine_args import EngineArgs
+from minivllm.config.kv_transfer import KVTransferConfig
 from minivllm.config.model import ModelConfig
 from minivllm.config.pooling import PoolerConfig
 from minivllm.config.resolved import (
@@ -23,6 +24,7 @@ __all__ = [
     "CompilationMode",
     "DeviceConfig",
     "EngineArgs",
+    "KVTransferConfig",
     "LoRAConfig",
     "ModelConfig",
     "ParallelConfig",

@@ -11,6 +11,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeVar, get_args
 
 from minivllm.config.compilation import CompilationConfig, CUDAGraphMode
+from minivllm.config.kv_transfer import KVTransferConfig
 from minivllm.config.model import ModelConfig
 from minivllm.config.option import check_options, from_environment, option
 from minivllm.config.pooling import PoolerConfig
@@ -141,6 +142,12 @@ class EngineArgs(VllmOnlyArgs):
     )
     block_size: int = option(16, "Tokens per KV block. Multiples of 16 are fastest.", minimum=1)
     enable_prefix_caching: bool | None = option(True, "Reuse the KV of prefixes seen before.")
+    kv_offloading_size: float | None = option(
+        None, "GiB of host memory for the blocks that the prefix cache evicts.", minimum=0
+    )
+    kv_transfer_config: dict[str, Any] | None = option(
+        None, "Keep KV blocks in host memory or in a folder. See kv-offload.md for the keys."
+    )
 
     max_num_seqs: int | None = option(
         None, "The most requests that run at once. Default: by device.", minimum=1
@@ -318,6 +325,9 @@ class EngineArgs(VllmOnlyArgs):
             ),
             logits_processors=tuple(args.logits_processors or ()),
             logprobs_mode=args.logprobs_mode,
+            kv_transfer_config=KVTransferConfig.from_options(
+                args.kv_transfer_config, args.kv_offloading_size, args.block_size
+            ),
             lora_config=args._lora_config(model.dtype) if args.enable_lora else None,
         )
 
@@ -368,8 +378,8 @@ class EngineArgs(VllmOnlyArgs):
         changes["attention_backend"] = _lowercase_name(self.attention_backend)
         if isinstance(self.compilation_config, CompilationConfig):
             changes["compilation_config"] = vars(self.compilation_config)
-        for name in ("pooler_config", "override_pooler_config"):
-            if isinstance(getattr(self, name), PoolerConfig):
+        for name in ("pooler_config", "override_pooler_config", "kv_transfer_config"):
+            if isinstance(getattr(self, name), PoolerConfig | KVTransferConfig):
                 changes[name] = vars(getattr(self, name))
         structured: Any = self.structured_outputs_config
         if isinstance(structured, StructuredOutputsConfig):

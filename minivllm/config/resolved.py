@@ -10,10 +10,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from minivllm.config.compilation import CompilationConfig
+from minivllm.config.kv_transfer import KVTransferConfig
 from minivllm.config.model import ModelConfig
 from minivllm.config.sampling import StructuredOutputsConfig
 from minivllm.config.speculative import SpeculativeConfig
 from minivllm.protocol.core import EngineInfo
+from minivllm.protocol.errors import ConfigError
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,19 @@ class VllmConfig:
     structured_outputs_config: StructuredOutputsConfig = StructuredOutputsConfig()
     logits_processors: tuple[Any, ...] = ()  # classes, or their names
     logprobs_mode: str = "raw_logprobs"
+    kv_transfer_config: KVTransferConfig | None = None
+
+    def __post_init__(self) -> None:
+        if self.kv_transfer_config and "transcription" in self.model_config.supported_tasks:
+            raise ConfigError(
+                "KV offload does not serve speech models, whose KV is mostly that of the audio. "
+                "Leave --kv-offloading-size and --kv-transfer-config out."
+            )
+        if self.kv_transfer_config and not self.cache_config.enable_prefix_caching:
+            raise ConfigError(
+                "KV offload extends the prefix cache, which is off by request or for this kind of "
+                "model. Turn that on, or leave --kv-offloading-size and --kv-transfer-config out."
+            )
 
     def settled(self, info: EngineInfo) -> VllmConfig:
         """A copy that holds what the engine chose."""

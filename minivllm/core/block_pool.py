@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Callable
 
 
 class BlockPool:
@@ -15,6 +16,7 @@ class BlockPool:
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self.on_evict: Callable[[int, bytes], object] = lambda block, key: None
 
     @property
     def num_free_blocks(self) -> int:
@@ -29,7 +31,9 @@ class BlockPool:
             block = self._empty.pop()
         else:
             block, _ = self._evictable.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)]
+            key = self._key_of.pop(block)
+            del self._block_of[key]
+            self.on_evict(block, key)
         self.ref_counts[block] = 1
         return block
 

@@ -31,10 +31,17 @@ class Control:
             return EngineCoreOutputs([], self.core.scheduler.take_stats(), time.monotonic())
         return self.core.step()
 
-    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
         if reset_running_requests:
             self.core.scheduler.preempt_all()
-        return self.core.reset_prefix_cache()
+        if (was_reset := self.core.reset_prefix_cache()) and reset_connector:
+            self.collective_rpc("clear_stored_kv")
+        return was_reset
+
+    def flush_stored_kv(self) -> None:
+        self.collective_rpc("flush_stored_kv")
 
     def pause(self, clear_cache: bool) -> None:
         self.state = replace(self.state, is_paused=True)

@@ -82,10 +82,13 @@ class EngineCore:
             self.scheduler.finish_request(request_id)
 
     def has_work(self) -> bool:
-        return bool(self.scheduler.requests or self.in_flight or self.constraints.held)
+        is_open = self.scheduler.requests or self.in_flight or self.constraints.held
+        return bool(is_open) or self.scheduler.connector.has_work()
 
     def reset_prefix_cache(self) -> bool:
         """False, and nothing is done, while running requests hold blocks."""
+        if not self.scheduler.running:
+            self.scheduler.connector.cancel()
         if was_reset := self.scheduler.kv_cache.reset_prefix_cache():
             self.scheduler.encoder.forget()
         return was_reset

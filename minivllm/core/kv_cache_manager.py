@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from array import array
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from minivllm.core.block_pool import BlockPool
@@ -36,6 +37,9 @@ class KVCacheManager:
         self.enable_caching = enable_caching
         self.block_pool = BlockPool(info.num_blocks)
         self._allocations: dict[Request, _Allocation] = {}
+        # For the KV connector. Each is called with a block's key.
+        self.on_full_block: Callable[[bytes], object] = lambda key: None
+        self.on_forget: Callable[[bytes], object] = lambda key: None
 
     def get_computed_blocks(self, request: Request, parent: Request | None) -> int:
         """Start a waiting request on all the KV that it can share. Returns how many tokens."""
@@ -61,12 +65,16 @@ class KVCacheManager:
             length = -(-(start + num_new_tokens) // self.block_size)
             needed = sum(length - len(table) for table in allocation.tables)
         else:
-            # Admit only what fits whole. A prompt that ran out half-way would be wasted work.
-            held = sum(len(table) - table.count(NO_BLOCK) for table in allocation.tables)
-            if start % self.block_size:
-                held -= len(allocation.tables)  # the partial blocks will be copied
-            needed = self.spec.blocks_for(request.num_tokens, self.max_step_tokens) - held
+            needed = self.blocks_to_admit(request)
         return num_new_tokens if needed <= self.block_pool.num_free_blocks else 0
+
+    def blocks_to_admit(self, request: Request) -> int:
+        """Admit only what fits whole. A prompt that ran out half-way would be wasted work."""
+        tables = self._allocations[request].tables
+        held = sum(len(table) - table.count(NO_BLOCK) for table in tables)
+        if request.num_computed_tokens % self.block_size:
+            held -= len(tables)  # the partial blocks will be copied
+        return self.spec.blocks_for(request.num_tokens, self.max_step_tokens) - held
 
     def acquire(self, request: Request, num_new_tokens: int, step: SchedulerOutput) -> int:
         allocation = self._allocations[request]
@@ -102,7 +110,8 @@ class KVCacheManager:
         """Take the request's blocks out of the cache, since their content may be wrong."""
         for index in range(len(request.block_hashes)):
             for group in range(len(self.spec.windows)):
-                self.block_pool.forget(self._key(request, index, group))
+                self.block_pool.forget(key := self._key(request, index, group))
+                self.on_forget(key)
 
     def reset_prefix_cache(self) -> bool:
         return self.block_pool.reset_prefix_cache()
@@ -124,18 +133,45 @@ class KVCacheManager:
             step.new_blocks += ((request.slot, group, i, table[i]) for i in range(num_sent, length))
         allocation.num_writable_tokens = length * self.block_size
 
-    def _cached_prefix(self, request: Request) -> tuple[int, Tables]:
+    def missing_keys(self, request: Request) -> tuple[list[bytes], list[bytes]]:
+        """Of the blocks that could lengthen its cached prefix: with full attention, and not."""
+        size, pool = self.block_size, self.block_pool
+        full: list[bytes] = []
+        sliding: list[bytes] = []
+        for index in range(request.num_computed_tokens // size, self._num_reusable_blocks(request)):
+            for group, window in enumerate(self.spec.windows):
+                if pool.get_cached_block(key := self._key(request, index, group)) is None:
+                    (full if window is None else sliding).append(key)
+        return full, sliding
+
+    def prefix_with(self, request: Request, keys: Container[bytes]) -> int:
+        """The tokens that it would find cached, if the blocks with these keys were too."""
+        return self._cached_prefix(request, keys)[0]
+
+    def visible_keys(self, request: Request, num_tokens: int) -> list[bytes]:
+        """Of the full blocks that the token after the first `num_tokens` can see, in order."""
+        starts = [self._first_visible_block(g, num_tokens) for g in range(len(self.spec.windows))]
+        return [
+            self._key(request, index, group)
+            for index in range(min(starts), num_tokens // self.block_size)
+            for group, start in enumerate(starts)
+            if index >= start
+        ]
+
+    def _num_reusable_blocks(self, request: Request) -> int:
+        is_cached = self.enable_caching or request.is_beam
+        return request.max_reusable_tokens // self.block_size if is_cached else 0
+
+    def _cached_prefix(self, request: Request, also: Container[bytes] = ()) -> tuple[int, Tables]:
         """The longest run of whole blocks after which every group has all that it can see."""
         found: Tables = [[] for _ in self.spec.windows]
         last_missing = [-1] * len(found)
         length = 0
-        is_cached = self.enable_caching or request.is_beam
-        limit = request.max_reusable_tokens // self.block_size if is_cached else 0
-        for index in range(limit):
+        for index in range(self._num_reusable_blocks(request)):
             for group, table in enumerate(found):
-                block = self.block_pool.get_cached_block(self._key(request, index, group))
+                block = self.block_pool.get_cached_block(key := self._key(request, index, group))
                 table.append(NO_BLOCK if block is None else block)
-                if block is None:
+                if block is None and key not in also:
                     last_missing[group] = index
             gaps = [(g, missing) for g, missing in enumerate(last_missing) if missing >= 0]
             if any(self.spec.windows[group] is None for group, _ in gaps):
@@ -200,7 +236,9 @@ class KVCacheManager:
             for index in range(allocation.num_offered_blocks, length):
                 for group, table in enumerate(allocation.tables):
                     if table[index] != NO_BLOCK:
-                        self.block_pool.cache_block(table[index], self._key(request, index, group))
+                        key = self._key(request, index, group)
+                        self.block_pool.cache_block(table[index], key)
+                        self.on_full_block(key)
         allocation.num_offered_blocks = max(allocation.num_offered_blocks, length)
 
     def _key(self, request: Request, index: int, group: int) -> bytes:

@@ -33,6 +33,10 @@ class Slots:
         # Raised on release, so a result that arrives for an earlier holder is recognised.
         self.epochs = [0] * num_slots
 
+    @property
+    def num_free(self) -> int:
+        return len(self._free)
+
     def fit(self, request: Request, num_new_tokens: int) -> int:
         return num_new_tokens if request.slot != NO_SLOT or self._free else 0
 

@@ -13,6 +13,7 @@ from minivllm.core.adapter_slots import AdapterSlots
 from minivllm.core.cross_kv import CrossKV
 from minivllm.core.encoder_budget import EncoderBudget
 from minivllm.core.kv_cache_manager import KVCacheManager
+from minivllm.core.kv_connector import KVConnector
 from minivllm.core.request import Request, Status
 from minivllm.core.resource import LATER, Resource, Slots
 from minivllm.protocol.core import (
@@ -45,6 +46,9 @@ class Scheduler:
         self.adapters = AdapterSlots(config.lora_config.max_loras if config.lora_config else 0)
         if config.lora_config:
             self.resources.append(self.adapters)
+        self.connector = KVConnector(config, self.kv_cache, self.slots)
+        if config.kv_transfer_config:
+            self.resources.append(self.connector)
         self.encoder = EncoderBudget(
             self.token_budget, may_split=self.config.enable_chunked_prefill
         )
@@ -70,11 +74,11 @@ class Scheduler:
         if lookahead:
             self._make_room_for_drafts(lookahead)
         if not self._step.slots:
-            return None
+            return self.connector.send(None)
         step, self._step = self._step, SchedulerOutput()
         self.encoder.end_step(step)
         self._advance(step)
-        return step
+        return self.connector.send(step)
 
     def _schedule_running(self, budget: int) -> int:
         # Preemption shortens the list from its end, so a victim is never already in the step.
@@ -99,8 +103,9 @@ class Scheduler:
         return budget
 
     def _admit_waiting(self, budget: int) -> None:
-        while self.adapters.returning:
-            heapq.heappush(self.waiting, self.adapters.returning.pop())
+        for returning in (self.adapters.returning, self.connector.returning):
+            while returning:
+                heapq.heappush(self.waiting, returning.pop())
         while budget and self.waiting:
             request = self.waiting[0]
             if request.status is Status.FINISHED:
@@ -119,6 +124,9 @@ class Scheduler:
                 self._release(request)
                 return  # nobody overtakes, so a long prompt cannot starve
             heapq.heappop(self.waiting)
+            if self.connector.sets_aside(request):
+                self._release(request)
+                continue
             bisect.insort(self.running, request)
             request.status = Status.ADMITTED
             self._overtakes += request < next(iter(self.requests.values()))
@@ -195,6 +203,7 @@ class Scheduler:
         for slot, draft in step.drafts.items():
             self._stats.drafts.append((len(draft), len(result.token_ids.get(slot, ())[1:])))
             self._stats.num_step_tokens += len(draft)
+        self.connector.update(result.kv_reports)
         for slot, epoch in zip(step.slots, step.epochs, strict=True):
             request = self.slots.holders[slot]
             if request is None or epoch != self.slots.epochs[slot]:
@@ -291,6 +300,7 @@ class Scheduler:
         if self.kv_cache.enable_caching and request.spec.parent_id is None:
             self._stats.prefix_cache_queries += request.num_prompt_tokens
             self._stats.prefix_cache_hits += num_cached_tokens
+            self.connector.count_hits(request, num_cached_tokens, self._stats)
 
     def take_stats(self) -> SchedulerStats:
         stats, self._stats = self._stats, SchedulerStats()

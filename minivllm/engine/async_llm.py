@@ -7,6 +7,7 @@ callback detokenizes it and wakes the readers of its requests.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
@@ -175,9 +176,17 @@ class AsyncLLM:
         for state in self._outputs.find(request_id):
             self._abort(state)
 
-    async def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
         """Forget every cached prefix. Running requests prevent it, or else are recomputed."""
-        return await self._call("reset_prefix_cache", reset_running_requests)
+        return await self._call("reset_prefix_cache", reset_running_requests, reset_connector)
+
+    async def flush_stored_kv(self) -> None:
+        """Wait for the KV blocks on their way to the folder, which `shutdown` would leave out."""
+        if self.vllm_config.kv_transfer_config and not self.errored:
+            with contextlib.suppress(EngineDeadError):
+                await self._call("flush_stored_kv")
 
     # For RL loops. docs/rl.md describes these.
 

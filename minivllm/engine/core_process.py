@@ -36,6 +36,7 @@ UTILITY_METHODS = frozenset({"add_lora", "remove_loras"})  # of EngineCore
 CONTROL_METHODS = frozenset(
     {"reset_prefix_cache", "pause", "resume", "sleep", "wake_up", "call_workers"}
     | {"start_weight_update", "expect_weights", "write_weights", "finish_weight_update"}
+    | {"flush_stored_kv"}
 )
 
 

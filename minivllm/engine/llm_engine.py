@@ -148,9 +148,11 @@ class LLMEngine:
     def has_unfinished_requests(self) -> bool:
         return self.get_num_unfinished_requests() > 0
 
-    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
         """Forget every cached prefix. Running requests prevent it, or else are recomputed."""
-        return self._call(self._control.reset_prefix_cache, reset_running_requests)
+        return self._call(self._control.reset_prefix_cache, reset_running_requests, reset_connector)
 
     # For RL loops. docs/rl.md describes these.
 

@@ -37,6 +37,8 @@ _COUNTERS = {
     "num_preemptions": "Times that a running request had to give its blocks back.",
     "prefix_cache_queries": "Tokens looked up in the prefix cache.",
     "prefix_cache_hits": "Tokens found in the prefix cache.",
+    "external_prefix_cache_queries": "Tokens that it lacked, and KV offload was asked for.",
+    "external_prefix_cache_hits": "Tokens that KV offload restored.",
     "spec_decode_num_drafts": "Drafts that a step checked.",
     "spec_decode_num_draft_tokens": "Tokens in those drafts.",
     "spec_decode_num_accepted_tokens": "Draft tokens that were accepted.",
@@ -106,6 +108,8 @@ class Metrics:
         values["num_preemptions"] += scheduler.num_preemptions
         values["prefix_cache_queries"] += scheduler.prefix_cache_queries
         values["prefix_cache_hits"] += scheduler.prefix_cache_hits
+        values["external_prefix_cache_queries"] += scheduler.external_cache_queries
+        values["external_prefix_cache_hits"] += scheduler.external_cache_hits
         values["prompt_tokens"] += iteration.num_prompt_tokens
         values["prompt_tokens_cached"] += iteration.num_cached_tokens
         values["generation_tokens"] += iteration.num_generation_tokens

@@ -21,10 +21,10 @@ class UniProcExecutor:
         return self.worker.runner.propose_drafts(step)
 
     def execute_model(self, step: SchedulerOutput) -> None:
-        self.worker.runner.execute_model(step)
+        self.worker.stepper.execute_model(step)
 
     def sample_tokens(self, masks: TokenMasks | None = None) -> PendingOutput:
-        return self.worker.runner.sample_tokens(masks)
+        return self.worker.stepper.sample_tokens(masks)
 
     def collective_rpc(
         self, method: str | Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]

@@ -34,6 +34,11 @@ class Transfer:
         """`write`, for any number of later targets. The caller must not change the array."""
         return lambda target: self.write(target, array)
 
+    def read(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
+        """Start a copy of the tensor as it is now. Any thread may call the result, which waits."""
+        array = tensor.numpy().copy()
+        return lambda: array
+
     def download(self, *tensors: Tensor, as_arrays: bool = False) -> Callable[[], list[Any]]:
         """Start reading the tensors. Calling the result waits, and gives each as a list."""
         return lambda: [tensor.numpy() if as_arrays else tensor.tolist() for tensor in tensors]

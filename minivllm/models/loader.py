@@ -59,6 +59,12 @@ def check_headers(model: CausalLM, config: ModelConfig) -> int:
     return len(stored)
 
 
+def file_stamps(source: ModelSource) -> list[tuple[str, int, int, int]]:
+    """What any write to the weights changes. A copy can keep a file's mtime, but not its ctime."""
+    stats = ((file.name, file.stat()) for file in _weight_files(source) if file.exists())
+    return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+
+
 def float_tensors(config: ModelConfig) -> Iterator[tuple[str, Tensor]]:
     """The checkpoint as if it were not quantized, under its own names."""
     model = build_model(config, Kernels(torch.device("meta"), getattr(torch, config.dtype)))

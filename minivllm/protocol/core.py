@@ -113,6 +113,8 @@ class SchedulerStats:
     num_preemptions: int = 0
     prefix_cache_queries: int = 0  # in tokens
     prefix_cache_hits: int = 0
+    external_cache_queries: int = 0  # the tokens that it lacked, with a KV connector
+    external_cache_hits: int = 0
     num_step_tokens: int = 0  # computed by the model
     drafts: list[tuple[int, int]] = field(default_factory=list)  # tokens, and how many were right
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from minivllm.protocol.core import EngineCoreRequest, TokenLogprobs
+from minivllm.protocol.kv_transfer import KVReport, KVTransfers
 from minivllm.protocol.pooling import Pooled
 
 NO_BLOCK = -1  # in a block table, before a sliding window's first block
@@ -62,6 +63,7 @@ class SchedulerOutput:
     # (slot, index in its request's media), for the items that the encoder runs on
     to_encode: list[tuple[int, int]] = field(default_factory=list)
     kept_encodings: list[bytes] | None = None  # by digest: all that outlive this step, if not None
+    kv_transfers: KVTransfers | None = None  # a step that has these may schedule no request
 
     # These hold one entry per scheduled request.
     slots: list[int] = field(default_factory=list)
@@ -98,6 +100,7 @@ class ModelRunnerOutput:
     pooled: dict[int, Pooled] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)
     lookahead: int = 0  # the room for drafts that the workers want in the next step
+    kv_reports: list[KVReport] = field(default_factory=list)  # by no slot: one for each worker
 
 
 # A step that may still be running on the device. Calling it waits for the results.

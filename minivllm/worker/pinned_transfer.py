@@ -57,6 +57,18 @@ class PinnedTransfer(Transfer):
         staged.numpy()[...] = array
         return lambda target: self._gpu.copy(target, staged)
 
+    def read(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
+        with self._gpu.selected():
+            staged = self._gpu.pinned(tensor.shape, tensor.dtype)
+            self._gpu.copy(staged, tensor)
+            wait = self._gpu.record_event()
+
+        def read() -> NDArray[Any]:
+            wait()
+            return staged.numpy().copy()  # pinned memory is scarce, and comes in powers of two
+
+        return read
+
     def download(self, *tensors: Tensor, as_arrays: bool = False) -> Callable[[], list[Any]]:
         staged = [self._gpu.pinned(tensor.shape, tensor.dtype) for tensor in tensors]
         for target, tensor in zip(staged, tensors, strict=True):

@@ -7,6 +7,7 @@ memory, with the numbers that it saw. A copy is under way until a later event is
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -44,6 +45,7 @@ class RehearsalDevice(CudaDevice):
         self._memory = memory
         self._copies: deque[tuple[int, Callable[[], None]]] = deque()  # (number, how it ends)
         self._num_copies = 0
+        self._finishing = threading.Lock()  # any thread may wait for an event
         self._recorder = _Recorder()
 
     def selected(self) -> contextlib.AbstractContextManager[object]:
@@ -85,7 +87,7 @@ class RehearsalDevice(CudaDevice):
         return lambda: self._finish_copies(last)
 
     def _finish_copies(self, last: int) -> None:
-        with torch._C.DisableTorchFunction(), torch.inference_mode():
+        with self._finishing, torch._C.DisableTorchFunction(), torch.inference_mode():
             while self._copies and self._copies[0][0] <= last:
                 self._copies.popleft()[1]()
 

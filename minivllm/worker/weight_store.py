@@ -11,7 +11,7 @@ import hashlib
 import logging
 import math
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from minivllm.config import ModelConfig
 from minivllm.layers.moe import unstack
 from minivllm.layers.weights import Weight
 from minivllm.models.causal_lm import CausalLM
-from minivllm.models.loader import check_headers, load_weights
+from minivllm.models.loader import check_headers, file_stamps, load_weights
 from minivllm.models.stored import CHUNK_ELEMENTS
 from minivllm.protocol.control import Shapes, WeightState
 from minivllm.protocol.errors import ConfigError, RequestError
@@ -39,8 +39,7 @@ class WeightStore:
         self._model, self._config, self._device = model, config, device
         self._settings = _settings(config)
         self._needs_folder = False  # its weights were dropped, and are read again when needed
-        load_weights(model, config)
-        self.state = WeightState(_identity(config))
+        self.state = WeightState(_load(model, config))
 
     def reload(self, path: str | None) -> None:
         """From this folder, or again from the present one."""
@@ -62,8 +61,7 @@ class WeightStore:
         check_headers(self._model, config)
         self._mark_missing(frozenset(self._weights))
         self._needs_folder = False
-        load_weights(self._model, config)
-        self.state = WeightState(_identity(config), folder)
+        self.state = WeightState(_load(self._model, config), folder)
 
     def expect(self, shapes: Shapes) -> None:
         """Check an update that comes in several writes, before the first."""
@@ -94,11 +92,11 @@ class WeightStore:
         before, config = self.state, self._config.with_weights_from(self.state.folder)
         self.state, self._needs_folder = replace(before, missing=frozenset(self._weights)), False
         try:
-            load_weights(self._model, config)
+            identity = _load(self._model, config)
         except ConfigError as error:
             logger.warning("The weights stay missing until they are updated. %s", error)
         else:
-            self.state = before if before.missing else replace(before, identity=_identity(config))
+            self.state = before if before.missing else replace(before, identity=identity)
 
     def restore(self, state: WeightState) -> None:
         self.state = state if state.missing else replace(state, identity=self.state.identity)
@@ -142,12 +140,18 @@ def _with_experts_apart(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Te
             yield name, tensor[part or ...]
 
 
-def _identity(config: ModelConfig) -> str:
+def _load(model: CausalLM, config: ModelConfig) -> str:
+    """Returns the identity of the weights. If their files changed meanwhile, it equals no other."""
+    before = weights_identity(config)
+    load_weights(model, config)
+    return before if weights_identity(config) == before else uuid.uuid4().hex
+
+
+def weights_identity(config: ModelConfig) -> str:
     """A hub model is pinned to a commit. A folder is known by its files' sizes and times."""
-    source = config.source
-    files: Iterable[Path] = Path(source.name).glob("*.safetensors") if source.is_local else []
-    facts: list[Any] = [source.name, source.revision, config.load_format == "dummy"]
-    facts += sorted((f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.exists())
+    source, is_dummy = config.source, config.load_format == "dummy"
+    stamps = file_stamps(source) if source.is_local and not is_dummy else []
+    facts = [source.name, source.revision, is_dummy, stamps]
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
 

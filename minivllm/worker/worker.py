@@ -10,7 +10,7 @@ import os
 import pkgutil
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -24,11 +24,16 @@ from minivllm.worker.selection import create_runner
 from minivllm.worker.sleep import Sleeper
 from minivllm.worker.weight_store import WeightStore
 
+if TYPE_CHECKING:
+    from minivllm.worker.kv_connector import WorkerKVConnector
+    from minivllm.worker.model_runner import ModelRunner
+
 logger = logging.getLogger(__name__)
 
 
 class Worker:
     rank = local_rank = 0
+    _connector: WorkerKVConnector | None = None
 
     def __init__(self, config: VllmConfig) -> None:
         started = time.monotonic()
@@ -59,6 +64,11 @@ class Worker:
     def initialize(self, info: EngineInfo) -> None:
         self.runner.initialize(info)
         self.runner.capture_graphs()
+        if self.vllm_config.kv_transfer_config:
+            from minivllm.worker.kv_connector import WorkerKVConnector
+
+            self._connector = WorkerKVConnector(self.runner, self._weights, self.rank)
+        self.stepper: ModelRunner | WorkerKVConnector = self._connector or self.runner
         logger.info(
             "Device: %s. Kernels: %s. KV cache: %s tokens (%s), enough for %.1f requests of %s",
             info.device_name,
@@ -70,6 +80,8 @@ class Worker:
         )
 
     def shutdown(self) -> None:
+        if self._connector:
+            self._connector.shutdown()
         if hasattr(self, "runner"):
             runner = self.runner
             vars(self).clear()
@@ -82,6 +94,14 @@ class Worker:
     def remove_loras(self, digests: Iterable[str]) -> None:
         assert self.runner.adapters
         self.runner.adapters.remove(digests)
+
+    def flush_stored_kv(self) -> None:
+        if self._connector:
+            self._connector.flush()
+
+    def clear_stored_kv(self) -> None:
+        if self._connector:
+            self._connector.clear()
 
     # Sleep and weights.
 
@@ -122,6 +142,8 @@ class Worker:
 
     def get_model(self) -> CausalLM:
         self._awake_weights().settle()
+        if self._connector:
+            self._connector.distrust_weights()
         return self.runner.model
 
     def get_weight_state(self) -> WeightState:

@@ -3,12 +3,19 @@
 import zlib
 from types import SimpleNamespace
 
-from minivllm.config import CacheConfig, LoRAConfig, SchedulerConfig
+from minivllm.config import (
+    CacheConfig,
+    KVTransferConfig,
+    LoRAConfig,
+    ParallelConfig,
+    SchedulerConfig,
+)
 from minivllm.core.engine_core import EngineCore
 from minivllm.protocol.core import EngineCoreRequest, EngineInfo, TokenLogprobs
 from minivllm.protocol.media import overlapping
 from minivllm.protocol.sampling_params import SamplingParams
 from minivllm.protocol.step import KVCacheSpec, ModelRunnerOutput
+from tests.core.fake_store import FakeStores
 
 EOS, POISON = 0, 99  # a prompt that starts with POISON fails at its first draw
 
@@ -32,6 +39,7 @@ class FakeExecutor:
         self.adapter_of, self.in_adapter_slot = {}, {}
         self.encodings = set()
         self.lookahead = 0
+        self.stores = FakeStores([])
 
     def propose_drafts(self, step):
         """A third of their tokens are wrong."""
@@ -52,6 +60,7 @@ class FakeExecutor:
         assert sum(step.num_new_tokens) <= self.info.max_num_batched_tokens
         assert len(set(step.slots)) == len(step.slots)
         self.steps.append(step)
+        self.stores.before_forward(step.kv_transfers, self.blocks)
         for slot in step.released:
             del self.held[slot], self.tables[slot]
         for admitted in step.admitted:
@@ -88,6 +97,7 @@ class FakeExecutor:
 
     def sample_tokens(self, masks=None):
         step, output = self.steps[-1], ModelRunnerOutput(lookahead=self.lookahead)
+        output.kv_reports = self.stores.after_forward(step.kv_transfers, self.blocks)
         columns = (step.slots, step.num_computed_tokens, step.num_new_tokens, step.samples)
         for slot, start, count, samples in zip(*columns, strict=True):
             held = self.held[slot]
@@ -141,15 +151,22 @@ class Harness:
         threshold=0,
         policy="fcfs",
         max_loras=0,
+        store_delays=(),
+        folder=True,
     ):
+        """With `store_delays` it offloads, to a worker for each, which answers that late."""
+        extra = {"cpu_bytes_to_use": 1, "shared_storage_path": "folder" if folder else None}
         info = EngineInfo("cpu", "fake", "fake", 1000, seqs, budget, num_blocks, 0, 0, depth)
         config = SimpleNamespace(
             cache_config=CacheConfig(block_size, caching, None, None, None, num_blocks),
             scheduler_config=SchedulerConfig(seqs, budget, chunked, threshold, policy, None, True),
             lora_config=LoRAConfig(max_loras, 16, max_loras) if max_loras else None,
+            kv_transfer_config=KVTransferConfig(None, "kv_both", extra) if store_delays else None,
+            parallel_config=ParallelConfig(tensor_parallel_size=len(store_delays)),
         )
         config.settled = lambda _: config
         self.worker = FakeExecutor(info, KVCacheSpec(block_size, 1, windows))
+        self.worker.stores = FakeStores(store_delays)
         self.core = EngineCore(config, self.worker)
         self.pool = self.core.scheduler.kv_cache.block_pool
         self.requests, self.finish_order, self.num_preemptions = {}, [], 0

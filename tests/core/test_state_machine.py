@@ -27,10 +27,13 @@ class Core(RuleBasedStateMachine):
         threshold=st.sampled_from([0, 0, 2]),
         policy=st.sampled_from(["fcfs", "priority"]),
         max_loras=st.integers(1, 2),
+        store_delays=st.sampled_from([(), (), (0,), (1,), (0, 3)]),
+        folder=st.booleans(),
     )
     def start(self, spare_blocks, **options):
         if not options["chunked"]:
             options |= {"budget": LONGEST, "threshold": 0}
+        options["caching"] |= bool(options["store_delays"])
         spec = KVCacheSpec(options["block_size"], 1, options["windows"])
         self.engine = Harness(spec.blocks_for(LONGEST, options["budget"]) + spare_blocks, **options)
 
@@ -70,10 +73,18 @@ class Core(RuleBasedStateMachine):
     def reset_prefix_cache(self):
         assert self.engine.core.reset_prefix_cache() == (not self.engine.core.scheduler.running)
 
+    @precondition(lambda self: self.engine.worker.stores.ranks)
+    @rule(every=st.integers(1, 4))
+    def damage_stored_blocks(self, every):
+        self.engine.worker.stores.damage(every)
+
     @invariant()
     def every_block_is_free_or_held(self):
         manager, pool = self.engine.core.scheduler.kv_cache, self.engine.pool
         held = Counter(b for a in manager._allocations.values() for t in a.tables for b in t)
+        connector = self.engine.core.scheduler.connector
+        held.update(block for fetch in connector._fetches.values() for block in fetch.held)
+        held.update(block for block, _ in connector._loading.values())
         del held[NO_BLOCK]
         assert pool.ref_counts == [held[block] for block in range(pool.num_blocks)]
         assert pool.num_free_blocks == pool.num_blocks - len(held)

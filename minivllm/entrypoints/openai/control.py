@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar
 
 from fastapi import FastAPI, Request, Response
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from minivllm.engine.async_llm import AsyncLLM
 from minivllm.entrypoints.openai.admission import Ticket
@@ -45,6 +45,7 @@ class _Pause(_Fields):
 
 class _Reset(_Fields):
     reset_running_requests: bool = False
+    reset_connector: bool = Field(False, alias="reset_external")
 
 
 class _Call(_Fields):

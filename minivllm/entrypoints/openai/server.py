@@ -87,7 +87,9 @@ class Server(uvicorn.Server):
             )
         await self._wait_while(lambda: self.admission.num_requests > 0)
         closed = asyncio.create_task(super().shutdown(sockets))
-        await self._wait_while(lambda: not closed.done())  # the ends of replies may be unsent
+        flushed = asyncio.create_task(self.engine.flush_stored_kv())
+        # The ends of replies may be unsent, and KV blocks unwritten.
+        await self._wait_while(lambda: not (closed.done() and flushed.done()))
         self.engine.shutdown()  # what is still open ends with an error
         await asyncio.wait([closed], timeout=FAREWELL_SECONDS)
         for connection in list(self.server_state.connections):

@@ -1,0 +1,118 @@
+"""KVTransferConfig: where KV blocks are kept beyond the device's cache, in vLLM's spellings."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from minivllm.protocol.errors import ConfigError
+
+_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
+_FOLDER_CONNECTORS = ("SharedStorageConnector", "ExampleConnector")
+_DEFAULT_DISK_BYTES = 16 << 30
+# vLLM's keys that we take only with the values that describe what we do.
+_FIXED: dict[str, tuple[Any, ...]] = {
+    "kv_connector": _CONNECTORS + _FOLDER_CONNECTORS,
+    "kv_role": ("kv_both", "kv_producer", "kv_consumer"),
+    "kv_load_failure_policy": ("recompute",),
+    "kv_buffer_device": ("cpu",),
+    "kv_parallel_size": (1,),
+    "enable_permute_local_kv": (False,),
+}
+_FIXED_EXTRA: dict[str, tuple[Any, ...]] = {
+    "spec_name": ("CPUOffloadingSpec", "TieringOffloadingSpec"),
+    "eviction_policy": ("lru",),
+    "blocks_per_chunk": (1,),
+    "offload_prompt_only": (False,),
+}
+
+
+@dataclass(frozen=True)
+class KVTransferConfig:
+    """The keys of `kv_transfer_config`. docs/kv-offload.md says which are refused. Public."""
+
+    kv_connector: str | None = None
+    kv_role: str | None = None
+    kv_connector_extra_config: dict[str, Any] = field(default_factory=dict)
+    engine_id: str | None = None  # a label
+    kv_load_failure_policy: str | None = None
+    kv_buffer_device: str | None = None
+    kv_buffer_size: float | None = None
+    kv_rank: int | None = None
+    kv_parallel_size: int | None = None
+    kv_ip: str | None = None
+    kv_port: int | None = None
+    kv_connector_module_path: str | None = None
+    enable_permute_local_kv: bool | None = None
+
+    @classmethod
+    def from_options(
+        cls, given: dict[str, Any] | None, host_gib: float | None, block_size: int
+    ) -> KVTransferConfig | None:
+        """With exactly the three extra keys that the engine reads. None if nothing is asked for."""
+        keys = {name: value for name, value in (given or {}).items() if value not in (None, {})}
+        if not keys and not host_gib:
+            return None
+        extra = keys.pop("kv_connector_extra_config", {})
+        if not isinstance(extra, dict):
+            _refuse(f"kv_connector_extra_config must be a JSON object, got {extra!r}.")
+        label = keys.pop("engine_id", None)
+        _check_fixed(keys, _FIXED, "engine_id, kv_connector_extra_config")
+        extra = dict(extra)
+        host = _size(extra.pop("cpu_bytes_to_use", 0), "cpu_bytes_to_use")
+        has_bound = "max_disk_bytes" in extra
+        disk = _size(extra.pop("max_disk_bytes", _DEFAULT_DISK_BYTES), "max_disk_bytes")
+        folder = _folder(extra.pop("shared_storage_path", None), extra.pop("secondary_tiers", []))
+        own = "cpu_bytes_to_use, shared_storage_path, secondary_tiers, max_disk_bytes"
+        _check_fixed(extra, _FIXED_EXTRA | {"block_size": (block_size,)}, own)
+        if host and host_gib:
+            _refuse("cpu_bytes_to_use says the same as --kv-offloading-size. Give only one.")
+        host = host or _size((host_gib or 0) * 2**30, "--kv-offloading-size")
+        name, role = keys.get("kv_connector", _CONNECTORS[0]), keys.get("kv_role", "kv_both")
+        if not folder and (has_bound or role != "kv_both" or name in _FOLDER_CONNECTORS):
+            needy = "max_disk_bytes" if has_bound else name if role == "kv_both" else role
+            _refuse(f"{needy} needs a folder. Add shared_storage_path to the extra config.")
+        if not folder and not host:
+            _refuse("blocks have nowhere to go. Add cpu_bytes_to_use or shared_storage_path.")
+        extra = {"cpu_bytes_to_use": host, "shared_storage_path": folder, "max_disk_bytes": disk}
+        return cls(name, role, extra, None if label is None else str(label))
+
+
+def _check_fixed(keys: dict[Any, Any], fixed: dict[str, tuple[Any, ...]], others: str) -> None:
+    for name, value in keys.items():
+        if name not in fixed:
+            _refuse(f"{name} is not supported. The keys there are {', '.join([others, *fixed])}.")
+        if value not in fixed[name]:
+            _refuse(f"{name} must be {' or '.join(map(repr, fixed[name]))}, got {value!r}.")
+
+
+def _size(value: Any, name: str) -> int:
+    if type(value) not in (int, float) or not 0 <= value < 2**63:
+        raise ConfigError(f"{name} must be a size: a number from 0 up, with no unit.")
+    return math.ceil(value)
+
+
+def _folder(path: Any, tiers: Any) -> str | None:
+    match tiers:
+        case [{"type": "fs", "root_dir": root, **others}] if path is None:
+            _check_fixed(others, {}, "type, root_dir")
+            path = root
+        case _ if tiers:
+            _refuse(
+                'secondary_tiers must be [{"type": "fs", "root_dir": FOLDER}], with no '
+                f"shared_storage_path beside it, got {tiers!r}."
+            )
+    if path is None:
+        return None
+    if not isinstance(path, str | os.PathLike) or not path or "\0" in str(path):
+        _refuse(f"the folder must be a path, got {path!r}.")
+    path = os.path.abspath(os.path.expanduser(path))
+    if os.path.exists(path) and not os.path.isdir(path):
+        _refuse(f"{path} is a file. Name a folder.")
+    return path
+
+
+def _refuse(fault: str) -> NoReturn:
+    raise ConfigError(f"In --kv-transfer-config, {fault}")
