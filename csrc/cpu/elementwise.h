@@ -124,9 +124,9 @@ enum class Activation { kSilu, kGelu, kGeluTanh, kRelu };  // as ACTIVATIONS in 
 // The standard normal distribution function, by Abramowitz and Stegun's 7.1.26. Good to 2e-7.
 ALWAYS_INLINE Vec normal_cdf(Vec x) {
   const Vec t = 1.f / mul_add(abs(x), splat(0.3275911f * 0.70710678f), splat(1));
+  static constexpr float kTerms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
   Vec p = splat(1.061405429f);
-  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f})
-    p = mul_add(p, t, splat(term));
+  UNROLL for (int i = 0; i < 4; i++) p = mul_add(p, t, splat(kTerms[i]));
   const Vec tail = 0.5f * p * t * exp2(x * x * (-0.5f * kLog2e));
   return x < 0.f ? tail : 1.f - tail;
 }
@@ -144,7 +144,13 @@ template <class T>
 void activate(ThreadPool& pool, T* out, Heads<const T> x, Activation kind, int64_t M) {
   const int64_t N = x.D;
   pool.for_each_row(M, 2 * N, [&](int64_t m) {
-    for (int64_t i = 0; i < N; i += kLanes) {
+    int64_t i = 0;
+    if (kind == Activation::kGelu && x.count == 1) {  // an encoder's, so it gets a loop of its own
+      const T* from = x.at(m, 0);
+      for (T* to = out + m * N; i + kLanes <= N; i += kLanes)
+        store(to + i, activated(load(from + i), Activation::kGelu));
+    }
+    for (; i < N; i += kLanes) {
       Vec value = activated(load(x.at(m, 0) + i, N - i), kind);
       store(out + m * N + i, x.count == 2 ? value * load(x.at(m, 1) + i, N - i) : value, N - i);
     }

@@ -35,6 +35,8 @@ struct KVCache {
 // cos_sin holds `half` cosines, then as many sines.
 template <class T>
 void rotate(T* out, const T* x, const float* cos_sin, int64_t half, int64_t D) {
+  // A model with learned positions has one pair that stands still, and part of a vector is slow.
+  if (half == 1 && cos_sin[0] == 1 && cos_sin[1] == 0) half = 0;
   for (int64_t i = 0; i < half; i += kLanes) {
     int64_t left = half - i;
     Vec cos = load(cos_sin + i, left), sin = load(cos_sin + half + i, left);
@@ -70,7 +72,10 @@ void rotate_and_cache(ThreadPool& pool, T* q_out, Heads<const T> q, Heads<const 
         for (int64_t d = 0; d < D; d += kDepth<T>)
           std::memcpy(keys + d * kPageTokens, key + d, sizeof(T) * kDepth<T>);
         const T* value = v.at(m, head);
-        for (int64_t d = 0; d < D; d++) values[d * kDepth<T>] = value[d];
+        if constexpr (kDepth<T> == 1)
+          std::copy_n(value, D, values);
+        else
+          for (int64_t d = 0; d < D; d++) values[d * kDepth<T>] = value[d];
         for (int64_t d = 0; lacks_partner && d < D; d++) values[d * 2 + 1] = T{};
       }
     }

@@ -61,7 +61,9 @@ __attribute__((noinline)) void multiply_floats(const Result<T, Out>& result, con
     tile.multiply(x, x_stride, [b](int v) { return b + v * kLanes * kDepth<T>; });
     x += kDepth<T>;
   }
-  if (const int64_t N = result.N; s.is_last && s.column + kTileCols <= N && !result.bias) {
+  if (const int64_t N = result.N; s.is_last && s.column + kTileCols <= N) {
+    if (const T* bias = result.bias)
+      tile.for_each([&](Vec& sum, int, int c) { sum += load(bias + s.column + c); });
     Out* out = result.data + (s.first_row + row) * N + s.column;
     tile.for_each([&](Vec& sum, int r, int c) { store(out + r * N + c, sum); });
     return;
