@@ -10,15 +10,16 @@ import torch
 
 from tests.images.models import data_url, file_of, picture, saved_tensor
 from tests.server.conftest import refusal
-from tests.servers import serve
+from tests.servers import serve, wait_for
 
 CHAT, PNG = "/v1/chat/completions", file_of(picture(0))
-FLAGS = ("--device", "cpu", "--num-gpu-blocks-override", "64", "--served-model-name", "tiny")
+FLAGS = ("--device", "cpu", "--num-gpu-blocks-override", "160", "--served-model-name", "tiny")
 
 
 @pytest.fixture(scope="module")
 def server(qwen):
     flags = ("--allowed-media-domains", "127.0.0.1", "--allowed-local-media-path", qwen)
+    flags += ("--hf-overrides.max_position_embeddings", "2500")
     with serve(
         qwen, *FLAGS, *flags, "--enable-prompt-embeds", "--max-image-bytes", "1M"
     ) as running:
@@ -102,14 +103,14 @@ def test_prompt_embeds(server):
 
 
 def test_a_stream_survives_a_restart_of_the_core(server):
-    body = chat(data_url(PNG), max_tokens=900, extra_body={"ignore_eos": True})
+    body = chat(data_url(PNG), max_tokens=2400, extra_body={"ignore_eos": True})
     expected = server.client().chat.completions.create(**body).choices[0].message.content
     (core,) = (p for p in server.processes() if p.pid != server.process.pid)
     stream = server.client().chat.completions.create(**body, stream=True)
     next(stream)
     core.kill()
     assert "".join(chunk.choices[0].delta.content for chunk in stream) == expected
-    assert server.metric("engine_core_restarts_total") == 1
+    wait_for(lambda: server.metric("engine_core_restarts_total") == 1)
 
 
 @pytest.mark.full
