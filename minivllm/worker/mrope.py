@@ -23,6 +23,7 @@ from minivllm.worker.input_batch import StepLayout
 
 class MRope:
     def __init__(self, model: CausalLM, transfer: Transfer, info: EngineInfo) -> None:
+        assert model.mrope_section
         (rotary,) = (module for module in model.modules() if isinstance(module, Rotary))
         self._transfer, self._first_spare = transfer, len(rotary.cos_sin)
         spare = rotary.cos_sin.new_zeros(info.max_num_batched_tokens, rotary.cos_sin.shape[1])

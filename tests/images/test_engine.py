@@ -22,7 +22,12 @@ IMAGES = [picture(0), picture(1, 60, 170)]
 
 @pytest.fixture(scope="module")
 def llm(qwen):
-    return LLM(qwen, limit_mm_per_prompt={"image": 3, "video": 0}, **SMALL)
+    return LLM(
+        qwen,
+        limit_mm_per_prompt={"image": 3, "video": 0},
+        mm_processor_kwargs={"max_pixels": 40000},
+        **SMALL,
+    )
 
 
 def prompt_of(*images, text="What is this?", mark=QWEN_IMAGE):
@@ -144,7 +149,8 @@ def test_chat_takes_parts_and_options(llm):
     assert result.prompt == f"<|im_start|>user\na\nb{QWEN_IMAGE * 2}c<|im_end|>\n<|im_start|>"
     assert result.prompt_token_ids.count(49152) == 2 * 49
     assert "Hello" in chat("Hello").prompt
-    assert chat(part, mm_processor_kwargs={"max_pixels": 7056}).prompt_token_ids.count(49152) == 9
+    for options in ({"max_pixels": 7056}, {"size": {"longest_edge": 7056}}):
+        assert chat(part, mm_processor_kwargs=options).prompt_token_ids.count(49152) == 9
     only_text = "{% for m in messages %}{{ m.content + '.' }}{% endfor %}"
     assert chat("a", part, chat_template=only_text).prompt == f"a{QWEN_IMAGE}."
     with pytest.raises(RequestError, match="in its text"):

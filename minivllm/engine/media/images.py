@@ -47,7 +47,10 @@ class Images:
         They are taken in turn, so a prompt that outgrows `room` tokens costs no more than that.
         """
         self.processor.check_options(options)
-        options = self._config.processor_kwargs | options
+        defaults = self._config.processor_kwargs
+        if "size" in options:  # min_pixels and max_pixels spell the same, and would beat it
+            defaults = {k: v for k, v in defaults.items() if not k.endswith("_pixels")}
+        options = defaults | options
         placed, items, done = [], [], 0
         places = self._places(token_ids, len(sources))
         for number, (place, source) in enumerate(zip(places, sources, strict=True), start=1):
