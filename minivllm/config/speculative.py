@@ -6,6 +6,7 @@ import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from minivllm.config.eagle3 import head_config
 from minivllm.config.model import ModelConfig
 from minivllm.config.option import check_options
 from minivllm.protocol.errors import ConfigError
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 _PROPOSERS = {
     "ngram": "minivllm.spec_decode.ngram:NgramProposer",
     "draft_model": "minivllm.spec_decode.draft_model:DraftModelProposer",
+    "eagle3": "minivllm.spec_decode.eagle3:Eagle3Proposer",
     "custom_class": "",  # `model` names it
 }
 _FOR_NGRAM: dict[str, type] = {"prompt_lookup_min": int, "prompt_lookup_max": int}
@@ -82,7 +84,7 @@ class SpeculativeConfig:
             draft_args = type(args)(
                 keys["model"], dtype=target.dtype, generation_config="vllm", **options
             )
-            keys["draft_model_config"] = _draft_model_config(draft_args, target)
+            keys["draft_model_config"] = _draft_model_config(method, draft_args, target)
         return cls(**keys)
 
     @property
@@ -124,9 +126,11 @@ def _method(method: str | None, model: str | None) -> str:
     return method
 
 
-def _draft_model_config(args: EngineArgs, target: ModelConfig) -> ModelConfig:
+def _draft_model_config(method: str, args: EngineArgs, target: ModelConfig) -> ModelConfig:
     try:
         check_options(args)
+        if method == "eagle3":
+            return head_config(args, target)
         draft = ModelConfig.from_args(args)
     except ConfigError as error:
         raise _error(f"the draft model cannot be used. {error}") from error

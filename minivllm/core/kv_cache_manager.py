@@ -220,6 +220,7 @@ class KVCacheManager:
 
     def _first_visible_block(self, group: int, position: int) -> int:
         window = self.spec.windows[group]
+        position -= self.spec.lookahead  # which could not be computed before this token was known
         return 0 if window is None else max(0, position - window + 1) // self.block_size
 
     def _free_blocks_behind_windows(self, request: Request, allocation: _Allocation) -> None:
@@ -231,7 +232,8 @@ class KVCacheManager:
                 index -= 1
 
     def _cache_full_blocks(self, request: Request, allocation: _Allocation, end: int) -> None:
-        length = min(end, len(request.token_ids)) // self.block_size  # the rest is still in flight
+        known = len(request.token_ids) - self.spec.lookahead  # the rest is still in flight
+        length = min(end, known) // self.block_size
         if self.enable_caching or request.is_beam:
             for index in range(allocation.num_offered_blocks, length):
                 for group, table in enumerate(allocation.tables):
@@ -247,7 +249,7 @@ class KVCacheManager:
         while len(hashes) <= index:
             start = len(hashes) * self.block_size
             before = hashes[-1] if hashes else _root_hash(request)
-            content = _content(request, start, start + self.block_size)
+            content = _content(request, start, start + self.block_size + self.spec.lookahead)
             hashes.append(hashlib.sha256(before + content).digest())
         return hashes[index] + group.to_bytes(2, "little")
 

@@ -195,6 +195,12 @@ class CpuKernels(Kernels):
         addend = 0 if residual is None else _floats(residual)
         self.native.write_sum(len(x), self._heads(out), self._heads(x), addend)
 
+    def join(self, *parts: Tensor) -> Tensor:
+        out = self.allocate((len(parts[0]), len(parts) * parts[0].shape[1]), self.dtype)
+        for columns, part in zip(out.chunk(len(parts), 1), parts, strict=True):
+            self.write_sum(columns, part)
+        return out
+
     def activate(self, x: Tensor, kind: str, gated: bool = False) -> Tensor:
         parts = x.unflatten(1, (1 + gated, -1))
         out = self.allocate((len(x), parts.shape[2]), self.dtype)

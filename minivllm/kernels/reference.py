@@ -169,6 +169,10 @@ class Kernels:
         """out = x + residual, where `out` [T, N] may be some columns of a wider tensor."""
         out.copy_(x if residual is None else residual + x)
 
+    def join(self, *parts: Tensor) -> Tensor:
+        """Tensors [T, N] of one width, side by side."""
+        return torch.cat(parts, dim=1)
+
     def activate(self, x: Tensor, kind: str, gated: bool = False) -> Tensor:
         """`kind` is one of ACTIVATIONS. Gated, it takes [T, 2N] as `silu_and_mul` does."""
         gate, up = x.float().chunk(2, dim=-1) if gated else (x.float(), 1)

@@ -18,6 +18,7 @@ class Weight:
     write: Callable[[int, Any], None]  # stores some of its rows, given the first one's index
     is_gain: bool = False  # multiplies its input, so its neutral value is 1
     transposed: bool = False  # the checkpoint holds a matrix the other way round
+    is_integer: bool = False
 
 
 class WeightedLayer(nn.Module, abc.ABC):

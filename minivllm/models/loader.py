@@ -78,6 +78,10 @@ def float_tensors(config: ModelConfig) -> Iterator[tuple[str, Tensor]]:
         yield tensor.name, matrix.T if tensor.transposed else matrix
 
 
+def stored_names(source: ModelSource) -> list[str]:
+    return list(_read_headers(_weight_files(source)))
+
+
 def _as_model_sees(model: CausalLM, stored: dict[str, Stored]) -> dict[str, Stored]:
     weights = model.weights()
     seen: dict[str, Stored] = {}
@@ -219,7 +223,7 @@ def _check_match(weights: dict[str, Weight], stored: dict[str, Stored], model: s
                 f"{name} has the shape {list(tensor.shape)}, but the config implies "
                 f"{list(weights[name].shape)}. {remedy}"
             )
-        if tensor.dtype not in FLOAT_TYPES:
+        if tensor.dtype not in (("I32", "I64") if weights[name].is_integer else FLOAT_TYPES):
             raise ConfigError(
                 f"{name} is stored as {tensor.dtype}, which is not supported. "
                 "Choose the model's bf16, fp16 or fp32 checkpoint."

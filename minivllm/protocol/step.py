@@ -23,6 +23,7 @@ class KVCacheSpec:
     bytes_per_block: int  # the same in every group, so that one pool serves them all
     windows: tuple[int | None, ...]  # per group; None is full attention
     cross_tokens: int = 0  # of an encoder's result, which each request holds in one more group
+    lookahead: int = 0  # a position's KV also depends on this many of the tokens after it
 
     @property
     def cross_blocks(self) -> int:

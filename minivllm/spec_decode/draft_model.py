@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -27,10 +27,11 @@ SHORT_BACKLOG = 16  # tokens. A longer one is computed alone, and so once for al
 class ModelProposer(Proposer):
     """What all proposers with weights have in common."""
 
-    def __init__(self, runner: ModelRunner) -> None:
+    def __init__(self, runner: ModelRunner, **fields: Any) -> None:
         super().__init__(runner)
-        assert self.config.draft_model_config is not None
-        self.model_config = self.config.draft_model_config
+        config = self.config.draft_model_config
+        assert config is not None
+        self.model_config = replace(config, hf_fields=config.hf_fields | fields)
         with runner.kernels.rounding(self.model_config.quantization):
             self.model = build_model(self.model_config, runner.kernels)
         self.relative_cost = _num_weights(self.model) / _num_weights(runner.model)

@@ -74,8 +74,11 @@ class InputBatch:
         token_ids = np.array(admitted.token_ids, np.int32)
         self._transfer.write(self.history[admitted.slot, : len(token_ids)], token_ids)
 
-    def prepare(self, step: SchedulerOutput) -> StepLayout:
-        """Fill the model's inputs. All that follows the step's own entries is valid padding."""
+    def prepare(self, step: SchedulerOutput, shift: int = 0) -> StepLayout:
+        """Fill the model's inputs. All that follows the step's own entries is valid padding.
+
+        Each position gets the token that stands `shift` places after it.
+        """
         self.add_blocks(step.new_blocks)
         slots = np.array(step.slots, np.int32)
         starts = np.array(step.num_computed_tokens, np.int32)
@@ -101,7 +104,7 @@ class InputBatch:
         host_mapping[:] = -1
         host_mapping.reshape(self._num_groups, -1)[:, :num_tokens] = slot_mapping
         self._transfer.write(self._buffer, self._host_buffer)
-        places = self._places(token_slots, positions)
+        places = self._places(token_slots, positions + shift)
         torch.index_select(self._flat_history, 0, places, out=self._token_ids[:num_tokens])
         samples = np.frombuffer(bytes(step.samples), np.bool_)
         return StepLayout(

@@ -156,6 +156,8 @@ class _Recorder(_Mode):
             )
         else:
             result = op(*args, **kwargs)
+        if "empty" in op.name() and result.dtype == torch.int32:
+            result.zero_()  # a skipped kernel leaves token ids as they are, and a head embeds them
         if self.tape is not None and Tag.inplace_view not in op.tags:
             self.tape.append((op, *call, tree_map_only(Tensor, Tensor.detach, result)))
         self._count(result, {id(x.untyped_storage()) for x in inputs})
