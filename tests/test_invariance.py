@@ -1,13 +1,22 @@
 """On the C++ kernels, nothing about how a request is scheduled changes a bit of its answer."""
 
+import functools
 import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 
-from minivllm import SamplingParams
+from minivllm import LLM, SamplingParams
+from minivllm.core.request import Status
+from minivllm.kernels.cpu_graph import NativeGraph
+from minivllm.sampling_params import StructuredOutputsParams
 from tests.checkpoints import save_tiny
+from tests.eagle3.heads import save_head
+from tests.engine.small_tokenizers import byte_level
 from tests.generation import bits, generate, load, random_prompt
+from tests.lora.adapters import KINDS, save_adapter
+from tests.spec_decode import scripted
 
 PROMPT = random_prompt(270)  # longer than one segment of attention
 OPTIONS = {
@@ -123,3 +132,189 @@ def test_a_prompt_of_exactly_two_blocks_sent_twice(tiny):
     first, second = (generate(llm, [PROMPT[:32]], params)[0] for _ in range(2))
     assert second.num_cached_tokens == 16
     assert bits(first) == bits(second)
+
+
+# Seeded scenarios: a mix of requests on a mix of features, against each request alone.
+
+REQUEST_FEATURES = {
+    "temperature": {"temperature": 0.9, "top_k": 40, "top_p": 0.95},
+    "penalties": {"repetition_penalty": 1.5, "frequency_penalty": 2, "presence_penalty": -0.5},
+    "logprobs": {"logprobs": 2},
+    "prompt logprobs": {"prompt_logprobs": 1},
+    "grammar": {"structured_outputs": StructuredOutputsParams(regex="([a-f]{3}-[0-9]{2} )+")},
+    "stops": {"stop_token_ids": list(range(100, 160)), "min_tokens": 5},
+    "choices": {"n": 2, "temperature": 1},
+    "lora": {},
+}
+# The options that turn each on. PLAIN has them all off.
+ENGINE_FEATURES = {
+    "chunks": {"max_num_batched_tokens": 61},
+    "prefix cache": {"enable_prefix_caching": True},
+    "preemption": {},
+    "graphs": {"enforce_eager": False},
+    "overlap": {"async_scheduling": True},
+    "sliding window": {},
+    "cascade": {"disable_cascade_attn": False},
+}
+PLAIN = {
+    "device": "cpu",
+    "dtype": "bfloat16",
+    "max_model_len": 320,
+    "enable_lora": True,
+    "max_num_batched_tokens": 4096,
+    "enable_prefix_caching": False,
+    "enforce_eager": True,
+    "async_scheduling": False,
+    "disable_cascade_attn": True,
+    "num_threads": 1,
+}
+SHARES_WRONG = {"all right": 0, "all wrong": 1, "mixed": 0.3}
+DRAFTS = ["no drafts", *SHARES_WRONG, "ngram", "draft_model", "eagle3"]
+QUICK_SEEDS, ALL_SEEDS = range(35, 42), range(70)  # the quick ones hold every feature
+
+
+def features_of(seed):
+    rng = random.Random(seed)
+    features = {name for name in ENGINE_FEATURES if rng.random() < 0.6}
+    return features | {DRAFTS[seed % len(DRAFTS)]}
+
+
+def request_with(features, prompt, lora, **options):
+    options = {"temperature": 0, "seed": len(prompt), "max_tokens": 24} | options
+    for name in sorted(features):
+        options |= REQUEST_FEATURES[name]
+    params = SamplingParams(ignore_eos=True, **options)
+    return {"prompt_token_ids": prompt}, params, lora if "lora" in features else None
+
+
+def requests_of(rng, lora):
+    """Each feature is in at least one. Most begin with more than a segment of attention."""
+    requests = []
+    for name in REQUEST_FEATURES:
+        features = {name} | {other for other in REQUEST_FEATURES if rng.random() < 0.3}
+        shared = PROMPT[: rng.choice([0, 48, 270, 270])]
+        prompt = shared + random_prompt(rng.randrange(3, 20), rng.random())
+        requests.append(request_with(features, prompt, lora, max_tokens=rng.randrange(8, 28)))
+    # Its choices share a long prompt, and have so few tokens that any proposer is sometimes right.
+    few = {"allowed_token_ids": [7, 8, 9], "max_tokens": 40}
+    return [request_with({"choices", "logprobs"}, [*PROMPT, 5], lora, **few), *requests]
+
+
+def answer(llm, requests):
+    prompts, params, loras = map(list, zip(*requests, strict=True))
+    return llm.generate(prompts, params, lora_request=loras, use_tqdm=False)
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    """A model with or without a window, all that goes with it, and its plainest engine."""
+    from transformers import PreTrainedTokenizerFast
+
+    @functools.cache
+    def make(has_window):
+        folder = tmp_path_factory.mktemp("world")
+        window = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 2}
+        fields = {"architecture": "qwen3", **window} if has_window else {}
+        model = save_tiny(folder, vocab_size=384, num_hidden_layers=3, eos_token_id=1, **fields)
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=byte_level(), eos_token="</s>")
+        tokenizer.save_pretrained(folder)
+        return SimpleNamespace(
+            model=model,
+            head=save_head(folder / "head", model),
+            lora=save_adapter(model, folder / "adapter", **KINDS["patterns"]),
+            plain=LLM(model, **PLAIN, max_num_seqs=1, num_gpu_blocks_override=99),
+        )
+
+    return make
+
+
+def engine_for(features, rng, world):
+    block_size, depth = rng.choice([8, 12, 16]), rng.randrange(1, 6)
+    options = PLAIN | {"num_threads": rng.choice([1, 2]), "max_num_seqs": rng.choice([4, 16])}
+    for name in features & ENGINE_FEATURES.keys():
+        options |= ENGINE_FEATURES[name]
+    proposers = {
+        "ngram": {},
+        "draft_model": {"model": world.model, "quantization": "int4"},
+        "eagle3": {"model": world.head},
+    }
+    for method in features & {*SHARES_WRONG, *proposers}:
+        own = {"method": method, **proposers[method]} if method in proposers else {}
+        config = scripted.config_for(depth) | ({"model": None} | own if own else {})
+        options["speculative_config"] = config | {"disable_by_batch_size": rng.choice([None, 3])}
+    # Room for two long requests. Layers with and without a window have up to four tables.
+    blocks = 2 * 320 // block_size * (4 if "sliding window" in features else 1)
+    return LLM(world.model, block_size=block_size, num_gpu_blocks_override=blocks, **options)
+
+
+def watch(llm, monkeypatch, squeezes):
+    """The features that leave no count of their own. `squeezes` makes blocks run out at times."""
+    core, seen = llm.llm_engine._core, set()
+    scheduler, victims = core.scheduler, spy_on_preemption(monkeypatch)
+    schedule, fit, replay = scheduler.schedule, scheduler.kv_cache.fit, NativeGraph.replay
+    fits = itertools.count()
+
+    def watched_schedule(*lookahead):
+        if step := schedule(*lookahead):
+            seen.update(["overlap"] * len(core.in_flight), ["chunks"] * step.samples.count(False))
+        seen.update("preemption" for prompt, length in victims if length > prompt)
+        return step
+
+    def squeezed_fit(request, count):
+        is_decoding = len(request.token_ids) > request.num_prompt_tokens
+        is_full = request.status is Status.RUNNING and is_decoding and len(victims) < 8
+        return 0 if squeezes and is_full and next(fits) % 3 else fit(request, count)
+
+    monkeypatch.setattr(scheduler, "schedule", watched_schedule)
+    monkeypatch.setattr(scheduler.kv_cache, "fit", squeezed_fit)
+    monkeypatch.setattr(NativeGraph, "replay", lambda *args: seen.add("graphs") or replay(*args))
+    return seen
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(s, marks=[pytest.mark.full] * (s not in QUICK_SEEDS)) for s in ALL_SEEDS]
+)
+def test_no_mix_of_features_changes_a_bit(world, seed, monkeypatch):
+    features, rng = features_of(seed), random.Random(f"requests {seed}")
+    print(sorted(features))
+    world = world("sliding window" in features)
+    requests = requests_of(rng, world.lora)
+    plain = answer(world.plain, requests)
+    llm = engine_for(features, rng, world)
+    for name in features & SHARES_WRONG.keys():
+        scripted.script(llm, plain, SHARES_WRONG[name])
+    seen = watch(llm, monkeypatch, squeezes="preemption" in features)
+
+    assert list(map(bits, answer(llm, requests))) == list(map(bits, plain))
+    again = answer(llm, requests[:1]) + answer(llm, requests[:3])  # alone, and then surely cached
+    assert list(map(bits, again)) == list(map(bits, plain[:1] + plain[:3]))
+
+    runner = llm.llm_engine._core.executor.worker.runner
+    counts = {
+        "prefix cache": again[1].num_cached_tokens,
+        "sliding window": any(runner.kv_cache_spec.windows),
+        "cascade": runner.kernels.native.saved_reads,
+    }
+    drafted, accepted = scripted.counts(llm)
+    counts |= {
+        "no drafts": not drafted,
+        "all right": accepted > 0.8 * drafted,  # it cannot know what would have followed a stop
+        "all wrong": drafted and not accepted,
+    }
+    counts |= dict.fromkeys(["mixed", "ngram", "draft_model", "eagle3"], 0 < accepted < drafted)
+    assert features <= seen | {name for name, count in counts.items() if count}
+
+
+def test_the_scenarios_hold_every_feature_and_every_pair():
+    assert set().union(*map(features_of, QUICK_SEEDS)) == {*ENGINE_FEATURES, *DRAFTS}
+    pairs = itertools.product(ENGINE_FEATURES, [*ENGINE_FEATURES, *DRAFTS])
+    mixes = [features_of(seed) for seed in ALL_SEEDS]
+    assert [pair for pair in pairs if not any(set(pair) <= mix for mix in mixes)] == []
+
+
+@pytest.mark.parametrize("name", REQUEST_FEATURES)
+def test_a_feature_of_a_request_changes_its_answer(world, name):
+    world = world(False)
+    pair = [request_with(features, PROMPT, world.lora) for features in ([name], [])]
+    with_it, without = map(bits, answer(world.plain, pair))
+    assert with_it != without
