@@ -155,6 +155,8 @@ ENGINE_FEATURES = {
     "overlap": {"async_scheduling": True},
     "sliding window": {},
     "cascade": {"disable_cascade_attn": False},
+    "host memory": {"kv_offloading_size": 0.01},
+    "disk": {},
 }
 PLAIN = {
     "device": "cpu",
@@ -176,6 +178,8 @@ QUICK_SEEDS, ALL_SEEDS = range(35, 42), range(70)  # the quick ones hold every f
 def features_of(seed):
     rng = random.Random(seed)
     features = {name for name in ENGINE_FEATURES if rng.random() < 0.6}
+    if "prefix cache" not in features:
+        features -= {"host memory", "disk"}
     return features | {DRAFTS[seed % len(DRAFTS)]}
 
 
@@ -228,11 +232,14 @@ def world(tmp_path_factory):
     return make
 
 
-def engine_for(features, rng, world):
+def engine_for(features, rng, world, folder):
     block_size, depth = rng.choice([8, 12, 16]), rng.randrange(1, 6)
     options = PLAIN | {"num_threads": rng.choice([1, 2]), "max_num_seqs": rng.choice([4, 16])}
     for name in features & ENGINE_FEATURES.keys():
         options |= ENGINE_FEATURES[name]
+    if "disk" in features:
+        extra = {"shared_storage_path": str(folder)}
+        options["kv_transfer_config"] = {"kv_connector_extra_config": extra}
     proposers = {
         "ngram": {},
         "draft_model": {"model": world.model, "quantization": "int4"},
@@ -274,26 +281,34 @@ def watch(llm, monkeypatch, squeezes):
 @pytest.mark.parametrize(
     "seed", [pytest.param(s, marks=[pytest.mark.full] * (s not in QUICK_SEEDS)) for s in ALL_SEEDS]
 )
-def test_no_mix_of_features_changes_a_bit(world, seed, monkeypatch):
+def test_no_mix_of_features_changes_a_bit(world, seed, tmp_path, monkeypatch):
     features, rng = features_of(seed), random.Random(f"requests {seed}")
     print(sorted(features))
     world = world("sliding window" in features)
     requests = requests_of(rng, world.lora)
     plain = answer(world.plain, requests)
-    llm = engine_for(features, rng, world)
+    llm = engine_for(features, rng, world, tmp_path)
     for name in features & SHARES_WRONG.keys():
         scripted.script(llm, plain, SHARES_WRONG[name])
     seen = watch(llm, monkeypatch, squeezes="preemption" in features)
 
     assert list(map(bits, answer(llm, requests))) == list(map(bits, plain))
+    if "host memory" in features:  # which gets the blocks that these push out
+        others = [random_prompt(310, seed) for seed in range(1, 6)]
+        generate(llm, others, SamplingParams(max_tokens=1))
+    elif "disk" in features:
+        assert llm.reset_prefix_cache()
     again = answer(llm, requests[:1]) + answer(llm, requests[:3])  # alone, and then surely cached
     assert list(map(bits, again)) == list(map(bits, plain[:1] + plain[:3]))
 
     runner = llm.llm_engine._core.executor.worker.runner
+    metrics = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
     counts = {
         "prefix cache": again[1].num_cached_tokens,
         "sliding window": any(runner.kv_cache_spec.windows),
         "cascade": runner.kernels.native.saved_reads,
+        "host memory": metrics.get("vllm:external_prefix_cache_hits"),
+        "disk": metrics.get("vllm:external_prefix_cache_hits") and any(tmp_path.iterdir()),
     }
     drafted, accepted = scripted.counts(llm)
     counts |= {

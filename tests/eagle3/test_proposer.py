@@ -12,6 +12,7 @@ from tests.eagle3.conftest import config_for, with_head
 from tests.eagle3.heads import plain_logits, run_target, save_head, train
 from tests.generation import bits, generate, load, random_prompt
 from tests.gpu.rehearse import rehearse, runner_of
+from tests.kv_offload.helpers import flush, on_disk, restored_tokens
 from tests.spec_decode.scripted import counted
 from tests.test_invariance import spy_on_preemption
 
@@ -119,6 +120,16 @@ def test_after_steps_without_drafts(model, head, drafts, assert_right):
     llm = with_head(model, head, speculative_config=config, async_scheduling=True)
     generate(llm, PROMPTS[:2], [params(max_tokens=40), params(max_tokens=20)])
     assert len(assert_right(drafts)[0]) >= len(PROMPTS[0]) + 20
+
+
+def test_after_blocks_come_back_from_disk(model, head, drafts, assert_right, tmp_path):
+    writer = with_head(model, head, kv_transfer_config=on_disk(tmp_path))
+    generate(writer, PROMPTS[2:], params(max_tokens=1))
+    flush(writer)
+    reader = with_head(model, head, kv_transfer_config=on_disk(tmp_path))
+    generate(reader, PROMPTS[2:], params())
+    assert restored_tokens(reader) == 32
+    assert_right(drafts)
 
 
 def test_after_sleep(model, head, drafts, assert_right):
