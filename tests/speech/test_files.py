@@ -3,6 +3,7 @@
 import random
 import socket
 import struct
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -29,7 +30,8 @@ def test_every_kind_of_file_gives_its_sound(kind):
 def test_a_browsers_recording_has_no_stated_length():
     data = encoded(tone(3), *KINDS["webm"], live="1")
     assert len(decode(data, 10)) == pytest.approx(48000, abs=1200)
-    with pytest.raises(RequestError, match="over 2 seconds"):
+    undecoded = mock.patch("minivllm.engine.speech.audio_file._frames", side_effect=AssertionError)
+    with undecoded, pytest.raises(RequestError, match="over 2 seconds"):
         decode(data, 2)
 
 

@@ -16,7 +16,8 @@ from minivllm.protocol.errors import RequestError
 
 SAMPLE_RATE = 16000
 MAX_SAMPLE_RATE = 2**20
-_MAX_CPU_SECONDS = 30  # an hour of any ordinary file takes far less
+# Of the processor's time. Ordinary files decode over a hundred times as fast as they play.
+_SPARE_SECONDS, _MIN_SPEED = 10, 20
 _FAMILIES = ("pcm_", "adpcm_", "gsm", "mp2", "mp3", "flac", "vorbis", "opus", "aac", "alac")
 _CODECS = sorted(name for name in av.codecs_available if name.startswith(_FAMILIES))
 # Playlists and references would make FFmpeg read other files or URLs, and probing decodes pictures.
@@ -32,9 +33,10 @@ def decode(data: bytes, max_seconds: float) -> NDArray[np.int16]:
     if not data:
         raise _unreadable("it is empty")
     try:
-        with av.open(
-            io.BytesIO(data), "r", container_options=_ALLOWED, metadata_errors="ignore"
-        ) as container:
+        with _opened(data) as container:
+            for _ in _packets(container, max_seconds):  # far quicker than decoding them
+                pass
+        with _opened(data) as container:
             samples = _converted(_frames(container, max_seconds), "s16")
     except RequestError:
         raise
@@ -51,18 +53,27 @@ def resample(samples: NDArray[np.float32], rate: int) -> NDArray[np.float32]:
     return _converted([frame], "flt")
 
 
-def _frames(container: Any, max_seconds: float) -> Iterator[av.AudioFrame]:
+def _opened(data: bytes) -> Any:
+    return av.open(io.BytesIO(data), "r", container_options=_ALLOWED, metadata_errors="ignore")
+
+
+def _packets(container: Any, max_seconds: float) -> Iterator[Any]:
+    """A file's stated length may be missing or a guess, so they are counted."""
     stream = next(iter(container.streams.audio), None)
     if stream is None or stream.codec_context is None or stream.codec.name not in _CODECS:
         raise _unreadable("it has no sound in a codec that the server reads")
-    # An MP3 is a bare run of frames. Its length may be a guess, and tags may lie among them.
-    is_bare = container.format.name == "mp3"
-    if not is_bare:
-        _check_length((container.duration or 0) / av.time_base, max_seconds)
-    seconds, num_skipped, deadline = 0.0, 0, time.thread_time() + _MAX_CPU_SECONDS
+    seconds, tick, started = 0.0, float(stream.time_base or 0), time.thread_time()
     for packet in container.demux(stream):
-        if time.thread_time() > deadline:
-            raise _unreadable(f"decoding takes over {_MAX_CPU_SECONDS} seconds")
+        _check_length(seconds := seconds + (packet.duration or 0) * tick, max_seconds)
+        if time.thread_time() - started > _SPARE_SECONDS + seconds / _MIN_SPEED:
+            raise _unreadable("it takes too long to decode")
+        yield packet
+
+
+def _frames(container: Any, max_seconds: float) -> Iterator[av.AudioFrame]:
+    is_bare = container.format.name == "mp3"  # a run of frames, and tags may lie among them
+    seconds, num_skipped = 0.0, 0
+    for packet in _packets(container, max_seconds):
         try:
             frames = packet.decode()
         except av.InvalidDataError:
