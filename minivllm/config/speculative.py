@@ -80,10 +80,9 @@ class SpeculativeConfig:
             keys |= {"prompt_lookup_min": lengths[0], "prompt_lookup_max": lengths[-1]}
         if has_weights:
             options = {n: keys.pop(n, None) for n in ("revision", "quantization", "max_model_len")}
+            options |= {"dtype": target.dtype, "generation_config": "vllm"}
             options |= {"download_dir": args.download_dir, "load_format": args.load_format}
-            draft_args = type(args)(
-                keys["model"], dtype=target.dtype, generation_config="vllm", **options
-            )
+            draft_args = type(args)(keys["model"], **options)
             keys["draft_model_config"] = _draft_model_config(method, draft_args, target)
         return cls(**keys)
 
@@ -94,8 +93,8 @@ class SpeculativeConfig:
 
 def _checked_keys(given: dict[str, Any]) -> dict[str, Any]:
     keys = {}
-    for name, value in given.items():
-        value = str(value) if hasattr(value, "__fspath__") else value
+    for name, raw in given.items():
+        value: Any = str(raw) if hasattr(raw, "__fspath__") else raw
         if value is None or value in _NEUTRAL.get(name, ()):
             continue
         if name in _NEUTRAL:
