@@ -153,7 +153,8 @@ class AdaptivePolicy(Policy):
             cost = (drafting_seconds + (plain if is_plain else seconds)) / plain
             gain = sum(map(len, drawn.values())) / num_requests - cost
             self._credit += max(gain, -1)  # more than that is a stall, or catching up
-        self._credit = min(self._credit + ALLOWANCE, MAX_CREDIT)
+        # Luck evens out over a batch, so a loss there is believed sooner.
+        self._credit = min(self._credit + ALLOWANCE, max(1, MAX_CREDIT / math.sqrt(num_requests)))
 
     def note_rate(self, num_rows: int, seconds: float) -> None:
         self._costs.note_rate(num_rows, seconds)
