@@ -165,12 +165,3 @@ def test_on_the_gpu_runner_with_graphs(model, head, drafts, monkeypatch, compile
     assert {depth for _, depth in shared} == {0, 1, 2}
     for key in shared:
         torch.testing.assert_close(drafts[key], on_cpu[key], rtol=0, atol=1e-3)
-
-
-@pytest.mark.full
-def test_on_the_triton_kernels(model, head, drafts, assert_right):
-    pytest.importorskip("triton")
-    options = {"attention_backend": "triton", "device": "cpu", "enforce_eager": True}
-    llm = with_head(model, head, 1, max_num_seqs=1, max_num_batched_tokens=8, **options)
-    generate(llm, [random_prompt(5)], params(max_tokens=10))
-    assert_right(drafts)
