@@ -19,6 +19,7 @@ import psutil
 
 SERVE = (sys.executable, "-m", "minivllm", "serve")
 READY = "  curl "  # the last line of the start-up log
+GRPC_READY = " by gRPC on "
 
 
 @dataclass
@@ -62,8 +63,8 @@ class Server:
                     found.append(process)
         return found
 
-    def wait_until_ready(self) -> None:
-        wait_for(lambda: READY in self.log or self.process.poll() is not None, timeout=300)
+    def wait_until_ready(self, sign: str = READY) -> None:
+        wait_for(lambda: sign in self.log or self.process.poll() is not None, timeout=300)
         assert self.process.poll() is None, f"the server did not start:\n{self.log}"
 
 

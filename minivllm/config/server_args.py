@@ -4,11 +4,21 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import importlib.util
 import logging
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from minivllm.config.option import absent, check_options, flag, from_environment, ignored, option
+from minivllm.config.option import (
+    absent,
+    check_options,
+    flag,
+    from_environment,
+    ignored,
+    option,
+    options_of,
+)
 from minivllm.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -23,6 +33,12 @@ ToolParser = Literal[
     "llama4_pythonic",
 ]
 
+# The options that mean something with --grpc.
+_FOR_GRPC = re.compile(
+    "grpc|dry_run|host|port|uds|api_key|ssl_|client_timeout|shutdown_timeout"
+    "|max_(num_queued_reqs|queued_bytes|body_size|header_size|n|stops|stop_length)$"
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServerArgs:
@@ -32,6 +48,7 @@ class ServerArgs:
     host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 admits other machines.")
     port: int = option(8000, "The port to listen on; 0 picks a free one.", minimum=0)
     uds: str | None = option(None, "A Unix socket to listen on, in place of host and port.")
+    grpc: bool = option(False, "Serve the gRPC service VllmEngine there, in place of HTTP.")
     api_key: list[str] | None = option(
         None, "Clients must send one of these keys. Default: MINIVLLM_API_KEY or VLLM_API_KEY."
     )
@@ -112,7 +129,6 @@ class ServerArgs:
     chat_template_content_format: str = absent("choosing the content format", "auto")
     api_server_count: int = absent("several API servers", 1, aliases=("-asc",))
     headless: bool = absent("data parallelism", False)
-    grpc: bool = absent("gRPC", False)
     middleware: list[str] | None = absent("custom middleware")
     ssl_ca_certs: str | None = absent("client certificates")
     ssl_cert_reqs: int = absent("client certificates", 0)
@@ -144,6 +160,8 @@ class ServerArgs:
         for name in ("client_timeout", "shutdown_timeout"):
             if not getattr(self, name) <= 10**9:  # also NaN
                 raise ConfigError(f"{flag(name)} must be a finite number of seconds.")
+        if self.grpc:
+            self._validate_grpc()
         if self.port > 65535:
             raise ConfigError(f"--port must be at most 65535, got {self.port}.")
         # An unset shell variable must not leave the server open.
@@ -157,3 +175,12 @@ class ServerArgs:
             raise ConfigError(
                 "--default-chat-template-kwargs cannot set chat_template. Pass --chat-template."
             )
+
+    def _validate_grpc(self) -> None:
+        for field, _, spec in options_of(ServerArgs):
+            is_set = spec.status == "supported" and getattr(self, field.name) != field.default
+            if is_set and not _FOR_GRPC.match(field.name):
+                raise ConfigError(f"{flag(field.name)} is for HTTP. Leave it or --grpc out.")
+        modules = ("smg_grpc_proto", "grpc_health", "grpc_reflection")
+        if not all(map(importlib.util.find_spec, modules)):
+            raise ConfigError("--grpc needs more packages: pip install 'minivllm[grpc]'.")

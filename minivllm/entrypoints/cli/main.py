@@ -27,11 +27,11 @@ commands:
 _COMMANDS = ["serve", "chat", "complete", "run-batch", "verify", "bench", "check-gpu"]
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, **serve_defaults: object) -> int:
     """Run the `minivllm` command, and return its exit status."""
     command, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
-        return _run(command, args)
+        return _run(command, args, serve_defaults)
     except (ConfigError, RequestError, EngineDeadError) as error:
         print(f"minivllm: error: {error}", file=sys.stderr)
         return 1
@@ -42,11 +42,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
 
 
-def _run(command: str, args: list[str]) -> int:
+def _run(command: str, args: list[str], serve_defaults: dict[str, object]) -> int:
     if command == "serve":
         from minivllm.entrypoints.cli import serve
 
-        return serve.main(args)
+        return serve.main(args, **serve_defaults)
     if command in ("chat", "complete"):
         from minivllm.entrypoints.cli import interactive
 

@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def main(argv: list[str]) -> int:
+def main(argv: list[str], **defaults: Any) -> int:
     parser = make_parser()
+    parser.set_defaults(**defaults)
     args = parser.parse_args(argv)
     if args.model_tag:
         if args.model != args.model_tag and any(w.split("=")[0] == "--model" for w in argv):
@@ -107,7 +108,12 @@ def _serve(args: ServerArgs, engine_args: AsyncEngineArgs, interrupter: _Interru
 
         from minivllm.entrypoints.openai.server import Server
 
-        server = Server(app, engine, admission, listener)
+        kind = Server
+        if args.grpc:
+            from minivllm.entrypoints.grpc.server import GrpcServer
+
+            kind = GrpcServer
+        server = kind(app, engine, admission, listener)
         for number in STOP_SIGNALS:
             signal.signal(number, server.handle_exit)
         if not interrupter.fired:  # a library may have swallowed the interrupt

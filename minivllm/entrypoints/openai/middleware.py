@@ -52,18 +52,15 @@ class RequestLifetime:
 
 
 class ApiKeyCheck:
-    """Wants `Authorization: Bearer KEY`, or `x-api-key: KEY` as Anthropic's clients send."""
-
     def __init__(self, app: ASGIApp, keys: list[str]) -> None:
-        self.app = app
-        # Digests have one length, so the time of a comparison tells nothing of the key's.
-        self.digests = [_digest(key.encode(errors="surrogateescape")) for key in keys]
+        self.app, self.keys = app, ApiKeys(keys)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route, root = scope["path"], scope.get("root_path", "")
         if route.startswith(f"{root}/"):
             route = route.removeprefix(root)
-        if scope["method"] == "OPTIONS" or route in OPEN_ROUTES or self._has_key(scope):
+        is_open = scope["method"] == "OPTIONS" or route in OPEN_ROUTES
+        if is_open or self.keys.admit(dict(scope["headers"])):
             await self.app(scope, receive, send)
         else:
             body: object = {"error": "Unauthorized"}
@@ -72,8 +69,15 @@ class ApiKeyCheck:
             refusal = JSONResponse(body, 401, {"WWW-Authenticate": "Bearer"})
             await refusal(scope, receive, send)
 
-    def _has_key(self, scope: Scope) -> bool:
-        headers = dict(scope["headers"])
+
+class ApiKeys:
+    """Wants `Authorization: Bearer KEY`, or `x-api-key: KEY` as Anthropic's clients send."""
+
+    def __init__(self, keys: list[str]) -> None:
+        # Digests have one length, so the time of a comparison tells nothing of the key's.
+        self.digests = [_digest(key.encode(errors="surrogateescape")) for key in keys]
+
+    def admit(self, headers: dict[bytes, bytes]) -> bool:
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         offered = [headers.get(b"x-api-key", b""), token if scheme.lower() == b"bearer" else b""]
         return sum(hmac.compare_digest(_digest(o), d) for o in offered for d in self.digests) > 0

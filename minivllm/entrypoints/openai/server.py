@@ -62,7 +62,7 @@ class Server(uvicorn.Server):
         gc.freeze()  # or each full collection walks all of transformers, and stalls every stream
         gc.set_threshold(20_000)  # a step's outputs are gone before a collection would visit them
         _allow_many_connections()
-        self.run([self.listener.open()])
+        self.run(self._sockets())
         if self.engine_died:
             raise self.engine.dead_error
 
@@ -95,6 +95,9 @@ class Server(uvicorn.Server):
         for connection in list(self.server_state.connections):
             connection.transport.abort()  # a client that has stopped reading
         await closed
+
+    def _sockets(self) -> list[socket.socket]:
+        return [self.listener.open()]
 
     async def _wait_while(self, is_busy: Callable[[], bool]) -> None:
         while is_busy() and time.monotonic() < self.deadline:
