@@ -167,7 +167,7 @@ def _weight_files(source: ModelSource) -> list[Path]:
 
 def _module_headers(config: ModelConfig) -> dict[str, Stored]:
     """Of the layers that sentence-transformers keeps in folders, by names that begin with those."""
-    stored = {}
+    stored: dict[str, Stored] = {}
     for folder in [d.folder for d in config.pooling.head if d.folder] if config.pooling else ():
         if (file := config.source.fetch(f"{folder}/model.safetensors")) is None:
             raise ConfigError(
