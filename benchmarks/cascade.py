@@ -45,7 +45,8 @@ def measure(args: argparse.Namespace) -> None:
         rates = [f"{batch / median(side):,.1f}" for side in seconds]
         rows.append([str(batch), *rates, f"{middle:.2f}", f"{low:.2f} to {high:.2f}"])
     print(
-        f"{args.model} in {args.dtype} on {engines[0].info.device_name}, {args.prefix_len:,} "
+        f"{args.model}{f' cut to {args.layers} layers' if args.layers else ''} "
+        f"in {args.dtype} on {engines[0].info.device_name}, {args.prefix_len:,} "
         f"shared tokens and {args.input_len} of each request's own, medians of {args.steps} pairs "
         f"of steps.\n\n{markdown(rows)}"
     )
@@ -58,7 +59,8 @@ def _engine(args: argparse.Namespace, is_off: bool) -> Any:
     return LLM(
         args.model,
         dtype=args.dtype,
-        load_format=args.load_format,
+        load_format="dummy" if args.layers else "auto",
+        hf_overrides={"num_hidden_layers": args.layers} if args.layers else None,
         skip_tokenizer_init=True,
         max_model_len=args.prefix_len + own,
         max_num_seqs=max(args.batches),
@@ -88,7 +90,7 @@ def main(argv: list[str] | None = None) -> int:
     add, positive = parser.add_argument, compare.positive
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
     add("--dtype", default="bfloat16", help="default: %(default)s")
-    add("--load-format", default="auto", help="dummy needs only the model's config")
+    add("--layers", type=positive, help="keep only so many, with random weights, to start sooner")
     add("--batches", type=positive, nargs="+", default=[2, 8, 32], help="default: 2 8 32")
     add("--prefix-len", type=positive, default=4000, help="default: 4000")
     add("--input-len", type=positive, default=16, help="tokens after the prefix; default: 16")

@@ -92,7 +92,10 @@ def moved(value):
 
 @pytest.mark.parametrize(
     ("dtype", "num_sms", "changes"),
-    [(torch.float32, 1, {"soft_cap": 3.0}), (torch.float16, 8, {})],
+    [
+        pytest.param(torch.float32, 1, {"soft_cap": 3.0}, marks=pytest.mark.full),
+        (torch.float16, 3, {}),
+    ],
     ids=["whole", "split"],
 )
 def test_two_groups_with_drafts_among_other_requests(eagerly, dtype, num_sms, changes):

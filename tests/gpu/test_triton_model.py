@@ -66,8 +66,9 @@ def variants_met_only_while_serving(model, monkeypatch, prefix=(), **options):
             binders[self] = create_function_from_signature(jitted.signature, jitted.params, backend)
         arguments, specialization, launch_options = binders[self](*args, **kwargs)
         keys.add((self.fn.__name__, str(specialization), str(launch_options)))
-        for name in set(RESULTS) & set(arguments):
-            arguments[name].zero_()
+        for name in RESULTS:
+            if arguments.get(name) is not None:
+                arguments[name].zero_()
 
     monkeypatch.setattr(InterpretedFunction, "run", note)
     monkeypatch.setattr(RehearsalDevice, "dry_run", lambda self, run: [run(), 0][1])
