@@ -109,6 +109,7 @@ def test_formats_agree_with_transformers_timed_transcript(audio, server, theirs,
     assert "".join(each.delta for each in deltas) == done.text == create("text").strip()
     chunks = events(post(server, wav(short), stream="true").text)
     assert "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks) == done.text
+    assert chunks[-1]["usage"]["seconds"] == verbose.usage.seconds
 
 
 def test_language_is_detected_and_translated(audio, server, theirs):
@@ -164,6 +165,12 @@ def test_two_minutes_lose_no_word_at_a_join_nor_to_a_restart(audio, server):
     assert matcher.ratio() > 0.85
 
 
+def test_a_segment_starts_where_its_sound_does(server, short):
+    late = np.concatenate([np.zeros(16000 * 12, "i2"), short])
+    reply = post(server, wav(late), response_format="verbose_json", language="en").json()
+    assert reply["segments"][0]["start"] == pytest.approx(12, abs=0.5)
+
+
 def test_silence_has_no_words(server):
     assert post(server, wav(np.zeros(16000 * 40, "i2"))).json()["text"] == ""
     assert post(server, wav(np.zeros(10, "i2")), response_format="vtt").text == "WEBVTT\n\n"
@@ -181,6 +188,7 @@ def test_silence_has_no_words(server):
         {"stream": "true", "response_format": "srt"},
         {"include[]": "logprobs"},
         {"use_beam_search": "true"},
+        {"max_tokens": "2"},
         {"prompt": "<|endoftext|>"},
     ],
     ids=str,
@@ -204,6 +212,9 @@ def test_bad_requests_get_their_status(server):
     assert "--max-audio-seconds" in refusal(post(server, long))["message"]
     error = refusal(server.post("/v1/completions", {"prompt": "Hello"}, headers=KEY))
     assert ROUTE in error["message"]
+    chat = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+    for route in "/v1/messages", "/v1/messages/count_tokens":  # this model has no chat template
+        assert ROUTE in server.post(route, chat, headers=KEY).json()["error"]["message"]
 
 
 def test_a_client_that_leaves_frees_its_pieces(server, monkeypatch):

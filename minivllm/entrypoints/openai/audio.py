@@ -37,6 +37,8 @@ class AudioBody(Body):
         "use_beam_search": ("beam search of a transcript", "false", "False"),
         "n": ("several transcripts", "1"),
         "max_completion_tokens": ("cutting a transcript short",),
+        "max_tokens": ("cutting a transcript short",),
+        "stream_continuous_usage_stats": ("usage in every event", "false", "False"),
         "vllm_xargs": ("logits processors' arguments with audio",),
     }
 
@@ -87,7 +89,7 @@ def add_routes(app: FastAPI, engine: AsyncLLM) -> None:
         if body.stream:
             model = engine.model_config.served_model_name
             head = {"id": name, "object": "transcription.chunk", "model": model}
-            return EventStream(_events(job, head))
+            return EventStream(_events(job, head, usage))
         segments = [segment async for segment in job]
         text = "".join(segment.text for segment in segments).strip()
         if kind == "json":
@@ -124,7 +126,7 @@ def subtitles(segments: list[Segment], kind: str) -> str:
     return "".join(cues)
 
 
-async def _events(job: Transcription, head: Json) -> AsyncIterator[bytes]:
+async def _events(job: Transcription, head: Json, usage: Json) -> AsyncIterator[bytes]:
     """A segment at a time. Each event has OpenAI's fields and vLLM's, so both clients read it."""
 
     def event(kind: str, content: str, finish_reason: str | None, **own: Any) -> bytes:
@@ -138,7 +140,7 @@ async def _events(job: Transcription, head: Json) -> AsyncIterator[bytes]:
             delta = segment.text if text else segment.text.lstrip()
             text += delta
             yield event("delta", delta, None, delta=delta)
-        yield event("done", "", "stop", text=text)
+        yield event("done", "", "stop", text=text, usage=usage)
     except Exception as error:  # the status has gone out, so the error becomes an event
         if not isinstance(error, EngineDeadError | GenerationError):
             logger.exception("A stream failed.")

@@ -88,6 +88,7 @@ class CountBody(TranslatedBody):
     output_format: OutputFormat | None = None  # the older place of output_config.format
 
     def chat_fields(self, pipeline: ChatPipeline) -> Json:
+        pipeline.engine.model_config.require_task("generate")  # before its template is missed
         system = _without_billing_line(self.system) if self.system else None
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
         messages += (message for turn in self.messages for message in _chat_messages(turn))

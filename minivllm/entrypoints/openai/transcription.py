@@ -112,7 +112,10 @@ class Transcription:
                 if rest and not goes_on:
                     spans.append((heard // _TICK, end, rest))
                 for first, last, tokens in spans:
-                    times = [min(start + t * _TICK, end) / SAMPLE_RATE for t in (first, last)]
+                    first, last = (min(start + t * _TICK, end) for t in (first, last))
+                    times = [
+                        t / SAMPLE_RATE for t in (first_sound(self._samples, first, last), last)
+                    ]
                     if (text := self._text(tokens)).strip():
                         segments.append(
                             replace(window, start=times[0], end=times[1], text=text, tokens=tokens)
@@ -221,6 +224,13 @@ def cut_at_pauses(samples: NDArray[np.int16], window: int) -> list[tuple[int, in
 
 def is_silent(samples: NDArray[np.int16]) -> bool:
     return not len(samples) or int(samples.max()) - int(samples.min()) < 2 * _SILENT
+
+
+def first_sound(samples: NDArray[np.int16], start: int, end: int) -> int:
+    """Whisper must open a window's first segment within a second, however late the speech is."""
+    step = SAMPLE_RATE // 2
+    places = range(start, end, step)
+    return next((at for at in places if not is_silent(samples[at : at + step])), start)
 
 
 def split_at_timestamps(
