@@ -43,6 +43,8 @@ def verify(args: VerifyArgs, engine_args: EngineArgs) -> bool:
     _refuse_what_cannot_be_compared(args, engine_args)
     config = engine_args.create_engine_config()
     ours = theirs = config.model_config
+    if "generate" not in ours.supported_tasks:
+        raise ConfigError("verify compares only models that continue text, not pooling or speech.")
     if args.reference:
         theirs = ModelConfig.from_args(
             EngineArgs(args.reference, download_dir=engine_args.download_dir)

@@ -89,6 +89,7 @@ def test_nan_is_a_mismatch_with_a_place(verify, tmp_path):
     [
         ("--load-format dummy", "real weights"),
         ("--max-tokens 1024", "no room for a prompt"),
+        ("--runner pooling", "not pooling or speech"),
         ("--prompt hello", "needs a tokenizer"),
         ("--lora-modules sql=adapters/sql", "cannot compare adapters"),
     ],
