@@ -85,6 +85,8 @@ def test_bad_images_are_refused(server, host):
         (chat(f"file://{__file__}"), "--allowed-local-media-path"),
         (chat(data_url(PNG), "<|image_pad|>"), "in its text"),
         (chat(data_url(PNG), mm_processor_kwargs={"max_pixels": "all"}), "max_pixels must"),
+        (chat(data_url(PNG), media_io_kwargs={"image": {"a": 1}}), "Leave media_io_kwargs out"),
+        (chat(data_url(PNG), multi_modal_data={"image": "a"}), "Leave multi_modal_data out"),
     ]:
         assert cause in refusal(server.post(CHAT, body))["message"]
     assert host.paths == ["/endless"]

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from minivllm import AsyncEngineArgs, AsyncLLM, PoolingParams
+from minivllm.entrypoints.cli.main import main
 from tests.pooling.models import TEXTS, assert_close, mean_embedding, save, save_embedder, theirs
 from tests.server.conftest import HELLO, open_request, refusal, wait_until_idle
 from tests.servers import serve, wait_for
@@ -120,13 +121,20 @@ def test_score_and_rerank_agree_under_all_their_names(server, saved):
         ("/v1/embeddings", {"input": ["a"] * 13}, "--max-num-queued-reqs"),
         ("/score", {"text_1": ["a", "b"], "text_2": ["c"] * 3}, "2 queries and 3 documents"),
         ("/rerank", {"query": "a", "documents": []}, "at least one document"),
+        ("/rerank", {"query": "a", "documents": ["b"], "rank_fields": ["title"]}, "rank_fields"),
+        ("/rerank", {"query": "a", "documents": ["b"], "max_chunks_per_doc": 9}, "in chunks"),
     ],
-    ids=range(18),
+    ids=range(20),
 )
 def test_a_bad_request_is_a_400_that_says_why(server, route, body, message):
     reply = server.post(route, body)
     assert reply.status_code == 400
     assert message in reply.json()["error"]["message"]
+
+
+def test_a_score_can_go_without_special_tokens(server):
+    body = {"text_1": "a", "text_2": "b", "add_special_tokens": False}
+    assert server.post("/score", body).json()["usage"]["prompt_tokens"] == 2
 
 
 def test_a_full_queue_refuses_and_a_client_that_leaves_frees_it(server):
@@ -162,7 +170,7 @@ def test_requests_survive_a_restart_of_the_core(server):
     assert "Resumed 5 requests" in server.log
 
 
-def test_run_batch_classifies_and_scores(tmp_path):
+def test_run_batch_classifies_and_scores(tmp_path, capsys):
     model = save(tmp_path, "BertForSequenceClassification", id2label={0: "relevant"})
     bodies = {
         "/classify": {"input": ["a b"]},
@@ -182,6 +190,10 @@ def test_run_batch_classifies_and_scores(tmp_path):
     assert_close(torch.tensor(verdict["probs"]), theirs(model, "a b").sigmoid())
     assert_close(torch.tensor([pair["score"]]), theirs(model, "a", "b c"))
     assert found["/v1/embeddings"]["status_code"] == 400
+
+    # Vectors that were pooled in two ways must not end up in one file.
+    assert main([*map(str, command), "--pooler-config", '{"pooling_type": "MEAN"}']) == 1
+    assert "another model" in capsys.readouterr().err
 
 
 def test_async_llm_encodes_and_raises_for_an_aborted_request(saved):

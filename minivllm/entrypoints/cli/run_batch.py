@@ -29,7 +29,7 @@ _NETWORK = re.compile(
 # Results with other values of these are another job's. Saved ids depend on this list.
 _JOB_FLAGS = ["revision", "tokenizer", "dtype", "quantization", "load_format", "hf_overrides"]
 _JOB_FLAGS += ["seed", "generation_config", "override_generation_config", "chat_template"]
-_JOB_FLAGS += ["lora_modules"]
+_JOB_FLAGS += ["lora_modules", "pooler_config", "override_pooler_config", "mm_processor_kwargs"]
 
 
 @dataclasses.dataclass

@@ -127,6 +127,8 @@ class GenerationBody(QueuedBody, SamplingFields, StructuredFields):
         "repetition_detection": ("repetition detection", {}),
         "truncation_side": ("keeping the start of a prompt", "left"),
         "kv_transfer_params": ("KV transfer", {}),
+        "multi_modal_data": ("media outside a chat's messages", {}),
+        "media_io_kwargs": ("options for reading media", {}),
     }
 
     stream: bool = False

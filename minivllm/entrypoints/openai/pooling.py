@@ -32,6 +32,8 @@ class PoolingBody(QueuedBody):
         "mm_processor_kwargs": ("images or audio for a pooling model", {}),
         "max_tokens_per_doc": ("a limit for each document", 0),
         "max_tokens_per_query": ("a limit for the query", 0),
+        "max_chunks_per_doc": ("scoring a document in chunks", 1),
+        "rank_fields": ("ranking by other fields than text", ["text"], []),
         "instruction": ("instructions for a reranker", ""),
     }
 
@@ -42,6 +44,7 @@ class PoolingBody(QueuedBody):
     softmax: bool | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: str | None = None
+    add_special_tokens: bool | None = None
 
 
 class InputBody(PoolingBody, Conversation):
