@@ -121,17 +121,23 @@ class Attention {
   };
 
   // The pages that a task reads in one segment. Keys count from the segment's start.
-  struct Segment {
-    T* pages[kSegmentPages];
+  template <class S>
+  struct Pages {
+    S* pages[kSegmentPages];
     int64_t start, first_page, end_page;
 
     // A tile of keys may reach past the ends, where any page will do.
-    Segment& padded() {
+    Pages& padded() {
       std::fill(pages, pages + first_page, pages[first_page]);
       std::fill(pages + end_page, pages + kSegmentPages, pages[end_page - 1]);
       return *this;
     }
   };
+  using Segment = Pages<T>;
+
+  // On AVX2 it pays to turn a segment into floats once, for this many full tiles, and not in each.
+  static constexpr bool kWidens = kLanes == 8 && !std::is_same_v<T, float>;
+  static constexpr int64_t kTilesToWiden = 6;
 
   // The last task only marks the end.
   std::vector<Task> plan(int64_t num_tokens) const {
@@ -185,10 +191,12 @@ class Attention {
   void attend(const Job& job, const Job* next_job, float* keep, Scratch& scratch) const {
     const int64_t rows = rows_between(job.first, job.end);
     const int64_t gathered_floats = is_paged() ? 0 : kSegment * 2 * width_;
-    float* memory = scratch.get<float>(kTileRows * (2 * kSegment + partial_floats_) +
-                                       rows * (width_ + partial_floats_) + gathered_floats);
+    const int64_t tile_floats =
+        kTileRows * (2 * kSegment + partial_floats_) + kWidens * kSegment * 2 * width_;
+    float* memory =
+        scratch.get<float>(tile_floats + rows * (width_ + partial_floats_) + gathered_floats);
     auto take = [&](int64_t floats) { return (memory += floats) - floats; };
-    float* tile_memory = take(kTileRows * (2 * kSegment + partial_floats_));
+    float* tile_memory = take(tile_floats);
     A* queries = (A*)take(rows * width_);
     float* folded = keep ? keep : take(rows * partial_floats_);
     T* gathered = (T*)take(gathered_floats);
@@ -226,7 +234,11 @@ class Attention {
     A* weights = (A*)(memory + kTileRows * kSegment);
     const int64_t passes = ceil_div(count, kTileRows);
     const int64_t advance = batch_.is_causal && count == task.rows;
+    const bool widens = kWidens && count - passes * (kTileRows - 1) >= kTilesToWiden;
+    Pages<float> wide{};
     for (int64_t p = 0; p < passes; p++) {
+      if (widens && p == 1)  // the first pass has fetched it
+        wide = widen(segment, fresh + kTileRows * partial_floats_);
       const int64_t first = count * p / passes, rows = count * (p + 1) / passes - first;
       // The keys that each row sees, and that any of them does.
       int64_t from[kTileRows] = {}, to[kTileRows] = {};
@@ -238,31 +250,37 @@ class Attention {
       }
       const int64_t begin = from[0] / kPageTokens * kPageTokens, end = to[rows - 1];
       if (from[0] >= end) continue;
-      with_constant<kTileRows>(rows, [&]<int Rows>() {
-        score<Rows>(scores, queries + first * width_, segment, begin, end);
+      auto pass = [&]<int Rows>(const auto& pages) {
+        score<Rows>(scores, queries + first * width_, pages, begin, end);
         softmax<Rows>(fresh, weights, scores, begin, end, from, to);
         for (int64_t d = 0; d < q_.D; d += kTileCols)
           with_constant<kTileVecs>(ceil_div(q_.D - d, kLanes), [&]<int Vecs>() {
-            weigh<Rows, Vecs>(fresh, weights, segment, upcoming, begin, end, d);
+            weigh<Rows, Vecs>(fresh, weights, pages, upcoming, begin, end, d);
           });
+      };
+      with_constant<kTileRows>(rows, [&]<int Rows>() {
+        if constexpr (kWidens && Rows == kTileRows) {
+          if (widens && p) return pass.template operator()<Rows>(wide);
+        }
+        pass.template operator()<Rows>(segment);
       });
       for (int64_t r = 0; r < rows; r++) row(folded, first + r).fold(row(fresh, r), width_);
     }
   }
 
   // scores [Rows][kSegment] = queries * keys. Meanwhile the same pages' values are fetched.
-  template <int Rows>
-  __attribute__((noinline)) void score(float* scores, const A* queries, const Segment& segment,
+  template <int Rows, class S>
+  __attribute__((noinline)) void score(float* scores, const A* queries, const Pages<S>& segment,
                                        int64_t begin, int64_t end) const {
     const int64_t width = width_, D = q_.D, to_values = cache_.half_page() * sizeof(T);
     for (int64_t key = begin / kTileCols * kTileCols; key < end; key += kTileCols) {
-      const T* columns[kTileVecs];
+      const S* columns[kTileVecs];
       UNROLL for (int v = 0; v < kTileVecs; v++) columns[v] =
           segment.pages[uint64_t(key + v * kLanes) / kPageTokens] +
-          v * kLanes % kPageTokens * kDepth<T>;
+          v * kLanes % kPageTokens * kDepth<S>;
       Tile<Rows, kTileVecs> tile{};
-      for (int64_t d = 0; d < D; d += kDepth<T>) {
-        if constexpr (Rows < kTileRows || kLanes < 16) {
+      for (int64_t d = 0; d < D; d += kDepth<S>) {
+        if constexpr (std::is_same_v<S, T> && (Rows < kTileRows || kLanes < 16)) {
           UNROLL for (int v = 0; v < kTileVecs; v += kPageTokens / kLanes)
               prefetch(uintptr_t(columns[v] + d * kPageTokens) + to_values);
         }
@@ -312,27 +330,27 @@ class Attention {
 
   // The values of `fresh`, from dimension d on = weights * values. Meanwhile the keys of the
   // upcoming segment are fetched.
-  template <int Rows, int Vecs>
-  __attribute__((noinline)) void weigh(float* fresh, const A* weights, const Segment& segment,
+  template <int Rows, int Vecs, class S>
+  __attribute__((noinline)) void weigh(float* fresh, const A* weights, const Pages<S>& segment,
                                        const Segment& upcoming, int64_t begin, int64_t end,
                                        int64_t d) const {
-    constexpr int kVecElements = kLanes * kDepth<T>;
+    constexpr int kVecElements = kLanes * kDepth<S>;
     const int64_t width = width_, half_page = cache_.half_page();
     Tile<Rows, Vecs> tile{};
     for (int64_t key = begin; key < end;) {
       const int64_t page = key / kPageTokens;
-      const T* values = segment.pages[page] + half_page + d * kDepth<T>;
+      const S* values = segment.pages[page] + half_page + d * kDepth<S>;
       const T* next_keys =
           upcoming.pages[std::clamp(page, upcoming.first_page, upcoming.end_page - 1)];
       const uintptr_t to_next_keys =
           uintptr_t(next_keys) - uintptr_t(segment.pages[page] + half_page);
-      for (int64_t stop = std::min(end, key + kPageTokens); key < stop; key += kDepth<T>) {
-        if constexpr (Rows < kTileRows || kLanes < 16) {
+      for (int64_t stop = std::min(end, key + kPageTokens); key < stop; key += kDepth<S>) {
+        if constexpr (std::is_same_v<S, T> && (Rows < kTileRows || kLanes < 16)) {
           UNROLL for (size_t byte = 0; byte < Vecs * kVecElements * sizeof(T); byte += 64)
               prefetch(uintptr_t(values) + to_next_keys + byte);
         }
         tile.multiply(weights + key, kSegment, [&](int v) { return values + v * kVecElements; });
-        values += width * kDepth<T>;
+        values += width * kDepth<S>;
       }
     }
     tile.for_each([&](Vec& sum, int r, int c) { store(row(fresh, r).values() + d + c, sum); });
@@ -389,6 +407,18 @@ class Attention {
       }
     }
     return segment.padded();
+  }
+
+  // The same numbers in the layout for floats, whose products are summed in the same order.
+  Pages<float> widen(const Segment& segment, float* memory) const {
+    Pages<float> wide{{}, segment.start, segment.first_page, segment.end_page};
+    const int64_t half_page = cache_.half_page();
+    for (int64_t page = segment.first_page; page < segment.end_page; page++) {
+      float* to = wide.pages[page] = memory + page * 2 * half_page;
+      widen_matrix(to, segment.pages[page], width_, kPageTokens);
+      widen_matrix(to + half_page, segment.pages[page] + half_page, kPageTokens, width_);
+    }
+    return wide.padded();
   }
 
   int64_t first_key(int64_t position) const {

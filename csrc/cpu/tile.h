@@ -66,3 +66,18 @@ ALWAYS_INLINE void with_constant(int64_t count, Body body) {
   }
   body.template operator()<Max>();
 }
+
+// A right-hand matrix, as floats [k][column]. The columns come in whole vectors.
+template <class T>
+void widen_matrix(float* to, const T* from, int64_t depth, int64_t columns) {
+  for (int64_t k = 0; k < depth; k += kDepth<T>)
+    for (int64_t c = 0, row = k * columns; c < columns; c += kLanes) {
+      if constexpr (kDepth<T> == 2) {
+        const Bits pairs = read<Bits>(from + row + 2 * c);
+        store(to + row + c, (Vec)(pairs << 16));
+        store(to + row + columns + c, (Vec)(pairs & ~0xffffu));
+      } else {
+        store(to + row + c, load(from + row + c));
+      }
+    }
+}
