@@ -83,7 +83,7 @@ class Cascade:
 
         query_start = np.cumsum([0, *np.bincount(group, counts)[kept]])
         skipped_blocks = lengths[group] // self._unit * self._unit_blocks
-        contents = (
+        contents: tuple[np.ndarray, ...] = (
             np.argsort(np.where(kept[group], group, len(kept)).repeat(counts), kind="stable"),
             query_start,
             lengths[kept],
