@@ -101,8 +101,8 @@ def _checked_keys(given: dict[str, Any]) -> dict[str, Any]:
             raise _error(f"{name} can only be {_NEUTRAL[name][0]!r}, got {value!r}. Leave it out.")
         if name not in _KEYS and name not in _IGNORED:
             raise _error(f"there is no key {name}. The keys are {', '.join(_KEYS)}.")
-        kind = _KEYS.get(name)
-        if kind and (type(value) is not kind or (kind is int and value < 1)):
+        kind, actual = _KEYS.get(name), type(value)
+        if kind and (actual is not kind or (kind is int and value < 1)):
             raise _error(f"{name} must be {_TYPE_NAMES[kind]}, got {value!r}.")
         if name in _LIMITS and value > _LIMITS[name]:
             raise _error(f"{name} must be at most {_LIMITS[name]}, got {value}.")

@@ -123,8 +123,9 @@ def test_score_and_rerank_agree_under_all_their_names(server, saved):
         ("/rerank", {"query": "a", "documents": []}, "at least one document"),
         ("/rerank", {"query": "a", "documents": ["b"], "rank_fields": ["title"]}, "rank_fields"),
         ("/rerank", {"query": "a", "documents": ["b"], "max_chunks_per_doc": 9}, "in chunks"),
+        ("/v1/embeddings", {"input": "a", "input_type": "query"}, "input_type"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_a_bad_request_is_a_400_that_says_why(server, route, body, message):
     reply = server.post(route, body)

@@ -34,6 +34,7 @@ class PoolingBody(QueuedBody):
         "max_tokens_per_query": ("a limit for the query", 0),
         "max_chunks_per_doc": ("scoring a document in chunks", 1),
         "rank_fields": ("ranking by other fields than text", ["text"], []),
+        "input_type": ("a prefix by the kind of input", ""),
         "instruction": ("instructions for a reranker", ""),
     }
 
