@@ -25,7 +25,7 @@ from minivllm.config.resolved import (
     VllmConfig,
 )
 from minivllm.config.sampling import StructuredOutputsConfig
-from minivllm.config.speculative import SpeculativeConfig
+from minivllm.config.speculative import SpeculativeConfig, with_short_flags
 from minivllm.config.vllm_only import VllmOnlyArgs
 from minivllm.protocol.errors import ConfigError
 
@@ -171,6 +171,11 @@ class EngineArgs(VllmOnlyArgs):
         "See speculative-decoding.md for the keys.",
         "-sc",
     )
+    spec_method: str | None = option(None, "Short for --speculative-config.method.")
+    spec_model: str | None = option(None, "Short for --speculative-config.model.")
+    spec_tokens: int | None = option(
+        None, "Short for --speculative-config.num_speculative_tokens.", minimum=1
+    )
 
     enable_lora: bool = option(False, "Let requests name a LoRA adapter. See lora.md.")
     max_loras: int | None = option(1, "The most adapters in one step.", minimum=1)
@@ -262,6 +267,7 @@ class EngineArgs(VllmOnlyArgs):
         args = self._with_plain_values()
         if unused := check_options(args):
             logger.warning("Ignoring %s: nothing to tune here.", ", ".join(unused))
+        args.speculative_config = with_short_flags(args)
         if args.gpu_memory_utilization is not None and not 0 < args.gpu_memory_utilization <= 1:
             raise ConfigError(
                 "--gpu-memory-utilization is a share, above 0 and at most 1, "
@@ -326,7 +332,7 @@ class EngineArgs(VllmOnlyArgs):
             logits_processors=tuple(args.logits_processors or ()),
             logprobs_mode=args.logprobs_mode,
             kv_transfer_config=KVTransferConfig.from_options(
-                args.kv_transfer_config, args.kv_offloading_size, args.block_size
+                args.kv_transfer_config, args.kv_offloading_size
             ),
             lora_config=args._lora_config(model.dtype) if args.enable_lora else None,
         )

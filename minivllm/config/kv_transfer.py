@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from minivllm.protocol.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 _CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
 _FOLDER_CONNECTORS = ("SharedStorageConnector", "ExampleConnector")
@@ -24,9 +27,11 @@ _FIXED: dict[str, tuple[Any, ...]] = {
 _FIXED_EXTRA: dict[str, tuple[Any, ...]] = {
     "spec_name": ("CPUOffloadingSpec", "TieringOffloadingSpec"),
     "eviction_policy": ("lru",),
-    "blocks_per_chunk": (1,),
     "offload_prompt_only": (False,),
 }
+# These tune vLLM's own copies, and change neither an answer nor what is kept where.
+_IGNORED_EXTRA = ("block_size", "blocks_per_chunk")
+_IGNORED_IN_TIER = ("n_read_threads", "n_write_threads")
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class KVTransferConfig:
 
     @classmethod
     def from_options(
-        cls, given: dict[str, Any] | None, host_gib: float | None, block_size: int
+        cls, given: dict[str, Any] | None, host_gib: float | None
     ) -> KVTransferConfig | None:
         """With exactly the three extra keys that the engine reads. None if nothing is asked for."""
         keys = {name: value for name, value in (given or {}).items() if value not in (None, {})}
@@ -60,13 +65,13 @@ class KVTransferConfig:
             _refuse(f"kv_connector_extra_config must be a JSON object, got {extra!r}.")
         label = keys.pop("engine_id", None)
         _check_fixed(keys, _FIXED, "engine_id, kv_connector_extra_config")
-        extra = dict(extra)
+        extra = _without(extra, _IGNORED_EXTRA)
         host = _size(extra.pop("cpu_bytes_to_use", 0), "cpu_bytes_to_use")
         has_bound = "max_disk_bytes" in extra
         disk = _size(extra.pop("max_disk_bytes", _DEFAULT_DISK_BYTES), "max_disk_bytes")
         folder = _folder(extra.pop("shared_storage_path", None), extra.pop("secondary_tiers", []))
         own = "cpu_bytes_to_use, shared_storage_path, secondary_tiers, max_disk_bytes"
-        _check_fixed(extra, _FIXED_EXTRA | {"block_size": (block_size,)}, own)
+        _check_fixed(extra, _FIXED_EXTRA, own)
         if host and host_gib:
             _refuse("cpu_bytes_to_use says the same as --kv-offloading-size. Give only one.")
         host = host or _size((host_gib or 0) * 2**30, "--kv-offloading-size")
@@ -78,6 +83,12 @@ class KVTransferConfig:
             _refuse("blocks have nowhere to go. Add cpu_bytes_to_use or shared_storage_path.")
         extra = {"cpu_bytes_to_use": host, "shared_storage_path": folder, "max_disk_bytes": disk}
         return cls(name, role, extra, None if label is None else str(label))
+
+
+def _without(keys: dict[Any, Any], ignored: tuple[str, ...]) -> dict[Any, Any]:
+    if unused := [name for name in ignored if name in keys]:
+        logger.warning("Ignoring %s of --kv-transfer-config: nothing to tune.", ", ".join(unused))
+    return {name: value for name, value in keys.items() if name not in ignored}
 
 
 def _check_fixed(keys: dict[Any, Any], fixed: dict[str, tuple[Any, ...]], others: str) -> None:
@@ -97,7 +108,7 @@ def _size(value: Any, name: str) -> int:
 def _folder(path: Any, tiers: Any) -> str | None:
     match tiers:
         case [{"type": "fs", "root_dir": root, **others}] if path is None:
-            _check_fixed(others, {}, "type, root_dir")
+            _check_fixed(_without(others, _IGNORED_IN_TIER), {}, "type, root_dir")
             path = root
         case _ if tiers:
             _refuse(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from minivllm.config.eagle3 import head_config
 from minivllm.config.model import ModelConfig
-from minivllm.config.option import check_options
+from minivllm.config.option import check_options, flag
 from minivllm.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ _FOR_NGRAM: dict[str, type] = {"prompt_lookup_min": int, "prompt_lookup_max": in
 _FOR_MODELS = {"revision": str, "quantization": str, "max_model_len": int, "enforce_eager": bool}
 _KEYS = {"method": str, "model": str, "num_speculative_tokens": int, "adaptive": bool}
 _KEYS |= {"disable_by_batch_size": int} | _FOR_NGRAM | _FOR_MODELS
+_SHORT = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 _LIMITS = {"num_speculative_tokens": 127, "prompt_lookup_min": 127, "prompt_lookup_max": 1024}
 _TYPE_NAMES = {int: "a positive integer", str: "a string", bool: "true or false"}
 # vLLM's keys for what we lack, with the values that ask for nothing.
@@ -89,6 +90,17 @@ class SpeculativeConfig:
     @property
     def proposer_class(self) -> str:
         return _PROPOSERS[self.method] or str(self.model)
+
+
+def with_short_flags(args: EngineArgs) -> dict[str, Any] | None:
+    """--speculative-config, with the keys that were given as flags of their own."""
+    keys = dict(args.speculative_config or {})
+    for name, key in _SHORT.items():
+        if (value := getattr(args, name)) is not None:
+            if keys.get(key) is not None:
+                raise _error(f"{key} says the same as {flag(name)}. Give only one.")
+            keys[key] = value
+    return keys or None
 
 
 def _checked_keys(given: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from minivllm.config import VllmConfig
+from minivllm.config import ModelConfig, VllmConfig
 from minivllm.kernels.reference import Kernels
 from minivllm.lora.checkpoint import AdapterCheckpoint
 from minivllm.lora.modules import as_config_errors
@@ -34,17 +34,20 @@ def dry_run(config: VllmConfig, adapters: Sequence[LoRARequest] = ()) -> int:
     model = config.model_config
     meta = Kernels(torch.device("meta"), getattr(torch, model.dtype))
     shapes = build_model(model, meta)
+    draft = config.speculative_config and config.speculative_config.draft_model_config
     if model.load_format == "dummy":
         checkpoint = "not read (--load-format dummy)"
     else:
         checkpoint = f"{check_headers(shapes, model):,} tensors, whose headers match the config"
-        if draft := config.speculative_config and config.speculative_config.draft_model_config:
+        if draft:
             check_headers(build_model(draft, meta), draft)
     rows = {
         "Model": model.model,
         "Checkpoint": checkpoint,
-        "Weights": f"{format_bytes(weight_bytes(model))} in {model.quantization or model.dtype}",
+        "Weights": _weights(model),
     }
+    if draft:
+        rows["Draft"] = f"{draft.model}, {_weights(draft)}"
     info = None
     try:
         info = plan(config)
@@ -78,6 +81,10 @@ def plan(config: VllmConfig) -> EngineInfo:
         return plan_capacity(runner)
     finally:
         runner.shutdown()
+
+
+def _weights(model: ModelConfig) -> str:
+    return f"{format_bytes(weight_bytes(model))} in {model.quantization or model.dtype}"
 
 
 def _at_once(info: EngineInfo) -> int:

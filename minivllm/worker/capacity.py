@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import bisect
 import logging
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError
+from minivllm.worker import host
 
 if TYPE_CHECKING:
     from minivllm.worker.model_runner import ModelRunner
@@ -18,6 +19,8 @@ logger = logging.getLogger(__name__)
 def plan_capacity(runner: ModelRunner) -> EngineInfo:
     """Whatever is admitted can then finish alone in the pool, so every request ends."""
     config, spec = runner.config, runner.kv_cache_spec
+    if config.kv_transfer_config:
+        _check_offload(runner, config.kv_transfer_config.kv_connector_extra_config)
     cache, scheduler = config.cache_config, config.scheduler_config
     max_model_len = config.model_config.max_model_len
     default_seqs, default_tokens = runner.default_batch_limits()
@@ -76,6 +79,23 @@ def plan_capacity(runner: ModelRunner) -> EngineInfo:
         max_steps_in_flight=2 if (runner.is_asynchronous if overlap is None else overlap) else 1,
         lora_targets=runner.adapters.targets if runner.adapters else {},
     )
+
+
+def _check_offload(runner: ModelRunner, sizes: dict[str, Any]) -> None:
+    from minivllm.worker.kv_folder import HEADER
+
+    parallel, host_bytes = runner.config.parallel_config, sizes["cpu_bytes_to_use"]
+    num_workers = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+    block_bytes = runner.kv_layout.spec.bytes_per_block * num_workers  # without a draft model's
+    if host_bytes > (available := host.memory_bytes()[1]):
+        raise ConfigError(
+            f"--kv-offloading-size or cpu_bytes_to_use asks for {format_bytes(host_bytes)} of host "
+            f"memory, but only {format_bytes(available)} is available. Lower it."
+        )
+    fits_on_disk = sizes["max_disk_bytes"] >= block_bytes + HEADER.size
+    if 0 < host_bytes < block_bytes or not fits_on_disk:
+        name = "--kv-offloading-size" if fits_on_disk else "max_disk_bytes"
+        raise ConfigError(f"{name} is too small for one block of {block_bytes:,} bytes. Raise it.")
 
 
 def format_bytes(count: float) -> str:

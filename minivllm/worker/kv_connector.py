@@ -20,12 +20,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minivllm.protocol.errors import ConfigError
 from minivllm.protocol.kv_transfer import Blocks, KVLookup, KVReport, KVTransfers
 from minivllm.protocol.step import ModelRunnerOutput, PendingOutput, SchedulerOutput, TokenMasks
-from minivllm.worker import host
 from minivllm.worker.capacity import format_bytes
-from minivllm.worker.kv_folder import HEADER, Block, KVFolder
+from minivllm.worker.kv_folder import Block, KVFolder
 from minivllm.worker.kv_identity import settings_digest
 from minivllm.worker.model_runner import ModelRunner
 from minivllm.worker.weight_store import WeightStore
@@ -51,7 +49,6 @@ class WorkerKVConnector:
         self._block_bytes = size = self._block_shape.numel()
         num_workers = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
         host_bytes, root = extra["cpu_bytes_to_use"], extra["shared_storage_path"]
-        _check_sizes(host_bytes, size * num_workers, extra["max_disk_bytes"])
         self._host_blocks = host_bytes // num_workers // size
         self._host: OrderedDict[bytes, Future[Block]] = OrderedDict()  # the next to go is first
         self._unwritten: dict[bytes, Future[Block]] = {}
@@ -215,7 +212,11 @@ class WorkerKVConnector:
                 return True
             return folder is not None and (name in self._unwritten or folder.has(name))
 
-        return [*itertools.takewhile(has, lookup.chain), *filter(has, lookup.others)]
+        found = [*itertools.takewhile(has, lookup.chain), *filter(has, lookup.others)]
+        if self._target:  # somebody may have deleted files that we wrote
+            for key in {*lookup.chain, *lookup.others}.difference(found):
+                self._target.last_used.pop(identity + key, None)
+        return found
 
     def _read(self, name: bytes, data: Future[Block] | None) -> Callable[[Tensor], None] | None:
         block = data.result() if data else self._source.read(name) if self._source else None
@@ -236,16 +237,3 @@ def _result(task: Future[Any]) -> Any:
         return task.result()
     task.cancel()
     return None
-
-
-def _check_sizes(host_bytes: int, block_bytes: int, disk_bytes: int) -> None:
-    if host_bytes > (available := host.memory_bytes()[1]):
-        raise ConfigError(
-            f"--kv-offloading-size or cpu_bytes_to_use asks for {format_bytes(host_bytes)} of host "
-            f"memory, but only {format_bytes(available)} is available. Lower it."
-        )
-    if 0 < host_bytes < block_bytes or disk_bytes < block_bytes + HEADER.size:
-        name = (
-            "max_disk_bytes" if disk_bytes < block_bytes + HEADER.size else "--kv-offloading-size"
-        )
-        raise ConfigError(f"{name} is too small for one block of {block_bytes:,} bytes. Raise it.")

@@ -95,7 +95,7 @@ class KVFolder:
 
     def make_room(self) -> bool:
         """Other engines write too, so the files are counted after each sixteenth of the bound."""
-        if self._room >= self._file_bytes:
+        if self._room >= self._file_bytes and os.path.isdir(self.path):
             return True
         if time.monotonic() < self._retry_time:
             return False

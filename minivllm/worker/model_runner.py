@@ -176,8 +176,8 @@ class ModelRunner(abc.ABC):
             self.drafter = Drafter(self)
         proposer = self.drafter.proposer if self.drafter else None
         cached = nn.ModuleList([model, *(proposer.kv_modules if proposer else ())])
-        self._kv_layout = KVCacheLayout(cached, self.kernels, self.config.cache_config.block_size)
-        spec = self._kv_layout.spec
+        self.kv_layout = KVCacheLayout(cached, self.kernels, self.config.cache_config.block_size)
+        spec = self.kv_layout.spec
         self.kv_cache_spec = proposer.plan_kv_cache(spec) if proposer else spec
         self._takes_media = takes_media(self.config, model)
         lora = self.config.lora_config
@@ -196,7 +196,7 @@ class ModelRunner(abc.ABC):
         """Allocate all that steps use, at addresses that stay fixed."""
         self.info = info
         self.model.set_max_length(info.max_model_len)
-        self.kv_cache = self._kv_layout.allocate(info.num_blocks)
+        self.kv_cache = self.kv_layout.allocate(info.num_blocks)
         self.inputs = InputBatch(info, self.kv_cache_spec, self.transfer)
         self.audio = None
         if (spec := self.kv_cache_spec).cross_tokens:

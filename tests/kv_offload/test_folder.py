@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import stat
 import struct
 import threading
@@ -84,6 +85,19 @@ def test_what_is_no_file_is_a_miss(model, expected, tmp_path, kind):
 
     assert answer(start(model, tmp_path)) == (expected, 32)
     assert moved.exists()
+
+
+@pytest.mark.parametrize("what", ["files", "folder"])
+def test_what_is_deleted_is_stored_again_at_once(stored, expected, log, what):
+    llm, files = stored
+    for file in files:
+        file.unlink()
+    if what == "folder":
+        shutil.rmtree(files[0].parents[1])
+
+    assert answer(llm) == (expected, 0)
+    assert all(file.exists() for file in files)
+    assert "Cannot write" not in log.text
 
 
 def test_a_file_of_another_user_is_neither_used_nor_deleted(stored, expected, monkeypatch):

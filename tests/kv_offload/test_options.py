@@ -4,6 +4,7 @@ import pytest
 
 from minivllm import ConfigError, EngineArgs
 from minivllm.config import KVTransferConfig
+from minivllm.engine.dry_run import plan
 from tests.kv_offload.helpers import on_disk, start
 
 
@@ -36,6 +37,14 @@ def test_each_spelling_gives_the_host_bytes_the_folder_and_its_bound(model, tmp_
     assert settled(model, kv_offloading_size=0, kv_transfer_config=KVTransferConfig()) is None
 
 
+def test_keys_that_tune_vllms_copies_get_a_warning(model, tmp_path, log):
+    tier = {"type": "fs", "root_dir": tmp_path, "n_read_threads": 32, "n_write_threads": 16}
+    options = extra(cpu_bytes_to_use=10**9, block_size=64, secondary_tiers=[tier])
+    assert settled(model, **options) == (10**9, str(tmp_path), 16 << 30)
+    assert "Ignoring block_size of" in log.text
+    assert "Ignoring n_read_threads, n_write_threads of" in log.text
+
+
 REFUSED = [
     (beside_host(kv_connector="NixlConnector"), "kv_connector must be .* got 'NixlConnector'"),
     (beside_host(kv_connector="SharedStorageConnector"), "SharedStorageConnector needs a folder"),
@@ -47,7 +56,7 @@ REFUSED = [
     (beside_host(kv_connector_extra_config={"cpu_bytes_to_use": 1}), "Give only one"),
     ({"kv_transfer_config": {"kv_connector": "OffloadingConnector"}}, "nowhere to go"),
     (extra(cpu_bytes_to_use="8G"), "cpu_bytes_to_use must be a size"),
-    (extra(cpu_bytes_to_use=10**6, block_size=64), "block_size must be 16, got 64"),
+    (extra(cpu_bytes_to_use=10**6, eviction_policy="arc"), "eviction_policy must be 'lru'"),
     (extra(cpu_bytes_to_use=10**6, max_disk_bytes=1), "max_disk_bytes needs a folder"),
     (extra(num_cpu_blocks=5), "num_cpu_blocks is not supported.*cpu_bytes_to_use"),
     (extra(secondary_tiers=[{"type": "obj"}]), "secondary_tiers must be"),
@@ -69,3 +78,5 @@ REFUSED = [
 def test_refusals(model, options, message):
     with pytest.raises(ConfigError, match=message):
         start(model, **options)
+    with pytest.raises(ConfigError, match=message):  # a dry run says the same
+        plan(EngineArgs(model, **options).create_engine_config())

@@ -27,6 +27,16 @@ def test_keys(model, keys, expected):
     assert (config.method, config.prompt_lookup_min, config.prompt_lookup_max) == expected
 
 
+def test_short_flags(model):
+    keys = {"adaptive": False}
+    config = config_of(model, keys, spec_method="ngram", spec_tokens=3).speculative_config
+    assert (config.method, config.num_speculative_tokens, config.adaptive) == ("ngram", 3, False)
+    assert keys == {"adaptive": False}
+    assert config_of(model, None, spec_model=model).speculative_config.method == "draft_model"
+    with pytest.raises(ConfigError, match="method says the same as --spec-method"):
+        config_of(model, {"method": "ngram"}, spec_method="ngram")
+
+
 def test_a_model_alone_is_a_draft_model_and_reaches_the_core(model, log):
     keys = {"model": model, "draft_tensor_parallel_size": 1, "disable_padded_drafter_batch": True}
     config = config_of(model, keys, dtype="bfloat16", quantization="int4")
@@ -79,12 +89,14 @@ def test_another_vocabulary_is_refused(model, tmp_path):
         config_of(first, {"model": second})
 
 
-def test_a_dry_run_counts_the_draft_and_reads_its_headers(model, tmp_path):
+def test_a_dry_run_counts_the_draft_and_reads_its_headers(model, tmp_path, capsys):
     def blocks(keys):
         return plan(config_of(model, keys, kv_cache_memory_bytes=2**22)).num_blocks
 
     assert blocks({"model": model}) == blocks(None) // 3  # two layers more, for groups of one
     draft = save_tiny(tmp_path)
+    assert dry_run(config_of(model, {"model": draft})) == 0
+    assert f"Draft:      {draft}, " in capsys.readouterr().out
     (tmp_path / "model.safetensors").write_bytes(b"cut")
     with pytest.raises(ConfigError, match="truncated or damaged"):
         dry_run(config_of(model, {"model": draft}))
