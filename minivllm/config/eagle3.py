@@ -32,6 +32,8 @@ def head_config(args: EngineArgs, target: ModelConfig) -> ModelConfig:
             f"{name} is for a model with {sizes[0]} tokens and a hidden size of {sizes[1]}, but "
             f"{target.model} has {wanted[0]} and {wanted[1]}. {_REMEDY}"
         )
+    if (num_layers := fields.get("num_hidden_layers") or 1) != 1:
+        raise ConfigError(f"In {name}, num_hidden_layers is {num_layers}, not 1. {_REMEDY}")
     # We number the layers whose inputs it reads, as speculators does; SpecForge, their outputs.
     depth = target.hf_fields.get("num_hidden_layers") or 0
     ids = stored.get(_LAYERS) or nested.get(_LAYERS) or [2, depth // 2, depth - 3]

@@ -6,6 +6,7 @@ import logging
 import math
 import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NoReturn
 
 from minivllm.protocol.errors import ConfigError
@@ -120,8 +121,9 @@ def _folder(path: Any, tiers: Any) -> str | None:
     if not isinstance(path, str | os.PathLike) or not path or "\0" in str(path):
         _refuse(f"the folder must be a path, got {path!r}.")
     path = os.path.abspath(os.path.expanduser(path))
-    if os.path.exists(path) and not os.path.isdir(path):
-        _refuse(f"{path} is a file. Name a folder.")
+    for part in (path, *Path(path).parents):
+        if os.path.exists(part) and not os.path.isdir(part):
+            _refuse(f"{part} is a file. Name a folder.")
     return path
 
 

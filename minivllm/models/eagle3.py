@@ -33,7 +33,6 @@ class Eagle3Head(CausalLM):
         super().__init__()
         require(fields, "speculators_model_type", "eagle3")
         require(fields, "model_type", "llama", "qwen3")
-        require(fields, "num_hidden_layers", 1)
         require(fields, "logit_scale", 1)
         for name in ("use_aux_hidden_state", "use_input_layernorm_in_first_layer"):
             require(fields, name, True)

@@ -50,11 +50,15 @@ class Worker:
             self.runner.drafter.proposer.load_weights()
         self._sleeper = Sleeper(self.runner)
         vars(self.runner.model)["load_weights"] = self.load_weights  # where trainers look for it
+        draft = config.speculative_config and config.speculative_config.draft_model_config
         logger.info(
-            "Loaded %s: %s in %s, %.1f s",
+            "Loaded %s: %s in %s%s, %.1f s",
             model_config.model,
             format_bytes(size),
             model_config.quantization or model_config.dtype,
+            f" with the draft {draft.model} in {draft.quantization or draft.dtype}"
+            if draft
+            else "",
             time.monotonic() - started,
         )
 

@@ -28,7 +28,7 @@ def model(tmp_path_factory):
         ({"eagle_config": {LAYERS: [0, 1, 3]}}, {}, r"layers \[0, 1, 3\], but the model has 3"),
         ({LAYERS: "all"}, {}, "reads the layers all"),
         ({"eagle_config": 3}, {}, "malformed"),
-        ({"num_hidden_layers": 2}, {}, "num_hidden_layers is 2"),
+        ({"num_hidden_layers": 2}, {}, "num_hidden_layers is 2.*an EAGLE-3 head"),
         ({"model_type": "deepseek_v3"}, {}, "model_type is 'deepseek_v3'"),
         ({"speculators_model_type": "dflash"}, {}, "speculators_model_type is 'dflash'"),
         ({"eagle_config": {"use_aux_hidden_state": False}}, {}, "use_aux_hidden_state is False"),

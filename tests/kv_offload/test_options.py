@@ -63,6 +63,7 @@ REFUSED = [
     (extra(secondary_tiers=[{"type": "fs", "root_dir": "kv", "x": 1}]), "x is not supported"),
     (extra(shared_storage_path=5), "must be a path"),
     (extra(shared_storage_path=__file__), "is a file"),
+    (extra(shared_storage_path=f"{__file__}/a/kv"), "options.py is a file"),
     (extra(shared_storage_path="kv", max_disk_bytes=100), "max_disk_bytes is too small"),
     (extra(shared_storage_path="kv", max_disk_bytes=0), "max_disk_bytes is too small"),
     ({"kv_offloading_size": -1}, "at least 0"),
