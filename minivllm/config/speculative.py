@@ -114,7 +114,7 @@ def _checked_keys(given: dict[str, Any]) -> dict[str, Any]:
         if name not in _KEYS and name not in _IGNORED:
             raise _error(f"there is no key {name}. The keys are {', '.join(_KEYS)}.")
         kind, actual = _KEYS.get(name), type(value)
-        if kind and (actual is not kind or (kind is int and value < 1)):
+        if kind and (actual is not kind or (type(value) is int and value < 1)):
             raise _error(f"{name} must be {_TYPE_NAMES[kind]}, got {value!r}.")
         if name in _LIMITS and value > _LIMITS[name]:
             raise _error(f"{name} must be at most {_LIMITS[name]}, got {value}.")
