@@ -1,4 +1,4 @@
-"""Edit a text with speculative decoding: what the answer copies comes several tokens a step."""
+"""Quote a text with speculative decoding: what the answer copies comes several tokens a step."""
 
 from minivllm import LLM, SamplingParams
 
@@ -6,7 +6,7 @@ NOTE = """Dear all, the meeting about the new library has moved to Tuesday at te
 Please bring your notes on the budget, and tell Maria if you cannot come."""
 
 llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct", speculative_config={"method": "ngram"})
-question = f"{NOTE}\n\nRepeat this note, with Friday in place of Tuesday."
+question = f"{NOTE}\n\nRepeat this note, word for word."
 params = SamplingParams(temperature=0, max_tokens=48)
 [output] = llm.chat([{"role": "user", "content": question}], params, use_tqdm=False)
 print(output.outputs[0].text)
