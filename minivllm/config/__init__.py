@@ -5,12 +5,12 @@ from minivllm.config.compilation import CompilationConfig, CompilationMode, CUDA
 from minivllm.config.engine_args import EngineArgs
 from minivllm.config.kv_transfer import KVTransferConfig
 from minivllm.config.model import ModelConfig
+from minivllm.config.parallel import ParallelConfig
 from minivllm.config.pooling import PoolerConfig
 from minivllm.config.resolved import (
     CacheConfig,
     DeviceConfig,
     LoRAConfig,
-    ParallelConfig,
     SchedulerConfig,
     VllmConfig,
 )

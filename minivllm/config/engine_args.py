@@ -14,13 +14,13 @@ from minivllm.config.compilation import CompilationConfig, CUDAGraphMode
 from minivllm.config.kv_transfer import KVTransferConfig
 from minivllm.config.model import ModelConfig
 from minivllm.config.option import check_options, from_environment, option
+from minivllm.config.parallel import ParallelArgs, ParallelConfig
 from minivllm.config.pooling import PoolerConfig
 from minivllm.config.reasoning import reasoning_markers
 from minivllm.config.resolved import (
     CacheConfig,
     DeviceConfig,
     LoRAConfig,
-    ParallelConfig,
     SchedulerConfig,
     VllmConfig,
 )
@@ -40,7 +40,7 @@ _VllmBackend = Literal["triton_attn", "triton_attn_vllm_v1", "flash_attn_vllm_v1
 
 
 @dataclass
-class EngineArgs(VllmOnlyArgs):
+class EngineArgs(ParallelArgs, VllmOnlyArgs):
     """The engine's options: the keywords of `LLM`, and the flags of `minivllm serve`. Public."""
 
     model: str | None = option(None, "A Hugging Face model name, or a folder with a checkpoint.")
@@ -239,9 +239,6 @@ class EngineArgs(VllmOnlyArgs):
         None, "Graphs and torch.compile in detail. See gpu.md for the keys.", "-cc"
     )
     enable_sleep_mode: bool = option(False, "Not needed: sleep works with it or without.")
-    worker_extension_cls: str | None = option(
-        None, "A class, as module.Class, whose methods the workers gain for collective_rpc."
-    )
     disable_log_stats: bool = option(False, "Do not log throughput and queue lengths.")
 
     @classmethod
@@ -322,7 +319,7 @@ class EngineArgs(VllmOnlyArgs):
                 disable_cascade_attn=bool(args.disable_cascade_attn),
             ),
             compilation_config=compilation,
-            parallel_config=ParallelConfig(worker_extension_cls=args.worker_extension_cls),
+            parallel_config=ParallelConfig.from_args(args),
             speculative_config=SpeculativeConfig.from_args(args, model),
             log_stats=not args.disable_log_stats,
             reasoning_parser=args.reasoning_parser,

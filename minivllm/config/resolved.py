@@ -12,6 +12,7 @@ from typing import Any
 from minivllm.config.compilation import CompilationConfig
 from minivllm.config.kv_transfer import KVTransferConfig
 from minivllm.config.model import ModelConfig
+from minivllm.config.parallel import ParallelConfig
 from minivllm.config.sampling import StructuredOutputsConfig
 from minivllm.config.speculative import SpeculativeConfig
 from minivllm.protocol.core import EngineInfo
@@ -57,14 +58,6 @@ class LoRAConfig:
     max_loras: int
     max_lora_rank: int
     max_cpu_loras: int
-
-
-@dataclass(frozen=True)
-class ParallelConfig:
-    tensor_parallel_size: int = 1
-    pipeline_parallel_size: int = 1
-    data_parallel_size: int = 1
-    worker_extension_cls: str | None = None
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,6 @@ from minivllm.config.option import absent, ignored
 
 @dataclass(kw_only=True)
 class VllmOnlyArgs:
-    tensor_parallel_size: int = absent("tensor parallelism", 1, aliases=("-tp",))
-    pipeline_parallel_size: int = absent("pipeline parallelism", 1, aliases=("-pp",))
-    data_parallel_size: int = absent("data parallelism", 1, aliases=("-dp",))
-    enable_expert_parallel: bool = absent("expert parallelism", False)
-    distributed_executor_backend: str | None = absent("this executor", None, "uni")
     calculate_kv_scales: bool = absent("calibrating the scales of an fp8 KV cache", False)
     kv_offloading_backend: str | None = absent("this back end for KV offload", "native")
     media_io_kwargs: dict[str, Any] | None = absent("options for reading media", None, {})

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from minivllm.kernels import quantized
 from minivllm.kernels.noise import gumbel
+from minivllm.kernels.ranks import Ranks
 from minivllm.kernels.types import (
     AttentionSpec,
     ForwardBatch,
@@ -54,6 +55,7 @@ class Kernels:
     name = "reference (torch)"
     rounds_weights = False  # whether it honours --quantization in `write_rows`, in its own way
     cascades = False  # whether requests may read a shared prefix together
+    ranks = Ranks()  # given by the worker, before the model is built
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

@@ -56,7 +56,7 @@ def test_values_as_scripts_pass_them(model):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"tensor_parallel_size": 2}, "tensor parallelism"),
+        ({"calculate_kv_scales": True}, "does not support calibrating"),
         ({"enable_lora": True, "max_loras": 3, "max_cpu_loras": 2}, "at least --max-loras"),
         ({"dtype": "int3"}, "--dtype must be 'auto' or"),
         ({"block_size": 0}, "--block-size must be at least 1"),

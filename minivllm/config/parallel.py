@@ -1,0 +1,63 @@
+"""The options that spread a model over several devices, and the config made from them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from minivllm.config.option import option
+
+
+@dataclass(kw_only=True)
+class ParallelArgs:
+    tensor_parallel_size: int = option(
+        1, "Devices that share the matrices of each layer. See distributed.md.", "-tp", minimum=1
+    )
+    pipeline_parallel_size: int = option(
+        1, "Stages that hold some of the layers each.", "-pp", minimum=1
+    )
+    data_parallel_size: int = option(
+        1, "Copies of the engine, each with its own devices and cache.", "-dp", minimum=1
+    )
+    enable_expert_parallel: bool = option(
+        False, "Give each tensor-parallel rank whole experts, and not a part of every one."
+    )
+    distributed_executor_backend: Literal["uni", "mp", "ray"] | None = option(
+        None,
+        "Where workers run: in the engine's process, in child processes, or on a Ray cluster. "
+        "Default: uni for one worker, and mp for more.",
+    )
+    worker_extension_cls: str | None = option(
+        None, "A class, as module.Class, whose methods the workers gain for collective_rpc."
+    )
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    data_parallel_size: int = 1
+    worker_extension_cls: str | None = None
+    enable_expert_parallel: bool = False
+    distributed_executor_backend: str = "uni"
+    # Of this engine among the replicas on its machine, which share its devices, cores and memory.
+    data_parallel_rank_local: int = 0
+    data_parallel_size_local: int = 1
+
+    @property
+    def world_size(self) -> int:
+        """The workers of one engine. Stage s has the ranks from s * tensor_parallel_size on."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @classmethod
+    def from_args(cls, args: ParallelArgs) -> ParallelConfig:
+        is_one = args.tensor_parallel_size == args.pipeline_parallel_size == 1
+        backend = args.distributed_executor_backend or ("uni" if is_one else "mp")
+        return cls(
+            tensor_parallel_size=args.tensor_parallel_size,
+            pipeline_parallel_size=args.pipeline_parallel_size,
+            data_parallel_size=args.data_parallel_size,
+            worker_extension_cls=args.worker_extension_cls,
+            enable_expert_parallel=args.enable_expert_parallel,
+            distributed_executor_backend=backend,
+        )
