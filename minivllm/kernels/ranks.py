@@ -18,5 +18,14 @@ class Ranks:
     pp_rank: int = 0
     pp_size: int = 1
     splits_experts: bool = False  # whole experts go to ranks, and not a part of each
+    layer_partition: tuple[int, ...] = ()  # the layers of each stage; none is nearly even
     tp_group: ProcessGroup | None = None
     pp_group: ProcessGroup | None = None  # those with this tp_rank, by stage
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.pp_rank == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.pp_rank == self.pp_size - 1

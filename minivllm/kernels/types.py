@@ -44,6 +44,7 @@ class ForwardBatch:
     max_query_len: int  # no request has more tokens in this step; 1 is a pure decode
     embeds: Tensor | None = None  # [T, hidden], in place of those of the token ids
     prefixes: SharedPrefixes | None = None  # for causal layers with no window
+    stream: Tensor | None = None  # float32 [T, hidden], from the stage before; it is overwritten
 
 
 @dataclass(frozen=True)
