@@ -27,6 +27,12 @@ class ParallelArgs:
         "Where workers run: in the engine's process, in child processes, or on a Ray cluster. "
         "Default: uni for one worker, and mp for more.",
     )
+    distributed_timeout_seconds: int = option(
+        60,
+        "Seconds after which a worker that has not joined, or has frozen, is given up. Loading "
+        "and computing may take longer.",
+        minimum=1,
+    )
     worker_extension_cls: str | None = option(
         None, "A class, as module.Class, whose methods the workers gain for collective_rpc."
     )
@@ -43,11 +49,23 @@ class ParallelConfig:
     # Of this engine among the replicas on its machine, which share its devices, cores and memory.
     data_parallel_rank_local: int = 0
     data_parallel_size_local: int = 1
+    distributed_timeout_seconds: int = 60
+    # Of the worker that holds this copy: among its engine's, and among those on its machine.
+    rank: int = 0
+    local_rank: int = 0
+    local_world_size: int = 1
 
     @property
     def world_size(self) -> int:
         """The workers of one engine. Stage s has the ranks from s * tensor_parallel_size on."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def machine_share(self) -> tuple[int, int]:
+        """This worker's index among all on its machine, of any replica, and their number."""
+        size = self.local_world_size
+        index = self.data_parallel_rank_local * size + self.local_rank
+        return index, self.data_parallel_size_local * size
 
     @classmethod
     def from_args(cls, args: ParallelArgs) -> ParallelConfig:
@@ -60,4 +78,5 @@ class ParallelConfig:
             worker_extension_cls=args.worker_extension_cls,
             enable_expert_parallel=args.enable_expert_parallel,
             distributed_executor_backend=backend,
+            distributed_timeout_seconds=args.distributed_timeout_seconds,
         )

@@ -15,6 +15,10 @@ class Executor(Protocol):
 
     info: EngineInfo
     kv_cache_spec: KVCacheSpec
+    death_fd: int | None  # becomes readable when a worker dies; None if they share our process
+
+    def check_health(self) -> None:
+        """Raises WorkerDiedError once a worker has died. So does any call that waits."""
 
     def propose_drafts(self, step: SchedulerOutput) -> dict[int, list[int]]:
         """For a step with `draft_rooms`, which is executed next. None may be in flight."""

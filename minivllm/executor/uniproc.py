@@ -11,11 +11,16 @@ from minivllm.worker.worker import Worker
 
 
 class UniProcExecutor:
+    death_fd: int | None = None
+
     def __init__(self, config: VllmConfig) -> None:
         self.worker = self.driver_worker = Worker(config)  # the second is vLLM's name
         self.info = self.worker.plan_capacity()
         self.kv_cache_spec = self.worker.runner.kv_cache_spec
         self.worker.initialize(self.info)
+
+    def check_health(self) -> None:
+        pass
 
     def propose_drafts(self, step: SchedulerOutput) -> dict[int, list[int]]:
         return self.worker.runner.propose_drafts(step)

@@ -17,5 +17,13 @@ class EngineDeadError(RuntimeError):
     """EngineCore has stopped, so no request can be served."""
 
 
+class WorkerDiedError(EngineDeadError):
+    """A worker in another process has died, frozen or failed, and its group has been ended."""
+
+    def __init__(self, message: str, from_outside: bool = False) -> None:
+        super().__init__(message)
+        self.from_outside = from_outside  # and so no request's doing
+
+
 class EngineNotReadyError(RuntimeError):
     """The engine sleeps, or lacks weights. Over HTTP it is a 503."""
