@@ -146,7 +146,9 @@ class EngineArgs(ParallelArgs, VllmOnlyArgs):
         None, "GiB of host memory for the blocks that the prefix cache evicts.", minimum=0
     )
     kv_transfer_config: dict[str, Any] | None = option(
-        None, "Keep KV blocks in host memory or in a folder. See kv-offload.md for the keys."
+        None,
+        "Keep KV blocks in host memory or a folder (kv-offload.md), or pass them between "
+        "instances (disaggregated-prefill.md).",
     )
 
     max_num_seqs: int | None = option(
@@ -163,7 +165,7 @@ class EngineArgs(ParallelArgs, VllmOnlyArgs):
         "fcfs", "Serve in order of arrival, or by each request's priority, lowest first."
     )
     async_scheduling: bool | None = option(
-        None, "Schedule a step while the one before it runs. Default: on for a GPU."
+        None, "Schedule a step while the one before it runs. Default: on for a GPU or a pipeline."
     )
     speculative_config: dict[str, Any] | None = option(
         None,

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from minivllm.config.option import option
+from minivllm.config.option import from_environment, option
+from minivllm.protocol.errors import ConfigError
 
 
 @dataclass(kw_only=True)
@@ -50,6 +51,7 @@ class ParallelConfig:
     data_parallel_rank_local: int = 0
     data_parallel_size_local: int = 1
     distributed_timeout_seconds: int = 60
+    layer_partition: tuple[int, ...] = ()  # the layers of each stage; none is nearly even
     # Of the worker that holds this copy: among its engine's, and among those on its machine.
     rank: int = 0
     local_rank: int = 0
@@ -71,6 +73,15 @@ class ParallelConfig:
     def from_args(cls, args: ParallelArgs) -> ParallelConfig:
         is_one = args.tensor_parallel_size == args.pipeline_parallel_size == 1
         backend = args.distributed_executor_backend or ("uni" if is_one else "mp")
+        if backend == "uni" and not is_one:
+            raise ConfigError(
+                "--distributed-executor-backend uni has one worker, so --tensor-parallel-size and "
+                "--pipeline-parallel-size must be 1. Leave it out, or choose mp or ray."
+            )
+        text = from_environment("PP_LAYER_PARTITION") if args.pipeline_parallel_size > 1 else None
+        counts = text.split(",") if text else []
+        if not all(count.strip().isdecimal() for count in counts):
+            raise ConfigError(f"VLLM_PP_LAYER_PARTITION must be numbers like 14,16, got {text!r}.")
         return cls(
             tensor_parallel_size=args.tensor_parallel_size,
             pipeline_parallel_size=args.pipeline_parallel_size,
@@ -79,4 +90,5 @@ class ParallelConfig:
             enable_expert_parallel=args.enable_expert_parallel,
             distributed_executor_backend=backend,
             distributed_timeout_seconds=args.distributed_timeout_seconds,
+            layer_partition=tuple(map(int, counts)),
         )

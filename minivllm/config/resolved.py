@@ -14,6 +14,7 @@ from minivllm.config.kv_transfer import KVTransferConfig
 from minivllm.config.model import ModelConfig
 from minivllm.config.parallel import ParallelConfig
 from minivllm.config.sampling import StructuredOutputsConfig
+from minivllm.config.sharding import check_parallel_sizes
 from minivllm.config.speculative import SpeculativeConfig
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError
@@ -52,6 +53,10 @@ class DeviceConfig:
     cpu_offload_bytes: int
     disable_cascade_attn: bool = False
 
+    @property
+    def wants_cpu(self) -> bool:
+        return self.device == "cpu" or (self.device, self.attention_backend) == ("auto", "cpu")
+
 
 @dataclass(frozen=True)
 class LoRAConfig:
@@ -78,15 +83,27 @@ class VllmConfig:
     kv_transfer_config: KVTransferConfig | None = None
 
     def __post_init__(self) -> None:
+        parallel, speculation = self.parallel_config, self.speculative_config
+        check_parallel_sizes(self.model_config, parallel, parallel.layer_partition)
+        if speculation and parallel.pipeline_parallel_size > 1:
+            raise ConfigError(
+                "--speculative-config needs each step's tokens before the next step starts, which "
+                "would leave the stages of --pipeline-parallel-size idle. Leave one of them out, "
+                "or use --tensor-parallel-size."
+            )
+        if speculation and speculation.method == "eagle3" and speculation.draft_model_config:
+            dense = replace(parallel, enable_expert_parallel=False)
+            check_parallel_sizes(speculation.draft_model_config, dense)
         if self.kv_transfer_config and "transcription" in self.model_config.supported_tasks:
             raise ConfigError(
-                "KV offload does not serve speech models, whose KV is mostly that of the audio. "
-                "Leave --kv-offloading-size and --kv-transfer-config out."
+                "KV offload or transfer does not serve speech models, whose KV is mostly that of "
+                "the audio. Leave --kv-offloading-size and --kv-transfer-config out."
             )
         if self.kv_transfer_config and not self.cache_config.enable_prefix_caching:
             raise ConfigError(
-                "KV offload extends the prefix cache, which is off by request or for this kind of "
-                "model. Turn that on, or leave --kv-offloading-size and --kv-transfer-config out."
+                "KV offload or transfer extends the prefix cache, which is off by request or for "
+                "this kind of model. Turn that on, or leave --kv-offloading-size and "
+                "--kv-transfer-config out."
             )
 
     def settled(self, info: EngineInfo) -> VllmConfig:

@@ -21,7 +21,12 @@ from minivllm.engine.metrics import Metrics
 from minivllm.engine.output_processor import OutputProcessor
 from minivllm.engine.renderer import Renderer
 from minivllm.protocol.control import check_stop
-from minivllm.protocol.errors import EngineDeadError, EngineNotReadyError, RequestError
+from minivllm.protocol.errors import (
+    ConfigError,
+    EngineDeadError,
+    EngineNotReadyError,
+    RequestError,
+)
 from minivllm.protocol.inputs import PromptType
 from minivllm.protocol.lora import LoRARequest
 from minivllm.protocol.outputs import RequestOutput
@@ -44,6 +49,14 @@ class LLMEngine:
         from minivllm.executor import create_executor
 
         configure_logging()
+        parallel = vllm_config.parallel_config
+        if parallel.data_parallel_size > 1:
+            raise ConfigError(
+                f"data_parallel_size is {parallel.data_parallel_size}, but LLM and LLMEngine run "
+                "one engine. Use `minivllm serve`, `minivllm run-batch` or AsyncLLM, or give each "
+                "of several processes an LLM and a part of the prompts."
+            )
+        self._is_remote = parallel.distributed_executor_backend != "uni"
         num_modules = len(sys.modules)
         self.renderer = Renderer(vllm_config.model_config)  # before the weights: it fails sooner
         self.tokenizer = self.renderer.tokenizer
@@ -97,6 +110,11 @@ class LLMEngine:
         self.add_processed([request])
 
     def add_processed(self, requests: Iterable[ProcessedRequest]) -> None:
+        if self._is_remote:
+            from minivllm.engine.wire import check_sendable
+
+            for request in (requests := list(requests)):
+                check_sendable(request.core.params)
         with self._changing():
             for request in requests:
                 self._outputs.add(request)
@@ -177,6 +195,10 @@ class LLMEngine:
         update = weight_update.read_update(weights)
         if isinstance(update, str):
             self.collective_rpc("reload_weights", args=[update])
+        elif self._is_remote and not isinstance(update, bytes):
+            self._call(self._control.expect_weights, weight_update.shapes_of(update))
+            for data in weight_update.serialized(update):
+                self._call(self._control.write_weights, data)
         else:
             self._call(self._control.write_weights, update)
 
@@ -193,11 +215,11 @@ class LLMEngine:
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[Any]:
-        """The call runs in this thread, so there is no wait for `timeout` to bound."""
+        """`timeout` has no say: the call runs to its end, unless a worker dies or freezes."""
         return self._call(self._control.call_workers, method, args or (), kwargs or {})
 
     def apply_model(self, func: Callable[[Any], Any]) -> list[Any]:
-        return self.collective_rpc(lambda worker: func(worker.get_model()))
+        return self._call(self._control.collective_rpc, "apply_model", func)
 
     def get_metrics(self) -> list[Metric]:
         from minivllm.engine.metric_reader import read_metrics

@@ -38,6 +38,17 @@ class Executor(Protocol):
 
 
 def create_executor(config: VllmConfig) -> Executor:
-    from minivllm.executor.uniproc import UniProcExecutor  # imports torch
+    backend = config.parallel_config.distributed_executor_backend
+    if backend == "uni":
+        from minivllm.executor.uniproc import UniProcExecutor  # imports torch
 
-    return UniProcExecutor(config)
+        return UniProcExecutor(config)
+    from minivllm.executor.distributed import DistributedExecutor
+
+    if backend == "ray":
+        from minivllm.executor.ray_launcher import RayLauncher
+
+        return DistributedExecutor(config, RayLauncher)
+    from minivllm.executor.multiproc import MultiprocLauncher
+
+    return DistributedExecutor(config, MultiprocLauncher)

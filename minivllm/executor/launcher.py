@@ -21,6 +21,7 @@ class Seat:
     local_rank: int = 0  # among this engine's workers on that machine, which divide it
     local_world_size: int = 1
     gpu: int = 0  # among those that its process sees
+    num_threads: int | None = None  # default: its part of the machine's cores
 
 
 class Launcher(Protocol):
@@ -30,7 +31,7 @@ class Launcher(Protocol):
     host: str  # the IP address at which they reach this process. LOOPBACK stands for IPC.
 
     def start(self, tickets: Sequence[str], on_exit: OnExit) -> None:
-        """Have a fresh process call `WorkerLoop(ticket).run()` for each rank. Returns at once.
+        """Start a `multiproc.WorkerProcess` for each rank, on its machine. Returns at once.
 
         A ticket is a secret. Any thread may call `on_exit`, at any time. The processes must end
         with this one, however it dies.

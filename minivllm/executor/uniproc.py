@@ -7,6 +7,7 @@ from typing import Any
 
 from minivllm.config import VllmConfig
 from minivllm.protocol.step import PendingOutput, SchedulerOutput, TokenMasks
+from minivllm.worker.share import check_machine, take_share
 from minivllm.worker.worker import Worker
 
 
@@ -14,6 +15,9 @@ class UniProcExecutor:
     death_fd: int | None = None
 
     def __init__(self, config: VllmConfig) -> None:
+        if config.parallel_config.data_parallel_size_local > 1:
+            check_machine(config)
+            config = take_share(config, config.parallel_config.data_parallel_rank_local)
         self.worker = self.driver_worker = Worker(config)  # the second is vLLM's name
         self.info = self.worker.plan_capacity()
         self.kv_cache_spec = self.worker.runner.kv_cache_spec
@@ -34,9 +38,7 @@ class UniProcExecutor:
     def collective_rpc(
         self, method: str | Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> list[Any]:
-        if isinstance(method, str):
-            return [getattr(self.worker, method)(*args, **kwargs)]
-        return [method(self.worker, *args, **kwargs)]
+        return [self.worker.run_method(method, args, kwargs)]
 
     def shutdown(self) -> None:
         self.worker.shutdown()

@@ -72,6 +72,7 @@ class SchedulerOutput:
     num_computed_tokens: list[int] = field(default_factory=list)  # before this step
     num_new_tokens: list[int] = field(default_factory=list)
     samples: list[bool] = field(default_factory=list)  # whether it reaches its last token
+    last_token_ids: list[int] = field(default_factory=list)  # of its new ones; only for a pipeline
 
     # By slot, in a step that only decodes: the draft tokens that it has room for, and those that
     # follow its last token. `num_new_tokens` counts the latter, and each of its rows is drawn from.

@@ -102,6 +102,8 @@ class Sampler:
         if processors and not all_greedy:
             processors.apply_after_temperature(logits, slots.tolist(), temperature)
         token_ids = self._kernels.sample(logits, rows)
+        if processors and (group := self._kernels.ranks.tp_group):
+            group.broadcast(token_ids, 0).wait()  # a user's code may decide apart on each rank
 
         readers = [self._token_reader(token_ids, slots)]
         if processors:

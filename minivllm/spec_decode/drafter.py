@@ -9,9 +9,11 @@ from __future__ import annotations
 import math
 import pkgutil
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 
 from minivllm.protocol.core import EngineCoreRequest
 from minivllm.protocol.errors import ConfigError
@@ -40,6 +42,10 @@ class Drafter:
         proposer.initialize()
         kind = AdaptivePolicy if proposer.config.adaptive else Policy
         self.policy = kind(proposer, self._runner.info)
+        # A head's passes have collectives, so all ranks must decide alike, by one clock.
+        self._group = self._runner.kernels.ranks.tp_group if proposer.config.adaptive else None
+        if self._group and isinstance(self.policy, AdaptivePolicy):
+            self.policy.clock = lambda: self._agree(time.perf_counter())[0]
         self._held: dict[int, tuple[EngineCoreRequest, list[int]]] = {}  # by slot, with its tokens
         self._settled_at = 0.0
 
@@ -95,16 +101,26 @@ class Drafter:
             for slot, context in contexts.items():
                 context += output.token_ids.get(slot, ())
             now, all_sample = time.perf_counter(), all(step.samples)
+            # From step to step, so that the host's work counts unless it is overlapped.
+            seconds, drafting, running = self._agree(
+                now - self._settled_at - drafting_seconds, drafting_seconds, now - started_at
+            )
             if step.drafts or (all_sample and layout.max_query_len == 1 and not step.admitted):
-                # From step to step, so that the host's work counts unless it is overlapped.
-                seconds = now - self._settled_at - drafting_seconds
-                self.policy.learn(drafts, output.token_ids, layout, seconds, drafting_seconds)
-            self.policy.note_rate(layout.num_tokens, now - started_at)
+                self.policy.learn(drafts, output.token_ids, layout, seconds, drafting)
+            self.policy.note_rate(layout.num_tokens, running)
             output.lookahead = self.policy.lookahead(len(step.slots)) if all_sample else 0
             self._settled_at = now
             return output
 
         return settle
+
+    def _agree(self, *seconds: float) -> Sequence[float]:
+        """As the first rank has measured them."""
+        if self._group is None:
+            return seconds
+        shared = torch.tensor(seconds, dtype=torch.float64, device="cpu")
+        self._group.broadcast(shared, 0).wait()
+        return shared.tolist()
 
 
 def _keep_matches(output: ModelRunnerOutput, slot: int, draft: list[int]) -> int:

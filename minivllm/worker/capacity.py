@@ -65,7 +65,9 @@ def plan_capacity(runner: ModelRunner) -> EngineInfo:
             raise ConfigError(f"{facts}. Pass --max-model-len {longest}, or {remedy}.")
         logger.warning("%s. Lowering --max-model-len to %d; for more, %s.", facts, longest, remedy)
 
-    overlap = scheduler.async_scheduling
+    stages, overlap = config.parallel_config.pipeline_parallel_size, scheduler.async_scheduling
+    if overlap is None:
+        overlap = runner.is_asynchronous or stages > 1
     return EngineInfo(
         device=runner.kernels.device.type,
         device_name=runner.device_name,
@@ -76,7 +78,7 @@ def plan_capacity(runner: ModelRunner) -> EngineInfo:
         num_blocks=num_blocks,
         kv_cache_tokens=num_blocks * longest // spec.blocks_for(longest, step_tokens),
         kv_cache_bytes=num_blocks * spec.bytes_per_block,
-        max_steps_in_flight=2 if (runner.is_asynchronous if overlap is None else overlap) else 1,
+        max_steps_in_flight=max(2, stages) if overlap else 1,
         lora_targets=runner.adapters.targets if runner.adapters else {},
     )
 

@@ -65,7 +65,7 @@ class CPUModelRunner(ModelRunner):
 
     def check_room_for_weights(self, weight_bytes: int) -> None:
         self._weight_bytes = weight_bytes
-        total, available = host.memory_bytes()
+        total, available = self._memory_bytes()
         self._left_by_weights = available - weight_bytes
         remedy = "Free some memory, raise the container's limit, or choose a smaller model"
         if self.kernels.dtype is torch.float32:
@@ -80,7 +80,7 @@ class CPUModelRunner(ModelRunner):
             )
 
     def kv_cache_room(self, max_num_seqs: int, step_tokens: int, one_request: int) -> KVCacheRoom:
-        total, available = host.memory_bytes()
+        total, available = self._memory_bytes()
         available = min(available, self._left_by_weights)  # a dry run has not loaded them
         available -= self.adapters.num_bytes if self.adapters else 0
         # Logits in float32, twice if raw logprobs are wanted, and a layer's activations.
@@ -92,13 +92,20 @@ class CPUModelRunner(ModelRunner):
         if cache.cpu_kv_cache_bytes:
             size, remedy = min(cache.cpu_kv_cache_bytes, available), "raise VLLM_CPU_KVCACHE_SPACE"
         else:
-            size = max(available // 4, min(one_request, int(0.9 * available)))
+            replicas = self.config.parallel_config.data_parallel_size_local
+            size = max(available // (4 * replicas), min(one_request, int(0.9 * available)))
             remedy = "free some memory or raise the container's limit"
         if cache.gpu_memory_utilization:
             allowed = int(cache.gpu_memory_utilization * total) - self._weight_bytes
             if allowed < size:
                 size, remedy = allowed, "raise --gpu-memory-utilization"
         return KVCacheRoom(size, available, remedy)
+
+    def _memory_bytes(self) -> tuple[int, int]:
+        """This worker's part. What other replicas have loaded is no longer among the available."""
+        parallel, (total, available) = self.config.parallel_config, host.memory_bytes()
+        total //= parallel.machine_share[1]
+        return total, min(total, available // parallel.local_world_size)
 
 
 def _kernels_for(config: VllmConfig) -> Kernels:

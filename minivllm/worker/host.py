@@ -39,22 +39,28 @@ def memory_bytes(root: Path = Path("/")) -> tuple[int, int]:
     return total, max(0, available)
 
 
+def cores(root: Path = Path("/")) -> list[list[int]]:
+    """The processors in the affinity mask, by physical core. Empty where the system has no mask."""
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    found: dict[str | int, list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ():
+        found.setdefault(_read(root / topology.format(cpu)) or cpu, []).append(cpu)
+    return list(found.values())
+
+
 def usable_cores(root: Path = Path("/")) -> int:
     """Physical cores in the affinity mask, within the cgroup's quota.
 
     Two threads on one core share its vector units, and each would slow the other's spinning.
     """
-    if not hasattr(os, "sched_getaffinity"):
-        return psutil.cpu_count(logical=False) or 1
-    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+    count = len(cores(root)) or psutil.cpu_count(logical=False) or 1
     for folder in _cgroup_folders(root, "cpu"):
         quota, _, period = _read(folder / "cpu.max").partition(" ")
         if not quota:
             quota, period = _read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")
         if quota.isdigit() and period.isdigit():
-            cores = min(cores, max(1, math.floor(int(quota) / int(period))))
-    return cores
+            count = min(count, max(1, math.floor(int(quota) / int(period))))
+    return count
 
 
 def processor_name() -> str:

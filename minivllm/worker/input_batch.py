@@ -43,6 +43,7 @@ class StepLayout:
 
 class InputBatch:
     embeds: Tensor | None = None  # MediaInputs makes and fills it
+    stream: Tensor | None = None  # float32: what the stage before has sent
 
     def __init__(self, info: EngineInfo, spec: KVCacheSpec, transfer: Transfer) -> None:
         self._transfer = transfer
@@ -124,6 +125,7 @@ class InputBatch:
             slot_mapping=slot_mapping.view(self._num_groups, -1)[:, :num_tokens],
             max_query_len=max_query_len,
             embeds=None if self.embeds is None else self.embeds[:num_tokens],
+            stream=None if self.stream is None else self.stream[:num_tokens],
         )
 
     def append_tokens(

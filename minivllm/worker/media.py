@@ -60,10 +60,11 @@ class MediaInputs:
         info: EngineInfo,
     ) -> None:
         self._model, self._transfer, self._inputs = model, transfer, inputs
-        shape = (info.max_num_batched_tokens, model.shape.hidden_size)
-        self._embeds = inputs.embeds = torch.zeros(
-            shape, dtype=kernels.dtype, device=kernels.device
-        )
+        self._is_first_stage = kernels.ranks.is_first_stage  # the others need only the positions
+        if self._is_first_stage:
+            shape = (info.max_num_batched_tokens, model.shape.hidden_size)
+            self._embeds = torch.zeros(shape, dtype=kernels.dtype, device=kernels.device)
+            inputs.embeds = self._embeds
         self._mrope = MRope(model, transfer, info) if model.mrope_section else None
         self._media: dict[int, Sequence[MediaItem]] = {}  # by slot
         self._ends = np.zeros(info.max_num_seqs, np.int32)  # by slot, of its last item
@@ -80,11 +81,12 @@ class MediaInputs:
         self._media.pop(slot, None)
 
     def prepare(self, step: SchedulerOutput, layout: StepLayout) -> None:
-        for slot, index in step.to_encode:
-            item = self._media[slot][index]
-            self._encodings[item.digest] = self._encode(item)
         batch = self._inputs.batch(layout.num_tokens, len(layout.slots), layout.max_query_len)
-        self._embeds[: layout.num_tokens] = self._model.embed_input_ids(batch.token_ids)
+        if embeds := self._is_first_stage:
+            for slot, index in step.to_encode:
+                item = self._media[slot][index]
+                self._encodings[item.digest] = self._encode(item)
+            self._embeds[: layout.num_tokens] = self._model.embed_input_ids(batch.token_ids)
         if self._mrope:
             self._mrope.shift(batch.positions, layout)
         self._errors = {}
@@ -92,13 +94,13 @@ class MediaInputs:
         for i in np.flatnonzero(starts < self._ends[layout.slots]):
             slot, start, row = int(layout.slots[i]), int(starts[i]), int(layout.query_start[i])
             end = int(min(layout.seq_lens[i], self._ends[slot]))
-            for item in overlapping(self._media[slot], start, end):
+            for item in overlapping(self._media[slot], start, end) if embeds else ():
                 first, last = max(start, item.start), min(end, item.end)
                 rows = self._embeds[row + first - start : row + last - start]
                 self._fill(rows, slot, item, slice(first - item.start, last - item.start))
             if self._mrope:
                 self._mrope.place(batch.positions, row, slot, start, end)
-        if step.kept_encodings is not None:
+        if embeds and step.kept_encodings is not None:
             self._encodings = {digest: self._encodings[digest] for digest in step.kept_encodings}
 
     def error_reader(self) -> Callable[[ModelRunnerOutput], None]:

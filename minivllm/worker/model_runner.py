@@ -25,7 +25,7 @@ from minivllm.protocol.step import (
     SchedulerOutput,
     TokenMasks,
 )
-from minivllm.sampling.logprobs import PromptLogprobs
+from minivllm.sampling.logprobs import PromptLogprobs, Reader
 from minivllm.sampling.sampler import Sampler
 from minivllm.worker.audio_encoder import AudioEncoder
 from minivllm.worker.input_batch import InputBatch, StepLayout
@@ -97,12 +97,25 @@ class ModelRunner(abc.ABC):
             self.media.prepare(step, layout)
         if self.pooler:
             self.pooler.prepare(layout)
-        self._executed = layout, self.forward(layout)
+        self.executed = layout, self.forward(layout)
 
     @torch.inference_mode()
     def sample_tokens(self, masks: TokenMasks | None = None) -> PendingOutput:
-        layout, hidden = self._executed
-        del self._executed
+        layout, hidden = self.executed
+        del self.executed
+        readers = self._draw(layout, hidden, masks) if self.kernels.ranks.is_last_stage else []
+        if self.media:
+            readers.append(self.media.error_reader())
+
+        def wait() -> ModelRunnerOutput:
+            output = ModelRunnerOutput()
+            for read_into in readers:
+                read_into(output)
+            return output
+
+        return self.drafter.verify(layout, wait) if self.drafter else wait
+
+    def _draw(self, layout: StepLayout, hidden: Tensor, masks: TokenMasks | None) -> list[Reader]:
         readers = self.prompt_logprobs.compute(
             self.compute_logits, hidden, layout.slots, layout.query_start, layout.seq_lens
         )
@@ -120,16 +133,7 @@ class ModelRunner(abc.ABC):
             token_ids, sampler_readers = self.sampler.sample(logits, slots, positions, masks)
             self.inputs.append_tokens(slots, positions, token_ids)
             readers += sampler_readers
-        if self.media:
-            readers.append(self.media.error_reader())
-
-        def wait() -> ModelRunnerOutput:
-            output = ModelRunnerOutput()
-            for read_into in readers:
-                read_into(output)
-            return output
-
-        return self.drafter.verify(layout, wait) if self.drafter else wait
+        return readers
 
     def forward(self, layout: StepLayout) -> Tensor:
         """The hidden state of each token; rows past the step's tokens are undefined."""
@@ -198,6 +202,9 @@ class ModelRunner(abc.ABC):
         self.model.set_max_length(info.max_model_len)
         self.kv_cache = self.kv_layout.allocate(info.num_blocks)
         self.inputs = InputBatch(info, self.kv_cache_spec, self.transfer)
+        if not self.kernels.ranks.is_first_stage:
+            shape = (info.max_num_batched_tokens, self.model.shape.hidden_size)
+            self.inputs.stream = torch.zeros(shape, dtype=torch.float32, device=self.kernels.device)
         self.audio = None
         if (spec := self.kv_cache_spec).cross_tokens:
             self.audio = AudioEncoder(self.model, spec, info.max_num_seqs, self.transfer)

@@ -30,10 +30,7 @@ GPU_BACKENDS = {
 def create_runner(config: VllmConfig) -> ModelRunner:
     """GPU kernels on the CPU are a rehearsal: the GPU's runner, on a stand-in for the card."""
     options = config.device_config
-    wants_cpu = options.device == "cpu" or (options.device, options.attention_backend) == (
-        "auto",
-        "cpu",
-    )
+    wants_cpu = options.wants_cpu
     if not wants_cpu and CudaDevice.is_available():
         gpu = CudaDevice()
     elif options.device == "cuda":

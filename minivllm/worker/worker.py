@@ -9,38 +9,49 @@ import logging
 import os
 import pkgutil
 import time
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor
 
 from minivllm.config import VllmConfig
+from minivllm.kernels.ranks import Ranks
 from minivllm.models.causal_lm import CausalLM
 from minivllm.protocol.control import Shapes, WeightState
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError, RequestError
+from minivllm.protocol.step import PendingOutput, SchedulerOutput, TokenMasks
 from minivllm.worker.capacity import format_bytes, plan_capacity
 from minivllm.worker.selection import create_runner
 from minivllm.worker.sleep import Sleeper
+from minivllm.worker.stage import Stage
 from minivllm.worker.weight_store import WeightStore
 
 if TYPE_CHECKING:
     from minivllm.worker.kv_connector import WorkerKVConnector
-    from minivllm.worker.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
 
 
+class Stepper(Protocol):
+    """The runner, or something around it."""
+
+    def execute_model(self, step: SchedulerOutput) -> None: ...
+
+    def sample_tokens(self, masks: TokenMasks | None = None) -> PendingOutput: ...
+
+
 class Worker:
-    rank = local_rank = 0
     _connector: WorkerKVConnector | None = None
 
-    def __init__(self, config: VllmConfig) -> None:
+    def __init__(self, config: VllmConfig, ranks: Ranks | None = None) -> None:
         started = time.monotonic()
+        self.rank, self.local_rank = config.parallel_config.rank, config.parallel_config.local_rank
         self.vllm_config = config
         self._extension_methods = self._extend(config.parallel_config.worker_extension_cls)
         model_config = config.model_config
         self.runner = self.model_runner = create_runner(config)  # the second is vLLM's name
+        self.runner.kernels.ranks = ranks or Ranks()
         self.device = self.runner.kernels.device
         size = self.runner.count_weight_bytes()  # refuses before any download
         self.runner.check_room_for_weights(size)
@@ -72,7 +83,9 @@ class Worker:
             from minivllm.worker.kv_connector import WorkerKVConnector
 
             self._connector = WorkerKVConnector(self.runner, self._weights, self.rank)
-        self.stepper: ModelRunner | WorkerKVConnector = self._connector or self.runner
+        self.stepper: Stepper = self._connector or self.runner
+        if self.runner.kernels.ranks.pp_size > 1:
+            self.stepper = Stage(self.runner, self.stepper)
         logger.info(
             "Device: %s. Kernels: %s. KV cache: %s tokens (%s), enough for %.1f requests of %s",
             info.device_name,
@@ -90,6 +103,13 @@ class Worker:
             runner = self.runner
             vars(self).clear()
             runner.shutdown()
+
+    def run_method(
+        self, method: str | Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        if isinstance(method, str):
+            return getattr(self, method)(*args, **kwargs)
+        return method(self, *args, **kwargs)
 
     def add_lora(self, digest: str, start: int, pieces: Iterable[Any]) -> None:
         assert self.runner.adapters
@@ -149,6 +169,9 @@ class Worker:
         if self._connector:
             self._connector.distrust_weights()
         return self.runner.model
+
+    def apply_model(self, func: Callable[[CausalLM], Any]) -> Any:
+        return func(self.get_model())
 
     def get_weight_state(self) -> WeightState:
         return self._weights.state

@@ -1,0 +1,70 @@
+"""Rendezvous: joins a worker to torch.distributed, and to the groups that its collectives use."""
+
+from __future__ import annotations
+
+import os
+import socket
+from dataclasses import replace
+from datetime import timedelta
+
+import psutil
+import torch.distributed as dist
+
+from minivllm.config import VllmConfig
+from minivllm.executor.launcher import LOOPBACK, Seat
+from minivllm.kernels.ranks import Ranks
+from minivllm.worker.share import count_gpus, ranks_of
+
+# The executor keeps the time limits, as only it can tell a slow worker from a lost one.
+_PATIENCE = timedelta(days=1)
+
+
+class Rendezvous:
+    def __init__(self, config: VllmConfig, seats: list[Seat]) -> None:
+        self._parallel, self._store_host = config.parallel_config, seats[0].host
+        # With NCCL for the device's tensors, and gloo for those of the host.
+        self._backend = "cpu:gloo,cuda:nccl" if count_gpus(config) else "gloo"
+        _choose_interface(seats[self._parallel.rank].host)
+        self.port, self._store = 0, None
+        if self._parallel.rank == 0:
+            # Left to itself, the store would listen on every interface.
+            listener = socket.create_server((self._store_host, 0))
+            self.port = listener.getsockname()[1]
+            self._store = self._open_store(self.port, listener.detach())
+
+    def join(self, port: int) -> Ranks:
+        parallel = self._parallel
+        world, tp_size = parallel.world_size, parallel.tensor_parallel_size
+        store = self._store or self._open_store(port)
+        dist.init_process_group(
+            self._backend, store=store, rank=parallel.rank, world_size=world, timeout=_PATIENCE
+        )
+
+        def own_group(members: list[range]) -> dist.ProcessGroup | None:
+            if len(members[0]) == 1:
+                return None
+            return dist.new_subgroups_by_enumeration([*map(list, members)], _PATIENCE)[0]
+
+        return replace(
+            ranks_of(parallel),
+            tp_group=own_group([range(r, r + tp_size) for r in range(0, world, tp_size)]),
+            pp_group=own_group([range(r, world, tp_size) for r in range(tp_size)]),
+        )
+
+    def _open_store(self, port: int, listener: int | None = None) -> dist.TCPStore:
+        return dist.TCPStore(
+            self._store_host,
+            port,
+            is_master=listener is not None,
+            timeout=_PATIENCE,
+            master_listen_fd=listener,
+        )
+
+
+def _choose_interface(host: str) -> None:
+    """Otherwise gloo binds to whatever the machine's name resolves to."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == host for each in addresses):
+            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                if host == LOOPBACK or variable not in os.environ:
+                    os.environ[variable] = name

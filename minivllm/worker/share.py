@@ -1,0 +1,101 @@
+"""How workers divide a machine, and agree on what they can hold. torch is imported only if needed."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from minivllm.config import ParallelConfig, VllmConfig
+from minivllm.kernels.ranks import Ranks
+from minivllm.protocol.core import EngineInfo
+from minivllm.protocol.errors import ConfigError
+from minivllm.worker import host
+
+logger = logging.getLogger(__name__)
+
+
+def ranks_of(parallel: ParallelConfig) -> Ranks:
+    """Without their groups."""
+    tp_size, pp_size = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+    pp_rank, tp_rank = divmod(parallel.rank, tp_size)
+    return Ranks(
+        tp_rank, tp_size, pp_rank, pp_size, parallel.enable_expert_parallel, parallel.layer_partition
+    )
+
+
+def count_gpus(config: VllmConfig) -> int:
+    """Those that workers on this machine would use."""
+    if config.device_config.wants_cpu:
+        return 0
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    import torch
+
+    return torch.cuda.device_count() if torch.version.cuda else 0
+
+
+def check_machine(config: VllmConfig) -> None:
+    """For the workers of this engine and of the other local replicas."""
+    parallel = config.parallel_config
+    replicas, gpus = parallel.data_parallel_size_local, count_gpus(config)
+    wanted = replicas * parallel.world_size
+    if gpus < wanted and (gpus or config.device_config.device == "cuda"):
+        sizes = sizes_that_fit(config, gpus // replicas)
+        raise ConfigError(
+            f"{wanted} workers need a GPU each, and this machine has {gpus}. "
+            + (f"These sizes would work: {sizes}. " if sizes else "")
+            + ("Lower --data-parallel-size, check" if replicas > 1 else "Check")
+            + " CUDA_VISIBLE_DEVICES, or use more machines, with --distributed-executor-backend ray."
+        )
+    if not gpus and wanted > (cores := host.usable_cores()):
+        logger.warning("%d workers take turns on %d cores, which is slow.", wanted, cores)
+
+
+def sizes_that_fit(config: VllmConfig, num_devices: int) -> str:
+    """The flags that the model allows, and that use the most of these devices."""
+    for world in range(num_devices, 0, -1):
+        found = []
+        for tp in (n for n in range(world, 0, -1) if world % n == 0):
+            sizes = replace(config.parallel_config, tensor_parallel_size=tp, layer_partition=())
+            with contextlib.suppress(ConfigError):
+                replace(config, parallel_config=replace(sizes, pipeline_parallel_size=world // tp))
+                found.append(f"-tp {tp} -pp {world // tp}")
+        if found:
+            return " or ".join(found)
+    return ""
+
+
+def take_share(config: VllmConfig, gpu: int, num_threads: int | None = None) -> VllmConfig:
+    """Keep this process to its GPU, or to its cores. Returns the config with its threads."""
+    index, count = config.parallel_config.machine_share
+    has_gpu, threads = count_gpus(config) > 0, config.device_config.num_threads or num_threads
+    if threads is None:
+        threads, cores = max(1, host.usable_cores() // count), host.cores()
+        # Under a quota, other containers would crowd onto the same first cores.
+        if not has_gpu and 1 < count <= len(cores) == host.usable_cores():
+            own = cores[index * threads : (index + 1) * threads]
+            os.sched_setaffinity(0, [cpu for core in own for cpu in core])
+    import torch
+
+    torch.set_num_threads(threads)
+    if has_gpu:
+        torch.cuda.set_device(gpu)
+    return replace(config, device_config=replace(config.device_config, num_threads=threads))
+
+
+def common_capacity(plans: Sequence[EngineInfo]) -> EngineInfo:
+    """One block table serves all workers, so the least of each size holds for all."""
+    if len(devices := {info.device for info in plans}) > 1:
+        raise ConfigError(f"The workers have {' and '.join(sorted(devices))}. Pass --device.")
+    return replace(
+        min(plans, key=lambda info: info.num_blocks),
+        max_model_len=min(info.max_model_len for info in plans),
+        max_num_seqs=min(info.max_num_seqs for info in plans),
+        max_num_batched_tokens=min(info.max_num_batched_tokens for info in plans),
+    )
