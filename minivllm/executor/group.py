@@ -43,6 +43,7 @@ class WorkerGroup:
         self._numbers = itertools.count(messages.HELLO + 1)
         self._open: WeakValueDictionary[int, Answers] = WeakValueDictionary()
         self._exits: list[tuple[int, str, bool]] = []
+        self._failed: messages.Failed | None = None  # the first, which may be another's doing
         self._failure: tuple[str, bool] | None = None
         self._owner_pid = os.getpid()
         self._cleanup = contextlib.ExitStack()
@@ -102,7 +103,6 @@ class WorkerGroup:
     ) -> list[messages.Answer]:
         """By rank. With `may_idle`, the workers may rightly wait themselves, as for a download."""
         silent = dict.fromkeys(self._ranks, 0)  # ticks since each was heard from
-        failed: messages.Failed | None = None
         ticks = still = grace = 0
         limit, next_tick = self._timeout / self._tick, time.monotonic() + self._tick
         while len(answers) < len(self._ranks):
@@ -120,10 +120,10 @@ class WorkerGroup:
                         self.close()
                         raise ConfigError(f"{self._name([rank])}: {message}")
                     case messages.Failed():
-                        failed = failed or report
+                        self._failed = self._failed or report
             if time.monotonic() < next_tick:
                 continue
-            next_tick = time.monotonic() + self._tick
+            next_tick, failed = time.monotonic() + self._tick, self._failed
             ticks, still, grace = ticks + 1, 0 if may_idle else still + 1, grace + bool(failed)
             silent = {rank: count + 1 for rank, count in silent.items()}
             late = [rank for rank in self._ranks if rank not in answers]
