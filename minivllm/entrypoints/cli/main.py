@@ -15,6 +15,7 @@ usage: minivllm COMMAND [flags]
 
 commands:
   serve MODEL    Serve a model over OpenAI's HTTP API.
+  router         Stand in front of prefill and decode instances.
   chat           Chat with the model of a running server.
   complete       Have text continued by the model of a running server.
   run-batch      Answer a file of requests in OpenAI's batch format.
@@ -24,7 +25,7 @@ commands:
 
 `minivllm COMMAND --help` lists a command's flags. `minivllm --version` gives the version."""
 
-_COMMANDS = ["serve", "chat", "complete", "run-batch", "verify", "bench", "check-gpu"]
+_COMMANDS = ["serve", "router", "chat", "complete", "run-batch", "verify", "bench", "check-gpu"]
 
 
 def main(argv: Sequence[str] | None = None, **serve_defaults: object) -> int:
@@ -47,6 +48,10 @@ def _run(command: str, args: list[str], serve_defaults: dict[str, object]) -> in
         from minivllm.entrypoints.cli import serve
 
         return serve.main(args, **serve_defaults)
+    if command == "router":
+        from minivllm.entrypoints import router
+
+        return router.main(args)
     if command in ("chat", "complete"):
         from minivllm.entrypoints.cli import interactive
 

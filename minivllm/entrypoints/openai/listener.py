@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
+import resource
 import socket
 import ssl
 from pathlib import Path
@@ -108,3 +110,11 @@ def check_certificate(args: ServerArgs) -> None:
             f"Cannot load the certificate {args.ssl_certfile}: {error.strerror}. --ssl-certfile "
             "and --ssl-keyfile must be a matching pair of PEM files, with no passphrase."
         ) from error
+
+
+def allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files would be met long before the queue is full."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        wanted = 65536 if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

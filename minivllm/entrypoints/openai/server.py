@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
 import gc
 import json
 import logging
-import resource
 import shlex
 import socket
 import time
@@ -18,10 +16,11 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
+from minivllm.config.server_args import ServerArgs
 from minivllm.engine.async_llm import AsyncLLM
 from minivllm.entrypoints.openai.admission import Admission
 from minivllm.entrypoints.openai.connection import Connection
-from minivllm.entrypoints.openai.listener import Listener
+from minivllm.entrypoints.openai.listener import Listener, allow_many_connections
 
 logger = logging.getLogger(__name__)
 
@@ -37,31 +36,15 @@ class Server(uvicorn.Server):
     def __init__(
         self, app: ASGIApp, engine: AsyncLLM, admission: Admission, listener: Listener
     ) -> None:
-        args = admission.args
-        super().__init__(
-            uvicorn.Config(
-                app,
-                http=functools.partial(Connection, args),  # type: ignore[arg-type]
-                lifespan="off",
-                ws="none",
-                log_level=args.uvicorn_log_level,
-                access_log=not args.disable_uvicorn_access_log,
-                timeout_keep_alive=KEEP_ALIVE_SECONDS,
-                ssl_certfile=args.ssl_certfile,
-                ssl_keyfile=args.ssl_keyfile,
-            )
-        )
-        self.engine, self.args, self.listener = engine, args, listener
+        super().__init__(uvicorn_config(app, admission.args))
+        self.engine, self.args, self.listener = engine, admission.args, listener
         self.admission = admission
-        logging.getLogger("uvicorn.access").addFilter(_drop_query)
         self.deadline = float("inf")  # when open requests are cut off
         self.engine_died = False
 
     def run_until_stopped(self) -> None:
         """Returns after a signal. Raises EngineDeadError if the engine died first."""
-        gc.freeze()  # or each full collection walks all of transformers, and stalls every stream
-        gc.set_threshold(20_000)  # a step's outputs are gone before a collection would visit them
-        _allow_many_connections()
+        prepare_process()
         self.run(self._sockets())
         if self.engine_died:
             raise self.engine.dead_error
@@ -86,15 +69,21 @@ class Server(uvicorn.Server):
                 self.admission.num_requests,
             )
         await self._wait_while(lambda: self.admission.num_requests > 0)
-        closed = asyncio.create_task(super().shutdown(sockets))
+        closed = asyncio.create_task(self._close(sockets))
         flushed = asyncio.create_task(self.engine.flush_stored_kv())
         # The ends of replies may be unsent, and KV blocks unwritten.
         await self._wait_while(lambda: not (closed.done() and flushed.done()))
         self.engine.shutdown()  # what is still open ends with an error
         await asyncio.wait([closed], timeout=FAREWELL_SECONDS)
+        self._drop_connections()
+        await closed
+
+    async def _close(self, sockets: list[socket.socket] | None) -> None:
+        await super().shutdown(sockets)
+
+    def _drop_connections(self) -> None:
         for connection in list(self.server_state.connections):
             connection.transport.abort()  # a client that has stopped reading
-        await closed
 
     def _sockets(self) -> list[socket.socket]:
         return [self.listener.open()]
@@ -140,6 +129,22 @@ class Server(uvicorn.Server):
         return f"{text} Try:\n  {' '.join(curl)}"
 
 
+def uvicorn_config(app: ASGIApp, args: ServerArgs) -> uvicorn.Config:
+    config = uvicorn.Config(
+        app,
+        http=functools.partial(Connection, args),  # type: ignore[arg-type]
+        lifespan="off",
+        ws="none",
+        log_level=args.uvicorn_log_level,
+        access_log=not args.disable_uvicorn_access_log,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        ssl_certfile=args.ssl_certfile,
+        ssl_keyfile=args.ssl_keyfile,
+    )
+    logging.getLogger("uvicorn.access").addFilter(_drop_query)
+    return config
+
+
 def _drop_query(record: logging.LogRecord) -> bool:
     """Some clients put their key in the query, which uvicorn would log with the path."""
     if isinstance(record.args, tuple):
@@ -147,9 +152,7 @@ def _drop_query(record: logging.LogRecord) -> bool:
     return True
 
 
-def _allow_many_connections() -> None:
-    """The usual soft limit of 1,024 open files would be met long before the queue is full."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        wanted = 65536 if hard == resource.RLIM_INFINITY else hard
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+def prepare_process() -> None:
+    gc.freeze()  # or each full collection walks all of transformers, and stalls every stream
+    gc.set_threshold(20_000)  # a step's outputs are gone before a collection would visit them
+    allow_many_connections()
