@@ -66,6 +66,8 @@ class ParallelConfig:
     def machine_share(self) -> tuple[int, int]:
         """This worker's index among all on its machine, of any replica, and their number."""
         size = self.local_world_size
+        if self.distributed_executor_backend == "ray":  # its seats count the other replicas too
+            return self.local_rank, size
         index = self.data_parallel_rank_local * size + self.local_rank
         return index, self.data_parallel_size_local * size
 

@@ -11,6 +11,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
+from unittest.mock import Mock
 
 import torch
 
@@ -25,6 +26,7 @@ from minivllm.protocol.errors import ConfigError
 from minivllm.protocol.lora import LoRARequest
 from minivllm.worker.capacity import format_bytes, plan_capacity
 from minivllm.worker.selection import create_runner
+from minivllm.worker.share import check_machine, common_capacity, ranks_of
 
 _WORTHWHILE = 1.1  # a flag must gain this factor to be named
 
@@ -48,6 +50,13 @@ def dry_run(config: VllmConfig, adapters: Sequence[LoRARequest] = ()) -> int:
     }
     if draft:
         rows["Draft"] = f"{draft.model}, {_weights(draft)}"
+    if (parallel := config.parallel_config).world_size > 1:
+        sizes = (weight_bytes(model, _on_meta(each)) for each in _stages(config))
+        rows["Workers"] = (
+            f"{parallel.world_size}, each with {' or '.join(map(format_bytes, sizes))} of weights"
+        )
+        if parallel.distributed_executor_backend == "ray":
+            rows["Workers"] += ", and planned as if alone on a machine like this one"
     info = None
     try:
         info = plan(config)
@@ -73,14 +82,37 @@ def dry_run(config: VllmConfig, adapters: Sequence[LoRARequest] = ()) -> int:
 
 
 def plan(config: VllmConfig) -> EngineInfo:
+    if config.parallel_config.distributed_executor_backend != "ray":
+        check_machine(config)
+    return common_capacity([_plan_worker(each) for each in _stages(config)])
+
+
+def _stages(config: VllmConfig) -> Iterator[VllmConfig]:
+    """The first rank of each stands for the others, as none has a larger share."""
+    parallel = config.parallel_config
+    local = 1 if parallel.distributed_executor_backend == "ray" else parallel.world_size
+    for rank in range(0, parallel.world_size, parallel.tensor_parallel_size):
+        yield replace(config, parallel_config=replace(parallel, rank=rank, local_world_size=local))
+
+
+def _plan_worker(config: VllmConfig) -> EngineInfo:
     """Worker's start-up without `load_weights`. On a CPU, the model's pages are never touched."""
     runner = create_runner(config)
+    runner.kernels.ranks = ranks = ranks_of(config.parallel_config)
+    if ranks.tp_size > 1:  # a GPU measures made-up steps, whose collectives must do nothing
+        runner.kernels.ranks = replace(ranks, tp_group=Mock())
     try:
         runner.check_room_for_weights(runner.count_weight_bytes())
         runner.set_model(runner.build_model())
         return plan_capacity(runner)
     finally:
         runner.shutdown()
+
+
+def _on_meta(config: VllmConfig) -> Kernels:
+    kernels = Kernels(torch.device("meta"), getattr(torch, config.model_config.dtype))
+    kernels.ranks = ranks_of(config.parallel_config)
+    return kernels
 
 
 def _weights(model: ModelConfig) -> str:

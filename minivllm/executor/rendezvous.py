@@ -8,6 +8,7 @@ from dataclasses import replace
 from datetime import timedelta
 
 import psutil
+import torch
 import torch.distributed as dist
 
 from minivllm.config import VllmConfig
@@ -22,8 +23,7 @@ _PATIENCE = timedelta(days=1)
 class Rendezvous:
     def __init__(self, config: VllmConfig, seats: list[Seat]) -> None:
         self._parallel, self._store_host = config.parallel_config, seats[0].host
-        # With NCCL for the device's tensors, and gloo for those of the host.
-        self._backend = "cpu:gloo,cuda:nccl" if count_gpus(config) else "gloo"
+        self._device = "cuda" if count_gpus(config) else "cpu"
         _choose_interface(seats[self._parallel.rank].host)
         self.port, self._store = 0, None
         if self._parallel.rank == 0:
@@ -36,8 +36,9 @@ class Rendezvous:
         parallel = self._parallel
         world, tp_size = parallel.world_size, parallel.tensor_parallel_size
         store = self._store or self._open_store(port)
+        backend = "cpu:gloo,cuda:nccl" if self._device == "cuda" else "gloo"
         dist.init_process_group(
-            self._backend, store=store, rank=parallel.rank, world_size=world, timeout=_PATIENCE
+            backend, store=store, rank=parallel.rank, world_size=world, timeout=_PATIENCE
         )
 
         def own_group(members: list[range]) -> dist.ProcessGroup | None:
@@ -45,11 +46,21 @@ class Rendezvous:
                 return None
             return dist.new_subgroups_by_enumeration([*map(list, members)], _PATIENCE)[0]
 
-        return replace(
+        ranks = replace(
             ranks_of(parallel),
             tp_group=own_group([range(r, r + tp_size) for r in range(0, world, tp_size)]),
             pp_group=own_group([range(r, world, tp_size) for r in range(tp_size)]),
         )
+        # NCCL connects, and takes its buffers, at the first use. That must precede any plan.
+        probe = torch.zeros(1, device=self._device)
+        if ranks.tp_group:
+            ranks.tp_group.allreduce([probe]).wait()
+        if ranks.pp_group and not ranks.is_first_stage:
+            ranks.pp_group.recv([probe], ranks.pp_rank - 1, 0).wait()
+        if ranks.pp_group and not ranks.is_last_stage:
+            ranks.pp_group.send([probe], ranks.pp_rank + 1, 0).wait()
+        probe.item()  # waits for the device
+        return ranks
 
     def _open_store(self, port: int, listener: int | None = None) -> dist.TCPStore:
         return dist.TCPStore(

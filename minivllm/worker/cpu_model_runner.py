@@ -92,7 +92,8 @@ class CPUModelRunner(ModelRunner):
         if cache.cpu_kv_cache_bytes:
             size, remedy = min(cache.cpu_kv_cache_bytes, available), "raise VLLM_CPU_KVCACHE_SPACE"
         else:
-            replicas = self.config.parallel_config.data_parallel_size_local
+            parallel = self.config.parallel_config
+            replicas = parallel.machine_share[1] // parallel.local_world_size
             size = max(available // (4 * replicas), min(one_request, int(0.9 * available)))
             remedy = "free some memory or raise the container's limit"
         if cache.gpu_memory_utilization:

@@ -124,6 +124,10 @@ class GPUModelRunner(ModelRunner):
         # Buffers grow with the context, which cannot be longer than the cache.
         length = self.config.model_config.max_model_len
         length = max(2, min(length, length * free // one_request))
+        if group := self.kernels.ranks.tp_group:  # their trials must have the same collectives
+            least = torch.tensor([length, max_num_seqs, step_tokens], device="cpu")
+            group.allreduce(least, torch.distributed.ReduceOp.MIN).wait()
+            length, max_num_seqs, step_tokens = least.tolist()
         trial = EngineInfo("", "", "", length, max_num_seqs, step_tokens, 1, 0, 0, 1)
         try:
             steps, self._graph_bytes = self._profile(trial)

@@ -1,5 +1,6 @@
 """A worker whose "KV" is the tokens themselves, so that a wrong or stale block is caught."""
 
+import itertools
 import zlib
 from types import SimpleNamespace
 
@@ -32,6 +33,9 @@ def expected_output(request):
 
 
 class FakeExecutor:
+    death_fd = None
+    is_pipeline = False
+
     def __init__(self, info, spec):
         self.info, self.kv_cache_spec = info, spec
         self.held, self.tables, self.blocks = {}, {}, {}
@@ -39,6 +43,8 @@ class FakeExecutor:
         self.adapter_of, self.in_adapter_slot = {}, {}
         self.encodings = set()
         self.lookahead = 0
+        self.unsettled = []  # for each step in flight, the requests that it draws for
+        self.depths = []  # the steps in flight, each time that the core waited
         self.stores = FakeStores([])
 
     def propose_drafts(self, step):
@@ -78,6 +84,11 @@ class FakeExecutor:
         self.blocks |= {to: dict(self.blocks[source]) for source, to in step.block_copies}
 
         spans = list(zip(step.slots, step.num_computed_tokens, step.num_new_tokens, strict=True))
+        if self.is_pipeline:  # its first stage knows no token but from the scheduler
+            drawing = {id(held) for step_draws in self.unsettled for held in step_draws}
+            for (slot, start, count), token_id in zip(spans, step.last_token_ids, strict=True):
+                assert id(self.held[slot]) not in drawing
+                assert token_id == self.held[slot].token_ids[start + count - 1]
         self.encodings |= {self.held[slot].request.media[i].digest for slot, i in step.to_encode}
         for slot, start, count in spans:
             items = overlapping(self.held[slot].request.media, start, start + count)
@@ -119,7 +130,15 @@ class FakeExecutor:
                     output.errors[slot] = "poisoned"
                 else:
                     output.token_ids[slot] = tokens[known:]
-        return lambda: output
+        self.unsettled.append([self.held[s] for s in itertools.compress(step.slots, step.samples)])
+
+        def wait():
+            self.depths.append(len(self.unsettled) + (self.steps[-1] is not self._sampled))
+            self.unsettled.pop(0)
+            return output
+
+        self._sampled = step
+        return wait
 
     def _place(self, slot, group, position):
         index, offset = divmod(position, self.kv_cache_spec.block_size)
@@ -153,6 +172,7 @@ class Harness:
         max_loras=0,
         store_delays=(),
         folder=True,
+        stages=1,
     ):
         """With `store_delays` it offloads, to a worker for each, which answers that late."""
         extra = {"cpu_bytes_to_use": 1, "shared_storage_path": "folder" if folder else None}
@@ -162,11 +182,12 @@ class Harness:
             scheduler_config=SchedulerConfig(seqs, budget, chunked, threshold, policy, None, True),
             lora_config=LoRAConfig(max_loras, 16, max_loras) if max_loras else None,
             kv_transfer_config=KVTransferConfig(None, "kv_both", extra) if store_delays else None,
-            parallel_config=ParallelConfig(tensor_parallel_size=len(store_delays)),
+            parallel_config=ParallelConfig(len(store_delays), stages),
         )
         config.settled = lambda _: config
         self.worker = FakeExecutor(info, KVCacheSpec(block_size, 1, windows))
-        self.worker.stores = FakeStores(store_delays)
+        self.worker.stores = FakeStores(store_delays * stages)
+        self.worker.is_pipeline = stages > 1
         self.core = EngineCore(config, self.worker)
         self.pool = self.core.scheduler.kv_cache.block_pool
         self.requests, self.finish_order, self.num_preemptions = {}, [], 0

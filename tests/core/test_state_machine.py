@@ -21,7 +21,7 @@ class Core(RuleBasedStateMachine):
         spare_blocks=st.sampled_from([0, 1, 3, 10, 60]),
         seqs=st.integers(1, 6),
         budget=st.sampled_from([1, 3, 8, LONGEST]),
-        depth=st.integers(1, 2),
+        shape=st.sampled_from([(1, 1), (1, 1), (1, 2), (1, 2), (2, 1), (2, 2), (3, 3), (5, 5)]),
         caching=st.booleans(),
         chunked=st.booleans(),
         threshold=st.sampled_from([0, 0, 2]),
@@ -30,7 +30,8 @@ class Core(RuleBasedStateMachine):
         store_delays=st.sampled_from([(), (), (0,), (1,), (0, 3)]),
         folder=st.booleans(),
     )
-    def start(self, spare_blocks, **options):
+    def start(self, spare_blocks, shape, **options):
+        options["stages"], options["depth"] = shape
         if not options["chunked"]:
             options |= {"budget": LONGEST, "threshold": 0}
         options["caching"] |= bool(options["store_delays"])
@@ -65,6 +66,7 @@ class Core(RuleBasedStateMachine):
         for _ in range(count):
             self.engine.step()
 
+    @precondition(lambda self: not self.engine.worker.is_pipeline)
     @rule(lookahead=st.sampled_from([0, 1, 5]))
     def speculate(self, lookahead):
         self.engine.worker.lookahead = lookahead
