@@ -1,4 +1,4 @@
-"""How workers divide a machine, and agree on what they can hold. torch is imported only if needed."""
+"""How workers divide a machine, and agree on what they can hold. Its import needs no torch."""
 
 from __future__ import annotations
 
@@ -23,7 +23,12 @@ def ranks_of(parallel: ParallelConfig) -> Ranks:
     tp_size, pp_size = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
     pp_rank, tp_rank = divmod(parallel.rank, tp_size)
     return Ranks(
-        tp_rank, tp_size, pp_rank, pp_size, parallel.enable_expert_parallel, parallel.layer_partition
+        tp_rank,
+        tp_size,
+        pp_rank,
+        pp_size,
+        parallel.enable_expert_parallel,
+        parallel.layer_partition,
     )
 
 
@@ -51,7 +56,7 @@ def check_machine(config: VllmConfig) -> None:
             f"{wanted} workers need a GPU each, and this machine has {gpus}. "
             + (f"These sizes would work: {sizes}. " if sizes else "")
             + ("Lower --data-parallel-size, check" if replicas > 1 else "Check")
-            + " CUDA_VISIBLE_DEVICES, or use more machines, with --distributed-executor-backend ray."
+            + " CUDA_VISIBLE_DEVICES, or add machines with --distributed-executor-backend ray."
         )
     if not gpus and wanted > (cores := host.usable_cores()):
         logger.warning("%d workers take turns on %d cores, which is slow.", wanted, cores)

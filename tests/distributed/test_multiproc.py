@@ -157,7 +157,7 @@ def test_calls_reach_every_worker_without_pickle(piped):
         piped.collective_rpc("refuse", args=[1])
     with pytest.raises(TypeError, match="rank"):
         piped.collective_rpc("refuse")
-    with pytest.raises(RequestError, match="nothing is pickled. Move it to the top level"):
+    with pytest.raises(RequestError, match=r"nothing is pickled. Move it to the top level"):
         piped.apply_model(lambda model: None)
     with pytest.raises(RequestError, match="neither plain data nor a tensor"):
         piped.collective_rpc("describe", args=[object()])
@@ -168,7 +168,8 @@ def test_calls_reach_every_worker_without_pickle(piped):
 
 def test_workers_listen_only_on_loopback(piped):
     found = {c.laddr.ip for worker in workers_of(piped) for c in worker.net_connections()}
-    assert found and found <= {"127.0.0.1", "::ffff:127.0.0.1"}
+    assert found
+    assert found <= {"127.0.0.1", "::ffff:127.0.0.1"}
 
 
 def test_tensor_parallel_ranks_speculate_as_one_and_a_killed_one_is_named(world, tmp_path):
@@ -191,7 +192,7 @@ def test_tensor_parallel_ranks_speculate_as_one_and_a_killed_one_is_named(world,
     llm.llm_engine.add_request("", {"prompt_token_ids": PROMPTS[0]}, params)
     llm.llm_engine.step()
     workers[1].kill()
-    with pytest.raises(WorkerDiedError, match="^Worker 1 was killed by signal 9") as caught:
+    with pytest.raises(WorkerDiedError, match=r"^Worker 1 was killed by signal 9") as caught:
         llm.llm_engine.step()
     assert caught.value.from_outside
     assert not any(worker.is_running() for worker in workers)
@@ -224,7 +225,7 @@ def test_ranks_keep_one_token_whatever_a_logits_processor_does(world):
 @pytest.mark.full
 def test_a_workers_refusal_ends_the_start(world):
     before = workers_below()
-    with pytest.raises(ConfigError, match="^Worker .: --kv-cache-memory-bytes asks for"):
+    with pytest.raises(ConfigError, match=r"^Worker .: --kv-cache-memory-bytes asks for"):
         load(world.model, pipeline_parallel_size=2, kv_cache_memory_bytes=1 << 50)
     assert workers_below() == before
 
@@ -284,10 +285,11 @@ def test_streams_go_on_after_a_worker_is_lost(world, number, log):
     async def stream(index):
         prompt, is_first = {"prompt_token_ids": PROMPTS[0] + [index]}, index == 0
         async for output in engine.generate(prompt, params, str(index)):
+            token_ids = list(output.outputs[0].token_ids)
             if is_first:
                 workers[1].send_signal(number)
                 is_first = False
-        return list(output.outputs[0].token_ids)
+        return token_ids
 
     async def main():
         return await asyncio.gather(*map(stream, range(4)))

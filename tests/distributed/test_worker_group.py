@@ -106,7 +106,7 @@ def test_each_replica_has_gpus_of_its_own(model, monkeypatch):
     config = configure(model, tensor_parallel_size=2)
     second = placed(config, data_parallel_rank_local=1, data_parallel_size_local=2)
     assert [seat.gpu for seat in multiproc.MultiprocLauncher(second).seats] == [2, 3]
-    with pytest.raises(ConfigError, match="6 workers need a GPU each.*-tp 1 -pp 1"):
+    with pytest.raises(ConfigError, match=r"6 workers need a GPU each.*-tp 1 -pp 1"):
         multiproc.MultiprocLauncher(placed(second, data_parallel_size_local=3))
 
 
@@ -136,8 +136,8 @@ def start(launcher, group, count=2):
 
     def start_and_wait(tickets, on_exit):
         hellos = group._open[messages.HELLO]
-        for ticket in tickets[:count]:
-            begin([ticket], lambda _, *why, rank=len(hellos): on_exit(rank, *why))
+        begin(tickets[:count], on_exit)
+        for _ in range(count):
             hello = messages.decoder(messages.Report)(group._reports.recv())
             hellos[hello.rank] = hello
 
