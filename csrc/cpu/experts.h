@@ -30,23 +30,25 @@ inline void route(ThreadPool& pool, int32_t* ids, float* weights, const float* l
   });
 }
 
-// The pairs of a step, sorted by expert and then by token.
+// The pairs of a step, sorted by expert and then by token. Those with the expert -1, which
+// another rank holds, come first.
 struct Routing {
   struct Pair {
     int32_t token, expert;
     float weight;
   };
-  int64_t E, top_k, M;
+  int64_t E, top_k, M, elsewhere;
   std::vector<Pair> pairs;
   std::vector<int32_t> places;  // [M, top_k]: where a token's pairs are, in rising order
 
   Routing(const int32_t* ids, const float* weights, int64_t E, int64_t top_k, int64_t M)
       : E(E), top_k(top_k), M(M), pairs(M * top_k), places(M * top_k) {
-    std::vector<int32_t> next(E + 1);
-    for (int64_t i = 0; i < M * top_k; i++) next[ids[i] + 1]++;
+    std::vector<int32_t> next(E + 2);
+    for (int64_t i = 0; i < M * top_k; i++) next[ids[i] + 2]++;
+    elsewhere = next[1];
     std::partial_sum(next.begin(), next.end(), next.begin());
     for (int64_t i = 0; i < M * top_k; i++)
-      pairs[places[i] = next[ids[i]]++] = {int32_t(i / top_k), ids[i], weights[i]};
+      pairs[places[i] = next[ids[i] + 1]++] = {int32_t(i / top_k), ids[i], weights[i]};
     for (auto own = places.begin(); own != places.end(); own += top_k) std::sort(own, own + top_k);
   }
 };
@@ -61,7 +63,12 @@ class Experts {
            WithMatrix down, const int32_t* gate_up_orders, const int32_t* down_orders) {
     const int64_t H = x.D, count = routing.pairs.size();
     float* sums = sums_.get<float>(routing.M * H);
-    for (int64_t first = 0; first < count; first += kWave) {
+    auto is_here = [&](int64_t m, int64_t j) {
+      return j >= 0 && routing.places[m * routing.top_k + j] >= routing.elsewhere;
+    };
+    for (int64_t m = 0; m < routing.M; m++)
+      if (!is_here(m, routing.top_k - 1)) std::fill_n(out + m * H, H, T{});
+    for (int64_t first = routing.elsewhere; first < count; first += kWave) {
       const auto wave = std::span(routing.pairs).subspan(first, std::min(kWave, count - first));
       const int64_t rows = wave.size();
       T* input = input_.get<T>(rows * H);
@@ -88,8 +95,9 @@ class Experts {
           if (r < 0 || r >= rows) continue;
           const float* result = results.row(r, wave[r].expert);
           float* sum = sums + m * H;
+          const bool has_begun = is_here(m, j - 1);
           for (int64_t i = 0; i < H; i += kLanes) {
-            const Vec before = j ? load(sum + i, H - i) : Vec{};
+            const Vec before = has_begun ? load(sum + i, H - i) : Vec{};
             store(sum + i, mul_add(load(result + i, H - i), splat(wave[r].weight), before), H - i);
           }
           if (j == routing.top_k - 1) convert(out + m * H, sum, H);
