@@ -335,8 +335,9 @@ inline bool processor_has(const char* isa) {
                 __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (!std::strcmp(isa, "avx2")) return avx2;
   if (!std::strcmp(isa, "avx512")) return avx512;
-  if (!std::strcmp(isa, "avx512_bf16"))
-    return avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
+  bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  if (!std::strcmp(isa, "avx512_vnni")) return vnni;
+  if (!std::strcmp(isa, "avx512_bf16")) return vnni && __builtin_cpu_supports("avx512bf16");
 #endif
   return !std::strcmp(isa, "portable");
 }

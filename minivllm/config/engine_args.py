@@ -222,7 +222,7 @@ class EngineArgs(ParallelArgs, VllmOnlyArgs):
     disable_cascade_attn: bool | None = option(
         False, "Let each request read a prefix that it shares with others by itself."
     )
-    cpu_isa: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable"] = option(
+    cpu_isa: Literal["auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable"] = option(
         "auto", "The instruction set of the C++ kernels. auto is the best that the processor has."
     )
     num_threads: int | None = option(

@@ -31,7 +31,7 @@ from minivllm.kernels.types import (
 )
 from minivllm.protocol.errors import ConfigError
 
-_ISAS = ("avx512_bf16", "avx512", "avx2", "portable")  # best first
+_ISAS = ("avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable")  # best first
 _PREFIX = "minivllm.kernels._cpu_"
 
 

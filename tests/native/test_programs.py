@@ -27,6 +27,7 @@ TOOLCHAINS = {
     "asan_portable": address_sanitizer("portable"),
     "asan_avx2": address_sanitizer("avx2"),
     "asan_avx512": address_sanitizer("avx512"),
+    "asan_avx512_vnni": address_sanitizer("avx512_vnni"),
     "asan_avx512_bf16": address_sanitizer("avx512_bf16"),
     "tsan": thread_sanitizer(),
 }
