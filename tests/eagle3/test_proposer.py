@@ -165,3 +165,21 @@ def test_on_the_gpu_runner_with_graphs(model, head, drafts, monkeypatch, compile
     assert {depth for _, depth in shared} == {0, 1, 2}
     for key in shared:
         torch.testing.assert_close(drafts[key], on_cpu[key], rtol=0, atol=1e-3)
+
+
+@pytest.mark.full
+def test_on_the_triton_kernels(tmp_path, drafts):
+    from tests.gpu.test_triton_model import HEADS, load_triton
+
+    model = save_tiny(tmp_path / "model", **HEADS | {"num_hidden_layers": 4})
+    head, prompts = save_head(tmp_path / "head", model), [random_prompt(9)]
+    (expected,) = generate(with_head(model, head, 2), prompts, params(max_tokens=5))
+    on_cpu = dict(drafts)
+    drafts.clear()
+    llm = load_triton(model, speculative_config=config_for(head, 2), max_num_seqs=2)
+    (result,) = generate(llm, prompts, params(max_tokens=5))
+    assert result.outputs[0].token_ids == expected.outputs[0].token_ids
+    shared = drafts.keys() & on_cpu.keys()
+    assert {depth for _, depth in shared} == {0, 1}
+    for key in shared:
+        torch.testing.assert_close(drafts[key], on_cpu[key], rtol=0, atol=2e-3)
