@@ -71,6 +71,7 @@ class ModelConfig:
     multimodal_config: MultiModalConfig = MultiModalConfig()
     pooling: PoolingConfig | None = None
     speech: SpeechConfig | None = None
+    is_replicated: bool = False  # every tensor-parallel rank holds all of it
 
     @classmethod
     def from_args(cls, args: EngineArgs) -> ModelConfig:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from minivllm.config.eagle3 import head_config
@@ -148,7 +148,9 @@ def _draft_model_config(method: str, args: EngineArgs, target: ModelConfig) -> M
     if "generate" not in draft.supported_tasks:
         raise _error(f"{draft.model} does not continue text. Choose a small language model.")
     _check_vocabulary(draft, target)
-    return draft
+    # It is small, and the target's number of ranks may not divide its heads. An EAGLE-3 head is
+    # divided, since its KV lies in the target's blocks.
+    return replace(draft, is_replicated=True)
 
 
 def _check_vocabulary(draft: ModelConfig, target: ModelConfig) -> None:

@@ -74,8 +74,6 @@ class CpuKernels(Kernels):
         self._bits = QUANTIZATIONS.get(quantization or "", (0, 0))
         self.rounds_weights = any(self._bits)
         self.native = getattr(module, str(dtype).removeprefix("torch."))(num_threads)
-        # Where the forward pass gets its outputs. A graph puts its own here while it records.
-        self.allocate: Callable[[tuple[int, ...], torch.dtype], Tensor] = _empty
         self._matrices = MatrixStore(self.native.matrix_bytes, module.PANEL_ROWS)
 
     def new_matrix(
@@ -350,10 +348,6 @@ class CpuKernels(Kernels):
         assert x.stride(-1) == 1 or width == 1
         assert count == 1 or x.stride(1) == width
         return x.data_ptr(), x.stride(0), count, width
-
-
-def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 def _cache(cache: KVCache, head_dim: int) -> tuple[int, int, int, int]:

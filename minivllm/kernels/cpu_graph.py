@@ -26,26 +26,36 @@ class NativeGraph:
     """`forward` runs once, on inputs of the largest size, and computes nothing.
 
     Every call has one row per token, so a replay can use just the first rows of each buffer.
+    A step in torch, such as a sum over ranks, ends one recording, and the next begins after it.
     """
 
     def __init__(self, kernels: CpuKernels, forward: Callable[[], Tensor]) -> None:
         self._kernels = kernels
-        self._recording = kernels.module.Recording()
+        self._recording = kernels.module.Recording()  # the last
+        self._pieces: list[tuple[Any, Callable[..., None], list[Tensor]]] = []
         guard = _ViewsOnly()
         self._buffers = _Buffers(guard)
-        eager_allocate, kernels.allocate = kernels.allocate, self._buffers.allocate
+        vars(kernels).update(allocate=self._buffers.allocate, with_torch=self._cut)
         kernels.native.record_into(self._recording)
         try:
             with guard:
                 self._output = forward()
         finally:
             kernels.native.record_into(None)
-            kernels.allocate = eager_allocate
+            del kernels.allocate, kernels.with_torch
 
     def replay(self, num_tokens: int) -> Tensor:
         assert num_tokens <= len(self._output)
+        for recording, step, tensors in self._pieces:
+            self._kernels.native.replay(recording, num_tokens)
+            step(*[tensor[:num_tokens] for tensor in tensors])
         self._kernels.native.replay(self._recording, num_tokens)
         return self._output
+
+    def _cut(self, step: Callable[..., None], *tensors: Tensor) -> None:
+        self._pieces.append((self._recording, step, [*map(self._buffers.alias, tensors)]))
+        self._recording = self._kernels.module.Recording()
+        self._kernels.native.record_into(self._recording)
 
 
 class _Buffers:
@@ -54,6 +64,7 @@ class _Buffers:
     def __init__(self, guard: _ViewsOnly) -> None:
         self._guard = guard
         self._free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
+        self._by_address: dict[int, Tensor] = {}
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
@@ -63,8 +74,15 @@ class _Buffers:
         lease = buffer[:]  # lives as long as the tensor or any view of it
         weakref.finalize(lease, free.append, buffer).atexit = False
         tensor = torch.from_numpy(lease).view(dtype).view(shape)
+        self._by_address[tensor.data_ptr()] = torch.from_numpy(buffer)
         self._guard.is_active = True
         return tensor
+
+    def alias(self, x: Tensor) -> Tensor:
+        """The same memory, which may still be handed out again."""
+        if (buffer := self._by_address.get(x.untyped_storage().data_ptr())) is None:
+            return x
+        return buffer.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
 
 
 class _ViewsOnly(TorchDispatchMode):

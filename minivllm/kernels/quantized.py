@@ -6,7 +6,8 @@ QuantizedRows, and a back end stores them, so neither knows of the other.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -31,6 +32,11 @@ class QuantizedRows:
 
     def __len__(self) -> int:
         return len(self.words)
+
+    def __getitem__(self, rows: slice) -> QuantizedRows:
+        return replace(
+            self, words=self.words[rows], scales=self.scales[rows], zeros=self.zeros[rows]
+        )
 
     @classmethod
     def round(cls, rows: Tensor, scheme: Scheme, order: Tensor | None = None) -> QuantizedRows:
@@ -67,6 +73,13 @@ class QuantizedRows:
 
 
 _FP8 = torch.float8_e4m3fn
+
+
+def scheme_from(scheme: Scheme, start: int) -> Scheme | None:
+    """For the columns from `start` on: smaller groups if it is within one, or None if none fit."""
+    if not scheme.group:
+        return None if start % 8 else scheme
+    return None if start % 32 else replace(scheme, group=math.gcd(scheme.group, start))
 
 
 def pad(x: Tensor, multiple: int) -> Tensor:

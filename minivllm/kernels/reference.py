@@ -7,6 +7,8 @@ is tested against it. Arithmetic is in float32, rounded once at the end. Shapes:
 from __future__ import annotations
 
 import contextlib
+import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -55,6 +57,7 @@ class Kernels:
     name = "reference (torch)"
     rounds_weights = False  # whether it honours --quantization in `write_rows`, in its own way
     cascades = False  # whether requests may read a shared prefix together
+    batch_invariant = False  # as asked for on a GPU, where it costs speed
     ranks = Ranks()  # given by the worker, before the model is built
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -103,6 +106,14 @@ class Kernels:
         return quantized.fetch(matrix).floats().to(self.dtype) if matrix.scheme else matrix.data
 
     # The forward pass
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Room for a result. A graph on the CPU puts its own function here while it records."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def with_torch(self, step: Callable[..., None], *tensors: Tensor) -> None:
+        """Run torch code that works in place on a row per token, so that a replay runs it too."""
+        step(*tensors)
 
     def embedding(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
         return functional.embedding(token_ids, matrix.data)
@@ -191,6 +202,20 @@ class Kernels:
         gate, up = x.float().chunk(2, dim=-1)
         return (functional.silu(gate) * up).to(self.dtype)
 
+    # Among the tensor-parallel ranks, which all get the same bits
+
+    def sum_ranks(self, x: Tensor) -> Tensor:
+        """In place."""
+        in_order = self.batch_invariant or self.device.type == "cpu"
+        self.with_torch(functools.partial(self.ranks.collectives.sum, in_order=in_order), x)
+        return x
+
+    def gather_ranks(self, x: Tensor, widths: list[int]) -> Tensor:
+        """Each rank's [T, its width], side by side."""
+        out = self.allocate((x.shape[0], sum(widths)), x.dtype)
+        self.with_torch(functools.partial(self.ranks.collectives.gather, widths=widths), out, x)
+        return out
+
     # Mixtures of experts
 
     def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
@@ -225,7 +250,7 @@ class Kernels:
             return rows @ stacks[which][expert].to(x.device).T  # it may be offloaded
 
         out = torch.zeros_like(x, dtype=torch.float32)
-        for expert in routing.ids.unique().tolist():
+        for expert in routing.ids[routing.ids >= 0].unique().tolist():
             tokens, choices = torch.where(routing.ids == expert)
             result = multiply(self.silu_and_mul(multiply(x[tokens], 0, expert)), 1, expert)
             out[tokens] += result * routing.weights[tokens, choices, None]

@@ -111,7 +111,9 @@ class Matrix:
 class Routing:
     """The experts that each token goes to, likeliest first."""
 
-    ids: Tensor  # [T, top_k]; always distinct and in range, even if the scores were NaN
+    # [T, top_k]. `route` gives distinct ones in range, even if the scores were NaN. `experts`
+    # also takes -1, for one that another rank holds.
+    ids: Tensor
     weights: Tensor  # [T, top_k], float32
     num_experts: int
 

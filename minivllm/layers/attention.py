@@ -13,6 +13,7 @@ from minivllm.layers.rotary import Rotary
 
 class Attention(nn.Module):
     cache: KVCache  # given by the runner, once it knows how much memory is left
+    is_held = True  # by this stage of a pipeline
 
     def __init__(self, kernels: Kernels, spec: AttentionSpec, rotary: Rotary) -> None:
         super().__init__()

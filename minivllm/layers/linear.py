@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import functools
+import itertools
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from minivllm.kernels.quantized import QuantizedRows
+from minivllm.kernels.quantized import QuantizedRows, scheme_from
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import LoRALayer, Matrix, Scheme
-from minivllm.layers.weights import Weight, WeightedLayer, vector_weight
+from minivllm.layers.weights import Weight, WeightedLayer
 
 
 class Linear(WeightedLayer):
     """`outputs` is a width, or the names and widths of the checkpoint's layers that it fuses.
 
-    `transposed` is for a checkpoint that holds the matrix as [in, out], as GPT-2's does.
+    `transposed` is for a checkpoint that holds the matrix as [in, out], as GPT-2's does, and
+    `stored_fused` for one that holds the named parts as one matrix, under this layer's name.
+    Sizes are the whole model's. A rank may hold only some `rows` of each part, or some `columns`.
     """
 
     lora: LoRALayer | None = None  # given by the runner, with --enable-lora
@@ -32,14 +36,31 @@ class Linear(WeightedLayer):
         *,
         bias: bool,
         transposed: bool = False,
+        stored_fused: bool = False,
+        rows: Sequence[range] | None = None,
+        columns: range | None = None,
     ) -> None:
         super().__init__()
         self.kernels = kernels
-        self.outputs = outputs
-        self.transposed = transposed
-        width = outputs if isinstance(outputs, int) else sum(outputs.values())
-        self.in_features, self.out_features = in_features, width
-        self.bias = torch.empty(width, dtype=kernels.dtype, device=kernels.device) if bias else None
+        self.transposed, self._has_bias = transposed, bias
+        widths = [outputs] if isinstance(outputs, int) else list(outputs.values())
+        self.in_features, self.out_features = in_features, sum(widths)
+        self.outputs = self.out_features if stored_fused else outputs
+        spans = [[span] if span else [] for span in rows or map(range, widths)]
+        if stored_fused:
+            starts = zip(itertools.accumulate([0, *widths]), spans, strict=False)
+            spans = [[range(at + span.start, at + span.stop) for at, (span,) in starts]]
+        self.keep(spans, columns or range(in_features))
+
+    def keep(self, rows: list[list[range]], columns: range) -> None:
+        """Hold only these columns, and these rows of each of the checkpoint's layers."""
+        self.rows, self.columns = rows, columns
+        self._height = sum(len(span) for spans in rows for span in spans)
+        self.is_held, self.bias = self._height > 0, None
+        if self._has_bias:
+            self.bias = torch.zeros(
+                self._height, dtype=self.kernels.dtype, device=self.kernels.device
+            )
 
     @functools.cached_property
     def matrix(self) -> Matrix:
@@ -47,7 +68,7 @@ class Linear(WeightedLayer):
         return self._new_matrix(None)
 
     def allocate(self, scheme: Scheme | None) -> None:
-        self.matrix = self._new_matrix(scheme)
+        self.matrix = self._new_matrix(scheme and scheme_from(scheme, self.columns.start))
 
     def forward(self, x: Tensor) -> Tensor:
         return self._adapted(self.kernels.linear(x, self.matrix, self.bias), x, self.lora)
@@ -59,14 +80,19 @@ class Linear(WeightedLayer):
         return {f"{parent}{dot}{part}": width for part, width in parts.items()}
 
     def weights(self, path: str) -> dict[str, Weight]:
-        weights, start = {}, 0
-        for name, width in self.parts(path).items():
-            write = functools.partial(self._write, start)
-            shape = (width, self.in_features)
-            weights[f"{name}.weight"] = Weight(shape, write, transposed=self.transposed)
+        weights, first = {}, 0
+        for (name, width), spans in zip(self.parts(path).items(), self.rows, strict=True):
+            write, shape = (
+                functools.partial(self._write_share, first, spans),
+                (width, self.in_features),
+            )
+            weights[f"{name}.weight"] = Weight(
+                shape, write, transposed=self.transposed, spans=spans
+            )
             if self.bias is not None:
-                weights[f"{name}.bias"] = vector_weight(self.bias[start : start + width])
-            start += width
+                write = functools.partial(self._write_bias, first, spans)
+                weights[f"{name}.bias"] = Weight((width,), write, spans=spans)
+            first += sum(map(len, spans))
         return weights
 
     def _adapted(self, out: Tensor, x: Tensor, lora: LoRALayer | None) -> Tensor:
@@ -75,13 +101,30 @@ class Linear(WeightedLayer):
         return out
 
     def _new_matrix(self, scheme: Scheme | None) -> Matrix:
-        shape = (self.out_features, self.in_features)
+        shape = (self._height, len(self.columns))
         return self.kernels.new_matrix(*shape, scheme, is_exact=self.is_exact)
 
+    def _write_bias(self, first: int, spans: list[range], start: int, values: Tensor) -> None:
+        """Of ranks whose results are added up, only the first has a bias."""
+        assert self.bias is not None
+        for place, own in _overlaps(spans, start, len(values)) if not self.columns.start else ():
+            self.bias[first + place :][: own.stop - own.start].copy_(values[own])
+
+    def _write_share(
+        self, first: int, spans: list[range], start: int, rows: Tensor | QuantizedRows
+    ) -> None:
+        """Quantized rows for a quantized matrix have been read in its columns alone."""
+        columns = slice(self.columns.start, self.columns.stop)
+        for place, own in _overlaps(spans, start, len(rows)):
+            part = rows[own]
+            if isinstance(part, QuantizedRows) and not self.matrix.scheme:
+                part = part.floats()
+            self._write(first, place, part[:, columns] if isinstance(part, Tensor) else part)
+
     def _write(self, first: int, start: int, rows: Tensor | QuantizedRows) -> None:
-        """Rounds or widens the rows, if they are not what the matrix holds."""
+        """Rounds the rows, if they are floats and the matrix is quantized."""
         if not (scheme := self.matrix.scheme):
-            rows = rows if isinstance(rows, Tensor) else rows.floats()
+            assert isinstance(rows, Tensor)
             return self.kernels.write_rows(self.matrix, first + start, rows)
         if isinstance(rows, Tensor):
             if scheme.is_ordered and self._order is None:
@@ -92,21 +135,56 @@ class Linear(WeightedLayer):
 
 
 class Embedding(Linear):
-    """A matrix with a row per token. A tied model reads it both ways, and stores it once."""
+    """A matrix with a row per token. A tied model reads it both ways, and stores it once.
+
+    Tensor-parallel ranks hold some of the tokens each. An adapter is applied to the whole result.
+    """
 
     head_lora: LoRALayer | None = None  # for the next logits
 
     def __init__(self, kernels: Kernels, vocab_size: int, hidden_size: int) -> None:
-        super().__init__(kernels, hidden_size, vocab_size, bias=False)
+        shares = kernels.ranks.divide(vocab_size)
+        own, self._widths = shares[kernels.ranks.tp_rank], [*map(len, shares)]
+        self._first_id, self._last_id = own[0], own[-1]
+        super().__init__(kernels, hidden_size, vocab_size, bias=False, rows=[own])
 
     def forward(self, token_ids: Tensor) -> Tensor:
-        return self._adapted(self.kernels.embedding(token_ids, self.matrix), token_ids, self.lora)
+        return self._adapted(self.look_up(token_ids), token_ids, self.lora)
+
+    def look_up(self, token_ids: Tensor) -> Tensor:
+        kernels = self.kernels
+        if len(self._widths) == 1:
+            return kernels.embedding(token_ids, self.matrix)
+        rows = kernels.allocate(token_ids.shape, token_ids.dtype)
+        kernels.with_torch(self._find_rows, rows, token_ids)
+        x = kernels.embedding(rows, self.matrix)
+        kernels.with_torch(self._clear_others, x, rows, token_ids)
+        return kernels.sum_ranks(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._adapted(self.kernels.logits(hidden, self.matrix), hidden, self.head_lora)
+        logits = self.kernels.logits(hidden, self.matrix)
+        if len(self._widths) > 1:
+            logits = self.kernels.gather_ranks(logits, self._widths)
+        return self._adapted(logits, hidden, self.head_lora)
+
+    def _find_rows(self, rows: Tensor, token_ids: Tensor) -> None:
+        rows.copy_(token_ids.clamp(self._first_id, self._last_id) - self._first_id)
+
+    def _clear_others(self, x: Tensor, rows: Tensor, token_ids: Tensor) -> None:
+        x.masked_fill_((rows + self._first_id != token_ids)[:, None], 0)
 
     def _new_matrix(self, scheme: Scheme | None) -> Matrix:
         """With a scheme, it gives only logits."""
         if scheme:
             return super()._new_matrix(scheme)
-        return self.kernels.new_embedding(self.out_features, self.in_features)
+        return self.kernels.new_embedding(self._height, self.in_features)
+
+
+def _overlaps(spans: list[range], start: int, count: int) -> Iterator[tuple[int, slice]]:
+    """Which of `count` rows from `start` lie in the spans, and where if those lie end to end."""
+    place = 0
+    for span in spans:
+        low, high = max(span.start, start), min(span.stop, start + count)
+        if low < high:
+            yield place + low - span.start, slice(low - start, high - start)
+        place += len(span)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from minivllm.kernels.reference import Kernels
 from minivllm.layers.linear import Linear
+from minivllm.layers.parallel import RowParallelLinear
 
 
 class GatedMLP(nn.Module):
@@ -24,9 +25,12 @@ class GatedMLP(nn.Module):
         super().__init__()
         self.kernels = kernels
         self.activation = activation
-        parts = 2 * inner_size if stored_fused else {"gate_proj": inner_size, "up_proj": inner_size}
-        self.gate_up_proj = Linear(kernels, hidden_size, parts, bias=bias)
-        self.down_proj = Linear(kernels, inner_size, hidden_size, bias=bias)
+        parts = {"gate_proj": inner_size, "up_proj": inner_size}
+        rows = [kernels.ranks.share(inner_size)] * 2
+        self.gate_up_proj = Linear(
+            kernels, hidden_size, parts, bias=bias, stored_fused=stored_fused, rows=rows
+        )
+        self.down_proj = RowParallelLinear(kernels, inner_size, hidden_size, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.gate_up_proj(x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from minivllm.kernels.quantized import QuantizedRows
 from minivllm.kernels.reference import Kernels
-from minivllm.kernels.types import Scheme
+from minivllm.kernels.types import Routing, Scheme
 from minivllm.layers.linear import Linear
 from minivllm.protocol.errors import ConfigError
 
@@ -20,7 +21,10 @@ _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)
 
 
 class SparseMLP(nn.Module):
-    """With `normalize`, the weights of a token's `top_k` experts add up to 1."""
+    """With `normalize`, the weights of a token's `top_k` experts add up to 1.
+
+    Tensor-parallel ranks hold a part of every expert's inside, or some of the experts whole.
+    """
 
     def __init__(
         self,
@@ -40,17 +44,29 @@ class SparseMLP(nn.Module):
             )
         self.kernels, self.top_k, self.normalize = kernels, top_k, normalize
         self.gate = Router(kernels, hidden_size, num_experts, bias=False)
-        first = {"gate_proj": inner_size, "up_proj": inner_size}
-        self.experts_gate_up = ExpertStack(kernels, num_experts, hidden_size, first)
-        self.experts_down = ExpertStack(
-            kernels, num_experts, inner_size, {"down_proj": hidden_size}
-        )
+        ranks, held, inner = kernels.ranks, range(num_experts), range(inner_size)
+        if ranks.splits_experts:
+            held = ranks.share(num_experts, unit=1)
+        else:
+            inner = ranks.share(inner_size)
+        self._first, self._count, self._is_divided = held.start, len(held), ranks.tp_size > 1
+        stack = functools.partial(ExpertStack, kernels, num_experts, held)
+        first, second = {"gate_proj": inner_size, "up_proj": inner_size}, {"down_proj": hidden_size}
+        self.experts_gate_up = stack(hidden_size, first, inner, range(hidden_size))
+        self.experts_down = stack(inner_size, second, range(hidden_size), inner)
 
     def forward(self, x: Tensor) -> Tensor:
         routing = self.kernels.route(self.gate(x), self.top_k, self.normalize)
+        if self._count < routing.num_experts:
+            self.kernels.with_torch(self._renumber, routing.ids)
+            routing = Routing(routing.ids, routing.weights, self._count)
         first, second = self.experts_gate_up, self.experts_down
         orders = first.orders, second.orders
-        return self.kernels.experts(x, routing, first.matrix, second.matrix, orders)
+        x = self.kernels.experts(x, routing, first.matrix, second.matrix, orders)
+        return self.kernels.sum_ranks(x) if self._is_divided else x
+
+    def _renumber(self, ids: Tensor) -> None:
+        ids.sub_(self._first).masked_fill_((ids < 0) | (ids >= self._count), -1)
 
 
 class Router(Linear):
@@ -69,18 +85,32 @@ class ExpertStack(Linear):
     takes_lora = False
 
     def __init__(
-        self, kernels: Kernels, num_experts: int, in_features: int, outputs: dict[str, int]
+        self,
+        kernels: Kernels,
+        num_experts: int,
+        held: range,
+        in_features: int,
+        outputs: dict[str, int],
+        rows: range,
+        columns: range,
     ) -> None:
+        """It keeps these rows and columns of each of the `held` experts."""
         parts = {
             f"experts.{e}.{name}": n for e in range(num_experts) for name, n in outputs.items()
         }
-        super().__init__(kernels, in_features, parts, bias=False)
-        self.num_experts = num_experts
+        own = [rows if e in held else range(0) for e in range(num_experts) for _ in outputs]
+        super().__init__(kernels, in_features, parts, bias=False, rows=own, columns=columns)
+        self.num_experts = len(held)
         # A matrix has one activation order, and experts have one each. So those are kept apart.
         self.orders: Tensor | None = None
 
     def allocate(self, scheme: Scheme | None) -> None:
         if scheme and scheme.is_ordered:
+            if len(self.columns) < self.in_features:
+                raise ConfigError(
+                    "The experts are quantized in activation order, so --tensor-parallel-size "
+                    "cannot cut them. Pass --enable-expert-parallel, which keeps each whole."
+                )
             order = torch.arange(self.in_features, dtype=torch.int32, device=self.kernels.device)
             self.orders, scheme = (
                 order.repeat(self.num_experts, 1),
@@ -90,7 +120,7 @@ class ExpertStack(Linear):
 
     def _write(self, first: int, start: int, rows: Tensor | QuantizedRows) -> None:
         if self.orders is not None:
-            order = self.orders[first * self.num_experts // self.out_features]
+            order = self.orders[first * self.num_experts // self.matrix.out_features]
             if isinstance(rows, Tensor):
                 rows = rows[:, order.to(rows.device)]
             else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ class Weight:
     is_gain: bool = False  # multiplies its input, so its neutral value is 1
     transposed: bool = False  # the checkpoint holds a matrix the other way round
     is_integer: bool = False
+    spans: Sequence[range] | None = None  # the rows that `write` keeps, if it may drop some
 
 
 class WeightedLayer(nn.Module, abc.ABC):

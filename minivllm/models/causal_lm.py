@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from minivllm.kernels.types import ForwardBatch
 from minivllm.layers.rotary import Rotary
+from minivllm.layers.stage import Stage
 from minivllm.layers.weights import Weight, WeightedLayer
 from minivllm.models.shape import ModelShape
 
@@ -20,9 +21,10 @@ class CausalLM(nn.Module):
     is_capturable = True  # in a CUDA graph: `forward` never makes the host wait for a value
     is_batch_invariant = True  # if the kernels are: it computes nothing outside of them
     mrope_section: list[int] | None = None  # the rotary pairs of each axis, if there are three
+    stage: Stage | None = None  # if a pipeline can divide its layers
 
     def forward(self, batch: ForwardBatch) -> Tensor:
-        """The final hidden state of every token, [T, hidden]."""
+        """The final hidden state of every token, [T, hidden]. Before the last stage, the stream."""
         raise NotImplementedError
 
     def compute_logits(self, hidden: Tensor) -> Tensor:

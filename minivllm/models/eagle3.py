@@ -6,13 +6,14 @@ and the state of p + 1. Where the target has run, the state comes from its hidde
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from minivllm.kernels.reference import Kernels
-from minivllm.kernels.types import ForwardBatch, Matrix
+from minivllm.kernels.types import ForwardBatch
 from minivllm.layers.linear import Embedding, Linear
 from minivllm.layers.mlp import GatedMLP
 from minivllm.layers.rotary import Rotary
@@ -27,7 +28,7 @@ class Eagle3Head(CausalLM):
     """Its fields come from config/eagle3.py, and `tensors` lists the checkpoint's, if known."""
 
     shape: DecoderShape
-    target_embedding: Matrix  # given by the proposer, for a head that has none of its own
+    target_embedding: Callable[[Tensor], Tensor]  # from the proposer, for a head that has none
 
     def __init__(self, fields: dict[str, Any], kernels: Kernels) -> None:
         super().__init__()
@@ -58,9 +59,7 @@ class Eagle3Head(CausalLM):
             self.embed_tokens = Embedding(kernels, shape.vocab_size, width)
         self.fc = Linear(kernels, count * part, width, bias=False)
         rotary = Rotary(kernels.device, shape.head_dim, shape.rope_parameters)
-        attention = LlamaAttention(shape, kernels, rotary, windows[0])
-        outputs = attention.qkv_proj.outputs
-        attention.qkv_proj = Linear(kernels, 2 * width, outputs, bias=shape.attention_bias)
+        attention = LlamaAttention(shape, kernels, rotary, windows[0], in_features=2 * width)
         inner, kind = shape.intermediate_size, shape.activation
         mlp = GatedMLP(kernels, width, inner, bias=shape.mlp_bias, activation=kind)
         self.midlayer: Any = LlamaLayer(shape, kernels, attention, mlp)
@@ -113,8 +112,8 @@ class Eagle3Head(CausalLM):
         return spread.index_copy_(1, self.d2t, logits)
 
     def _with_tokens(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        table = self.embed_tokens.matrix if self.embed_tokens else self.target_embedding
-        tokens = self.midlayer.input_layernorm(self.kernels.embedding(batch.token_ids, table))
+        look_up = self.embed_tokens or self.target_embedding
+        tokens = self.midlayer.input_layernorm(look_up(batch.token_ids))
         return self.kernels.join(tokens, x)
 
     def own_name(self, stored: str) -> str | None:

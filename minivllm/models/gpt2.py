@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,13 +11,17 @@ from minivllm.kernels.types import AttentionSpec, ForwardBatch
 from minivllm.layers.attention import Attention
 from minivllm.layers.linear import Embedding, Linear
 from minivllm.layers.norm import LayerNorm
+from minivllm.layers.parallel import QKVLinear, RowParallelLinear
 from minivllm.layers.rotary import Rotary
+from minivllm.layers.stage import Stage
 from minivllm.models.causal_lm import CausalLM
 from minivllm.models.shape import ModelShape, activation, number, require, size
 from minivllm.protocol.errors import ConfigError
 
 
 class GPT2LMHeadModel(CausalLM):
+    stage: Stage
+
     def __init__(self, fields: dict[str, Any], kernels: Kernels) -> None:
         super().__init__()
         require(fields, "add_cross_attention", False)
@@ -39,6 +42,7 @@ class GPT2LMHeadModel(CausalLM):
         self.max_positions = size(fields, "max_position_embeddings")
         parts.wpe = Embedding(kernels, self.max_positions, width)
         parts.h = nn.ModuleList(blocks)
+        self.stage = Stage(kernels, parts.h, width)
         parts.ln_f = LayerNorm(kernels, width, number(fields, "layer_norm_epsilon", 1e-5))
         is_tied = fields.get("tie_word_embeddings", True)
         self.lm_head = parts.wte if is_tied else Embedding(kernels, shape.vocab_size, width)
@@ -46,12 +50,14 @@ class GPT2LMHeadModel(CausalLM):
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         parts: Any = self.transformer
-        x = parts.wte(batch.token_ids) if batch.embeds is None else batch.embeds
-        x = self.kernels.scale_and_add(x, 1, parts.wpe(batch.positions))
-        residual = None
-        for block in parts.h:
+        if self.stage.is_first:
+            x = parts.wte(batch.token_ids) if batch.embeds is None else batch.embeds
+            x, residual = self.kernels.scale_and_add(x, 1, parts.wpe(batch.positions)), None
+        else:
+            x, residual = self.stage.resume(batch)
+        for block in self.stage.layers:
             x, residual = block(x, residual, batch)
-        return parts.ln_f.add(x, residual)[0]
+        return self.stage.output(*parts.ln_f.add(x, residual))
 
     def embed_input_ids(self, token_ids: Tensor) -> Tensor:
         return self.get_submodule("transformer.wte")(token_ids)
@@ -75,15 +81,17 @@ class GPT2Block(nn.Module):
         if fields.get("scale_attn_by_inverse_layer_idx"):
             scale /= index + 1
         eps = number(fields, "layer_norm_epsilon", 1e-5)
-        conv1d = partial(Linear, kernels, bias=True, transposed=True)
+        conv1d: dict[str, Any] = {"bias": True, "transposed": True}
         self.kernels = kernels
         self.activation = activation(fields, "activation_function", "gelu_new")
         self.ln_1, self.ln_2 = LayerNorm(kernels, width, eps), LayerNorm(kernels, width, eps)
-        self.attn = nn.ModuleDict(
-            {"c_attn": conv1d(width, 3 * width), "c_proj": conv1d(width, width)}
-        )
-        self.mlp = nn.ModuleDict({"c_fc": conv1d(width, inner), "c_proj": conv1d(inner, width)})
-        spec = AttentionSpec(width // dim, width // dim, dim, scale)
+        qkv = QKVLinear(kernels, width, (width // dim,) * 2, dim, stored_fused=True, **conv1d)
+        out = RowParallelLinear(kernels, width, width, dim, **conv1d)
+        self.attn = nn.ModuleDict({"c_attn": qkv, "c_proj": out})
+        up = Linear(kernels, width, inner, rows=[kernels.ranks.share(inner)], **conv1d)
+        down = RowParallelLinear(kernels, inner, width, **conv1d)
+        self.mlp = nn.ModuleDict({"c_fc": up, "c_proj": down})
+        spec = AttentionSpec(qkv.heads[0], qkv.heads[1], dim, scale)
         self.paged = Attention(kernels, spec, still)
 
     def forward(

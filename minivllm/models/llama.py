@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import AttentionSpec, ForwardBatch
 from minivllm.layers.attention import Attention
-from minivllm.layers.linear import Embedding, Linear
+from minivllm.layers.linear import Embedding
 from minivllm.layers.mlp import GatedMLP
 from minivllm.layers.norm import RMSNorm
+from minivllm.layers.parallel import QKVLinear, RowParallelLinear
 from minivllm.layers.rotary import Rotary
+from minivllm.layers.stage import Stage
 from minivllm.models.causal_lm import CausalLM
 from minivllm.models.shape import DecoderShape
 
@@ -52,6 +54,7 @@ class LlamaForCausalLM(CausalLM):
             return self.layer_class(shape, kernels, attention, mlp)
 
         self.model = LlamaModel(shape, kernels, make_layer)
+        self.stage = self.model.stage
         if shape.tie_word_embeddings:
             self.lm_head = self.model.embed_tokens
             self.tied_weights = {"lm_head.weight": "model.embed_tokens.weight"}
@@ -103,13 +106,17 @@ class LlamaModel(nn.Module):
             make_layer(i, sliding if window else full) for i, window in enumerate(shape.windows)
         )
         self.norm = make_norm(shape, kernels)
+        self.stage = Stage(kernels, self.layers, shape.hidden_size)
 
     def forward(self, batch: ForwardBatch) -> Tensor:
-        x = self.embed(batch.token_ids) if batch.embeds is None else batch.embeds
-        residual = None
-        for layer in self.layers:
+        if self.stage.is_first:
+            x = self.embed(batch.token_ids) if batch.embeds is None else batch.embeds
+            residual = None
+        else:
+            x, residual = self.stage.resume(batch)
+        for layer in self.stage.layers:
             x, residual = layer(x, residual, batch)
-        return self.norm.add(x, residual)[0]
+        return self.stage.output(*self.norm.add(x, residual))
 
     def embed(self, token_ids: Tensor) -> Tensor:
         x, scale = self.embed_tokens(token_ids), self.embedding_scale
@@ -118,19 +125,24 @@ class LlamaModel(nn.Module):
 
 class LlamaAttention(nn.Module):
     def __init__(
-        self, shape: DecoderShape, kernels: Kernels, rotary: Rotary, window: int | None
+        self,
+        shape: DecoderShape,
+        kernels: Kernels,
+        rotary: Rotary,
+        window: int | None,
+        in_features: int | None = None,
     ) -> None:
         super().__init__()
         self.head_dim = dim = shape.head_dim
-        self.heads = [shape.num_heads, shape.num_kv_heads, shape.num_kv_heads]
-        widths = {f"{n}_proj": h * dim for n, h in zip("qkv", self.heads, strict=True)}
-        outputs = sum(widths.values()) if shape.stored_fused else widths
-        self.qkv_proj = Linear(kernels, shape.hidden_size, outputs, bias=shape.attention_bias)
-        self.o_proj = Linear(kernels, widths["q_proj"], shape.hidden_size, bias=shape.output_bias)
+        width, heads = shape.hidden_size, (shape.num_heads, shape.num_kv_heads)
+        options = {"bias": shape.attention_bias, "stored_fused": shape.stored_fused}
+        self.qkv_proj = QKVLinear(kernels, in_features or width, heads, dim, **options)
+        self.heads = self.qkv_proj.heads  # those of this rank
+        self.o_proj = RowParallelLinear(kernels, heads[0] * dim, width, dim, bias=shape.output_bias)
         self.q_norm = make_norm(shape, kernels, dim) if shape.qk_norm else nn.Identity()
         self.k_norm = make_norm(shape, kernels, dim) if shape.qk_norm else nn.Identity()
         scale, cap = shape.attention_scale or dim**-0.5, shape.attention_cap
-        spec = AttentionSpec(shape.num_heads, shape.num_kv_heads, dim, scale, window, cap)
+        spec = AttentionSpec(self.heads[0], self.heads[1], dim, scale, window, cap)
         self.attn = Attention(kernels, spec, rotary)
 
     def forward(self, x: Tensor, batch: ForwardBatch) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -37,13 +37,14 @@ def load_weights(model: CausalLM, config: ModelConfig) -> None:
     stored = gather(model, config, _as_model_sees(model, stored))
     for copy, original in model.tied_weights.items():
         if copy in stored:
-            _check_tied(stored.setdefault(original, stored[copy]), stored.pop(copy))
+            spans = weights[original].spans if original in weights else None
+            _check_tied(stored.setdefault(original, stored[copy]), stored.pop(copy), spans)
     _check_match(weights, stored, config.model)
     for tensor in stored.values():
         if isinstance(tensor, PackedLayer):
             tensor.check_values()
     for name, tensor in stored.items():
-        for start, rows in tensor.chunks():
+        for start, rows in tensor.chunks(weights[name].spans):
             weights[name].write(start, rows)
 
 
@@ -230,8 +231,8 @@ def _check_match(weights: dict[str, Weight], stored: dict[str, Stored], model: s
             )
 
 
-def _check_tied(original: Stored, copy: Stored) -> None:
-    pairs = zip(original.chunks(), copy.chunks(), strict=True)
+def _check_tied(original: Stored, copy: Stored, spans: Sequence[range] | None) -> None:
+    pairs = zip(original.chunks(spans), copy.chunks(spans), strict=True)
     if original.shape != copy.shape or not all(torch.equal(a, b) for (_, a), (_, b) in pairs):
         raise ConfigError(
             f"The config ties {copy.name} to {original.name}, but they differ in the checkpoint. "

@@ -9,9 +9,11 @@ import torch
 
 from minivllm.config import ModelConfig
 from minivllm.config.model_registry import ModelRegistry, load_model_class
+from minivllm.kernels.ranks import Ranks
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import BYTES_PER_WEIGHT, QUANTIZATIONS
 from minivllm.layers.linear import Embedding, Linear
+from minivllm.layers.parallel import RowParallelLinear
 from minivllm.models.causal_lm import CausalLM
 from minivllm.models.pooling import PoolingModel
 from minivllm.models.quantized.formats import allocate
@@ -21,12 +23,33 @@ logger = logging.getLogger(__name__)
 
 
 def build_model(config: ModelConfig, kernels: Kernels) -> CausalLM:
-    """The model, with room for its weights."""
-    model = _construct(config, kernels)
+    """The model, with room for this rank's share of its weights."""
+    ranks = kernels.ranks
+    kernels.ranks = Ranks() if config.is_replicated else ranks
+    try:
+        model = _construct(config, kernels)
+        _divide(model, config, kernels.ranks)
+    finally:
+        kernels.ranks = ranks
     if config.pooling:
         model = PoolingModel(model, config.pooling, kernels)
     allocate(model, config)
     return model
+
+
+def _divide(model: CausalLM, config: ModelConfig, ranks: Ranks) -> None:
+    """The layers have taken their tensor-parallel shares, if they are of the kinds that can."""
+    lacks = None
+    if ranks.tp_size > 1 and not any(isinstance(m, RowParallelLinear) for m in model.modules()):
+        lacks = "RowParallelLinear, so --tensor-parallel-size"
+    elif ranks.pp_size > 1 and not model.stage:
+        lacks = "Stage, so --pipeline-parallel-size"
+    if lacks:
+        raise ConfigError(
+            f"{type(model).__name__} has no {lacks} must be 1. See adding-a-model.md."
+        )
+    if model.stage and ranks.pp_size > 1:
+        model.stage.trim(model, has_logits=not config.pooling)
 
 
 def _construct(config: ModelConfig, kernels: Kernels) -> CausalLM:
@@ -64,18 +87,22 @@ def _from_transformers(config: ModelConfig, kernels: Kernels) -> CausalLM:
 
 
 def weight_bytes(config: ModelConfig, kernels: Kernels | None = None) -> int:
-    """The memory that the weights will take on these kernels, found without taking any."""
+    """The memory that a rank's weights will take on these kernels, found without taking any."""
     dtype = getattr(torch, config.dtype)
-    model = build_model(config, Kernels(torch.device("meta"), dtype))
-    size: float = sum(math.prod(w.shape) for w in model.weights().values()) * dtype.itemsize
+    meta = Kernels(torch.device("meta"), dtype)
+    meta.ranks = (kernels or meta).ranks
+    model = build_model(config, meta)
+    weights = model.weights().values()
+    size: float = sum(math.prod(w.shape) for w in weights if w.spans is None) * dtype.itemsize
     is_native = kernels.rounds_weights if kernels else not torch.cuda.is_available()
     bits = QUANTIZATIONS.get(config.quantization or "") if is_native else None
     for layer in model.modules():
-        if isinstance(layer, Linear) and not layer.is_exact:
-            count = layer.out_features * layer.in_features
-            size -= count * dtype.itemsize
-            if bits:
+        if isinstance(layer, Linear):
+            matrix = layer.matrix
+            size += 0 if layer.bias is None else layer.bias.nbytes
+            if bits and not layer.is_exact:
+                count = matrix.out_features * matrix.in_features
                 size += count * BYTES_PER_WEIGHT[bits[isinstance(layer, Embedding)]]
             else:
-                size += layer.matrix.data.nbytes
+                size += matrix.data.nbytes
     return int(size)

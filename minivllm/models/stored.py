@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -48,8 +48,9 @@ class Stored:
         tensor = tensor[self.part or ...] if tensor.ndim else tensor.view(self.shape)
         return tensor.T if self.transposed else tensor
 
-    def chunks(self) -> Iterator[tuple[int, Any]]:
-        """Rows, a few megabytes at a time, each with the first one's index."""
+    def chunks(self, spans: Sequence[range] | None = None) -> Iterator[tuple[int, Any]]:
+        """All rows, or those of the spans, a few megabytes at a time, with the first's index."""
         step = max(1, CHUNK_ELEMENTS // math.prod(self.shape[1:]))
-        for start in range(0, self.shape[0], step):
-            yield start, self.read()[start : start + step]
+        for span in [range(self.shape[0])] if spans is None else spans:
+            for start in span[::step]:
+                yield start, self.read()[start : min(start + step, span.stop)]

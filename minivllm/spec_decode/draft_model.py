@@ -34,7 +34,9 @@ class ModelProposer(Proposer):
         self.model_config = replace(config, hf_fields=config.hf_fields | fields)
         with runner.kernels.rounding(self.model_config.quantization):
             self.model = build_model(self.model_config, runner.kernels)
-        self.relative_cost = _num_weights(self.model) / _num_weights(runner.model)
+        # From the whole models, as shares may be uneven and all ranks must draft alike.
+        copies = runner.kernels.ranks.tp_size if config.is_replicated else 1
+        self.relative_cost = copies * _num_weights(self.model) / _num_weights(runner.model)
 
     def load_weights(self) -> None:
         load_weights(self.model, self.model_config)

@@ -43,7 +43,7 @@ class Eagle3Proposer(ModelProposer):
         assert head
         tensors = [] if head.load_format == "dummy" else stored_names(head.source)
         super().__init__(runner, tensors=tensors)
-        self.model.target_embedding, self.kv_modules = embedding.matrix, [self.model]
+        self.model.target_embedding, self.kv_modules = embedding.look_up, [self.model]
         for part, index in enumerate(self.model.target_layers):
             tap = functools.partial(self._tap, part)
             if index < len(layers):

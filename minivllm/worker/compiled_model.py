@@ -59,10 +59,9 @@ class CompiledModel:
     def __call__(self, batch: ForwardBatch) -> Tensor:
         self._batch = batch
         if len(batch.token_ids) > 1:
-            torch._dynamo.mark_dynamic(batch.token_ids, 0)
-            torch._dynamo.mark_dynamic(batch.positions, 0)
-            if batch.embeds is not None:
-                torch._dynamo.mark_dynamic(batch.embeds, 0)
+            for rows in batch.token_ids, batch.positions, batch.embeds, batch.stream:
+                if rows is not None:
+                    torch._dynamo.mark_dynamic(rows, 0)
         return self._forward(self._model, batch)
 
     def _define_op(self) -> Any:

@@ -17,7 +17,8 @@ class KVCacheLayout:
     """Every group has the same number of layers, so any block can serve any group.
 
     The i-th layers of all groups share one tensor, in which each reads only its own blocks. A
-    layer with smaller heads than the others uses the start of its part.
+    layer with smaller heads than the others uses the start of its part. The groups are the whole
+    model's on every stage of a pipeline, and a stage spreads its own layers over them.
     """
 
     def __init__(self, model: nn.Module, kernels: Kernels, block_size: int) -> None:
@@ -34,16 +35,16 @@ class KVCacheLayout:
         for layer in layers:
             if layer not in self._cross:
                 by_window.setdefault(layer.spec.window, []).append(layer)
-        self._depth = min(map(len, by_window.values()))
-        self._groups = [
-            alike[start : start + self._depth]
-            for alike in by_window.values()
-            for start in range(0, len(alike), self._depth)
-        ]
+        depth = min(map(len, by_window.values()))
+        counts = {window: -(-len(alike) // depth) for window, alike in by_window.items()}
+        held = {window: [m for m in alike if m.is_held] for window, alike in by_window.items()}
+        self._depth = depth = max(-(-len(held[window]) // n) for window, n in counts.items())
+        groups = [(window, i) for window, count in counts.items() for i in range(count)]
+        self._groups = [held[window][i * depth : (i + 1) * depth] for window, i in groups]
         self.spec = KVCacheSpec(
             block_size=block_size,
             bytes_per_block=self._depth * math.prod(self._shape) * kernels.kv_dtype.itemsize,
-            windows=tuple(group[0].spec.window for group in self._groups),
+            windows=tuple(window for window, _ in groups),
             cross_tokens=cross[0].length if cross else 0,
         )
 

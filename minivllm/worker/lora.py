@@ -27,6 +27,7 @@ from minivllm.protocol.lora import ENTRY_WORDS, RANK_STEP, TILE_TOKENS, padded, 
 from minivllm.protocol.step import SchedulerOutput
 from minivllm.worker.capacity import format_bytes
 from minivllm.worker.input_batch import StepLayout
+from minivllm.worker.lora_share import AdapterShare, Cut
 
 _BASE = -1  # in place of a slot
 _Piece = tuple[int, Callable[[Tensor], None]]  # its length in words, and what writes it
@@ -34,19 +35,22 @@ _Piece = tuple[int, Callable[[Tensor], None]]  # its length in words, and what w
 
 class _Target(NamedTuple):
     layer: Linear
-    depth: int
-    parts: dict[str, int]  # the widths of the checkpoint's layers that it is made of
+    parts: dict[str, Cut]  # the checkpoint's layers that it is made of
     is_head: bool = False
 
     @classmethod
     def of(cls, path: str, layer: Linear) -> _Target:
-        parent, dot, name = path.rpartition(".")
-        depth, outputs = layer.matrix.in_features, layer.outputs
-        if isinstance(outputs, dict):
-            return cls(layer, depth, {parent + dot + part: n for part, n in outputs.items()})
-        if not isinstance(layer, Embedding) or name in ("lm_head", "embed_out"):
-            return cls(layer, depth, {path: outputs}, isinstance(layer, Embedding))
-        return cls(layer, outputs, {path: depth})
+        depth, width = layer.in_features, layer.out_features
+        if not isinstance(layer, Embedding):
+            parts = zip(layer.parts(path).items(), layer.rows, strict=True)
+            return cls(
+                layer, {name: Cut(depth, n, layer.columns, rows) for (name, n), rows in parts}
+            )
+        is_head = path.rpartition(".")[2] in ("lm_head", "embed_out")
+        depth, width = (depth, width) if is_head else (width, depth)
+        return cls(
+            layer, {path: Cut(depth, width, range(depth), [range(width)] * layer.is_held)}, is_head
+        )
 
 
 class LoRASlots:
@@ -59,14 +63,18 @@ class LoRASlots:
             for path, layer in model.named_modules(remove_duplicate=False)  # a tied head too
             if isinstance(layer, Linear) and layer.takes_lora
         ]
-        self.targets = {name: (t.depth, n) for t in self._layers for name, n in t.parts.items()}
+        cuts = {name: cut for target in self._layers for name, cut in target.parts.items()}
+        self.targets = {name: (cut.depth, cut.width) for name, cut in cuts.items()}
+        sizes = [cut.own_size for cut in cuts.values()]
+        is_whole = sizes == list(self.targets.values())
+        self._share = None if is_whole else AdapterShare([*cuts.values()], self._dtype.itemsize)
         self._head: tuple[Embedding, LoRALayer] | None = None
         self._with_head: set[str] = set()  # the adapters that change it
         self._is_cold = True
         self._num_tiles = 0
         self._on_host: dict[str, dict[int, _Piece]] = {}  # by digest, then by first word
         self._rank = padded(config.max_lora_rank, RANK_STEP)
-        elements = self._rank * sum(padded(k) + padded(n) for k, n in self.targets.values())
+        elements = self._rank * sum(padded(k) + padded(n) for k, n in sizes)
         self._slot_bytes = table_bytes(len(self.targets)) + elements * self._dtype.itemsize
         self.num_bytes = config.max_loras * self._slot_bytes
 
@@ -101,6 +109,9 @@ class LoRASlots:
 
     def add(self, digest: str, start: int, pieces: Iterable[Any]) -> None:
         """Keep the bytes of a packed adapter from `start` on. A piece may come twice."""
+        if self._share:
+            pieces = () if digest in self._on_host else self._share.add(digest, start, pieces)
+            start = 0
         for piece in pieces:
             words = np.frombuffer(piece, np.int32)
             if not start and self._head and words[ENTRY_WORDS * self._head[1].first_entry]:
@@ -113,6 +124,8 @@ class LoRASlots:
         for digest in digests:
             self._on_host.pop(digest, None)
             self._with_head.discard(digest)
+            if self._share:
+                self._share.arriving.pop(digest, None)
 
     def allocate(self, info: EngineInfo) -> None:
         """On a CPU, a slot takes memory only as far as adapters have filled it."""
@@ -132,8 +145,9 @@ class LoRASlots:
         most_tiles = info.max_num_batched_tokens // TILE_TOKENS + num_slots
         self._tiles, self._num_tiles = transfer.zeros((most_tiles + 1, 2 + TILE_TOKENS)), 0
         data, first_entry = self._words.view(self._dtype), 0
-        for layer, depth, parts, is_head in self._layers:
-            widths = list(parts.values())
+        for layer, parts, is_head in self._layers:
+            sizes = [cut.own_size for cut in parts.values()]
+            depth, widths = sizes[0][0], [width for _, width in sizes]
             bounds = transfer.upload(np.array([0, *itertools.accumulate(widths)], np.int32))
             lora = LoRALayer(data, first_entry, depth, widths, bounds, self._rank, self._tiles)
             if is_head and isinstance(layer, Embedding):

@@ -10,7 +10,7 @@ from tests.generation import bits, generate, our_logprobs, random_prompt, their_
 from tests.gpu.rehearse import runner_of
 from tests.gpu.test_triton_model import HEADS, load_triton, variants_met_only_while_serving
 from tests.gpu.triton_kernels import DEVICE, triton_kernels
-from tests.kernels.experts import Mixture, check_routing
+from tests.kernels.experts import Mixture, check_experts_elsewhere, check_routing
 from tests.quantized.matrices import SCHEMES, name
 
 
@@ -41,6 +41,11 @@ def test_against_the_reference(dtype, tokens):
 @pytest.mark.parametrize(("index", "tokens"), [(0, 30), (1, 2), (5, 2), (6, 2)])
 def test_quantized_experts(index, tokens):
     check(torch.bfloat16, (136, 40, 3, 2, True, SCHEMES[index]), [tokens])
+
+
+def test_experts_of_other_ranks_are_skipped():
+    ordered = next(scheme for scheme in SCHEMES if scheme.is_ordered)
+    check_experts_elsewhere(triton_kernels(torch.float32), ordered, tokens=3)
 
 
 def test_lists_of_pairs_that_take_several_rounds():

@@ -72,3 +72,15 @@ def check_routing(kernels):
         odds = torch.tensor([[2.0, 2, 1, 1, 0], [3] * 5]).exp()
         total = (odds[:, :3] if normalize else odds).sum(-1, keepdim=True)
         torch.testing.assert_close(routing.weights[:2].cpu(), odds[:, :3] / total)
+
+
+def check_experts_elsewhere(kernels, scheme=None, tokens=40):
+    """Two ranks that each skip the other's experts add up to the whole."""
+    mixture = Mixture(kernels, 64, 32, 5, 2, True, scheme)
+    x, logits = mixture.inputs(tokens)
+    routing, parts = kernels.route(logits, 2, True), []
+    for is_here in routing.ids < 2, routing.ids >= 2, routing.ids < 0:
+        own = replace(routing, ids=routing.ids.masked_fill(~is_here, -1))
+        parts.append(kernels.experts(x, own, *mixture.matrices, mixture.orders).cpu())
+    torch.testing.assert_close(parts[0] + parts[1], mixture(x, logits))
+    assert not parts[2].any()

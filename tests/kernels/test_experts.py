@@ -5,7 +5,7 @@ import torch
 
 from minivllm.kernels.cpu import CpuKernels
 from minivllm.kernels.reference import Kernels
-from tests.kernels.experts import Mixture, check_routing
+from tests.kernels.experts import Mixture, check_experts_elsewhere, check_routing
 from tests.quantized.matrices import SCHEMES, name
 
 # hidden, inner, experts, top_k, normalize
@@ -15,6 +15,10 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 def test_routing(module):
     check_routing(CpuKernels(module, torch.float32, 2))
+
+
+def test_experts_of_other_ranks_are_skipped(module):
+    check_experts_elsewhere(CpuKernels(module, torch.float32, 2), tokens=1100)
 
 
 def test_routing_of_the_reference():

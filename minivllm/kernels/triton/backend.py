@@ -204,7 +204,7 @@ class TritonKernels(Kernels):
                 x, source, matrix.data, weights, lists, counts, ids, order,
                 code, group, self.gpu.capability, self.batch_invariant,
             )  # fmt: skip
-        triton_add_choices(out, x, top_k)
+        triton_add_choices(out, x, ids)
         return out
 
     # Attention

@@ -93,11 +93,11 @@ def triton_grouped_linear(
 
 
 @op("out")
-def triton_add_choices(out: Tensor, results: Tensor, top_k: int) -> None:
-    tokens, size = out.shape
+def triton_add_choices(out: Tensor, results: Tensor, ids: Tensor) -> None:
+    (tokens, size), top_k = out.shape, ids.shape[1]
     width = min(power_of_2(size), 1024)
     _add_choices[(cdiv(tokens, 1024 // width), cdiv(size, width))](
-        out, results, tokens, size, top_k, 1024 // width, width, launch_pdl=is_chained(out)
+        out, results, ids, tokens, size, top_k, 1024 // width, width, launch_pdl=is_chained(out)
     )
 
 
@@ -151,7 +151,7 @@ def _reorder(
     K: tl.constexpr, PAIRS_PER_ROW: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     pair, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    order = tl.load(orders_ptr + tl.load(ids_ptr + pair) * K + k, k < K, 0)
+    order = tl.load(orders_ptr + tl.maximum(tl.load(ids_ptr + pair), 0) * K + k, k < K, 0)
     tl.store(
         out_ptr + pair * K + k, tl.load(x_ptr + pair // PAIRS_PER_ROW * x_stride + order), k < K
     )
@@ -225,7 +225,7 @@ def _store(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _add_choices(
-    out_ptr: tl.tensor, results_ptr: tl.tensor, tokens: int,
+    out_ptr: tl.tensor, results_ptr: tl.tensor, ids_ptr: tl.tensor, tokens: int,
     SIZE: tl.constexpr, TOP_K: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     take_turn()
@@ -234,5 +234,7 @@ def _add_choices(
     live = (token < tokens) & (i < SIZE)
     total = tl.zeros((ROWS, WIDTH), tl.float32)
     for choice in tl.static_range(TOP_K):
-        total += tl.load(results_ptr + (token * TOP_K + choice) * SIZE + i, live).to(tl.float32)
+        pair = token * TOP_K + choice
+        is_here = tl.load(ids_ptr + pair, token < tokens, -1) >= 0
+        total += tl.load(results_ptr + pair * SIZE + i, live & is_here, 0.0).to(tl.float32)
     tl.store(out_ptr + token * SIZE + i, total, live)

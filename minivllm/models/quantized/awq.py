@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from minivllm.models.quantized.reader import (
     SCALE_TYPES,
     Expected,
     Format,
+    Get,
     Reader,
     group_size,
     naming,
@@ -43,9 +43,9 @@ class AwqReader(Reader):
             "scales": Expected(SCALE_TYPES, [(self.groups(width), height)]),
         }
 
-    def read(self, get: Callable[[str], Tensor], rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+    def read(self, get: Get, rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
         eights = slice(rows.start // 8, rows.stop // 8)
-        words = get("qweight")[:, eights].clone(memory_format=torch.contiguous_format)
+        words = get("qweight")[columns, eights].clone(memory_format=torch.contiguous_format)
         # Eight inputs by eight outputs are a square of nibbles, which three swaps transpose.
         for distance, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
             upper, lower = words.unflatten(0, (-1, 2, distance)).unbind(1)

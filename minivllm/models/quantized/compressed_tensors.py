@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +15,7 @@ from minivllm.models.quantized.reader import (
     SCALE_TYPES,
     Expected,
     Format,
+    Get,
     Reader,
     group_size,
     refuse,
@@ -93,10 +93,10 @@ class PackedReader(Reader):
             "weight_scale": Expected(SCALE_TYPES, [(height, self.groups(width))]),
         } | ({"weight_zero_point": zeros} if self.has_zeros else {})
 
-    def read(self, get: Callable[[str], Tensor], rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+    def read(self, get: Get, rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
         bits = self.scheme.bits
         zeros = torch.tensor(1 << bits - 1)
         if self.has_zeros:
             zeros = unpack(get("weight_zero_point").T, bits)[:, rows].T
-        words, zeros = signed(get("weight_packed")[rows], zeros, self.code)
+        words, zeros = signed(get("weight_packed")[rows, self.words_of(columns)], zeros, self.code)
         return words, get("weight_scale")[rows], zeros

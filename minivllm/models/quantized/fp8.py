@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -14,6 +13,7 @@ from minivllm.models.quantized.reader import (
     SCALE_TYPES,
     Expected,
     Format,
+    Get,
     Reader,
     group_size,
     naming,
@@ -56,11 +56,15 @@ class ByteReader(Reader):
             "weight_scale": Expected(SCALE_TYPES, shapes),
         } | ({"weight_zero_point": Expected(["I8"], shapes)} if self.has_zeros else {})
 
-    def read(self, get: Callable[[str], Tensor], rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+    def read(self, get: Get, rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
         def by_row(name: str) -> Tensor:
             values = torch.atleast_1d(get(name)).float()
             blocks = torch.arange(rows.start, rows.stop) // self.block_rows % len(values)
             return values.view(len(values), -1)[blocks]
 
         zeros = by_row("weight_zero_point") if self.has_zeros else torch.tensor(0)
-        return pack(get("weight")[rows].view(torch.uint8), 8), by_row("weight_scale"), zeros
+        return (
+            pack(get("weight")[rows, columns].view(torch.uint8), 8),
+            by_row("weight_scale"),
+            zeros,
+        )

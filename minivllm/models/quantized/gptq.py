@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +13,7 @@ from minivllm.models.quantized.reader import (
     SCALE_TYPES,
     Expected,
     Format,
+    Get,
     Reader,
     group_size,
     naming,
@@ -64,8 +64,8 @@ class GptqReader(Reader):
             "scales": Expected(SCALE_TYPES, [(self.groups(width), height)]),
         }
 
-    def read(self, get: Callable[[str], Tensor], rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+    def read(self, get: Get, rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
         ones = (0x11111111 if self.code == "int4" else 0x01010101) * self.lowers_zeros
         zeros = unpack(get("qzeros") + ones, self.scheme.bits)[:, rows].T
-        words, zeros = signed(get("qweight")[:, rows].T, zeros, self.code)
+        words, zeros = signed(get("qweight")[self.words_of(columns), rows].T, zeros, self.code)
         return words, get("scales")[:, rows].T, zeros

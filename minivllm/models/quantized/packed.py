@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -32,13 +32,20 @@ class PackedLayer(Stored):
     tensors: dict[str, Stored]
     zeros: list[Stored]  # tensors that the model has no place for, and that must hold only zeros
     first_part: PackedLayer | None  # of the same quantized matrix
+    columns: range  # those to read
 
-    def chunks(self) -> Iterator[tuple[int, QuantizedRows]]:
+    def chunks(self, spans: Sequence[range] | None = None) -> Iterator[tuple[int, QuantizedRows]]:
+        """Formats pack eight rows together, so a span is widened to those."""
         (height, width), order = self.shape, self.order()
         step = max(1, CHUNK_ELEMENTS // width // 8) * 8
-        for start in range(0, height, step):
-            rows = slice(start, min(start + step, height))
-            yield start, self.reader.rows(lambda n: self.tensors[n].read(), rows, width, order)
+        for span in [range(height)] if spans is None else spans:
+            stop = min(span.stop + -span.stop % 8, height)
+            for start in range(span.start // 8 * 8, stop, step):
+                rows = slice(start, min(start + step, stop))
+                yield (
+                    start,
+                    self.reader.rows(lambda n: self.tensors[n].read(), rows, self.columns, order),
+                )
 
     def order(self) -> Tensor | None:
         """The inputs, sorted by group."""
@@ -101,6 +108,7 @@ def gather(model: CausalLM, config: ModelConfig, stored: dict[str, Stored]) -> d
                 marker.file, marker.name.rpartition(".")[0] + ".weight", shape, "F32",
                 layer.transposed,
                 reader=reader, tensors=tensors, zeros=zeros, first_part=firsts.get(parent),
+                columns=layer.columns if scheme else range(layer.in_features),
             )  # fmt: skip
             if scheme:
                 firsts.setdefault(parent, packed)

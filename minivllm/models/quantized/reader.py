@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from minivllm.kernels.quantized import STEP, QuantizedRows, pack, unpack
+from minivllm.kernels.quantized import STEP, QuantizedRows, pack, scheme_from, unpack
 from minivllm.kernels.types import Scheme
 from minivllm.protocol.errors import ConfigError
 
@@ -21,6 +21,7 @@ SUPPORTED = (
     "compressed-tensors (W4A16, W8A16, and W8A8 in INT8 or FP8), in groups of a multiple of 32"
 )
 SCALE_TYPES = ("F16", "BF16", "F32", "F8_E8M0")
+Get = Callable[[str], Tensor]  # a tensor of the layer, as a view of its file
 
 
 class Expected(NamedTuple):
@@ -46,10 +47,11 @@ class Reader(abc.ABC):
         """The tensors of a layer [height, width]."""
 
     @abc.abstractmethod
-    def read(self, get: Callable[[str], Tensor], rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+    def read(self, get: Get, rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
         """The words, scales and zeros of some rows, whose bounds are multiples of 8 or the end.
 
-        As in QuantizedRows, but in the checkpoint's own groups and order of columns.
+        As in QuantizedRows, but in the checkpoint's own groups and order of columns. Scales and
+        zeros are of all columns, and words only of `columns`, which start at a multiple of 8.
         """
 
     @property
@@ -63,17 +65,20 @@ class Reader(abc.ABC):
     def words(self, count: int) -> int:
         return -(-count * self.scheme.bits // 32)
 
-    def rows(
-        self, get: Callable[[str], Tensor], rows: slice, width: int, order: Tensor | None
-    ) -> QuantizedRows:
-        scheme, (words, scales, zeros) = self.scheme, self.read(get, rows)
+    def words_of(self, columns: slice) -> slice:
+        return slice(self.words(columns.start), self.words(columns.stop))
+
+    def rows(self, get: Get, rows: slice, columns: range, order: Tensor | None) -> QuantizedRows:
+        scheme = scheme_from(self.scheme, columns.start)
+        assert scheme
+        words, scales, zeros = self.read(get, rows, slice(columns.start, columns.stop))
         if order is not None:
             words = pack(unpack(words, scheme.bits).index_select(1, order), scheme.bits)
         scales, zeros = scales.float(), zeros.int().expand(scales.shape)
-        if scheme.group != self.group:
-            stored = torch.arange(0, width, scheme.group, device=scales.device) // self.group
+        if scheme.group:
+            stored = torch.tensor(columns[:: scheme.group], device=scales.device) // self.group
             scales, zeros = scales[:, stored], zeros[:, stored]
-        return QuantizedRows(scheme, width, words, scales, zeros, order)
+        return QuantizedRows(scheme, len(columns), words, scales, zeros, order)
 
 
 # From a layer's name and its class in transformers to its Reader, or None if it is in floats.

@@ -1,0 +1,58 @@
+"""Stage: the part of a decoder that one rank of a pipeline runs. Alone, that is all of it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from minivllm.config.sharding import stage_layers
+from minivllm.kernels.reference import Kernels
+from minivllm.kernels.types import ForwardBatch
+from minivllm.layers.attention import Attention
+from minivllm.layers.linear import Embedding, Linear
+
+
+class Stage:
+    """Other stages' layers stay in the model, with no weights and no KV.
+
+    So every rank checks a checkpoint, an update or an adapter against the whole model, and all
+    find the same KV groups.
+    """
+
+    def __init__(self, kernels: Kernels, layers: nn.ModuleList, hidden_size: int) -> None:
+        ranks, self._all = kernels.ranks, layers
+        own = stage_layers(len(layers), ranks.pp_size, ranks.layer_partition)[ranks.pp_rank]
+        self._start, self._stop = own.start, own.stop
+        self.is_first, self.is_last = ranks.is_first_stage, ranks.is_last_stage
+        self._zeros = torch.zeros(1, hidden_size, dtype=kernels.dtype, device=kernels.device)
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return list(self._all)[self._start : self._stop]
+
+    def resume(self, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
+        """The inputs of its first layer: nothing to add, and the stream of the stage before."""
+        assert batch.stream is not None
+        return self._zeros.expand(batch.stream.shape[0], -1), batch.stream
+
+    def output(self, normed: Tensor, stream: Tensor) -> Tensor:
+        return normed if self.is_last else stream
+
+    def trim(self, model: nn.Module, *, has_logits: bool) -> None:
+        """Before the matrices are allocated, give up those that other stages use."""
+        own = self.layers
+        others = {part for layer in self._all if layer not in own for part in layer.modules()}
+        paths = list(model.named_modules(remove_duplicate=False))
+        heads = {part for path, part in paths if path == "lm_head"}
+        inputs = {
+            part
+            for path, part in paths
+            if path.startswith("tower.") or (isinstance(part, Embedding) and path != "lm_head")
+        }
+        used = inputs if self.is_first else set()
+        used = used | heads if self.is_last and has_logits else used
+        for part in others | ((inputs | heads) - used):
+            if isinstance(part, Linear):
+                part.keep([[] for _ in part.rows], part.columns)
+            elif isinstance(part, Attention):
+                part.is_held = False
