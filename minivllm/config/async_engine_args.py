@@ -8,7 +8,9 @@ from typing import Any
 
 from minivllm.config.engine_args import EngineArgs
 from minivllm.config.option import flag, option
+from minivllm.config.replicas import ReplicaArgs, ReplicaConfig
 from minivllm.config.resolved import VllmConfig
+from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError
 
 
@@ -21,17 +23,21 @@ class AsyncConfig(VllmConfig):
     core_step_timeout: float = 600.0
     otlp_traces_endpoint: str | None = None
     enable_log_requests: bool = False
+    replica_config: ReplicaConfig = ReplicaConfig()
+
+    def settled(self, info: EngineInfo) -> AsyncConfig:
+        return AsyncConfig(**vars(super().settled(info)))
 
 
 @dataclass(kw_only=True)
-class AsyncEngineArgs(EngineArgs):
+class AsyncEngineArgs(ReplicaArgs, EngineArgs):
     """EngineArgs for AsyncLLM and the server. Public."""
 
     enable_log_requests: bool = option(False, "Log each request's id and parameters.")
     max_core_restarts: int = option(
         AsyncConfig.max_core_restarts,
         "How often a dead engine core is replaced before the engine gives up. The count starts "
-        "again once a core has served for ten minutes.",
+        "again once a core has served for ten minutes. Each replica and API server has this bound.",
         minimum=0,
     )
     core_freeze_timeout: float = option(
@@ -60,5 +66,8 @@ class AsyncEngineArgs(EngineArgs):
             if not 0 < (seconds := getattr(self, name)) < math.inf:
                 raise ConfigError(f"{flag(name)} must be above 0 seconds, got {seconds}.")
         args = self._with_plain_values()
+        shared = shared | {"replica_config": args._replica_config(args.data_parallel_size)}
         own = {f.name: getattr(args, f.name) for f in fields(AsyncConfig) if f.name not in shared}
-        return AsyncConfig(**shared, **own)
+        config = AsyncConfig(**shared, **own)
+        # That of the first local replica, so that a dry run plans with its share of the machine.
+        return next(iter(config.replica_config.local_configs(config).values()), config)

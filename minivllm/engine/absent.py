@@ -14,7 +14,7 @@ _KEYWORDS = {
     "guided_options_request": "structured output outside SamplingParams",
     "mm_processor_kwargs": "this keyword outside a prompt and LLM.chat",
     "trace_headers": "tracing outside AsyncLLM",
-    "data_parallel_rank": "data parallelism",
+    "data_parallel_rank": "data parallelism outside AsyncLLM",
     "tokenization_kwargs": "tokenizer options",
 }
 

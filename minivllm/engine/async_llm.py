@@ -19,15 +19,17 @@ from minivllm.config.async_engine_args import AsyncConfig
 from minivllm.engine import weight_update
 from minivllm.engine.absent import refuse_keywords
 from minivllm.engine.adapters import AsyncAdapters
-from minivllm.engine.core_client import POLL_INTERVAL, CoreClient
+from minivllm.engine.core_client import POLL_INTERVAL, CoreClient, Fault
 from minivllm.engine.halts import Halts
 from minivllm.engine.input_processor import InputProcessor, ProcessedRequest
+from minivllm.engine.launch import Cores, start_cores
 from minivllm.engine.logs import STATUS_INTERVAL, StatusLine, configure_logging
 from minivllm.engine.metric_reader import Metric, read_metrics
 from minivllm.engine.metrics import Metrics
 from minivllm.engine.output_processor import OutputProcessor, RequestState
 from minivllm.engine.pooling_outputs import PoolingOutput, PoolingRequestOutput
 from minivllm.engine.renderer import Renderer
+from minivllm.engine.replicas import Replicas
 from minivllm.engine.supervisor import Listeners, Phase, Supervisor
 from minivllm.engine.tracing import Tracer
 from minivllm.engine.watchdog import Watchdog
@@ -43,7 +45,7 @@ from minivllm.protocol.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
-_BEHIND_SECONDS = 0.02  # steps older than this are relayed several at once, to catch up
+BEHIND_SECONDS = 0.02  # steps older than this are relayed several at once, to catch up
 
 
 class AsyncLLM:
@@ -53,21 +55,25 @@ class AsyncLLM:
     """
 
     def __init__(
-        self, vllm_config: VllmConfig, client: CoreClient | None = None, log_requests: bool = False
+        self,
+        vllm_config: VllmConfig,
+        cores: CoreClient | Cores | None = None,
+        log_requests: bool = False,
     ) -> None:
         configure_logging()
         config = AsyncConfig(**vars(vllm_config))  # with defaults, if it came from EngineArgs
-        client = client or CoreClient(config)
+        cores = cores or start_cores(config)
         try:
             endpoint = config.otlp_traces_endpoint
             self._tracer = Tracer(endpoint, config.model_config) if endpoint else None
-            self.renderer, self.info = _load(client, config)
+            self.renderer, self.infos = _load(cores, config)  # by rank
         except BaseException:
-            client.shutdown()
+            cores.shutdown()
             raise
+        self.info = self.infos[0]
         self.tokenizer = self.renderer.tokenizer
         # A new core is held to these sizes, as open requests were admitted under them.
-        self.vllm_config = AsyncConfig(**vars(config.settled(self.info)))
+        self.vllm_config = config.settled(self.info)
         self.model_config = self.vllm_config.model_config
         self.input_processor = InputProcessor(self.vllm_config, self.renderer)
         self.metrics = Metrics(self.vllm_config, lambda: self._core.state)
@@ -77,8 +83,12 @@ class AsyncLLM:
         self._status_timer: asyncio.TimerHandle | None = None
         self._streams: dict[RequestState, RequestStream] = {}  # of unfinished requests
         self._died = asyncio.Event()
-        listeners = Listeners(self._on_step, self.metrics.record_restart, self._on_death)
-        self._core = Supervisor(client, self.vllm_config, listeners)
+        listeners = Listeners(self._on_step, self._on_restart, self._on_death)
+        self._core = (
+            Replicas(cores, self.infos, listeners)
+            if isinstance(cores, Cores)
+            else Supervisor(cores, self.vllm_config, listeners)
+        )
         self._halts = Halts(self._core, self._call, self._streams, self._abort)
         standing_calls = self._core.standing_calls
         self.adapters = AsyncAdapters(self.vllm_config, self.info, self._call, standing_calls)
@@ -144,6 +154,7 @@ class AsyncLLM:
         *,
         trace_headers: Mapping[str, str] | None = None,
         priority: int = 0,
+        data_parallel_rank: int | None = None,
         **other: Any,
     ) -> RequestStream:
         """Check the request, raising RequestError, and start it. Ids need not be unique."""
@@ -154,6 +165,20 @@ class AsyncLLM:
         else:
             request = self.input_processor.process(*arguments)
         check_sendable(request.core.params)
+        return await self._submit(request, lora_request, trace_headers, data_parallel_rank)
+
+    async def _submit(
+        self,
+        request: ProcessedRequest,
+        lora_request: LoRARequest | None,
+        trace_headers: Mapping[str, str] | None,
+        rank: int | None,
+    ) -> RequestStream:
+        if rank is not None and (type(rank) is not int or not 0 <= rank < len(self.infos)):
+            raise RequestError(
+                f"data_parallel_rank must be from 0 to {len(self.infos) - 1}, got {rank!r:.40}.",
+                "data_parallel_rank",
+            )
         if lora_request is not None:
             request.use_adapter(lora_request, await self.adapters.get(lora_request))
         await self._halts.wait_for_drains()
@@ -163,7 +188,7 @@ class AsyncLLM:
         self._halts.check_weights_will_come()
         state = self._outputs.add(request)
         stream = self._streams[state] = RequestStream(self, state)
-        self._core.add(state)
+        self._core.add(state, rank)
         if self._tracer is not None:
             self._tracer.start(state, trace_headers or {})
         if self.log_requests:
@@ -300,7 +325,7 @@ class AsyncLLM:
 
     @property
     def is_ready(self) -> bool:
-        """False while the core restarts or sleeps, when requests wait, or lacks weights."""
+        """False while no replica serves or they sleep, when requests wait, or they lack weights."""
         state = self._core.state
         return self._core.phase is Phase.SERVING and not (state.asleep or state.weights.missing)
 
@@ -347,19 +372,19 @@ class AsyncLLM:
         self._died = asyncio.Event()
         self._core.listen(loop)
 
-    def _on_step(self, step: EngineCoreOutputs) -> None:
+    def _on_step(self, step: EngineCoreOutputs, rank: int = 0) -> None:
         ready, stopped = self._outputs.process(step)
+        stats = self._outputs.take_stats()
         if stopped:
             self._core.abort(stopped)
-        is_behind = time.monotonic() - step.timestamp > _BEHIND_SECONDS
+        is_behind = time.monotonic() - step.timestamp > BEHIND_SECONDS
         for state in ready:
             self._streams[state].wake(is_behind)
             if not state.num_open_choices:
                 self._release(state)
-        stats = self._outputs.take_stats()
-        self.metrics.record(step.stats, stats)
+        self.metrics.record(step.stats, stats, rank)
         if self._status is not None:
-            self._status.record(step.stats, stats)
+            self._status.record(step.stats, stats, rank)
             loop = self._core.loop
             if self._status_timer is None and loop is not None and not loop.is_closed():
                 self._status_timer = loop.call_later(STATUS_INTERVAL, self._log_status)
@@ -377,6 +402,8 @@ class AsyncLLM:
     def _abort(self, state: RequestState) -> None:
         if stream := self._streams.get(state):
             self._core.abort(self._outputs.abort(state))
+            if isinstance(self._core, Replicas):  # the next step may be another replica's
+                self.metrics.record_ends(self._outputs.take_stats(), self._core.rank_of(state))
             stream.wake()
             self._release(state)
             if self.log_requests:
@@ -392,12 +419,17 @@ class AsyncLLM:
         await self.check_health()
         return await self._core.call(method, *args)
 
+    def _on_restart(self, fault: Fault, rank: int) -> None:
+        self.metrics.record_restart(fault, rank)
+        self._halts.num_restarts += 1
+
     def _on_death(self) -> None:
         self._stop_status_timer()
         for stream in self._streams.values():
             stream.wake()
         self._streams.clear()
-        self.metrics.record(SchedulerStats(), self._outputs.take_stats())
+        for rank in range(len(self.infos)):
+            self.metrics.record(SchedulerStats(), self._outputs.take_stats(), rank)
         self._died.set()
         if self._tracer is not None:
             self._tracer.shutdown(str(self.dead_error))
@@ -473,22 +505,21 @@ class RequestStream:
                 self._waiter.set_exception(error)
 
 
-def _load(client: CoreClient, config: AsyncConfig) -> tuple[Renderer, EngineInfo]:
+def _load(cores: CoreClient | Cores, config: AsyncConfig) -> tuple[Renderer, list[EngineInfo]]:
     """The tokenizer loads here while the weights load there. The first to fail is reported."""
     thread = ThreadPoolExecutor(1)
     renderer = thread.submit(Renderer, config.model_config)
     thread.shutdown(wait=False)
-    watchdog = Watchdog(client.process.pid, config)
-    watchdog.interval = POLL_INTERVAL
+    watchdog = Watchdog(cores.pid, config, POLL_INTERVAL) if isinstance(cores, CoreClient) else None
 
     def check() -> None:
         if renderer.done():
             renderer.result()
-        if fault := watchdog.check(is_loading=True):
+        if watchdog and (fault := watchdog.check(is_loading=True)):
             raise EngineDeadError(fault.message)
 
-    info = client.wait_until_ready(check)
-    return renderer.result(), info
+    infos = cores.wait_until_ready(check)
+    return renderer.result(), infos if isinstance(infos, list) else [infos]
 
 
 def _log_request(request: ProcessedRequest) -> None:

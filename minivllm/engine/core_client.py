@@ -16,7 +16,7 @@ import tempfile
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 import zmq
@@ -36,18 +36,23 @@ _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGQUI
 class Fault:
     """Why a core is gone."""
 
-    kind: Literal["killed", "crashed", "frozen"]
+    kind: Literal["killed", "crashed", "frozen", "lost", "absent"]  # the last two are a link's
     message: str
     from_outside: bool = False  # and so no request's doing
+
+    @classmethod
+    def of(cls, failure: wire.Failed) -> Fault:
+        message, from_outside = f"EngineCore failed. {failure.message}", failure.from_outside
+        return cls("killed" if from_outside else "crashed", message, from_outside)
 
 
 class CoreClient:
     """Returns at once; `wait_until_ready` waits for the model. Use it from one thread."""
 
+    pid: int | None = None  # None on another machine
+
     def __init__(self, config: VllmConfig) -> None:
-        self._encode = msgspec.msgpack.Encoder().encode
-        self._decode = msgspec.msgpack.Decoder(wire.FromCore).decode
-        self._has_token_table = False
+        self._prepare(wire.FromCore)
         config = replace(config, logits_processors=importable_names(config.logits_processors))
         try:
             start = self._encode(wire.Start(config))
@@ -59,8 +64,14 @@ class CoreClient:
                 self._close = weakref.finalize(self, _close, os.getpid(), cleanup.pop_all())
         except (OSError, zmq.ZMQError) as error:
             raise EngineDeadError(f"Cannot start a process for EngineCore: {error}.") from error
-        self._to_core.send(start)
-        self._num_sent = 1
+        self.pid = self.process.pid
+        self._write(start)
+
+    def _prepare(self, replies: Any) -> None:
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._decode = msgspec.msgpack.Decoder(replies).decode
+        self._has_token_table = False
+        self._num_sent = 1  # Start
         self.is_idle = True  # it has read all that was sent, and has no work
 
     def _open(self, cleanup: contextlib.ExitStack) -> None:
@@ -97,17 +108,26 @@ class CoreClient:
             # Python runs signal handlers between polls, if another thread took the signal.
             while not poller.poll(round(1000 * POLL_INTERVAL)):
                 meanwhile()
-            match self.receive():
-                case wire.Ready(info):
-                    return info
-                case wire.Failed(message, is_config_error=True):
-                    raise ConfigError(message)
-                case wire.Failed(message):
-                    raise EngineDeadError(f"EngineCore failed to start. {message}")
-            raise EngineDeadError(self.read_exit().message)
+            info = self.check_ready()
+            assert info is not None
+            return info
         except BaseException:
             self.shutdown()
             raise
+
+    def check_ready(self) -> EngineInfo | None:
+        """The same without waiting. None while the core loads."""
+        has_exited = zmq.zmq_poll([(self.fds[1], zmq.POLLIN)], 0)
+        match self.receive():
+            case wire.Ready(info):
+                return info
+            case wire.Failed(message, is_config_error=True):
+                raise ConfigError(message)
+            case wire.Failed(message):
+                raise EngineDeadError(f"EngineCore failed to start. {message}")
+        if has_exited:
+            raise EngineDeadError(self.read_exit().message)
+        return None
 
     def send(self, message: wire.ToCore) -> None:
         if isinstance(message, wire.Add) and (constraint := message.request.constraint):
@@ -115,7 +135,7 @@ class CoreClient:
                 request = replace(message.request, constraint=replace(constraint, table=None))
                 message = wire.Add(request, message.outputs)
             self._has_token_table = True
-        self._to_core.send(self._encode(message))
+        self._write(self._encode(message))
         self._num_sent += 1
         self.is_idle = False
 
@@ -125,29 +145,35 @@ class CoreClient:
 
     def receive(self) -> wire.FromCore | None:
         """The next message, if there is one."""
-        if not self._from_core.get(zmq.EVENTS):  # POLLIN is the only event that it can have
+        if (data := self._read()) is None:
             return None
-        message = self._decode(self._from_core.recv())
+        message = self._decode(data)
         if isinstance(message, wire.Step):
             self.is_idle = message.idle_after == self._num_sent
         return message
+
+    def _write(self, data: bytes) -> None:
+        self._to_core.send(data)
+
+    def _read(self) -> bytes | None:
+        # POLLIN is the only event that it can have.
+        return self._from_core.recv() if self._from_core.get(zmq.EVENTS) else None
+
+    @property
+    def has_joined(self) -> bool:
+        return True
 
     @property
     def is_open(self) -> bool:
         return self._close.alive
 
     @property
-    def message_fd(self) -> int:
-        """Becomes readable for a new message, but only once `receive` has returned None."""
-        return self._from_core.fileno()
-
-    @property
-    def death_fd(self) -> int:
-        """Becomes readable when the core's process ends."""
-        return self._lifeline.fileno()
+    def fds(self) -> tuple[int, int]:
+        """Readable for a new message, once `receive` has returned None; and for the core's end."""
+        return self._from_core.fileno(), self._lifeline.fileno()
 
     def read_exit(self) -> Fault:
-        """Why the core is gone. Call it once `death_fd` is readable."""
+        """Why the core is gone. Call it once the second of `fds` is readable."""
         self.kill()  # its children
         code = self.process.wait()
         if code >= 0:
@@ -165,6 +191,9 @@ class CoreClient:
     def kill(self) -> None:
         """Returns at once. The core has nothing to save."""
         _kill(self.process)
+
+    def wait(self) -> None:
+        self.process.wait()
 
     def shutdown(self) -> None:
         """End the process. Safe to call twice; deleting the client or exiting does it too."""

@@ -25,7 +25,7 @@ from minivllm.engine.choices import resume_choices, split_into_choices
 from minivllm.engine.lifeline import exit_with_parent, signal_on_close
 from minivllm.engine.logs import configure_logging
 from minivllm.protocol.core import UtilityRequest, UtilityResult
-from minivllm.protocol.errors import ConfigError, RequestError
+from minivllm.protocol.errors import ConfigError, RequestError, WorkerDiedError
 
 if TYPE_CHECKING:
     from minivllm.core.engine_core import EngineCore
@@ -61,6 +61,8 @@ def main(directory: str, lifeline: int, parent_pid: int) -> NoReturn:
         serve(Control(core), channel)
     except ConfigError as error:
         channel.send(wire.Failed(str(error), is_config_error=True))
+    except WorkerDiedError as error:
+        channel.send(wire.Failed(str(error), False, from_outside=error.from_outside))
     except Exception as error:
         logger.exception("EngineCore failed.")
         channel.send(wire.Failed(f"{type(error).__name__}: {error}", is_config_error=False))
@@ -83,8 +85,11 @@ def load_core(start: wire.ToCore) -> EngineCore:
 
 def serve(control: Control, channel: Channel) -> NoReturn:
     """A step follows every message, even with nothing to run, so an abort shows in the stats."""
+    executor = control.core.executor
     while True:
         if not control.has_work():
+            while executor.death_fd is not None and not channel.wait(executor.death_fd):
+                executor.check_health()
             handle(control, channel, channel.receive())  # sleeps until there is one
         while channel.has_message():
             handle(control, channel, channel.receive())
@@ -117,6 +122,8 @@ def call_utility(control: Control, call: UtilityRequest) -> UtilityResult:
         result = getattr(owner, call.method)(*call.args)
         msgspec.msgpack.encode(result)  # an extension may return what cannot be sent
         return UtilityResult(call.call_id, result)
+    except WorkerDiedError:
+        raise
     except (RequestError, ConfigError) as error:
         return UtilityResult(call.call_id, error=str(error))
     except (TypeError, ValueError) as error:
@@ -149,6 +156,11 @@ class Channel:
 
     def has_message(self) -> bool:
         return bool(self._inbox.get(zmq.EVENTS))  # POLLIN is the only event that it can have
+
+    def wait(self, alarm_fd: int) -> bool:
+        """Sleep until there is a message, or else until the descriptor is readable."""
+        zmq.zmq_poll([(self._inbox, zmq.POLLIN), (alarm_fd, zmq.POLLIN)], -1)
+        return self.has_message()
 
     def receive(self) -> wire.ToCore:
         self.num_received += 1

@@ -8,6 +8,7 @@ from typing import Any
 
 from minivllm.engine import weight_update
 from minivllm.engine.output_processor import RequestState
+from minivllm.engine.replicas import Replicas
 from minivllm.engine.supervisor import Supervisor
 from minivllm.protocol.control import describe_missing
 from minivllm.protocol.errors import EngineNotReadyError
@@ -18,7 +19,7 @@ _DRAIN_POLL_SECONDS = 0.005
 class Halts:
     def __init__(
         self,
-        core: Supervisor,
+        core: Supervisor | Replicas,
         call: Callable[..., Awaitable[Any]],
         open_requests: Collection[RequestState],  # a live view
         abort: Callable[[RequestState], None],
@@ -29,6 +30,7 @@ class Halts:
         self._abort = abort
         self._drains: list[asyncio.Event] = []  # new requests wait for each
         self._num_transfers = 0  # updates whose tensors are on their way
+        self.num_restarts = 0
 
     async def stop(self, mode: str, method: str, argument: Any) -> None:
         """Halt the core with this call, once the open requests are dealt with as `mode` says."""
@@ -48,12 +50,12 @@ class Halts:
         self._num_transfers += 1
         try:
             await self._call("expect_weights", weight_update.shapes_of(tensors))
-            client, files = self._core.client, weight_update.serialized(tensors)
+            before, files = self.num_restarts, weight_update.serialized(tensors)
             while data := await asyncio.to_thread(next, files, b""):
                 await self._call("write_weights", data)
         finally:
             self._num_transfers -= 1
-        if self._core.client is not client and (missing := self._core.state.weights.missing):
+        if self.num_restarts > before and (missing := self._core.state.weights.missing):
             raise EngineNotReadyError(describe_missing(missing))
 
     async def wait_for_drains(self) -> None:

@@ -55,6 +55,7 @@ class StatusLine:
         self._num_prompt_tokens = self._num_generation_tokens = self._num_preemptions = 0
         self._cache_queries = self._cache_hits = 0  # since start-up
         self._drafts: list[tuple[int, int]] = []
+        self._latest: dict[int, SchedulerStats] = {}  # by replica
 
     @property
     def age(self) -> float | None:
@@ -65,9 +66,9 @@ class StatusLine:
         if self._start is None:
             self._start = time.monotonic()
 
-    def record(self, scheduler: SchedulerStats, iteration: IterationStats) -> None:
+    def record(self, scheduler: SchedulerStats, iteration: IterationStats, rank: int = 0) -> None:
         self.begin()
-        self._latest = scheduler
+        self._latest[rank] = scheduler
         self._num_prompt_tokens += iteration.num_prompt_tokens
         self._num_generation_tokens += iteration.num_generation_tokens
         self._num_preemptions += scheduler.num_preemptions
@@ -78,15 +79,16 @@ class StatusLine:
     def log(self) -> None:
         if not (seconds := self.age):
             return
+        latest = self._latest.values()
         logger.info(
             "Prompt: %.1f tokens/s, generation: %.1f tokens/s, running: %d, waiting: %d, "
             "preempted: %d, KV cache usage: %.1f%%, prefix cache hit rate: %.1f%%",
             self._num_prompt_tokens / seconds,
             self._num_generation_tokens / seconds,
-            self._latest.num_running,
-            self._latest.num_waiting,
+            sum(stats.num_running for stats in latest),
+            sum(stats.num_waiting for stats in latest),
             self._num_preemptions,
-            100 * self._latest.kv_cache_usage,
+            100 * sum(stats.kv_cache_usage for stats in latest) / len(latest),
             100 * self._cache_hits / max(1, self._cache_queries),
         )
         if self._drafts:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -38,8 +39,13 @@ class Histogram(Metric):
 
 def read_metrics(families: Iterable[prometheus_client.Metric]) -> list[Metric]:
     found: list[Metric] = []
-    for family in families:
-        name, samples = family.name, family.samples
+    groups = (
+        (family, list(samples))
+        for family in families
+        for _, samples in itertools.groupby(family.samples, lambda s: s.labels.get("engine"))
+    )
+    for family, samples in groups:
+        name = family.name
         if family.type == "histogram":
             *buckets, count, total = samples
             counts = {bucket.labels["le"]: int(bucket.value) for bucket in buckets}

@@ -72,24 +72,10 @@ _HISTOGRAMS = {
 class Metrics:
     def __init__(self, config: VllmConfig, get_state: Callable[[], ControlState]) -> None:
         self._get_state = get_state
-        self._labels = {"model_name": config.model_config.served_model_name, "engine": "0"}
-        self._cache_labels = {"engine": "0"} | {
-            name: str(value) for name, value in vars(config.cache_config).items()
-        }
-        self._values: dict[str, float] = dict.fromkeys([*_GAUGES, *_COUNTERS], 0)
-        self._finished = Counter(dict.fromkeys(["stop", "length", "abort", "error"], 0))
-        self._restarts = Counter(dict.fromkeys(["killed", "crashed", "frozen"], 0))
-        speculation = config.speculative_config
-        positions = range(speculation.num_speculative_tokens if speculation else 1)
-        self._accepted_by_position = Counter(dict.fromkeys(map(str, positions), 0))
+        ranks = range(config.parallel_config.data_parallel_size)
+        self._engines = [_Engine(config, rank) for rank in ranks]
         self._max_loras = config.lora_config.max_loras if config.lora_config else 0
         self.adapter_names: Callable[[], tuple[set[str], set[str]]] = lambda: (set(), set())
-        most = max(config.model_config.max_model_len, 20)
-        counts = [m * 10**e for e in range(9) for m in (1, 2, 5) if m * 10**e < 2.5 * most]
-        self._histograms = {
-            name: _Histogram(_SECONDS if name.endswith("_seconds") else counts)
-            for name in _HISTOGRAMS
-        }
 
     @functools.cached_property
     def registry(self) -> CollectorRegistry:
@@ -99,6 +85,52 @@ class Metrics:
         registry.register(self)
         ProcessCollector(registry=registry)
         return registry
+
+    def record(self, scheduler: SchedulerStats, iteration: IterationStats, rank: int = 0) -> None:
+        self._engines[rank].record(scheduler, iteration)
+
+    def record_ends(self, iteration: IterationStats, rank: int) -> None:
+        self._engines[rank].record_ends(iteration)
+
+    def record_restart(self, fault: Fault, rank: int = 0) -> None:
+        self._engines[rank].restarts[fault.kind] += 1
+
+    def collect(self) -> Iterator[Metric]:
+        """Called by the registry for each scrape."""
+        state = self._get_state()
+        for family, *others in zip(*(each.collect(state) for each in self._engines), strict=True):
+            family.samples += (sample for other in others for sample in other.samples)
+            yield family
+        running, waiting = self.adapter_names() if self._max_loras else ((), ())
+        adapters = {
+            "max_lora": str(self._max_loras),
+            "running_lora_adapters": ",".join(sorted(running)),
+            "waiting_lora_adapters": ",".join(sorted(waiting)),
+        }
+        now = time.time() if self._max_loras else 1  # routers take the series with the latest time
+        yield _info("lora_requests_info", "The adapters in use, as labels.", adapters, now)
+
+
+class _Engine:
+    """The series of one replica."""
+
+    def __init__(self, config: VllmConfig, rank: int) -> None:
+        self._labels = {"model_name": config.model_config.served_model_name, "engine": str(rank)}
+        self._cache_labels = {"engine": str(rank)} | {
+            name: str(value) for name, value in vars(config.cache_config).items()
+        }
+        self._values: dict[str, float] = dict.fromkeys([*_GAUGES, *_COUNTERS], 0)
+        self._finished = Counter(dict.fromkeys(["stop", "length", "abort", "error"], 0))
+        self.restarts = Counter(dict.fromkeys(["killed", "crashed", "frozen"], 0))
+        speculation = config.speculative_config
+        positions = range(speculation.num_speculative_tokens if speculation else 1)
+        self._accepted_by_position = Counter(dict.fromkeys(map(str, positions), 0))
+        most = max(config.model_config.max_model_len, 20)
+        counts = [m * 10**e for e in range(9) for m in (1, 2, 5) if m * 10**e < 2.5 * most]
+        self._histograms = {
+            name: _Histogram(_SECONDS if name.endswith("_seconds") else counts)
+            for name in _HISTOGRAMS
+        }
 
     def record(self, scheduler: SchedulerStats, iteration: IterationStats) -> None:
         values, histograms = self._values, self._histograms
@@ -123,25 +155,22 @@ class Metrics:
             histograms["inter_token_latency_seconds"].observe([gap], times)
         if scheduler.num_step_tokens:
             histograms["iteration_tokens_total"].observe([scheduler.num_step_tokens])
+        self.record_ends(iteration)
+
+    def record_ends(self, iteration: IterationStats) -> None:
         for choice in iteration.finished:
             self._finished[choice.finish_reason] += 1
             for name, value in _observations(choice):
-                histograms[name].observe([value])
+                self._histograms[name].observe([value])
 
-    def record_restart(self, fault: Fault) -> None:
-        self._restarts[fault.kind] += 1
-
-    def collect(self) -> Iterator[Metric]:
-        """Called by the registry for each scrape."""
-        from prometheus_client import Metric
-
+    def collect(self, state: ControlState) -> Iterator[Metric]:
         for name, help in _GAUGES.items():
             yield from self._families(name, help, "gauge", [("", {}, self._values[name])])
         for name, help in _COUNTERS.items():
             yield from self._families(name, help, "counter", [("_total", {}, self._values[name])])
         for name, help, label, counts in (
             ("request_success", "Choices that ended.", "finished_reason", self._finished),
-            ("engine_core_restarts", "Cores that were replaced.", "cause", self._restarts),
+            ("engine_core_restarts", "Cores that were replaced.", "cause", self.restarts),
             (
                 "spec_decode_num_accepted_tokens_per_pos",
                 "Accepted draft tokens, by their place in the draft.",
@@ -151,7 +180,6 @@ class Metrics:
         ):
             samples = [("_total", {label: key}, count) for key, count in counts.items()]
             yield from self._families(name, help, "counter", samples)
-        state = self._get_state()
         flags = {"awake": not state.asleep} | {
             key: bool(state.asleep) and state.sleep_level == level
             for key, level in (("weights_offloaded", 1), ("discard_all", 2))
@@ -160,20 +188,7 @@ class Metrics:
         yield from self._families("engine_sleep_state", "1 for the present state.", "gauge", states)
         for name, help in _HISTOGRAMS.items():
             yield from self._families(name, help, "histogram", self._histograms[name].samples())
-        running, waiting = self.adapter_names() if self._max_loras else ((), ())
-        adapters = {
-            "max_lora": str(self._max_loras),
-            "running_lora_adapters": ",".join(sorted(running)),
-            "waiting_lora_adapters": ",".join(sorted(waiting)),
-        }
-        now = time.time() if self._max_loras else 1  # routers take the series with the latest time
-        for name, help, labels, value in (
-            ("cache_config_info", "The KV cache's settings, as labels.", self._cache_labels, 1),
-            ("lora_requests_info", "The adapters in use, as labels.", adapters, now),
-        ):
-            info = Metric(f"vllm:{name}", help, "gauge")
-            info.add_sample(info.name, labels, value)
-            yield info
+        yield _info("cache_config_info", "The KV cache's settings, as labels.", self._cache_labels)
 
     def _families(
         self, name: str, help: str, kind: str, samples: Iterable[tuple[str, dict[str, str], float]]
@@ -185,6 +200,14 @@ class Metrics:
             for suffix, labels, value in samples:
                 family.add_sample(family.name + suffix, self._labels | labels, value)
             yield family
+
+
+def _info(name: str, help: str, labels: dict[str, str], value: float = 1) -> Metric:
+    from prometheus_client import Metric
+
+    info = Metric(f"vllm:{name}", help, "gauge")
+    info.add_sample(info.name, labels, value)
+    return info
 
 
 def _observations(choice: FinishedChoice) -> Iterator[tuple[str, float]]:

@@ -16,7 +16,7 @@ import logging
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,7 +25,7 @@ from minivllm.engine import wire
 from minivllm.engine.core_client import CoreClient, Fault
 from minivllm.engine.output_processor import RequestState
 from minivllm.engine.watchdog import Watchdog
-from minivllm.protocol.control import ControlState
+from minivllm.protocol.control import ControlState, WeightState
 from minivllm.protocol.core import (
     EngineCoreOutput,
     EngineCoreOutputs,
@@ -40,6 +40,8 @@ logger = logging.getLogger(__name__)
 HEALTHY_SECONDS = 600  # a core that has served this long starts the count of restarts again
 # The steps that clear a suspect. More than one, as a crash loses those that were on their way.
 TRIAL_STEPS = 8
+_UNHEARD = -1  # the id of a call whose reply nobody waits for
+_NO_TENSORS = "The engine restarted, and lost the weights that were sent as tensors."
 _MAX_MESSAGES_PER_TURN = 16  # then the rest of the event loop gets its turn
 
 
@@ -54,16 +56,25 @@ class Phase(enum.Enum):
 
 @dataclass
 class Listeners:
-    on_step: Callable[[EngineCoreOutputs], None]
-    on_restart: Callable[[Fault], None]
+    on_step: Callable[[EngineCoreOutputs, int], None]  # with the replica's rank
+    on_restart: Callable[[Fault, int], None]
     on_death: Callable[[], None]
+    on_change: Callable[[], None] = lambda: None  # of the phase or the state
 
 
 class Supervisor:
     """Driven by callbacks of one event loop. `client` is ready, and `config` is what it settled."""
 
-    def __init__(self, client: CoreClient, config: AsyncConfig, listeners: Listeners) -> None:
-        self.client = client
+    def __init__(
+        self,
+        client: CoreClient,
+        config: AsyncConfig,
+        listeners: Listeners,
+        rank: int = 0,
+        launch: Callable[[AsyncConfig], CoreClient] = CoreClient,
+    ) -> None:
+        self.client, self.rank = client, rank
+        self.label = f"Replica {rank}: " if config.parallel_config.data_parallel_size > 1 else ""
         self.phase = Phase.SERVING
         self.cause_of_death: str | None = None
         self.loop: asyncio.AbstractEventLoop | None = None
@@ -72,10 +83,13 @@ class Supervisor:
         self.standing_calls: dict[str, tuple[str, list[Any]]] = {}
         self._config = config
         self._listeners = listeners
+        self._launch = launch
+        self._loaded: WeightState | None = None  # what a new core was started on, if we chose
         self._requests: dict[RequestState, None] = {}  # open ones, oldest first
-        self._calls: dict[int, tuple[UtilityRequest, asyncio.Future[UtilityResult]]] = {}
+        self._calls: dict[int, tuple[UtilityRequest, asyncio.Future[Any]]] = {}
+        self._fatal_calls: set[int] = set()  # those that were open at the last crash
         self._call_ids = itertools.count()
-        self._watchdog = Watchdog(client.process.pid, config)
+        self._watchdog = Watchdog(client.pid, config)
         self._timer: asyncio.TimerHandle | None = None
         self._fault: Fault | None = None  # while DYING
         self._is_ending = False
@@ -85,9 +99,12 @@ class Supervisor:
         self._suspects: deque[RequestState] = deque()
         self._on_trial: RequestState | None = None
         self._trial_steps = 0
+        self._has_failed_to_load = False
 
-    def add(self, state: RequestState) -> None:
-        if self.phase is Phase.SERVING:
+    def add(self, state: RequestState, rank: int | None = None, *, resumes: bool = False) -> None:
+        if self.phase is Phase.SERVING and resumes:
+            self._resume(state)
+        elif self.phase is Phase.SERVING:
             self._send(wire.Add(state.request.core))
         self._requests[state] = None
         self._report_while_stalled()
@@ -108,17 +125,57 @@ class Supervisor:
 
     async def call(self, method: str, *args: Any) -> Any:
         """Call a method of the core. If the core is killed meanwhile, the next one is asked."""
-        request = UtilityRequest(next(self._call_ids), method, list(args))
+        return unwrap(await self.post(UtilityRequest(next(self._call_ids), method, list(args))))
+
+    def post(self, request: UtilityRequest) -> asyncio.Future[Any]:
         if self.phase is Phase.SERVING:
             self._send(wire.Call(request))
         else:
             self.client.check_sendable(wire.Call(request))
         reply = asyncio.get_running_loop().create_future()
         self._calls[request.call_id] = (request, reply)
-        result = await reply
-        if result.error is not None:
-            raise (ValueError if result.is_callers_fault else RuntimeError)(result.error)
-        return result.result
+        return reply
+
+    # As one of several replicas, while the core is down.
+
+    def follow(self, lead: Supervisor) -> None:
+        """Take the leader's state, and exactly the calls that it has still to answer."""
+        self.state = replace(lead.state, weights=lead.state.weights.without_tensors())
+        own, self._calls = self._calls, {}
+        for call_id, (request, reply) in lead._calls.items():
+            if call_id not in own:
+                own[call_id] = (request, unheard := reply.get_loop().create_future())
+                unheard.cancel()
+            if call_id not in self._fatal_calls:
+                self._calls[call_id] = own.pop(call_id)
+        for _, reply in own.values():
+            if not reply.done():
+                reply.set_result(None)
+
+    @property
+    def suspects(self) -> list[RequestState]:
+        return [s for s in (self._on_trial, *self._suspects) if s and s in self._requests]
+
+    @property
+    def can_try_suspects(self) -> bool:
+        is_broken = self.phase is Phase.DEAD or self._has_failed_to_load
+        return self.phase is Phase.TRYING or not (is_broken or self.state.weights.missing)
+
+    def give_up(self) -> list[RequestState]:
+        """The requests that can go on elsewhere."""
+        held = dict.fromkeys(self.suspects if self.can_try_suspects else ())
+        given = [state for state in self._requests if state not in held]
+        self._requests = {state: None for state in self._requests if state in held}
+        if given and self.phase is not Phase.TRYING:
+            self._report([])
+        return given
+
+    def fail(self, states: Iterable[RequestState], error: str) -> None:
+        ids = [choice.core_id for state in states for choice in state.open_choices]
+        self._report([EngineCoreOutput(id_, [], "error", error=error) for id_ in ids])
+
+    def fail_for_lost_tensors(self) -> None:
+        self.fail(self._requests, _NO_TENSORS)
 
     # The core's messages.
 
@@ -138,10 +195,10 @@ class Supervisor:
     def _handle(self, message: wire.FromCore) -> None:
         self._watchdog.note_progress()
         match message:
-            case wire.Step(step):
+            case wire.Step(step) if self.phase is not Phase.DYING:  # or its requests may have moved
                 if self.phase is not Phase.SERVING:
                     step.stats.num_waiting += len(self._requests) - (self._on_trial is not None)
-                self._listeners.on_step(step)
+                self._listeners.on_step(step, self.rank)
                 if self.phase is Phase.TRYING:
                     self._follow_trial(step)
             case wire.Reply(result, state) if result.call_id in self._calls:
@@ -149,20 +206,32 @@ class Supervisor:
                 _, reply = self._calls.pop(result.call_id)
                 if not reply.done():  # its caller may have been cancelled
                     reply.set_result(result)
+                self._listeners.on_change()
             case wire.Reply(result) if result.error is not None:
-                self._condemn(Fault("crashed", f"Cannot restore EngineCore. {result.error}"))
-            case wire.Failed(text):
-                self._condemn(Fault("crashed", f"EngineCore failed. {text}"))
+                self.condemn(Fault("crashed", f"Cannot restore EngineCore. {result.error}"))
+            case wire.Failed():
+                self.condemn(Fault.of(message))
             case wire.Ready() if self.phase is Phase.LOADING:
                 self.phase, self._ready_ts = Phase.TRYING, time.monotonic()
-                if self.state != ControlState():
-                    self._send(wire.Restore(self.state))
+                self._has_failed_to_load = False
+                self._restore()
                 if self.state.is_halted:  # no trial could run
                     self._suspects.clear()
-                for method, args in self.standing_calls.values():
-                    self._send(wire.Call(UtilityRequest(next(self._call_ids), method, args)))
                 if self.client.is_idle:
                     self._try_next()
+
+    def _restore(self) -> None:
+        weights, loaded = self.state.weights, self._loaded or WeightState()
+        is_current = (weights.folder, weights.identity) == (loaded.folder, loaded.identity)
+        if weights.folder and not is_current:
+            # The other replicas were given it while this core loaded, or on another machine.
+            is_same = weights.folder == (loaded.folder or self._config.model_config.source.name)
+            reload = ["reload_weights", [None if is_same else weights.folder], {}]
+            self._send(wire.Call(UtilityRequest(_UNHEARD, "call_workers", reload)))
+        if self.state != ControlState():
+            self._send(wire.Restore(self.state))
+        for method, args in self.standing_calls.values():
+            self._send(wire.Call(UtilityRequest(_UNHEARD, method, args)))
 
     def _report_while_stalled(self) -> None:
         """With no core to send steps, the gauges and counters would stand still."""
@@ -171,7 +240,7 @@ class Supervisor:
 
     def _report(self, outputs: list[EngineCoreOutput]) -> None:
         stats = SchedulerStats(num_waiting=len(self._requests))
-        self._listeners.on_step(EngineCoreOutputs(outputs, stats, time.monotonic()))
+        self._listeners.on_step(EngineCoreOutputs(outputs, stats, time.monotonic()), self.rank)
 
     # Trials.
 
@@ -189,13 +258,15 @@ class Supervisor:
             if (suspect := self._suspects.popleft()) in self._requests:
                 self._on_trial = suspect
                 self._resume(suspect)
+                self._listeners.on_change()
                 return
         self.phase = Phase.SERVING
         for request, _ in self._calls.values():
             self._send(wire.Call(request))
         for state in self._requests:
             self._resume(state)
-        logger.info("EngineCore is back. Resumed %d requests.", len(self._requests))
+        logger.info("%sEngineCore is back. Resumed %d requests.", self.label, len(self._requests))
+        self._listeners.on_change()
 
     def _resume(self, state: RequestState) -> None:
         self._send(wire.Add(state.request.core, {c.index: c.token_ids for c in state.open_choices}))
@@ -212,13 +283,13 @@ class Supervisor:
             self._suspects.clear()
             self._num_excused += 2
             error = "It crashed the engine twice, the second time alone. The log has the cause."
-            choices = tried.open_choices
-            self._report([EngineCoreOutput(c.core_id, [], "error", error=error) for c in choices])
+            self.fail([tried], error)
 
     def _name_suspects(self, fault: Fault) -> None:
         # The likeliest first: the newest of those that can have been running.
         requests, count = list(self._requests), self._config.scheduler_config.max_num_seqs
         self._suspects = deque(requests[:count][::-1] + requests[count:])
+        self._fatal_calls = set(self._calls)
         self._fail_calls(RuntimeError(fault.message))  # made again, they might crash every core
 
     # From one core to the next.
@@ -234,9 +305,9 @@ class Supervisor:
             if fault is not None and self.phase is Phase.DYING:
                 self._die(f"{fault.message} It cannot be killed. Check the device's driver.")
             elif fault is not None:
-                self._condemn(fault)
+                self.condemn(fault)
 
-    def _condemn(self, fault: Fault) -> None:
+    def condemn(self, fault: Fault) -> None:
         """The next core starts once this one is gone, and its memory is free."""
         if self._fault is None:
             self._fault = fault
@@ -245,6 +316,7 @@ class Supervisor:
         self.phase = Phase.DYING
         self._watchdog.note_progress()
         self.client.kill()
+        self._listeners.on_change()
 
     def _on_exit(self) -> None:
         if self._is_ending:
@@ -252,7 +324,7 @@ class Supervisor:
         self._on_messages(sys.maxsize)  # its last words say more than its exit status
         if self.phase is Phase.DEAD:
             return
-        self._condemn(self.client.read_exit())
+        self.condemn(self.client.read_exit())
         self._unplug()
         self.client.shutdown()
         assert self._fault is not None
@@ -263,25 +335,31 @@ class Supervisor:
     def _restart(self, fault: Fault) -> None:
         if self._ready_ts is not None and time.monotonic() - self._ready_ts >= HEALTHY_SECONDS:
             self._num_restarts = self._num_excused = 0
-        self._ready_ts = None
+        self._has_failed_to_load, self._ready_ts = self._ready_ts is None, None
         limit = self._config.max_core_restarts
-        if self._num_restarts >= limit:
+        if fault.kind in ("lost", "absent"):  # an engine may come back from these at any time
+            logger.warning("%s%s", self.label, fault.message)
+        elif self._num_restarts >= limit:
             bound = f"It has been restarted {limit} times, the bound of --max-core-restarts."
             self._die(f"{fault.message} {bound}" if limit else fault.message)
             return
-        self._num_restarts += 1
-        logger.warning("%s Restart %d of at most %d.", fault.message, self._num_restarts, limit)
-        self._listeners.on_restart(fault)
+        else:
+            self._num_restarts += 1
+            count = f"Restart {self._num_restarts} of at most {limit}."
+            logger.warning("%s%s %s", self.label, fault.message, count)
+        self._listeners.on_restart(fault, self.rank)
+        self._listeners.on_change()
         self._drop_weights_from_tensors()
         model = self._config.model_config.with_weights_from(self.state.weights.folder)
         try:
-            self.client = CoreClient(replace(self._config, model_config=model))
+            self.client = self._launch(replace(self._config, model_config=model))
         except EngineDeadError as error:  # out of memory or descriptors, which may pass
             logger.error("%s", error)
             self.phase = Phase.ABSENT
         else:
             self.phase = Phase.LOADING
-            self._watchdog = Watchdog(self.client.process.pid, self._config)
+            self._loaded = self.state.weights if self.client.pid else None
+            self._watchdog = Watchdog(self.client.pid, self._config)
         self._plug()
         self._report_while_stalled()
 
@@ -289,10 +367,9 @@ class Supervisor:
         """They died with the core, and no stream may go on with the older ones."""
         if self.state.weights.replaced:
             self.state = replace(self.state, weights=self.state.weights.without_tensors())
-            error = "The engine restarted, and lost the weights that were sent as tensors."
-            logger.error("%s It is not ready until they are sent again.", error)
-            choices = [choice for state in self._requests for choice in state.open_choices]
-            self._report([EngineCoreOutput(c.core_id, [], "error", error=error) for c in choices])
+            logger.error("%s%s It is not ready until they are sent again.", self.label, _NO_TENSORS)
+            self.fail_for_lost_tensors()
+            self._listeners.on_change()
 
     def shutdown(self) -> None:
         """From any thread. Safe to call twice."""
@@ -302,16 +379,17 @@ class Supervisor:
         if loop is not None and loop.is_running() and loop is not _running_loop():
             loop.call_soon_threadsafe(self._die, *arguments)  # the sockets belong to that thread
             self.client.kill()
-            self.client.process.wait()
+            self.client.wait()
         else:
             self._die(*arguments)
 
     def _die(self, cause: str, log_level: int = logging.ERROR) -> None:
         if self.phase is not Phase.DEAD:
-            logger.log(log_level, "%s", cause)
+            logger.log(log_level, "%s%s", self.label, cause)
             self._unplug()
             self.phase, self.cause_of_death, self.loop = Phase.DEAD, cause, None
             self.client.shutdown()
+            self._listeners.on_change()
             self._requests.clear()
             self._fail_calls(EngineDeadError(cause))
             self._listeners.on_death()
@@ -332,15 +410,15 @@ class Supervisor:
     def _plug(self) -> None:
         assert self.loop is not None
         if self.phase is not Phase.ABSENT:
-            self.loop.add_reader(self.client.message_fd, self._on_messages)
-            self.loop.add_reader(self.client.death_fd, self._on_exit)
+            self.loop.add_reader(self.client.fds[0], self._on_messages)
+            self.loop.add_reader(self.client.fds[1], self._on_exit)
             self.loop.call_soon(self._on_messages)
         self._watch()
 
     def _unplug(self) -> None:
         if self.loop is not None and not self.loop.is_closed() and self.client.is_open:
-            self.loop.remove_reader(self.client.message_fd)
-            self.loop.remove_reader(self.client.death_fd)
+            for fd in self.client.fds:
+                self.loop.remove_reader(fd)
         if self._timer is not None:
             self._timer.cancel()
         self._timer = None
@@ -353,6 +431,12 @@ class Supervisor:
         """The timer runs only while the core has work, so an idle engine never wakes."""
         if self._timer is None and self.loop is not None and not self.loop.is_closed():
             self._timer = self.loop.call_later(self._watchdog.interval, self._tick)
+
+
+def unwrap(result: UtilityResult, label: str = "") -> Any:
+    if result.error is not None:
+        raise (ValueError if result.is_callers_fault else RuntimeError)(label + result.error)
+    return result.result
 
 
 def _running_loop() -> asyncio.AbstractEventLoop | None:

@@ -22,11 +22,14 @@ class Watchdog:
     It counts those calls and reads no clock, so a pause of our own is not held against the core.
     """
 
-    def __init__(self, pid: int, config: AsyncConfig) -> None:
+    def __init__(self, pid: int | None, config: AsyncConfig, interval: float | None = None) -> None:
+        self._is_local = pid is not None  # a core on another machine is watched there
         self._process = psutil.Process(pid)
+        # Then the core rightly sleeps while they work, and watches them itself.
+        self._has_workers = config.parallel_config.distributed_executor_backend != "uni"
         self._freeze_timeout = config.core_freeze_timeout
         self._step_timeout = config.core_step_timeout
-        self.interval = min(1.0, self._freeze_timeout / 4, self._step_timeout / 4)
+        self.interval = interval or min(1.0, self._freeze_timeout / 4, self._step_timeout / 4)
         self._cpu_seconds = 0.0
         self.note_progress()
 
@@ -36,7 +39,7 @@ class Watchdog:
     def check(self, *, is_loading: bool = False) -> Fault | None:
         self._silent += self.interval
         self._still += self.interval
-        if self._silent <= 0:  # a healthy core gets no further than this
+        if self._silent <= 0 or not self._is_local:  # a healthy core gets no further than this
             return None
         try:
             status = self._process.status()
@@ -46,7 +49,7 @@ class Watchdog:
             return None
         is_stopped = status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
         # Loading may take any time, and may wait long for a download.
-        option = "step" if is_loading and not is_stopped else "freeze"
+        option = "step" if (is_loading or self._has_workers) and not is_stopped else "freeze"
         if self._still >= (self._step_timeout if option == "step" else self._freeze_timeout):
             did = "was stopped" if is_stopped else "did nothing"
             message = f"EngineCore {did} for {self._still:g} s (--core-{option}-timeout)."

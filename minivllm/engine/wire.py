@@ -67,6 +67,7 @@ class Failed(_Message):
 
     message: str
     is_config_error: bool
+    from_outside: bool = False  # a worker was killed, and no request is to blame
 
 
 ToCore = Start | Restore | Add | Abort | Call

@@ -128,10 +128,10 @@ def start_app(
     offline: bool = False,
 ) -> tuple[FastAPI, AsyncLLM, Admission]:
     """What fails fast comes first. The heavy imports happen while the core loads its weights."""
-    from minivllm.engine.core_client import CoreClient
+    from minivllm.engine.launch import start_cores
 
     config, adapters = _config_and_adapters(args, engine_args, offline)
-    client = CoreClient(config)
+    client = start_cores(config)
     cleanup.callback(client.shutdown)
 
     from minivllm.engine.async_llm import AsyncLLM

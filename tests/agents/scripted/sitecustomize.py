@@ -25,6 +25,8 @@ def create_executor(config):
     fake.next_token = lambda *_: EOS  # replaced below
 
     class ScriptedExecutor(fake.FakeExecutor):
+        death_fd = None
+
         def sample_tokens(self, masks=None):
             output = super().sample_tokens()()
             for row, slot in enumerate(list(output.token_ids)):

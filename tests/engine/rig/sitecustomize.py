@@ -54,6 +54,8 @@ def create_executor(config):
         raise ConfigError("The weights are gone.")
 
     class RiggedExecutor(FakeExecutor):
+        death_fd = None
+
         def sample_tokens(self, masks=None):
             for slot in self.steps[-1].slots:
                 held = self.held[slot]
@@ -69,7 +71,7 @@ def create_executor(config):
 
     depth = 2 if config.scheduler_config.async_scheduling else 1
     length = config.model_config.max_model_len
-    info = EngineInfo("cpu", "fake", "fake", length, 16, 64, 1024, 0, 0, depth)
+    info = EngineInfo("cpu", "fake", "fake", length, 16, 64, 1024, 4096, 0, depth)
     return RiggedExecutor(info, KVCacheSpec(4, 1, (None,)))
 
 

@@ -1,0 +1,113 @@
+"""Router: picks a request's replica, by what each has cached and what each has to do.
+
+It knows the caches from what it has routed, so it needs no message from a core. A wrong guess
+costs time, and never changes an answer.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from minivllm.protocol.core import EngineCoreRequest
+from minivllm.protocol.errors import RequestError
+from minivllm.protocol.media import media_key
+
+RANK_HEADER = "x-data-parallel-rank"
+# Costs, in prompt tokens that wait ahead of a request. Waiting delays only that request, while
+# computing a token again delays every one on the replica.
+_UNCACHED_TOKEN = 4
+_OPEN_CHOICE = 64
+
+
+@dataclass
+class _Replica:
+    capacity: int  # blocks
+    blocks: OrderedDict[int, str] = field(default_factory=OrderedDict)  # LRU; each one's last user
+    num_choices: int = 0
+    num_waiting_tokens: int = 0
+
+
+@dataclass
+class _Placed:
+    replica: _Replica
+    keys: list[int]
+    num_waiting_tokens: int
+
+
+class Router:
+    def __init__(self, block_size: int, capacities: Sequence[int]) -> None:
+        """A capacity is in blocks, and 0 without prefix caching."""
+        self._block_size = block_size
+        self._replicas = [_Replica(capacity) for capacity in capacities]
+        self._is_caching = any(capacities)
+        self._open: dict[str, _Placed] = {}
+
+    def place(self, request: EngineCoreRequest, ranks: Sequence[int]) -> int:
+        """Choose among these ranks, and count the request there until it is removed."""
+        keys = self._extend([], request, request.prompt_token_ids)
+        least = min(self._replicas[rank].num_choices for rank in ranks)
+        choices = []
+        for rank in ranks:
+            replica = self._replicas[rank]
+            hits = next((i for i, key in enumerate(keys) if key not in replica.blocks), len(keys))
+            uncached = len(request.prompt_token_ids) - hits * self._block_size
+            # A prefix that requests share at once, such as a system prompt, is worth a second copy.
+            is_shared = hits > 0 and replica.blocks[keys[hits - 1]] in self._open
+            is_crowded = is_shared and replica.num_choices > 1.5 * least + 1
+            cost = replica.num_waiting_tokens + _OPEN_CHOICE * replica.num_choices
+            cost += _UNCACHED_TOKEN * uncached
+            choices.append((is_crowded, cost, len(replica.blocks), rank, uncached))
+        *_, rank, uncached = min(choices)
+        replica = self._replicas[rank]
+        replica.num_choices += request.params.n
+        replica.num_waiting_tokens += uncached
+        self._open[request.request_id] = _Placed(replica, keys, uncached)
+        _remember(replica, keys, request.request_id)
+        return rank
+
+    def note_output(self, request_id: str) -> None:
+        """Its prompt is computed."""
+        if (placed := self._open.get(request_id)) and placed.num_waiting_tokens:
+            placed.replica.num_waiting_tokens -= placed.num_waiting_tokens
+            placed.num_waiting_tokens = 0
+
+    def remove(self, request: EngineCoreRequest, output: Sequence[int] = ()) -> None:
+        """The output is cached too, and begins a chat's next turn."""
+        self.note_output(request.request_id)
+        placed = self._open.pop(request.request_id)
+        placed.replica.num_choices -= request.params.n
+        if output:
+            keys = self._extend(placed.keys, request, [*request.prompt_token_ids, *output[:-1]])
+            _remember(placed.replica, keys, request.request_id)
+
+    def forget(self, rank: int) -> None:
+        """Its cache is empty."""
+        self._replicas[rank].blocks.clear()
+
+    def _extend(self, keys: list[int], request: EngineCoreRequest, tokens: list[int]) -> list[int]:
+        """A key for each full block, chained over all that the core's own keys are."""
+        size = self._block_size
+        key = keys[-1] if keys else hash((request.adapter, request.cache_salt))
+        for end in range((len(keys) + 1) * size, len(tokens) + 1 if self._is_caching else 0, size):
+            key = hash((key, media_key(request.media, end - size, end), *tokens[end - size : end]))
+            keys.append(key)
+        return keys
+
+
+def _remember(replica: _Replica, keys: list[int], request_id: str) -> None:
+    for key in reversed(keys):  # so that a sequence's end is evicted first
+        replica.blocks[key] = request_id
+        replica.blocks.move_to_end(key)
+    while len(replica.blocks) > replica.capacity:
+        replica.blocks.popitem(last=False)
+
+
+def pinned_rank(headers: Mapping[str, str]) -> int | None:
+    if (text := headers.get(RANK_HEADER)) is None:
+        return None
+    try:
+        return int(text)
+    except ValueError:
+        raise RequestError(f"X-data-parallel-rank must be an integer, got {text!r:.40}.") from None
