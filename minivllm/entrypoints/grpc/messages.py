@@ -11,7 +11,6 @@ from smg_grpc_proto import vllm_engine_pb2 as pb
 from minivllm.entrypoints.openai.errors import Refusal
 from minivllm.entrypoints.openai.fields import GenerationBody
 from minivllm.entrypoints.openai.generation import Piece
-from minivllm.protocol.errors import RequestError
 from minivllm.protocol.outputs import Logprob
 
 _ABSENT = {
@@ -37,8 +36,6 @@ class GenerateBody(GenerationBody):
             if value and (feature := _ABSENT.get(field.name)):
                 message = f"minivllm does not support {feature} over gRPC. Leave {field.name} out."
                 raise Refusal(501, message)
-        if request.data_parallel_rank:
-            raise RequestError("This server has one engine. Leave data_parallel_rank out.")
         sampling = request.sampling_params
         # A field that is zero is not sent. Where zero is a valid choice, it means what it says.
         fields: dict[str, Any] = {"top_k": 0, "min_p": 0.0, "skip_special_tokens": False}

@@ -25,6 +25,7 @@ from minivllm.config.reasoning import reasoning_markers
 from minivllm.engine.async_llm import AsyncLLM
 from minivllm.engine.metric_reader import Gauge
 from minivllm.engine.output_processor import ABORTED
+from minivllm.engine.router import RANK_HEADER, pinned_rank
 from minivllm.entrypoints.grpc.messages import GenerateBody, Writer
 from minivllm.entrypoints.openai.admission import Admission, Ticket
 from minivllm.entrypoints.openai.errors import GenerationError, Refusal, describe_error
@@ -65,6 +66,8 @@ class VllmEngine:
     async def Generate(self, request: Any, context: Any) -> None:
         async with self._ticket(context, request) as ticket:
             body = await ticket.run(lambda: GenerateBody.from_message(request))
+            if request.HasField("data_parallel_rank"):
+                ticket.headers = {**ticket.headers, RANK_HEADER: str(request.data_parallel_rank)}
             body.check_model(self._engine)
             body.check_limits(ticket.args)
             params = await Generation.admit(
@@ -88,7 +91,9 @@ class VllmEngine:
             ticket.hold_places(1)
             prompt, params = await ticket.run(lambda: _tokens(request)), PoolingParams(task="embed")
             name, headers = request.request_id or uuid.uuid4().hex, ticket.headers
-            stream = await self._engine.add_request(name, prompt, params, trace_headers=headers)
+            stream = await self._engine.add_request(
+                name, prompt, params, trace_headers=headers, data_parallel_rank=pinned_rank(headers)
+            )
             ticket.cleanup.callback(stream.abort)
             output: Any = await anext(stream)
             if output.error:
@@ -159,20 +164,26 @@ class VllmEngine:
         )
 
     async def GetLoads(self, request: Any, context: Any) -> Any:
-        info, metrics = self._engine.info, self._engine.get_metrics()
-        gauges = {m.name.removeprefix("vllm:"): m.value for m in metrics if isinstance(m, Gauge)}
-        running, waiting = (int(gauges[f"num_requests_{s}"]) for s in ("running", "waiting"))
-        usage = gauges["kv_cache_usage_perc"]
-        load = pb.SchedulerLoad(
-            num_running_reqs=running,
-            num_waiting_reqs=waiting,
-            num_total_reqs=running + waiting,
-            num_used_tokens=round(usage * info.kv_cache_tokens),
-            max_total_num_tokens=info.kv_cache_tokens,
-            token_usage=usage,
-            max_running_requests=info.max_num_seqs,
-        )
-        loads = [] if request.dp_rank else [load]
+        metrics = (m for m in self._engine.get_metrics() if isinstance(m, Gauge))
+        gauges = {(m.name.removeprefix("vllm:"), m.labels.get("engine")): m.value for m in metrics}
+        loads = []
+        for rank, info in enumerate(self._engine.infos):
+            running, waiting, usage = (
+                gauges[name, str(rank)]
+                for name in ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+            )
+            load = pb.SchedulerLoad(
+                dp_rank=rank,
+                num_running_reqs=int(running),
+                num_waiting_reqs=int(waiting),
+                num_total_reqs=int(running + waiting),
+                num_used_tokens=round(usage * info.kv_cache_tokens),
+                max_total_num_tokens=info.kv_cache_tokens,
+                token_usage=usage,
+                max_running_requests=info.max_num_seqs,
+            )
+            if not request.HasField("dp_rank") or request.dp_rank == rank:
+                loads.append(load)
         now = datetime.now(timezone.utc).isoformat()
         return pb.GetLoadsResponse(
             timestamp=now, version=__version__, dp_rank_count=len(loads), loads=loads

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from minivllm.engine.async_llm import AsyncLLM, RequestStream
+from minivllm.engine.router import pinned_rank
 from minivllm.entrypoints.openai.admission import Ticket
 from minivllm.entrypoints.openai.errors import GenerationError
 from minivllm.entrypoints.openai.fields import GenerationBody
@@ -84,6 +85,7 @@ class Generation:
                         lora_request=lora,
                         priority=body.priority,
                         trace_headers=ticket.headers,
+                        data_parallel_rank=pinned_rank(ticket.headers),
                     )
                 )
             ticket.cleanup.callback(streams[-1].abort)

@@ -12,6 +12,7 @@ from fastapi import FastAPI, Request, Response
 from pydantic import AliasChoices, BaseModel, Field, StrictInt, ValidationError, field_validator
 
 from minivllm.engine.output_processor import ABORTED
+from minivllm.engine.router import pinned_rank
 from minivllm.entrypoints.openai.admission import Ticket
 from minivllm.entrypoints.openai.chat_pipeline import ChatPipeline, Conversation, Message
 from minivllm.entrypoints.openai.errors import GenerationError, Refusal, over_limit
@@ -231,6 +232,7 @@ class _Job:
                         lora_request=self._lora,
                         priority=body.priority,
                         trace_headers=ticket.headers,
+                        data_parallel_rank=pinned_rank(ticket.headers),
                     )
                 )
                 ticket.cleanup.callback(streams[-1].abort)

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from minivllm.engine.async_llm import AsyncLLM
+from minivllm.engine.router import pinned_rank
 from minivllm.engine.speech.audio_file import SAMPLE_RATE, decode
 from minivllm.engine.speech.features import HOP
 from minivllm.entrypoints.openai.admission import SMALL_WORK, Ticket
@@ -173,7 +174,11 @@ class Transcription:
     ) -> RequestOutput:
         prompt: Any = {"prompt_token_ids": token_ids, "media": [item]}
         outputs = self._engine.generate(
-            prompt, params, self._name, trace_headers=self._ticket.headers
+            prompt,
+            params,
+            self._name,
+            trace_headers=self._ticket.headers,
+            data_parallel_rank=pinned_rank(self._ticket.headers),
         )
         (result,) = [output async for output in outputs]
         if (output := result.outputs[0]).finish_reason not in ("stop", "length"):
