@@ -38,6 +38,7 @@ _FOR_GRPC = re.compile(
     "grpc|dry_run|host|port|uds|api_key|ssl_|client_timeout|shutdown_timeout"
     "|max_(num_queued_reqs|queued_bytes|body_size|header_size|n|stops|stop_length)$"
 )
+_FOR_HEADLESS = ("headless", "dry_run", "lora_modules")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +50,9 @@ class ServerArgs:
     port: int = option(8000, "The port to listen on; 0 picks a free one.", minimum=0)
     uds: str | None = option(None, "A Unix socket to listen on, in place of host and port.")
     grpc: bool = option(False, "Serve the gRPC service VllmEngine there, in place of HTTP.")
+    headless: bool = option(
+        False, "Run engines for a front end on another machine, and no API. See data-parallel.md."
+    )
     api_key: list[str] | None = option(
         None, "Clients must send one of these keys. Default: MINIVLLM_API_KEY or VLLM_API_KEY."
     )
@@ -128,7 +132,6 @@ class ServerArgs:
     tool_server: str | None = absent("tools that the server runs")
     chat_template_content_format: str = absent("choosing the content format", "auto")
     api_server_count: int = absent("several API servers", 1, aliases=("-asc",))
-    headless: bool = absent("data parallelism", False)
     middleware: list[str] | None = absent("custom middleware")
     ssl_ca_certs: str | None = absent("client certificates")
     ssl_cert_reqs: int = absent("client certificates", 0)
@@ -160,6 +163,8 @@ class ServerArgs:
         for name in ("client_timeout", "shutdown_timeout"):
             if not getattr(self, name) <= 10**9:  # also NaN
                 raise ConfigError(f"{flag(name)} must be a finite number of seconds.")
+        if self.headless:
+            self._validate_headless()
         if self.grpc:
             self._validate_grpc()
         if self.port > 65535:
@@ -176,11 +181,25 @@ class ServerArgs:
                 "--default-chat-template-kwargs cannot set chat_template. Pass --chat-template."
             )
 
+    def _given(self) -> list[str]:
+        return [
+            field.name
+            for field, _, spec in options_of(ServerArgs)
+            if spec.status == "supported" and getattr(self, field.name) != field.default
+        ]
+
+    def _validate_headless(self) -> None:
+        given = [name for name in self._given() if name not in _FOR_HEADLESS]
+        for name in ("grpc", "api_server_count"):
+            if name in given:
+                raise ConfigError(f"--headless serves no API. Give {flag(name)} to the front end.")
+        if given:  # people give every machine the same flags
+            logger.warning("Ignoring %s: --headless serves no API.", ", ".join(map(flag, given)))
+
     def _validate_grpc(self) -> None:
-        for field, _, spec in options_of(ServerArgs):
-            is_set = spec.status == "supported" and getattr(self, field.name) != field.default
-            if is_set and not _FOR_GRPC.match(field.name):
-                raise ConfigError(f"{flag(field.name)} is for HTTP. Leave it or --grpc out.")
+        for name in self._given():
+            if not _FOR_GRPC.match(name):
+                raise ConfigError(f"{flag(name)} is for HTTP. Leave it or --grpc out.")
         modules = ("smg_grpc_proto", "grpc_health", "grpc_reflection")
         if not all(map(importlib.util.find_spec, modules)):
             raise ConfigError("--grpc needs more packages: pip install 'minivllm[grpc]'.")

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 # The server's flags that concern its sockets, by how their names begin.
 _NETWORK = re.compile(
     "host|port|uds|api_|ssl_|root_|allowed_(origins|methods|headers)|allow_credentials|max_header"
-    "|client_|shutdown_|(disable_)?uvicorn|disable_fastapi|dry_run|enable_request_id|grpc"
+    "|client_|shutdown_|(disable_)?uvicorn|disable_fastapi|dry_run|enable_request_id|grpc|headless"
 )
 # Results with other values of these are another job's. Saved ids depend on this list.
 _JOB_FLAGS = ["revision", "tokenizer", "dtype", "quantization", "load_format", "hf_overrides"]
@@ -82,7 +82,8 @@ def _run(
     from minivllm.entrypoints.batch.runner import run_batch
 
     try:
-        uvloop.run(run_batch(app, results, 2 * engine.info.max_num_seqs))  # some always wait
+        room = sum(info.max_num_seqs for info in engine.infos)
+        uvloop.run(run_batch(app, results, 2 * room))  # some always wait
     except KeyboardInterrupt:
         logger.warning("Stopped. Run the same command again to go on.")
         raise

@@ -44,7 +44,12 @@ def main(argv: list[str], **defaults: Any) -> int:
         return _dry_run(server_args, engine_args)
     interrupter = _Interrupter()
     try:
-        _serve(server_args, engine_args, interrupter)
+        if server_args.headless:
+            from minivllm.engine.headless import run_headless
+
+            run_headless(_config_and_adapters(server_args, engine_args)[0])
+        else:
+            _serve(server_args, engine_args, interrupter)
     except BaseException:
         if not interrupter.fired:  # an interrupted import may raise anything
             raise
