@@ -46,6 +46,7 @@ class Drafter:
         self._group = self._runner.kernels.ranks.tp_group if proposer.config.adaptive else None
         if self._group and isinstance(self.policy, AdaptivePolicy):
             self.policy.clock = lambda: self._agree(time.perf_counter())[0]
+        (proposer.relative_cost,) = self._agree(proposer.relative_cost)  # shares may be uneven
         self._held: dict[int, tuple[EngineCoreRequest, list[int]]] = {}  # by slot, with its tokens
         self._settled_at = 0.0
 
@@ -114,11 +115,11 @@ class Drafter:
 
         return settle
 
-    def _agree(self, *seconds: float) -> Sequence[float]:
+    def _agree(self, *values: float) -> Sequence[float]:
         """As the first rank has measured them."""
         if self._group is None:
-            return seconds
-        shared = torch.tensor(seconds, dtype=torch.float64, device="cpu")
+            return values
+        shared = torch.tensor(values, dtype=torch.float64, device="cpu")
         self._group.broadcast(shared, 0).wait()
         return shared.tolist()
 
