@@ -4,11 +4,15 @@ A request that is about to be admitted, and lacks part of its prefix, steps out 
 workers look its blocks up, and load those that they have into free blocks, which then enter the
 prefix cache. The request comes back and finds them there. So a block that fails to load is a miss
 like any other, and an abort has nothing to undo: the blocks belong to the fetch.
+
+A prefill instance has its workers copy a prompt's blocks out as they are filled, and holds nothing
+in the pool. To a decode instance, that is one more place where a lookup may find them.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -17,8 +21,11 @@ from minivllm.core.kv_cache_manager import KVCacheManager
 from minivllm.core.request import Request, Status
 from minivllm.core.resource import Slots
 from minivllm.protocol.core import SchedulerStats
-from minivllm.protocol.kv_transfer import KVLookup, KVReport, KVTransfers
+from minivllm.protocol.kv_transfer import Blocks, KVLookup, KVReport, KVTransfers
 from minivllm.protocol.step import SchedulerOutput
+
+MAX_REPULLS = 4
+STEP_OFFER_BYTES = 256 << 20  # the most of cached prefixes that one step copies out
 
 
 @dataclass(slots=True)
@@ -28,7 +35,7 @@ class _Fetch:
     num_reserved: int  # free blocks that those who overtake it must leave
     held: list[int] = field(default_factory=list)  # the blocks of its prefix
     answers: list[list[bytes]] = field(default_factory=list)  # to its lookup, one for each worker
-    awaited: list[bytes] | None = None  # the keys being loaded, once all have answered
+    awaited: list[bytes] | None = None  # the keys being loaded, once all have answered, or offered
 
 
 class KVConnector:
@@ -43,14 +50,24 @@ class KVConnector:
         # Its length when it last asked. It asks again only if it has grown, so every request ends.
         self._asked: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
         self._restored: WeakKeyDictionary[Request, range] = WeakKeyDictionary()  # positions
+        self._repulls: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
         self._used: dict[bytes, None] = {}
+        self._unoffered: WeakKeyDictionary[Request, set[bytes]] = WeakKeyDictionary()
+        self._offers: Blocks = []  # that the next step fills, held until it is sent
+        self._backlog: dict[bytes, None] = {}  # offers that were cached, and leave a few at a time
+        self._offers_per_step = max(1, STEP_OFFER_BYTES // kv_cache.spec.bytes_per_block)
+        self._addresses: list[str] = []
         self._next = KVTransfers()
-        self._may_load = self._shares = False
+        self._num_workers = 0
+        self._may_load = self._shares = self._receives = False
         if options := config.kv_transfer_config:
-            extra, parallel = options.kv_connector_extra_config, config.parallel_config
-            self._num_workers = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
-            self._may_load = options.kv_role != "kv_producer" or extra["cpu_bytes_to_use"] > 0
-            self._shares = options.kv_role != "kv_consumer" and bool(extra["shared_storage_path"])
+            extra, role = options.kv_connector_extra_config, options.kv_role
+            self._num_workers = config.parallel_config.world_size
+            has_folder = bool(extra["shared_storage_path"])
+            self._may_load = (has_folder and role != "kv_producer") or extra["cpu_bytes_to_use"] > 0
+            self._shares = has_folder and role != "kv_consumer"
+            self._receives = bool(options.link and options.link.receives)
+            self._addresses = [""] * self._num_workers
             self._next.cancels = True  # the workers may have served another scheduler
             self._pool.on_evict = lambda block, key: self._next.evicted.append((block, key))
             kv_cache.on_forget = lambda key: self._next.dropped.append(key)
@@ -59,18 +76,27 @@ class KVConnector:
 
     def sets_aside(self, request: Request) -> bool:
         """Whether a request that fits, and has its cached prefix, leaves the queue for now."""
-        if not self._may_load or self._asked.get(request) == len(request.token_ids):
-            return False
-        kv_cache, lookup_id = self._kv_cache, next(self._lookup_ids)
-        chain, others = kv_cache.missing_keys(request)
-        if not chain and not others:
-            return False
-        self._asked[request] = len(request.token_ids)
-        self._next.lookups.append(KVLookup(lookup_id, chain, others))
-        fetch = _Fetch(request, request.num_computed_tokens, kv_cache.blocks_to_admit(request))
-        fetch.held = self._hold(kv_cache.visible_keys(request, request.num_computed_tokens))
-        self._fetches[lookup_id] = fetch
-        return True
+        spec, length = request.spec, len(request.token_ids)
+        source = (
+            spec.kv_source if length == request.num_prompt_tokens and not spec.parent_id else []
+        )
+        # In a full pool, running requests may grow into what it pulled before it has its turn.
+        is_lost = request.num_computed_tokens < self._restored.get(request, range(0)).stop
+        if source and is_lost and (count := self._repulls.get(request, 0)) < MAX_REPULLS:
+            self._repulls[request] = count + 1
+            self._asked.pop(request, None)
+        if (self._may_load or source) and self._asked.get(request) != length:
+            chain, others = self._kv_cache.missing_keys(request)
+            if chain or others:
+                self._asked[request] = length
+                self._next.lookups.append(KVLookup(self._step_out(request), chain, others, source))
+                return True
+        if spec.offers_kv and (keys := self._new_offers(request, request.num_computed_tokens)):
+            self._backlog.update(dict.fromkeys(keys))
+            if len(self._backlog) > self._offers_per_step:  # its reply must not overtake them
+                self._step_out(request, keys)
+                return True
+        return False
 
     def fit(self, request: Request, num_new_tokens: int) -> int:
         if not self._fetches or request.status is not Status.WAITING:
@@ -83,6 +109,12 @@ class KVConnector:
         if self._shares and request.status is Status.ADMITTED:  # or a hot prefix would age on disk
             keys = self._kv_cache.visible_keys(request, request.num_computed_tokens)
             self._used.update(dict.fromkeys(keys))
+        if request.spec.offers_kv and request.first:
+            keys = self._new_offers(request, request.num_computed_tokens + num_new_tokens)
+            for block, key in self._cached(keys):  # which may be an older copy, that nobody holds
+                self._pool.touch(block)
+                self._offers.append((block, key))
+            request.first.kv_source = self._addresses  # the first step's reports fill it
         return request.max_num_tokens
 
     def release(self, request: Request, step: SchedulerOutput) -> None:
@@ -90,7 +122,7 @@ class KVConnector:
 
     def count_hits(self, request: Request, num_cached_tokens: int, stats: SchedulerStats) -> None:
         """At its first admission. What was loaded for it is no hit of the prefix cache."""
-        if self._may_load:
+        if self._may_load or self._receives:
             span = self._restored.get(request, range(0))
             hits = len(range(span.start, min(span.stop, num_cached_tokens)))
             stats.prefix_cache_hits -= hits
@@ -98,8 +130,8 @@ class KVConnector:
             stats.external_cache_queries += request.num_prompt_tokens - num_cached_tokens + hits
 
     def has_work(self) -> bool:
-        unsent = self._used or self._next.evicted or self._next.dropped
-        return bool(self._fetches or self._loading or unsent)
+        unsent = self._used or self._next.evicted or self._next.dropped or self._next.settled
+        return bool(self._fetches or self._loading or unsent or self._offers or self._backlog)
 
     def send(self, step: SchedulerOutput | None) -> SchedulerOutput | None:
         """Add the transfers to a step. If there is none, they get one that computes nothing."""
@@ -107,14 +139,21 @@ class KVConnector:
             return step
         step = step or SchedulerOutput()
         step.kv_transfers, self._next = self._next, KVTransfers()
-        blocks = ((self._pool.get_cached_block(key), key) for key in self._used)
-        step.kv_transfers.used = [(block, key) for block, key in blocks if block is not None]
+        due = list(itertools.islice(self._backlog, self._offers_per_step))
+        for key in due:
+            del self._backlog[key]
+        step.kv_transfers.used = self._cached(self._used)
+        step.kv_transfers.offered = self._cached(due) + self._offers
+        self._free([block for block, _ in self._offers])
         self._used.clear()
+        self._offers.clear()
         return step
 
     def update(self, reports: list[KVReport]) -> None:
         """Answers to what was cancelled are passed over."""
         for report in reports:
+            for rank, address in report.addresses.items():
+                self._addresses[rank] = address
             for key in filter(self._loading.__contains__, report.loaded):
                 block, answers = self._loading[key]
                 answers.append(report.loaded[key])
@@ -128,7 +167,12 @@ class KVConnector:
         for lookup_id, fetch in list(self._fetches.items()) if reports else ():
             if fetch.awaited is None and len(fetch.answers) == self._num_workers:
                 self._start_loads(fetch)
-            if fetch.awaited is not None and self._loading.keys().isdisjoint(fetch.awaited):
+                if fetch.request.spec.kv_source:
+                    self._next.settled.append(lookup_id)
+            pending = (self._loading, self._backlog)
+            if fetch.awaited is not None and all(
+                p.keys().isdisjoint(fetch.awaited) for p in pending
+            ):
                 self._end(lookup_id)
 
     def cancel(self) -> None:
@@ -138,8 +182,33 @@ class KVConnector:
         self._free([block for block, _ in self._loading.values()])
         for each in (self._loading, self._asked, self._restored, self._used):
             each.clear()
+        self._unoffered.clear()
+        self._backlog.clear()
         # What was evicted is not kept: the weights that made it may be gone.
-        self._next = KVTransfers(self._may_load, self._next.dropped)
+        self._next = KVTransfers(self._num_workers > 0, self._next.dropped)
+
+    def _step_out(self, request: Request, awaited: list[bytes] | None = None) -> int:
+        kv_cache, num_tokens = self._kv_cache, request.num_computed_tokens
+        fetch = _Fetch(request, num_tokens, kv_cache.blocks_to_admit(request), awaited=awaited)
+        fetch.held = self._hold(kv_cache.visible_keys(request, num_tokens))
+        self._fetches[lookup_id := next(self._lookup_ids)] = fetch
+        return lookup_id
+
+    def _new_offers(self, request: Request, num_tokens: int) -> list[bytes]:
+        """Of the blocks that the decoder will want, those within `num_tokens` that are new."""
+        kv_cache, size = self._kv_cache, self._kv_cache.block_size
+        end = (request.num_prompt_tokens - 1) // size * size  # the last token gives the logits
+        if request not in self._unoffered and not request.spec.parent_id:
+            self._unoffered[request] = set(kv_cache.visible_keys(request, end))
+        if not (wanted := self._unoffered.get(request)):
+            return []
+        keys = [k for k in kv_cache.visible_keys(request, min(num_tokens, end)) if k in wanted]
+        wanted.difference_update(keys)
+        return keys
+
+    def _cached(self, keys: Iterable[bytes]) -> Blocks:
+        blocks = ((self._pool.get_cached_block(key), key) for key in keys)
+        return [(block, key) for block, key in blocks if block is not None]
 
     def _start_loads(self, fetch: _Fetch) -> None:
         request, pool, fetch.awaited = fetch.request, self._pool, []
@@ -164,7 +233,8 @@ class KVConnector:
         fetch.awaited = [key for key in keys if key in self._loading]
         fetch.num_reserved = max(0, fetch.num_reserved - len(fetch.awaited))
         if fetch.awaited:
-            self._restored[request] = range(fetch.num_local_tokens, num_tokens)
+            earlier = self._restored.get(request, range(num_tokens, 0))
+            self._restored[request] = range(min(earlier.start, fetch.num_local_tokens), num_tokens)
 
     def _end(self, lookup_id: int) -> None:
         fetch = self._fetches.pop(lookup_id)

@@ -20,6 +20,7 @@ from minivllm.config import VllmConfig
 from minivllm.config.reasoning import reasoning_markers
 from minivllm.config.sampling import load_logits_processors
 from minivllm.engine.adapters import Adapter
+from minivllm.engine.kv_transfer_params import KEY, read_kv_transfer_params
 from minivllm.engine.media.prompt import read_embeds_prompt, read_images, without_first_tokens
 from minivllm.engine.pooling_inputs import PoolingInputs
 from minivllm.engine.renderer import LONG_TEXT, Renderer, check_text, check_token_ids
@@ -128,6 +129,9 @@ class InputProcessor:
             media=media,
         )
         _check_something_can_be_sampled(request)
+        if params.extra_args and KEY in params.extra_args:
+            given = params.extra_args.pop(KEY)
+            request.offers_kv, request.kv_source = read_kv_transfer_params(given, self._config)
         if is_constrained(params):
             request.constraint = self._constraint(params, token_ids)
             params.structured_outputs = None
@@ -252,7 +256,7 @@ class InputProcessor:
         return params
 
     def _check_for_processors(self, params: SamplingParams) -> None:
-        if params.extra_args and not self._processors:
+        if params.extra_args and params.extra_args.keys() != {KEY} and not self._processors:
             raise RequestError(
                 "extra_args (vllm_xargs over HTTP) are for logits processors, and this engine has "
                 "none. Leave them out, or start with --logits-processors.",

@@ -15,6 +15,7 @@ import numpy as np
 
 from minivllm.engine.detokenizer import Detokenizer, StopMatcher
 from minivllm.engine.input_processor import ProcessedRequest
+from minivllm.engine.kv_transfer_params import write_kv_transfer_params
 from minivllm.engine.logprobs import logprob_dict
 from minivllm.engine.pooling_outputs import PoolingOutput, PoolingRequestOutput
 from minivllm.engine.stats import FinishedChoice, IterationStats
@@ -120,6 +121,8 @@ class OutputProcessor:
         self._stats.first_token_latencies.append(now - state.request.queued_ts)
         if choice.index == 0:  # the prompt counts once, as in the usage that a client is sent
             state.num_cached_tokens = first.num_cached_tokens
+            if first.kv_source:
+                state.kv_transfer_params = write_kv_transfer_params(first.kv_source)
             self._stats.num_prompt_tokens += len(state.request.core.prompt_token_ids)
             self._stats.num_cached_tokens += first.num_cached_tokens
             if state.request.core.params.prompt_logprobs is not None:
@@ -164,6 +167,7 @@ class RequestState:
         self.num_open_choices = len(self.choices)
         self.changed: dict[int, Choice] = {}  # since the last output, by index
         self.num_cached_tokens = 0
+        self.kv_transfer_params: dict[str, Any] | None = None
         self.prompt_logprobs: PromptLogprobs | None = None
         kind = request.core.params.output_kind
         self._is_delta = kind is RequestOutputKind.DELTA
@@ -201,6 +205,7 @@ class RequestState:
             self.timings() if finished else None,
             lora_request=request.lora_request,
             num_cached_tokens=self.num_cached_tokens,
+            kv_transfer_params=self.kv_transfer_params,
         )
 
     def take_text(self) -> str:

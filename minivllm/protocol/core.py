@@ -65,6 +65,8 @@ class EngineCoreRequest:
     adapter: str | None = None  # the digest of a LoRA adapter that the workers have been given
     media: list[MediaItem] = field(default_factory=list)
     pooling: Pooling | None = None  # it ends in a Pooled, where its one token would be
+    offers_kv: bool = False  # a decode instance will ask for the prompt's blocks
+    kv_source: list[str] = field(default_factory=list)  # where a prefill instance offers them
 
     def choice_ids(self) -> list[str]:
         others = (f"{self.request_id}.{index}" for index in range(1, self.params.n))
@@ -87,6 +89,7 @@ class FirstOutput:
     num_cached_tokens: int
     scheduled_time: float
     prompt_logprobs: list[TokenLogprobs] | None = None  # for the second prompt token onwards
+    kv_source: list[str] | None = None  # with `offers_kv`: the workers' signed addresses
 
 
 @dataclass(slots=True)

@@ -1,7 +1,7 @@
 """The messages between the two sides of the KV connector. They ride on a step and its results.
 
 A block is known by its key in the prefix cache, which stands for its content. So nothing here
-names a request, or says where a worker keeps a block: in memory, on disk or with another engine.
+names a request, or says whether a worker keeps a block in memory or on disk.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ class KVLookup:
     lookup_id: int
     chain: list[bytes]  # of full attention, in order: none is of use after the first miss
     others: list[bytes]  # of sliding windows
+    source: list[str] = field(default_factory=list)  # a prefill instance's addresses, by rank
 
 
 @dataclass(slots=True)
@@ -30,6 +31,8 @@ class KVTransfers:
     lookups: list[KVLookup] = field(default_factory=list)
     loads: Blocks = field(default_factory=list)  # to fill, in this step or a later one
     used: Blocks = field(default_factory=list)  # filled by the pass, or hit in the prefix cache
+    offered: Blocks = field(default_factory=list)  # to keep for a decode instance, after the pass
+    settled: list[int] = field(default_factory=list)  # lookups of a source: no more loads follow
 
 
 @dataclass(slots=True)
@@ -38,3 +41,4 @@ class KVReport:
 
     found: dict[int, list[bytes]] = field(default_factory=dict)  # by lookup_id
     loaded: dict[bytes, bool] = field(default_factory=dict)  # by key: whether it succeeded
+    addresses: dict[int, str] = field(default_factory=dict)  # by its rank, if it offers blocks

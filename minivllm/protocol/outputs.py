@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from minivllm.protocol.lora import LoRARequest
 
@@ -65,3 +65,4 @@ class RequestOutput:
     metrics: RequestStateStats | None = None  # on the last output
     lora_request: LoRARequest | None = None
     num_cached_tokens: int = 0  # prompt tokens that came from the prefix cache
+    kv_transfer_params: dict[str, Any] | None = None  # of a prefill instance, for the decoder

@@ -64,7 +64,7 @@ class SamplingParams:
     logits_processors: list[Any] | None = None  # functions, for LLM and LLMEngine
     logprob_token_ids: Any = None  # vLLM has it. Naming it here lets us refuse it by name.
     thinking_token_budget: int | None = None  # -1 is no limit
-    extra_args: dict[str, Any] | None = None  # for the engine's logits processors
+    extra_args: dict[str, Any] | None = None  # for logits processors, and kv_transfer_params
     # How the model opens and closes its thinking, during which structured output waits.
     reasoning_markers: tuple[str, str] | None = None
     kept_special_tokens: tuple[str, ...] = ()  # markers that a parser needs, and so never skipped

@@ -58,7 +58,7 @@ class KVFolder:
             self.warn(f"Cannot read a KV block in {self.path} ({error.strerror}). Recomputing it.")
         else:
             header, data = content[: HEADER.size].tobytes(), content[HEADER.size : -1]
-            if is_ours and size == self._file_bytes and header == _header(name, data):
+            if is_ours and size == self._file_bytes and header == block_header(name, data):
                 self.last_used.setdefault(name, 0)
                 return data
             self.warn(f"A KV block in {self.path} is damaged or foreign. Recomputing it.")
@@ -84,7 +84,7 @@ class KVFolder:
         try:
             descriptor, unfinished = tempfile.mkstemp(".tmp", f"{name.hex()}.", self.path)  # 0600
             with open(descriptor, "wb") as file:
-                file.write(_header(name, data))
+                file.write(block_header(name, data))
                 file.write(data.data)
             os.replace(unfinished, self._file(name))
             self.touch(name)
@@ -158,7 +158,7 @@ class KVFolder:
         return f"{self.path}/{name.hex()}.kv"
 
 
-def _header(name: bytes, data: Block) -> bytes:
+def block_header(name: bytes, data: Block) -> bytes:
     checksum = xxhash.xxh3_128_digest(data.data)
     return HEADER.pack(b"MVLLM-KV", FORMAT_VERSION, data.nbytes, name, checksum)
 

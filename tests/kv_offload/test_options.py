@@ -46,7 +46,7 @@ def test_keys_that_tune_vllms_copies_get_a_warning(model, tmp_path, log):
 
 
 REFUSED = [
-    (beside_host(kv_connector="NixlConnector"), "kv_connector must be .* got 'NixlConnector'"),
+    (beside_host(kv_connector="P2pNcclConnector"), "must be .*NixlConnector.* got 'P2pNccl"),
     (beside_host(kv_connector="SharedStorageConnector"), "SharedStorageConnector needs a folder"),
     (beside_host(kv_role="kv_producer"), "kv_producer needs a folder"),
     (beside_host(kv_role="both"), "kv_role must be 'kv_both' or"),

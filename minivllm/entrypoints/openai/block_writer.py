@@ -36,7 +36,7 @@ class BlockWriter(ABC):
             return EventStream(self._stream())
         (piece,) = await self.generation.whole()
         await self._write(piece)
-        return json_reply(self.result)
+        return json_reply(self.result | self.generation.transfer_fields([piece]))
 
     def emit(self, event: str, /, **fields: object) -> None:
         if self._is_streamed:

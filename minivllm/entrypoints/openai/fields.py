@@ -126,7 +126,6 @@ class GenerationBody(QueuedBody, SamplingFields, StructuredFields):
         "logprob_token_ids": ("logprobs of chosen tokens", []),
         "repetition_detection": ("repetition detection", {}),
         "truncation_side": ("keeping the start of a prompt", "left"),
-        "kv_transfer_params": ("KV transfer", {}),
         "multi_modal_data": ("media outside a chat's messages", {}),
         "media_io_kwargs": ("options for reading media", {}),
     }
@@ -137,6 +136,7 @@ class GenerationBody(QueuedBody, SamplingFields, StructuredFields):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
     vllm_xargs: dict[str, Any] | None = None  # for the server's logits processors
+    kv_transfer_params: dict[str, Any] | None = None
 
     @model_validator(mode="after")
     def _check_streaming(self) -> GenerationBody:
@@ -144,6 +144,8 @@ class GenerationBody(QueuedBody, SamplingFields, StructuredFields):
             raise RequestError("stream_options needs stream: true.", "stream_options")
         if self.stream and self.prompt_logprobs is not None:
             raise RequestError("prompt_logprobs needs stream: false.", "prompt_logprobs")
+        if self.stream and (self.kv_transfer_params or {}).get("do_remote_decode"):
+            raise RequestError("do_remote_decode needs stream: false.", "kv_transfer_params")
         return self
 
     def check_limits(self, args: ServerArgs) -> None:

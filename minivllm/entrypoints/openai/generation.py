@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from minivllm.engine.async_llm import AsyncLLM, RequestStream
+from minivllm.engine.kv_transfer_params import KEY, for_prompt, for_reply
 from minivllm.engine.router import pinned_rank
 from minivllm.entrypoints.openai.admission import Ticket
 from minivllm.entrypoints.openai.errors import GenerationError
@@ -76,12 +78,16 @@ class Generation:
             if body.cache_salt:
                 prompt["cache_salt"] = body.cache_salt
             name = request_id if len(prompts) == 1 else f"{request_id}-{number}"
+            own = params
+            if body.kv_transfer_params:
+                transfer = {KEY: for_prompt(body.kv_transfer_params, number)}
+                own = replace(params, extra_args=(params.extra_args or {}) | transfer)
             with body.blaming_own_field():
                 streams.append(
                     await engine.add_request(
                         name,
                         prompt,
-                        params,
+                        own,
                         lora_request=lora,
                         priority=body.priority,
                         trace_headers=ticket.headers,
@@ -103,6 +109,12 @@ class Generation:
     async def whole(self) -> list[Piece]:
         """One piece per choice, in order, of a request that is not streamed."""
         return sorted([piece async for piece in self], key=lambda piece: piece.index)
+
+    @staticmethod
+    def transfer_fields(pieces: list[Piece]) -> dict[str, Any]:
+        """What a prefill instance adds to its reply."""
+        each = [piece.request.kv_transfer_params for piece in pieces if piece.new.index == 0]
+        return {KEY: for_reply(each)} if any(each) else {}
 
     async def _pieces(self, number: int) -> AsyncIterator[Piece]:
         counts: dict[int, int] = {}  # tokens by choice

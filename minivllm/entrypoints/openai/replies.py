@@ -73,8 +73,9 @@ class Envelope:
     async def whole(self, write: Callable[[list[Piece]], Json]) -> Response:
         """`write` gives the reply's fields, from one piece per choice."""
         pieces = await self.generation.whole()
+        transfer = Generation.transfer_fields(pieces)
         return await self.generation.ticket.run(
-            lambda: json_reply(self.head | write(pieces) | {"usage": self._usage()}),
+            lambda: json_reply(self.head | write(pieces) | {"usage": self._usage()} | transfer),
             sum(map(self._work_to_write, pieces)),
         )
 
