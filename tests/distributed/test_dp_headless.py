@@ -9,6 +9,7 @@ import signal
 import psutil
 import pytest
 import zmq
+from huggingface_hub import snapshot_download
 
 from minivllm import AsyncEngineArgs, ConfigError, EngineDeadError
 from minivllm.config.replicas import shared_settings
@@ -166,11 +167,10 @@ def test_copy_of_a_checkpoint_is_the_same_model_and_other_weights_are_not(tiny_l
 @pytest.mark.full
 @pytest.mark.timeout(600)
 def test_real_model_on_two_hosts_outlives_the_remote_core_process_and_cable(smollm, port):
-    from huggingface_hub import snapshot_download
-
-    folder, http = snapshot_download(smollm, local_files_only=True), free_port()
+    snapshot_download(smollm, allow_patterns=["*.json", "*.safetensors"])  # the hosts are offline
+    http = free_port()
     with make_hosts(2) as (first, second), contextlib.ExitStack() as cleanup:
-        command = [*SERVE, folder, "-dp", 2, "-dpl", 1, "-dpa", first.address, "-dpp", port]
+        command = [*SERVE, smollm, "-dp", 2, "-dpl", 1, "-dpa", first.address, "-dpp", port]
         command += ["--num-threads", 1, "--max-model-len", 1024]
         server = cleanup.enter_context(first.launch([*command, "--port", http], http))
         remote = cleanup.enter_context(second.launch([*command, "--headless", "-dpr", 1]))

@@ -1,11 +1,17 @@
 """Replicas behind one AsyncLLM: around the fake worker, then with a tiny model."""
 
 import asyncio
+import itertools
+import os
+import re
 import signal
 
 import aiohttp
+import grpc
 import psutil
 import pytest
+from smg_grpc_proto import vllm_engine_pb2 as pb
+from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
 from minivllm import (
     AsyncEngineArgs,
@@ -16,14 +22,15 @@ from minivllm import (
     SamplingParams,
 )
 from minivllm.engine.supervisor import Phase
-from minivllm.sampling_params import RequestOutputKind
-from tests.engine.conftest import rigged_model, start_rigged  # noqa: F401
+from minivllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+from tests.distributed.test_multiproc import is_gone, workers_below
+from tests.engine.conftest import RIGGED_PATH, rigged_model, start_rigged  # noqa: F401
 from tests.engine.test_chaos import NUM_CHOICES, NUM_STREAMS, Stream
 from tests.engine.test_recovery import LENGTH, all_well, read, run, undisturbed, until
 from tests.generation import bits
 from tests.lora.adapters import save_adapter
 from tests.rl.conftest import new, old, tensors_of  # noqa: F401
-from tests.servers import serve
+from tests.servers import GRPC_READY, serve, wait_for
 
 # ruff: noqa: F811
 
@@ -195,12 +202,33 @@ async def ask(engine, rank, lora=None):
     return answer, int(by_rank(engine, "prompt_tokens")[1] > before[1])
 
 
-def test_replica_comes_back_to_what_changed_while_it_loaded(engine, old, new, tmp_path):
+async def under_load(engine, options, disturb=None):
+    """Each of the options runs on both replicas. Returns the answers, and what `disturb` does."""
+    streams = []
+    for number, (rank, fields) in enumerate(itertools.product((0, 1), options)):
+        plain = {"seed": number, "max_tokens": 200, "logprobs": 1, "ignore_eos": True}
+        prompt, params = {"prompt_token_ids": [5, 6, 7 + number]}, SamplingParams(**plain | fields)
+        streams.append(await engine.add_request("r", prompt, params, data_parallel_rank=rank))
+    await until(lambda: streams[len(options)]._state.choices[0].token_ids)
+    outcome = disturb and await disturb()
+    return [bits([output async for output in stream][-1]) for stream in streams], outcome
+
+
+LOAD = [{}, {"n": 3, "top_p": 0.9}, {"frequency_penalty": 0.4, "prompt_logprobs": 1}]
+
+
+def test_streams_move_unchanged_and_the_replica_comes_back_to_what_changed_meanwhile(
+    engine, old, new, tmp_path, log
+):
     lora = save_adapter(str(old), tmp_path / "adapter")
 
     async def main():
         before, _ = await ask(engine, 0)
-        held = await take_down(engine, 1)
+        answers, _ = await under_load(engine, LOAD)
+        moved, held = await under_load(engine, LOAD, lambda: take_down(engine, 1))
+        assert moved == answers
+        assert "Replica 1: Moving" in log.text
+
         await engine.update_weights(new)
         await engine.add_lora(lora)
         (plain, _), (adapted, _) = await ask(engine, 0), await ask(engine, 0, lora)
@@ -244,7 +272,66 @@ def test_replica_that_lost_sent_tensors_gets_no_request_until_they_are_sent_agai
     run(main())
 
 
+@pytest.mark.full
+def test_replicas_of_two_ranks_outlive_a_worker(tiny_llama, log):
+    sizes = {"data_parallel_size": 2, "tensor_parallel_size": 2, "device": "cpu"}
+    load = [*LOAD, {"structured_outputs": StructuredOutputsParams(regex="[a-z ]+")}]
+    load += [{"use_beam_search": True, "n": 2, "max_tokens": 20, "logprobs": None}]
+    engine = AsyncLLM.from_engine_args(AsyncEngineArgs(tiny_llama, max_model_len=256, **sizes))
+    workers = [workers_below(replica(engine, rank).client.pid) for rank in (0, 1)]
+
+    async def kill():
+        workers[1][1].kill()
+
+    async def main():
+        answers, _ = await under_load(engine, load)
+        assert await under_load(engine, load, kill) == (answers, None)
+        await until(lambda: replica(engine, 1).phase is Phase.SERVING)
+        assert await under_load(engine, load) == (answers, None)
+        assert await engine.collective_rpc("reload_weights") == [None] * 4
+
+    try:
+        run(main())
+    finally:
+        engine.shutdown()
+    assert re.search(r"Replica 1: EngineCore failed\. Worker \d was killed", log.text)
+    assert "Replica 1: Moving" in log.text
+    assert by_rank(engine, "engine_core_restarts", cause="killed") == [0, 1]
+    wait_for(lambda: all(map(is_gone, workers[0] + workers[1])))
+
+
 # Through the front door.
+
+RIGGED = {"PYTHONPATH": os.pathsep.join(RIGGED_PATH)}
+
+
+def test_header_chooses_the_replica(rigged_model):
+    with serve(rigged_model, "-dp", 2, "--skip-tokenizer-init", env=RIGGED) as server:
+        for rank, status in (("1", 200), ("2", 400), ("x", 400)):
+            headers, body = {"X-data-parallel-rank": rank}, {"prompt": [5], "max_tokens": 3}
+            reply = server.post("/v1/completions", body, headers=headers)
+            assert reply.status_code == status, reply.text
+        assert by_engine(server, "generation_tokens_total") == [0, 3]
+    assert server.processes() == []
+
+
+def test_grpc_chooses_the_replica_and_reads_the_load_of_each(rigged_model):
+    flags = ("-dp", 2, "--skip-tokenizer-init", "--grpc")
+    with serve(rigged_model, *flags, env=RIGGED, wait=False) as server:
+        server.wait_until_ready(GRPC_READY)
+        options = [("grpc.enable_http_proxy", 0)]
+        with grpc.insecure_channel(f"127.0.0.1:{server.port}", options) as channel:
+            stub, prompt = VllmEngineStub(channel), {"input_ids": list(range(40))}
+
+            def cached_tokens(rank):
+                fields = {"sampling_params": {"max_tokens": 1}, "data_parallel_rank": rank}
+                (reply,) = stub.Generate(pb.GenerateRequest(tokenized=prompt, **fields))
+                return reply.complete.cached_tokens
+
+            assert [cached_tokens(rank) > 0 for rank in (1, None, 0)] == [False, True, False]
+            for asked, ranks in ((None, [0, 1]), (0, [0]), (1, [1])):
+                loads = stub.GetLoads(pb.GetLoadsRequest(dp_rank=asked)).loads
+                assert [load.dp_rank for load in loads] == ranks
 
 
 def by_engine(server, name):
@@ -267,32 +354,19 @@ async def run_streams(server, max_tokens, disturb=lambda: None):
     return told
 
 
-def check_kill(model, max_tokens):
+@pytest.mark.full
+def test_killing_a_replica_of_a_real_model_under_load_changes_no_bit(smollm):
     """With no restart, only the other replica can finish the streams."""
     flags = ("-dp", 2, "--num-threads", 1, "--max-model-len", 1024, "--max-core-restarts", 0)
-    with serve(model, *flags) as server:
-        for rank, status in (("1", 200), ("2", 400), ("x", 400)):
-            headers, body = {"X-data-parallel-rank": rank}, {"prompt": "a", "max_tokens": 1}
-            reply = server.post("/v1/completions", body, headers=headers)
-            assert reply.status_code == status, reply.text
-        assert by_engine(server, "generation_tokens_total") == [0, 1]
-        undisturbed = asyncio.run(run_streams(server, max_tokens))
+    with serve(smollm, *flags) as server:
+        undisturbed = asyncio.run(run_streams(server, 64))
         assert min(by_engine(server, "request_success_total")) >= NUM_CHOICES // 4
 
         victim = psutil.Process(server.process.pid).children()[0]
-        disturbed = asyncio.run(run_streams(server, max_tokens, victim.kill))
+        disturbed = asyncio.run(run_streams(server, 64, victim.kill))
 
         assert disturbed == undisturbed
         assert "Moving" in server.log
-        assert server.metric("generation_tokens_total") == 2 * NUM_CHOICES * max_tokens + 1
+        assert server.metric("generation_tokens_total") == 2 * NUM_CHOICES * 64
         assert [server.get(path).status_code for path in ("/health", "/health/ready")] == [200, 200]
     assert server.processes() == []
-
-
-def test_killing_a_replica_under_load_changes_no_bit(tiny_llama):
-    check_kill(tiny_llama, 300)
-
-
-@pytest.mark.full
-def test_killing_a_replica_of_a_real_model_changes_no_bit(smollm):
-    check_kill(smollm, 100)
