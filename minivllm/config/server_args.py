@@ -50,6 +50,9 @@ class ServerArgs:
     port: int = option(8000, "The port to listen on; 0 picks a free one.", minimum=0)
     uds: str | None = option(None, "A Unix socket to listen on, in place of host and port.")
     grpc: bool = option(False, "Serve the gRPC service VllmEngine there, in place of HTTP.")
+    api_server_count: int = option(
+        1, "Processes that tokenize and speak HTTP, on the one port.", "-asc", minimum=1
+    )
     headless: bool = option(
         False, "Run engines for a front end on another machine, and no API. See data-parallel.md."
     )
@@ -131,7 +134,6 @@ class ServerArgs:
     tool_parser_plugin: str | None = absent("parsers from outside", None, "")
     tool_server: str | None = absent("tools that the server runs")
     chat_template_content_format: str = absent("choosing the content format", "auto")
-    api_server_count: int = absent("several API servers", 1, aliases=("-asc",))
     middleware: list[str] | None = absent("custom middleware")
     ssl_ca_certs: str | None = absent("client certificates")
     ssl_cert_reqs: int = absent("client certificates", 0)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import signal
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from minivllm.config import AsyncEngineArgs, VllmConfig
+from minivllm.config import AsyncEngineArgs
 from minivllm.config.flags import FlagParser, add_flags
 from minivllm.config.server_args import ServerArgs
 from minivllm.protocol.errors import ConfigError
@@ -15,10 +15,16 @@ from minivllm.protocol.lora import LoRARequest
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
+    from minivllm.config.async_engine_args import AsyncConfig
     from minivllm.engine.async_llm import AsyncLLM
+    from minivllm.engine.core_client import CoreClient
+    from minivllm.engine.launch import Cores
     from minivllm.entrypoints.openai.admission import Admission
+    from minivllm.entrypoints.openai.listener import Listener
+    from minivllm.entrypoints.openai.server import Server
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_Engine = TypeVar("_Engine", bound="AsyncLLM")
 
 
 def main(argv: list[str], **defaults: Any) -> int:
@@ -84,7 +90,7 @@ def _dry_run(args: ServerArgs, engine_args: AsyncEngineArgs) -> int:
 
 def _config_and_adapters(
     args: ServerArgs, engine_args: AsyncEngineArgs, offline: bool = False
-) -> tuple[VllmConfig, list[LoRARequest]]:
+) -> tuple[AsyncConfig, list[LoRARequest]]:
     if not args.lora_modules:
         return engine_args.create_engine_config(offline=offline), []
     from minivllm.lora.modules import read_modules
@@ -109,20 +115,48 @@ def _serve(args: ServerArgs, engine_args: AsyncEngineArgs, interrupter: _Interru
 
     with contextlib.ExitStack() as cleanup:
         listener = cleanup.enter_context(contextlib.closing(Listener(args)))
-        app, engine, admission = start_app(args, engine_args, cleanup)
-
-        from minivllm.entrypoints.openai.server import Server
-
-        kind = Server
-        if args.grpc:
-            from minivllm.entrypoints.grpc.server import GrpcServer
-
-            kind = GrpcServer
-        server = kind(app, engine, admission, listener)
+        start = _start_server if args.api_server_count == 1 else _start_pool
+        server = start(args, engine_args, listener, cleanup)
         for number in STOP_SIGNALS:
             signal.signal(number, server.handle_exit)
         if not interrupter.fired:  # a library may have swallowed the interrupt
             server.run_until_stopped()
+
+
+def _start_server(
+    args: ServerArgs,
+    engine_args: AsyncEngineArgs,
+    listener: Listener,
+    cleanup: contextlib.ExitStack,
+) -> Server:
+    app, engine, admission = start_app(args, engine_args, cleanup)
+
+    from minivllm.entrypoints.openai.server import Server
+
+    if args.grpc:
+        from minivllm.entrypoints.grpc.server import GrpcServer
+
+        return GrpcServer(app, engine, admission, listener)
+    return Server(app, engine, admission, listener)
+
+
+def _start_pool(
+    args: ServerArgs,
+    engine_args: AsyncEngineArgs,
+    listener: Listener,
+    cleanup: contextlib.ExitStack,
+) -> Server:
+    config, adapters = _config_and_adapters(args, engine_args)
+    cores = _start_cores(config, cleanup)
+
+    from minivllm.engine.renderer import load_chat_template
+    from minivllm.entrypoints.api_servers.hub import HubLLM
+    from minivllm.entrypoints.api_servers.pool import Pool, PoolServer
+
+    if args.chat_template:
+        load_chat_template(args.chat_template)
+    pool = Pool(args, config, cleanup)
+    return PoolServer(pool, _wait_for_engine(HubLLM, config, cores, adapters, cleanup), listener)
 
 
 def start_app(
@@ -133,15 +167,11 @@ def start_app(
     offline: bool = False,
 ) -> tuple[FastAPI, AsyncLLM, Admission]:
     """What fails fast comes first. The heavy imports happen while the core loads its weights."""
-    from minivllm.engine.launch import start_cores
-
     config, adapters = _config_and_adapters(args, engine_args, offline)
-    client = start_cores(config)
-    cleanup.callback(client.shutdown)
+    cores = _start_cores(config, cleanup)
 
     from minivllm.engine.async_llm import AsyncLLM
     from minivllm.engine.renderer import load_chat_template
-    from minivllm.engine.tokenizer import torch_hidden
     from minivllm.entrypoints.openai.admission import Admission
     from minivllm.entrypoints.openai.app import build_app
 
@@ -149,15 +179,40 @@ def start_app(
         import minivllm.entrypoints.openai.server  # noqa: F401
 
     template = load_chat_template(args.chat_template) if args.chat_template else None
-    # A tokenizer's own code may import anything, and so may a logits processor.
-    runs_other_code = engine_args.trust_remote_code or engine_args.logits_processors
-    with contextlib.nullcontext() if runs_other_code else torch_hidden():
-        engine = AsyncLLM(config, client, log_requests=engine_args.enable_log_requests)
+    engine = _wait_for_engine(AsyncLLM, config, cores, adapters, cleanup)
+    admission = Admission(args)
+    return build_app(engine, admission, template), engine, admission
+
+
+def _start_cores(config: AsyncConfig, cleanup: contextlib.ExitStack) -> CoreClient | Cores:
+    from minivllm.engine.launch import start_cores
+
+    cores = start_cores(config)
+    cleanup.callback(cores.shutdown)
+    return cores
+
+
+def _wait_for_engine(
+    kind: type[_Engine],
+    config: AsyncConfig,
+    cores: CoreClient | Cores,
+    adapters: list[LoRARequest],
+    cleanup: contextlib.ExitStack,
+) -> _Engine:
+    with torch_hidden_if_safe(config):
+        engine = kind(config, cores)
     cleanup.callback(engine.shutdown)
     if adapters:
         _add_adapters(engine, adapters)
-    admission = Admission(args)
-    return build_app(engine, admission, template), engine, admission
+    return engine
+
+
+def torch_hidden_if_safe(config: AsyncConfig) -> contextlib.AbstractContextManager[None]:
+    """A tokenizer's own code may import anything, and so may a logits processor."""
+    from minivllm.engine.tokenizer import torch_hidden
+
+    runs_other_code = config.model_config.trust_remote_code or config.logits_processors
+    return contextlib.nullcontext() if runs_other_code else torch_hidden()
 
 
 class _Interrupter:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Awaitable, Callable
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
@@ -25,11 +26,13 @@ class LoadBody(UnloadBody):
     load_inplace: bool = False
 
 
-def add_routes(app: FastAPI, engine: AsyncLLM) -> None:
+def add_routes(
+    app: FastAPI,
+    load: Callable[[str, str, bool], Awaitable[None]],
+    unload: Callable[[str], Awaitable[None]],
+) -> None:
     # They let a client choose which files the server reads.
     is_allowed = (from_environment("ALLOW_RUNTIME_LORA_UPDATING") or "").lower() in ("1", "true")
-    added, loading = engine.adapters.added, set[str]()
-    ids = itertools.count(max(engine.adapters.ids(), default=0) + 1)
 
     def check_allowed() -> None:
         if not is_allowed:
@@ -41,29 +44,42 @@ def add_routes(app: FastAPI, engine: AsyncLLM) -> None:
     @app.post("/v1/load_lora_adapter")
     async def load_lora_adapter(body: LoadBody, request: Request) -> Response:
         check_allowed()
-        name = body.lora_name
-        if name in engine.model_config.served_model_names:
+        await load(body.lora_name, body.lora_path, body.load_inplace)
+        return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
+
+    @app.post("/v1/unload_lora_adapter")
+    async def unload_lora_adapter(body: UnloadBody, request: Request) -> Response:
+        check_allowed()
+        await unload(body.lora_name)
+        return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
+
+
+class Loader:
+    """Gives names their numbers, and lets only one client load a name at a time."""
+
+    def __init__(self, engine: AsyncLLM) -> None:
+        self._engine, self._added, self._loading = engine, engine.adapters.added, set[str]()
+        self._ids = itertools.count(max(engine.adapters.ids(), default=0) + 1)
+
+    async def load(self, name: str, path: str, inplace: bool) -> None:
+        if name in self._engine.model_config.served_model_names:
             raise RequestError(f"{name!r} is the base model's name. Choose another.", "lora_name")
-        if name in loading or (name in added and not body.load_inplace):
+        if name in self._loading or (name in self._added and not inplace):
             raise RequestError(
                 f"The adapter {name!r} has already been loaded, or is being loaded. To replace "
                 "a loaded one, set load_inplace.",
                 "lora_name",
             )
-        number = added[name].lora_int_id if name in added else next(ids)
-        loading.add(name)
+        number = self._added[name].lora_int_id if name in self._added else next(self._ids)
+        self._loading.add(name)
         try:
-            await engine.add_lora(LoRARequest(name, number, body.lora_path))
+            await self._engine.add_lora(LoRARequest(name, number, path))
         except AdapterNotFoundError as error:
             raise UnknownModelError(str(error), error.param) from None
         finally:
-            loading.remove(name)
-        return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.")
+            self._loading.remove(name)
 
-    @app.post("/v1/unload_lora_adapter")
-    async def unload_lora_adapter(body: UnloadBody, request: Request) -> Response:
-        check_allowed()
-        if (name := body.lora_name) not in added:
+    async def unload(self, name: str) -> None:
+        if name not in self._added:
             raise UnknownModelError(f"There is no adapter {name!r}. See /v1/models.", "lora_name")
-        await engine.remove_lora(added[name].lora_int_id)
-        return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
+        await self._engine.remove_lora(self._added[name].lora_int_id)

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
 from fastapi import FastAPI
+from prometheus_client import generate_latest
 from starlette.middleware.cors import CORSMiddleware
 
 from minivllm.config.option import from_environment
+from minivllm.config.server_args import ServerArgs
 from minivllm.engine.async_llm import AsyncLLM
 from minivllm.entrypoints.openai import (
     adapters,
@@ -23,11 +28,34 @@ from minivllm.entrypoints.openai.admission import Admission
 from minivllm.entrypoints.openai.bodies import JsonRoute
 from minivllm.entrypoints.openai.chat_pipeline import ChatPipeline
 from minivllm.entrypoints.openai.middleware import ApiKeyCheck, RequestIdHeader, RequestLifetime
+from minivllm.entrypoints.openai.response_store import ResponseStore
 from minivllm.version import __version__
 
 
-def build_app(engine: AsyncLLM, admission: Admission, chat_template: str | None = None) -> FastAPI:
+@dataclass
+class Shared:
+    """What the routes keep between requests. Several API servers reach one, in the main process."""
+
+    responses: ResponseStore
+    load_adapter: Callable[[str, str, bool], Awaitable[None]]
+    unload_adapter: Callable[[str], Awaitable[None]]
+    render_metrics: Callable[[], bytes]
+
+    @classmethod
+    def of(cls, engine: AsyncLLM, args: ServerArgs) -> Shared:
+        store, loader = ResponseStore(args.max_stored_response_bytes), adapters.Loader(engine)
+        registry = engine.metrics.registry
+        return cls(store, loader.load, loader.unload, lambda: generate_latest(registry))
+
+
+def build_app(
+    engine: AsyncLLM,
+    admission: Admission,
+    chat_template: str | None = None,
+    shared: Shared | None = None,
+) -> FastAPI:
     args = admission.args
+    shared = shared or Shared.of(engine, args)
     app = FastAPI(
         title="minivllm",
         version=__version__,
@@ -40,13 +68,13 @@ def build_app(engine: AsyncLLM, admission: Admission, chat_template: str | None 
     pipeline = ChatPipeline(engine, args, chat_template)
     chat.add_routes(app, pipeline, args)
     completions.add_routes(app, engine, args)
-    responses.add_routes(app, pipeline)
+    responses.add_routes(app, pipeline, shared.responses)
     messages.add_routes(app, pipeline)
     pooling.add_routes(app, pipeline)
     tokenization.add_routes(app, pipeline)
     audio.add_routes(app, engine)
-    status.add_routes(app, engine, admission)
-    adapters.add_routes(app, engine)
+    status.add_routes(app, engine, admission, shared.render_metrics)
+    adapters.add_routes(app, shared.load_adapter, shared.unload_adapter)
     if from_environment("SERVER_DEV_MODE") in ("1", "true", "True"):
         from minivllm.entrypoints.openai import control
 

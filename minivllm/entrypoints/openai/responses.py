@@ -30,9 +30,7 @@ _EVENTS = {  # by an item's kind, those of its text
 _COST_OF_A_STORED_BYTE = 20  # once it is parsed
 
 
-def add_routes(app: FastAPI, pipeline: ChatPipeline) -> None:
-    store = ResponseStore(pipeline.args.max_stored_response_bytes)
-
+def add_routes(app: FastAPI, pipeline: ChatPipeline, store: ResponseStore) -> None:
     @app.post("/v1/responses")
     async def create_response(body: ResponsesBody, request: Request) -> Response:
         ticket = request.state.ticket

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 
 from fastapi import FastAPI, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 
 from minivllm.engine.async_llm import AsyncLLM
 from minivllm.entrypoints.openai.admission import Admission
@@ -14,7 +15,9 @@ from minivllm.entrypoints.openai.replies import Json, json_reply
 from minivllm.version import __version__
 
 
-def add_routes(app: FastAPI, engine: AsyncLLM, admission: Admission) -> None:
+def add_routes(
+    app: FastAPI, engine: AsyncLLM, admission: Admission, render_metrics: Callable[[], bytes]
+) -> None:
     config, started = engine.model_config, int(time.time())
 
     def card(name: str) -> Json:
@@ -64,4 +67,4 @@ def add_routes(app: FastAPI, engine: AsyncLLM, admission: Admission) -> None:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(engine.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(render_metrics(), media_type=CONTENT_TYPE_LATEST)
