@@ -1,7 +1,7 @@
 # Llama 3.3 70B on two nodes of 8 GPUs, through Ray. See docs/distributed.md.
 # It fits Kubernetes' schema, and has not been run on a cluster.
 #
-# Build an image with `pip install '.[ray]'`, and name it in the two places below. Then:
+# Build the image from the Dockerfile, and name it in the two places below. Then:
 #
 #   kubectl create secret generic minivllm --from-literal=HF_TOKEN=hf_... \
 #     --from-literal=MINIVLLM_API_KEY=$(openssl rand -hex 32) \
