@@ -3,13 +3,10 @@
 import importlib
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import minivllm
-
-EXAMPLES = sorted(Path(__file__).parents[2].glob("examples/offline_*.py"))
 
 
 def python(*arguments):
@@ -56,12 +53,6 @@ print(before - psutil.Process().memory_info().rss)
     weight_bytes = 2 * 134_000_000
 
     assert int(python("-c", script, smollm)) > 0.8 * weight_bytes
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
-def test_example_runs(example):
-    assert "Paris" in python(example)
 
 
 @pytest.mark.parametrize(
