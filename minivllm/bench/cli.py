@@ -13,6 +13,7 @@ kinds:
   latency       Time one batch in this process, again and again.
   throughput    Time many prompts in this process, all given at once.
   serve         Load a running OpenAI-compatible server.
+  sweep         Find the highest request rate at which a server meets a latency goal.
 
 `minivllm bench KIND --help` lists a kind's flags."""
 
@@ -24,6 +25,10 @@ def main(argv: Sequence[str]) -> int:
         from minivllm.bench import serve
 
         return serve.main(flags)
+    if kind == "sweep":
+        from minivllm.bench import sweep
+
+        return sweep.main(flags)
     if kind in ("latency", "throughput"):
         from minivllm.bench import offline
 
@@ -31,4 +36,6 @@ def main(argv: Sequence[str]) -> int:
     if kind in ("-h", "--help"):
         print(_HELP)
         return 0
-    raise ConfigError(f"There is no benchmark {kind!r}. Choose latency, throughput or serve.")
+    raise ConfigError(
+        f"There is no benchmark {kind!r}. Choose latency, throughput, serve or sweep."
+    )

@@ -43,7 +43,7 @@ def summarize(
     input_tokens = sum(reply.input_len or 0 for reply in good)
     output_tokens = sum(reply.output_len or 0 for reply in good)
     times = [_milliseconds(reply) for reply in good]
-    on_time = sum(all(t <= goals[name] for name in goals for t in own[name]) for own in times)
+    on_time = sum(meets(reply, goals) for reply in good)
     result: dict[str, Any] = {
         "duration": duration,
         "completed": len(good),
@@ -64,6 +64,13 @@ def summarize(
         figures |= {f"p{p:g}": np.percentile(values, p) for p in percentiles}
         result |= {f"{figure}_{name}_ms": float(value) for figure, value in figures.items()}
     return result
+
+
+def meets(reply: Reply, goals: dict[str, float]) -> bool:
+    if reply.error:
+        return False
+    times = _milliseconds(reply) if goals else {}
+    return all(time <= limit for name, limit in goals.items() for time in times[name])
 
 
 def details(replies: list[Reply]) -> dict[str, list[Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import math
 import os
@@ -11,6 +12,7 @@ import random
 import resource
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,49 +33,84 @@ _SMALLEST_VOCABULARY = 256  # without a tokenizer, random ids stay below this
 def main(argv: Sequence[str]) -> int:
     """The exit status is 1 if any request failed."""
     args, dataset_args = parse("serve", argv, {"benchmark": ServeArgs, "data set": DatasetArgs})
-    args.check()
-    metrics, percentiles, goals = args.printed_metrics(), args.percentiles(), args.goals()
-    further_keys = args.further_keys()
-    dataset = Dataset(dataset_args, args.seed, has_tokenizer=not args.skip_tokenizer_init)
-    import uvloop
-
-    model, name = uvloop.run(_find_model(args))
-    date = time.strftime("%Y%m%d-%H%M%S")
-    result_file = _result_file(args, model, date)
-    tokenizer = None if args.skip_tokenizer_init else _load_tokenizer(args.tokenizer or model, args)
-    words = Words(tokenizer, _SMALLEST_VOCABULARY if tokenizer is None else len(tokenizer))
-    samples = dataset.sample(words, for_chat=args.is_chat)
-    warmups = words.warmups(samples[0], args.num_warmups)
-
-    fields = {"model": name, "stream": True, "stream_options": {"include_usage": True}}
-    if args.ignore_eos or (args.ignore_eos is None and dataset.name == "random"):
-        fields["ignore_eos"] = True
-    replies, duration, drafts = uvloop.run(_measure(args, fields, warmups, samples))
-    _count_missing_tokens(replies, samples, tokenizer)
-
-    result = {
-        "date": date,
-        "backend": args.backend,
-        "endpoint_type": args.backend,
-        "label": args.label,
-        "model_id": model,
-        "tokenizer_id": None if tokenizer is None else args.tokenizer or model,
-        "num_prompts": len(samples),
-        "request_rate": "inf" if math.isinf(args.request_rate) else args.request_rate,
-        "burstiness": "inf" if math.isinf(args.burstiness) else args.burstiness,
-        "max_concurrency": args.max_concurrency,
-        **report.summarize(replies, duration, percentiles, goals),
-        **acceptance(drafts),
-    }
-    report.print_report(result, metrics, percentiles)
+    load = Load(args, dataset_args)
+    limit = f"-concurrency{args.max_concurrency}" if args.max_concurrency else ""
+    result_file = load.result_file(f"{args.request_rate}qps{limit}")
+    result, replies = load.run(args, load.sample(dataset_args.num_prompts))
+    report.print_report(result, args.printed_metrics(), args.percentiles())
     print_acceptance(result)
     if result_file:
-        result |= report.details(replies) if args.save_detailed else {}
+        load.save(result_file, result | (report.details(replies) if args.save_detailed else {}))
+    return 1 if result["failed"] else 0
+
+
+class Load:
+    """A server and a data set, ready for any number of runs. Making it checks the flags."""
+
+    def __init__(self, args: ServeArgs, dataset_args: DatasetArgs) -> None:
+        args.check()
+        self._args = args
+        self._dataset = Dataset(dataset_args, args.seed, has_tokenizer=not args.skip_tokenizer_init)
+        import uvloop
+
+        self.model, self._name = uvloop.run(_find_model(args))
+        self._date = time.strftime("%Y%m%d-%H%M%S")
+
+    @functools.cached_property
+    def _words(self) -> Words:
+        if self._args.skip_tokenizer_init:
+            return Words(None, _SMALLEST_VOCABULARY)
+        tokenizer = _load_tokenizer(self._args.tokenizer or self.model, self._args)
+        return Words(tokenizer, len(tokenizer))
+
+    def sample(self, count: int) -> list[Sample]:
+        """Each call draws anew."""
+        self._dataset.args = replace(self._dataset.args, num_prompts=count)
+        return self._dataset.sample(self._words, for_chat=self._args.is_chat)
+
+    def run(self, args: ServeArgs, samples: list[Sample]) -> tuple[dict[str, Any], list[Reply]]:
+        import uvloop
+
+        warmups, tokenizer = (
+            self._words.warmups(samples[0], args.num_warmups),
+            self._words.tokenizer,
+        )
+        fields = {"model": self._name, "stream": True, "stream_options": {"include_usage": True}}
+        if args.ignore_eos or (args.ignore_eos is None and self._dataset.name == "random"):
+            fields["ignore_eos"] = True
+        replies, duration, drafts = uvloop.run(_measure(args, fields, warmups, samples))
+        _count_missing_tokens(replies, samples, tokenizer)
+        result = {
+            "date": self._date,
+            "backend": args.backend,
+            "endpoint_type": args.backend,
+            "label": args.label,
+            "model_id": self.model,
+            "tokenizer_id": None if tokenizer is None else args.tokenizer or self.model,
+            "num_prompts": len(samples),
+            "request_rate": "inf" if math.isinf(args.request_rate) else args.request_rate,
+            "burstiness": "inf" if math.isinf(args.burstiness) else args.burstiness,
+            "max_concurrency": args.max_concurrency,
+            **report.summarize(replies, duration, args.percentiles(), args.goals()),
+            **acceptance(drafts),
+        }
+        return result, replies
+
+    def result_file(self, load: str) -> ResultFile | None:
+        args = self._args
+        implied = args.save_detailed or args.append_result or args.metadata
+        if not (args.save_result or implied or args.result_dir or args.result_filename):
+            return None
+        name = f"{args.label or args.backend}-{load}-{Path(self.model).name}-{self._date}.json"
+        path = Path(args.result_dir or "", args.result_filename or name)
+        return ResultFile(path, args.append_result)
+
+    def save(self, file: ResultFile, result: dict[str, Any]) -> None:
+        further_keys = self._args.further_keys()
         for key in further_keys.keys() & {*result, "format_version"}:
             print(f"The result has its own {key}, so that --metadata is saved as metadata_{key}.")
             further_keys[f"metadata_{key}"] = further_keys.pop(key)
-        result_file.save(result | further_keys)
-    return 1 if result["failed"] else 0
+        file.save(result | further_keys)
 
 
 def arrival_times(count: int, rate: float, burstiness: float, seed: int) -> list[float]:
@@ -177,16 +214,6 @@ def _count_missing_tokens(replies: list[Reply], samples: list[Sample], tokenizer
         elif reply.output_len is None:
             text = "".join(reply.pieces)
             reply.output_len = len(tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
-
-def _result_file(args: ServeArgs, model: str, date: str) -> ResultFile | None:
-    implied = args.save_detailed or args.append_result or args.metadata
-    if not (args.save_result or implied or args.result_dir or args.result_filename):
-        return None
-    limit = f"-concurrency{args.max_concurrency}" if args.max_concurrency else ""
-    load = f"{args.label or args.backend}-{args.request_rate}qps{limit}"
-    name = args.result_filename or f"{load}-{Path(model).name}-{date}.json"
-    return ResultFile(Path(args.result_dir or "", name), args.append_result)
 
 
 def _allow_many_sockets() -> None:

@@ -83,7 +83,7 @@ class ServeArgs:
     plot_dataset_stats: bool = absent("plots of a benchmark", False)
 
     def check(self) -> None:
-        """What the flags' types leave open. The methods below check their own flags."""
+        """What the flags' types leave open."""
         if self.backend not in ("openai", "vllm", "openai-chat"):
             raise ConfigError(
                 f"minivllm does not support the back end {self.backend!r}. Choose openai or "
@@ -99,6 +99,8 @@ class ServeArgs:
         for name in ("request_rate", "burstiness", "request_timeout_sec"):
             if not getattr(self, name) > 0:
                 raise ConfigError(f"{flag(name)} must be above 0, got {getattr(self, name)}.")
+        for read in (self.printed_metrics, self.percentiles, self.goals, self.further_keys):
+            read()  # each checks its own flag
 
     @property
     def is_chat(self) -> bool:

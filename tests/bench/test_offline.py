@@ -58,7 +58,7 @@ def test_throughput_counts_input_and_every_output(bench, capsys, flags):
         ("latency --num-iters 0", "--num-iters must be at least 1"),
         ("throughput --backend hf", "--backend is 'hf'"),
         ("throughput --dataset-name hf", "data set 'hf'"),
-        ("sweep", "no benchmark 'sweep'"),
+        ("startup", "no benchmark 'startup'"),
     ],
 )
 def test_refusals(bench, command, message):

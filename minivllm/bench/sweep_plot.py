@@ -1,0 +1,63 @@
+"""The plot of `bench sweep`: latency against throughput, with a panel for each goal."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from minivllm.bench.report import METRICS
+from minivllm.bench.results import ResultFile
+from minivllm.protocol.errors import ConfigError
+
+
+class Plot:
+    """Made before the sweep, so that a bad path or a missing library costs no run."""
+
+    def __init__(self, path: str) -> None:
+        if Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise ConfigError(f"--plot must end in .png, .svg or .pdf, got {path!r}.")
+        try:
+            from matplotlib.figure import Figure
+        except ImportError as error:
+            raise ConfigError(
+                "--plot needs matplotlib. Run: pip install 'minivllm[plot]'"
+            ) from error
+        self._figure, self._path = Figure(layout="constrained"), ResultFile(path).path
+
+    def draw(
+        self,
+        runs: list[dict[str, Any]],
+        best: dict[str, Any] | None,
+        goals: dict[str, float],
+        attainment: float,
+    ) -> None:
+        runs = [run for run in runs if run["completed"]]
+        speeds = [run["output_throughput"] for run in runs]
+        self._figure.set_size_inches(1 + 5 * len(goals), 4.5)
+        panels = self._figure.subplots(1, len(goals), squeeze=False)[0]
+        for axes, (name, limit) in zip(panels, goals.items(), strict=True):
+            times = [run[f"p{attainment:g}_{name}_ms"] for run in runs]
+            medians = [run[f"median_{name}_ms"] for run in runs]
+            axes.plot(speeds, times, color="tab:blue", label=f"p{attainment:g}")
+            axes.plot(speeds, medians, ".-", color="silver", label="median", zorder=1)
+            axes.axhline(limit, color="tab:orange", linestyle="--", label=f"goal, {limit:g} ms")
+            for marker, color, met in (("o", "tab:blue", True), ("X", "tab:red", False)):
+                if own := [i for i, run in enumerate(runs) if run["meets_goal"] == met]:
+                    points = [speeds[i] for i in own], [times[i] for i in own]
+                    label = "a rate that passed" if met else "a rate that failed"
+                    axes.scatter(*points, marker=marker, color=color, label=label, zorder=3)
+            for run, point in zip(runs, zip(speeds, times, strict=True), strict=True):
+                label, style = f"{run['request_rate']:.3g}/s", {"ha": "right", "fontsize": 8}
+                axes.annotate(label, point, (-5, 3), textcoords="offset points", **style)
+            axes.set(title=METRICS[name], xlabel="Output tokens per second", ylabel="Milliseconds")
+            axes.set(xlim=(0, None), ylim=(0, None))
+            axes.grid(alpha=0.3)
+            axes.legend(fontsize=8, loc="upper left")
+        verdict = f"up to {best['request_rate']:.3g} requests/s" if best else "at no rate"
+        title = f"{Path(runs[0]['model_id']).name} meets the goal {verdict}"
+        self._figure.suptitle(title, parse_math=False)
+        try:
+            self._figure.savefig(self._path, dpi=120)
+        except OSError as error:
+            raise ConfigError(f"Cannot save the plot in {self._path}: {error.strerror}.") from error
+        print(f"Saved the plot in {self._path}")
