@@ -241,6 +241,9 @@ class EngineArgs(ParallelArgs, VllmOnlyArgs):
         None, "Graphs and torch.compile in detail. See gpu.md for the keys.", "-cc"
     )
     enable_sleep_mode: bool = option(False, "Not needed: sleep works with it or without.")
+    trace: str | None = option(
+        None, "Write a timeline of steps and requests to this file, for Perfetto."
+    )
     disable_log_stats: bool = option(False, "Do not log throughput and queue lengths.")
 
     @classmethod
@@ -324,6 +327,7 @@ class EngineArgs(ParallelArgs, VllmOnlyArgs):
             parallel_config=ParallelConfig.from_args(args),
             speculative_config=SpeculativeConfig.from_args(args, model),
             log_stats=not args.disable_log_stats,
+            trace=args.trace,
             reasoning_parser=args.reasoning_parser,
             structured_outputs_config=StructuredOutputsConfig.from_option(
                 args.structured_outputs_config

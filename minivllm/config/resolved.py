@@ -81,6 +81,7 @@ class VllmConfig:
     logits_processors: tuple[Any, ...] = ()  # classes, or their names
     logprobs_mode: str = "raw_logprobs"
     kv_transfer_config: KVTransferConfig | None = None
+    trace: str | None = None
 
     def __post_init__(self) -> None:
         parallel, speculation = self.parallel_config, self.speculative_config

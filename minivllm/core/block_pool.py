@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import Any
+
+MAP_CELLS = 768
 
 
 class BlockPool:
@@ -14,6 +17,7 @@ class BlockPool:
         self._empty = list(reversed(range(num_blocks)))
         # Free, but still in the cache. The least recently used comes first.
         self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._num_touched = 0  # no block from here on has been used
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self.on_evict: Callable[[int, bytes], object] = lambda block, key: None
@@ -29,6 +33,7 @@ class BlockPool:
     def get_new_block(self) -> int:
         if self._empty:
             block = self._empty.pop()
+            self._num_touched = max(self._num_touched, block + 1)
         else:
             block, _ = self._evictable.popitem(last=False)
             key = self._key_of.pop(block)
@@ -77,3 +82,17 @@ class BlockPool:
         self._block_of.clear()
         self._key_of.clear()
         return True
+
+    def describe(self) -> dict[str, Any]:
+        """For the dashboard: exact counts, and a map that samples the part which has been used.
+
+        A block is in (u)se by one request, (s)hared by several, (c)ached for later, or (f)ree.
+        """
+        counts = {"u": self.ref_counts.count(1), "c": len(self._evictable), "f": len(self._empty)}
+        counts["s"] = self.num_blocks - sum(counts.values())
+        stride = max(1, -(-self._num_touched // MAP_CELLS))
+        cells = "".join(
+            "c" if block in self._evictable else "fus"[min(2, self.ref_counts[block])]
+            for block in range(0, self.num_blocks, stride)[:MAP_CELLS]
+        )
+        return {"counts": counts, "cells": cells, "blocks_per_cell": stride}

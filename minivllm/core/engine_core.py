@@ -29,7 +29,7 @@ class EngineCore:
 
     def step(self) -> EngineCoreOutputs:
         """Start the next forward pass, and settle the oldest step in flight."""
-        depth = self.info.max_steps_in_flight
+        began, depth = time.monotonic(), self.info.max_steps_in_flight
         outputs: list[EngineCoreOutput] = []
         for spec, cursor in self.constraints.take_compiled(is_idle=not self.scheduler.requests):
             self.constraints.cursors[self._queue(spec)] = cursor
@@ -54,7 +54,8 @@ class EngineCore:
                     outputs += self._settle_oldest_step()
         stats = self.scheduler.take_stats()
         stats.num_waiting += len(self.constraints.held)
-        return EngineCoreOutputs(outputs, stats, time.monotonic())
+        now = time.monotonic()
+        return EngineCoreOutputs(outputs, stats, now, now - began)
 
     def _settle_oldest_step(self) -> list[EngineCoreOutput]:
         scheduled, wait, errors = self.in_flight.popleft()
@@ -92,6 +93,9 @@ class EngineCore:
         if was_reset := self.scheduler.kv_cache.reset_prefix_cache():
             self.scheduler.encoder.forget()
         return was_reset
+
+    def describe_blocks(self) -> dict[str, Any]:
+        return self.scheduler.kv_cache.block_pool.describe()
 
     def add_lora(self, digest: str, start: int, pieces: Sequence[Any]) -> None:
         """Give the workers a packed adapter's bytes, from `start` on."""

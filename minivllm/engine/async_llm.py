@@ -30,7 +30,9 @@ from minivllm.engine.output_processor import OutputProcessor, RequestState
 from minivllm.engine.pooling_outputs import PoolingOutput, PoolingRequestOutput
 from minivllm.engine.renderer import Renderer
 from minivllm.engine.replicas import Replicas
+from minivllm.engine.snapshot import take_snapshot
 from minivllm.engine.supervisor import Listeners, Phase, Supervisor
+from minivllm.engine.timeline import Timeline
 from minivllm.engine.tracing import Tracer
 from minivllm.engine.watchdog import Watchdog
 from minivllm.engine.wire import check_sendable
@@ -66,6 +68,7 @@ class AsyncLLM:
         try:
             endpoint = config.otlp_traces_endpoint
             self._tracer = Tracer(endpoint, config.model_config) if endpoint else None
+            self._timeline = None if config.trace is None else Timeline(config.trace)
             self.renderer, self.infos = _load(cores, config)  # by rank
         except BaseException:
             cores.shutdown()
@@ -284,6 +287,11 @@ class AsyncLLM:
     def get_metrics(self) -> list[Metric]:
         return read_metrics(self.metrics.collect())
 
+    async def _take_snapshot(self) -> dict[str, Any]:
+        self._listen()
+        cores = self._core.supervisors if isinstance(self._core, Replicas) else [self._core]
+        return await take_snapshot(cores, self.infos, self.get_metrics)
+
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         """Read the adapter now. It stays as it was read, until it is added again or removed."""
         await self.adapters.load(lora_request)
@@ -383,6 +391,8 @@ class AsyncLLM:
             if not state.num_open_choices:
                 self._release(state)
         self.metrics.record(step.stats, stats, rank)
+        if self._timeline is not None:
+            self._timeline.record(step, stats, rank)
         if self._status is not None:
             self._status.record(step.stats, stats, rank)
             loop = self._core.loop
@@ -403,7 +413,10 @@ class AsyncLLM:
         if stream := self._streams.get(state):
             self._core.abort(self._outputs.abort(state))
             if isinstance(self._core, Replicas):  # the next step may be another replica's
-                self.metrics.record_ends(self._outputs.take_stats(), self._core.rank_of(state))
+                stats = self._outputs.take_stats()
+                self.metrics.record_ends(stats, self._core.rank_of(state))
+                if self._timeline is not None:
+                    self._timeline.record(None, stats)
             stream.wake()
             self._release(state)
             if self.log_requests:

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("minivllm.engine.core_process")  # __name__ is "__main__" here
 
-UTILITY_METHODS = frozenset({"add_lora", "remove_loras"})  # of EngineCore
+UTILITY_METHODS = frozenset({"add_lora", "remove_loras", "describe_blocks"})  # of EngineCore
 CONTROL_METHODS = frozenset(
     {"reset_prefix_cache", "pause", "resume", "sleep", "wake_up", "call_workers"}
     | {"start_weight_update", "expect_weights", "write_weights", "finish_weight_update"}

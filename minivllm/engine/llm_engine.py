@@ -20,6 +20,7 @@ from minivllm.engine.logs import STATUS_INTERVAL, StatusLine, configure_logging
 from minivllm.engine.metrics import Metrics
 from minivllm.engine.output_processor import OutputProcessor
 from minivllm.engine.renderer import Renderer
+from minivllm.engine.timeline import Timeline
 from minivllm.protocol.control import check_stop
 from minivllm.protocol.errors import (
     ConfigError,
@@ -57,6 +58,7 @@ class LLMEngine:
                 "of several processes an LLM and a part of the prompts."
             )
         self._is_remote = parallel.distributed_executor_backend != "uni"
+        self._timeline = None if vllm_config.trace is None else Timeline(vllm_config.trace)
         num_modules = len(sys.modules)
         self.renderer = Renderer(vllm_config.model_config)  # before the weights: it fails sooner
         self.tokenizer = self.renderer.tokenizer
@@ -139,6 +141,8 @@ class LLMEngine:
                 self._core.abort_requests(stopped)
             stats = self._outputs.take_stats()
             self._metrics.record(step.stats, stats)
+            if self._timeline is not None:
+                self._timeline.record(step, stats)
             if status is not None:
                 status.record(step.stats, stats)
                 is_done = not self._outputs.num_unfinished_requests
@@ -224,7 +228,10 @@ class LLMEngine:
     def get_metrics(self) -> list[Metric]:
         from minivllm.engine.metric_reader import read_metrics
 
-        self._metrics.record(self._core.scheduler.take_stats(), self._outputs.take_stats())
+        stats = self._outputs.take_stats()
+        self._metrics.record(self._core.scheduler.take_stats(), stats)
+        if self._timeline is not None:
+            self._timeline.record(None, stats)
         return read_metrics(self._metrics.collect())
 
     def add_lora(self, lora_request: LoRARequest) -> bool:

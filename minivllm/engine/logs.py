@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 STATUS_INTERVAL = 10.0  # seconds
+_IDLE = SchedulerStats()
 
 
 def configure_logging() -> None:
@@ -67,6 +68,8 @@ class StatusLine:
             self._start = time.monotonic()
 
     def record(self, scheduler: SchedulerStats, iteration: IterationStats, rank: int = 0) -> None:
+        if scheduler == _IDLE == self._latest.get(rank, _IDLE) and not iteration.finished:
+            return  # the core only answered a call, such as the dashboard's
         self.begin()
         self._latest[rank] = scheduler
         self._num_prompt_tokens += iteration.num_prompt_tokens

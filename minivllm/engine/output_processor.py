@@ -143,6 +143,7 @@ class OutputProcessor:
                 first_token_ts=choice.first_token_ts,
                 last_token_ts=choice.last_token_ts,
                 finished_ts=time.monotonic(),
+                request_id=request.request_id,
             )
         )
         state.num_open_choices -= 1

@@ -19,6 +19,7 @@ class FinishedChoice:
     first_token_ts: float
     last_token_ts: float
     finished_ts: float
+    request_id: str = ""  # the caller's
 
 
 @dataclass(slots=True)

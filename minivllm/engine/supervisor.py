@@ -41,6 +41,7 @@ HEALTHY_SECONDS = 600  # a core that has served this long starts the count of re
 # The steps that clear a suspect. More than one, as a crash loses those that were on their way.
 TRIAL_STEPS = 8
 _UNHEARD = -1  # the id of a call whose reply nobody waits for
+_BLOCKS = -2  # and of the one that asks for the map of blocks
 _NO_TENSORS = "The engine restarted, and lost the weights that were sent as tensors."
 _MAX_MESSAGES_PER_TURN = 16  # then the rest of the event loop gets its turn
 
@@ -81,6 +82,8 @@ class Supervisor:
         # What each new core is made from, and then told, in order, before any request resumes.
         self.state = ControlState()
         self.standing_calls: dict[str, tuple[str, list[Any]]] = {}
+        self.blocks: dict[str, Any] | None = None  # the last map that this core gave
+        self._awaits_blocks = False
         self._config = config
         self._listeners = listeners
         self._launch = launch
@@ -135,6 +138,12 @@ class Supervisor:
         reply = asyncio.get_running_loop().create_future()
         self._calls[request.call_id] = (request, reply)
         return reply
+
+    def ask_for_blocks(self) -> None:
+        """Have `blocks` renewed. However many ask, a busy core has one question to answer."""
+        if self.phase is Phase.SERVING and not self._awaits_blocks:
+            self._awaits_blocks = True
+            self._send(wire.Call(UtilityRequest(_BLOCKS, "describe_blocks")))
 
     # As one of several replicas, while the core is down.
 
@@ -201,6 +210,9 @@ class Supervisor:
                 self._listeners.on_step(step, self.rank)
                 if self.phase is Phase.TRYING:
                     self._follow_trial(step)
+            case wire.Reply(result) if result.call_id == _BLOCKS:
+                if self.phase is Phase.SERVING:
+                    self.blocks, self._awaits_blocks = result.result, False
             case wire.Reply(result, state) if result.call_id in self._calls:
                 self.state = state
                 _, reply = self._calls.pop(result.call_id)
@@ -313,7 +325,7 @@ class Supervisor:
             self._fault = fault
             if self.phase is Phase.SERVING and not fault.from_outside:
                 self._name_suspects(fault)
-        self.phase = Phase.DYING
+        self.phase, self.blocks, self._awaits_blocks = Phase.DYING, None, False
         self._watchdog.note_progress()
         self.client.kill()
         self._listeners.on_change()

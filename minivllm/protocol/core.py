@@ -128,7 +128,8 @@ class EngineCoreOutputs:
 
     outputs: list[EngineCoreOutput]
     stats: SchedulerStats
-    timestamp: float
+    timestamp: float  # of its end
+    duration: float = 0.0  # 0 for a report that no step made
 
 
 @dataclass(slots=True, frozen=True)

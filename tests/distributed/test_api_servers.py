@@ -229,9 +229,10 @@ def test_values_that_no_message_can_hold_are_the_clients_fault(server, adapter):
 
 
 def test_the_port_is_not_shared_with_another_program(server):
-    with socket.socket() as other, pytest.raises(OSError, match="in use"):
+    with socket.socket() as other:
         other.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        other.bind(("127.0.0.1", server.port))
+        with pytest.raises(OSError, match="in use"):
+            other.bind(("127.0.0.1", server.port))
 
 
 def test_a_dead_server_loses_its_requests_and_no_count_and_is_replaced(server):

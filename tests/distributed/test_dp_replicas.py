@@ -211,7 +211,10 @@ async def under_load(engine, options, disturb=None):
         streams.append(await engine.add_request("r", prompt, params, data_parallel_rank=rank))
     await until(lambda: streams[len(options)]._state.choices[0].token_ids)
     outcome = disturb and await disturb()
-    return [bits([output async for output in stream][-1]) for stream in streams], outcome
+    answers = []
+    for stream in streams:
+        answers.append(bits([output async for output in stream][-1]))
+    return answers, outcome
 
 
 LOAD = [{}, {"n": 3, "top_p": 0.9}, {"frequency_penalty": 0.4, "prompt_logprobs": 1}]

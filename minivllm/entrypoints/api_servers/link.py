@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 # The methods of AsyncLLM that only the hub can answer.
 ENGINE_CALLS = ["sleep", "wake_up", "is_sleeping", "pause_generation", "resume_generation"]
 ENGINE_CALLS += ["is_paused", "reset_prefix_cache", "collective_rpc", "start_weight_update"]
-ENGINE_CALLS += ["update_weights", "finish_weight_update", "get_weight_version"]
+ENGINE_CALLS += ["update_weights", "finish_weight_update", "get_weight_version", "_take_snapshot"]
 
 # Those that routes tell apart, each before its bases.
 _ERRORS: list[Any] = [UnknownModelError, NotFoundError, RequestError, ValueError, OverflowError]

@@ -48,7 +48,9 @@ _STALL_SECONDS = 2  # a server that is silent for longer gets no new connection
 class Pool:
     """The processes. They start at once, to import and load their tokenizers beside the core."""
 
-    def __init__(self, args: ServerArgs, config: AsyncConfig, cleanup: contextlib.ExitStack):
+    def __init__(
+        self, args: ServerArgs, config: AsyncConfig, cleanup: contextlib.ExitStack
+    ) -> None:
         self._args, self._config = args, config
         self._ledger = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._ledger.truncate(ledger_bytes(args.api_server_count))

@@ -46,6 +46,8 @@ def main(argv: list[str], **defaults: Any) -> int:
     server_args, engine_args = ServerArgs.from_cli_args(args), AsyncEngineArgs.from_cli_args(args)
     if server_args.chat_template and engine_args.skip_tokenizer_init:
         raise ConfigError("--chat-template needs a tokenizer. Drop --skip-tokenizer-init.")
+    if server_args.headless and engine_args.trace is not None:
+        raise ConfigError("The front end traces every replica. Pass --trace there, and not here.")
     if server_args.dry_run:
         return _dry_run(server_args, engine_args)
     interrupter = _Interrupter()

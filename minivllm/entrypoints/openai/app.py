@@ -17,6 +17,7 @@ from minivllm.entrypoints.openai import (
     audio,
     chat,
     completions,
+    dashboard,
     errors,
     messages,
     pooling,
@@ -74,6 +75,7 @@ def build_app(
     tokenization.add_routes(app, pipeline)
     audio.add_routes(app, engine)
     status.add_routes(app, engine, admission, shared.render_metrics)
+    dashboard.add_routes(app, pipeline, admission)
     adapters.add_routes(app, shared.load_adapter, shared.unload_adapter)
     if from_environment("SERVER_DEV_MODE") in ("1", "true", "True"):
         from minivllm.entrypoints.openai import control

@@ -15,7 +15,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from minivllm.entrypoints.openai.admission import Admission, Ticket
 from minivllm.entrypoints.openai.errors import Refusal, anthropic_error, is_anthropic
 
-OPEN_ROUTES = ("/health", "/health/ready", "/ping", "/metrics")
+# The page of the dashboard holds no data, and asks for the key.
+OPEN_ROUTES = ("/health", "/health/ready", "/ping", "/metrics", "/dashboard")
 
 
 class RequestLifetime:
