@@ -8,11 +8,11 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from minivllm.config.option import from_environment
+from minivllm.protocol.core import SchedulerStats
 from minivllm.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
     from minivllm.engine.stats import IterationStats
-    from minivllm.protocol.core import SchedulerStats
 
 logger = logging.getLogger(__name__)
 

@@ -61,7 +61,8 @@ def _hold(address: str, cpus: int, connected: Future[None], closed: threading.Ev
             raise ValueError("Ray Client is not supported")
         if host:  # Ray would try for minutes
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        with _private(cpus) if address == "local" else contextlib.nullcontext({}) as options:
+        with contextlib.ExitStack() as stack:
+            options = stack.enter_context(_private(cpus)) if address == "local" else {}
             # Any other kind of job has its workers import from this working directory.
             job = JobConfig(_client_job=True)
             ray.init(address, job_config=job, logging_level=logging.ERROR, **options)

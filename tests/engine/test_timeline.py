@@ -93,7 +93,7 @@ def test_full_disk_ends_the_trace_and_not_the_request(start_rigged, tmp_path, mo
 
     assert asyncio.run(ask(engine, "b")).outputs[0].finish_reason == "length"
     assert slices(path) == before
-    assert log.text.count("The trace ends here") == 1
+    assert len({record for record in log.records if "The trace ends here" in record.msg}) == 1
 
 
 @pytest.mark.parametrize("name", ["", "absent/trace.json"])

@@ -187,7 +187,7 @@ def test_the_example_yaml_is_valid():
 
 @pytest.mark.parametrize(
     ("command", "expected"),
-    [("xyz", "The commands are serve, chat"), ("serv", "Did you mean serve?")],
+    [("xyz", "The commands are serve, router, chat"), ("serv", "Did you mean serve?")],
 )
 def test_missing_commands_are_named(capsys, command, expected):
     assert main([command]) == 1
