@@ -5,6 +5,7 @@ python -m benchmarks.rank_memory [MODEL] [--sizes 1x1 3x1 1x2] [--dtype float32]
 
 import argparse
 import time
+from typing import Any
 
 import psutil
 
@@ -16,9 +17,9 @@ TOKENS = 32
 def measure(model: str, tp: int, pp: int, dtype: str) -> tuple[list[int], float]:
     """Each worker's resident MiB after a request, and the tokens a second."""
     before = set(psutil.Process().children(recursive=True))
-    options = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp, "dtype": dtype}
+    options: dict[str, Any] = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp}
     options |= {"distributed_executor_backend": "mp", "device": "cpu", "max_model_len": 256}
-    llm = LLM(model, **options)
+    llm = LLM(model, dtype=dtype, **options)
     try:
         params = SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True)
         for _ in range(2):

@@ -104,9 +104,9 @@ class Link:
         next_probe = 0.0
         with self._socket.context, self._socket, contextlib.closing(self.outbox):
             while True:
-                ends = [(self._socket, zmq.POLLIN), (self.outbox.fd, zmq.POLLIN)]
+                ends: Any = [(self._socket, zmq.POLLIN), (self.outbox.fd, zmq.POLLIN)]
                 zmq.zmq_poll(ends, round(1000 * POLL_INTERVAL))
-                while self._socket.get(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+                while self._socket.poll(0):
                     peer, data, *_ = self._socket.recv_multipart()
                     if core := self._peers.get(peer):
                         core.inbox.put(data)
@@ -185,7 +185,7 @@ class RemoteCore(CoreClient):
         self._prepare(wire.FromCore | Gone)
         self._outbox, self._config, self._is_first = outbox, config, is_first
         self.inbox, self._death = Mailbox(), Mailbox()
-        self._close = weakref.finalize(self, _close_all, self.inbox, self._death)
+        self._close: Any = weakref.finalize(self, _close_all, self.inbox, self._death)
         self.deadline = time.monotonic() + config.replica_config.join_timeout
         self.peer: bytes | None = None
         self.fault: Fault | None = None

@@ -107,7 +107,7 @@ class WorkerGroup:
         limit, next_tick = self._timeout / self._tick, time.monotonic() + self._tick
         while len(answers) < len(self._ranks):
             self.check_health()
-            if self._reports in dict(self._poller.poll(1000 * self._tick)):
+            if self._reports in dict(self._poller.poll(round(1000 * self._tick))):
                 report = messages.decoder(messages.Report)(self._reports.recv())
                 silent[report.rank] = 0
                 match report:

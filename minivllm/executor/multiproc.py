@@ -56,7 +56,7 @@ class WorkerProcess:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "minivllm.engine.worker_process", str(os.getpid())],
                 env={**os.environ, "PYTHONPATH": path, "PYTHONSAFEPATH": "1", **(env or {})},
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 start_new_session=True,  # out of reach of the terminal's Ctrl-C
             )
 

@@ -139,8 +139,9 @@ class RayLauncher:
         ours = ray.get_runtime_context().get_node_id()
         order = sorted(node_of, key=lambda bundle: (node_of[bundle] != ours, node_of[bundle]))
         by_rank = [bundle for bundle in order for _ in range(bundles.workers)]
-        needs = {"num_cpus": 0, f"num_{self._unit.lower()}s": bundles.units}
-        actor_class: Any = ray.remote(max_concurrency=2, **needs)(RayWorker)
+        needs: dict[str, Any] = {"num_cpus": 0, f"num_{self._unit.lower()}s": bundles.units}
+        needs["max_concurrency"] = 2
+        actor_class: Any = ray.remote(**needs)(RayWorker)
         for bundle in by_rank:
             strategy = PlacementGroupSchedulingStrategy(self._group, bundle)
             self._actors.append(actor_class.options(scheduling_strategy=strategy).remote())

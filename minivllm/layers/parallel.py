@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor
 
 from minivllm.config.sharding import check_heads
@@ -19,7 +21,7 @@ class QKVLinear(Linear):
         in_features: int,
         heads: tuple[int, int],
         dim: int,
-        **options: bool,
+        **options: Any,
     ) -> None:
         """`heads` are the model's, for queries and for KV. The options are Linear's."""
         (num_heads, num_kv_heads), ranks = heads, kernels.ranks

@@ -132,7 +132,7 @@ class Session:
     async def _answer(self, link: Link, message: wire.Call | wire.Add) -> None:
         try:
             if isinstance(message, wire.Add):
-                result = self._engine.add_for(link, message)
+                result: Any = self._engine.add_for(link, message)
             else:
                 result = self._calls[message.method](*message.args, **message.kwargs)
             value = await result if inspect.isawaitable(result) else result

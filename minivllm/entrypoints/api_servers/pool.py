@@ -146,8 +146,8 @@ class PoolServer(Server):
         try:
             while True:
                 child = self._pool.children[index]
-                calls = self._calls | {"beat": child.note_beat, "fail": child.note_failure}
-                await Session(self.engine, calls).serve(child.link_end, child.line_end)
+                own: dict[str, Any] = {"beat": child.note_beat, "fail": child.note_failure}
+                await Session(self.engine, self._calls | own).serve(child.link_end, child.line_end)
                 cause = f"API server {index} {child.end()}"
                 self.admission.forget(index)
                 if self._is_closing or self.should_exit:

@@ -59,7 +59,7 @@ def _content_security_policy(page: str) -> str:
 def _why_no_chat(pipeline: ChatPipeline) -> str | None:
     engine, hello = pipeline.engine, [{"role": "user", "content": "Hello!"}]
     try:
-        engine.model_config.require("generate")
+        engine.model_config.require_task("generate")
         engine.renderer.chat_text(
             hello,
             chat_template=pipeline.chat_template,
