@@ -79,6 +79,7 @@ def spy_on_preemption(monkeypatch):
     return victims
 
 
+@pytest.mark.full
 def test_a_seeded_request_on_a_real_model(smollm, monkeypatch):
     params = SamplingParams(**OPTIONS)
     llm = load(smollm, num_threads=2)

@@ -23,6 +23,7 @@ def test_rise_in_perplexity_is_paired_by_token():
     assert perplexity.rise([-1, -9], [-1.1, -9.3]) == pytest.approx((0.2214, 0.1221), abs=1e-4)
 
 
+@pytest.mark.full
 def test_perplexity_is_that_of_transformers(tiny_llama, tokenizer, capsys):
     flags = f"--model {tiny_llama} --engines minivllm --tokens 600 --precisions"
     assert perplexity.main(flags.split()) == 0
@@ -38,6 +39,7 @@ def test_a_gap_counts_whole_if_it_reaches_into_the_prefill():
     assert serving.split_gaps([[0, 1, 4, 9, 16, 25]], start=2, end=10) == ([1], [3, 5, 7])
 
 
+@pytest.mark.full
 def test_serving_reports_each_part(tmp_path, capsys, monkeypatch):
     for name in ("BATCH", "SHORT_BATCH"):
         monkeypatch.setattr(serving, name, Workload(requests=2, input_len=4, output_len=4))

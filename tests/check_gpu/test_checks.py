@@ -81,24 +81,28 @@ def model(stage):
     return engine_checks.Checkpoint(stage, stage.plan.qwen)
 
 
+@pytest.mark.full
 def test_a_wrong_model_is_caught(model, monkeypatch):
     spoil(monkeypatch, TritonKernels, "paged_attention", lambda out, *_: out * 0.8)
     with pytest.raises(Failure, match="Logprobs are off"):
         model.check(Row("test", ""), enforce_eager=True)
 
 
+@pytest.mark.full
 def test_a_wait_for_the_device_is_caught(stage, model, monkeypatch):
     spoil(monkeypatch, TritonKernels, "sample", lambda tokens, *_: tokens.cpu())
     with pytest.raises(RehearsalError, match="wait for the device"):
         engine_checks.check_no_sync(stage, model)
 
 
+@pytest.mark.full
 def test_a_graph_that_differs_from_eager_is_caught(stage, model, monkeypatch):
     spoil(monkeypatch, graphs.StepGraphs, "replay", lambda x, _: x if x is None else x * 1.01)
     with pytest.raises(Failure, match="other bits than graphs"):
         engine_checks.check_invariance(stage, model)
 
 
+@pytest.mark.full
 def test_bits_that_depend_on_the_batch_are_caught(stage, model, monkeypatch):
     spoil(monkeypatch, TritonKernels, "logits", lambda out, *_: out * (1 + 1e-6 * len(out)))
     with pytest.raises(Failure, match="other bits alone"):

@@ -39,6 +39,7 @@ def run(tmp_path, *flags, command=("minivllm", "check-gpu"), **variables):
 
 
 @pytest.mark.timeout(1800)
+@pytest.mark.full
 def test_the_rehearsal_passes_without_the_servers_packages(tmp_path):
     done, result = run(tmp_path, "--rehearse")
 

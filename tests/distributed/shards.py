@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from torch.distributed import HashStore, ProcessGroupGloo
+from torch.utils._python_dispatch import BaseTorchDispatchMode
 
 from minivllm import EngineArgs
 from minivllm.config import ModelConfig
@@ -78,7 +79,9 @@ class Shards:
 
 
 def _together(ranks, function, *args):
-    with ThreadPoolExecutor(len(ranks)) as threads:
+    # Recordings on several threads garble torch's global flag for "a dispatch mode is on", after
+    # which no compiled code would be reused. Leaving a mode here restores it.
+    with BaseTorchDispatchMode(), ThreadPoolExecutor(len(ranks)) as threads:
         return list(threads.map(lambda rank: function(rank, *args), ranks))
 
 

@@ -223,6 +223,7 @@ LOAD = [{}, {"n": 3, "top_p": 0.9}, {"frequency_penalty": 0.4, "prompt_logprobs"
 def test_streams_move_unchanged_and_the_replica_comes_back_to_what_changed_meanwhile(
     engine, old, new, tmp_path, log
 ):
+    log.set_level("INFO", "minivllm")
     lora = save_adapter(str(old), tmp_path / "adapter")
 
     async def main():
@@ -277,6 +278,7 @@ def test_replica_that_lost_sent_tensors_gets_no_request_until_they_are_sent_agai
 
 @pytest.mark.full
 def test_replicas_of_two_ranks_outlive_a_worker(tiny_llama, log):
+    log.set_level("INFO", "minivllm")
     sizes = {"data_parallel_size": 2, "tensor_parallel_size": 2, "device": "cpu"}
     load = [*LOAD, {"structured_outputs": StructuredOutputsParams(regex="[a-z ]+")}]
     load += [{"use_beam_search": True, "n": 2, "max_tokens": 20, "logprobs": None}]

@@ -33,6 +33,7 @@ def test_a_compiled_model_in_graphs_gives_the_same_bits(model):
     assert not counters["graph_break"]
 
 
+@pytest.mark.full
 def test_inductor_compiles_the_triton_back_end_and_keeps_it_on_disk(model, cache):
     def start(**options):
         small = {"max_num_batched_tokens": 4, "max_model_len": 32, "num_gpu_blocks_override": 8}

@@ -75,6 +75,7 @@ def test_a_replay_runs_no_python_of_the_model_but_a_piecewise_attention(model, m
     assert batches == [(11, 2, 7)] * 2  # once per layer, unpadded, and never for a decode
 
 
+@pytest.mark.full
 def test_the_triton_kernels_replay_as_they_run(model, tmp_path):
     """Batch-invariant, so that padding changes no bit. On a card, this uses it."""
 

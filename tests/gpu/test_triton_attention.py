@@ -62,6 +62,7 @@ def decode_from_the_reference_cache(kernels, spec, lengths, counts):
 
 
 @pytest.mark.parametrize("window", [None, 200])
+@pytest.mark.full
 def test_long_contexts_among_short_ones_get_the_spare_programs(window, monkeypatch):
     if DEVICE.type == "cpu":  # so that the search takes several rounds
         monkeypatch.setattr(splits, "_REQUESTS", tl.constexpr(2))
@@ -70,6 +71,7 @@ def test_long_contexts_among_short_ones_get_the_spare_programs(window, monkeypat
     decode_from_the_reference_cache(kernels, spec, lengths, [1, 1, 20, 2, 1])
 
 
+@pytest.mark.full
 def test_the_tiles_of_a_short_prompt_on_a_long_prefix_are_split(monkeypatch):
     if DEVICE.type == "cpu":
         monkeypatch.setattr(splits, "_LEAST_LONG_SHARE", tl.constexpr(1))
@@ -103,6 +105,7 @@ def test_uneven_contexts_on_a_card(requests, new):
     ],
     ids=["no groups", "odd sizes", "wide group", "window of 1", "window", "large head", "soft cap"],
 )
+@pytest.mark.full
 def test_shapes_and_options(spec, layout):
     check(triton_kernels(torch.float16, num_sms=1), spec, **SHORT, **layout)
 
@@ -112,6 +115,7 @@ def test_shapes_and_options(spec, layout):
     [(torch.float16, {}), (torch.float32, {}), (torch.float32, {"batch_invariant": True})],
     ids=["long tiles", "short tiles", "invariant"],
 )
+@pytest.mark.full
 def test_without_a_causal_mask(dtype, options, monkeypatch):
     monkeypatch.setattr(attention, "INVARIANT_SEGMENT", 64)
     kernels = triton_kernels(dtype, num_sms=6, **options)

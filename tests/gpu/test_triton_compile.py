@@ -1,11 +1,11 @@
 """Every Triton kernel compiles for every card, with no GPU: see triton_compile.py."""
 
+import functools
 import json
 import os
 import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -74,37 +74,40 @@ def faults(reports, capability):
     return found
 
 
-@pytest.fixture(scope="module")
-def reports():
-    with ThreadPoolExecutor(2) as pool:
-        yield {c: pool.submit(compile_for, c, CASES + EXTRA_CASES[c]) for c in GPUS}
+@functools.cache
+def reports(capability):
+    return compile_for(capability, CASES + EXTRA_CASES[capability])
 
 
-@pytest.mark.parametrize("capability", GPUS)
-def test_every_kernel_fits(reports, capability):
-    assert faults(reports[capability].result(), capability) == []
+def tiered(capability, *rest):
+    """CI compiles for one generation of cards, and the full tier for the others."""
+    return pytest.param(capability, *rest, marks=() if capability == 90 else pytest.mark.full)
 
 
-def test_no_kernel_is_left_out(reports):
+@pytest.mark.parametrize("capability", [tiered(c) for c in GPUS])
+def test_every_kernel_fits_and_none_is_left_out(capability):
+    assert faults(reports(capability), capability) == []
     sources = "".join(path.read_text() for path in ROOT.glob("minivllm/kernels/triton/*.py"))
     jitted = set(re.findall(r"@triton\.jit.*\ndef (\w+)", sources))
     launched = {name for name in jitted if re.search(rf"\b{name}\[", sources)}
-    for capability in GPUS:
-        assert {report["kernel"] for report in reports[capability].result()} == (
-            launched if capability == 90 else launched - {"_thin_linear", "_add_prefixes"}
-        )
+    assert {report["kernel"] for report in reports(capability)} == (
+        launched if capability == 90 else launched - {"_thin_linear", "_add_prefixes"}
+    )
 
 
-@pytest.mark.parametrize(("capability", "best"), [(90, "wgmma.mma_async"), (100, "tcgen05.mma")])
-def test_prefill_uses_the_newest_matrix_instructions(reports, capability, best):
+@pytest.mark.parametrize(
+    ("capability", "best"), [tiered(90, "wgmma.mma_async"), tiered(100, "tcgen05.mma")]
+)
+def test_prefill_uses_the_newest_matrix_instructions(capability, best):
     for size in SIZES:
-        found = [r for r in reports[capability].result() if r["case"] == f"attention,{size}"]
+        found = [r for r in reports(capability) if r["case"] == f"attention,{size}"]
         short, long = sorted((r for r in found if r["matrix"]), key=lambda r: r["warps"])
         assert long["matrix"] == [best]
         assert short["async_loads"]
         assert long["async_loads"]
 
 
+@pytest.mark.full
 def test_the_checks_catch_planted_faults():
     found = compile_for(86, ["attention,128,bfloat16,oversized"])
     assert [fault for fault, _ in faults(found, 86)] == [

@@ -46,6 +46,7 @@ def test_embeddings_and_logits():
     check_embedding_and_logits(triton_kernels(torch.bfloat16))
 
 
+@pytest.mark.full
 def test_replayed_graphs_follow_the_adapters_as_slots_change_hands(model, loras):
     graphs = {"cudagraph_capture_sizes": [2, 8]}
     llm = load_triton(model, max_loras=2, max_num_batched_tokens=8, compilation_config=graphs)

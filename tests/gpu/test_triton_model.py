@@ -38,7 +38,7 @@ def load_triton(model, **options):
     return load(model, attention_backend="triton", device=DEVICE.type, **options)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("qwen3", marks=pytest.mark.full)])
 def test_logprobs_match_transformers(models, name):
     llm = load_triton(models[name], max_num_batched_tokens=16, max_num_seqs=4)
     tokens, ours = our_logprobs(llm, random_prompt(21), max_tokens=3)

@@ -68,6 +68,7 @@ def test_a_row_has_the_same_bits_in_any_batch():
     check_invariance(Scheme("fp8", 64, rounds_inputs=True), 40, 600, 40)
 
 
+@pytest.mark.full
 def test_a_model():
     check_model("gptq-act-order", 1e-3, dtype="float32", enforce_eager=True, max_model_len=16)
 

@@ -104,6 +104,7 @@ def test_prompt_embeds(server):
         refusal(server.post("/v1/completions", options | fields))
 
 
+@pytest.mark.full
 def test_a_stream_survives_a_restart_of_the_core(server):
     body = chat(data_url(PNG), max_tokens=2400, extra_body={"ignore_eos": True})
     expected = server.client().chat.completions.create(**body).choices[0].message.content

@@ -79,6 +79,7 @@ def test_smollm_in_fp32(smollm, text_ids):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.full
 def test_smollm_in_half_precision_is_as_near_to_fp32_as_transformers_is(smollm, text_ids, dtype):
     exact = their_logprobs(smollm, text_ids)
     their_error = (their_logprobs(smollm, text_ids, getattr(torch, dtype)) - exact).abs()

@@ -70,6 +70,7 @@ def test_scaling_lengthens_the_context(saved, rope, length):
     assert config.model_config.max_model_len == length
 
 
+@pytest.mark.full
 def test_real_gpt2():
     from transformers import AutoTokenizer
 

@@ -11,6 +11,7 @@ from tests.generation import bits, generate, load, our_logprobs
 from tests.test_invariance import FEATURES, OPTIONS, PROMPT, among_others
 
 
+@pytest.mark.full
 def test_a_real_model_predicts_real_text_nearly_as_well(smollm):
     text = (Path(__file__).parents[2] / "benchmarks/opticks.txt").read_text()
     tokens = AutoTokenizer.from_pretrained(smollm)(text[:5000]).input_ids[:768]

@@ -30,6 +30,7 @@ def wrong_base(monkeypatch):
 
 
 @pytest.mark.parametrize("model", [SMOLLM, GPT2])
+@pytest.mark.full
 def test_real_models_pass(verify, model):
     status, report = verify(model, *SHORT)
     assert (status, "PASS" in report) == (0, True), report

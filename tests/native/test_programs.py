@@ -35,6 +35,7 @@ TOOLCHAINS = {
 
 def case(name, program):
     in_ci = name in ("aarch64", "asan_quick") or (name, program) == ("tsan", "thread_pool")
+    in_ci &= program != "attention" and (name, program) != ("asan_quick", "linear")
     return pytest.param(name, program, marks=() if in_ci else pytest.mark.full)
 
 
@@ -81,6 +82,7 @@ def test_planted_faults_are_found(name, faults, tmp_path):
         assert FAULTS[fault][1] in result.stderr
 
 
+@pytest.mark.full
 def test_module_cross_compiles(tmp_path):
     """With this machine's Python headers, so it is checked but not linked."""
     nanobind = importlib.util.find_spec("nanobind") or pytest.skip("needs nanobind")

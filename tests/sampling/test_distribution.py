@@ -55,7 +55,7 @@ def model(tmp_path_factory):
     return folder, their_logits(folder, PROMPT)[-1:]
 
 
-@pytest.fixture(scope="module", params=["cpu", "reference"])
+@pytest.fixture(scope="module", params=["cpu", pytest.param("reference", marks=pytest.mark.full)])
 def llm(request, model):
     return load(model[0], attention_backend=request.param)
 

@@ -22,6 +22,7 @@ def test_the_worst_inputs_within_the_limits_are_served():
     assert [row for row in rows if not row.is_right] == []
 
 
+@pytest.mark.full
 def test_a_short_soak():
     results = soak.soak(seconds=3, num_clients=256, pause=0, seed=0)
     assert [line for line, passed in results.checks if not passed] == []
@@ -35,6 +36,7 @@ def test_the_soak_notices_a_leak():
     assert [passes(0, 0), passes(10**4, 0), passes(0, 1)] == [True, False, False]
 
 
+@pytest.mark.full
 def test_streaming_and_startup_report_their_ratios(tiny_llama, capsys):
     assert streaming.main(["--streams", "4", "--tokens", "400", "--repeats", "1"]) == 0
     assert re.search(r"\| 4 \|.* [\d.]+× \|", capsys.readouterr().out)

@@ -126,6 +126,7 @@ def test_open_requests_share_one_budget_of_memory(server):
     assert "--max-queued-bytes" in refusal(server.post(TEXT, costly))["message"]
 
 
+@pytest.mark.full
 def test_a_client_that_reads_late_gets_all_its_text_in_fewer_chunks(server):
     body = {"prompt": [5], "max_tokens": 15_000, "seed": 1, "request_id": "a" * 1000}
     url, streamed = server.url + TEXT, body | {"stream": True}
@@ -172,6 +173,7 @@ def test_a_client_that_trickles_is_dropped_too(impatient):
 
 
 @pytest.mark.parametrize("logprobs", [None, 20])
+@pytest.mark.full
 def test_a_client_that_stops_reading_is_dropped_and_one_that_waits_is_not(impatient, logprobs):
     stalled = {"prompt": [5], "logprobs": logprobs, "stream": True, "request_id": "a" * 1000}
     with open_request(impatient, TEXT, {"prompt": [5], "n": 2}):

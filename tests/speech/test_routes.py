@@ -137,6 +137,7 @@ def test_a_prompt_and_a_language_steer_as_in_transformers(audio, theirs, short):
     assert german == theirs(short, language="de") != prompted
 
 
+@pytest.mark.full
 def test_two_minutes_lose_no_word_at_a_join_nor_to_a_restart(audio, server):
     def create():
         return audio.transcriptions.create(model=MODEL, file=file, response_format="verbose_json")
