@@ -16,6 +16,7 @@ from unittest.mock import Mock
 import torch
 
 from minivllm.config import ModelConfig, VllmConfig
+from minivllm.engine import timeline
 from minivllm.kernels.reference import Kernels
 from minivllm.lora.checkpoint import AdapterCheckpoint
 from minivllm.lora.modules import as_config_errors
@@ -24,6 +25,7 @@ from minivllm.models.registry import build_model, weight_bytes
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError
 from minivllm.protocol.lora import LoRARequest
+from minivllm.worker import host
 from minivllm.worker.capacity import format_bytes, plan_capacity
 from minivllm.worker.selection import create_runner
 from minivllm.worker.share import check_machine, common_capacity, ranks_of
@@ -33,6 +35,8 @@ _WORTHWHILE = 1.1  # a flag must gain this factor to be named
 
 def dry_run(config: VllmConfig, adapters: Sequence[LoRARequest] = ()) -> int:
     """Print the report. Returns the exit status: 0 if the engine would start, or else 1."""
+    if config.trace is not None:
+        timeline.check_path(config.trace)
     model = config.model_config
     meta = Kernels(torch.device("meta"), getattr(torch, model.dtype))
     shapes = build_model(model, meta)
@@ -50,11 +54,12 @@ def dry_run(config: VllmConfig, adapters: Sequence[LoRARequest] = ()) -> int:
     }
     if draft:
         rows["Draft"] = f"{draft.model}, {_weights(draft)}"
-    if (parallel := config.parallel_config).world_size > 1:
-        sizes = (weight_bytes(model, _on_meta(each)) for each in _stages(config))
-        rows["Workers"] = (
-            f"{parallel.world_size}, each with {' or '.join(map(format_bytes, sizes))} of weights"
-        )
+    if (parallel := config.parallel_config).data_parallel_size > 1:
+        rows["Replicas"] = f"{parallel.data_parallel_size}; what follows is of each"
+    if parallel.world_size > 1:
+        sizes = (format_bytes(weight_bytes(model, _on_meta(each))) for each in _stages(config))
+        each = " or ".join(dict.fromkeys(sizes))
+        rows["Workers"] = f"{parallel.world_size}, each with {each} of weights"
         if parallel.distributed_executor_backend == "ray":
             rows["Workers"] += ", and planned as if alone on a machine like this one"
     info = None
@@ -64,7 +69,8 @@ def dry_run(config: VllmConfig, adapters: Sequence[LoRARequest] = ()) -> int:
         verdict = f"It would not start. {error}"
     else:
         rows["Device"] = f"{info.device_name}, kernels: {info.kernels}"
-        rows["KV cache"] = f"{info.kv_cache_tokens:,} tokens ({format_bytes(info.kv_cache_bytes)})"
+        size = format_bytes(info.kv_cache_bytes) + " on a worker" * (parallel.world_size > 1)
+        rows["KV cache"] = f"{info.kv_cache_tokens:,} tokens ({size})"
         rows["At once"] = _requests(info)
         with as_config_errors():
             for adapter in adapters:
@@ -97,6 +103,10 @@ def _stages(config: VllmConfig) -> Iterator[VllmConfig]:
 
 def _plan_worker(config: VllmConfig) -> EngineInfo:
     """Worker's start-up without `load_weights`. On a CPU, the model's pages are never touched."""
+    device, (_, sharers) = config.device_config, config.parallel_config.machine_share
+    if sharers > 1 and not device.num_threads:
+        threads = max(1, host.usable_cores() // sharers)
+        config = replace(config, device_config=replace(device, num_threads=threads))
     runner = create_runner(config)
     runner.kernels.ranks = ranks = ranks_of(config.parallel_config)
     if ranks.tp_size > 1:  # a GPU measures made-up steps, whose collectives must do nothing

@@ -14,6 +14,7 @@ import os
 import time
 import weakref
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from minivllm.engine.stats import FinishedChoice, IterationStats
@@ -39,10 +40,7 @@ class Timeline:
             weakref.finalize(self, os.close, self._fd)
             self._append("[\n" + json.dumps(_title("process", "Requests", _REQUESTS)))
         except OSError as error:
-            raise ConfigError(
-                f"Cannot write --trace {path!r}: {error.strerror}. "
-                "Name an ordinary file in a folder that exists."
-            ) from error
+            raise _refusal(path, error.strerror) from error
 
     def record(self, step: EngineCoreOutputs | None, stats: IterationStats, rank: int = 0) -> None:
         if self._has_failed:
@@ -113,6 +111,20 @@ class Timeline:
 
     def _microseconds(self, timestamp: float) -> int:
         return max(0, round(1e6 * (timestamp - self._origin)))
+
+
+def check_path(path: str) -> None:
+    """For a dry run, which must leave the last trace alone."""
+    file = Path(os.path.expanduser(path))
+    is_fit = file.is_file() if file.exists() else file.parent.is_dir()
+    if not is_fit or not os.access(file if file.exists() else file.parent, os.W_OK):
+        raise _refusal(path, "No such file can be written")
+
+
+def _refusal(path: str, cause: str | None) -> ConfigError:
+    return ConfigError(
+        f"Cannot write --trace {path!r}: {cause}. Name an ordinary file in a folder that exists."
+    )
 
 
 def _slice(name: str, start: int, end: int, pid: int, tid: int) -> _Event:

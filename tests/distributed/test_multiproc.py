@@ -278,6 +278,7 @@ def test_no_worker_outlives_a_script_that_is_killed(world, tmp_path):
 def test_streams_go_on_after_a_worker_is_lost(world, number, log):
     params = SamplingParams(seed=3, max_tokens=100, ignore_eos=True)
     options = {"pipeline_parallel_size": 2, "distributed_timeout_seconds": 8, "device": "cpu"}
+    options["skip_tokenizer_init"] = True  # as in `load`: a tokenizer bars the ids that it lacks
     before = set(workers_below())
     engine = AsyncLLM.from_engine_args(AsyncEngineArgs(world.model, **options, **SMALL))
     workers = sorted(set(workers_below()) - before, key=lambda worker: worker.pid)

@@ -5,10 +5,12 @@ import errno
 import itertools
 import json
 import os
+import re
 
 import pytest
 
-from minivllm import LLM, ConfigError, SamplingParams
+from minivllm import LLM, AsyncEngineArgs, ConfigError, EngineArgs, SamplingParams
+from minivllm.engine.dry_run import dry_run
 
 PARAMS = SamplingParams(max_tokens=5, ignore_eos=True)
 
@@ -100,3 +102,18 @@ def test_full_disk_ends_the_trace_and_not_the_request(start_rigged, tmp_path, mo
 def test_bad_path_is_refused(tiny_llama, tmp_path, name):
     with pytest.raises(ConfigError, match="Cannot write --trace"):
         LLM(tiny_llama, trace=tmp_path / name)
+    with pytest.raises(ConfigError, match="Cannot write --trace"):
+        dry_run(EngineArgs(tiny_llama, trace=tmp_path / name).create_engine_config())
+
+
+def test_dry_run_keeps_the_last_trace_and_plans_one_replica(
+    tiny_llama, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr("minivllm.worker.host.usable_cores", lambda: 2)
+    (path := tmp_path / "trace.json").write_text("[]")
+    args = AsyncEngineArgs(tiny_llama, trace=path, data_parallel_size=2, device="cpu")
+
+    assert dry_run(args.create_engine_config()) == 0
+
+    assert path.read_text() == "[]"
+    assert re.search(r"(?s)Replicas: +2;.* 1 thread\)", capsys.readouterr().out)

@@ -122,5 +122,5 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 
     async def _refuse(self, requests: Any, context: Any) -> None:
-        message = "Send the server's key in the metadata, as authorization: Bearer KEY."
+        message = "The key is missing or wrong. Send it as the metadata authorization: Bearer KEY."
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
