@@ -50,9 +50,9 @@ class Plot:
                 label, style = f"{run['request_rate']:.3g}/s", {"ha": "right", "fontsize": 8}
                 axes.annotate(label, point, (-5, 3), textcoords="offset points", **style)
             axes.set(title=METRICS[name], xlabel="Output tokens per second", ylabel="Milliseconds")
-            axes.set(xlim=(0, None), ylim=(0, None))
+            axes.set(xlim=(0, 1.05 * max(speeds)), ylim=(0, 1.1 * max(limit, *times, *medians)))
             axes.grid(alpha=0.3)
-            axes.legend(fontsize=8, loc="upper left")
+            axes.legend(fontsize=8)
         verdict = f"up to {best['request_rate']:.3g} requests/s" if best else "at no rate"
         title = f"{Path(runs[0]['model_id']).name} meets the goal {verdict}"
         self._figure.suptitle(title, parse_math=False)
