@@ -71,7 +71,8 @@ def cluster(tmp_path_factory):
 
 @contextlib.contextmanager
 def serving(host, env, model, *flags):
-    port = free_port()
+    with host.entered():  # where Ray holds ports of its own
+        port = free_port()
     command = [*SERVE, model, "--port", port, "--served-model-name", "m", *FLAGS, *flags]
     with host.launch(command, port, env) as server, host.entered():
         server.wait_until_ready()
@@ -79,7 +80,7 @@ def serving(host, env, model, *flags):
 
 
 def refusal(cluster, model, *flags, **env):
-    command = [*SERVE, model, "--port", free_port(), *FLAGS, *flags]
+    command = [*SERVE, model, "--port", 0, *FLAGS, *flags]
     result = cluster.head.run(command, cluster.env | env)
     assert result.returncode == 1, result.stderr
     wait_until_nothing_is_left(cluster)
