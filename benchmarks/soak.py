@@ -102,7 +102,7 @@ async def _load(
             while time.monotonic() < end:
                 try:
                     results.outcomes[await _one_request(session, rng)] += 1
-                except (AssertionError, aiohttp.ClientError, asyncio.TimeoutError) as error:
+                except (TimeoutError, AssertionError, aiohttp.ClientError) as error:
                     results.faults[f"{type(error).__name__}: {error}"[:200]] += 1
                 # Clients wake together, so that even a paced run overfills the cache.
                 if pause:

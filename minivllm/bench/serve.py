@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
 import itertools
 import math
 import os
 import random
-import resource
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,6 +20,7 @@ from minivllm.bench.arguments import parse
 from minivllm.bench.datasets import Dataset, DatasetArgs, Sample, Words
 from minivllm.bench.results import ResultFile
 from minivllm.bench.serve_args import ServeArgs
+from minivllm.entrypoints.openai.listener import allow_many_connections
 from minivllm.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -129,7 +128,7 @@ async def _measure(
     """The replies in the samples' order, the seconds until the last ended, and the drafts."""
     from tqdm import tqdm
 
-    _allow_many_sockets()
+    allow_many_connections()  # each request in flight is an open file
     client, (url, models_url) = _connect(args), args.urls()
     metrics_url = models_url.removesuffix("/models").removesuffix("/v1") + "/metrics"
     fields = fields | args.sampling_fields() | (args.extra_body or {})
@@ -214,10 +213,3 @@ def _count_missing_tokens(replies: list[Reply], samples: list[Sample], tokenizer
         elif reply.output_len is None:
             text = "".join(reply.pieces)
             reply.output_len = len(tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
-
-def _allow_many_sockets() -> None:
-    """Each request in flight is an open file, and the usual soft limit is 1,024 of those."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

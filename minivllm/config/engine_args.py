@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar, get_args
 from minivllm.config.compilation import CompilationConfig, CUDAGraphMode
 from minivllm.config.kv_transfer import KVTransferConfig
 from minivllm.config.model import ModelConfig
-from minivllm.config.option import check_options, from_environment, option
+from minivllm.config.option import check_options, from_environment, is_switched_on, option
 from minivllm.config.parallel import ParallelArgs, ParallelConfig
 from minivllm.config.pooling import PoolerConfig
 from minivllm.config.reasoning import reasoning_markers
@@ -319,7 +319,7 @@ class EngineArgs(ParallelArgs, VllmOnlyArgs):
                 cpu_isa=args.cpu_isa,
                 num_threads=args.num_threads or int(threads) or None,
                 enforce_eager=compilation.cudagraph_mode is CUDAGraphMode.NONE,
-                batch_invariant=args.batch_invariant or _is_switched_on("BATCH_INVARIANT"),
+                batch_invariant=args.batch_invariant or is_switched_on("BATCH_INVARIANT"),
                 cpu_offload_bytes=int(args.cpu_offload_gb * 2**30),
                 disable_cascade_attn=bool(args.disable_cascade_attn),
             ),
@@ -409,13 +409,6 @@ class EngineArgs(ParallelArgs, VllmOnlyArgs):
 def _lowercase_name(value: Any) -> str:
     """Of a string, or of a member of an enum."""
     return str(getattr(value, "name", value) or "auto").lower()
-
-
-def _is_switched_on(name: str) -> bool:
-    text = (from_environment(name) or "0").lower()
-    if text not in ("0", "1", "false", "true"):
-        raise ConfigError(f"The variable VLLM_{name} must be 0 or 1, got {text!r}.")
-    return text in ("1", "true")
 
 
 def _number_in(variable: str, text: str | None) -> float:

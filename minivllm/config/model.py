@@ -16,7 +16,7 @@ from minivllm.config.hf_fields import context_lengths, read_fields
 from minivllm.config.hf_quantization import find_quantization
 from minivllm.config.model_registry import find_model_class
 from minivllm.config.multimodal import MultiModalConfig
-from minivllm.config.option import from_environment
+from minivllm.config.option import is_switched_on
 from minivllm.config.pooling import PoolingConfig
 from minivllm.config.source import ModelSource
 from minivllm.config.speech import SpeechConfig
@@ -199,7 +199,7 @@ def _max_model_len(asked: Any, fields: dict[str, Any]) -> int:
     if asked < 2:
         raise ConfigError(f"--max-model-len must be at least 2, or -1 or auto, got {asked}.")
     if asked > trained:
-        if from_environment("ALLOW_LONG_MAX_MODEL_LEN") not in ("1", "true", "True"):
+        if not is_switched_on("ALLOW_LONG_MAX_MODEL_LEN"):
             raise ConfigError(
                 f"--max-model-len is {asked:,}, but the model was made for {trained:,} tokens. "
                 "Lower it, or set MINIVLLM_ALLOW_LONG_MAX_MODEL_LEN=1 and accept worse answers."

@@ -115,3 +115,10 @@ def _has_type(value: Any, kind: Any) -> bool:
 def from_environment(name: str) -> str | None:
     """The variable MINIVLLM_<name>, or else VLLM_<name>."""
     return os.environ.get(f"MINIVLLM_{name}") or os.environ.get(f"VLLM_{name}") or None
+
+
+def is_switched_on(name: str) -> bool:
+    text = (from_environment(name) or "0").lower()
+    if text not in ("0", "1", "false", "true"):
+        raise ConfigError(f"The variable VLLM_{name} must be 0 or 1, got {text!r}.")
+    return text in ("1", "true")

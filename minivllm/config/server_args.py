@@ -183,6 +183,9 @@ class ServerArgs:
                 "--default-chat-template-kwargs cannot set chat_template. Pass --chat-template."
             )
 
+    def allows_origin(self, origin: str) -> bool:
+        return any(each.rstrip("/") in ("*", origin) for each in self.allowed_origins or ())
+
     def _given(self) -> list[str]:
         return [
             field.name

@@ -6,19 +6,29 @@ step at a time, while the chunks of a prompt may follow each other through the s
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from minivllm.core.request import Request
 from minivllm.protocol.step import SchedulerOutput
 
 
-class Pipeline:
+class Turns:
+    """With one stage, every running request is in every step."""
+
+    def take(self, running: list[Request]) -> Iterable[Request]:
+        """Those that the next step may take. The list may lose its end meanwhile."""
+        return running
+
+    def end_step(self, step: SchedulerOutput, holders: list[Request | None]) -> None:
+        pass
+
+
+class Pipeline(Turns):
     def __init__(self, depth: int) -> None:
         self._depth = depth
         self._num_steps = 0
 
-    def turn(self, running: list[Request]) -> Iterator[Request]:
-        """Those that the next step may take. The list may lose its end meanwhile."""
+    def take(self, running: list[Request]) -> Iterator[Request]:
         # Over `depth` steps, these shares add up to all of them.
         share = max(1, (len(running) + self._num_steps % self._depth) // self._depth)
         for request in running:

@@ -14,7 +14,7 @@ from minivllm.core.cross_kv import CrossKV
 from minivllm.core.encoder_budget import EncoderBudget
 from minivllm.core.kv_cache_manager import KVCacheManager
 from minivllm.core.kv_connector import KVConnector
-from minivllm.core.pipeline import Pipeline
+from minivllm.core.pipeline import Pipeline, Turns
 from minivllm.core.request import Request, Status
 from minivllm.core.resource import LATER, Resource, Slots
 from minivllm.protocol.core import (
@@ -54,9 +54,8 @@ class Scheduler:
             self.token_budget, may_split=self.config.enable_chunked_prefill
         )
         self.resources.append(self.encoder)
-        self.pipeline = None
-        if config.parallel_config.pipeline_parallel_size > 1:
-            self.pipeline = Pipeline(info.max_steps_in_flight)
+        has_stages = config.parallel_config.pipeline_parallel_size > 1
+        self.turns = Pipeline(info.max_steps_in_flight) if has_stages else Turns()
 
         # All that have not finished. A plain dict is slow to find its oldest after many deletions.
         self.requests: OrderedDict[str, Request] = OrderedDict()
@@ -81,14 +80,13 @@ class Scheduler:
             return self.connector.send(None)
         step, self._step = self._step, SchedulerOutput()
         self.encoder.end_step(step)
-        if self.pipeline:
-            self.pipeline.end_step(step, self.slots.holders)
+        self.turns.end_step(step, self.slots.holders)
         self._advance(step)
         return self.connector.send(step)
 
     def _schedule_running(self, budget: int) -> int:
         # Preemption shortens the list from its end, so a victim is never already in the step.
-        for request in self.pipeline.turn(self.running) if self.pipeline else self.running:
+        for request in self.turns.take(self.running):
             if request.num_tokens >= request.max_num_tokens:
                 continue  # its last token is in flight
             wanted = min(request.num_tokens - request.num_computed_tokens, self.max_chunk, budget)

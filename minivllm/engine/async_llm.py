@@ -10,7 +10,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -23,13 +23,14 @@ from minivllm.engine.core_client import POLL_INTERVAL, CoreClient, Fault
 from minivllm.engine.halts import Halts
 from minivllm.engine.input_processor import InputProcessor, ProcessedRequest
 from minivllm.engine.launch import Cores, start_cores
-from minivllm.engine.logs import STATUS_INTERVAL, StatusLine, configure_logging
+from minivllm.engine.logs import StatusLine, configure_logging
 from minivllm.engine.metric_reader import Metric, read_metrics
 from minivllm.engine.metrics import Metrics
 from minivllm.engine.output_processor import OutputProcessor, RequestState
 from minivllm.engine.pooling_outputs import PoolingOutput, PoolingRequestOutput
 from minivllm.engine.renderer import Renderer
 from minivllm.engine.replicas import Replicas
+from minivllm.engine.request_stream import RequestStream
 from minivllm.engine.snapshot import take_snapshot
 from minivllm.engine.supervisor import Listeners, Phase, Supervisor
 from minivllm.engine.timeline import Timeline
@@ -68,7 +69,7 @@ class AsyncLLM:
         try:
             endpoint = config.otlp_traces_endpoint
             self._tracer = Tracer(endpoint, config.model_config) if endpoint else None
-            self._timeline = None if config.trace is None else Timeline(config.trace)
+            self._timeline = Timeline(config.trace)
             self.renderer, self.infos = _load(cores, config)  # by rank
         except BaseException:
             cores.shutdown()
@@ -82,8 +83,7 @@ class AsyncLLM:
         self.metrics = Metrics(self.vllm_config, lambda: self._core.state)
         self.log_requests = log_requests or config.enable_log_requests
         self._outputs = OutputProcessor(self.renderer.vocabulary)
-        self._status = StatusLine() if config.log_stats else None
-        self._status_timer: asyncio.TimerHandle | None = None
+        self._status = StatusLine(is_on=config.log_stats)
         self._streams: dict[RequestState, RequestStream] = {}  # of unfinished requests
         self._died = asyncio.Event()
         listeners = Listeners(self._on_step, self._on_restart, self._on_death)
@@ -376,7 +376,7 @@ class AsyncLLM:
                 "AsyncLLM is serving another event loop. "
                 "Reach it with asyncio.run_coroutine_threadsafe."
             )
-        self._stop_status_timer()
+        self._status.stop_timer()
         self._died = asyncio.Event()
         self._core.listen(loop)
 
@@ -385,29 +385,18 @@ class AsyncLLM:
         stats = self._outputs.take_stats()
         if stopped:
             self._core.abort(stopped)
-        is_behind = time.monotonic() - step.timestamp > BEHIND_SECONDS
+        self._wake(ready, step.timestamp)
+        self.metrics.record(step.stats, stats, rank)
+        self._timeline.record(step, stats, rank)
+        self._status.record(step.stats, stats, rank)
+        self._status.start_timer(self._core.loop)
+
+    def _wake(self, ready: list[RequestState], timestamp: float) -> None:
+        is_behind = time.monotonic() - timestamp > BEHIND_SECONDS
         for state in ready:
             self._streams[state].wake(is_behind)
             if not state.num_open_choices:
                 self._release(state)
-        self.metrics.record(step.stats, stats, rank)
-        if self._timeline is not None:
-            self._timeline.record(step, stats, rank)
-        if self._status is not None:
-            self._status.record(step.stats, stats, rank)
-            loop = self._core.loop
-            if self._status_timer is None and loop is not None and not loop.is_closed():
-                self._status_timer = loop.call_later(STATUS_INTERVAL, self._log_status)
-
-    def _log_status(self) -> None:
-        assert self._status is not None
-        self._status_timer = None
-        self._status.log()
-
-    def _stop_status_timer(self) -> None:
-        if self._status_timer is not None:
-            self._status_timer.cancel()
-        self._status_timer = None
 
     def _abort(self, state: RequestState) -> None:
         if stream := self._streams.get(state):
@@ -415,8 +404,7 @@ class AsyncLLM:
             if isinstance(self._core, Replicas):  # the next step may be another replica's
                 stats = self._outputs.take_stats()
                 self.metrics.record_ends(stats, self._core.rank_of(state))
-                if self._timeline is not None:
-                    self._timeline.record(None, stats)
+                self._timeline.record(None, stats)
             stream.wake()
             self._release(state)
             if self.log_requests:
@@ -437,7 +425,7 @@ class AsyncLLM:
         self._halts.num_restarts += 1
 
     def _on_death(self) -> None:
-        self._stop_status_timer()
+        self._status.stop_timer()
         for stream in self._streams.values():
             stream.wake()
         self._streams.clear()
@@ -450,72 +438,6 @@ class AsyncLLM:
     def _raise_if_dead(self) -> None:
         if self.errored:
             raise self.dead_error
-
-
-class RequestStream:
-    """The outputs of one request, for one reader. What it has not read yet comes as one output."""
-
-    def __init__(self, engine: AsyncLLM, state: RequestState) -> None:
-        self._engine = engine
-        self._state = state
-        self._waiter: asyncio.Future[None] | None = None
-        self._write: Callable[[str], bool] | None = None  # during relay_text
-        self._will_relay = False
-
-    def __aiter__(self) -> RequestStream:
-        return self
-
-    async def __anext__(self) -> RequestOutput:
-        state = self._state
-        while not state.has_output:
-            if not state.num_open_choices:
-                raise StopAsyncIteration
-            self._engine._raise_if_dead()
-            loop = asyncio.get_running_loop()
-            if loop is not self._engine._core.loop:
-                self._engine._listen()
-            self._waiter = loop.create_future()
-            await self._waiter
-        return state.take_output()
-
-    async def relay_text(self, write: Callable[[str], bool]) -> None:
-        """Hand new text to `write`, with no output built and no task woken for it.
-
-        Returns when an output is due, or `write` returns False. For a DELTA request with one
-        choice, after its first output.
-        """
-        self._write, self._waiter = write, asyncio.get_running_loop().create_future()
-        try:
-            self._relay()
-            await self._waiter
-        finally:
-            self._write = None
-
-    def abort(self) -> None:
-        """End every choice. Safe to call twice, and after the end."""
-        self._engine._abort(self._state)
-
-    def wake(self, is_behind: bool = False) -> None:
-        if self._will_relay or self._waiter is None or self._waiter.done():  # done: cancelled
-            return
-        if self._write is None:
-            self._waiter.set_result(None)
-        elif is_behind:
-            self._will_relay = True
-            self._waiter.get_loop().call_soon(self._relay)
-        else:
-            self._relay()
-
-    def _relay(self) -> None:
-        state, write, self._will_relay = self._state, self._write, False
-        is_over = not state.num_open_choices or self._engine.errored
-        try:
-            if write is None or is_over or (state.changed and not write(state.take_text())):
-                self._write = None
-                self.wake()
-        except Exception as error:  # its reader's to handle; in a step, it would end the engine
-            if self._waiter is not None and not self._waiter.done():
-                self._waiter.set_exception(error)
 
 
 def _load(cores: CoreClient | Cores, config: AsyncConfig) -> tuple[Renderer, list[EngineInfo]]:

@@ -7,12 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import signal
 import socket
 import subprocess
-import sys
-import tempfile
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -21,6 +18,7 @@ from typing import Any, Literal
 import msgspec
 import zmq
 
+from minivllm import children
 from minivllm.config import VllmConfig
 from minivllm.config.sampling import importable_names
 from minivllm.engine import lifeline, wire
@@ -28,8 +26,6 @@ from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError, EngineDeadError
 
 POLL_INTERVAL = 0.2  # seconds
-_MAX_TEMP_PATH = 70  # bytes. The whole path of a socket must fit in about 100.
-_OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 @dataclass(frozen=True)
@@ -75,16 +71,14 @@ class CoreClient:
         self.is_idle = True  # it has read all that was sent, and has no work
 
     def _open(self, cleanup: contextlib.ExitStack) -> None:
-        is_short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH
-        directory = tempfile.mkdtemp(prefix="minivllm-", dir=None if is_short else "/tmp")  # 0700
-        cleanup.callback(shutil.rmtree, directory, ignore_errors=True)
+        directory = children.socket_folder(cleanup)
         self._lifeline, theirs = socket.socketpair()
         cleanup.callback(self._lifeline.close)
         with theirs:
             # The child must be awake to remove the directory. After that, it asks for SIGKILL.
             lifeline.signal_on_close(theirs.fileno(), signal.SIGCONT)
             self.process = _spawn(directory, theirs.fileno())
-            cleanup.callback(_end, self.process)
+            cleanup.callback(children.end, self.process)
             lifeline.arm(theirs.fileno(), self.process.pid)
         context = cleanup.enter_context(zmq.Context())
         self._to_core = cleanup.enter_context(context.socket(zmq.PUSH))
@@ -175,22 +169,12 @@ class CoreClient:
     def read_exit(self) -> Fault:
         """Why the core is gone. Call it once the second of `fds` is readable."""
         self.kill()  # its children
-        code = self.process.wait()
-        if code >= 0:
-            message = f"EngineCore exited with status {code}. The log above may say why."
-            return Fault("crashed", message)
-        message = f"EngineCore was killed by signal {-code} ({signal.strsignal(-code)})."
-        if -code == signal.SIGKILL:
-            message += (
-                " If the system ran out of memory, lower --kv-cache-memory-bytes or use a "
-                "smaller model."
-            )
-        from_outside = -code in _OUTSIDE_SIGNALS
-        return Fault("killed" if from_outside else "crashed", message, from_outside)
+        what, from_outside = children.describe_exit(self.process.wait())
+        return Fault("killed" if from_outside else "crashed", f"EngineCore {what}", from_outside)
 
     def kill(self) -> None:
         """Returns at once. The core has nothing to save."""
-        _kill(self.process)
+        children.signal_group(self.process, signal.SIGKILL)
 
     def wait(self) -> None:
         self.process.wait()
@@ -200,30 +184,9 @@ class CoreClient:
         self._close()
 
 
-def _spawn(directory: str, lifeline_fd: int) -> subprocess.Popen[bytes]:
-    """A fresh interpreter, so that the caller needs no `__main__` guard and no fork is involved."""
-    arguments = [directory, str(lifeline_fd), str(os.getpid())]
-    # The child must import what we would, and not what lies in the working directory.
-    path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONSAFEPATH": "1"}
-    return subprocess.Popen(
-        [sys.executable, "-m", "minivllm.engine.core_process", *arguments],
-        env=os.environ | path,
-        stdin=subprocess.DEVNULL,
-        pass_fds=[lifeline_fd],
-        start_new_session=True,  # out of reach of the terminal's Ctrl-C from the first instant
-    )
-
-
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    if process.returncode is None:  # until it is waited for, its id cannot be another's
-        with contextlib.suppress(ProcessLookupError, PermissionError):  # a group of zombies
-            os.killpg(process.pid, signal.SIGKILL)
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    _kill(process)
-    with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver
-        process.wait(30)
+def _spawn(directory: str, lifeline_fd: int) -> children.Child:
+    command = ("minivllm.engine.core_process", directory, lifeline_fd, os.getpid())
+    return children.start(*command, stdin=subprocess.DEVNULL, pass_fds=[lifeline_fd])
 
 
 def _close(owner_pid: int, cleanup: contextlib.ExitStack) -> None:

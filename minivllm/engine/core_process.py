@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, NoReturn
 import msgspec
 import zmq
 
+from minivllm import children
 from minivllm.core.control import Control
 from minivllm.engine import wire
 from minivllm.engine.choices import resume_choices, split_into_choices
@@ -41,9 +42,7 @@ CONTROL_METHODS = frozenset(
 
 
 def main(directory: str, lifeline: int, parent_pid: int) -> NoReturn:
-    # What these mean is for the parent to decide. systemd sends SIGTERM to us too, at a drain.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+    children.leave_signals_to_parent()
     os.set_inheritable(lifeline, False)  # so that it closes when this process ends
     faulthandler.enable()  # a native crash leaves its Python stack in the log
     channel = Channel(directory)

@@ -25,10 +25,9 @@ from minivllm.models.registry import build_model, weight_bytes
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError
 from minivllm.protocol.lora import LoRARequest
-from minivllm.worker import host
 from minivllm.worker.capacity import format_bytes, plan_capacity
 from minivllm.worker.selection import create_runner
-from minivllm.worker.share import check_machine, common_capacity, ranks_of
+from minivllm.worker.share import check_machine, common_capacity, default_threads, ranks_of
 
 _WORTHWHILE = 1.1  # a flag must gain this factor to be named
 
@@ -105,8 +104,7 @@ def _plan_worker(config: VllmConfig) -> EngineInfo:
     """Worker's start-up without `load_weights`. On a CPU, the model's pages are never touched."""
     device, (_, sharers) = config.device_config, config.parallel_config.machine_share
     if sharers > 1 and not device.num_threads:
-        threads = max(1, host.usable_cores() // sharers)
-        config = replace(config, device_config=replace(device, num_threads=threads))
+        config = replace(config, device_config=replace(device, num_threads=default_threads(config)))
     runner = create_runner(config)
     runner.kernels.ranks = ranks = ranks_of(config.parallel_config)
     if ranks.tp_size > 1:  # a GPU measures made-up steps, whose collectives must do nothing

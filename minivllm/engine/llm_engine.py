@@ -58,7 +58,7 @@ class LLMEngine:
                 "of several processes an LLM and a part of the prompts."
             )
         self._is_remote = parallel.distributed_executor_backend != "uni"
-        self._timeline = None if vllm_config.trace is None else Timeline(vllm_config.trace)
+        self._timeline = Timeline(vllm_config.trace)
         num_modules = len(sys.modules)
         self.renderer = Renderer(vllm_config.model_config)  # before the weights: it fails sooner
         self.tokenizer = self.renderer.tokenizer
@@ -77,7 +77,7 @@ class LLMEngine:
         self._metrics = Metrics(self.vllm_config, lambda: control.state)
         self._metrics.adapter_names = self._outputs.adapter_names
         self._adapters = Adapters(self.vllm_config, self._core)
-        self._status = StatusLine() if vllm_config.log_stats else None
+        self._status = StatusLine(is_on=vllm_config.log_stats)
         self._is_torn = False  # a change was begun and not completed
         if len(sys.modules) > num_modules:
             # Importing torch leaves cycles of frames, which reach back to this one. They would
@@ -132,22 +132,20 @@ class LLMEngine:
         if self._control.state.is_halted and self.has_unfinished_requests():
             raise EngineNotReadyError(self._control.state.why_halted())
         with self._changing():
-            status = self._status if self._outputs.num_unfinished_requests else None
-            if status is not None:
-                status.begin()
+            if has_requests := self._outputs.num_unfinished_requests > 0:
+                self._status.begin()
             step = self._control.step()
             ready, stopped = self._outputs.process(step)
             if stopped:
                 self._core.abort_requests(stopped)
             stats = self._outputs.take_stats()
             self._metrics.record(step.stats, stats)
-            if self._timeline is not None:
-                self._timeline.record(step, stats)
-            if status is not None:
-                status.record(step.stats, stats)
+            self._timeline.record(step, stats)
+            if has_requests:
+                self._status.record(step.stats, stats)
                 is_done = not self._outputs.num_unfinished_requests
-                if is_done or (status.age or 0) >= STATUS_INTERVAL:
-                    status.log()
+                if is_done or (self._status.age or 0) >= STATUS_INTERVAL:
+                    self._status.log()
             return [state.take_output() for state in ready]
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
@@ -230,8 +228,7 @@ class LLMEngine:
 
         stats = self._outputs.take_stats()
         self._metrics.record(self._core.scheduler.take_stats(), stats)
-        if self._timeline is not None:
-            self._timeline.record(None, stats)
+        self._timeline.record(None, stats)
         return read_metrics(self._metrics.collect())
 
     def add_lora(self, lora_request: LoRARequest) -> bool:

@@ -12,6 +12,8 @@ from minivllm.protocol.core import SchedulerStats
 from minivllm.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
+    import asyncio
+
     from minivllm.engine.stats import IterationStats
 
 logger = logging.getLogger(__name__)
@@ -51,7 +53,9 @@ class _StderrHandler(logging.StreamHandler):
 class StatusLine:
     """Sums up the steps of one interval. An interval starts with a step, so idle time is silent."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_on: bool = True) -> None:
+        self._is_on = is_on
+        self._timer: asyncio.TimerHandle | None = None
         self._start: float | None = None
         self._num_prompt_tokens = self._num_generation_tokens = self._num_preemptions = 0
         self._cache_queries = self._cache_hits = 0  # since start-up
@@ -64,10 +68,22 @@ class StatusLine:
         return None if self._start is None else time.monotonic() - self._start
 
     def begin(self) -> None:
-        if self._start is None:
+        if self._is_on and self._start is None:
             self._start = time.monotonic()
 
+    def start_timer(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        """Have the loop log the open interval at its end."""
+        if self._start is not None and self._timer is None and loop and not loop.is_closed():
+            self._timer = loop.call_later(STATUS_INTERVAL, self.log)
+
+    def stop_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = None
+
     def record(self, scheduler: SchedulerStats, iteration: IterationStats, rank: int = 0) -> None:
+        if not self._is_on:
+            return
         if scheduler == _IDLE == self._latest.get(rank, _IDLE) and not iteration.finished:
             return  # the core only answered a call, such as the dashboard's
         self.begin()
@@ -80,6 +96,7 @@ class StatusLine:
         self._drafts += scheduler.drafts
 
     def log(self) -> None:
+        self._timer = None
         if not (seconds := self.age):
             return
         latest = self._latest.values()

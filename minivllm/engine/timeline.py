@@ -29,11 +29,15 @@ _REQUESTS = 2**20  # their "process". A replica's is its rank plus one, which so
 
 
 class Timeline:
-    def __init__(self, path: str) -> None:
+    """With no path, it writes nothing."""
+
+    def __init__(self, path: str | None) -> None:
         self._path, self._origin = path, time.monotonic()
         self._ranks: set[int] = set()
         self._lanes: list[tuple[int, int]] = []  # when each is free, and its "thread"; sorted
-        self._size, self._has_failed = 0, False
+        self._size, self._is_on = 0, path is not None
+        if path is None:
+            return
         try:
             flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK
             self._fd = os.open(os.path.expanduser(path), flags, 0o666)
@@ -43,7 +47,7 @@ class Timeline:
             raise _refusal(path, error.strerror) from error
 
     def record(self, step: EngineCoreOutputs | None, stats: IterationStats, rank: int = 0) -> None:
-        if self._has_failed:
+        if not self._is_on:
             return
         events = list(self._of_step(step, stats, rank + 1)) if step else []
         for choice in stats.finished:
@@ -51,7 +55,7 @@ class Timeline:
         try:
             self._append("".join(f",\n{json.dumps(e, separators=(',', ':'))}" for e in events))
         except OSError as error:
-            self._has_failed = True
+            self._is_on = False
             logger.warning("The trace ends here. Cannot write %s: %s.", self._path, error.strerror)
             with contextlib.suppress(OSError):
                 os.ftruncate(self._fd, self._size)

@@ -10,14 +10,13 @@ import sys
 import threading
 from typing import NoReturn
 
+from minivllm import children
 from minivllm.engine.lifeline import arm, exit_with_parent, signal_on_close
 from minivllm.executor.worker_loop import WorkerLoop
 
 
 def main(parent_pid: int) -> NoReturn:
-    # What these mean is for the parent to decide. systemd sends SIGTERM to us too, at a drain.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+    children.leave_signals_to_parent()
     faulthandler.enable()  # a native crash leaves its Python stack in the log
     ticket, lifeline = input(), os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -65,7 +65,7 @@ class Instance:
                 limit = aiohttp.ClientTimeout(SILENCE_SECONDS)
                 async with self.session.get(f"{self.url}/health/ready", timeout=limit) as reply:
                     self._mark(reply.ok, f"its probe gave {reply.status}")
-            except asyncio.TimeoutError:
+            except TimeoutError:
                 self._mark(False, "it is silent")
                 silent, self.session = self.session, _new_session()
                 await silent.close()

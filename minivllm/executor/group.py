@@ -12,7 +12,6 @@ import os
 import secrets
 import shutil
 import socket
-import tempfile
 import time
 from collections.abc import Iterable
 from typing import NoReturn
@@ -21,12 +20,11 @@ from weakref import WeakValueDictionary
 import msgspec
 import zmq
 
-from minivllm import curve
+from minivllm import children, curve
 from minivllm.executor import messages
 from minivllm.executor.launcher import LOOPBACK, Launcher
 from minivllm.protocol.errors import ConfigError, WorkerDiedError
 
-_MAX_TEMP_PATH = 70  # bytes. The whole path of a socket must fit in about 100.
 _GRACE_TICKS = 3  # in which a worker's failure may turn out to follow from another's death
 
 
@@ -56,11 +54,8 @@ class WorkerGroup:
         context = cleanup.enter_context(zmq.Context())
         # One send reaches all workers, so not even Ctrl-C can leave some without an order.
         self._orders, self._reports = ends = [context.socket(k) for k in (zmq.XPUB, zmq.PULL)]
-        secret, directory = None if host == LOOPBACK else secrets.token_bytes(32), ""
-        if secret is None:
-            is_short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH
-            directory = tempfile.mkdtemp(prefix="minivllm-", dir=None if is_short else "/tmp")
-            cleanup.callback(shutil.rmtree, directory, ignore_errors=True)
+        secret = None if host == LOOPBACK else secrets.token_bytes(32)
+        directory = "" if secret else children.socket_folder(cleanup)
         self._orders.xpub_verbose = True
         for index, end in enumerate(map(cleanup.enter_context, ends)):
             end.linger = 0

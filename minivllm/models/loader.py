@@ -33,7 +33,7 @@ def load_weights(model: CausalLM, config: ModelConfig) -> None:
     if config.load_format == "dummy":
         _fill_randomly(weights, model)
         return
-    stored = _read_headers(_weight_files(config.source)) | _module_headers(config)
+    stored = _read_headers(weight_files(config.source)) | _module_headers(config)
     stored = gather(model, config, _as_model_sees(model, stored))
     for copy, original in model.tied_weights.items():
         if copy in stored:
@@ -51,7 +51,7 @@ def load_weights(model: CausalLM, config: ModelConfig) -> None:
 def check_headers(model: CausalLM, config: ModelConfig) -> int:
     """Account for the tensors as `load_weights` does, downloading none. Returns their number."""
     source = config.source
-    stored = _read_headers(_weight_files(source)) if _is_here(source) else _hub_headers(source)
+    stored = _read_headers(weight_files(source)) if _is_here(source) else _hub_headers(source)
     stored = gather(model, config, _as_model_sees(model, stored | _module_headers(config)))
     for copy, original in model.tied_weights.items():
         if copy in stored:
@@ -62,14 +62,14 @@ def check_headers(model: CausalLM, config: ModelConfig) -> int:
 
 def file_stamps(source: ModelSource) -> list[tuple[str, int, int, int]]:
     """What any write to the weights changes. A copy can keep a file's mtime, but not its ctime."""
-    stats = ((file.name, file.stat()) for file in _weight_files(source) if file.exists())
+    stats = ((file.name, file.stat()) for file in weight_files(source) if file.exists())
     return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
 
 
 def float_tensors(config: ModelConfig) -> Iterator[tuple[str, Tensor]]:
     """The checkpoint as if it were not quantized, under its own names."""
     model = build_model(config, Kernels(torch.device("meta"), getattr(torch, config.dtype)))
-    stored = _as_model_sees(model, _read_headers(_weight_files(config.source)))
+    stored = _as_model_sees(model, _read_headers(weight_files(config.source)))
     for tensor in gather(model, config, stored).values():
         if not isinstance(tensor, PackedLayer):
             whole = replace(tensor, transposed=False, part=None)
@@ -80,7 +80,7 @@ def float_tensors(config: ModelConfig) -> Iterator[tuple[str, Tensor]]:
 
 
 def stored_names(source: ModelSource) -> list[str]:
-    return list(_read_headers(_weight_files(source)))
+    return list(_read_headers(weight_files(source)))
 
 
 def _as_model_sees(model: CausalLM, stored: dict[str, Stored]) -> dict[str, Stored]:
@@ -144,7 +144,7 @@ def _hub_headers(source: ModelSource) -> dict[str, Stored]:
     }
 
 
-def _weight_files(source: ModelSource) -> list[Path]:
+def weight_files(source: ModelSource) -> list[Path]:
     if single := source.fetch("model.safetensors"):
         return [single]
     index = source.read_json("model.safetensors.index.json")

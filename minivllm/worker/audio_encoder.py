@@ -11,6 +11,7 @@ from minivllm.kernels.transfer import Transfer
 from minivllm.kernels.types import ForwardBatch
 from minivllm.layers.attention import CrossAttention
 from minivllm.protocol.step import KVCacheSpec, SchedulerOutput
+from minivllm.worker.input_batch import StepLayout
 
 
 class AudioEncoder:
@@ -25,7 +26,7 @@ class AudioEncoder:
             if isinstance(layer, CrossAttention):
                 layer.block_tables, layer.seq_lens = self._tables, self._lengths
 
-    def prepare(self, step: SchedulerOutput) -> None:
+    def prepare(self, step: SchedulerOutput, layout: StepLayout) -> None:
         for slot, table, is_filled in step.cross_tables:
             self._host_tables[slot] = table
             self._transfer.write(self._tables[0, slot], self._host_tables[slot])

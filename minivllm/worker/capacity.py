@@ -87,8 +87,8 @@ def _check_offload(runner: ModelRunner, sizes: dict[str, Any]) -> None:
     from minivllm.worker.kv_folder import HEADER
 
     parallel, host_bytes = runner.config.parallel_config, sizes["cpu_bytes_to_use"]
-    num_workers = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
-    block_bytes = runner.kv_layout.spec.bytes_per_block * num_workers  # without a draft model's
+    # Without a draft model's layers.
+    block_bytes = runner.kv_layout.spec.bytes_per_block * parallel.world_size
     if host_bytes > (available := host.memory_bytes()[1]):
         raise ConfigError(
             f"--kv-offloading-size or cpu_bytes_to_use asks for {format_bytes(host_bytes)} of host "

@@ -223,7 +223,8 @@ class GPUModelRunner(ModelRunner):
             graphs = pool * 3 // 2 + count * GRAPH_BYTES_PER_LAYER  # with the shared buffers
             if self.drafter and self.drafter.proposer.relative_cost:
                 graphs *= 2  # a draft model is narrower, but may have as many layers
-        del self.inputs, self.media, self.sampler, self.prompt_logprobs, self.parts, self.cascade
+        del self.inputs, self.sampler, self.prompt_logprobs, self.cascade
+        del self.parts, self.input_parts
         self.gpu.memory_bytes()
         return steps, graphs
 

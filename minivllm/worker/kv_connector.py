@@ -53,9 +53,8 @@ class WorkerKVConnector:
         self._runner, self._weights, self._rank = runner, weights, rank
         self._block_shape = self._cache()[:, 0].shape
         self._block_bytes = size = self._block_shape.numel()
-        num_workers = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
         host_bytes, root = extra["cpu_bytes_to_use"], extra["shared_storage_path"]
-        self._host_blocks = host_bytes // num_workers // size
+        self._host_blocks = host_bytes // parallel.world_size // size
         self._host: OrderedDict[bytes, Future[Block]] = OrderedDict()  # the next to go is first
         self._unwritten: dict[bytes, Future[Block]] = {}
         self._copier, self._writer, self._finder, self._readers = (

@@ -14,7 +14,7 @@ import xxhash
 from minivllm.config import ModelConfig
 from minivllm.layers.rotary import Rotary
 from minivllm.models.causal_lm import CausalLM
-from minivllm.models.loader import _weight_files
+from minivllm.models.loader import weight_files
 from minivllm.protocol.errors import ConfigError
 from minivllm.worker.model_runner import ModelRunner
 from minivllm.worker.weight_store import weights_identity
@@ -77,7 +77,7 @@ def content_identity(config: ModelConfig, identity: str) -> str:
     """
     with contextlib.suppress(OSError, ConfigError), ThreadPoolExecutor(8) as threads:
         if config.load_format != "dummy" and weights_identity(config) == identity:
-            hashes = list(threads.map(_hash_file, _weight_files(config.source)))
+            hashes = list(threads.map(_hash_file, weight_files(config.source)))
             if weights_identity(config) == identity:
                 return digest_of(hashes).hex()
     return identity

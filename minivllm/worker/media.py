@@ -7,7 +7,7 @@ graph is the same with images and without.
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -20,7 +20,8 @@ from minivllm.models.causal_lm import CausalLM
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError
 from minivllm.protocol.media import CACHE_TOKENS, MediaItem, overlapping
-from minivllm.protocol.step import AdmittedRequest, ModelRunnerOutput, SchedulerOutput
+from minivllm.protocol.step import AdmittedRequest, SchedulerOutput
+from minivllm.sampling.logprobs import Reader
 from minivllm.worker.input_batch import InputBatch, StepLayout
 from minivllm.worker.mrope import MRope
 
@@ -80,7 +81,7 @@ class MediaInputs:
     def release(self, slot: int) -> None:
         self._media.pop(slot, None)
 
-    def prepare(self, step: SchedulerOutput, layout: StepLayout) -> None:
+    def prepare(self, step: SchedulerOutput, layout: StepLayout) -> Reader:
         batch = self._inputs.batch(layout.num_tokens, len(layout.slots), layout.max_query_len)
         if embeds := self._is_first_stage:
             for slot, index in step.to_encode:
@@ -102,8 +103,6 @@ class MediaInputs:
                 self._mrope.place(batch.positions, row, slot, start, end)
         if embeds and step.kept_encodings is not None:
             self._encodings = {digest: self._encodings[digest] for digest in step.kept_encodings}
-
-    def error_reader(self) -> Callable[[ModelRunnerOutput], None]:
         errors = self._errors
         return lambda output: output.errors.update(errors)
 

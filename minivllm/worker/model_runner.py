@@ -55,12 +55,21 @@ class SlotPart(Protocol):
     def release(self, slot: int) -> None: ...
 
 
+class InputPart(Protocol):
+    """Whatever gives the model more than tokens: adapters, images, audio or token types."""
+
+    def prepare(self, step: SchedulerOutput, layout: StepLayout) -> Reader | None:
+        """Fill its inputs for the step. The result adds the requests that failed to the output."""
+
+
 class ModelRunner(abc.ABC):
     """Subclasses hold only what differs by device: memory, defaults and graphs."""
 
     device_name: str
     is_asynchronous: bool  # whether a launch returns before its work is done
     drafter: Drafter | None = None
+    pooler: Pooler | None
+    audio: AudioEncoder | None
 
     def __init__(self, config: VllmConfig, kernels: Kernels, transfer: Transfer) -> None:
         self.config = config
@@ -88,24 +97,19 @@ class ModelRunner(abc.ABC):
             self.kv_cache[:, target] = self.kv_cache[:, source]
         if self.drafter:
             self.drafter.prepare(step)
-        if self.audio:
-            self.audio.prepare(step)
         layout = self.inputs.prepare(step)
-        if self.adapters:
-            self.adapters.prepare(step, layout)
-        if self.media:
-            self.media.prepare(step, layout)
-        if self.pooler:
-            self.pooler.prepare(layout)
+        self._failures = [part.prepare(step, layout) for part in self.input_parts]
         self.executed = layout, self.forward(layout)
 
     @torch.inference_mode()
     def sample_tokens(self, masks: TokenMasks | None = None) -> PendingOutput:
         layout, hidden = self.executed
         del self.executed
-        readers = self._draw(layout, hidden, masks) if self.kernels.ranks.is_last_stage else []
-        if self.media:
-            readers.append(self.media.error_reader())
+        readers: list[Reader] = []
+        if self.kernels.ranks.is_last_stage:
+            pooler = self.pooler
+            readers = pooler.pool(hidden, layout) if pooler else self._draw(layout, hidden, masks)
+        readers += filter(None, self._failures)
 
         def wait() -> ModelRunnerOutput:
             output = ModelRunnerOutput()
@@ -120,9 +124,7 @@ class ModelRunner(abc.ABC):
             self.compute_logits, hidden, layout.slots, layout.query_start, layout.seq_lens
         )
         slots, positions = layout.draws()
-        if self.pooler:
-            readers += self.pooler.pool(hidden, layout)
-        elif len(slots):
+        if len(slots):
             if len(slots) == layout.num_tokens:
                 last_hidden = hidden[: len(slots)]
             else:
@@ -205,25 +207,28 @@ class ModelRunner(abc.ABC):
         if not self.kernels.ranks.is_first_stage:
             shape = (info.max_num_batched_tokens, self.model.shape.hidden_size)
             self.inputs.stream = torch.zeros(shape, dtype=torch.float32, device=self.kernels.device)
-        self.audio = None
-        if (spec := self.kv_cache_spec).cross_tokens:
-            self.audio = AudioEncoder(self.model, spec, info.max_num_seqs, self.transfer)
+        self._make_parts(info)
+
+    def _make_parts(self, info: EngineInfo) -> None:
+        model, spec, transfer = self.model, self.kv_cache_spec, self.transfer
+        self.sampler = Sampler(self.config, self.kernels, transfer, self.inputs.history)
+        self.prompt_logprobs = PromptLogprobs(self.kernels, transfer, self.inputs.history)
+        self.audio = self.pooler = media = None
+        if spec.cross_tokens:
+            self.audio = AudioEncoder(model, spec, info.max_num_seqs, transfer)
         if self.adapters:
             self.adapters.allocate(info)
-        self.sampler = Sampler(self.config, self.kernels, self.transfer, self.inputs.history)
-        self.prompt_logprobs = PromptLogprobs(self.kernels, self.transfer, self.inputs.history)
-        self.parts: list[SlotPart] = [self.sampler, self.prompt_logprobs]
-        self.media = None
         if self._takes_media:
-            self.media = MediaInputs(self.model, self.kernels, self.transfer, self.inputs, info)
-            self.parts.append(self.media)
+            media = MediaInputs(model, self.kernels, transfer, self.inputs, info)
         if self.drafter:
             self.drafter.initialize()
-            self.parts.append(self.drafter)
-        self.pooler: Pooler | None = None
-        if isinstance(self.model, PoolingModel):
-            self.pooler = Pooler(self.model, info, self.transfer)
+        self.parts: list[SlotPart] = [self.sampler, self.prompt_logprobs]
+        if isinstance(model, PoolingModel):
+            self.pooler = Pooler(model, info, transfer)
             self.parts = [self.pooler]
+        self.parts += [part for part in (media, self.drafter) if part]
+        present = (self.audio, self.adapters, media, self.pooler)
+        self.input_parts: list[InputPart] = [part for part in present if part]
 
     @abc.abstractmethod
     def capture_graphs(self) -> None: ...

@@ -19,7 +19,7 @@ from minivllm.models.bert import BertModel
 from minivllm.models.pooling import PoolingModel
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.pooling import Pooled, Pooling
-from minivllm.protocol.step import AdmittedRequest, ModelRunnerOutput
+from minivllm.protocol.step import AdmittedRequest, ModelRunnerOutput, SchedulerOutput
 from minivllm.sampling.logprobs import Reader
 from minivllm.worker.input_batch import StepLayout
 
@@ -71,7 +71,7 @@ class Pooler:
     def release(self, slot: int) -> None:
         self._open.pop(slot, None)
 
-    def prepare(self, layout: StepLayout) -> None:
+    def prepare(self, step: SchedulerOutput, layout: StepLayout) -> None:
         """Give an encoder the inputs that only it takes."""
         if self._encoder:
             whole: list[Any] = [self._open[slot].table_rows for slot in layout.slots.tolist()]

@@ -76,12 +76,16 @@ def sizes_that_fit(config: VllmConfig, num_devices: int) -> str:
     return ""
 
 
+def default_threads(config: VllmConfig) -> int:
+    return max(1, host.usable_cores() // config.parallel_config.machine_share[1])
+
+
 def take_share(config: VllmConfig, gpu: int, num_threads: int | None = None) -> VllmConfig:
     """Keep this process to its GPU, or to its cores. Returns the config with its threads."""
     index, count = config.parallel_config.machine_share
     has_gpu, threads = count_gpus(config) > 0, config.device_config.num_threads or num_threads
     if threads is None:
-        threads, cores = max(1, host.usable_cores() // count), host.cores()
+        threads, cores = default_threads(config), host.cores()
         # Under a quota, other containers would crowd onto the same first cores.
         if not has_gpu and 1 < count <= len(cores) == host.usable_cores():
             own = cores[index * threads : (index + 1) * threads]

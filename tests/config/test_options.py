@@ -9,6 +9,7 @@ import torch
 
 from minivllm import SamplingParams
 from minivllm.config import AsyncEngineArgs, EngineArgs
+from minivllm.config.option import is_switched_on
 from minivllm.protocol.errors import ConfigError, RequestError
 
 
@@ -133,3 +134,13 @@ def test_old_and_unset_values_of_vllm_scripts(model):
         args = AsyncEngineArgs(model, disable_log_requests=disabled, block_size=None)
         config = args.create_engine_config()
         assert (config.enable_log_requests, config.cache_config.block_size) == (not disabled, 16)
+
+
+@pytest.mark.parametrize(("text", "is_on"), [("TRUE", True), ("1", True), ("False", False)])
+def test_a_switch_in_the_environment_has_one_set_of_spellings(monkeypatch, text, is_on):
+    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", text)
+    assert is_switched_on("SERVER_DEV_MODE") is is_on
+
+    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "yes")
+    with pytest.raises(ConfigError, match="VLLM_SERVER_DEV_MODE must be 0 or 1"):
+        is_switched_on("SERVER_DEV_MODE")

@@ -165,7 +165,7 @@ def test_a_worker_that_is_lost_is_named(pair, number, what, from_outside):
     launcher, group = pair
     start(launcher, group)
     group.wait(group.ask(NOTHING))
-    launcher._children[1].send_signal(number)
+    launcher._children[1].process.send_signal(number)
     for _ in range(2):  # and again, for whoever asks later
         with pytest.raises(WorkerDiedError, match=f"^Worker 1 {what}") as caught:
             group.wait(group.ask(NOTHING))

@@ -60,7 +60,7 @@ def test_each_replica_gives_its_own_map_also_after_a_restart(start_rigged):
 
 def test_looking_at_an_idle_engine_logs_nothing(start_rigged, monkeypatch, log):
     log.set_level("INFO", "minivllm")
-    monkeypatch.setattr("minivllm.engine.async_llm.STATUS_INTERVAL", 0.01)
+    monkeypatch.setattr("minivllm.engine.logs.STATUS_INTERVAL", 0.01)
     engine = start_rigged()
 
     async def main():

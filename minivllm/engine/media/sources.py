@@ -70,7 +70,7 @@ async def fetch(url: str, config: MultiModalConfig, charge: Charge) -> bytes:
         return await asyncio.wait_for(_follow(URL(url), config, charge), config.fetch_timeout)
     except RequestError:
         raise
-    except asyncio.TimeoutError:
+    except TimeoutError:
         cause = f"it took over {config.fetch_timeout:g} s (--image-fetch-timeout)"
     except (aiohttp.ClientError, OSError, ValueError) as error:
         cause = type(error).__name__  # its text may quote what the host sent

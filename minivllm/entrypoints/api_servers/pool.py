@@ -11,11 +11,9 @@ import contextlib
 import itertools
 import logging
 import mmap
-import os
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -24,6 +22,7 @@ from typing import Any
 import msgspec
 from starlette.routing import Router
 
+from minivllm import children
 from minivllm.config.async_engine_args import AsyncConfig
 from minivllm.config.server_args import ServerArgs
 from minivllm.engine import lifeline
@@ -90,15 +89,15 @@ class PoolServer(Server):
             raise self._failure
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        children = self._pool.children
-        self._keepers = [asyncio.create_task(self._keep(index)) for index in children]
-        while not all(child.is_ready for child in children.values()):
+        servers = self._pool.children
+        self._keepers = [asyncio.create_task(self._keep(index)) for index in servers]
+        while not all(child.is_ready for child in servers.values()):
             if self.should_exit:
                 return
             await asyncio.sleep(_RETRY_SECONDS)
         self.listener.open().listen(self.config.backlog)
         self._dealer = asyncio.create_task(self._deal(self.listener.socket))
-        pids = ", ".join(str(child.process.pid) for child in children.values())
+        pids = ", ".join(str(child.process.pid) for child in servers.values())
         logger.info("The API servers are the processes %s.", pids)
         await super().startup(sockets)
 
@@ -131,7 +130,7 @@ class PoolServer(Server):
     async def _deal(self, port: socket.socket) -> None:
         """In turns. A connection waits here while no server can take it."""
         port.setblocking(False)
-        children, turns = self._pool.children, itertools.cycle(self._pool.children)
+        servers, turns = self._pool.children, itertools.cycle(self._pool.children)
         while True:
             try:
                 connection, _ = await asyncio.get_running_loop().sock_accept(port)
@@ -139,7 +138,7 @@ class PoolServer(Server):
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             with connection:
-                while not any(children[next(turns)].take(connection) for _ in children):
+                while not any(servers[next(turns)].take(connection) for _ in servers):
                     await asyncio.sleep(_RETRY_SECONDS)
 
     async def _keep(self, index: int) -> None:
@@ -196,13 +195,10 @@ class _Child:
         self._door.setblocking(False)
         *fds, their_lifeline = (end.fileno() for end in theirs)
         start = msgspec.msgpack.encode(Start(args, config, index, [*fds, ledger]))
-        path = os.pathsep.join(map(os.path.abspath, sys.path))  # and not the working directory
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", __package__],
-            env=os.environ | {"PYTHONPATH": path, "PYTHONSAFEPATH": "1"},
+        self.process = children.start(
+            __package__,
             stdin=subprocess.PIPE,  # and not its arguments, where all could read the API key
             pass_fds=[*fds, ledger, their_lifeline],
-            start_new_session=True,  # out of reach of the terminal's Ctrl-C
         )
         lifeline.signal_on_close(their_lifeline, signal.SIGKILL)
         lifeline.arm(their_lifeline, self.process.pid)
@@ -237,5 +233,4 @@ class _Child:
         code = self.process.wait()
         self._door.close()
         self._lifeline.close()
-        killed = f"was killed by signal {-code} ({signal.strsignal(-code)})." if code < 0 else ""
-        return self._failure or killed or f"exited with status {code}. The log above may say why."
+        return self._failure or children.describe_exit(code)[0]

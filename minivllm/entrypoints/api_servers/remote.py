@@ -7,17 +7,17 @@ import functools
 import itertools
 import random
 import socket
-import time
 from collections.abc import Mapping
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
 from minivllm.config.async_engine_args import AsyncConfig
-from minivllm.engine.async_llm import BEHIND_SECONDS, AsyncLLM, RequestStream
+from minivllm.engine.async_llm import AsyncLLM
 from minivllm.engine.input_processor import InputProcessor, ProcessedRequest
 from minivllm.engine.output_processor import OutputProcessor, RequestState
 from minivllm.engine.renderer import Renderer
+from minivllm.engine.request_stream import RequestStream
 from minivllm.entrypoints.api_servers import link as wire
 from minivllm.entrypoints.api_servers.link import Line, Link
 from minivllm.entrypoints.openai.response_store import ResponseStore, Stored
@@ -109,11 +109,7 @@ class RemoteLLM(AsyncLLM):
         match message:
             case wire.Step(outputs, timestamp):
                 step = EngineCoreOutputs(outputs, SchedulerStats(), timestamp)
-                is_behind = time.monotonic() - timestamp > BEHIND_SECONDS
-                for state in self._outputs.process(step)[0]:
-                    self._streams[state].wake(is_behind)
-                    if not state.num_open_choices:
-                        self._release(state)
+                self._wake(self._outputs.process(step)[0], timestamp)
                 self._outputs.take_stats()  # the hub counts
             case wire.Reply(key) if key in self._replies and not self._replies[key].done():
                 self._replies[key].set_result(message)

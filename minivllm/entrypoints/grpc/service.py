@@ -13,7 +13,7 @@ import time
 import uuid
 import zipfile
 from collections.abc import AsyncIterator
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +25,12 @@ from minivllm.config.reasoning import reasoning_markers
 from minivllm.engine.async_llm import AsyncLLM
 from minivllm.engine.metric_reader import Gauge
 from minivllm.engine.output_processor import ABORTED
-from minivllm.engine.router import RANK_HEADER, pinned_rank
+from minivllm.engine.router import RANK_HEADER
 from minivllm.entrypoints.grpc.messages import GenerateBody, Writer
 from minivllm.entrypoints.openai.admission import Admission, Ticket
 from minivllm.entrypoints.openai.errors import GenerationError, Refusal, describe_error
 from minivllm.entrypoints.openai.generation import Generation
-from minivllm.entrypoints.openai.prompts import tokenize
+from minivllm.entrypoints.openai.prompts import submit, tokenize
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.inputs import TokensPrompt
 from minivllm.protocol.pooling import PoolingParams
@@ -90,12 +90,8 @@ class VllmEngine:
         async with self._ticket(context, request) as ticket:
             ticket.hold_places(1)
             prompt, params = await ticket.run(lambda: _tokens(request)), PoolingParams(task="embed")
-            name, headers = request.request_id or uuid.uuid4().hex, ticket.headers
-            stream = await self._engine.add_request(
-                name, prompt, params, trace_headers=headers, data_parallel_rank=pinned_rank(headers)
-            )
-            ticket.cleanup.callback(stream.abort)
-            output: Any = await anext(stream)
+            name = request.request_id or uuid.uuid4().hex
+            output: Any = await anext(await submit(self._engine, ticket, name, prompt, params))
             if output.error:
                 raise Refusal(499 if output.error == ABORTED else 500, output.error)
             vector = output.outputs.array.tolist()
@@ -184,7 +180,7 @@ class VllmEngine:
             )
             if not request.HasField("dp_rank") or request.dp_rank == rank:
                 loads.append(load)
-        now = datetime.now(timezone.utc).isoformat()
+        now = datetime.now(UTC).isoformat()
         return pb.GetLoadsResponse(
             timestamp=now, version=__version__, dp_rank_count=len(loads), loads=loads
         )
@@ -233,7 +229,7 @@ class VllmEngine:
     async def _send(self, context: Any, message: Any) -> None:
         try:
             await asyncio.wait_for(context.write(message), self._admission.args.client_timeout)
-        except asyncio.TimeoutError:
+        except TimeoutError:
             raise Refusal(408, "The reply went unread for longer than --client-timeout.") from None
 
     @contextlib.asynccontextmanager

@@ -9,7 +9,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
-from minivllm.config.option import from_environment
+from minivllm.config.option import is_switched_on
 from minivllm.engine.async_llm import AsyncLLM
 from minivllm.entrypoints.openai.errors import UnknownModelError
 from minivllm.entrypoints.openai.fields import MAX_ID_LENGTH, Body
@@ -32,7 +32,7 @@ def add_routes(
     unload: Callable[[str], Awaitable[None]],
 ) -> None:
     # They let a client choose which files the server reads.
-    is_allowed = (from_environment("ALLOW_RUNTIME_LORA_UPDATING") or "").lower() in ("1", "true")
+    is_allowed = is_switched_on("ALLOW_RUNTIME_LORA_UPDATING")
 
     def check_allowed() -> None:
         if not is_allowed:

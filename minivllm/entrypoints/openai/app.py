@@ -9,7 +9,7 @@ from fastapi import FastAPI
 from prometheus_client import generate_latest
 from starlette.middleware.cors import CORSMiddleware
 
-from minivllm.config.option import from_environment
+from minivllm.config.option import is_switched_on
 from minivllm.config.server_args import ServerArgs
 from minivllm.engine.async_llm import AsyncLLM
 from minivllm.entrypoints.openai import (
@@ -77,7 +77,7 @@ def build_app(
     status.add_routes(app, engine, admission, shared.render_metrics)
     dashboard.add_routes(app, pipeline, admission)
     adapters.add_routes(app, shared.load_adapter, shared.unload_adapter)
-    if from_environment("SERVER_DEV_MODE") in ("1", "true", "True"):
+    if is_switched_on("SERVER_DEV_MODE"):
         from minivllm.entrypoints.openai import control
 
         control.add_routes(app, engine)

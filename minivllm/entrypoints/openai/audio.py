@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import uuid
 from collections.abc import AsyncIterator
@@ -14,16 +13,14 @@ from pydantic import Field
 
 from minivllm.engine.async_llm import AsyncLLM
 from minivllm.entrypoints.openai.bodies import read_form
-from minivllm.entrypoints.openai.errors import GenerationError, encode_error
+from minivllm.entrypoints.openai.errors import error_event
 from minivllm.entrypoints.openai.fields import MAX_ID_LENGTH, Absent, Body, not_supported
 from minivllm.entrypoints.openai.replies import EventStream, Json, json_reply
-from minivllm.protocol.errors import EngineDeadError, RequestError
+from minivllm.protocol.errors import RequestError
 from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
 
 if TYPE_CHECKING:
     from minivllm.entrypoints.openai.transcription import Segment, Transcription
-
-logger = logging.getLogger(__name__)
 
 
 class AudioBody(Body):
@@ -141,8 +138,6 @@ async def _events(job: Transcription, head: Json, usage: Json) -> AsyncIterator[
             text += delta
             yield event("delta", delta, None, delta=delta)
         yield event("done", "", "stop", text=text, usage=usage)
-    except Exception as error:  # the status has gone out, so the error becomes an event
-        if not isinstance(error, EngineDeadError | GenerationError):
-            logger.exception("A stream failed.")
-        yield b"data: %b\n\n" % encode_error(error)[1]
+    except Exception as error:
+        yield error_event(error)
     yield b"data: [DONE]\n\n"

@@ -5,7 +5,6 @@ A whole reply is written as a stream whose events are thrown away, so the two ca
 
 from __future__ import annotations
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 
@@ -14,12 +13,9 @@ from msgspec.json import encode
 
 from minivllm.engine.parsing.reader import Kind
 from minivllm.entrypoints.openai.chat_reply import ChatReply
-from minivllm.entrypoints.openai.errors import GenerationError
+from minivllm.entrypoints.openai.errors import log_stream_failure
 from minivllm.entrypoints.openai.generation import Piece
 from minivllm.entrypoints.openai.replies import EventStream, Json, json_reply
-from minivllm.protocol.errors import EngineDeadError
-
-logger = logging.getLogger(__name__)
 
 
 class BlockWriter(ABC):
@@ -72,8 +68,7 @@ class BlockWriter(ABC):
                 if self._events:
                     yield self._take_events()
         except Exception as error:
-            if not isinstance(error, EngineDeadError | GenerationError):
-                logger.exception("A stream failed.")
+            log_stream_failure(error)
             self.fail(error)
             yield self._take_events()
 

@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from minivllm.entrypoints.openai.admission import Ticket
-from minivllm.entrypoints.openai.errors import Refusal, explain, over_limit
+from minivllm.entrypoints.openai.errors import Refusal, over_limit, validated
 from minivllm.protocol.errors import RequestError
 
 # The memory of a parsed body: its text and strings, and Python's objects.
@@ -82,9 +82,9 @@ async def read_form(request: Request, model: type[_Model]) -> tuple[_Model, byte
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise RequestError(_NOT_A_FORM, "file")
     # Browsers send forms to any origin without asking, so CORS alone would not stop a page.
-    origin, allowed = request.headers.get("origin"), ticket.args.allowed_origins or ()
-    is_own = not origin or origin.partition("://")[2] == request.headers.get("host")
-    if not (is_own or any(each.rstrip("/") in ("*", origin) for each in allowed)):
+    origin = request.headers.get("origin")
+    is_foreign = origin and origin.partition("://")[2] != request.headers.get("host")
+    if origin and is_foreign and not ticket.args.allows_origin(origin):
         raise Refusal(403, "Pages of this origin may not send files. Add it to --allowed-origins.")
     parser = MultiPartParser(request.headers, _chunks(request, ticket), max_files=1, max_fields=64)
     parser.spool_max_size = ticket.args.max_body_size  # nothing goes to disk
@@ -103,7 +103,7 @@ async def read_form(request: Request, model: type[_Model]) -> tuple[_Model, byte
         origin_type = typing.get_origin(getattr(model.model_fields.get(name), "annotation", None))
         is_list = name.endswith("[]") or origin_type is list
         fields[name.removesuffix("[]")] = form.getlist(name) if is_list else form[name] or None
-    return _validated(fields, model), data
+    return validated(model, fields), data
 
 
 async def _chunks(request: Request, ticket: Ticket) -> AsyncGenerator[bytes, None]:
@@ -165,11 +165,4 @@ def _parse(data: bytearray, model: type[BaseModel]) -> BaseModel:
         raise RequestError("The body has a number too long, or nesting too deep.") from None
     if not isinstance(fields, dict):
         raise RequestError(_NOT_AN_OBJECT)
-    return _validated(fields, model)
-
-
-def _validated(fields: dict[str, Any], model: type[_Model]) -> _Model:
-    try:
-        return model.model_validate(fields)
-    except ValidationError as error:
-        raise explain(error.errors(include_url=False, include_input=False), fields) from None
+    return validated(model, fields)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal
 
 from msgspec.json import encode
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from minivllm.config.server_args import ServerArgs
 from minivllm.engine.async_llm import AsyncLLM
@@ -21,7 +21,7 @@ from minivllm.engine.parsing.tags import Json
 from minivllm.engine.parsing.tool_format import ToolFormat
 from minivllm.entrypoints.openai.admission import SMALL_WORK, Ticket
 from minivllm.entrypoints.openai.chat_reply import ChatReply
-from minivllm.entrypoints.openai.errors import explain
+from minivllm.entrypoints.openai.errors import validated
 from minivllm.entrypoints.openai.fields import Absent, Body, GenerationBody, Many
 from minivllm.entrypoints.openai.generation import Generation
 from minivllm.entrypoints.openai.prompts import tokenize
@@ -109,10 +109,7 @@ class TranslatedBody(Body):
                 raise RequestError(f"This API's reply has no place for {name}. Leave it out.", name)
             fields[name] = value
         fields |= {name: value for name, value in translated.items() if value is not None}
-        try:
-            return ChatBody.model_validate(fields)
-        except ValidationError as error:
-            raise explain(error.errors(include_url=False, include_input=False), fields) from None
+        return validated(ChatBody, fields)
 
     def own_field_names(self) -> contextlib.AbstractContextManager[None]:
         return _renaming(self.chat_names)

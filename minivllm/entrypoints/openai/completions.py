@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from fastapi import FastAPI, Request, Response
-from pydantic import Field, StrictInt, ValidationError, field_validator
+from pydantic import Field
 
 from minivllm.config import ModelConfig
 from minivllm.config.server_args import ServerArgs
@@ -15,7 +15,7 @@ from minivllm.engine.async_llm import AsyncLLM
 from minivllm.engine.media.prompt import read_embeds_prompt
 from minivllm.entrypoints.openai.admission import Ticket
 from minivllm.entrypoints.openai.errors import over_limit
-from minivllm.entrypoints.openai.fields import Absent, GenerationBody, Many
+from minivllm.entrypoints.openai.fields import Absent, GenerationBody, Many, Prompts
 from minivllm.entrypoints.openai.generation import Generation, Piece
 from minivllm.entrypoints.openai.logprobs import LogprobWriter
 from minivllm.entrypoints.openai.prompts import tokenize
@@ -30,21 +30,11 @@ DEFAULT_MAX_TOKENS = 16
 class CompletionBody(GenerationBody):
     absent: ClassVar[Absent] = GenerationBody.absent | {"suffix": ("filling in the middle", "")}
 
-    prompt: str | Many[str] | Many[StrictInt] | Many[Many[StrictInt]] | None = None
+    prompt: Prompts = None
     prompt_embeds: str | Many[str] | None = Field(None, description="Each: base64 of torch.save.")
     max_tokens: int | None = Field(None, description="Default: 16. With echo, 0 is allowed.")
     logprobs: int | None = None
     add_special_tokens: bool = True
-
-    @field_validator("prompt", mode="wrap")
-    @classmethod
-    def _check_prompt(cls, prompt: Any, check: Any) -> Any:
-        try:
-            return check(prompt)
-        except ValidationError:  # it would list a complaint per form and per item
-            raise RequestError(
-                "prompt must be a string, a list of token ids, or a list of either.", "prompt"
-            ) from None
 
     @property
     def prompt_only(self) -> bool:

@@ -5,17 +5,16 @@ They change the model for every client, so they exist only with VLLM_SERVER_DEV_
 
 from __future__ import annotations
 
-import asyncio
 import json
 from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar
 
 from fastapi import FastAPI, Request, Response
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from minivllm.engine.async_llm import AsyncLLM
 from minivllm.entrypoints.openai.admission import Ticket
-from minivllm.entrypoints.openai.errors import Refusal, explain
+from minivllm.entrypoints.openai.errors import Refusal, validated
 from minivllm.entrypoints.openai.replies import json_reply
 from minivllm.protocol.errors import EngineDeadError, RequestError
 
@@ -86,7 +85,7 @@ def add_routes(app: FastAPI, engine: AsyncLLM) -> None:
                 raise
             except (ValueError, OverflowError) as error:
                 raise RequestError(str(error)) from None
-            except (RuntimeError, asyncio.TimeoutError) as error:
+            except (TimeoutError, RuntimeError) as error:
                 raise Refusal(500, str(error) or "The call timed out, and still runs.") from None
             return json_reply(reply(result))
 
@@ -115,9 +114,9 @@ def add_routes(app: FastAPI, engine: AsyncLLM) -> None:
 async def _receive(request: Request) -> bytearray:
     """These take no place in the queue: it may be full of requests that wait for this one."""
     ticket: Ticket = request.state.ticket
-    origin, allowed = request.headers.get("origin"), ticket.args.allowed_origins or []
+    origin = request.headers.get("origin")
     # A browser sends a POST without a body from any page, and asks no leave first.
-    if origin is not None and not {origin, "*"} & {each.rstrip("/") for each in allowed}:
+    if origin is not None and not ticket.args.allows_origin(origin):
         raise Refusal(403, f"Pages of {origin[:200]} may not call this. See --allowed-origins.")
     flag = "max_queued_bytes" if _is_binary(request) else "max_body_size"
     limit, data = getattr(ticket.args, flag), bytearray()
@@ -143,7 +142,4 @@ def _parse(request: Request, data: bytearray, fields: type[_Fields]) -> dict[str
             "The body must be a JSON object. To /update_weights, a safetensors file can be sent "
             "with Content-Type: application/octet-stream."
         ) from None
-    try:
-        return dict(fields.model_validate(given))
-    except ValidationError as error:
-        raise explain(error.errors(include_url=False, include_input=False), given) from None
+    return dict(validated(fields, given))

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from minivllm.protocol.errors import EngineDeadError, EngineNotReadyError, RequestError
 
+logger = logging.getLogger(__name__)
+
+_Model = TypeVar("_Model", bound=BaseModel)
 _TYPES = {
     404: "NotFoundError",
     429: "RateLimitError",
@@ -95,6 +99,18 @@ def encode_error(error: Exception, path: str = "") -> tuple[int, bytes]:
     return status, json.dumps(anthropic_error(error) if is_anthropic(path) else body).encode()
 
 
+def log_stream_failure(error: Exception) -> None:
+    """Once a stream's status has gone out, no handler sees its error."""
+    if not isinstance(error, EngineDeadError | GenerationError):
+        logger.error("A stream failed.", exc_info=error)
+
+
+def error_event(error: Exception) -> bytes:
+    """What ends such a stream, in OpenAI's format."""
+    log_stream_failure(error)
+    return b"data: %b\n\n" % encode_error(error)[1]
+
+
 def is_anthropic(path: str) -> bool:
     return path.endswith(("/v1/messages", "/v1/messages/count_tokens"))
 
@@ -121,7 +137,14 @@ def describe_error(error: Exception) -> tuple[int, str, str | None]:
     return status, message, param
 
 
-def explain(problems: Sequence[Mapping[str, Any]], body: Any) -> RequestError:
+def validated(model: type[_Model], fields: dict[str, Any]) -> _Model:
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        raise _explain(error.errors(include_url=False, include_input=False), fields) from None
+
+
+def _explain(problems: Sequence[Mapping[str, Any]], body: Any) -> RequestError:
     """One message from pydantic's list, which has an entry for each member of a failed union."""
     first = problems[0]
     cause = first.get("ctx", {}).get("error")

@@ -7,7 +7,15 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 from fastapi import Request
-from pydantic import BaseModel, Field, StrictInt, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    StrictInt,
+    ValidationError,
+    ValidationInfo,
+    WrapValidator,
+    model_validator,
+)
 
 from minivllm.config import ModelConfig
 from minivllm.config.server_args import ServerArgs
@@ -24,6 +32,21 @@ _Item = TypeVar("_Item")
 # A million bad items must not make a million errors.
 Many = Annotated[list[_Item], Field(fail_fast=True)]
 MAX_ID_LENGTH = 1024  # every chunk of a stream repeats the id
+
+
+def _check_prompts(given: Any, check: Any, info: ValidationInfo) -> Any:
+    try:
+        return check(given)
+    except ValidationError:  # it would list a complaint per form and per item
+        name = info.field_name
+        raise RequestError(
+            f"{name} must be a string, a list of token ids, or a list of either.", name
+        ) from None
+
+
+Prompts = Annotated[
+    str | Many[str] | Many[StrictInt] | Many[Many[StrictInt]] | None, WrapValidator(_check_prompts)
+]
 
 
 class Body(BaseModel):

@@ -7,12 +7,13 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from minivllm.engine.async_llm import AsyncLLM, RequestStream
+from minivllm.engine.async_llm import AsyncLLM
 from minivllm.engine.kv_transfer_params import KEY, for_prompt, for_reply
-from minivllm.engine.router import pinned_rank
+from minivllm.engine.request_stream import RequestStream
 from minivllm.entrypoints.openai.admission import Ticket
 from minivllm.entrypoints.openai.errors import GenerationError
 from minivllm.entrypoints.openai.fields import GenerationBody
+from minivllm.entrypoints.openai.prompts import submit
 from minivllm.protocol.inputs import TokensPrompt
 from minivllm.protocol.outputs import CompletionOutput, RequestOutput
 from minivllm.protocol.sampling_params import SamplingParams
@@ -83,19 +84,7 @@ class Generation:
                 transfer = {KEY: for_prompt(body.kv_transfer_params, number)}
                 own = replace(params, extra_args=(params.extra_args or {}) | transfer)
             with body.blaming_own_field():
-                streams.append(
-                    await engine.add_request(
-                        name,
-                        prompt,
-                        own,
-                        lora_request=lora,
-                        priority=body.priority,
-                        trace_headers=ticket.headers,
-                        data_parallel_rank=pinned_rank(ticket.headers),
-                    )
-                )
-            ticket.cleanup.callback(streams[-1].abort)
-            await ticket.take_turns()
+                streams.append(await submit(engine, ticket, name, prompt, own, lora, body.priority))
         model = lora.lora_name if lora else engine.model_config.served_model_name
         return cls(streams, params, ticket, model)
 

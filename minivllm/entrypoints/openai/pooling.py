@@ -9,15 +9,14 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 from fastapi import FastAPI, Request, Response
-from pydantic import AliasChoices, BaseModel, Field, StrictInt, ValidationError, field_validator
+from pydantic import AliasChoices, BaseModel, Field
 
 from minivllm.engine.output_processor import ABORTED
-from minivllm.engine.router import pinned_rank
 from minivllm.entrypoints.openai.admission import Ticket
 from minivllm.entrypoints.openai.chat_pipeline import ChatPipeline, Conversation, Message
 from minivllm.entrypoints.openai.errors import GenerationError, Refusal, over_limit
-from minivllm.entrypoints.openai.fields import Absent, Many, QueuedBody
-from minivllm.entrypoints.openai.prompts import COST_OF_A_BYTE
+from minivllm.entrypoints.openai.fields import Absent, Many, Prompts, QueuedBody
+from minivllm.entrypoints.openai.prompts import COST_OF_A_BYTE, submit
 from minivllm.entrypoints.openai.replies import Json, json_reply
 from minivllm.entrypoints.scoring import Scoring
 from minivllm.protocol.errors import RequestError
@@ -52,23 +51,13 @@ class PoolingBody(QueuedBody):
 class InputBody(PoolingBody, Conversation):
     tasks: ClassVar[tuple[str, ...]] = POOLING_TASKS
 
-    input: str | Many[str] | Many[StrictInt] | Many[Many[StrictInt]] | None = None
+    input: Prompts = None
     messages: Many[Message] = Field(default_factory=list)
     add_generation_prompt: bool | None = False
     task: str | None = None
     encoding_format: Literal["float", "base64"] = "float"
     embed_dtype: Literal["float32", "float16"] = "float32"  # this and the next are for base64
     endianness: Literal["native", "little", "big"] = "little"
-
-    @field_validator("input", mode="wrap")
-    @classmethod
-    def _check_input(cls, given: Any, check: Any) -> Any:
-        try:
-            return check(given)
-        except ValidationError:  # it would list a complaint per form and per item
-            raise RequestError(
-                "input must be a string, a list of token ids, or a list of either.", "input"
-            ) from None
 
     def encoded(self, output: Any) -> Any:
         array = output.outputs.array
@@ -224,19 +213,12 @@ class _Job:
             await ticket.run(lambda: prompts.extend(tokenized))
             self._charge(prompts, params, field)
             for prompt in prompts:
-                streams.append(
-                    await engine.add_request(
-                        self._id if len(prompts) == 1 else f"{self._id}-{len(streams)}",
-                        prompt | {"cache_salt": body.cache_salt},
-                        params,
-                        lora_request=self._lora,
-                        priority=body.priority,
-                        trace_headers=ticket.headers,
-                        data_parallel_rank=pinned_rank(ticket.headers),
-                    )
+                name = self._id if len(prompts) == 1 else f"{self._id}-{len(streams)}"
+                salted, options = (
+                    prompt | {"cache_salt": body.cache_salt},
+                    (self._lora, body.priority),
                 )
-                ticket.cleanup.callback(streams[-1].abort)
-                await ticket.take_turns()
+                streams.append(await submit(engine, ticket, name, salted, params, *options))
         except RequestError as error:
             if error.param != "prompt":
                 raise

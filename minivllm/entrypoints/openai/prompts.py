@@ -1,10 +1,14 @@
-"""Tokenizes a request's text within its ticket: off the event loop, and no more than is needed."""
+"""A prompt's way into the engine, within its request's ticket."""
 
 from __future__ import annotations
 
 from minivllm.engine.async_llm import AsyncLLM
+from minivllm.engine.request_stream import RequestStream
+from minivllm.engine.router import pinned_rank
 from minivllm.entrypoints.openai.admission import Ticket
-from minivllm.protocol.inputs import TokensPrompt
+from minivllm.protocol.inputs import PromptType, TokensPrompt
+from minivllm.protocol.lora import LoRARequest
+from minivllm.protocol.pooling import PoolingParams
 from minivllm.protocol.sampling_params import SamplingParams
 
 COST_OF_A_BYTE = 250  # the memory that a tokenizer takes while it works
@@ -20,7 +24,7 @@ async def tokenize(
     add_special_tokens: bool,
     param: str = "prompt",
 ) -> TokensPrompt:
-    """With `params`, the text is a prompt, which must fit the context or be truncated to it."""
+    """Off the event loop. With `params`, the text must fit the context or be truncated to it."""
     if params is not None:
         trim = engine.input_processor.trim
         text = await ticket.run(lambda: trim(text, params, param), len(text))
@@ -32,3 +36,27 @@ async def tokenize(
     )
     ticket.charge(len(ids) * _COST_OF_A_TOKEN, param)
     return TokensPrompt(prompt=text, prompt_token_ids=ids)
+
+
+async def submit(
+    engine: AsyncLLM,
+    ticket: Ticket,
+    name: str,
+    prompt: PromptType,
+    params: SamplingParams | PoolingParams,
+    lora: LoRARequest | None = None,
+    priority: int = 0,
+) -> RequestStream:
+    """It goes where the request's headers say, and is aborted with the ticket."""
+    stream = await engine.add_request(
+        name,
+        prompt,
+        params,
+        lora_request=lora,
+        priority=priority,
+        trace_headers=ticket.headers,
+        data_parallel_rank=pinned_rank(ticket.headers),
+    )
+    ticket.cleanup.callback(stream.abort)
+    await ticket.take_turns()
+    return stream

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import replace
@@ -15,12 +14,10 @@ from starlette.types import Receive, Scope, Send
 
 from minivllm.config.server_args import ServerArgs
 from minivllm.entrypoints.openai.chat_reply import ChatReply
-from minivllm.entrypoints.openai.errors import GenerationError, encode_error
+from minivllm.entrypoints.openai.errors import error_event
 from minivllm.entrypoints.openai.fields import GenerationBody
 from minivllm.entrypoints.openai.generation import Generation, Piece
-from minivllm.protocol.errors import EngineDeadError
 
-logger = logging.getLogger(__name__)
 Json = dict[str, Any]
 Chunks = Callable[[Piece], Iterable[Json]]  # the fields of each chunk that a piece becomes
 _LINE_BREAKS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
@@ -123,10 +120,8 @@ class Envelope:
                     await self.generation.relay_text(text_writer(piece))
             if options.include_usage or self.args.enable_force_include_usage:
                 yield b"%b%b\n\n" % (head, encode({"choices": [], "usage": self._usage()})[1:])
-        except Exception as error:  # the status has gone out, so the error becomes an event
-            if not isinstance(error, EngineDeadError | GenerationError):
-                logger.exception("A stream failed.")
-            yield b"data: %b\n\n" % encode_error(error)[1]
+        except Exception as error:
+            yield error_event(error)
         yield b"data: [DONE]\n\n"
 
     def _work_to_write(self, piece: Piece) -> int:
