@@ -1,4 +1,4 @@
-"""What the core, the workers and the API servers share as child processes.
+"""What our child processes share: the core, workers, API servers and trials of grammars.
 
 Each is a fresh interpreter, so the caller needs no `__main__` guard and no fork is involved. Each
 leads a process group, which is out of reach of the terminal's Ctrl-C and ends as one.

@@ -17,6 +17,7 @@ import sys
 import threading
 import weakref
 
+from minivllm import children
 from minivllm.protocol.core import TokenTable
 
 MAX_SECONDS = 5  # of processor time, so that a busy machine refuses no more than an idle one
@@ -72,14 +73,8 @@ class GrammarTrials:
     def _start(self) -> subprocess.Popen[bytes]:
         if hasattr(self, "_end"):
             self._end()
-        # The child must import what we would, and not what lies in the working directory.
-        path = os.pathsep.join(map(os.path.abspath, sys.path))
-        process = subprocess.Popen(
-            [sys.executable, "-m", __name__, str(MAX_SECONDS)],
-            env=os.environ | {"PYTHONPATH": path, "PYTHONSAFEPATH": "1"},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,  # out of reach of the terminal's Ctrl-C
+        process = children.start(
+            __name__, MAX_SECONDS, stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
         self._end: weakref.finalize = weakref.finalize(self, _end, process, os.getpid())
         return process
