@@ -57,7 +57,7 @@ def verify(args: VerifyArgs, engine_args: EngineArgs) -> bool:
     options.update(disable_log_stats=True, max_logprobs=-1)
     llm = LLM(**options)
     info, results = llm.llm_engine.info, _generate(llm, args)
-    ((name, windows),) = llm.apply_model(lambda model: (type(model).__name__, model.shape.windows))
+    name, windows = llm.apply_model(_name_and_windows)[0]
     del llm
     gc.collect()
     longest, length = _tokens(results[0])[:-1], info.max_model_len
@@ -112,6 +112,10 @@ def _refuse_what_cannot_be_compared(args: VerifyArgs, engine_args: EngineArgs) -
         raise ConfigError("verify compares raw logprobs. Leave --logprobs-mode out.")
     if args.prompt and engine_args.skip_tokenizer_init:
         raise ConfigError("--prompt needs a tokenizer. Drop --skip-tokenizer-init.")
+
+
+def _name_and_windows(model: Any) -> tuple[str, tuple[int | None, ...]]:
+    return type(model).__name__, model.shape.windows
 
 
 def _generate(llm: LLM, args: VerifyArgs) -> list[RequestOutput]:

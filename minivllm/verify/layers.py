@@ -17,8 +17,16 @@ from minivllm.verify.reference import Reference
 
 def record_streams(llm: LLM, token_ids: list[int]) -> dict[str, Tensor]:
     """The residual stream after the embedding and after each layer. `llm` must run eagerly."""
-    (model,) = llm.apply_model(lambda model: model)
+    llm.apply_model(_watch_layers)
+    llm.generate({"prompt_token_ids": token_ids}, SamplingParams(max_tokens=1), use_tqdm=False)
+    # Each stage of a pipeline has run its own layers. Tensor-parallel ranks have the same streams.
+    return {name: x for streams in llm.apply_model(_streams_of) for name, x in streams.items()}
+
+
+def _watch_layers(model: nn.Module) -> None:
+    """This and the next run in each worker, which may be another process."""
     chunks: dict[str, list[Tensor]] = {}
+    vars(model)["recorded_chunks"] = chunks
 
     def keep(name: str, values: Any) -> None:
         """Our layers pass on x and the stream that it will join; transformers', the stream."""
@@ -36,7 +44,10 @@ def record_streams(llm: LLM, token_ids: list[int]) -> dict[str, Tensor]:
                 name = f"layer {index} ({path}.{index})"
                 layer.register_forward_hook(lambda _, __, out, name=name: keep(name, out))
             break
-    llm.generate({"prompt_token_ids": token_ids}, SamplingParams(max_tokens=1), use_tqdm=False)
+
+
+def _streams_of(model: nn.Module) -> dict[str, Tensor]:
+    chunks = vars(model)["recorded_chunks"]
     return {name: torch.cat(parts, dim=-2) for name, parts in chunks.items()}
 
 

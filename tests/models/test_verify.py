@@ -60,6 +60,17 @@ def test_the_users_flags_apply(verify, tmp_path, flags):
     assert (status, "3 of 3 agree" in report) == (0, True), report
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("flag", ["-tp", "-pp"])
+def test_workers_in_other_processes_are_compared(verify, tmp_path, flag):
+    model = save_tiny(tmp_path)
+    status, report = verify(model, *TINY, flag, 2)
+    assert (status, "3 of 3 agree" in report) == (0, True), report
+
+    status, report = verify(model, *TINY, flag, 2, "--rope-theta", 300, "--reference", model)
+    assert (status, "the first to diverge is layer 0 " in report) == (1, True), report
+
+
 def test_overrides_reach_both_sides_unless_a_reference_is_named(verify, tmp_path):
     model = save_family(tmp_path, "gemma3_text")
     status, report = verify(model, *TINY, "--rope-theta", 300)
