@@ -155,7 +155,10 @@ class EngineArgs(ParallelArgs, VllmOnlyArgs):
         None, "The most requests that run at once. Default: by device.", minimum=1
     )
     max_num_batched_tokens: int | None = option(
-        None, "The most tokens that one step computes. Default: by device.", minimum=1
+        None,
+        "The most tokens that one step computes. Default on a CPU: 256 for a server, and 2048 "
+        "offline. On a GPU, by its memory.",
+        minimum=1,
     )
     enable_chunked_prefill: bool | None = option(True, "Spread long prompts over several steps.")
     long_prefill_token_threshold: int = option(

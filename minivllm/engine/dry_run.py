@@ -71,6 +71,7 @@ def dry_run(config: VllmConfig, adapters: Sequence[LoRARequest] = ()) -> int:
         size = format_bytes(info.kv_cache_bytes) + " on a worker" * (parallel.world_size > 1)
         rows["KV cache"] = f"{info.kv_cache_tokens:,} tokens ({size})"
         rows["At once"] = _requests(info)
+        rows["A step"] = f"up to {info.max_num_batched_tokens:,} tokens"
         with as_config_errors():
             for adapter in adapters:
                 layers = AdapterCheckpoint(adapter, config).match(info.lora_targets)

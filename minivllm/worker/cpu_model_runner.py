@@ -115,6 +115,12 @@ def _kernels_for(config: VllmConfig) -> Kernels:
     if options.attention_backend != "reference":
         if native := native_module(options.cpu_isa):
             threads = options.num_threads or host.usable_cores()
+            if threads > (processors := sum(map(len, host.cores())) or threads):
+                logger.warning(
+                    "%d threads take turns on %d processors, which is slow. Lower --num-threads "
+                    "or OMP_NUM_THREADS.",
+                    *(threads, processors),
+                )
             return CpuKernels(native, dtype, threads, config.model_config.quantization)
         missing = "The C++ kernels were not built when minivllm was installed"
         remedy = "Install a C++ compiler, then install minivllm again"

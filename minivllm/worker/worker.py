@@ -87,9 +87,11 @@ class Worker:
         if self.runner.kernels.ranks.pp_size > 1:
             self.stepper = Stage(self.runner, self.stepper)
         logger.info(
-            "Device: %s. Kernels: %s. KV cache: %s tokens (%s), enough for %.1f requests of %s",
+            "Device: %s. Kernels: %s. A step: up to %s tokens. "
+            "KV cache: %s tokens (%s), enough for %.1f requests of %s",
             info.device_name,
             info.kernels,
+            f"{info.max_num_batched_tokens:,}",
             f"{info.kv_cache_tokens:,}",
             format_bytes(info.kv_cache_bytes),
             info.kv_cache_tokens / info.max_model_len,

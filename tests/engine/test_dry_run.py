@@ -109,6 +109,18 @@ def test_large_model_is_judged_without_taking_its_memory(tmp_path, dry_run, monk
     assert "--dtype bfloat16" in advice(report)
 
 
+@pytest.mark.parametrize("threads", [2, 3])
+def test_the_step_is_shown_and_surplus_threads_get_a_warning(
+    model, dry_run, monkeypatch, caplog, threads
+):
+    monkeypatch.setattr(host, "cores", lambda *_: [[0, 1]])
+
+    _, report = dry_run(model, f"--device cpu --num-threads {threads}")
+
+    assert "A step:     up to 256 tokens" in report
+    assert ("3 threads take turns on 2 processors" in report + caplog.text) == (threads == 3)
+
+
 def test_faults_in_the_headers_are_found(model, tmp_path, dry_run):
     weights = Path(shutil.copytree(model, tmp_path / "model"), "model.safetensors")
     save_file({k: v for k, v in load_file(weights).items() if k != "model.norm.weight"}, weights)
