@@ -37,7 +37,8 @@ def least_seconds(
         return None
     weight_rate = float_rate
     if precision != "bf16":
-        weight_rate = max(float_rate, 1e9 * machine.get("int8_gop_s", 0))
+        integer_rate = machine.get(f"{precision}_gop_s", machine.get("int8_gop_s", 0))
+        weight_rate = max(float_rate, 1e9 * integer_rate)
     layers, (q_size, kv_size) = config["num_hidden_layers"], _attention_widths(config)
     layer_weights, logit_weights = count_weights(config, tokens=1)
 

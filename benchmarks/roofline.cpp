@@ -18,7 +18,7 @@ volatile uint64_t sink;
 template <class Work>
 double best_seconds(Work work) {
   double best = 1e9;
-  for (int run = 0; run < 9; run++) {
+  for (int run = 0; run < 5; run++) {
     double start = omp_get_wtime();
 #pragma omp parallel
     work();
@@ -35,8 +35,8 @@ double read_gigabytes_per_second() {
   madvise(memory, bytes, MADV_HUGEPAGE);
   memset(memory, 1, bytes);
   double best = 0;
-  for (size_t ahead : {0, 64}) {
-    for (size_t streams : {1, 2, 4, 8}) {
+  for (size_t ahead : {0, 12, 64}) {
+    for (size_t streams : {1, 2, 3, 4, 8}) {
       double seconds = best_seconds([&] {
         size_t length = bytes / sizeof(Line) / omp_get_num_threads() / streams;
         const Line* mine = static_cast<Line*>(memory) + length * streams * omp_get_thread_num();
@@ -98,6 +98,10 @@ int main() {
 #elif defined(__AVX2__)
   printf(", \"int8_gop_s\": %.0f", giga_ops_per_second<__m256i, 12>(64, [](__m256i s, __m256i x) {
            return _mm256_add_epi32(s, _mm256_madd_epi16(_mm256_maddubs_epi16(s, x), x));
+         }));
+  // Products with 4-bit codes are small enough to be summed in 16 bits.
+  printf(", \"int4_gop_s\": %.0f", giga_ops_per_second<__m256i, 12>(64, [](__m256i s, __m256i x) {
+           return _mm256_add_epi16(s, _mm256_maddubs_epi16(s, x));
          }));
 #endif
   puts("}");

@@ -136,6 +136,20 @@ ALWAYS_INLINE IntVec dot_quads(IntVec sum, Bits w, Bits x) {
 #endif
 }
 
+// In each half of a lane, sum + the dot product of two bytes, unsigned in w and signed in x. Only
+// with AVX2.
+template <class Bytes>
+ALWAYS_INLINE Shorts dot_byte_pairs(Shorts sum, [[maybe_unused]] Bytes w,
+                                    [[maybe_unused]] Bytes x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  sum += (Shorts)_mm256_maddubs_epi16((__m256i)w, (__m256i)x);
+  asm("" : "+v"(sum));  // as in dot_shorts
+#else
+  static_assert(sizeof(Bytes) == 0);
+#endif
+  return sum;
+}
+
 // In each lane, sum + the dot product of two signed 16-bit integers.
 ALWAYS_INLINE IntVec dot_shorts(IntVec sum, Bits w, Bits x) {
 #if defined(__AVX512VNNI__)
@@ -289,6 +303,18 @@ ALWAYS_INLINE void store(fp16* to, Vec v) {
   Bits too_large = size > 0x7f800000 ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
   Bits half = size >= 143u << 23 ? too_large : size < 113u << 23 ? subnormal : normal;
   write(to, __builtin_convertvector(half | ((Bits)v >> 16 & 0x8000), HalfBits));
+#endif
+}
+
+// The low byte of each lane.
+ALWAYS_INLINE void store_bytes(char* to, IntVec v) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // GCC 12 would move the lanes one by one.
+  const Bits quads = (Bits)_mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
+  write(to, quads[0]), write(to + 4, quads[4]);
+#else
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  write(to, __builtin_convertvector(v, Bytes));
 #endif
 }
 

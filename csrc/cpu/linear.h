@@ -73,30 +73,29 @@ __attribute__((noinline)) void multiply_floats(const Result<T, Out>& result, con
 }
 
 // Where no row shares its matrix with another. With AVX2, a panel gives a lone row just two sums,
-// which wait for each other, and one stream of memory. Four panels at once read 10% faster.
+// which wait for each other, and one stream of memory. So each task takes a panel from each third
+// of the matrix, and a thread reads three long streams.
 template <class T, class Out>
 void multiply_lone_rows(ThreadPool& pool, const Result<T, Out>& result, const Operand<T>* input,
                         int64_t input_stride, Matrix<T> w, InputRows M) {
-  constexpr int64_t kPanels = 4, kStep = Matrix<T>::kStep, kLead = 1024 / sizeof(T);
+  constexpr int64_t kPanels = 3, kStep = Matrix<T>::kStep, kLead = 768;
   const int64_t panels = w.panels(), tasks = ceil_div(panels, kPanels), length = w.steps() * kStep;
   pool.for_each(M * tasks, [&](int64_t task, Scratch&) {
-    const int64_t row = task / tasks, first = task % tasks * kPanels;
+    const int64_t row = task / tasks, first = task % tasks;
     const int64_t window = M.blocks.empty() ? 0 : M.blocks[row].first_panel;
     const T* b[kPanels];
     UNROLL for (int p = 0; p < kPanels; p++) b[p] =
-        w.panel(window + std::min(first + p, panels - 1));
+        w.panel(window + std::min(first + p * tasks, panels - 1));
     Tile<1, kPanels * kTileVecs> tile{};
     const Operand<T>* x = input + row * input_stride;
     for (int64_t i = 0; i < length; i += kStep, x += kDepth<T>) {
-      // Past a panel's end, on to the one that takes its place in the next task.
-      const int64_t ahead = i + kLead + (i + kLead < length ? 0 : (kPanels - 1) * length);
-      UNROLL for (int p = 0; p < kPanels; p++) prefetch(uintptr_t(b[p]) + ahead * sizeof(T));
+      UNROLL for (int p = 0; p < kPanels; p++) prefetch(uintptr_t(b[p] + i) + kLead);
       tile.multiply(
           x, 0, [&](int v) { return b[v / kTileVecs] + i + v % kTileVecs * kLanes * kDepth<T>; });
     }
-    const int64_t N = result.N, start = first * kTileCols;
+    const int64_t N = result.N;
     tile.for_each([&](Vec& sum, int, int c) {
-      if (const int64_t n = start + c; n < N)
+      if (const int64_t n = (first + c / kTileCols * tasks) * kTileCols + c % kTileCols; n < N)
         store(result.data + row * N + n, result.bias ? sum + load(result.bias + n, N - n) : sum,
               N - n);
     });

@@ -32,6 +32,16 @@ def test_ceilings_match_a_calculation_by_hand(name, rate):
     assert ceiling(WORKLOADS[name], SMOLLM_360M, MACHINE, "bf16") == pytest.approx(rate, rel=0.01)
 
 
+def test_a_peak_of_4_bit_products_raises_only_their_ceiling():
+    def prefill(precision, **peaks):
+        return ceiling(WORKLOADS["prefill"], SMOLLM_360M, MACHINE | peaks, precision)
+
+    bytes_alone = prefill("int8", int8_gop_s=1000)
+    assert prefill("int4", int8_gop_s=1000) == bytes_alone
+    assert prefill("int8", int8_gop_s=1000, int4_gop_s=2000) == bytes_alone
+    assert prefill("int4", int8_gop_s=1000, int4_gop_s=2000) == prefill("int8", int8_gop_s=2000)
+
+
 def saved(workload="single", **changes):
     rates = {"minivllm": [30, 60, 40], "openvino": [10, 50, 10], "llama.cpp": [20, 20, 20]}
     results = {"format_version": 1, "model": "m", "precision": "bf16", "avx2": False, "repeats": 3}
