@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import importlib.metadata
 import importlib.util
 import math
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -44,7 +46,7 @@ def available_isas() -> list[str]:
 
 
 def native_module(isa: str) -> ModuleType | None:
-    """None if the package was installed without a compiler."""
+    """None if this copy of the package has no C++ kernels."""
     available = available_isas()
     if available and isa not in ("auto", *available):
         raise ConfigError(
@@ -53,6 +55,21 @@ def native_module(isa: str) -> ModuleType | None:
     if not available:
         return None
     return importlib.import_module(_PREFIX + (available[0] if isa == "auto" else isa))
+
+
+def why_missing() -> tuple[str, str]:
+    """The cause and the remedy, when there is no native module."""
+    installs = importlib.metadata.distributions(name="minivllm")
+    if any(file.name.startswith("_cpu_") for install in installs for file in install.files or []):
+        return (
+            f"Python found minivllm in {Path(__file__).parents[2]} before the installed one. "
+            "That copy has no C++ kernels",
+            "Run from another folder, or install that one with `pip install -e .`",
+        )
+    return (
+        "The C++ kernels were not built when minivllm was installed",
+        "Install a C++ compiler, then install minivllm again",
+    )
 
 
 class CpuKernels(Kernels):

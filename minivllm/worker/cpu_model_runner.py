@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from minivllm.config import VllmConfig
-from minivllm.kernels.cpu import CpuKernels, native_module
+from minivllm.kernels.cpu import CpuKernels, native_module, why_missing
 from minivllm.kernels.cpu_graph import NativeGraph, NotCapturableError
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.transfer import Transfer
@@ -122,8 +122,7 @@ def _kernels_for(config: VllmConfig) -> Kernels:
                     *(threads, processors),
                 )
             return CpuKernels(native, dtype, threads, config.model_config.quantization)
-        missing = "The C++ kernels were not built when minivllm was installed"
-        remedy = "Install a C++ compiler, then install minivllm again"
+        missing, remedy = why_missing()
         if options.attention_backend == "cpu" or options.cpu_isa != "auto":
             raise ConfigError(f"{missing}. {remedy}.")
         logger.warning("%s, so it runs several times slower, on torch. %s.", missing, remedy)

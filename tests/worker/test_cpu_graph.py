@@ -1,5 +1,12 @@
 """Replaying a recorded step, and what happens when one cannot be recorded."""
 
+import importlib.metadata
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -53,8 +60,22 @@ def test_a_torch_op_is_never_skipped(model, monkeypatch, log, change):
 def test_without_the_native_build_it_runs_on_torch_and_says_so(model, monkeypatch, log):
     expected = answer(load(model))
     monkeypatch.setattr(cpu_model_runner, "native_module", lambda isa: None)
+    monkeypatch.setattr(importlib.metadata, "distributions", lambda **_: [])
     assert answer(load(model)) == pytest.approx(expected, abs=1e-3)
     assert "Install a C++ compiler" in log.text
+
+
+def test_a_clone_that_hides_the_installed_kernels_is_named(model):
+    clone = Path(__file__).resolve().parents[2]
+    script = "import sys, minivllm as m; m.LLM(sys.argv[1], skip_tokenizer_init=True, device='cpu')"
+    # -S leaves out the hook of an editable install, so it is as after `pip install .`.
+    command = sys.executable, "-S", "-c", script, model
+    variables = os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}
+
+    result = subprocess.run(command, cwd=clone, env=variables, capture_output=True, text=True)
+
+    assert f"found minivllm in {clone} before the installed one" in result.stderr
+    assert result.returncode == 0
 
 
 def test_the_pool_survives_many_small_jobs_on_more_threads_than_cores():
