@@ -59,6 +59,14 @@ class ServerArgs:
     api_key: list[str] | None = option(
         None, "Clients must send one of these keys. Default: MINIVLLM_API_KEY or VLLM_API_KEY."
     )
+    api_keys_share_state: bool = option(
+        False, "Treat all keys as one user, with one prefix cache and the same stored responses."
+    )
+    allowed_hosts: list[str] | None = option(
+        None,
+        "Further names that a request's Host header may give; * is any. Default: only loopback "
+        "names for a server on loopback that has no key, and else any.",
+    )
     ssl_certfile: str | None = option(None, "Serve HTTPS with this PEM certificate.")
     ssl_keyfile: str | None = option(None, "The certificate's key, if it has a file of its own.")
     root_path: str | None = option(None, "The path prefix under which a proxy offers the server.")
@@ -85,6 +93,9 @@ class ServerArgs:
     )
     lora_modules: list[str | dict[str, Any]] | None = option(
         None, "LoRA adapters to serve, each as name=path or in JSON. Implies --enable-lora."
+    )
+    model_token_ids: bool = option(
+        False, "Take token ids on /v1/embeddings as this model's own, and not another tokenizer's."
     )
     response_role: str = option("assistant", "The role of the messages that the model writes.")
     return_tokens_as_token_ids: bool = option(False, "Write tokens in logprobs as token_id:N.")

@@ -23,8 +23,9 @@ logger = logging.getLogger(__name__)
 
 # The server's flags that concern its sockets, by how their names begin.
 _NETWORK = re.compile(
-    "host|port|uds|api_|ssl_|root_|allowed_(origins|methods|headers)|allow_credentials|max_header"
-    "|client_|shutdown_|(disable_)?uvicorn|disable_fastapi|dry_run|enable_request_id|grpc|headless"
+    "host|port|uds|api_|ssl_|root_|allowed_(hosts|origins|methods|headers)|allow_credentials"
+    "|max_header|client_|shutdown_|(disable_)?uvicorn|disable_fastapi|dry_run|enable_request_id"
+    "|grpc|headless"
 )
 # Results with other values of these are another job's. Saved ids depend on this list.
 _JOB_FLAGS = ["revision", "tokenizer", "dtype", "quantization", "load_format", "hf_overrides"]
