@@ -1,4 +1,4 @@
-"""The markers between which a model thinks: by --reasoning-parser, or from its chat template."""
+"""The markers between which a model thinks, by the names that --reasoning-parser takes."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ _PARSERS: dict[str, Markers | None] = {
     "seed_oss": ("<seed:think>", "</seed:think>"),
     "none": None,
 }
+KNOWN_MARKERS = tuple(dict.fromkeys(filter(None, _PARSERS.values())))
 
 
-def reasoning_markers(parser: str | None, template: str = "") -> Markers | None:
+def reasoning_markers(parser: str | None) -> Markers | None:
     if not parser:
-        return next((m for m in _PARSERS.values() if m and any(t in template for t in m)), None)
+        return None
     if parser not in _PARSERS:
         raise ConfigError(
             f"--reasoning-parser must be one of {', '.join(_PARSERS)}, got {parser!r}. "

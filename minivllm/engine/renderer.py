@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import inspect
-import itertools
-import json
 import numbers
 import os
 import re
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from minivllm.config import ModelConfig
 from minivllm.config.reasoning import Markers, reasoning_markers
-from minivllm.engine.media.chat import IMAGE_MARK, IMAGE_PARTS, image_source, show_images
+from minivllm.engine.chat.messages import read_message
+from minivllm.engine.chat.template import ChatTemplate
 from minivllm.engine.tokenizer import Vocabulary, get_tokenizer
 from minivllm.protocol.errors import ConfigError, RequestError
 from minivllm.protocol.inputs import TokensPrompt
@@ -26,8 +25,7 @@ if TYPE_CHECKING:
 
 # From this many characters, tokenizing takes about a millisecond, and others should run meanwhile.
 LONG_TEXT = 2048
-# The type of a content part -> the key that holds its text
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_MAX_TEMPLATES = 16  # whose probes are cached. Requests may bring any number.
 
 
 class Renderer:
@@ -38,7 +36,7 @@ class Renderer:
         self.vocabulary: Vocabulary | None = None
         self.images: Images | None = None  # if the model takes any
         self._num_ids = config.get_vocab_size()
-        self._dialects: dict[str, Dialect] = {}  # by template
+        self._probed = lru_cache(_MAX_TEMPLATES)(self._probe)
         if config.skip_tokenizer_init:
             return
         self.tokenizer = get_tokenizer(
@@ -87,7 +85,7 @@ class Renderer:
         tool_call_parser: str | None = None,
         images: list[Any] | None = None,
     ) -> str:
-        """Apply the chat template. Tools and calls that it ignores are put into the messages.
+        """Fit the conversation to the chat template, and apply that. No message is left out.
 
         The sources of the messages' images are added to `images`. Without it, they are refused.
         """
@@ -100,58 +98,25 @@ class Renderer:
                 "continue_final_message",
             )
         images = images if self.images else None
-        conversation = [_message(m, f"messages[{i}]", images) for i, m in enumerate(messages)]
-        template = self._pick_template(chat_template, bool(tools))
-        if documents and "documents" not in template:
-            raise RequestError(
-                "The chat template has no place for documents, so the model would not see them. "
-                "Leave them out, or use another template.",
-                "documents",
-            )
-        variables = self._template_variables(chat_template_kwargs)
-        for message in conversation:
-            if message["role"] == "developer" and "developer" not in template:
-                message["role"] = "system"  # most templates skip a role that they do not know
-        try:
-            if tools or any("tool_calls" in message for message in conversation):
-                conversation = self.dialect(template).fit(conversation, tools, tool_call_parser)
-            if self.images:
-                apply = partial(
-                    self.tokenizer.apply_chat_template, chat_template=template, tokenize=False
-                )
-                processor = self.images.processor
-                show_images(conversation, apply, processor.token, processor.in_text)
-            return self.tokenizer.apply_chat_template(
-                conversation,
-                chat_template=template,
-                tools=tools or None,
-                documents=documents or None,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                tokenize=False,
-                **variables,
-            )
-        except RequestError:
-            raise
-        except Exception as error:  # a template is a program, and can raise anything
-            cause = str(error).encode(errors="backslashreplace").decode()[:1000]
-            raise RequestError(f"The chat template failed: {cause}", "messages") from error
+        conversation = [read_message(m, f"messages[{i}]", images) for i, m in enumerate(messages)]
+        template = self._probed(self._pick_template(chat_template, bool(tools)))
+        options = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            **self._template_variables(chat_template_kwargs),
+        }
+        return template.render(conversation, tools, documents, tool_call_parser, options)
 
     def dialect(self, chat_template: str | None, has_tools: bool = False) -> Dialect:
-        """What the template does with tools. Some models have a second one for chats with tools."""
-        from minivllm.engine.parsing.dialect import Dialect
-
-        template = self._pick_template(chat_template, has_tools)
-        if (dialect := self._dialects.get(template)) is None:
-            dialect = Dialect.probe(template, self.tokenizer.apply_chat_template)
-            if len(self._dialects) < 16:  # requests may bring any number
-                self._dialects[template] = dialect
-        return dialect
+        """What the template takes. Some models have a second template for chats with tools."""
+        return self._probed(self._pick_template(chat_template, has_tools)).dialect
 
     def reasoning_markers(
         self, parser: str | None, chat_template: str | None, has_tools: bool = False
     ) -> Markers | None:
-        return reasoning_markers(parser, self._pick_template(chat_template, has_tools))
+        """Those of the parser if one is named, and otherwise those that the template uses."""
+        found = self.dialect(chat_template, has_tools).reasoning_markers
+        return reasoning_markers(parser) if parser else found
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, param: str = "prompt"
@@ -190,6 +155,10 @@ class Renderer:
                 param,
             )
         return self.vocabulary
+
+    def _probe(self, template: str) -> ChatTemplate:
+        processor = self.images.processor if self.images else None
+        return ChatTemplate(template, self.tokenizer.apply_chat_template, processor)
 
     def _pick_template(self, given: str | None, has_tools: bool) -> str:
         self._need_vocabulary("Chat", "messages")
@@ -245,7 +214,7 @@ def _parsed(template: str) -> str:
         jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
     except jinja2.TemplateSyntaxError as error:
         raise ConfigError(
-            f"The chat template is not valid Jinja. Mend line {error.lineno}: {error.message}"
+            f"The chat template is not valid Jinja. Fix line {error.lineno}: {error.message}"
         ) from error
     return template
 
@@ -280,58 +249,3 @@ def check_token_ids(token_ids: Any, num_ids: int, param: str) -> list[int]:
                 param,
             )
     return ids
-
-
-def _message(message: Any, where: str, images: list[Any] | None) -> dict[str, Any]:
-    """A copy in the form that templates expect: text content, and arguments as objects."""
-    if hasattr(message, "model_dump"):  # a reply of the openai client, sent back
-        message = message.model_dump()
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError(f"{where} must be an object with a role and content.", "messages")
-    if message["role"] != "assistant" and "content" not in message:
-        raise RequestError(f"{where} has no content.", "messages")
-    plain = {key: value for key, value in message.items() if value is not None}
-    if "reasoning" in plain:  # the field's name in templates
-        plain.setdefault("reasoning_content", plain["reasoning"])
-    content = plain.get("content", "")
-    parts = content if isinstance(content, list | tuple) else [content]
-    texts = (_part_text(part, f"{where}.content", images) for part in parts)
-    runs = itertools.groupby(texts, IMAGE_MARK.__eq__)
-    plain["content"] = "".join(("" if are_images else "\n").join(run) for are_images, run in runs)
-    if calls := plain.pop("tool_calls", None):
-        try:
-            plain["tool_calls"] = [_tool_call(call) for call in calls]
-        except (TypeError, KeyError, ValueError, AttributeError, RecursionError):
-            raise RequestError(
-                f"Each of {where}.tool_calls must have a function, with its name and arguments.",
-                "messages",
-            ) from None
-    return plain
-
-
-def _part_text(part: Any, where: str, images: list[Any] | None) -> str:
-    if isinstance(part, Mapping):
-        kind = part.get("type", next((name for name in IMAGE_PARTS if name in part), "text"))
-        if kind in IMAGE_PARTS and images is not None:
-            images.append(image_source(part, where))
-            return IMAGE_MARK
-        if not isinstance(kind, str) or kind not in _TEXT_PARTS:
-            raise RequestError(
-                f"This engine takes no content of type {kind!a:.80}. "
-                f"Send only text{'' if images is None else ' and images'} in {where}.",
-                "messages",
-            )
-        part = part.get(_TEXT_PARTS[kind])
-    if not isinstance(part, str):
-        raise RequestError(f"{where} must be a string or a list of text parts.", "messages")
-    return part
-
-
-def _tool_call(call: Mapping[str, Any]) -> dict[str, Any]:
-    arguments = call["function"].get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except ValueError:  # a reply that was cut off must not end the conversation
-            arguments = {"INVALID_JSON": arguments}
-    return {**call, "function": {**call["function"], "arguments": arguments}}

@@ -165,7 +165,8 @@ def test_with_a_strict_tool_the_model_may_answer_or_call_but_not_call_wrongly(ad
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_a_call_may_follow_the_blank_line_that_ends_the_thinking(admits, choice):
-    fields = STRICT | {"chat_template": templates.PYTHONIC + "{# <think> #}", "tool_choice": choice}
+    template = templates.PYTHONIC + "{% if enable_thinking is false %}<think></think>{% endif %}"
+    fields = STRICT | {"chat_template": template, "tool_choice": choice}
     assert admits(THOUGHT + SPELLINGS["PYTHONIC"], **fields)["tool_calls"]
     assert bool(admits(THOUGHT + "Rain.", **fields)) == (choice == "auto")
 

@@ -92,23 +92,26 @@ def test_replayed_tool_calls_reach_the_template_as_objects(renderer):
     ]
     template = (
         "{% for m in messages %}[{{ m.content }}]{% if 'tool_calls' in m %}"
-        "{{ m.tool_calls[0].function.arguments.x }}{% endif %}{% endfor %}{{ mood }}"
+        "{{ m.tool_calls[0].function.arguments | tojson }}{% endif %}{% endfor %}{{ mood }}"
     )
 
     prompt = renderer.render_chat(
         messages, chat_template=template, chat_template_kwargs={"mood": "!"}
     )
 
-    assert prompt["prompt"] == "[]42[ok]!"
+    assert prompt["prompt"] == '[]{"x": 42}[ok]!'
     assert call["function"]["arguments"] == '{"x": 42}'
 
 
 def test_a_call_that_was_cut_off_can_be_replayed(renderer):
     call = {"function": {"name": "f", "arguments": '{"x": 4'}}
-    template = "{{ messages[0].tool_calls[0].function.arguments.INVALID_JSON }}"
+    template = (
+        "{% for m in messages if m.tool_calls %}"
+        "{{ m.tool_calls[0].function.arguments }}{% endfor %}"
+    )
     messages = [{"role": "assistant", "tool_calls": [call]}]
 
-    assert renderer.chat_text(messages, chat_template=template) == '{"x": 4'
+    assert renderer.chat_text(messages, chat_template=template) == str({"INVALID_JSON": '{"x": 4'})
 
 
 def test_final_message_can_be_continued(renderer):

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from minivllm.protocol.errors import RequestError
@@ -31,30 +30,12 @@ def image_source(part: Mapping[str, Any], where: str) -> Any:
     return LowDetail(source) if detail == "low" else source
 
 
-def show_images(
-    messages: list[dict[str, Any]], apply: Callable[[Any], str], token: str, in_text: str
-) -> None:
-    """Replace the marks with what the template takes, which `apply` tells from two samples."""
-
-    def shows(content: Any, wanted: str) -> bool:
-        with contextlib.suppress(Exception):
-            return wanted in apply([{"role": "user", "content": content}])
-        return False
-
-    takes_parts, takes_text = shows([{"type": "image"}], token), shows("sample", "sample")
-    has_images = any(IMAGE_MARK in message["content"] for message in messages)
-    for message in messages:
-        first, *rest = message["content"].split(IMAGE_MARK)
-        if has_images and token in message["content"]:
-            raise RequestError(
-                f"A message has {token} in its text, which this model would take for the place "
-                "of an image. Spell it another way.",
-                "messages",
-            )
-        if takes_parts and (rest or not takes_text):
-            parts = [{"type": "text", "text": first}] if first or not rest else []
-            for text in rest:
-                parts += [{"type": "image"}] + [{"type": "text", "text": text}] * bool(text)
-            message["content"] = parts
-        else:
-            message["content"] = in_text.format(token).join([first, *rest])
+def as_parts(content: str) -> list[dict[str, str]]:
+    """A message's text and image marks, as the content parts that templates loop over."""
+    first, *rest = content.split(IMAGE_MARK)
+    parts = [{"type": "text", "text": first}] if first or not rest else []
+    for text in rest:
+        parts.append({"type": "image"})
+        if text:
+            parts.append({"type": "text", "text": text})
+    return parts

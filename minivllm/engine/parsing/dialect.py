@@ -1,17 +1,18 @@
-"""Dialect: what a chat template does with tools, and a conversation made to fit it.
+"""Dialect: what a chat template takes, and how its model writes tool calls and reasoning.
 
-A template is a program, so we learn this by running it on a sample and reading the prompt.
+A template is a program, so we learn this by rendering probes and reading the prompts. Its source
+text is never searched: a word in it may be prose, a comment or dead code.
 """
 
 from __future__ import annotations
 
-import hashlib
-import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+from minivllm.config.reasoning import KNOWN_MARKERS, Markers
+from minivllm.engine.media.chat import as_parts
 from minivllm.engine.parsing.json_calls import JsonFormat, LlamaFormat, MistralFormat
 from minivllm.engine.parsing.python_calls import PythonFormat
 from minivllm.engine.parsing.tags import Json
@@ -34,57 +35,55 @@ FORMATS: dict[str, ToolFormat] = {
 }
 _ALIASES = {"qwen3_xml": "qwen3_coder", "llama4_json": "llama3_json", "llama4_pythonic": "pythonic"}
 
-# Small models are swayed by each word. One that is told of a tag for results starts to write it.
-_OFFER = """\
-You have access to the following tools:
-<tools>{tools}</tools>
-
-If no tool is needed, answer in plain text. To call tools, reply in exactly this format:
-{example}"""
-_RESULT = "The tool {name} returned: {content}"
-_AFTER_RESULTS = "Use this to answer me in plain text, unless you need another tool."
+# The texts of probes. Digits come through trimming, escaping and changes of case.
+_A, _B = "73105946", "73105957"
+_USER = {"role": "user", "content": "Hi"}
+_ASSISTANT = {"role": "assistant", "content": "Hello"}
 
 
 @dataclass(frozen=True)
 class Dialect:
     own_format: ToolFormat | None  # None if the template has none, or none that we know
+    reasoning_markers: Markers | None
+    roles_with_parts: frozenset[str]  # whose content it shows only as a list of parts
+    knows_developer: bool
+    takes_system: bool  # as the first message
+    takes_several_system: bool  # at the start
+    takes_later_system: bool
+    takes_repeated_roles: bool
     shows_tools: bool
     shows_calls: bool
-    takes_system: bool
+    shows_text_with_calls: bool
     takes_parallel_calls: bool
 
     @classmethod
-    def probe(cls, template: str, apply: Callable[..., str]) -> Dialect:
-        """`apply` is the tokenizer's apply_chat_template."""
-
-        def render(*messages: Json, **inputs: Any) -> str | None:
-            try:
-                return apply(list(messages), chat_template=template, tokenize=False, **inputs)
-            except Exception:  # how a template says that it does not take this
-                return None
-
-        def exchange(*ids: str) -> list[Json]:
-            function = {"name": "sample_tool", "arguments": {"key": "value"}}
-            calls = [{"id": id_, "type": "function", "function": function} for id_ in ids]
-            result = {"role": "tool", "name": "sample_tool", "content": "result"}
-            results = [result | {"tool_call_id": id_} for id_ in ids]
-            return [{"role": "assistant", "content": "", "tool_calls": calls}, *results]
-
-        key = {"type": "string", "description": "A key."}
-        schema = {"type": "object", "properties": {"key": key}, "required": ["key"]}
-        function = {"name": "sample_tool", "description": "A tool.", "parameters": schema}
-        tools = [{"type": "function", "function": function}]
-        user, system = {"role": "user", "content": "Hi"}, {"role": "system", "content": "sample"}
-        offered = render(user, tools=tools)
-        called = render(user, *exchange("a00000000"), tools=tools)
-        in_parallel = render(user, *exchange("a00000000", "b00000000"), tools=tools)
+    def probe(cls, apply: Callable[..., str]) -> Dialect:
+        """`apply` renders a list of messages with the template."""
+        probe = _Probe(apply)
+        system_a, system_b = _said("system", _A), _said("system", _B)
+        tools = [sample_tool(_A)]
+        offered = probe.render(_USER, tools=tools)
+        called = probe.render(_USER, *_exchange(_B), tools=tools)
         prompt = called or offered or ""
+        tools = [sample_tool("A tool.")]
         return cls(
             own_format=next((f for sign, f in FORMATS.items() if re.search(sign, prompt)), None),
-            shows_tools="tools" in template and (offered is None or offered != render(user)),
-            shows_calls="tool_calls" in template,
-            takes_system="sample" in (render(system, user) or ""),
-            takes_parallel_calls=in_parallel is not None or called is None,
+            reasoning_markers=probe.reasoning_markers(),
+            roles_with_parts=frozenset(probe.roles_with_parts),
+            knows_developer=probe.knows_developer(),
+            takes_system=probe.shows([_A], system_a, _USER),
+            takes_several_system=probe.shows([_A, _B], system_a, system_b, _USER),
+            takes_later_system=probe.shows([_A, _B], system_a, _USER, _ASSISTANT, system_b, _USER),
+            takes_repeated_roles=probe.shows([_A, _B], _said("user", _A), _said("user", _B)),
+            # A probe that raised may have lacked something that real requests have, such as a
+            # variable. So these two are assumed, and each conversation is checked anyway.
+            shows_tools=offered is None or _A in offered,
+            shows_calls=_B in called if called is not None else offered is None,
+            shows_text_with_calls=probe.shows(
+                [_A, _B], _USER, *_exchange(_B, text=_A), tools=tools
+            ),
+            takes_parallel_calls=called is None
+            or probe.shows([_A, _B], _USER, *_exchange(_A, _B), tools=tools),
         )
 
     def tool_format(self, parser: str | None) -> ToolFormat | None:
@@ -95,81 +94,85 @@ class Dialect:
             return found
         return next(known for known in FORMATS.values() if known.name == name)
 
-    def fit(
-        self, messages: list[Json], tools: Sequence[Any] | None, parser: str | None
-    ) -> list[Json]:
-        """Write into the messages what the template would leave out. They are changed in place."""
-        tool_format = self.tool_format(parser) or FALLBACK
-        is_our_offer = bool(tools) and not self.shows_tools
-        if is_our_offer or not self.shows_calls:
-            if not self.shows_tools:
-                messages = _results_as_user_turns(messages)
-            for message in messages:
-                if calls := message.pop("tool_calls", None):
-                    named = [(c["function"]["name"], c["function"]["arguments"]) for c in calls]
-                    message["content"] = _joined(message["content"], tool_format.write(named))
-        elif not self.takes_parallel_calls:
-            messages = [single for message in messages for single in _single_calls(message)]
-        if isinstance(self.own_format, MistralFormat):
-            _shorten_ids(messages)
-        if is_our_offer:
-            example = tool_format.write([("tool_name", {"argument": "value"})])
-            listed = json.dumps(tools, ensure_ascii=False, default=_schema_of_function)
-            offer, first = _OFFER.format(tools=listed, example=example), messages[0]
-            if first["role"] == "system":
-                first["content"] = _joined(first["content"], offer)
-            elif self.takes_system:
-                messages = [{"role": "system", "content": offer}, *messages]
-            else:
-                first["content"] = _joined(offer, first["content"])
-        return messages
+
+def wants_parts(role: str, roles_with_parts: Collection[str]) -> bool:
+    """Roles that have no probe of their own are taken to be like the user's."""
+    return (role if role in ("system", "assistant") else "user") in roles_with_parts
 
 
-def _results_as_user_turns(messages: list[Json]) -> list[Json]:
-    """Many templates want the user and the assistant to take turns."""
-    names: dict[Any, str] = {}  # by the call's id
-    turns, results = [], []
-    for message, after in zip(messages, [*messages[1:], {"role": None}], strict=True):
-        names |= {c.get("id"): c["function"]["name"] for c in message.get("tool_calls", ())}
-        if message["role"] == "tool":
-            name = names.get(message.get("tool_call_id"), message.get("name", "call"))
-            results.append(_RESULT.format(name=name, content=message["content"]))
-            if after["role"] in ("tool", "user"):
-                continue
-            message = {"role": "user", "content": _AFTER_RESULTS}
-        turns.append(message | {"content": _joined(*results, message["content"])})
-        results = []
-    return turns
+def sample_tool(description: str) -> Json:
+    key = {"type": "string", "description": "A key."}
+    schema = {"type": "object", "properties": {"key": key}, "required": ["key"]}
+    function = {"name": "sample_tool", "description": description, "parameters": schema}
+    return {"type": "function", "function": function}
 
 
-def _single_calls(message: Json) -> list[Json]:
-    first, *others = message.get("tool_calls") or [None]
-    if not others:
-        return [message]
-    rest = ({"role": "assistant", "content": "", "tool_calls": [call]} for call in others)
-    return [message | {"tool_calls": [first]}, *rest]
+class _Probe:
+    """Renders sample conversations, with each content in the form that the template takes."""
+
+    def __init__(self, apply: Callable[..., str]) -> None:
+        self._apply = apply
+        self.roles_with_parts: set[str] = set()
+        for role, messages in (
+            ("user", [_said("user", _A)]),
+            ("system", [_said("system", _A), _USER]),
+            ("assistant", [_USER, _said("assistant", _A), _USER]),
+        ):
+            if not self.shows([_A], *messages):
+                self.roles_with_parts.add(role)
+                if not self.shows([_A], *messages):
+                    self.roles_with_parts.remove(role)
+
+    def render(self, *messages: Json, **inputs: Any) -> str | None:
+        """None if the template raises an error, which is how it refuses a conversation."""
+        shaped = [
+            m | {"content": as_parts(m["content"])}
+            if wants_parts(m["role"], self.roles_with_parts)
+            else m
+            for m in messages
+        ]
+        try:
+            return self._apply(shaped, **inputs)
+        except Exception:
+            return None
+
+    def shows(self, texts: list[str], *messages: Json, **inputs: Any) -> bool:
+        prompt = self.render(*messages, **inputs) or ""
+        return all(text in prompt for text in texts)
+
+    def knows_developer(self) -> bool:
+        """Many templates print any role, so this one must be treated unlike a made-up one."""
+        prompt = self.render(_said("developer", _A), _USER) or ""
+        made_up = self.render(_said("bystander", _A), _USER) or ""
+        return _A in prompt and prompt.lower() != made_up.lower().replace("bystander", "developer")
+
+    def reasoning_markers(self) -> Markers | None:
+        """Those that the template writes, or by which it cuts reasoning out of an earlier turn."""
+        thought = _ASSISTANT | dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "Hm.")
+        prompts = [self.render(_USER, add_generation_prompt=True), self.render(_USER, thought)]
+        for is_on in (True, False):
+            switches = {"enable_thinking": is_on, "thinking": is_on}
+            prompts.append(self.render(_USER, add_generation_prompt=True, **switches))
+        written = "\n".join(filter(None, prompts))
+        for start, end in KNOWN_MARKERS:
+            if start in written or end in written:
+                return start, end
+            reply = _said("assistant", f"{start}{_A}{end}{_B}")
+            earlier = self.render(_USER, reply, _USER, _ASSISTANT, _USER) or ""
+            if _B in earlier and _A not in earlier:
+                return start, end
+        return None
 
 
-def _shorten_ids(messages: list[Json]) -> None:
-    """Mistral's templates refuse any id that is not nine letters and digits."""
-
-    def short(given: Any) -> str:
-        is_good = re.fullmatch("[a-zA-Z0-9]{9}", text := str(given))
-        return text if is_good else hashlib.sha256(text.encode()).hexdigest()[:9]
-
-    for message in messages:
-        for call in message.get("tool_calls", ()):
-            call["id"] = short(call.get("id"))
-        if message["role"] == "tool":
-            message["tool_call_id"] = short(message.get("tool_call_id"))
+def _said(role: str, text: str) -> Json:
+    return {"role": role, "content": text}
 
 
-def _joined(*paragraphs: str) -> str:
-    return "\n\n".join(filter(None, paragraphs))
-
-
-def _schema_of_function(function: Any) -> Json:
-    """Offline, a tool may be a Python function, as transformers allows."""
-    from transformers.utils import get_json_schema
-
-    return get_json_schema(function)
+def _exchange(*values: str, text: str = "") -> list[Json]:
+    """An assistant's message with a call for each value, and then the results."""
+    calls, results = [], []
+    for number, value in enumerate(values):
+        call_id, function = f"a{number:08}", {"name": "sample_tool", "arguments": {"key": value}}
+        calls.append({"id": call_id, "type": "function", "function": function})
+        results.append(_said("tool", "result") | {"name": "sample_tool", "tool_call_id": call_id})
+    return [_said("assistant", text) | {"tool_calls": calls}, *results]

@@ -1,0 +1,1 @@
+"""From a client's conversation to a prompt, with any chat template and without losing text."""
