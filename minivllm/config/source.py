@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -39,39 +41,72 @@ class ModelSource:
                 f"{base or 'the one that it was trained on'}, with --lora-modules NAME={name}."
             )
         if config is None:
-            raise ConfigError(f"{name} has no config.json. Give a model in Hugging Face format.")
-        # The hub's cache names a snapshot's folder after its commit.
-        return source if source.is_local else replace(source, revision=config.parent.name)
+            remedy = "Give a model in Hugging Face format."
+            if not source.is_local:
+                remedy += " Check the name and the revision, and that HF_HUB_OFFLINE is not set."
+            raise ConfigError(f"{name} has no config.json. {remedy}")
+        return source.pinned_to(config)
 
     @property
     def is_local(self) -> bool:
         return Path(self.name).is_absolute()
 
+    def pinned_to(self, file: Path) -> ModelSource:
+        """This source at the commit of a top-level file that `fetch` returned."""
+        # The hub's cache names a snapshot's folder after its commit.
+        return self if self.is_local else replace(self, revision=file.parent.name)
+
     def fetch(self, filename: str) -> Path | None:
-        """The file on this machine, downloaded if need be, or None if the model has none."""
+        """The file on this machine, downloaded if need be, or None if the model has no such file.
+
+        A missing file selects a default, so None needs proof: the hub says so, the cache has
+        recorded it, or the user chose offline mode. Any other failure raises ConfigError.
+        """
         if self.is_local:
             path = Path(self.name, filename)
+            if path.is_symlink() and not path.exists():
+                raise ConfigError(f"{path} is a broken link. Fetch the model again.")
             return path if path.is_file() else None
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-        where: dict[str, Any] = {"revision": self.revision, "cache_dir": self.download_dir}
         try:
-            if filename != "config.json":  # the revision is a commit by now, so the cache is final
-                cached = try_to_load_from_cache(self.name, filename, **where)
-                if cached is not None:
-                    return Path(cached) if isinstance(cached, str) else None
-            return Path(hf_hub_download(self.name, filename, **where))
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except Exception as error:
-            if isinstance(error, errors.LocalEntryNotFoundError) and filename != "config.json":
-                return None  # offline, and the snapshot in the cache lacks it
-            cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+            return self._download(filename)
+        except (
+            Exception
+        ) as error:  # the hub's client, its HTTP library and the disk raise their own
+            reason = str(error.__cause__ or error).strip()
+            cause = next(iter(reason.splitlines()), type(error).__name__)
             raise ConfigError(
                 f"Cannot get {filename} of the model {self.name!r}, which is not a folder here. "
                 "Check the name, the revision and the network; for a gated or private model, "
-                f"set HF_TOKEN. Hugging Face said: {cause}"
+                "set HF_TOKEN. If the cache holds the whole model, set HF_HUB_OFFLINE=1. "
+                f"Hugging Face said: {cause}"
             ) from error
+
+    def _download(self, filename: str) -> Path | None:
+        import huggingface_hub as hub
+        from huggingface_hub import errors
+
+        where: dict[str, Any] = {"revision": self.revision, "cache_dir": self.download_dir}
+        if re.fullmatch("[0-9a-f]{40}", self.revision or ""):  # a commit's files never change
+            if (cached := hub.try_to_load_from_cache(self.name, filename, **where)) is not None:
+                return Path(cached) if isinstance(cached, str) else None
+            with contextlib.suppress(errors.CachedRepoTreeNotFoundError):  # `hf download` saves it
+                if all(f.path != filename for f in hub.get_cached_repo_tree(self.name, **where)):
+                    return None
+        try:
+            return Path(hub.hf_hub_download(self.name, filename, **where))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.LocalEntryNotFoundError as error:
+            if hub.is_offline_mode():
+                return None
+            # A 404 without the hub's error code comes from a mirror, or from a proxy whose
+            # upstream is gone. Only the mirror can list the model's files.
+            cause = error.__cause__
+            if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+                files = hub.model_info(self.name, revision=self.revision).siblings
+                if files and all(file.rfilename != filename for file in files):
+                    return None
+            raise
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         path = self.fetch(filename)

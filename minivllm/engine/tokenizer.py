@@ -11,10 +11,29 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from minivllm.config.source import ModelSource
 from minivllm.protocol.errors import ConfigError
 
 _FILES = ("tokenizer*", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
 _REMEDY = "Name another with --tokenizer, or pass --skip-tokenizer-init and send token ids."
+# What transformers reads, and what it builds the vocabulary from if there is no tokenizer.json.
+_SETTINGS_FILES = (
+    "tokenizer_config.json",
+    "config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_VOCABULARY_FILES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "tekken.json")
+# With one of these, the caller of get_tokenizer decides how transformers reaches the files.
+_HUB_OPTIONS = {"token", "subfolder", "local_files_only", "gguf_file"}
+# How Mistral's Tekken tokenizer splits text into words: config.pattern of its tekken.json.
+_TEKKEN_PATTERN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 # Byte-level vocabularies write printable bytes as themselves, and the others from U+0100 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -39,6 +58,12 @@ def get_tokenizer(
     name = os.path.expanduser(tokenizer_name)
     if os.path.isdir(name) and not any(any(Path(name).glob(pattern)) for pattern in _FILES):
         raise ConfigError(f"{name} has no tokenizer files, such as tokenizer.json. {_REMEDY}")
+    # With mistral-common installed, transformers would wrap its tokenizer, which has no
+    # `tokenizers` back end. The regex is fixed below, so transformers need not warn of it.
+    defaults = {"mistral_format": False, "fix_mistral_regex": False}
+    if not os.path.exists(name) and not kwargs.keys() & _HUB_OPTIONS:
+        revision, is_complete = _download(ModelSource(name, revision, download_dir))
+        defaults["local_files_only"] = is_complete and not trust_remote_code
     from transformers import AutoTokenizer
 
     try:
@@ -47,17 +72,54 @@ def get_tokenizer(
             trust_remote_code=trust_remote_code,
             revision=revision,
             cache_dir=download_dir,
-            **kwargs,
+            **defaults | kwargs,
         )
     except Exception as error:  # transformers, tokenizers and the hub each raise their own
         cause = " ".join(str(error).split())[:400] or type(error).__name__
         raise ConfigError(
             f"Cannot load the tokenizer of {name}. {_REMEDY} transformers said: {cause}"
         ) from error
-    # Given no vocabulary, some tokenizer classes make up one of special tokens alone.
-    if len(tokenizer) <= len(getattr(tokenizer, "added_tokens_decoder", ())):
-        raise ConfigError(f"{name} has no tokenizer files that hold a vocabulary. {_REMEDY}")
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None:
+        # Given no vocabulary, some tokenizer classes make up one of special tokens alone.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+            raise ConfigError(f"{name} has no tokenizer files that hold a vocabulary. {_REMEDY}")
+        if kwargs.get("fix_mistral_regex", True):
+            _fix_tekken_pattern(backend)
     return tokenizer
+
+
+def _download(source: ModelSource) -> tuple[str | None, bool]:
+    """Put a hub tokenizer's files in the cache. Returns their commit, and whether they are all.
+
+    transformers takes a file that it cannot download for one that does not exist, and would go on
+    without the chat template, the special tokens or the merges. It still needs the hub's listing
+    to find a vocabulary of another name, or more templates.
+    """
+    for filename in _SETTINGS_FILES:
+        if file := source.fetch(filename):
+            source = source.pinned_to(file)
+    has_more_templates = source.fetch(_TOOL_TEMPLATE) is not None
+    if source.fetch("tokenizer.json"):
+        return source.revision, not has_more_templates
+    for filename in _VOCABULARY_FILES:
+        source.fetch(filename)
+    return source.revision, False
+
+
+def _fix_tekken_pattern(backend: Any) -> None:
+    """Mistral-Small-3.1 and its relatives were published with Llama 3's regex in tokenizer.json.
+
+    transformers' fix_mistral_regex finds them by tags on the hub, which an outage hides, or by
+    model_type, which other vocabularies share. So we go by the vocabulary: Tekken's has 1,000
+    special tokens, and then the bytes in order.
+    """
+    if any(_BYTE_OF.get(backend.id_to_token(1000 + byte)) != byte for byte in range(256)):
+        return
+    from tokenizers import Regex, pre_tokenizers
+
+    steps = backend.pre_tokenizer
+    if isinstance(steps, pre_tokenizers.Sequence) and b"'s|'t" in steps[0].__getstate__():
+        steps[0] = pre_tokenizers.Split(Regex(_TEKKEN_PATTERN), "isolated")
 
 
 @contextlib.contextmanager

@@ -153,14 +153,15 @@ def _locate(path: str, model: ModelConfig) -> tuple[dict[str, Any], Path]:
     source = ModelSource(
         str(folder.resolve()) if is_here else path, None, model.source.download_dir
     )
-    if (fields := source.read_json(CONFIG_FILE)) is None:
+    if (config := source.fetch(CONFIG_FILE)) is None:
         raise AdapterNotFoundError(f"is not at {path!a:.300}: there is no {CONFIG_FILE}. {remedy}")
+    source = source.pinned_to(config)  # so that both files are of one commit
     if (file := source.fetch(WEIGHTS_FILE)) is None:
         raise RequestError(
             f"has no {WEIGHTS_FILE}. Pickled weights (adapter_model.bin) are never loaded: "
             "save the adapter again with PEFT."
         )
-    return fields, file
+    return source.read_json(CONFIG_FILE) or {}, file
 
 
 def _sort_tensors(tensors: dict[str, StoredTensor]) -> tuple[_Pairs, dict[str, StoredTensor]]:
