@@ -1,8 +1,10 @@
 """From files to samples, pieces and features."""
 
+import io
 import random
 import socket
 import struct
+import wave
 from unittest import mock
 
 import numpy as np
@@ -43,6 +45,38 @@ def test_joined_mp3_files_with_tags_are_read_to_their_end():
     samples = decode(first + second + b"TAG" + b"\xe9" * 125, 10)
     assert pitch_of(samples[2000:14000]) == pytest.approx(440, abs=2)
     assert pitch_of(samples[-14000:-2000]) == pytest.approx(880, abs=2)
+
+
+def wav_of(*channels):
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((len(channels), 2, 16000, 0, "NONE", ""))
+        writer.writeframes(np.stack(channels, 1).astype("<i2").tobytes())
+    return file.getvalue()
+
+
+VOICE, OTHER, HISS = tone(3), tone(3, 700), noise(3) * 30000
+SWITCHED = np.concatenate([VOICE[:16000], -VOICE[16000:]])
+
+
+@pytest.mark.parametrize(
+    ("channels", "expected"),
+    [
+        pytest.param([VOICE, VOICE], VOICE, id="in-phase"),
+        pytest.param([VOICE, OTHER], (VOICE + OTHER) / 2, id="two-speakers"),
+        pytest.param([0 * VOICE, VOICE], VOICE / 2, id="one-side"),
+        pytest.param([VOICE, -VOICE], VOICE, id="opposite"),
+        pytest.param([VOICE, -0.9 * VOICE], 0.95 * VOICE, id="unequal-gains"),
+        pytest.param([VOICE, -np.roll(VOICE, 1)], (VOICE + np.roll(VOICE, 1)) / 2, id="delayed"),
+        pytest.param([VOICE, HISS - VOICE], VOICE - HISS / 2, id="noisy"),
+        pytest.param([9000 + VOICE, 9000 - VOICE], VOICE, id="offset"),
+        pytest.param([VOICE, SWITCHED], VOICE, id="inverted-later"),
+        pytest.param([OTHER, OTHER, VOICE, -VOICE], (VOICE + OTHER) / 2, id="second-pair"),
+        pytest.param([VOICE, -VOICE] * 5, VOICE, id="ten-channels"),
+    ],
+)
+def test_channels_are_averaged_and_never_cancel(channels, expected):
+    np.testing.assert_allclose(decode(wav_of(*channels), 10), expected, atol=2)
 
 
 def with_rate(rate):

@@ -204,3 +204,11 @@ def test_what_whisper_cannot_do_is_refused(llm, model):
         load(model, model_impl="transformers")
     with pytest.raises(ConfigError, match="too little memory"):
         load(model, num_gpu_blocks_override=4)  # the audio alone takes these
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_stereo_in_opposite_phase_is_heard_as_its_sound(llm, axis):
+    sound = noise(0.7)
+    stereo = {"audio": (np.stack([sound, -sound], axis), 16000)}
+    mono, ours = run(llm, [prompt(PLAIN), prompt(PLAIN) | {"multi_modal_data": stereo}])
+    assert bits(ours) == bits(mono)

@@ -12,6 +12,7 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
+from minivllm.engine.speech.downmix import Downmix
 from minivllm.protocol.errors import RequestError
 
 SAMPLE_RATE = 16000
@@ -95,10 +96,13 @@ def _converted(frames: Iterable[av.AudioFrame], kind: str) -> NDArray[Any]:
     for _, run in itertools.groupby(
         frames, lambda f: (f.format.name, f.layout.name, f.sample_rate)
     ):
-        resampler = av.AudioResampler(kind, "mono", SAMPLE_RATE)
+        # It keeps the channels, and gives them interleaved, a second at a time.
+        resampler, downmix = av.AudioResampler(kind, None, SAMPLE_RATE, SAMPLE_RATE), None
         for frame in itertools.chain(run, [None]):
             for converted in resampler.resample(frame):
-                data += converted.to_ndarray().data
+                block = converted.to_ndarray().reshape(converted.samples, -1)
+                downmix = downmix or Downmix(block.shape[1])
+                data += downmix(block).astype(dtype).data
     return np.frombuffer(data, dtype)
 
 

@@ -13,6 +13,7 @@ from transformers.audio_utils import mel_filter_bank
 from minivllm.config.speech import SpeechConfig
 from minivllm.engine.renderer import Renderer
 from minivllm.engine.speech.audio_file import MAX_SAMPLE_RATE, SAMPLE_RATE, resample
+from minivllm.engine.speech.downmix import Downmix
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.media import MediaItem
 
@@ -89,11 +90,14 @@ class Features:
                 "and their rate in Hz.",
                 "multi_modal_data",
             )
-        mono = samples.mean(np.argmin(samples.shape)) if samples.ndim == 2 else samples
-        if len(mono) * SAMPLE_RATE > self.window * rate:
+        samples = np.atleast_2d(samples)
+        samples = samples.T if samples.shape[0] <= samples.shape[1] else samples  # channels last
+        if len(samples) * SAMPLE_RATE > self.window * rate:
             raise RequestError(
-                f"The audio lasts {len(mono) / rate:.2f} seconds, and a prompt holds "
+                f"The audio lasts {len(samples) / rate:.2f} seconds, and a prompt holds "
                 f"{self.window / SAMPLE_RATE:g}. Cut it, or use /v1/audio/transcriptions.",
                 "multi_modal_data",
             )
-        return resample(mono.astype(np.float32), round(rate))[: self.window]
+        seconds = np.array_split(samples, max(1, len(samples) // round(rate)))
+        mono = np.concatenate([*map(Downmix(samples.shape[1]), seconds)])
+        return resample(mono, round(rate))[: self.window]
