@@ -281,3 +281,46 @@ def test_checkpoints_packed_afresh(tmp_path, libraries):
         misses = (ours - library_logprobs(tmp_path / "smollm", tokens)).abs()
         print(f"Logprobs differ by {misses.mean():.5f} on average, and {misses.max():.5f} at most")
         assert misses.mean() < 0.002
+
+
+def test_static_fp8_as_devstral_small_2_stores_it(tmp_path):
+    """A Mistral3 wrapper around Ministral 3, with scalar scales for weights and for inputs."""
+    import transformers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "head_dim": 32}
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "llama_4_scaling_beta": 0.1}
+    text = sizes | {"model_type": "ministral3", "num_hidden_layers": 2, "num_key_value_heads": 1}
+    text |= {"vocab_size": 32, "max_position_embeddings": 128, "initializer_range": 0.2}
+    text["rope_parameters"] = rope | {"original_max_position_embeddings": 16}
+    vision = sizes | {"model_type": "pixtral", "num_hidden_layers": 1}
+    config = transformers.Mistral3Config(
+        text_config=text, vision_config=vision, image_token_index=2, tie_word_embeddings=False
+    )
+    torch.manual_seed(0)
+    transformers.Mistral3ForConditionalGeneration(config).save_pretrained(tmp_path / "floats")
+    floats, tensors = load_file(tmp_path / "floats/model.safetensors"), {}
+    for name, weight in floats.items():
+        if name.startswith("language_model.model.layers.") and weight.ndim == 2:
+            layer, scale = name.removesuffix(".weight"), (weight.abs().max() / 440).bfloat16()
+            tensors[name] = (weight / scale).to(torch.float8_e4m3fn)
+            tensors[f"{layer}.weight_scale_inv"] = scale
+            tensors[f"{layer}.activation_scale"] = torch.tensor(0.1, dtype=torch.bfloat16)
+            floats[name] = tensors[name].float() * scale.float()
+    assert len(tensors) == 2 * 7 * 3
+    save_file(floats, tmp_path / "floats/model.safetensors", {"format": "pt"})
+    save_file(floats | tensors, tmp_path / "model.safetensors")
+    fields = json.loads((tmp_path / "floats/config.json").read_text())
+    fields["quantization_config"] = {
+        "quant_method": "fp8",
+        "activation_scheme": "static",
+        "weight_block_size": None,
+        "modules_to_not_convert": ["model.vision_tower", "model.multi_modal_projector", "lm_head"],
+    }
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+
+    tokens, ours = our_logprobs(load(str(tmp_path), dtype="float32"), PROMPT)
+
+    theirs = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "floats")
+    with torch.no_grad():
+        logprobs = theirs(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+    torch.testing.assert_close(ours, logprobs[range(len(ours)), tokens[1:]], rtol=0, atol=1e-3)

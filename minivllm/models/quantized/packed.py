@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 _REMEDY = "Check that config.json and the weights belong together, and are complete."
 # A shape is known from the config, and the inputs' scales are found for each token.
-_UNUSED = ("weight_shape", "input_scale", "input_zero_point")
+_UNUSED = ("weight_shape", "input_scale", "activation_scale", "input_zero_point")
 _KV_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
 
 
