@@ -10,7 +10,7 @@ from minivllm.protocol.errors import ConfigError
 Fields = dict[str, Any]
 
 ROTARY_KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor")
-_ALIASES = {
+ALIASES = {
     "n_embd": "hidden_size",
     "n_head": "num_attention_heads",
     "n_layer": "num_hidden_layers",
@@ -35,13 +35,26 @@ _DEFAULTS: dict[str, Fields] = {
 }
 # In a model with several parts, these describe the whole.
 _OUTER = ("architectures", "model_type", "dtype", "torch_dtype", "eos_token_id")
+# A null in one of these turns something off, or derives a size. Elsewhere it means "not set".
+_MEANINGFUL_NULLS = (
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "head_dim",
+    "num_key_value_heads",
+    "rope_parameters",
+    "rope_scaling",
+    "sliding_window",
+    "truncate",
+)
 
 
 def read_fields(stored: Fields, overrides: Fields) -> Fields:
     """The text model's fields at the top, and all its rotary settings in rope_parameters."""
     stored, overrides = _flat(stored), _flat(overrides)
     model_type = str((stored | overrides).get("model_type"))
-    fields = _DEFAULTS.get(model_type, {}) | stored | overrides
+    fields = _DEFAULTS.get(model_type, {}) | _without_nulls(stored | overrides)
+    if vision := _object(fields, "vision_config"):
+        fields["vision_config"] = _without_nulls(vision)
     rope: Fields = {}
     for layer in (stored, overrides):
         given = _object(layer, "rope_parameters") | _object(layer, "rope_scaling")
@@ -51,7 +64,7 @@ def read_fields(stored: Fields, overrides: Fields) -> Fields:
         if "rope_parameters" in layer or "rope_scaling" in layer:  # replaces the kind of scaling
             rope = {k: v for k, v in rope.items() if k in ROTARY_KEYS}
         rope |= {k: layer[k] for k in ("rope_theta", "partial_rotary_factor") if layer.get(k)}
-        rope |= {k: v for k, v in given.items() if not k.endswith("_attention")}
+        rope |= {k: v for k, v in _without_nulls(given).items() if not k.endswith("_attention")}
     fields["rope_parameters"] = _completed(rope, fields)
     return {k: v for k, v in fields.items() if k not in ("rope_scaling", "rope_theta")}
 
@@ -64,14 +77,15 @@ def context_lengths(fields: Fields) -> tuple[int, int]:
         if not isinstance(value, int) or value < 2:
             raise ConfigError(f"The model's {name}max_position_embeddings cannot be {value!r}.")
     length -= first_position(fields)
-    if rope["rope_type"] == "longrope":  # its long frequencies cost quality on short prompts
-        return min(original, length), length
-    factor = rope.get("factor")
+    factor, longest = rope.get("factor"), length
     is_counted = str(fields.get("model_type")).startswith("gemma3")
     if isinstance(factor, int | float) and math.isfinite(factor) and not is_counted:
         base = {"linear": length, "dynamic": length, "yarn": original}.get(rope["rope_type"], 0)
-        length = max(length, int(base * factor))
-    return length, length
+        longest = max(length, int(base * factor))
+    # These two change their frequencies past the original length. We fix the frequencies at those
+    # for max_model_len, so a longer default would change the answers to short prompts too.
+    unscaled = {"dynamic": length, "longrope": min(original, length)}
+    return unscaled.get(rope["rope_type"], longest), longest
 
 
 def first_position(fields: Fields) -> int:
@@ -81,16 +95,24 @@ def first_position(fields: Fields) -> int:
     return 2 if fields.get("pad_token_id") is None else fields["pad_token_id"] + 1
 
 
+def _without_nulls(fields: Fields) -> Fields:
+    """Without the nulls that only say that a field is not set, so that its default applies."""
+    return {k: v for k, v in fields.items() if v is not None or k in _MEANINGFUL_NULLS}
+
+
 def _flat(fields: Fields) -> Fields:
     outer = {name: fields[name] for name in _OUTER if fields.get(name) is not None}
     text = _object(fields, "text_config")
-    flat = fields | text | outer if text else fields
-    return {own: flat[alias] for alias, own in _ALIASES.items() if alias in flat} | flat
+    flat = text | fields | _without_nulls(text) | outer
+    for alias, own in ALIASES.items():
+        if flat.get(own) is None and flat.get(alias) is not None:
+            flat[own] = flat[alias]
+    return flat
 
 
 def _completed(rope: Fields, fields: Fields) -> Fields:
     """With its type, and the lengths that this type reads."""
-    rope = dict(rope)
+    rope = _without_nulls(rope)
     old_kind = rope.pop("type", None)
     kind = str(rope.get("rope_type") or old_kind or "default")
     if kind == "su" or (kind, fields.get("model_type")) == ("yarn", "phi3"):

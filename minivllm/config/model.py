@@ -5,7 +5,6 @@ The files are read as plain JSON, so our own models start without importing tran
 
 from __future__ import annotations
 
-import json
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,11 +12,13 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from minivllm.config.hf_fields import context_lengths, read_fields
+from minivllm.config.hf_overrides import read_overrides
 from minivllm.config.hf_quantization import find_quantization
 from minivllm.config.model_registry import find_model_class
 from minivllm.config.multimodal import MultiModalConfig
 from minivllm.config.option import is_switched_on
 from minivllm.config.pooling import PoolingConfig
+from minivllm.config.remote_code import check_auto_map
 from minivllm.config.source import ModelSource
 from minivllm.config.speech import SpeechConfig
 from minivllm.config.tasks import require_task
@@ -77,8 +78,11 @@ class ModelConfig:
     def from_args(cls, args: EngineArgs) -> ModelConfig:
         if not args.model:
             raise ConfigError("Name a model, for example HuggingFaceTB/SmolLM2-135M-Instruct.")
+        if args.skip_tokenizer_init and (args.tokenizer or args.tokenizer_revision):
+            name = "--tokenizer" if args.tokenizer else "--tokenizer-revision"
+            raise ConfigError(f"--skip-tokenizer-init loads no tokenizer, so leave {name} out.")
         source = ModelSource.locate(args.model, args.revision, args.download_dir)
-        overrides = _overrides(args)
+        overrides = read_overrides(args)
         fields = read_fields(source.read_json("config.json") or {}, overrides)
         fields |= find_quantization(fields, source, args.quantization)
         generation = source.read_json("generation_config.json") or {}
@@ -113,7 +117,11 @@ class ModelConfig:
             supported_tasks=("transcription",) if speech else ("generate",),
             speech=speech,
         )
-        if (pooling := PoolingConfig.find(args, source, fields)) is None:
+        pooling = PoolingConfig.find(args, source, fields)
+        check_auto_map(
+            fields, pooling.model_class if pooling else model_class, is_pooling=bool(pooling)
+        )
+        if pooling is None:
             return config
         if may_shrink:
             max_model_len = min(max_model_len, pooling.max_length or max_model_len)
@@ -159,19 +167,14 @@ class ModelConfig:
         return replace(self, model=folder, source=source, load_format="auto")
 
     def get_vocab_size(self) -> int:
-        return self.hf_fields["vocab_size"]
+        if not isinstance(size := self.hf_fields.get("vocab_size"), int):
+            raise ConfigError(
+                f"The model's vocab_size must be an integer, got {size!r}. Fix config.json."
+            )
+        return size
 
     def get_diff_sampling_param(self) -> dict[str, Any]:
         return dict(self.sampling_defaults)
-
-
-def _overrides(args: EngineArgs) -> dict[str, Any]:
-    short = {"rope_scaling": args.rope_scaling, "rope_theta": args.rope_theta}
-    overrides = {k: v for k, v in short.items() if v is not None} | (args.hf_overrides or {})
-    try:
-        return json.loads(json.dumps(overrides))
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"--hf-overrides must hold only JSON values: {error}.") from error
 
 
 def _dtype(asked: str, fields: dict[str, Any]) -> str:
@@ -232,6 +235,12 @@ def _sampling_defaults(args: EngineArgs, generation: dict[str, Any]) -> dict[str
         raise ConfigError(
             f"--override-generation-config cannot set {', '.join(unknown)}. "
             f"It takes {', '.join(_SAMPLING_DEFAULTS)}."
+        )
+    new, total = overrides.get("max_new_tokens"), overrides.get("max_tokens")
+    if None not in (new, total) and new != total:
+        raise ConfigError(
+            f"In --override-generation-config, max_new_tokens is {new} but max_tokens is {total}. "
+            "They are one setting, so give only one."
         )
     defaults = {
         _SAMPLING_DEFAULTS[name]: value

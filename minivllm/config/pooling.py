@@ -59,7 +59,8 @@ class PoolingConfig:
     @classmethod
     def find(cls, args: EngineArgs, source: ModelSource, fields: Fields) -> PoolingConfig | None:
         """None for a model that generates."""
-        given = args.pooler_config or args.override_pooler_config
+        _check_task_flags(args)
+        given = _pooler_keys(args)
         asked = {_TASKS.get(name, name) for name in (args.convert, args.task)}
         asked &= {"embed", "classify"}
         names = fields.get("architectures")
@@ -72,10 +73,11 @@ class PoolingConfig:
         model_class = own or (find_model_class({"architectures": related}) if match else None)
         has_no_text = is_encoder or (model_class and not own and not kind.endswith("LM"))
         if args.runner == "generate" or args.task in ("generate", "transcription"):
-            if asked or given or has_no_text or args.runner == "pooling":
+            if given or has_no_text:
+                option = "--runner generate" if args.runner == "generate" else f"--task {args.task}"
+                other = "--pooler-config" if given else "the model"
                 raise ConfigError(
-                    "--runner or --task asks to generate, but the model or another option is for "
-                    "pooling. Leave it out."
+                    f"{option} asks to generate, but {other} is for pooling. Leave {option} out."
                 )
             return None
         if not (asked or has_no_text or args.runner == "pooling" or SentenceFiles.pool(source)):
@@ -95,8 +97,6 @@ class PoolingConfig:
         for name in ("enable_prompt_embeds", "logits_processors"):
             if getattr(args, name):
                 raise ConfigError(f"A pooling model cannot use {flag(name)}. Leave it out.")
-        if len(asked) > 1:
-            raise ConfigError("--convert and --task ask for different things. Give one.")
 
         files = SentenceFiles.read(source)
         modes = files.modes or ("cls" if is_encoder else "lasttoken",)
@@ -108,7 +108,7 @@ class PoolingConfig:
         )  # fmt: skip
         if "classify" in asked or (not asked and not files.modes and "Classification" in kind):
             config = config._as_classifier(family, kind, fields, files)
-        return config._with_options(given or {})
+        return config._with_options(given)
 
     def _as_classifier(
         self, family: str, kind: str, fields: Fields, files: SentenceFiles
@@ -141,18 +141,22 @@ class PoolingConfig:
         )
 
     def _with_options(self, given: dict[str, Any]) -> PoolingConfig:
-        keys, known = {k: v for k, v in given.items() if v is not None}, vars(PoolerConfig())
+        keys, known = dict(given), vars(PoolerConfig())
         if unknown := sorted(keys.keys() - known.keys()):
             raise ConfigError(
                 f"minivllm does not support {unknown[0]} in --pooler-config. "
                 f"Its keys are {', '.join(known)}."
             )
-        modes, task = self.modes, self.tasks[0]
+        modes, task, chosen = self.modes, self.tasks[0], None
         for name in ("pooling_type", "seq_pooling_type", "tok_pooling_type"):
             if (kind := str(keys.pop(name, "")).upper()) == "ALL":
                 task = next(each for each in self.tasks if each.startswith("token_"))
             elif kind in _MODES:
-                modes = (_MODES[kind],)
+                if chosen and modes != (_MODES[kind],):
+                    raise ConfigError(
+                        f"In --pooler-config, {chosen} contradicts {name} {kind}. Give only one."
+                    )
+                modes, chosen = (_MODES[kind],), f"{name} {kind}"
             elif kind:
                 raise ConfigError(f"{name} must be ALL, {', '.join(_MODES)}, got {kind!r}.")
         try:
@@ -175,3 +179,35 @@ class PoolingConfig:
         if task == "token_embed":
             return hidden_size
         return self.head[-1].outputs if self.head else hidden_size * len(self.modes)
+
+
+def _check_task_flags(args: EngineArgs) -> None:
+    """--task is the older form of --runner and --convert, so the three must agree."""
+    task, convert = (_TASKS.get(name, name) for name in (args.task, args.convert))
+    pools = ("embed", "classify")
+    conflicts = {
+        ("runner", "task"): "auto" not in (args.runner, task)
+        and (args.runner == "pooling") != (task in pools),
+        ("runner", "convert"): args.runner == "generate" and convert in pools,
+        ("convert", "task"): "auto" not in (convert, task)
+        and convert != (task if task in pools else "none"),
+    }
+    for names, is_conflict in conflicts.items():
+        if is_conflict:
+            first, second = (f"{flag(name)} {getattr(args, name)}" for name in names)
+            raise ConfigError(f"{first} contradicts {second}. Give only one.")
+
+
+def _pooler_keys(args: EngineArgs) -> dict[str, Any]:
+    """The keys of --pooler-config and of its older name together."""
+    new, old = (
+        {key: value for key, value in (given or {}).items() if value is not None}
+        for given in (args.pooler_config, args.override_pooler_config)
+    )
+    for key in sorted(new.keys() & old.keys()):
+        if str(new[key]).lower() != str(old[key]).lower():
+            raise ConfigError(
+                f"--pooler-config sets {key} to {new[key]!r}, but --override-pooler-config sets it "
+                f"to {old[key]!r}. Give only one."
+            )
+    return old | new

@@ -39,6 +39,8 @@ class SpeechConfig:
     ) -> SpeechConfig | None:
         """None for a model of another kind."""
         if fields.get("model_type") != "whisper":
+            if args.task == "transcription":
+                raise ConfigError("--task transcription needs a Whisper model. Leave it out.")
             return None
         for name in ("enable_lora", "speculative_config"):
             if getattr(args, name):

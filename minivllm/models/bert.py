@@ -31,6 +31,7 @@ class BertModel(CausalLM):
         super().__init__()
         require(fields, "position_embedding_type", "absolute")
         require(fields, "is_decoder", False)
+        require(fields, "is_causal", False)
         self.kernels, self.tied_weights = kernels, {}
         width, heads = size(fields, "hidden_size"), size(fields, "num_attention_heads")
         if width % heads:

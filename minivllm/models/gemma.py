@@ -87,7 +87,6 @@ def _gemma2_shape(fields: dict[str, Any], period: int, **own: Any) -> DecoderSha
 
 
 def _gemma_shape(fields: dict[str, Any], **own: Any) -> DecoderShape:
-    require(fields, "use_bidirectional_attention", False)
     fields = {"head_dim": 256, "tie_word_embeddings": True} | fields
     scale = size(fields, "hidden_size") ** 0.5
     return DecoderShape.read(fields, embedding_scale=scale, norm_offset=1, mlp_bias=False, **own)

@@ -15,7 +15,7 @@ from minivllm.layers.parallel import QKVLinear, RowParallelLinear
 from minivllm.layers.rotary import Rotary
 from minivllm.layers.stage import Stage
 from minivllm.models.causal_lm import CausalLM
-from minivllm.models.shape import ModelShape, activation, number, require, size
+from minivllm.models.shape import ModelShape, activation, number, require, require_causal, size
 from minivllm.protocol.errors import ConfigError
 
 
@@ -25,6 +25,7 @@ class GPT2LMHeadModel(CausalLM):
     def __init__(self, fields: dict[str, Any], kernels: Kernels) -> None:
         super().__init__()
         require(fields, "add_cross_attention", False)
+        require_causal(fields)
         self.kernels = kernels
         width, heads = size(fields, "hidden_size"), size(fields, "num_attention_heads")
         if width % heads:

@@ -60,7 +60,7 @@ class DecoderShape(ModelShape):
     ) -> DecoderShape:
         """`own` holds what the architecture decides for itself. Defaults are transformers'."""
         require(fields, "rope_interleaved", False)
-        require(fields, "is_causal", True)
+        require_causal(fields)
         if not partial_rotary:
             require(fields["rope_parameters"], "partial_rotary_factor", 1)
         hidden_size, num_heads = size(fields, "hidden_size"), size(fields, "num_attention_heads")
@@ -125,6 +125,12 @@ def number(fields: dict[str, Any], name: str, default: float) -> float:
 def activation(fields: dict[str, Any], name: str, default: str) -> str:
     require(fields, name, *_ACTIVATIONS)
     return _ACTIVATIONS[fields.get(name) or default]
+
+
+def require_causal(fields: dict[str, Any]) -> None:
+    """Refuse a decoder whose config makes it bidirectional, as some embedders' do."""
+    require(fields, "is_causal", True)
+    require(fields, "use_bidirectional_attention", False)
 
 
 def require(fields: dict[str, Any], name: str, *supported: Any) -> None:

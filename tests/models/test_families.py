@@ -61,6 +61,17 @@ def test_longrope_keeps_its_short_factors_by_default(saved):
     assert_matches(llm, saved["phi3"], length=100)
 
 
+@pytest.mark.parametrize("impl", ["minivllm", "transformers"])
+def test_dynamic_scaling_matches_on_short_prompts_by_default(tmp_path, impl):
+    rope = dict(ROTARY["dynamic"])
+    model = save_tiny(tmp_path, rope_parameters=rope, max_position_embeddings=128)
+    llm = load(model, model_impl=impl)
+    assert llm.model_config.max_model_len == 128
+    assert_matches(llm, model, length=100)
+    with pytest.raises(ConfigError, match="made for 512 tokens"):
+        load(model, max_model_len=513)
+
+
 @pytest.mark.parametrize(
     ("rope", "length"),
     [({"type": "linear", "factor": 2}, 2048), (YARN | {"factor": 16}, 2048), (YARN, 1024)],
@@ -136,6 +147,9 @@ def test_the_old_spellings_of_phi3_and_gemma(tmp_path):
     ("name", "fields", "message"),
     [
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("qwen2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("qwen2", {"is_causal": False}, "is_causal"),
+        ("gpt2", {"is_causal": False}, "is_causal"),
         ("gemma2", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("phi3", {"rope_scaling": LONGROPE | {"long_factor": [1.0]}}, "6 positive numbers"),

@@ -52,6 +52,8 @@ class ImageProcessor(abc.ABC):
             theirs = getattr(importlib.import_module(f"transformers.models.{module}"), name)
         except ImportError as error:
             raise ConfigError(f"Images need a newer transformers ({error}). Upgrade it.") from error
+        # A null is a setting left at its default, except in a switch, where transformers reads off.
+        settings = {k: v for k, v in settings.items() if v is not None or k.startswith("do_")}
         self.theirs = p = theirs.from_dict(settings)
         mean, std = (p.image_mean, p.image_std) if p.do_normalize else (0, 1)
         gain = np.ones(3) * (p.rescale_factor if p.do_rescale else 1) / std

@@ -23,7 +23,7 @@ from minivllm.layers.weights import Weight, vector_weight
 from minivllm.models.causal_lm import CausalLM
 from minivllm.models.hf.config import UnfitError, model_class, pin_rotary, read_config
 from minivllm.models.hf.probe import build_empty, probe, run_head
-from minivllm.models.shape import ModelShape, size
+from minivllm.models.shape import ModelShape, require, size
 
 _SAVED_MASKS = r"\.(attn|attention)\.(masked_)?bias$"
 
@@ -35,6 +35,9 @@ class TransformersForCausalLM(CausalLM):
 
     def __init__(self, config: ModelConfig, kernels: Kernels) -> None:
         super().__init__()
+        require(config.hf_fields, "is_causal", True)
+        # Gemma 4's "vision" is for image tokens, and this back end serves only text.
+        require(config.hf_fields, "use_bidirectional_attention", False, "vision")
         try:
             their_config = read_config(config)
             their_class = model_class(their_config, must_be_named=True)
