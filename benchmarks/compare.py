@@ -18,6 +18,7 @@ from benchmarks.ceilings import ceiling, measure_machine
 from benchmarks.peers import Peers
 from benchmarks.worker import ROOT, BenchmarkError, Launch, Worker, exit_status
 from benchmarks.workloads import WORKLOADS, Job
+from minivllm.output_file import OutputFile
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PEERS_DIR = Path("~/.cache/minivllm-peers")
@@ -30,6 +31,9 @@ ENGINES = {
     "int4": ["minivllm", "llama.cpp"],
 }
 AVX2_ENGINES = ["minivllm", "llama.cpp"]
+# What marks an existing results.json and table.md as those of an earlier comparison.
+RESULTS_SIGNATURE = rb'\A\{\n "format_version": \d+,\n "date": '
+TABLE_SIGNATURE = rb"\A.* Tokens per second: best \(median\) of "
 
 
 def compare(args: argparse.Namespace) -> None:
@@ -40,7 +44,11 @@ def compare(args: argparse.Namespace) -> None:
         return
     config = read_config(checkpoint)
     workloads = {name: WORKLOADS[name] for name in args.workloads}
-    args.output.mkdir(parents=True, exist_ok=True)
+    saved = OutputFile(
+        args.output / "results.json", "--output", RESULTS_SIGNATURE, make_folder=True
+    )
+    table = OutputFile(args.output / "table.md", "--output", TABLE_SIGNATURE)
+    chart = report.chart_file(args.output / "chart.png", "--output")
     results: dict[str, Any] = {
         "format_version": report.FORMAT_VERSION,
         "date": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
@@ -69,7 +77,9 @@ def compare(args: argparse.Namespace) -> None:
     with contextlib.ExitStack() as stack:
         workers = []
         for name, launch in launches.items():
-            worker = Worker(name, launch, args.output / f"{name}.log")
+            log = OutputFile(args.output / f"{name}.log", "--output", None)
+            log.write(b"")  # takes a free name
+            worker = Worker(name, launch, log.path)
             stack.callback(worker.close)
             results["engines"][name] = worker.load()
             results["samples"][name] = sample_texts(worker, checkpoint)
@@ -87,14 +97,15 @@ def compare(args: argparse.Namespace) -> None:
                         f"run {repeat} {name:8} {worker.name:13} {rate:8.1f} tokens/s", flush=True
                     )
                     results["rates"][name][worker.name].append(rate)
-                    _save(results, args.output)
+                    _save(results, saved)
             workers.append(workers.pop(0))  # so that no engine is always first
             raise_ceilings()
             results["repeats"] = repeat
-            _save(results, args.output)
-            (args.output / "table.md").write_text(report.table(results), encoding="utf-8")
-    report.draw_chart([results], args.output / "chart.png")
-    print(f"\n{report.table(results)}\nWrote results.json, table.md and chart.png in {args.output}")
+            _save(results, saved)
+            table.write(report.table(results).encode())
+    report.draw_chart([results], chart)
+    names = f"{saved.path.name}, {table.path.name} and {chart.path.name}"
+    print(f"\n{report.table(results)}\nWrote {names} in {args.output}")
 
 
 def sample_texts(worker: Worker, checkpoint: Path) -> list[str]:
@@ -164,10 +175,8 @@ def prepare(
     return Launch(sys.executable, str(checkpoint), options)
 
 
-def _save(results: dict[str, Any], folder: Path) -> None:
-    partial = folder / "results.partial"
-    partial.write_text(json.dumps(results, indent=1) + "\n")
-    partial.replace(folder / "results.json")
+def _save(results: dict[str, Any], output: OutputFile) -> None:
+    output.write(json.dumps(results, indent=1).encode() + b"\n")
 
 
 def positive(text: str) -> int:

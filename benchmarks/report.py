@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -12,7 +13,9 @@ from typing import Any
 
 from benchmarks.worker import BenchmarkError, exit_status
 from benchmarks.workloads import WORKLOADS
+from minivllm.output_file import OutputFile
 
+CHART_TITLE = "Chart of benchmarks.report"  # in the metadata, where it marks the file as ours
 FORMAT_VERSION = 1
 OURS = "minivllm"
 COLORS = {
@@ -75,7 +78,11 @@ def markdown(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("| " + " | ".join(row) + " |" for row in [rows[0], rule, *rows[1:]])
 
 
-def draw_chart(comparisons: list[dict[str, Any]], path: Path) -> None:
+def chart_file(path: Path, flag: str) -> OutputFile:
+    return OutputFile(path, flag, CHART_TITLE.encode())
+
+
+def draw_chart(comparisons: list[dict[str, Any]], output: OutputFile) -> None:
     """A row of panels for each comparison, and a column for each workload."""
     from matplotlib.figure import Figure
 
@@ -98,7 +105,9 @@ def draw_chart(comparisons: list[dict[str, Any]], path: Path) -> None:
     machines = "; ".join(dict.fromkeys(_machine(results) for results in comparisons))
     legend = "Bar: best run. Tick: median. Dashes: the machine's ceiling."
     figure.supxlabel(f"Tokens per second on {machines}.\n{legend}", fontsize=9)
-    figure.savefig(path, dpi=130)
+    image = io.BytesIO()
+    figure.savefig(image, format=output.path.suffix[1:], dpi=130, metadata={"Title": CHART_TITLE})
+    output.write(image.getvalue())
 
 
 def _draw_panel(panel: Any, workload: str, results: dict[str, Any]) -> None:
@@ -167,7 +176,7 @@ def main(argv: list[str] | None = None) -> int:
         comparisons = [load(path) for path in args.results]
         print(*map(table, comparisons), summary(comparisons), sep="\n")
         if args.chart:
-            draw_chart(comparisons, args.chart)
+            draw_chart(comparisons, chart_file(args.chart, "--chart"))
 
     return exit_status(show)
 

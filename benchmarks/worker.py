@@ -16,6 +16,7 @@ from typing import Any
 
 from benchmarks.engines import load_engine
 from benchmarks.workloads import Job
+from minivllm.protocol.errors import ConfigError
 
 ROOT = Path(__file__).parent.parent  # where any Python finds this package
 NO_USAGE_REPORTS = {
@@ -98,7 +99,7 @@ class Worker:
 def exit_status(benchmark: Callable[[], None]) -> int:
     try:
         benchmark()
-    except (BenchmarkError, OSError) as error:
+    except (BenchmarkError, ConfigError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -27,12 +27,18 @@ These are the flags of `minivllm serve`. The engine's are also keywords of `LLM`
 A YAML key is a flag's name in either spelling, `model` included. A switch takes true or false, a
 list takes a list, and a JSON flag takes a mapping. The file may be UTF-8 or UTF-16. An unknown or
 repeated key, or a wrong value, is refused with its line.
+
+Flags that contradict each other are refused: two values for one key of a JSON flag, two spellings
+of one setting that differ, or a flag that another leaves without effect, such as `--port` with
+`--uds`, or `--max-loras` without `--enable-lora`. The command line beats the file in any spelling,
+and a key of the file that has no effect gets a warning. A plain flag that is repeated takes its
+last value, so that a command can override its wrapper's.
 """
 
 
 def render() -> str:
     lines = [INTRODUCTION]
-    absent, ignored = defaultdict(list), []
+    absent, ignored, operational = defaultdict(list), [], []
     for title, cls in (("Server", ServerArgs), ("Engine", AsyncEngineArgs)):
         lines += [f"## {title}\n", "| Flag | Meaning |", "|---|---|"]
         for field, kind, spec in options_of(cls):
@@ -46,7 +52,14 @@ def render() -> str:
             else:
                 value = "" if bool in alternatives(kind) else " " + placeholder(kind)
                 lines.append(f"| `{names}{value}` | {describe_option(field, kind)} |")
+                if not spec.changes_answers:
+                    operational.append(f"`{flag(field.name)}`")
         lines.append("")
+    lines += [
+        "## Flags that change no answer\n",
+        "An interrupted [batch](batch.md#resuming) may resume with other values of these.\n",
+        ", ".join(operational) + "\n",
+    ]
     lines += ["## Refused\n", "These flags of vLLM ask for features that minivllm lacks.\n"]
     lines += ["| Feature | Flags |", "|---|---|"]
     lines += [f"| {feature} | {', '.join(flags)} |" for feature, flags in absent.items()]

@@ -128,9 +128,7 @@ class Client:
                 )
             await asyncio.sleep(0.5)
         if status == 401:
-            raise ConfigError(
-                f"{url} wants a valid API key (HTTP 401). Pass --api-key, or set OPENAI_API_KEY."
-            )
+            raise ConfigError(f"{url} wants a valid API key (HTTP 401). Pass --api-key.")
         try:
             return msgspec.json.decode(content, type=_ModelList).data
         except ValueError:

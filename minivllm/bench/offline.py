@@ -15,6 +15,7 @@ from minivllm.bench.datasets import Dataset, DatasetArgs, Sample, Words
 from minivllm.bench.results import ResultFile
 from minivllm.config.engine_args import EngineArgs
 from minivllm.config.option import absent, option
+from minivllm.output_file import require_distinct
 from minivllm.protocol.errors import ConfigError, RequestError
 from minivllm.protocol.lora import LoRARequest
 from minivllm.protocol.sampling_params import SamplingParams
@@ -57,7 +58,7 @@ def latency(argv: Sequence[str]) -> int:
     # Every run has the same prompts, so a prefix cache would skip their prefill.
     groups = {"benchmark": LatencyArgs, "engine (here, prefix caching is off)": EngineArgs}
     args, engine_args = parse("latency", argv, groups, enable_prefix_caching=False)
-    result_file = ResultFile(args.output_json) if args.output_json else None
+    result_file = _result_file(args, engine_args)
     llm = _load(engine_args)
     import numpy as np
     from tqdm import tqdm
@@ -96,7 +97,7 @@ def throughput(argv: Sequence[str]) -> int:
     args, dataset_args, engine_args = parse("throughput", argv, groups)
     has_tokenizer = not engine_args.skip_tokenizer_init
     dataset = Dataset(dataset_args, engine_args.seed, has_tokenizer=has_tokenizer)
-    result_file = ResultFile(args.output_json) if args.output_json else None
+    result_file = _result_file(args, engine_args)
     lora = LoRARequest("benchmark", 1, args.lora_path) if args.lora_path else None
     engine_args.enable_lora = engine_args.enable_lora or lora is not None
     llm = _load(engine_args)
@@ -134,6 +135,13 @@ def throughput(argv: Sequence[str]) -> int:
     if result_file:
         result_file.save(result)
     return 0
+
+
+def _result_file(args: OfflineArgs, engine_args: EngineArgs) -> ResultFile | None:
+    if not args.output_json:
+        return None
+    require_distinct({"--output-json": args.output_json, "--trace": engine_args.trace})
+    return ResultFile(args.output_json, "--output-json")
 
 
 def _load(engine_args: EngineArgs) -> LLM:

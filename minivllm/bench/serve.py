@@ -102,7 +102,12 @@ class Load:
             return None
         name = f"{args.label or args.backend}-{load}-{Path(self.model).name}-{self._date}.json"
         path = Path(args.result_dir or "", args.result_filename or name)
-        return ResultFile(path, args.append_result)
+        return ResultFile(
+            path,
+            "--result-filename",
+            append=args.append_result,
+            is_default_name=not args.result_filename,
+        )
 
     def save(self, file: ResultFile, result: dict[str, Any]) -> None:
         further_keys = self._args.further_keys()

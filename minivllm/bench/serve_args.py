@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
 from minivllm.bench.report import METRICS
+from minivllm.config.api_key import CLIENT_KEY_HELP, client_key_from_environment
 from minivllm.config.option import absent, flag, option
 from minivllm.protocol.errors import ConfigError
 
@@ -27,7 +27,7 @@ class ServeArgs:
     host: str = option("127.0.0.1", "The server's host.")
     port: int = option(8000, "The server's port.", minimum=1)
     endpoint: str | None = option(None, "Default: /v1/completions or /v1/chat/completions.")
-    api_key: str | None = option(None, "Default: the variable OPENAI_API_KEY.")
+    api_key: str | None = option(None, CLIENT_KEY_HELP)
     header: list[str] | None = option(None, "Further HTTP headers, each as NAME=VALUE.")
     insecure: bool = option(False, "Do not check the server's TLS certificate.")
     ready_check_timeout_sec: float = option(0, "Seconds to wait for the server.", minimum=0)
@@ -99,6 +99,9 @@ class ServeArgs:
         for name in ("request_rate", "burstiness", "request_timeout_sec"):
             if not getattr(self, name) > 0:
                 raise ConfigError(f"{flag(name)} must be above 0, got {getattr(self, name)}.")
+        for name, value in (self.extra_body or {}).items():
+            if name in _SAMPLING_FIELDS and self.sampling_fields().get(name, value) != value:
+                raise ConfigError(f"{flag(name)} and --extra-body.{name} differ. Give only one.")
         for read in (self.printed_metrics, self.percentiles, self.goals, self.further_keys):
             read()  # each checks its own flag
 
@@ -128,9 +131,11 @@ class ServeArgs:
         return base + path, base + re.sub("(/chat)?/[^/]*$", "/models", path, count=1)
 
     def headers(self) -> dict[str, str]:
-        key = (self.api_key or os.environ.get("OPENAI_API_KEY", "")).strip()
+        key = (self.api_key or client_key_from_environment(self.urls()[0]) or "").strip()
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         headers |= {k.title(): v for k, v in _pairs("--header", self.header, "=").items()}
+        if key and self.api_key and headers["Authorization"] != f"Bearer {key}":
+            raise ConfigError("--api-key and --header Authorization differ. Give only one.")
         if not all(text.isprintable() for pair in headers.items() for text in pair):
             raise ConfigError("The API key or a --header holds a control character. Remove it.")
         return headers

@@ -15,6 +15,7 @@ from minivllm.bench.serve import Load
 from minivllm.bench.serve_args import ServeArgs
 from minivllm.bench.sweep_plot import Plot
 from minivllm.config.option import option
+from minivllm.output_file import require_distinct
 from minivllm.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -66,6 +67,8 @@ def main(argv: Sequence[str]) -> int:
     plot = sweep.plot and Plot(sweep.plot)
     load = Load(args, dataset_args)
     result_file = load.result_file("sweep")
+    if result_file:
+        require_distinct({"--result-filename": result_file.output.path, "--plot": sweep.plot})
 
     runs: list[_Run] = []
     rate = _first_rate(load, args)

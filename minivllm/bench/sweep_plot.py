@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import io
 from pathlib import Path
 from typing import Any
 
 from minivllm.bench.report import METRICS
-from minivllm.bench.results import ResultFile
+from minivllm.output_file import OutputFile
 from minivllm.protocol.errors import ConfigError
+
+_TITLE = "Plot of minivllm bench sweep"  # in the metadata, where it marks the file as ours
 
 
 class Plot:
@@ -22,7 +25,8 @@ class Plot:
             raise ConfigError(
                 "--plot needs matplotlib. Run: pip install 'minivllm[plot]'"
             ) from error
-        self._figure, self._path = Figure(layout="constrained"), ResultFile(path).path
+        self._figure, self._format = Figure(layout="constrained"), Path(path).suffix[1:].lower()
+        self._output = OutputFile(path, "--plot", _TITLE.encode(), make_folder=True)
 
     def draw(
         self,
@@ -56,8 +60,7 @@ class Plot:
         verdict = f"up to {best['request_rate']:.3g} requests/s" if best else "at no rate"
         title = f"{Path(runs[0]['model_id']).name} meets the goal {verdict}"
         self._figure.suptitle(title, parse_math=False)
-        try:
-            self._figure.savefig(self._path, dpi=120)
-        except OSError as error:
-            raise ConfigError(f"Cannot save the plot in {self._path}: {error.strerror}.") from error
-        print(f"Saved the plot in {self._path}")
+        image = io.BytesIO()
+        self._figure.savefig(image, format=self._format, dpi=120, metadata={"Title": _TITLE})
+        self._output.write(image.getvalue())
+        print(f"Saved the plot in {self._output.path}")

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from minivllm.check_gpu.plan import STAGES
-from minivllm.check_gpu.report import REHEARSAL, Report, Row
+from minivllm.check_gpu.report import REHEARSAL, Report, Row, report_file
 from minivllm.config.flags import FlagParser, add_flags
 from minivllm.config.option import check_options, option
 from minivllm.protocol.errors import ConfigError
@@ -52,8 +52,8 @@ def main(argv: Sequence[str]) -> int:
     args = _parse(argv)
     names = _chosen_stages(args)
     report = Report("rehearsal" if args.rehearse else "long" if args.long else "default")
-    path = Path(args.output_json or time.strftime("check-gpu-%Y%m%d-%H%M%S.json")).expanduser()
-    report.save(path)
+    output = report_file(args.output_json)
+    report.save(output)
     if args.rehearse:
         print(REHEARSAL, file=sys.stderr)
     limit = args.time_limit or (_LONG_SECONDS if args.long or args.rehearse else _DEFAULT_SECONDS)
@@ -67,7 +67,7 @@ def main(argv: Sequence[str]) -> int:
             for row in _run_stage(name, report, part * (deadline - time.monotonic())):
                 print(f"{name}: {row.name}: {row.status}", file=sys.stderr)
                 report.rows.append(row)
-                report.save(path)
+                report.save(output)
             if "device" not in report.facts:
                 break
         else:
@@ -77,8 +77,8 @@ def main(argv: Sequence[str]) -> int:
     finally:
         signal.signal(signal.SIGTERM, before)
         print(f"\n{report.table()}")
-        report.save(path)
-        print(f"Saved to {path}")
+        report.save(output)
+        print(f"Saved to {output.path}")
     return 0 if report.has_passed else 1
 
 

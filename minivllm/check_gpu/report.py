@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import os
+import time
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from minivllm.output_file import OutputFile
 from minivllm.protocol.errors import ConfigError
 from minivllm.version import __version__
 
 FORMAT_VERSION = 1
+_SIGNATURE = rb'\A\{\n "format_version": \d+,\n "minivllm": '
 REHEARSAL = "REHEARSAL on the CPU, with tiny shapes. No figure here is a measurement of a GPU."
 
 
@@ -76,7 +77,7 @@ class Report:
             return "not judged: for an H100 SXM", row
         return "met" if target.least <= figure < target.most else "MISSED", row
 
-    def save(self, path: Path) -> None:
+    def save(self, output: OutputFile) -> None:
         """All or nothing, so that the file is whole whenever the command is stopped."""
         content = {
             "format_version": FORMAT_VERSION,
@@ -90,17 +91,7 @@ class Report:
             "rows": [dataclasses.asdict(row) for row in self.rows],
             "stages": self.stages,
         }
-        path = path.resolve()
-        if path.exists() and not path.is_file():
-            raise ConfigError(f"--output-json must name a file, and {path} is something else.")
-        partial = path.with_name(f".{path.name}.{os.getpid()}")
-        try:
-            partial.write_text(json.dumps(content, indent=1) + "\n")
-            partial.replace(path)
-        except OSError as error:
-            raise ConfigError(
-                f"Cannot write {path}: {error.strerror}. Choose another --output-json."
-            ) from error
+        output.write(json.dumps(content, indent=1).encode() + b"\n")
 
     def table(self) -> str:
         rows = [("stage", "check", "result", "figure", "of ceiling", "")]
@@ -118,6 +109,15 @@ class Report:
         summary = "{}: {} passed, {} failed, {} skipped.".format(outcome, *counts)
         parts = [_aligned(rows), _aligned(targets), summary]
         return "\n\n".join([REHEARSAL, *parts, REHEARSAL] if self.plan == "rehearsal" else parts)
+
+
+def report_file(path: str | None) -> OutputFile:
+    """With no path, a new file that is named after the time."""
+    name = path or time.strftime("check-gpu-%Y%m%d-%H%M%S.json")
+    output = OutputFile(name, "--output-json", _SIGNATURE if path else None)
+    if output.is_stream:  # it would get one report for each row
+        raise ConfigError(f"--output-json must name a file, and {path} is something else.")
+    return output
 
 
 def _figure(row: Row) -> str:

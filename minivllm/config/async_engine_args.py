@@ -7,7 +7,7 @@ from dataclasses import InitVar, dataclass, fields
 from typing import Any
 
 from minivllm.config.engine_args import EngineArgs
-from minivllm.config.option import flag, option
+from minivllm.config.option import flag, operational
 from minivllm.config.replicas import ReplicaArgs, ReplicaConfig
 from minivllm.config.resolved import VllmConfig
 from minivllm.protocol.core import EngineInfo
@@ -33,28 +33,30 @@ class AsyncConfig(VllmConfig):
 class AsyncEngineArgs(ReplicaArgs, EngineArgs):
     """EngineArgs for AsyncLLM and the server. Public."""
 
-    enable_log_requests: bool = option(False, "Log each request's id and parameters.")
-    max_core_restarts: int = option(
+    enable_log_requests: bool = operational(False, "Log each request's id and parameters.")
+    max_core_restarts: int = operational(
         AsyncConfig.max_core_restarts,
         "How often a dead engine core is replaced before the engine gives up. The count starts "
         "again once a core has served for ten minutes. Each replica and API server has this bound.",
         minimum=0,
     )
-    core_freeze_timeout: float = option(
+    core_freeze_timeout: float = operational(
         AsyncConfig.core_freeze_timeout,
         "Seconds after which a core that has work, and uses no processor time, is replaced.",
     )
-    core_step_timeout: float = option(
+    core_step_timeout: float = operational(
         AsyncConfig.core_step_timeout,
         "Seconds after which a core that computes, and finishes no step, is replaced.",
     )
-    otlp_traces_endpoint: str | None = option(
+    otlp_traces_endpoint: str | None = operational(
         None, "An OpenTelemetry collector that gets a span for each request."
     )
 
     disable_log_requests: InitVar[bool | None] = None  # the old spelling
 
     def __post_init__(self, disable_log_requests: bool | None) -> None:
+        if disable_log_requests and self.enable_log_requests:
+            raise ConfigError("enable_log_requests contradicts disable_log_requests. Give one.")
         if disable_log_requests is not None:
             self.enable_log_requests = not disable_log_requests
 

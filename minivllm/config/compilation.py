@@ -50,21 +50,17 @@ class CompilationConfig:
     def from_options(
         cls, given: dict[str, Any] | int | None, level: int | None, enforce_eager: bool
     ) -> CompilationConfig:
-        """A key beats the level, and `enforce_eager` beats both."""
+        """A key beats the level, and `enforce_eager` beats the environment."""
         keys = _modern_keys({"mode": given} if isinstance(given, int) else given or {})
         if level is not None:
             graphs = ("NONE", "PIECEWISE", "FULL_AND_PIECEWISE", "FULL_AND_PIECEWISE")[level]
             keys = {"mode": 3 if level else 0, "cudagraph_mode": graphs} | keys
         keys.setdefault("mode", from_environment("TORCH_COMPILE_LEVEL") or 0)
-        for name, kind in (("mode", CompilationMode), ("cudagraph_mode", CUDAGraphMode)):
+        for name, kind in _ENUMS.items():
             if name in keys:
                 keys[name] = _member(kind, name, keys[name])
         _check_values(keys)
-        if keys.get("cudagraph_capture_sizes") == []:
-            keys["cudagraph_mode"] = CUDAGraphMode.NONE
         if enforce_eager:
-            if keys["mode"] or keys.get("cudagraph_mode") not in (None, CUDAGraphMode.NONE):
-                logger.warning("--enforce-eager turns off the compilation and graphs asked for.")
             keys |= {"mode": CompilationMode.NONE, "cudagraph_mode": CUDAGraphMode.NONE}
         root = from_environment("CACHE_ROOT") or os.path.join(
             os.environ.get("XDG_CACHE_HOME") or "~/.cache", "minivllm"
@@ -74,6 +70,7 @@ class CompilationConfig:
         return cls(**keys)
 
 
+_ENUMS: dict[str, type[enum.Enum]] = {"mode": CompilationMode, "cudagraph_mode": CUDAGraphMode}
 # These tune vLLM's own compiler passes and graph wrappers, and cannot change an answer.
 _IGNORED = frozenset(
     "compile_sizes compile_ranges_split_points compile_mm_encoder cudagraph_copy_inputs "  # noqa: SIM905
@@ -85,13 +82,16 @@ _IGNORED = frozenset(
 def _modern_keys(given: dict[str, Any]) -> dict[str, Any]:
     keys = {name: value for name, value in given.items() if value not in (None, "")}
     if "level" in keys:
-        keys.setdefault("mode", keys.pop("level"))
+        _imply(keys, "level", "mode", keys.pop("level"))
     if not keys.pop("use_inductor", True):
-        keys.setdefault("backend", "eager")
-    if not keys.pop("use_cudagraph", True):
-        keys.setdefault("cudagraph_mode", "NONE")
+        _imply(keys, "use_inductor", "backend", "eager")
     if keys.pop("full_cuda_graph", False):
-        keys.setdefault("cudagraph_mode", "FULL")
+        also = ("FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")
+        _imply(keys, "full_cuda_graph", "cudagraph_mode", "FULL", *also)
+    if not keys.pop("use_cudagraph", True):
+        _imply(keys, "use_cudagraph", "cudagraph_mode", "NONE")
+    if keys.get("cudagraph_capture_sizes") == []:
+        _imply(keys, "an empty cudagraph_capture_sizes", "cudagraph_mode", "NONE")
     if ignored := sorted(keys.keys() & _IGNORED):
         logger.warning("Ignoring %s of --compilation-config: nothing to tune.", ", ".join(ignored))
     known = [field.name for field in dataclasses.fields(CompilationConfig)]
@@ -100,6 +100,17 @@ def _modern_keys(given: dict[str, Any]) -> dict[str, Any]:
             f"--compilation-config has no key {', '.join(unknown)}. It takes {', '.join(known)}."
         )
     return {name: value for name, value in keys.items() if name in known}
+
+
+def _imply(keys: dict[str, Any], cause: str, key: str, *values: Any) -> None:
+    """Set `key` to the first of `values`, unless it has one of them already."""
+    given = keys.setdefault(key, values[0])
+    if kind := _ENUMS.get(key):
+        given, values = _member(kind, key, given), tuple(_member(kind, key, v) for v in values)
+    if given not in values:
+        raise ConfigError(
+            f"In --compilation-config, {cause} contradicts {key} {keys[key]!r}. Give only one."
+        )
 
 
 def _member(kind: type[_Enum], key: str, value: Any) -> _Enum:

@@ -10,10 +10,17 @@ import os
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeVar, get_args
 
+from minivllm.config import conflicts
 from minivllm.config.compilation import CompilationConfig, CUDAGraphMode
 from minivllm.config.kv_transfer import KVTransferConfig
 from minivllm.config.model import ModelConfig
-from minivllm.config.option import check_options, from_environment, is_switched_on, option
+from minivllm.config.option import (
+    check_options,
+    from_environment,
+    is_switched_on,
+    operational,
+    option,
+)
 from minivllm.config.parallel import ParallelArgs, ParallelConfig
 from minivllm.config.pooling import PoolerConfig
 from minivllm.config.reasoning import reasoning_markers
@@ -45,13 +52,15 @@ class EngineArgs(ParallelArgs, VllmOnlyArgs):
 
     model: str | None = option(None, "A Hugging Face model name, or a folder with a checkpoint.")
     _: KW_ONLY
-    served_model_name: str | list[str] | None = option(
+    served_model_name: str | list[str] | None = operational(
         None, "The model's names in the API. Replies give the first. Default: the model."
     )
     tokenizer: str | None = option(None, "Another model or folder to take the tokenizer from.")
     revision: str | None = option(None, "The branch, tag or commit of the model.")
     tokenizer_revision: str | None = option(None, "The branch, tag or commit of the tokenizer.")
-    download_dir: str | None = option(None, "Where downloads go. Default: the Hugging Face cache.")
+    download_dir: str | None = operational(
+        None, "Where downloads go. Default: the Hugging Face cache."
+    )
     trust_remote_code: bool = option(False, "Let the tokenizer run code from its repository.")
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = option(
         "auto",
@@ -107,7 +116,7 @@ class EngineArgs(ParallelArgs, VllmOnlyArgs):
     override_generation_config: dict[str, Any] | None = option(
         None, "Sampling defaults that replace those of the generation config."
     )
-    max_logprobs: int = option(20, "The most logprobs per token; -1 is no limit.", minimum=-1)
+    max_logprobs: int = operational(20, "The most logprobs per token; -1 is no limit.", minimum=-1)
     reasoning_parser: str | None = option(
         None,
         "How the model marks its thinking: qwen3, deepseek_r1, deepseek_v3, glm45, olmo3, "
@@ -125,88 +134,100 @@ class EngineArgs(ParallelArgs, VllmOnlyArgs):
         None, "Classes that may change the logits of every request, each as module:Class."
     )
 
-    gpu_memory_utilization: float | None = option(
+    gpu_memory_utilization: float | None = operational(
         None,
         "The share of the device's memory that the engine may fill. Default: 0.92 on a GPU; "
         "on a CPU, the weights and a quarter of what is then available.",
     )
-    kv_cache_memory_bytes: int | None = option(None, "The exact size of the KV cache.", minimum=1)
-    num_gpu_blocks_override: int | None = option(
+    kv_cache_memory_bytes: int | None = operational(
+        None, "The exact size of the KV cache.", minimum=1
+    )
+    num_gpu_blocks_override: int | None = operational(
         None, "The exact number of KV blocks, on any device.", minimum=1
     )
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"] = option(
         "auto", "auto is --dtype. fp8 holds twice the tokens, less exactly. For the GPU kernels."
     )
-    cpu_offload_gb: float = option(
+    cpu_offload_gb: float = operational(
         0, "GiB of weights to keep on the host, and copy to the GPU in every step.", minimum=0
     )
-    block_size: int = option(16, "Tokens per KV block. Multiples of 16 are fastest.", minimum=1)
-    enable_prefix_caching: bool | None = option(True, "Reuse the KV of prefixes seen before.")
-    kv_offloading_size: float | None = option(
+    block_size: int = operational(
+        16, "Tokens per KV block. Multiples of 16 are fastest.", minimum=1
+    )
+    enable_prefix_caching: bool | None = operational(True, "Reuse the KV of prefixes seen before.")
+    kv_offloading_size: float | None = operational(
         None, "GiB of host memory for the blocks that the prefix cache evicts.", minimum=0
     )
-    kv_transfer_config: dict[str, Any] | None = option(
+    kv_transfer_config: dict[str, Any] | None = operational(
         None,
         "Keep KV blocks in host memory or a folder (kv-offload.md), or pass them between "
         "instances (disaggregated-prefill.md).",
     )
 
-    max_num_seqs: int | None = option(
+    max_num_seqs: int | None = operational(
         None, "The most requests that run at once. Default: by device.", minimum=1
     )
-    max_num_batched_tokens: int | None = option(
+    max_num_batched_tokens: int | None = operational(
         None,
         "The most tokens that one step computes. Default on a CPU: 256 for a server, and 2048 "
         "offline. On a GPU, by its memory.",
         minimum=1,
     )
-    enable_chunked_prefill: bool | None = option(True, "Spread long prompts over several steps.")
-    long_prefill_token_threshold: int = option(
+    enable_chunked_prefill: bool | None = operational(
+        True, "Spread long prompts over several steps."
+    )
+    long_prefill_token_threshold: int = operational(
         0, "The most tokens that one request gets in a step; 0 is no limit.", minimum=0
     )
-    scheduling_policy: Literal["fcfs", "priority"] = option(
+    scheduling_policy: Literal["fcfs", "priority"] = operational(
         "fcfs", "Serve in order of arrival, or by each request's priority, lowest first."
     )
-    async_scheduling: bool | None = option(
+    async_scheduling: bool | None = operational(
         None, "Schedule a step while the one before it runs. Default: on for a GPU or a pipeline."
     )
-    speculative_config: dict[str, Any] | None = option(
+    speculative_config: dict[str, Any] | None = operational(
         None,
         "Guess tokens cheaply, and check several in one step. The output stays the same. "
         "See speculative-decoding.md for the keys.",
         "-sc",
     )
-    spec_method: str | None = option(None, "Short for --speculative-config.method.")
-    spec_model: str | None = option(None, "Short for --speculative-config.model.")
-    spec_tokens: int | None = option(
+    spec_method: str | None = operational(None, "Short for --speculative-config.method.")
+    spec_model: str | None = operational(None, "Short for --speculative-config.model.")
+    spec_tokens: int | None = operational(
         None, "Short for --speculative-config.num_speculative_tokens.", minimum=1
     )
 
     enable_lora: bool = option(False, "Let requests name a LoRA adapter. See lora.md.")
-    max_loras: int | None = option(1, "The most adapters in one step.", minimum=1)
-    max_lora_rank: int | None = option(16, "The highest rank that an adapter may have.", minimum=1)
-    lora_dtype: Literal["auto", "bfloat16", "float16", "float32"] | None = option(
+    max_loras: int | None = operational(1, "The most adapters in one step.", minimum=1)
+    max_lora_rank: int | None = operational(
+        16, "The highest rank that an adapter may have.", minimum=1
+    )
+    lora_dtype: Literal["auto", "bfloat16", "float16", "float32"] | None = operational(
         "auto", "Adapters have the model's type, so this must be auto or that type."
     )
-    max_cpu_loras: int | None = option(
+    max_cpu_loras: int | None = operational(
         None, "Adapters to keep in the host's memory. Default: 8, or --max-loras.", minimum=1
     )
 
-    limit_mm_per_prompt: dict[str, Any] | None = option(
+    limit_mm_per_prompt: dict[str, Any] | None = operational(
         None, 'The most images in a prompt, as {"image": 4}. Default: 999. See images.md.'
     )
     mm_processor_kwargs: dict[str, Any] | None = option(None, "How images are resized and cut.")
-    mm_processor_cache_gb: float = option(
+    mm_processor_cache_gb: float = operational(
         0.25, "GiB of resized images to keep, for files that come again.", minimum=0
     )
-    allowed_local_media_path: str | None = option(None, "The folder that file: URLs may lead into.")
-    allowed_media_domains: list[str] | None = option(
+    allowed_local_media_path: str | None = operational(
+        None, "The folder that file: URLs may lead into."
+    )
+    allowed_media_domains: list[str] | None = operational(
         None, "Hosts to fetch images from; * is any with a public address. Default: none."
     )
-    image_fetch_timeout: float = option(10, "Seconds that fetching an image may take.")
-    max_image_bytes: int = option(2**25, "The most bytes in an image's file.", minimum=1)
-    max_image_pixels: int = option(2**26, "The most pixels in an image, as it comes.", minimum=1)
-    enable_prompt_embeds: bool = option(False, "Let a prompt be given as its embeddings.")
+    image_fetch_timeout: float = operational(10, "Seconds that fetching an image may take.")
+    max_image_bytes: int = operational(2**25, "The most bytes in an image's file.", minimum=1)
+    max_image_pixels: int = operational(
+        2**26, "The most pixels in an image, as it comes.", minimum=1
+    )
+    enable_prompt_embeds: bool = operational(False, "Let a prompt be given as its embeddings.")
 
     device: Literal["auto", "cpu", "cuda"] = option("auto", "auto is cuda where there is one.")
     attention_backend: _Backend | _VllmBackend = option(
@@ -222,32 +243,32 @@ class EngineArgs(ParallelArgs, VllmOnlyArgs):
         "Give a request the same bits in any batch, which costs speed on a GPU. The C++ kernels "
         "always do. Also VLLM_BATCH_INVARIANT=1.",
     )
-    disable_cascade_attn: bool | None = option(
+    disable_cascade_attn: bool | None = operational(
         False, "Let each request read a prefix that it shares with others by itself."
     )
     cpu_isa: Literal["auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable"] = option(
         "auto", "The instruction set of the C++ kernels. auto is the best that the processor has."
     )
-    num_threads: int | None = option(
+    num_threads: int | None = operational(
         None,
         "Threads of the C++ kernels. Default: OMP_NUM_THREADS, or the cores that we may use.",
         minimum=1,
     )
-    enforce_eager: bool = option(False, "Call each kernel from Python, and replay no graphs.")
-    optimization_level: int | None = option(
+    enforce_eager: bool = operational(False, "Call each kernel from Python, and replay no graphs.")
+    optimization_level: int | None = operational(
         None,
         "0: no graphs. 1: torch.compile and piecewise graphs. 2 and 3: full graphs too. "
         "Default: all graphs, and no torch.compile.",
         "-O",
     )
-    compilation_config: dict[str, Any] | int | None = option(
+    compilation_config: dict[str, Any] | int | None = operational(
         None, "Graphs and torch.compile in detail. See gpu.md for the keys.", "-cc"
     )
-    enable_sleep_mode: bool = option(False, "Not needed: sleep works with it or without.")
-    trace: str | None = option(
+    enable_sleep_mode: bool = operational(False, "Not needed: sleep works with it or without.")
+    trace: str | None = operational(
         None, "Write a timeline of steps and requests to this file, for Perfetto."
     )
-    disable_log_stats: bool = option(False, "Do not log throughput and queue lengths.")
+    disable_log_stats: bool = operational(False, "Do not log throughput and queue lengths.")
 
     @classmethod
     def add_cli_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -272,6 +293,9 @@ class EngineArgs(ParallelArgs, VllmOnlyArgs):
         args = self._with_plain_values()
         if unused := check_options(args):
             logger.warning("Ignoring %s: nothing to tune here.", ", ".join(unused))
+        values = conflicts.values_in(args, lambda name: getattr(type(args), name))
+        for _, problem in conflicts.without_effect(values):
+            raise ConfigError(problem)
         args.speculative_config = with_short_flags(args)
         if args.gpu_memory_utilization is not None and not 0 < args.gpu_memory_utilization <= 1:
             raise ConfigError(
@@ -373,7 +397,7 @@ class EngineArgs(ParallelArgs, VllmOnlyArgs):
         if keys:
             raise ConfigError(f"--attention-config takes only the key backend, got {keys}.")
         given = {self.attention_backend, in_config} - {"auto"}
-        if len(given) > 1:
+        if len(set(map(_our_backend_name, given))) > 1:
             raise ConfigError("Give --attention-backend or --attention-config.backend, not both.")
         place = "--attention-config.backend" if given else "The variable VLLM_ATTENTION_BACKEND"
         name = given.pop() if given else _lowercase_name(from_environment("ATTENTION_BACKEND"))
@@ -381,8 +405,7 @@ class EngineArgs(ParallelArgs, VllmOnlyArgs):
             raise ConfigError(
                 f"{place} must be one of {', '.join(get_args(_Backend))}, got {name!r}."
             )
-        name = name.removesuffix("_vllm_v1")
-        return name if name == "flash_attn" else name.removesuffix("_attn")
+        return _our_backend_name(name)
 
     def _with_plain_values(self: _Self) -> _Self:
         """Scripts pass paths, torch dtypes and NumPy numbers where the flags have text."""
@@ -396,8 +419,13 @@ class EngineArgs(ParallelArgs, VllmOnlyArgs):
         structured: Any = self.structured_outputs_config
         if isinstance(structured, StructuredOutputsConfig):
             structured = changes["structured_outputs_config"] = vars(structured)
-        if isinstance(structured, dict) and structured.get("reasoning_parser"):
-            changes["reasoning_parser"] = self.reasoning_parser or structured["reasoning_parser"]
+        if isinstance(structured, dict) and (parser := structured.get("reasoning_parser")):
+            if self.reasoning_parser and self.reasoning_parser != parser:
+                raise ConfigError(
+                    f"--reasoning-parser is {self.reasoning_parser!r}, and "
+                    f"--structured-outputs-config.reasoning_parser is {parser!r}. Give only one."
+                )
+            changes["reasoning_parser"] = parser
         if self.block_size is None:  # vLLM's own default
             changes["block_size"] = EngineArgs.block_size
         for field in dataclasses.fields(self):
@@ -407,6 +435,11 @@ class EngineArgs(ParallelArgs, VllmOnlyArgs):
             elif type(value).__module__ == "numpy":
                 changes[field.name] = value.tolist()
         return dataclasses.replace(self, **changes)
+
+
+def _our_backend_name(name: str) -> str:
+    name = name.removesuffix("_vllm_v1")
+    return name if name == "flash_attn" else name.removesuffix("_attn")
 
 
 def _lowercase_name(value: Any) -> str:

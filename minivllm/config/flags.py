@@ -8,19 +8,25 @@ import dataclasses
 import difflib
 import functools
 import json
+import logging
 import re
 import sys
 import typing
+from collections import deque
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, Literal, NoReturn
 
+from minivllm.config import conflicts
 from minivllm.config.flag_file import Entry, read_flag_file
-from minivllm.config.option import alternatives, describe_type, flag, options_of
+from minivllm.config.option import alternatives, describe_type, flag, options_of, wrong_value_hint
 from minivllm.protocol.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+_JsonPart = tuple[str, str, Any]  # an option, the dotted keys or "" for all of it, and the value
 
 
 def add_flags(parser: argparse.ArgumentParser, cls: type, title: str | None = None) -> None:
@@ -69,44 +75,115 @@ class FlagParser(argparse.ArgumentParser):
         return namespace
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        words, dotted = self._respell(sys.argv[1:] if args is None else args)
+        words, json_parts = self._respell(sys.argv[1:] if args is None else args)
         namespace = namespace or argparse.Namespace()
-        if path := self._config_path(words):
-            given = {self.flags[n].dest for w in words if (n := w.split("=")[0]) in self.flags}
-            try:
+        given = {self.flags[n].dest for w in words if (n := w.split("=")[0]) in self.flags}
+        try:
+            if path := self._config_path(words):
                 for entry in read_flag_file(path):
                     self._apply_entry(entry, namespace, given)
-            except ConfigError as error:
-                self.error(str(error))
-        namespace, unknown = super().parse_known_args(words, namespace)
-        for dest, keys, text in dotted:
-            _set_key(namespace, dest, keys, _json_or_text(text))
+            in_file = copy.deepcopy(namespace) if path else argparse.Namespace()
+            namespace, unknown = super().parse_known_args(words, namespace)
+            typed = self._merge_json(json_parts, namespace)
+            if not unknown:
+                self._settle_conflicts(namespace, in_file, typed, given)
+        except ConfigError as error:
+            self.error(str(error))
         return namespace, unknown
+
+    def take_model(self, args: argparse.Namespace) -> None:
+        """Move the positional MODEL to `args.model`."""
+        if args.model_tag and args.model not in (None, args.model_tag):
+            self.error(f"{args.model_tag!r} and --model {args.model!r} both name the model.")
+        args.model = args.model_tag or args.model
 
     def error(self, message: str) -> NoReturn:
         message = re.sub(
             r"ignored explicit argument .*", "is a switch, and takes no value.", message
         )
         message = re.sub(r"^argument (-\S+): (?=must|is)", r"\1 ", message)
+        if wrong := re.fullmatch(r"(\S+) must be .*, got '(.*)'\.", message):
+            message += wrong_value_hint(*wrong.groups())
         self.exit(2, f"{self.prog}: error: {message}\n")
 
-    def _respell(self, args: Sequence[str]) -> tuple[list[str], list[tuple[str, str, str]]]:
-        """The words as argparse knows them, and apart from those each `--flag.keys text`."""
-        words, dotted = [], []
-        rest = iter(args)
-        for word in rest:
-            head, equals, text = word.partition("=")
+    def _respell(self, args: Sequence[str]) -> tuple[list[str], list[_JsonPart]]:
+        """The words as argparse knows them, and all that they say of JSON options.
+
+        argparse sees no `--flag.keys text`. It does see `--flag JSON`, and refuses a bad one.
+        """
+        words, parts = [], []
+        rest = deque(args)
+        while rest:
+            head, equals, text = (word := rest.popleft()).partition("=")
             name, dot, keys = head.partition(".")
             name = name if name in self.flags else name.replace("_", "-")
-            if name not in self.flags or (dot and self.flags[name].metavar != "JSON"):
+            is_json = name in self.flags and self.flags[name].metavar == "JSON"
+            value = text if equals else rest[0] if rest else "--"
+            if name not in self.flags or (dot and not is_json):
                 words.append(word)
             elif not dot:
                 words.append(name + equals + text)
-            elif (value := text if equals else next(rest, "--")).startswith("--"):
+                if is_json and isinstance(fields := _json_or_text(value), dict):
+                    parts.append((self.flags[name].dest, "", fields))
+            elif value.startswith("--"):
                 self.error(f"{head} needs a value.")
             else:
-                dotted.append((self.flags[name].dest, keys, value))
-        return words, dotted
+                parts.append((self.flags[name].dest, keys, _json_or_text(value)))
+                if not equals:
+                    rest.popleft()
+        return words, parts
+
+    def _merge_json(
+        self, parts: list[_JsonPart], namespace: argparse.Namespace
+    ) -> argparse.Namespace:
+        """Join the parts, refusing two values for one key. Returns them without the file's."""
+        typed = argparse.Namespace()
+        for dest, keys, value in sorted(parts, key=lambda part: bool(part[1])):  # whole ones first
+            _set_key(typed, dest, keys, value, may_replace=False)
+            if keys:
+                _set_key(namespace, dest, keys, value, may_replace=True)
+            elif isinstance(getattr(namespace, dest), dict):  # else a later `--flag None` reset it
+                setattr(namespace, dest, getattr(typed, dest))
+        return typed
+
+    def _settle_conflicts(
+        self,
+        namespace: argparse.Namespace,
+        in_file: argparse.Namespace,
+        typed: argparse.Namespace,
+        given: set[str],
+    ) -> None:
+        """Let the command line beat the file, and refuse flags that can have no effect."""
+        # A flag that was typed is set, also if it has its default.
+        value_of = conflicts.values_in(
+            namespace, lambda d: None if d in given else self.get_default(d)
+        )
+        file_value, typed_value = (conflicts.values_in(n, lambda _: None) for n in (in_file, typed))
+
+        def is_from_file(name: str) -> bool:
+            return file_value(name) == value_of(name) and typed_value(name) is None
+
+        def unset(name: str) -> None:
+            dest, _, keys = name.partition(".")
+            if keys:
+                *parents, last = keys.split(".")
+                del functools.reduce(dict.__getitem__, parents, getattr(namespace, dest))[last]
+            else:
+                setattr(namespace, dest, self.get_default(dest))
+
+        for rule in conflicts.find(conflicts.ALTERNATIVES + conflicts.OVERRIDES, value_of):
+            if is_from_file(rule.first) != is_from_file(rule.second):
+                unset(rule.first if is_from_file(rule.first) else rule.second)
+        if "enable_lora" in given and not namespace.enable_lora and value_of("lora_modules"):
+            if not is_from_file("lora_modules"):
+                raise ConfigError("--lora-modules contradicts --no-enable-lora. Give only one.")
+            unset("lora_modules")
+        for name, problem in conflicts.without_effect(value_of):
+            if not is_from_file(name):
+                raise ConfigError(problem)
+            # One file serves many commands, each of which may turn a feature off.
+            logger.warning("In the --config file, %s", problem)
+            unset(name)
 
     def _config_path(self, words: list[str]) -> str | None:
         if "--config" not in self.flags:
@@ -129,7 +206,7 @@ class FlagParser(argparse.ArgumentParser):
         target = argparse.Namespace() if action.dest in given else namespace
         try:
             if keys:
-                _set_key(target, action.dest, keys, entry.value)
+                _set_key(target, action.dest, keys, entry.value, may_replace=False)
             elif action.nargs == 0:
                 truth = _TRUTH.get(" ".join(entry.texts).lower())
                 if truth is None:
@@ -140,10 +217,15 @@ class FlagParser(argparse.ArgumentParser):
                 action(self, target, [_read_for(action, text) for text in entry.texts], name)
             elif isinstance(entry.value, list):
                 raise argparse.ArgumentTypeError("takes one value, not a list.")
+            elif isinstance(value := _read_for(action, entry.texts[0]), dict):
+                _set_key(target, action.dest, "", value, may_replace=False)
             else:
-                action(self, target, _read_for(action, entry.texts[0]), name)
+                action(self, target, value, name)
+        except ConfigError as error:
+            raise ConfigError(f"{entry.where}: {error}") from error
         except (argparse.ArgumentTypeError, ValueError) as error:
-            raise ConfigError(f"{entry.where}: {entry.key} {error}") from error
+            hint = wrong_value_hint(name, entry.value)
+            raise ConfigError(f"{entry.where}: {entry.key} {error}{hint}") from error
         action.required = False
 
     def _suggestion(self, name: str) -> str:
@@ -244,19 +326,38 @@ def _json_or_text(text: str) -> Any:
         return {"True": True, "False": False, "None": None}.get(text, text)
 
 
-def _set_key(namespace: argparse.Namespace, dest: str, keys: str, value: Any) -> None:
+def _set_key(
+    namespace: argparse.Namespace, dest: str, keys: str, value: Any, *, may_replace: bool
+) -> None:
     """Set `a.b.c` inside a JSON option. `a.b+` appends to a list, splitting text at commas."""
-    node = copy.deepcopy(getattr(namespace, dest, None) or {})
-    setattr(namespace, dest, node)
-    *parents, last = keys.removesuffix("+").split(".")
-    for key in parents:
+    path = [dest, *keys.removesuffix("+").split(".")] if keys else [dest]
+    node = root = {dest: copy.deepcopy(getattr(namespace, dest, None))}
+    for depth, key in enumerate(path[:-1], 1):
         if not isinstance(node.get(key), dict):
+            if node.get(key) is not None and (depth == 1 or not may_replace):
+                raise _contradiction(path[:depth], node[key], {path[depth]: value})
             node[key] = {}
         node = node[key]
     if keys.endswith("+"):
         more = [*map(_json_or_text, value.split(","))] if isinstance(value, str) else value
-        value = _as_list(node.get(last, [])) + _as_list(more)
-    node[last] = value
+        value = _as_list(node.get(path[-1], [])) + _as_list(more)
+    elif not may_replace:
+        value = _merged(path, node.get(path[-1]), value)
+    node[path[-1]] = value
+    setattr(namespace, dest, root[dest])
+
+
+def _merged(path: list[str], old: Any, new: Any) -> Any:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old | {key: _merged([*path, key], old.get(key), new[key]) for key in new}
+    if old is not None and old != new:
+        raise _contradiction(path, old, new)
+    return new
+
+
+def _contradiction(path: list[str], old: Any, new: Any) -> ConfigError:
+    name = conflicts.spell(".".join(path))
+    return ConfigError(f"{name} is given twice, as {old!r} and as {new!r}. Give only one.")
 
 
 def _as_list(value: Any) -> list[Any]:

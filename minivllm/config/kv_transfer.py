@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ipaddress
 import logging
 import math
 import os
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
+from minivllm.config.api_key import is_loopback
 from minivllm.config.option import from_environment
 from minivllm.config.secret import cluster_secret
 from minivllm.protocol.errors import ConfigError
@@ -93,11 +93,7 @@ class KVLinkConfig:
         return link
 
     def secret(self) -> bytes:
-        try:
-            is_local = ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            is_local = self.host == "localhost"
-        return cluster_secret(None if is_local else f"KV transfer on {self.host}")
+        return cluster_secret(None if is_loopback(self.host) else f"KV transfer on {self.host}")
 
 
 @dataclass(frozen=True)
@@ -144,9 +140,13 @@ class KVTransferConfig:
         folder = _folder(extra.pop("shared_storage_path", None), extra.pop("secondary_tiers", []))
         own = "cpu_bytes_to_use, shared_storage_path, secondary_tiers, max_disk_bytes"
         _check_fixed(extra, _FIXED_EXTRA, own + _LINK_EXTRA * bool(link))
-        if host and host_gib:
-            _refuse("cpu_bytes_to_use says the same as --kv-offloading-size. Give only one.")
-        host = host or _size((host_gib or 0) * 2**30, "--kv-offloading-size")
+        from_flag = _size((host_gib or 0) * 2**30, "--kv-offloading-size")
+        if host and from_flag and host != from_flag:
+            _refuse(
+                f"cpu_bytes_to_use is {host:,}, and --kv-offloading-size asks for {from_flag:,} "
+                "bytes. Give only one."
+            )
+        host = host or from_flag
         name, role = keys.get("kv_connector", _CONNECTORS[0]), keys.get("kv_role", "kv_both")
         if not folder and (has_bound or role != "kv_both" or name in _FOLDER_CONNECTORS):
             needy = "max_disk_bytes" if has_bound else name if role == "kv_both" else role

@@ -12,6 +12,8 @@ from typing import Any, Literal
 
 from minivllm.protocol.errors import ConfigError
 
+_QUANTIZED = ("fp8", "int8", "int4", "awq", "gptq")
+
 
 @dataclasses.dataclass(frozen=True)
 class Option:
@@ -24,10 +26,16 @@ class Option:
     # "ignored": tunes vLLM's internals and cannot change an answer, so it only gets a warning.
     status: Literal["supported", "absent", "ignored"] = "supported"
     neutral: tuple[Any, ...] = ()
+    changes_answers: bool = True  # if so, run-batch keeps results of different values apart
 
 
 def option(default: Any, help: str, *aliases: str, minimum: float | None = None) -> Any:
     return _field(default, Option(help, aliases, minimum))
+
+
+def operational(default: Any, help: str, *aliases: str, minimum: float | None = None) -> Any:
+    """An option that changes no answer: only speed, memory, logs, or which requests are refused."""
+    return _field(default, Option(help, aliases, minimum, changes_answers=False))
 
 
 def absent(feature: str, *neutral: Any, aliases: tuple[str, ...] = ()) -> Any:
@@ -70,7 +78,8 @@ def check_options(args: Any) -> list[str]:
                     f"Leave {name} out."
                 )
         elif not _has_type(value, kind):
-            raise ConfigError(f"{name} must be {describe_type(kind)}, got {value!r}.")
+            hint = wrong_value_hint(name, value)
+            raise ConfigError(f"{name} must be {describe_type(kind)}, got {value!r}.{hint}")
         elif spec.minimum is not None and isinstance(value, int | float) and value < spec.minimum:
             raise ConfigError(f"{name} must be at least {spec.minimum}, got {value}.")
     return unused
@@ -110,6 +119,13 @@ def _has_type(value: Any, kind: Any) -> bool:
         if matches:
             return True
     return False
+
+
+def wrong_value_hint(name: str, value: Any) -> str:
+    """For a value that belongs to another option."""
+    if name == "--dtype" and (kind := str(value).lower().removeprefix("torch.")) in _QUANTIZED:
+        return f" For {kind} weights, pass --quantization {kind}."
+    return ""
 
 
 def from_environment(name: str) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from minivllm.config.option import from_environment, option
+from minivllm.config.option import from_environment, operational, option
 from minivllm.protocol.errors import ConfigError
 
 
@@ -14,21 +14,21 @@ class ParallelArgs:
     tensor_parallel_size: int = option(
         1, "Devices that share the matrices of each layer. See distributed.md.", "-tp", minimum=1
     )
-    pipeline_parallel_size: int = option(
+    pipeline_parallel_size: int = operational(
         1, "Stages that hold some of the layers each.", "-pp", minimum=1
     )
-    data_parallel_size: int = option(
+    data_parallel_size: int = operational(
         1, "Copies of the engine, each with its own devices and cache.", "-dp", minimum=1
     )
     enable_expert_parallel: bool = option(
         False, "Give each tensor-parallel rank whole experts, and not a part of every one."
     )
-    distributed_executor_backend: Literal["uni", "mp", "ray"] | None = option(
+    distributed_executor_backend: Literal["uni", "mp", "ray"] | None = operational(
         None,
         "Where workers run: in the engine's process, in child processes, or on a Ray cluster. "
         "Default: uni for one worker, and mp for more.",
     )
-    distributed_timeout_seconds: int = option(
+    distributed_timeout_seconds: int = operational(
         60,
         "Seconds after which a worker that has not joined, or has frozen, is given up. Loading "
         "and computing may take longer.",

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
+from minivllm.config.content import hash_files
 from minivllm.config.model import ModelConfig
-from minivllm.config.option import absent, option
+from minivllm.config.option import absent, operational
 from minivllm.config.resolved import VllmConfig
 from minivllm.config.sampling import importable_names
 from minivllm.protocol.errors import ConfigError
@@ -46,19 +47,19 @@ class ReplicaConfig:
 
 @dataclass(kw_only=True)
 class ReplicaArgs:
-    data_parallel_size_local: int | None = option(
+    data_parallel_size_local: int | None = operational(
         None, "The replicas on this machine. The others join with --headless.", "-dpl", minimum=0
     )
-    data_parallel_start_rank: int | None = option(
+    data_parallel_start_rank: int | None = operational(
         None, "With --headless, the rank of this machine's first replica.", "-dpr", minimum=0
     )
-    data_parallel_address: str | None = option(
+    data_parallel_address: str | None = operational(
         None, "Where the front end listens for headless engines. Default: 127.0.0.1.", "-dpa"
     )
-    data_parallel_rpc_port: int | None = option(
+    data_parallel_rpc_port: int | None = operational(
         None, f"The port for that. Default: {ReplicaConfig.rpc_port}.", "-dpp", minimum=1
     )
-    data_parallel_join_timeout: float = option(
+    data_parallel_join_timeout: float = operational(
         ReplicaConfig.join_timeout, "Seconds that either end of that link waits for the other."
     )
     data_parallel_backend: str = absent("this way of placing replicas", "mp", aliases=("-dpb",))
@@ -123,16 +124,11 @@ def shared_settings(config: VllmConfig) -> dict[str, str]:
 
 
 def _checkpoint(model: ModelConfig) -> str:
-    """The same for a copy in another place. Reading every byte would take as long as loading."""
+    """The same for a copy in another place."""
     source, folder = model.source, Path(model.source.name)
     if model.load_format == "dummy":
         return "random weights"
     if not source.is_local or folder.parent.name == "snapshots":  # the hub's cache
         return f"commit {folder.name if source.is_local else source.revision}"
-    digest = hashlib.sha256()
-    for path in (paths := sorted(folder.glob("*.safetensors"))):
-        with path.open("rb") as file:
-            for offset in range(0, size := path.stat().st_size, size // 256 + 1):
-                file.seek(offset)
-                digest.update(file.read(1024))
-    return f"files {digest.hexdigest()[:16]}" if paths else "no weights"
+    hashes = "".join(hash_files(sorted(folder.glob("*.safetensors"))))
+    return f"files {hashlib.sha256(hashes.encode()).hexdigest()[:16]}" if hashes else "no weights"

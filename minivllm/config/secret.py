@@ -8,6 +8,7 @@ import secrets
 import tempfile
 from pathlib import Path
 
+from minivllm.config.api_key import check_secret
 from minivllm.protocol.errors import ConfigError
 
 VARIABLE = "MINIVLLM_CLUSTER_SECRET"  # not a flag, which `ps` would show to every user
@@ -17,6 +18,8 @@ _MIN_LENGTH = 16
 def cluster_secret(needed_for: str | None = None) -> bytes:
     """`needed_for` names a link that leaves the machine. Others make do with the user's own."""
     secret = os.environ.get(VARIABLE, "").strip()
+    if VARIABLE in os.environ:
+        check_secret(secret, f"The variable {VARIABLE}", "unset it")
     if not secret and not needed_for:
         return _own_secret()
     if len(secret) < _MIN_LENGTH:

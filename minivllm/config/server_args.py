@@ -10,12 +10,13 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from minivllm.config.api_key import check_secret, server_key_from_environment
 from minivllm.config.option import (
     absent,
     check_options,
     flag,
-    from_environment,
     ignored,
+    operational,
     option,
     options_of,
 )
@@ -43,39 +44,47 @@ _FOR_HEADLESS = ("headless", "dry_run", "lora_modules")
 
 @dataclass(frozen=True, kw_only=True)
 class ServerArgs:
-    dry_run: bool = option(
+    dry_run: bool = operational(
         False, "Only say whether the model fits and what would run at once. Loads no weights."
     )
-    host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 admits other machines.")
-    port: int = option(8000, "The port to listen on; 0 picks a free one.", minimum=0)
-    uds: str | None = option(None, "A Unix socket to listen on, in place of host and port.")
-    grpc: bool = option(False, "Serve the gRPC service VllmEngine there, in place of HTTP.")
-    api_server_count: int = option(
+    host: str = operational("127.0.0.1", "The address to listen on. 0.0.0.0 admits other machines.")
+    port: int = operational(8000, "The port to listen on; 0 picks a free one.", minimum=0)
+    uds: str | None = operational(None, "A Unix socket to listen on, in place of host and port.")
+    grpc: bool = operational(False, "Serve the gRPC service VllmEngine there, in place of HTTP.")
+    api_server_count: int = operational(
         1, "Processes that tokenize and speak HTTP, on the one port.", "-asc", minimum=1
     )
-    headless: bool = option(
+    headless: bool = operational(
         False, "Run engines for a front end on another machine, and no API. See data-parallel.md."
     )
-    api_key: list[str] | None = option(
+    api_key: list[str] | None = operational(
         None, "Clients must send one of these keys. Default: MINIVLLM_API_KEY or VLLM_API_KEY."
     )
-    api_keys_share_state: bool = option(
+    api_keys_share_state: bool = operational(
         False, "Treat all keys as one user, with one prefix cache and the same stored responses."
     )
-    allowed_hosts: list[str] | None = option(
+    allowed_hosts: list[str] | None = operational(
         None,
         "Further names that a request's Host header may give; * is any. Default: only loopback "
         "names for a server on loopback that has no key, and else any.",
     )
-    ssl_certfile: str | None = option(None, "Serve HTTPS with this PEM certificate.")
-    ssl_keyfile: str | None = option(None, "The certificate's key, if it has a file of its own.")
-    root_path: str | None = option(None, "The path prefix under which a proxy offers the server.")
-    allowed_origins: list[str] | None = option(
+    ssl_certfile: str | None = operational(None, "Serve HTTPS with this PEM certificate.")
+    ssl_keyfile: str | None = operational(
+        None, "The certificate's key, if it has a file of its own."
+    )
+    root_path: str | None = operational(
+        None, "The path prefix under which a proxy offers the server."
+    )
+    allowed_origins: list[str] | None = operational(
         None, "Web origins whose pages may call the server (CORS); * is all. Default: none."
     )
-    allowed_methods: list[str] | None = option(None, "Methods for those origins. Default: all.")
-    allowed_headers: list[str] | None = option(None, "Headers for those origins. Default: all.")
-    allow_credentials: bool = option(False, "Let those origins send cookies.")
+    allowed_methods: list[str] | None = operational(
+        None, "Methods for those origins. Default: all."
+    )
+    allowed_headers: list[str] | None = operational(
+        None, "Headers for those origins. Default: all."
+    )
+    allow_credentials: bool = operational(False, "Let those origins send cookies.")
 
     chat_template: str | None = option(
         None, "A Jinja chat template, as a file or as text. Default: the model's."
@@ -83,7 +92,7 @@ class ServerArgs:
     default_chat_template_kwargs: dict[str, Any] | None = option(
         None, "Variables for the chat template. A request's chat_template_kwargs beat them."
     )
-    trust_request_chat_template: bool = option(False, "Let requests bring a chat template.")
+    trust_request_chat_template: bool = operational(False, "Let requests bring a chat template.")
     tool_call_parser: ToolParser | None = option(
         None, "The format of the model's tool calls. Default: from the chat template."
     )
@@ -94,53 +103,61 @@ class ServerArgs:
     lora_modules: list[str | dict[str, Any]] | None = option(
         None, "LoRA adapters to serve, each as name=path or in JSON. Implies --enable-lora."
     )
-    model_token_ids: bool = option(
+    model_token_ids: bool = operational(
         False, "Take token ids on /v1/embeddings as this model's own, and not another tokenizer's."
     )
     response_role: str = option("assistant", "The role of the messages that the model writes.")
     return_tokens_as_token_ids: bool = option(False, "Write tokens in logprobs as token_id:N.")
     enable_prompt_tokens_details: bool = option(False, "Report cached prompt tokens in usage.")
-    enable_force_include_usage: bool = option(False, "End every stream with a usage chunk.")
-    enable_request_id_headers: bool = option(False, "Send an X-Request-Id header with each reply.")
+    enable_force_include_usage: bool = operational(False, "End every stream with a usage chunk.")
+    enable_request_id_headers: bool = operational(
+        False, "Send an X-Request-Id header with each reply."
+    )
 
-    max_num_queued_reqs: int = option(
+    max_num_queued_reqs: int = operational(
         16384,
         "The most requests that wait or run, counting each choice of each prompt. More get a 429.",
         minimum=1,
     )
-    max_queued_bytes: int = option(
+    max_queued_bytes: int = operational(
         2**31, "The most memory that their inputs may take, by estimate. More get a 429.", minimum=1
     )
-    max_body_size: int = option(2**25, "The most bytes in a request's body.", minimum=1)
-    max_audio_seconds: int = option(3600, "The longest recording to transcribe.", minimum=1)
-    max_header_size: int = option(2**16, "The most bytes in its URL and headers.", minimum=1024)
-    max_json_depth: int = option(128, "The most levels of nesting in a body.", minimum=1)
-    max_json_values: int = option(2**21, "The most values in a body, token ids too.", minimum=1)
-    max_prompts: int = option(2048, "The most prompts in a request.", minimum=1)
-    max_n: int = option(1024, "The most choices per prompt.", minimum=1)
-    max_stops: int = option(
+    max_body_size: int = operational(2**25, "The most bytes in a request's body.", minimum=1)
+    max_audio_seconds: int = operational(3600, "The longest recording to transcribe.", minimum=1)
+    max_header_size: int = operational(
+        2**16, "The most bytes in its URL and headers.", minimum=1024
+    )
+    max_json_depth: int = operational(128, "The most levels of nesting in a body.", minimum=1)
+    max_json_values: int = operational(
+        2**21, "The most values in a body, token ids too.", minimum=1
+    )
+    max_prompts: int = operational(2048, "The most prompts in a request.", minimum=1)
+    max_n: int = operational(1024, "The most choices per prompt.", minimum=1)
+    max_stops: int = operational(
         1024, "The most items in each of stop, stop_token_ids and bad_words.", minimum=0
     )
-    max_stop_length: int = option(1024, "The most characters in a stop or a bad word.", minimum=1)
-    max_stored_response_bytes: int = option(
+    max_stop_length: int = operational(
+        1024, "The most characters in a stop or a bad word.", minimum=1
+    )
+    max_stored_response_bytes: int = operational(
         2**28, "The memory for replies of /v1/responses that can be continued or read.", minimum=0
     )
-    client_timeout: float = option(
+    client_timeout: float = operational(
         120,
         "Seconds that a client may take to send a request, or go without reading its reply.",
         minimum=0.1,
     )
-    shutdown_timeout: float = option(
+    shutdown_timeout: float = operational(
         25, "Seconds that open requests get to finish after Ctrl-C or SIGTERM.", minimum=0
     )
-    uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = option(
-        "info", "How much the HTTP layer logs. At info, it logs a line per request."
+    uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = (
+        operational("info", "How much the HTTP layer logs. At info, it logs a line per request.")
     )
-    disable_uvicorn_access_log: bool = option(False, "Do not log a line per HTTP request.")
-    enable_tokenizer_info_endpoint: bool = option(
+    disable_uvicorn_access_log: bool = operational(False, "Do not log a line per HTTP request.")
+    enable_tokenizer_info_endpoint: bool = operational(
         True, "Serve /tokenizer_info: the special tokens and the chat template."
     )
-    disable_fastapi_docs: bool = option(False, "Do not serve /docs and /openapi.json.")
+    disable_fastapi_docs: bool = operational(False, "Do not serve /docs and /openapi.json.")
 
     tool_parser_plugin: str | None = absent("parsers from outside", None, "")
     tool_server: str | None = absent("tools that the server runs")
@@ -164,7 +181,7 @@ class ServerArgs:
     def from_cli_args(cls, args: argparse.Namespace) -> ServerArgs:
         """Checked, and with the API key of the environment if the flags give none."""
         values = {field.name: getattr(args, field.name) for field in dataclasses.fields(cls)}
-        if values["api_key"] is None and (key := from_environment("API_KEY")):
+        if values["api_key"] is None and (key := server_key_from_environment()):
             values["api_key"] = [key]
         server_args = cls(**values)
         server_args.validate()
@@ -183,8 +200,9 @@ class ServerArgs:
         if self.port > 65535:
             raise ConfigError(f"--port must be at most 65535, got {self.port}.")
         # An unset shell variable must not leave the server open.
-        if self.api_key is not None and not (self.api_key and all(map(str.strip, self.api_key))):
-            raise ConfigError("--api-key is empty. Give a key, or leave the flag out.")
+        if self.api_key is not None:
+            for key in self.api_key or [""]:
+                check_secret(key, "--api-key", "leave the flag out")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ConfigError("--ssl-keyfile needs --ssl-certfile too.")
         if self.root_path and not self.root_path.startswith("/"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,7 @@ _FOR_MODELS = {"revision": str, "quantization": str, "max_model_len": int, "enfo
 _KEYS = {"method": str, "model": str, "num_speculative_tokens": int, "adaptive": bool}
 _KEYS |= {"disable_by_batch_size": int} | _FOR_NGRAM | _FOR_MODELS
 _SHORT = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
+_DRAFT_FLAGS = re.compile(r"--(quantization|revision|max-model-len)\b")
 _LIMITS = {"num_speculative_tokens": 127, "prompt_lookup_min": 127, "prompt_lookup_max": 1024}
 _TYPE_NAMES = {int: "a positive integer", str: "a string", bool: "true or false"}
 # vLLM's keys for what we lack, with the values that ask for nothing.
@@ -85,6 +87,7 @@ class SpeculativeConfig:
             options |= {"download_dir": args.download_dir, "load_format": args.load_format}
             draft_args = type(args)(keys["model"], **options)
             keys["draft_model_config"] = _draft_model_config(method, draft_args, target)
+            _check_quantization(keys["draft_model_config"])
         return cls(**keys)
 
     @property
@@ -97,8 +100,10 @@ def with_short_flags(args: EngineArgs) -> dict[str, Any] | None:
     keys = dict(args.speculative_config or {})
     for name, key in _SHORT.items():
         if (value := getattr(args, name)) is not None:
-            if keys.get(key) is not None:
-                raise _error(f"{key} says the same as {flag(name)}. Give only one.")
+            if keys.get(key) not in (None, value):
+                raise _error(
+                    f"{key} is {keys[key]!r}, and {flag(name)} is {value!r}. Give only one."
+                )
             keys[key] = value
     return keys or None
 
@@ -144,13 +149,27 @@ def _draft_model_config(method: str, args: EngineArgs, target: ModelConfig) -> M
             return head_config(args, target)
         draft = ModelConfig.from_args(args)
     except ConfigError as error:
-        raise _error(f"the draft model cannot be used. {error}") from error
+        # The draft was read as a model of its own, so the error names the target's flags.
+        cause = _DRAFT_FLAGS.sub(lambda m: f"-sc.{m[1].replace('-', '_')}", str(error))
+        raise _error(f"the draft model cannot be used. {cause}") from error
     if "generate" not in draft.supported_tasks:
         raise _error(f"{draft.model} does not continue text. Choose a small language model.")
     _check_vocabulary(draft, target)
     # It is small, and the target's number of ranks may not divide its heads. An EAGLE-3 head is
     # divided, since its KV lies in the target's blocks.
     return replace(draft, is_replicated=True)
+
+
+def _check_quantization(draft: ModelConfig) -> None:
+    """The loader refuses these too, but later, and by the name of the target's flag."""
+    stored = (draft.hf_fields.get("quantization_config") or {}).get("quant_method")
+    choices = [str(stored).lower()] if stored else ["fp8", "int8", "int4"]
+    if draft.quantization and draft.quantization.lower().removesuffix("_marlin") not in choices:
+        raise _error(
+            f"quantization is {draft.quantization}, but the draft {draft.model} is "
+            f"{f'in {stored}' if stored else 'not quantized'}. Set -sc.quantization to "
+            f"{' or '.join(choices)}, or leave it out."
+        )
 
 
 def _check_vocabulary(draft: ModelConfig, target: ModelConfig) -> None:

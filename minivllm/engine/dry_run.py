@@ -35,7 +35,7 @@ _WORTHWHILE = 1.1  # a flag must gain this factor to be named
 def dry_run(config: VllmConfig, adapters: Sequence[LoRARequest] = ()) -> int:
     """Print the report. Returns the exit status: 0 if the engine would start, or else 1."""
     if config.trace is not None:
-        timeline.check_path(config.trace)
+        timeline.trace_file(config.trace)
     model = config.model_config
     meta = Kernels(torch.device("meta"), getattr(torch, model.dtype))
     shapes = build_model(model, meta)

@@ -14,10 +14,10 @@ import os
 import time
 import weakref
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from minivllm.engine.stats import FinishedChoice, IterationStats
+from minivllm.output_file import OutputFile
 from minivllm.protocol.core import EngineCoreOutputs
 from minivllm.protocol.errors import ConfigError
 
@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 _Event = dict[str, Any]
 _END = b"\n]\n"
+_SIGNATURE = rb'\A\[\n\{"ph": "M", "name": "process_name", "pid": 1048576,'
 _REQUESTS = 2**20  # their "process". A replica's is its rank plus one, which sorts before it.
 
 
@@ -38,13 +39,18 @@ class Timeline:
         self._size, self._is_on = 0, path is not None
         if path is None:
             return
-        try:
-            flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK
-            self._fd = os.open(os.path.expanduser(path), flags, 0o666)
-            weakref.finalize(self, os.close, self._fd)
+        output = trace_file(path)
+        file = output.open()  # locked, so that two engines cannot share one trace
+        self._fd, self._close = file.fileno(), weakref.finalize(self, file.close)
+        with output.explain_errors():
+            os.ftruncate(self._fd, 0)
             self._append("[\n" + json.dumps(_title("process", "Requests", _REQUESTS)))
-        except OSError as error:
-            raise _refusal(path, error.strerror) from error
+
+    def close(self) -> None:
+        """End the trace, and release its file to the next engine."""
+        self._is_on = False
+        if self._path is not None:
+            self._close()
 
     def record(self, step: EngineCoreOutputs | None, stats: IterationStats, rank: int = 0) -> None:
         if not self._is_on:
@@ -117,18 +123,12 @@ class Timeline:
         return max(0, round(1e6 * (timestamp - self._origin)))
 
 
-def check_path(path: str) -> None:
-    """For a dry run, which must leave the last trace alone."""
-    file = Path(os.path.expanduser(path))
-    is_fit = file.is_file() if file.exists() else file.parent.is_dir()
-    if not is_fit or not os.access(file if file.exists() else file.parent, os.W_OK):
-        raise _refusal(path, "No such file can be written")
-
-
-def _refusal(path: str, cause: str | None) -> ConfigError:
-    return ConfigError(
-        f"Cannot write --trace {path!r}: {cause}. Name an ordinary file in a folder that exists."
-    )
+def trace_file(path: str) -> OutputFile:
+    """Checks the path and writes nothing, so a dry run leaves the last trace alone."""
+    output = OutputFile(path, "--trace", _SIGNATURE)
+    if output.is_stream:
+        raise ConfigError(f"Cannot write --trace {path}: it is no regular file. Name one.")
+    return output
 
 
 def _slice(name: str, start: int, end: int, pid: int, tid: int) -> _Event:

@@ -39,7 +39,7 @@ def main(argv: Sequence[str]) -> int:
     add_flags(parser, EngineArgs, "engine")
     add_flags(parser, ServerArgs, "server (unused, so that the flags of serve can be pasted)")
     values = parser.parse_args(argv)
-    values.model = values.model_tag or values.model
+    parser.take_model(values)
     if not values.model:
         parser.error("name a model: minivllm verify HuggingFaceTB/SmolLM2-135M-Instruct")
     args = VerifyArgs(**{f.name: getattr(values, f.name) for f in dataclasses.fields(VerifyArgs)})

@@ -6,15 +6,12 @@ import contextlib
 import hashlib
 import json
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import xxhash
-
 from minivllm.config import ModelConfig
+from minivllm.config.content import hash_files, weight_files
 from minivllm.layers.rotary import Rotary
 from minivllm.models.causal_lm import CausalLM
-from minivllm.models.loader import weight_files
 from minivllm.protocol.errors import ConfigError
 from minivllm.worker.model_runner import ModelRunner
 from minivllm.worker.weight_store import weights_identity
@@ -75,9 +72,9 @@ def content_identity(config: ModelConfig, identity: str) -> str:
 
     If they did not come from the files as they are now, it is the identity, which no copy has.
     """
-    with contextlib.suppress(OSError, ConfigError), ThreadPoolExecutor(8) as threads:
+    with contextlib.suppress(OSError, ConfigError):
         if config.load_format != "dummy" and weights_identity(config) == identity:
-            hashes = list(threads.map(_hash_file, weight_files(config.source)))
+            hashes = hash_files(weight_files(config.source))
             if weights_identity(config) == identity:
                 return digest_of(hashes).hex()
     return identity
@@ -85,11 +82,3 @@ def content_identity(config: ModelConfig, identity: str) -> str:
 
 def digest_of(facts: object) -> bytes:
     return hashlib.sha256(json.dumps(facts).encode()).digest()[:16]
-
-
-def _hash_file(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()

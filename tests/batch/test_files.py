@@ -10,11 +10,13 @@ from pathlib import Path
 import pytest
 
 from minivllm import ConfigError
+from minivllm.entrypoints.batch.job import Job
 from minivllm.entrypoints.batch.requests import RequestFile
 from minivllm.entrypoints.batch.results import ResultFile
 from minivllm.entrypoints.cli.main import main
 
 SAVED = Path(__file__).parent / "saved"
+JOB, OTHER_JOB = "a" * 24, "b" * 8 + "a" * 16
 
 
 def request(name, **changes):
@@ -41,11 +43,13 @@ def out(tmp_path):
 
 
 @contextlib.contextmanager
-def opened(source, out, job="job"):
+def opened(source, out, job=JOB, context=64):
     with (
         contextlib.closing(RequestFile(str(source))) as requests,
-        contextlib.closing(ResultFile(str(out), requests, job)) as results,
+        contextlib.closing(ResultFile(str(out), requests)) as results,
     ):
+        results.open(Job(job, "format1", {}))
+        results.begin("cpu", context)
         yield results
 
 
@@ -121,7 +125,8 @@ def test_a_kill_at_any_byte_loses_and_doubles_nothing(source, out):
     for size in [0, 40, *range(first - 1, first + 30), len(written) - 1, len(written)]:
         for zeros in (b"", b"\0" * 9 * bool(size)):
             out.write_bytes(written[:size] + zeros)
-            assert len(answer(source, out)) == 4 - written[:size].count(b"\n")
+            whole_rows = (written[:size] + zeros + b"\n").count(b"null}\n")
+            assert len(answer(source, out)) == 4 - whole_rows
             assert out.read_bytes() == whole
 
 
@@ -141,16 +146,19 @@ def test_unrelated_file_is_never_changed(source, out, tmp_path):
     answer(source, out, limit=1)
     ours = out.read_bytes()
     for content, job, cause in [
-        (b"my notes", "job", "line 1 was not written by run-batch"),
-        (b"{", "job", "line 1 was not"),
-        (b"\0" * 99, "job", "line 1 was not"),
-        (source.read_bytes(), "job", "line 1 was not"),
-        (ours + b"my notes", "job", "line 2 was not"),
-        (result + ours[:50], "job", "line 1 is no further result"),
-        (error, "job", "line 1 is no result"),
-        (ours * 2, "job", "line 2 is no further result"),
-        (ours, "other job", "another model"),
-        (ours.replace(b"batch-1", b"batch-2"), "job", "newer minivllm"),
+        (b"my notes", JOB, "line 1 was not written by run-batch"),
+        (b"{", JOB, "line 1 was not"),
+        (b"\0" * 99, JOB, "line 1 was not"),
+        (source.read_bytes(), JOB, "line 1 was not"),
+        (ours + b"my notes", JOB, "line 2 was not"),
+        (result + ours[:50], JOB, "line 1 is no further result"),
+        (error, JOB, "line 1 is no result"),
+        (ours * 2, JOB, "line 2 is no further result"),
+        (ours, OTHER_JOB, "made with other weights"),
+        (ours.rstrip(), OTHER_JOB, "made with other weights"),
+        (ours + ours[:50], OTHER_JOB, "made with other weights"),
+        (ours.replace(b"cpu_64", b"cpu_32") + ours[:50], JOB, "--device cpu --max-model-len 32"),
+        (ours.replace(b"batch-2", b"batch-3"), JOB, "newer minivllm"),
     ]:
         out.write_bytes(content)
         with pytest.raises(ConfigError, match=cause), opened(source, out, job):
@@ -161,7 +169,7 @@ def test_unrelated_file_is_never_changed(source, out, tmp_path):
 def test_two_runs_cannot_share_a_file_also_once_it_was_replaced(source, out):
     source.write_text(f"{request('a')}\noops")
     answer(source, out)
-    with opened(source, out), pytest.raises(ConfigError, match="Another run-batch"):
+    with opened(source, out), pytest.raises(ConfigError, match="Another minivllm is writing"):
         answer(source, out)
 
 
@@ -220,3 +228,31 @@ def test_results_of_the_first_release_are_still_recognised(out):
     flags = ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--seed", "7", "--dtype", "float32"]
     assert main(["run-batch", "-i", str(SAVED / "requests.jsonl"), "-o", str(out), *flags]) == 0
     assert out.read_bytes() == (SAVED / "results-1.jsonl").read_bytes()
+
+
+@pytest.mark.parametrize("link", [None, os.symlink, os.link])
+@pytest.mark.parametrize("pair", [("-i", "-o"), ("-i", "--trace"), ("-o", "--trace")])
+def test_no_two_files_of_a_batch_are_one(source, out, tmp_path, capsys, pair, link):
+    answer(source, out)
+    before, files = (source.read_bytes(), out.read_bytes()), {"-i": source, "-o": out}
+    if link:
+        link(files[pair[0]], tmp_path / "link")
+    files[pair[1]] = tmp_path / "link" if link else files[pair[0]]
+    assert main(["run-batch", "--model", "a/b", *(f"{k}={v}" for k, v in files.items())]) == 1
+    assert f"{pair[0]} and {pair[1]} are the same file" in capsys.readouterr().err
+    assert (source.read_bytes(), out.read_bytes()) == before
+
+
+def test_output_and_trace_cannot_share_a_name_that_is_still_free(source, out, capsys):
+    assert main(["run-batch", "a/b", f"-i={source}", f"-o={out}", f"--trace={out}"]) == 1
+    assert "-o and --trace are the same file" in capsys.readouterr().err
+    assert not out.exists()
+
+
+def test_error_rows_bind_no_job(source, out):
+    """So a flag that made every row fail can be fixed."""
+    with opened(source, out, OTHER_JOB, context=32) as results:
+        for row, key in results.pending():
+            results.write(row, key, 400, None, "The prompt is too long.")
+    assert answer(source, out) == list("dcba")
+    assert names_in(out) == list("abcd")

@@ -10,4 +10,5 @@ def tokenizer(tiny_llama):
 
 @pytest.fixture(autouse=True)
 def no_key_from_the_environment(monkeypatch):
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "MINIVLLM_API_KEY", "VLLM_API_KEY"):
+        monkeypatch.delenv(name, raising=False)

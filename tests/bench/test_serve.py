@@ -141,6 +141,23 @@ def test_results_append_to_a_file_of_vllm(mock, bench, tmp_path):
     assert [json.loads(line)["completed"] for line in lines] == [9, 4]
 
 
+@pytest.mark.parametrize("flags", ["", "--append-result"])
+def test_result_replaces_no_foreign_file(mock, bench, tmp_path, flags):
+    (tmp_path / "r.json").write_text('{"prompt": "My data set."}')
+    with pytest.raises(ConfigError, match="--result-filename did not write it"):
+        bench(mock.url, f"{NO_TOKENIZER} {flags}")
+    assert ((tmp_path / "r.json").read_text(), mock.bodies) == ('{"prompt": "My data set."}', [])
+
+
+def test_two_benchmarks_in_one_second_keep_both_results(mock, tmp_path, monkeypatch):
+    monkeypatch.setattr("time.strftime", lambda *_: "20260101-000000")
+    for count in (1, 2):
+        flags = f"--num-prompts {count} --output-len 2 --result-dir {tmp_path} {NO_TOKENIZER}"
+        assert main(f"serve --base-url {mock.url} {flags}".split()) == 0
+    results = [json.loads(path.read_text()) for path in tmp_path.iterdir()]
+    assert sorted(result["completed"] for result in results) == [1, 2]
+
+
 def test_a_server_without_a_model_list_needs_a_name(mock, bench):
     mock.models = []
     with pytest.raises(ConfigError, match="pass --model"):
@@ -153,6 +170,9 @@ def test_api_key_is_asked_for_and_read_from_the_environment(mock, bench, monkeyp
     with pytest.raises(ConfigError, match="Pass --api-key"):
         bench(mock.url, NO_TOKENIZER)
     monkeypatch.setenv("OPENAI_API_KEY", "secret")
+    with pytest.raises(ConfigError, match="Pass --api-key"):  # that key is for OpenAI
+        bench(mock.url, NO_TOKENIZER)
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{mock.url}/v1")
     assert bench(mock.url, NO_TOKENIZER)["completed"] == 4
 
 
@@ -178,6 +198,8 @@ def test_nothing_listens(bench):
         ("--port 9", "--base-url replaces"),
         ("--base-url 127.0.0.1:x", "not an address"),
         ("--ramp-up-strategy linear", "Leave --ramp-up-strategy out"),
+        ("--api-key a --header authorization=b", "--api-key and --header Authorization differ"),
+        ("--top-p 0.5 --extra-body.top_p 0.9", "--top-p and --extra-body.top_p differ"),
         ("--result-filename /", "it is a folder"),
     ],
 )

@@ -151,7 +151,7 @@ def test_being_stopped_keeps_what_was_found(with_mishap, capsys):
         (["--time-limit", "nan"], "number of seconds"),
         (["--long", "--rehearse"], "no long sweeps"),
         (["--output-json", "missing/result.json"], "Cannot write"),
-        (["--output-json", "."], "must name a file"),
+        (["--output-json", "."], "it is a folder"),
     ],
 )
 def test_bad_flags_are_refused_before_any_work(monkeypatch, tmp_path, flags, message):

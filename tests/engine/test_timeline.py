@@ -11,6 +11,7 @@ import pytest
 
 from minivllm import LLM, AsyncEngineArgs, ConfigError, EngineArgs, SamplingParams
 from minivllm.engine.dry_run import dry_run
+from minivllm.engine.timeline import Timeline
 
 PARAMS = SamplingParams(max_tokens=5, ignore_eos=True)
 
@@ -106,14 +107,32 @@ def test_bad_path_is_refused(tiny_llama, tmp_path, name):
         dry_run(EngineArgs(tiny_llama, trace=tmp_path / name).create_engine_config())
 
 
+def test_trace_replaces_only_a_trace_that_has_ended(tiny_llama, tmp_path):
+    (path := tmp_path / "trace.json").write_text('[\n{"my": "data"}]')
+    with pytest.raises(ConfigError, match="--trace did not write it"):
+        LLM(tiny_llama, trace=path)
+    assert path.read_text() == '[\n{"my": "data"}]'
+    path.unlink()
+
+    llm = LLM(tiny_llama, trace=path, max_model_len=64)
+    llm.generate("a", PARAMS)
+    with pytest.raises(ConfigError, match="Another minivllm is writing"):
+        Timeline(str(path))
+    assert slices(path)
+    del llm
+    Timeline(str(path)).close()
+    assert not slices(path)
+
+
 def test_dry_run_keeps_the_last_trace_and_plans_one_replica(
     tiny_llama, tmp_path, capsys, monkeypatch
 ):
     monkeypatch.setattr("minivllm.worker.host.usable_cores", lambda: 2)
-    (path := tmp_path / "trace.json").write_text("[]")
+    Timeline(str(path := tmp_path / "trace.json")).close()
+    last = path.read_text()
     args = AsyncEngineArgs(tiny_llama, trace=path, data_parallel_size=2, device="cpu")
 
     assert dry_run(args.create_engine_config()) == 0
 
-    assert path.read_text() == "[]"
+    assert path.read_text() == last
     assert re.search(r"(?s)Replicas: +2;.* 1 thread\)", capsys.readouterr().out)

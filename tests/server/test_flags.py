@@ -93,6 +93,7 @@ def test_engine_flags_work_on_a_plain_argument_parser():
         ("m --gpu-mem=0.5", "Did you mean --gpu-memory-utilization?"),
         ("m --port http", "--port must be an integer, got 'http'"),
         ("m --dtype int8", "--dtype must be 'auto' or 'bfloat16'"),
+        ("m --dtype int8", "got 'int8'. For int8 weights, pass --quantization int8."),
         ("m --hf-overrides {a:1}", "--hf-overrides must be a JSON object"),
         ("m --hf-overrides.a", "--hf-overrides.a needs a value"),
         ("m --enforce-eager=false", "--enforce-eager is a switch"),

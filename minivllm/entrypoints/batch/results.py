@@ -1,7 +1,9 @@
 """ResultFile: the output of a batch, which is also all that is needed to resume it.
 
-A row's id is `batch-1-JOB-KEY`: the format's version, a digest of the model's flags, and one of
-its request. Every later release must resume such a file; tests/batch/saved holds one.
+A row's id is `batch-2-JOB-ENGINE-KEY`: the format's version, the job's id (job.py), the device and
+context length that the engine settled on, and a digest of the request. Format 1 had
+`batch-1-JOB-KEY`, with a digest of the model's name and some flags. Every later release must
+resume both; tests/batch/saved holds a file of each.
 
 Which requests are done is kept in a temporary database on disk, so memory does not grow.
 """
@@ -9,24 +11,26 @@ Which requests are done is kept in a temporary database on disk, so memory does 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import logging
 import os
 import re
-import shutil
 import sqlite3
 import sys
-import tempfile
 from collections.abc import Iterator
 from typing import IO, Any
 
+from minivllm.entrypoints.batch.job import Job
 from minivllm.entrypoints.batch.requests import RequestFile, Row, digest
+from minivllm.output_file import OutputFile
 from minivllm.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-_ID = re.compile(r"batch-(\d+)-(\w+)-(\w+)")
+_ID = re.compile(r"batch-(\d+)-(\w+)-(?:(\w+)-)?(\w+)")
+_ROW_START = b'{"id": "batch-'
+# Each line is checked as it is read, which gives a more exact error than a signature would.
+_ANY_CONTENT = b""
 # JSON lets these stand in a string, but readers that use str.splitlines would cut there.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 _TABLES = """
@@ -38,27 +42,60 @@ _TABLES = """
 
 
 class ResultFile:
-    """Opening one checks that what the file holds belongs to this batch, before any change."""
+    """Call `open`, then `begin` once the engine runs. Each checks the file before any change."""
 
-    def __init__(self, path: str, requests: RequestFile, job: Any) -> None:
-        self.path, self._requests, self._job = path, requests, digest(job)[:8]
-        self._db = sqlite3.connect("")
+    def __init__(self, path: str, requests: RequestFile) -> None:
+        self.path, self._requests = path, requests
+        self._cleanup = contextlib.ExitStack()
+        self._db = self._cleanup.enter_context(contextlib.closing(sqlite3.connect("")))
         self._db.executescript(_TABLES)
         self.num_rows = self._index_requests()
+        self._output = (
+            None if path in ("-", "/dev/stdout") else OutputFile(path, "-o", _ANY_CONTENT)
+        )
+        self._is_stream = self._output is None or self._output.is_stream
+        self._engine: str | None = None  # that of the answers in format 2, once there is one
+        self._num_format_1 = 0
+        self._has_errors = False
+        self._end: int | None = None  # of the last whole row, until `_repair_end` has run
+
+    def open(self, job: Job) -> None:
+        self._job = job
         with self._explaining():
-            where = sys.stdout.fileno() if path == "-" else os.path.expanduser(path)
-            self._is_stream = path == "-" or (os.path.exists(where) and not os.path.isfile(where))
-            mode = "wb" if self._is_stream else "a+b"
-            self._file: IO[bytes] = open(where, mode, closefd=path != "-")  # noqa: SIM115
+            if self._output is None:
+                self._file: IO[bytes] = open(sys.stdout.fileno(), "wb", closefd=False)  # noqa: SIM115
+            else:
+                self._file = self._output.open()
+            self._cleanup.callback(lambda: self._file.close())  # `_rewrite` replaces it
             if not self._is_stream:
-                self._real_path = os.path.realpath(os.path.expanduser(path))
-                self._lock(self._file, self._real_path)
-                if self._index_results():
-                    self._rewrite("NOT failed")  # so that they are tried again
+                self._index_results()
+                if self._num_format_1 and self._engine is None:
+                    self._check_format_1()
+
+    def begin(self, device: str, max_model_len: int) -> None:
+        """Free memory can decide the context length, so it is known only now."""
+        engine = f"{device}_{max_model_len}"
+        if self._engine not in (None, engine):
+            old_device, _, old_length = str(self._engine).partition("_")
+            raise ConfigError(
+                f"{self.path} holds answers from {old_device} with a context of {old_length} "
+                f"tokens, and this run has {device} and {max_model_len}. It is unchanged. Pass "
+                f"--device {old_device} --max-model-len {old_length}, or choose another -o."
+            )
+        self._engine = engine
+        if not self._is_stream:
+            with self._explaining():
+                self._repair_end()
+                if self._has_errors:
+                    self._rewrite("NOT failed")  # so that they are run again
 
     @property
     def num_done(self) -> int:
         return self._count("start IS NOT NULL")
+
+    @property
+    def num_answers(self) -> int:
+        return self._count("start IS NOT NULL AND NOT failed")
 
     @property
     def num_failed(self) -> int:
@@ -77,8 +114,9 @@ class ResultFile:
             raise ConfigError(f"{self._requests.path} changed while it was read. Run again.")
 
     def write(self, row: Row, key: str, status: int, body: Any, problem: str | None) -> None:
+        self._job.require_unchanged()
         result = {
-            "id": f"batch-1-{self._job}-{key}",
+            "id": f"batch-2-{self._job.id}-{self._engine}-{key}",
             "custom_id": row.custom_id,
             "response": {"status_code": status, "request_id": key, "body": body},
             "error": problem
@@ -99,14 +137,14 @@ class ResultFile:
         )
         with self._explaining():
             if not self._is_stream:
+                self._repair_end()
                 os.fsync(self._file.fileno())
-                if any(earlier > later for earlier, later in pairs):
+                if self._has_errors or any(earlier > later for earlier, later in pairs):
                     self._rewrite("1")
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # what could not be written was reported then
-            self._file.close()
-        self._db.close()
+            self._cleanup.close()
 
     def _index_requests(self) -> int:
         db, first_bad, has_good = self._db, None, False
@@ -126,61 +164,86 @@ class ResultFile:
             logger.warning("Line %d repeats an earlier custom_id. Every line is run.", *repeat)
         return self._count("1")
 
-    def _index_results(self) -> bool:
-        """Returns whether there are error rows. Those of lines that were mended since may go."""
-        file, end, has_errors, unknown = self._file, 0, False, 0
-        ours = b'{"id": "batch-1-%b-' % self._job.encode()
-        file.seek(0)
-        for number, text in enumerate(file, 1):
-            head = text.rstrip(b"\0")[: len(ours)]  # a power cut may leave zeros
-            if text[-1:] != b"\n" and (head == ours or (end and ours.startswith(head))):
-                break  # it was being written at the kill
+    def _index_results(self) -> None:
+        """Note where each row starts. Error rows of lines that have changed since may go."""
+        self._has_errors, self._num_format_1, end, unknown = False, 0, 0, 0
+        self._file.seek(0)
+        for number, text in enumerate(self._file, 1):
+            if text[-1:] != b"\n" and _is_cut_off(text, is_first=not end):
+                break
             if text.strip():
                 key, failed = self._read_result(number, text)
-                has_errors |= failed
+                self._has_errors |= failed
                 if not self._note(key, end, failed):
                     unknown = unknown or number
                     if not failed:
                         raise self._unrelated(f"line {number} is no further result of this batch")
             end += len(text)
-        if unknown and not self.num_done:
+        self._end = end
+        if unknown and not self._count("start IS NOT NULL"):
             raise self._unrelated(f"line {unknown} is no result of this batch")
-        if end < file.seek(0, os.SEEK_END):
-            file.truncate(end)
-        elif end and text[-1:] != b"\n":  # as an editor may save it
-            file.write(b"\n")
-        return has_errors
+
+    def _repair_end(self) -> None:
+        """Remove half a row, or end a whole one."""
+        if self._end is not None:
+            if self._end < self._file.seek(0, os.SEEK_END):
+                self._file.truncate(self._end)
+            elif self._end and os.pread(self._file.fileno(), 1, self._end - 1) != b"\n":
+                self._file.write(b"\n")
+                self._file.flush()
+        self._end = None
 
     def _read_result(self, number: int, text: bytes) -> tuple[str, bool]:
         try:
             result = json.loads(text)
-            version, job, key = _ID.findall(result["id"])[0]
+            version, job, engine, key = _ID.findall(result["id"])[0]
         except (ValueError, LookupError, TypeError, RecursionError):
             raise self._unrelated(f"line {number} was not written by run-batch") from None
-        if version != "1":
+        if version not in ("1", "2"):
             raise self._unrelated("a newer minivllm wrote it")
-        if job != self._job:
-            raise self._unrelated("it holds results of another model, or of other flags")
-        return key, result.get("error") is not None
+        if result.get("error") is not None:  # it is run again, so any job may have written it
+            return key, True
+        if version == "1":
+            if job != self._job.format_1_id:
+                raise self._unrelated("it holds answers of another model, or of other flags")
+            self._num_format_1 += 1
+        elif job != self._job.id:
+            raise self._unrelated(f"it holds answers made with {self._job.difference_from(job)}")
+        elif self._engine not in (None, engine):
+            raise self._unrelated(f"line {number} is of another device or context length")
+        else:
+            self._engine = engine
+        return key, False
+
+    def _check_format_1(self) -> None:
+        """Its ids say nothing of content, but a file's time can show that the model is newer.
+
+        From the first answer in format 2 on, that answer's id guards the file.
+        """
+        if newer := self._job.file_newer_than(os.fstat(self._file.fileno()).st_mtime):
+            raise ConfigError(
+                f"{newer} changed after {self.path} was written, so its answers may be another "
+                "model's. It is unchanged. Choose another -o, or if the content is the same as "
+                f"then, run `touch {self.path}` and resume."
+            )
+        logger.warning(
+            "The %d answers in %s are in format 1, which records only the model's name and some "
+            "flags. They are kept, and their ids begin with batch-1.",
+            *(self._num_format_1, self.path),
+        )
 
     def _rewrite(self, condition: str) -> None:
         """Keep the rows that meet this SQL condition, in order. A kill leaves one whole file."""
-        folder, name = os.path.split(self._real_path)
         query = f"SELECT start FROM rows WHERE start NOT NULL AND {condition} ORDER BY line"
+
+        def rows() -> Iterator[bytes]:
+            for (start,) in self._db.execute(query):
+                self._file.seek(start)
+                yield self._file.readline()
+
+        assert self._output is not None
         try:
-            with contextlib.ExitStack() as cleanup:
-                number, path = tempfile.mkstemp(prefix=f".{name[:100]}.", dir=folder)
-                cleanup.callback(os.unlink, path)
-                new = cleanup.enter_context(open(number, "r+b"))
-                self._lock(new, path)
-                for (start,) in self._db.execute(query):
-                    self._file.seek(start)
-                    new.write(self._file.readline())
-                new.flush()
-                os.fsync(number)
-                shutil.copymode(self._real_path, path)
-                os.replace(path, self._real_path)
-                cleanup.pop_all()
+            new = self._output.rewrite(rows())
         except OSError as error:  # a file that is mounted alone, say
             logger.warning("Cannot replace %s, so its rows stay as they are: %s", self.path, error)
             return
@@ -189,17 +252,7 @@ class ResultFile:
         if condition != "1":
             self._db.execute("UPDATE rows SET start = NULL, failed = 0")
             self._index_results()
-
-    def _lock(self, file: IO[bytes], path: str) -> None:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):  # not replaced meanwhile
-                return
-        except BlockingIOError:
-            pass
-        except OSError:  # a file system without locks
-            return
-        raise ConfigError(f"Another run-batch is writing {self.path}. Wait for it, or end it.")
+            self._end = None
 
     def _note(self, key: str, start: int, failed: bool) -> bool:
         query = "UPDATE rows SET start = ?, failed = ? WHERE key = ? AND start IS NULL"
@@ -219,5 +272,17 @@ class ResultFile:
             yield
         except OSError as error:
             raise ConfigError(
-                f"Cannot write {self.path}: {error.strerror}. Mend that, and run again to go on."
+                f"Cannot write {self.path}: {error.strerror}. Fix that, and run again to go on."
             ) from error
+
+
+def _is_cut_off(text: bytes, is_first: bool) -> bool:
+    """Whether a last line without a line break is a row that was being written at a kill."""
+    head = text.rstrip(b"\0")[: len(_ROW_START)]  # a power cut may leave zeros
+    if head != _ROW_START:
+        return not is_first and _ROW_START.startswith(head)
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return True
+    return False  # a whole row, as an editor may save it

@@ -36,7 +36,7 @@ async def run_batch(app: ASGIApp, results: ResultFile, concurrency: int) -> None
         finally:
             for worker in workers:
                 worker.cancel()
-            await asyncio.wait(workers)
+            await asyncio.gather(*workers, return_exceptions=True)
 
 
 async def _answer(app: ASGIApp, row: Row, key: str) -> tuple[int, Any, str | None]:

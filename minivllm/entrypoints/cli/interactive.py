@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import http.client
 import json
-import os
 import sys
 import urllib.error
 import urllib.parse
@@ -13,8 +12,8 @@ import urllib.request
 from collections.abc import Iterator
 from typing import Any
 
+from minivllm.config.api_key import CLIENT_KEY_HELP, client_key_from_environment
 from minivllm.config.flags import FlagParser
-from minivllm.config.option import from_environment
 from minivllm.protocol.errors import ConfigError, RequestError
 
 
@@ -80,7 +79,7 @@ class _Server:
         if not url.startswith(("http://", "https://")):
             raise ConfigError(f"--url must begin with http:// or https://, got {url}.")
         self.url = url if url.count("/") > 2 else f"{url}/v1"
-        key = api_key or from_environment("API_KEY") or os.environ.get("OPENAI_API_KEY")
+        key = api_key or client_key_from_environment(self.url)
         self._key = f"Bearer {key or 'EMPTY'}"
 
     def first_model(self) -> str:
@@ -139,7 +138,7 @@ def _make_parser(command: str) -> FlagParser:
     add = parser.add_argument
     add("--url", default="http://localhost:8000/v1", help="The server. Default: %(default)s.")
     add("--model-name", "--model", help="Default: the first that the server lists.")
-    add("--api-key", help="Default: MINIVLLM_API_KEY, VLLM_API_KEY or OPENAI_API_KEY.")
+    add("--api-key", help=CLIENT_KEY_HELP)
     add("--quick", "-q", metavar="TEXT", help="Send this, print the reply, and exit.")
     add("--max-tokens", type=int, metavar="N", help="The most in a reply. Default: the server's.")
     if command == "chat":

@@ -49,8 +49,10 @@ def _run(command: str, args: list[str], serve_defaults: dict[str, object]) -> in
 
         return serve.main(args, **serve_defaults)
     if command == "router":
+        from minivllm.config.api_key import server_key_from_environment
         from minivllm.entrypoints import router
 
+        server_key_from_environment()  # the instances check keys, but a bad one stops us too
         return router.main(args)
     if command in ("chat", "complete"):
         from minivllm.entrypoints.cli import interactive

@@ -5,19 +5,25 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
-import os
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 from minivllm.config import AsyncEngineArgs
 from minivllm.config.flags import FlagParser, add_flags
 from minivllm.config.option import option, options_of
 from minivllm.config.server_args import ServerArgs
 from minivllm.engine.logs import configure_logging
+from minivllm.engine.timeline import trace_file
+from minivllm.entrypoints.batch.job import Job
 from minivllm.entrypoints.batch.requests import RequestFile, digest
 from minivllm.entrypoints.batch.results import ResultFile
-from minivllm.entrypoints.cli.serve import start_app
+from minivllm.entrypoints.cli.serve import config_and_adapters, start_app
+from minivllm.output_file import require_distinct
 from minivllm.protocol.errors import ConfigError
+
+if TYPE_CHECKING:
+    from minivllm.config.async_engine_args import AsyncConfig
+    from minivllm.protocol.lora import LoRARequest
 
 logger = logging.getLogger(__name__)
 
@@ -27,10 +33,6 @@ _NETWORK = re.compile(
     "|max_header|client_|shutdown_|(disable_)?uvicorn|disable_fastapi|dry_run|enable_request_id"
     "|grpc|headless"
 )
-# Results with other values of these are another job's. Saved ids depend on this list.
-_JOB_FLAGS = ["revision", "tokenizer", "dtype", "quantization", "load_format", "hf_overrides"]
-_JOB_FLAGS += ["seed", "generation_config", "override_generation_config", "chat_template"]
-_JOB_FLAGS += ["lora_modules", "pooler_config", "override_pooler_config", "mm_processor_kwargs"]
 
 
 @dataclasses.dataclass
@@ -40,11 +42,10 @@ class _BatchArgs:
 
 
 def main(argv: list[str]) -> int:
+    """The exit status is 1 if no request has an answer."""
     parser = _make_parser()
     args = parser.parse_args(argv)
-    if args.model_tag and args.model and args.model_tag != args.model:
-        parser.error(f"{args.model_tag!r} and --model {args.model!r} both name the model.")
-    args.model = args.model_tag or args.model
+    parser.take_model(args)
     if not (args.input_file and args.output_file and args.model):
         parser.error("give all three of -i REQUESTS.jsonl -o RESULTS.jsonl --model MODEL.")
     if any("://" in path for path in (args.input_file, args.output_file)):
@@ -53,28 +54,41 @@ def main(argv: list[str]) -> int:
     names = [field.name for field in dataclasses.fields(ServerArgs) if hasattr(args, field.name)]
     server_args = ServerArgs(**{name: getattr(args, name) for name in names})
     server_args.validate()
+    engine_args = AsyncEngineArgs.from_cli_args(args)
+    source = 0 if args.input_file == "-" else args.input_file  # a shell may redirect either
+    target = 1 if args.output_file == "-" else args.output_file
+    require_distinct({"-i": source, "-o": target, "--trace": engine_args.trace})
+    if engine_args.trace is not None:
+        trace_file(engine_args.trace)
 
     with contextlib.ExitStack() as cleanup:
         requests = cleanup.enter_context(contextlib.closing(RequestFile(args.input_file)))
-        results = ResultFile(args.output_file, requests, _job(parser, args))
-        cleanup.callback(results.close)
-        if done := results.num_done:
-            logger.info("%s has %d of %d results.", results.path, done, results.num_rows)
-        if done < results.num_rows:
-            _run(server_args, AsyncEngineArgs.from_cli_args(args), results, cleanup)
+        results = cleanup.enter_context(contextlib.closing(ResultFile(args.output_file, requests)))
+        config, adapters = config_and_adapters(server_args, engine_args, offline=True)
+        results.open(Job.identify(server_args, engine_args, config, adapters))
+        if answers := results.num_answers:
+            logger.info("%s has %d of %d answers.", results.path, answers, results.num_rows)
+        if answers < results.num_rows:
+            _run(server_args, config, adapters, results, cleanup)
         results.finish()
-        failed = results.num_failed
+        answers, failed = results.num_answers, results.num_failed
+        if not answers:
+            raise ConfigError(f"No request was answered. Each row of {results.path} says why.")
         level = logging.WARNING if failed else logging.INFO
-        counts = (results.num_rows - failed, failed)
-        logger.log(level, "%s is complete. Answers: %d. Errors: %d.", results.path, *counts)
+        logger.log(level, "%s is complete. Answers: %d. Errors: %d.", results.path, answers, failed)
     return 0
 
 
 def _run(
-    args: ServerArgs, options: AsyncEngineArgs, results: ResultFile, cleanup: contextlib.ExitStack
+    args: ServerArgs,
+    config: AsyncConfig,
+    adapters: list[LoRARequest],
+    results: ResultFile,
+    cleanup: contextlib.ExitStack,
 ) -> None:
-    app, engine, _ = start_app(args, options, cleanup, offline=True)
-    if (seed := options.seed) is not None:
+    app, engine, _ = start_app(args, config, adapters, cleanup, offline=True)
+    results.begin(engine.info.device, engine.info.max_model_len)
+    if (seed := config.model_config.seed) is not None:
         # By its request and not by its turn, so that a row's answer is the same in any run.
         engine.input_processor.seed_for = lambda name: int(digest([seed, name])[:15], 16)
 
@@ -88,14 +102,6 @@ def _run(
     except KeyboardInterrupt:
         logger.warning("Stopped. Run the same command again to go on.")
         raise
-
-
-def _job(parser: FlagParser, args: Any) -> dict[str, Any]:
-    """Only what was given counts, as defaults may change between releases."""
-    folder = os.path.expanduser(args.model)
-    given = {name: getattr(args, name) for name in _JOB_FLAGS}
-    job = {name: value for name, value in given.items() if value != parser.get_default(name)}
-    return job | {"model": os.path.realpath(folder) if os.path.isdir(folder) else args.model}
 
 
 def _make_parser() -> FlagParser:

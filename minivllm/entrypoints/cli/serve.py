@@ -31,10 +31,7 @@ def main(argv: list[str], **defaults: Any) -> int:
     parser = make_parser()
     parser.set_defaults(**defaults)
     args = parser.parse_args(argv)
-    if args.model_tag:
-        if args.model != args.model_tag and any(w.split("=")[0] == "--model" for w in argv):
-            parser.error(f"{args.model_tag!r} and --model {args.model!r} both name the model.")
-        args.model = args.model_tag
+    parser.take_model(args)
     if not args.model:
         parser.error(
             "name a model, before the flags: minivllm serve HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -44,8 +41,6 @@ def main(argv: list[str], **defaults: Any) -> int:
 
     configure_logging()
     server_args, engine_args = ServerArgs.from_cli_args(args), AsyncEngineArgs.from_cli_args(args)
-    if server_args.chat_template and engine_args.skip_tokenizer_init:
-        raise ConfigError("--chat-template needs a tokenizer. Drop --skip-tokenizer-init.")
     if server_args.headless and engine_args.trace is not None:
         raise ConfigError("The front end traces every replica. Pass --trace there, and not here.")
     if server_args.dry_run:
@@ -55,7 +50,7 @@ def main(argv: list[str], **defaults: Any) -> int:
         if server_args.headless:
             from minivllm.engine.headless import run_headless
 
-            run_headless(_config_and_adapters(server_args, engine_args)[0])
+            run_headless(config_and_adapters(server_args, engine_args)[0])
         else:
             _serve(server_args, engine_args, interrupter)
     except BaseException:
@@ -87,12 +82,14 @@ def _dry_run(args: ServerArgs, engine_args: AsyncEngineArgs) -> int:
         load_chat_template(args.chat_template)
     from minivllm.engine.dry_run import dry_run  # imports torch
 
-    return dry_run(*_config_and_adapters(args, engine_args))
+    return dry_run(*config_and_adapters(args, engine_args))
 
 
-def _config_and_adapters(
+def config_and_adapters(
     args: ServerArgs, engine_args: AsyncEngineArgs, offline: bool = False
 ) -> tuple[AsyncConfig, list[LoRARequest]]:
+    if args.chat_template and engine_args.skip_tokenizer_init:
+        raise ConfigError("--chat-template needs a tokenizer. Drop --skip-tokenizer-init.")
     if not args.lora_modules:
         return engine_args.create_engine_config(offline=offline), []
     from minivllm.lora.modules import read_modules
@@ -131,7 +128,7 @@ def _start_server(
     listener: Listener,
     cleanup: contextlib.ExitStack,
 ) -> Server:
-    app, engine, admission = start_app(args, engine_args, cleanup)
+    app, engine, admission = start_app(args, *config_and_adapters(args, engine_args), cleanup)
 
     from minivllm.entrypoints.openai.server import Server
 
@@ -148,7 +145,7 @@ def _start_pool(
     listener: Listener,
     cleanup: contextlib.ExitStack,
 ) -> Server:
-    config, adapters = _config_and_adapters(args, engine_args)
+    config, adapters = config_and_adapters(args, engine_args)
     cores = _start_cores(config, cleanup)
 
     from minivllm.engine.renderer import load_chat_template
@@ -163,13 +160,13 @@ def _start_pool(
 
 def start_app(
     args: ServerArgs,
-    engine_args: AsyncEngineArgs,
+    config: AsyncConfig,
+    adapters: list[LoRARequest],
     cleanup: contextlib.ExitStack,
     *,
     offline: bool = False,
 ) -> tuple[FastAPI, AsyncLLM, Admission]:
     """What fails fast comes first. The heavy imports happen while the core loads its weights."""
-    config, adapters = _config_and_adapters(args, engine_args, offline)
     cores = _start_cores(config, cleanup)
 
     from minivllm.engine.async_llm import AsyncLLM

@@ -36,7 +36,8 @@ class Listener:
     def close(self) -> None:
         self.socket.close()
         if self.uds:
-            Path(self.uds).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                _remove_if_stale(self.uds)
 
     def url(self, *, for_client: bool = False) -> str:
         """Where we listen, or `for_client`, where a client on this machine finds us."""
@@ -84,11 +85,7 @@ def _bind_tcp(host: str, port: int) -> socket.socket:
 def _bind_unix(path: str) -> socket.socket:
     sock = socket.socket(socket.AF_UNIX)
     try:
-        if Path(path).is_socket():
-            with socket.socket(socket.AF_UNIX) as probe:
-                probe.setblocking(False)
-                if probe.connect_ex(path) == errno.ECONNREFUSED:  # left by a killed server
-                    Path(path).unlink()
+        _remove_if_stale(path)  # a killed server leaves its socket behind
         sock.bind(path)
         sock.listen()  # at once, so that a second server does not take ours for a leftover
     except OSError as error:
@@ -97,6 +94,15 @@ def _bind_unix(path: str) -> socket.socket:
             f"Cannot listen on {path}: {error.strerror or error}. Pass another --uds."
         ) from error
     return sock
+
+
+def _remove_if_stale(path: str) -> None:
+    """Remove only a socket on which nothing listens: never a file, a link or a live socket."""
+    if Path(path).is_socket() and not Path(path).is_symlink():
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            if probe.connect_ex(path) == errno.ECONNREFUSED:
+                Path(path).unlink()
 
 
 def check_certificate(args: ServerArgs) -> None:
