@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
@@ -23,38 +24,49 @@ if TYPE_CHECKING:
 # A step's masks, and by slot the errors of the requests that cannot go on.
 Masked = tuple[TokenMasks | None, dict[int, str]]
 _IDLE_SECONDS = 0.005  # the longest that a core with nothing to run waits for the compiler
+# Characters. A longer grammar may take seconds to compile, so those have a thread of their own.
+_LONG_GRAMMAR = 2**14
 
 
 class Constraints:
     def __init__(self) -> None:
         self._table: TokenTable | None = None
-        self._compiling = ThreadPoolExecutor(1, "grammar-compiler")
+        self._compiler: GrammarCompiler | None = None
+        self._compiler_lock = threading.Lock()
+        self._compiling = {
+            is_long: ThreadPoolExecutor(1, "grammar-compiler") for is_long in (False, True)
+        }
         self._masking = ThreadPoolExecutor(1, "grammar-masks")
         self.reset()
 
     def reset(self) -> None:
         """Forget the requests, and keep the compiled grammars."""
-        self.held: dict[str, tuple[EngineCoreRequest, Future[Cursor]]] = {}  # oldest first
+        # Oldest first, each with whether its grammar is long.
+        self.held: dict[str, tuple[EngineCoreRequest, Future[Cursor], bool]] = {}
         self.cursors: WeakKeyDictionary[Request, Cursor] = WeakKeyDictionary()
 
     def hold(self, spec: EngineCoreRequest) -> None:
         assert spec.constraint is not None
         self._table = self._table or spec.constraint.table
-        future = self._compiling.submit(self._start, spec, spec.constraint)
-        self.held[spec.request_id] = replace(spec, constraint=None), future
+        is_long = len(spec.constraint.grammar or "") > _LONG_GRAMMAR
+        future = self._compiling[is_long].submit(self._start, spec, spec.constraint)
+        self.held[spec.request_id] = replace(spec, constraint=None), future, is_long
 
     def abort(self, request_id: str) -> None:
         if request_id in self.held:
             self.held.pop(request_id)[1].cancel()
 
     def take_compiled(self, is_idle: bool) -> Iterator[tuple[EngineCoreRequest, Cursor]]:
-        """In order of arrival."""
+        """In order of arrival, except that short grammars do not wait for long ones."""
         if is_idle and self.held:
             wait([next(reversed(self.held.values()))[1]], _IDLE_SECONDS)
-        ready = list(itertools.takewhile(lambda held: held[1].done(), self.held.values()))
-        for spec, future in ready:
-            del self.held[spec.request_id]
-            yield spec, future.result()
+        busy: set[bool] = set()
+        for spec, future, is_long in list(self.held.values()):
+            if is_long in busy or not future.done():
+                busy.add(is_long)
+            else:
+                del self.held[spec.request_id]
+                yield spec, future.result()
 
     def masks_for(
         self, step: SchedulerOutput, holders: list[Request | None], *, is_settled: bool
@@ -74,18 +86,16 @@ class Constraints:
         return self._masking.submit(compute).result if is_settled else compute
 
     def shutdown(self) -> None:
-        for threads in (self._compiling, self._masking):
+        for threads in (*self._compiling.values(), self._masking):
             threads.shutdown(wait=False, cancel_futures=True)
 
-    @functools.cached_property
-    def _compiler(self) -> GrammarCompiler:
+    def _start(self, spec: EngineCoreRequest, constraint: Constraint) -> Cursor:
         from minivllm.core.grammar import GrammarCompiler  # a plain request never loads llguidance
 
         assert self._table is not None
-        return GrammarCompiler(self._table)
-
-    def _start(self, spec: EngineCoreRequest, constraint: Constraint) -> Cursor:
-        cursor = self._compiler.start(constraint, spec.params.stop_token_ids or [])
+        with self._compiler_lock:
+            compiler = self._compiler = self._compiler or GrammarCompiler(self._table)
+        cursor = compiler.start(constraint, spec.params.stop_token_ids or [])
         cursor.follow(spec.output_token_ids)  # if it resumes
         return cursor
 
@@ -104,6 +114,7 @@ class Constraints:
         masked = [each for each in masked if not each[1].allows_all]
         if not masked:
             return None, {}
+        assert self._compiler is not None
         bits, errors = self._compiler.compute_masks([cursor for _, cursor, _ in masked])
         # After a draft token, an error only ends the draft: its mask allows nothing.
         by_slot = {slot: e for index, e in errors.items() if (slot := masked[index][2]) is not None}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import os
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,13 +13,17 @@ from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, Token
 from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
+from minivllm.core.grammar_cache import GrammarCache
 from minivllm.core.thinking import Phase, ThinkingMasks, ThinkingState, allow
 from minivllm.protocol.core import Constraint, TokenTable
 
-MAX_CACHED_GRAMMARS = 128
 _SPECIAL = b"\xff"  # llguidance's mark for a token that is not text. UTF-8 has no such byte.
 _LIMITS = LLParserLimits(verbose_errors=False)
-_TRIAL_TOKENS = 8
+# A trial walks a few tokens into a grammar. It walks on while masks are slow, because in an
+# ambiguous grammar each takes longer than the last, and every request waits for the step's masks.
+_TRIAL_TOKENS, _MAX_TRIAL_TOKENS = 8, 64
+_SLOW_MASK_SECONDS, _MAX_MASK_SECONDS = 0.001, 0.1
+_SIMPLIFY = "Make it simpler: let each text match in one way only, and repeat inside terminals"
 _ROWS_PER_THREAD = 16
 
 
@@ -46,13 +51,13 @@ class GrammarCompiler:
             tokens[token_id] = _SPECIAL + tokens[token_id]
         tokens.append(_SPECIAL + b"<end of grammar>")
         self._tokenizer = LLTokenizer(TokenizerWrapper(_Vocabulary(tokens, self.size)))
-        self._compiled = functools.lru_cache(MAX_CACHED_GRAMMARS)(self._compile)
+        self._cache = GrammarCache(self._compile)
         self._thinking_masks = functools.lru_cache(8)(functools.partial(ThinkingMasks, table))
         self._pools = functools.cache(LLExecutor)  # by their number of threads
 
     def start(self, constraint: Constraint, stop_token_ids: list[int]) -> Cursor:
         """At the beginning of the output. Slow for a grammar that is not in the cache."""
-        matcher = None if constraint.grammar is None else self._compiled(constraint.grammar)
+        matcher = None if constraint.grammar is None else self._cache.get(constraint.grammar)
         thinking = None
         if spec := constraint.thinking:
             thinking = ThinkingState(spec, self._thinking_masks(spec.start, spec.end))
@@ -65,13 +70,17 @@ class GrammarCompiler:
         live = [(c.matcher, row) for row, c in enumerate(cursors) if c.matcher is not None]
         if live:
             most = max(1, min(8, (os.cpu_count() or 1) // 2))
-            pool = self._pools(most if len(live) > _ROWS_PER_THREAD else 1)
-            fill_next_token_bitmask_par(pool, live, masks)  # without the GIL
+            threads, began = most if len(live) > _ROWS_PER_THREAD else 1, time.monotonic()
+            fill_next_token_bitmask_par(self._pools(threads), live, masks)  # without the GIL
+            self._cache.note_use((c.start for c in cursors), threads * (time.monotonic() - began))
         masks[:, -1] &= (1 << self.size % 32) - 1
         errors = {}
         for row, cursor in enumerate(cursors):
             if error := cursor.complete_mask(masks[row]):
                 errors[row], masks[row] = error, 0
+                # Its lexer is shared, and once that is full it would fail later requests too.
+                if "lexer" in error:
+                    self._cache.discard(cursor.start)
         return bits, errors
 
     def find_fault(self, grammar: str) -> str:
@@ -79,13 +88,20 @@ class GrammarCompiler:
         matcher = self._compile(grammar)
         if warnings := matcher.get_grammar_warnings():  # of what it would not enforce
             return warnings[0]
-        for step in range(_TRIAL_TOKENS):
+        for step in range(_MAX_TRIAL_TOKENS):
+            began = time.thread_time()
             bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+            seconds = time.thread_time() - began
             allowed = np.flatnonzero(np.unpackbits(bits, count=self.size, bitorder="little"))
             if _is_at_dead_end(matcher):
                 return "" if step else "No text matches it"
             if matcher.is_error() or not len(allowed):
-                return _error_of(matcher)
+                # An error far along this one path says little about the paths that a model takes.
+                return _error_of(matcher) if step < _TRIAL_TOKENS else ""
+            if step >= _TRIAL_TOKENS and seconds > _MAX_MASK_SECONDS:
+                return f"It is so ambiguous that each token takes longer to check. {_SIMPLIFY}"
+            if step >= _TRIAL_TOKENS and seconds < _SLOW_MASK_SECONDS:
+                break
             matcher.consume_token(int(allowed[-1]))
         return ""
 
@@ -106,25 +122,35 @@ class Cursor:
         self.num_tokens = 0  # of the output, that it has followed
         self._eos_ids = table.eos_ids
         self._enders = [*table.eos_ids, *(t for t in stop_token_ids if t < len(table.tokens))]
-        self._start = start  # shared, and never advanced
-        self.matcher = start and start.deep_copy()  # None while the grammar does not apply
+        self.start = start  # shared, and never advanced
+        self._matcher = start
         self._thinking = thinking
         self._is_complete = False  # EOS has come, and only ignore_eos keeps the request going
         if thinking is not None and thinking.phase is Phase.THINKING:
-            self.matcher = None
+            self._matcher = None
+
+    @property
+    def matcher(self) -> LLMatcher | None:
+        """None while the grammar does not apply.
+
+        A copy is as large as the grammar's text, so a request that waits does not have one yet.
+        """
+        if self._matcher is not None and self._matcher is self.start:
+            self._matcher = self._matcher.deep_copy()
+        return self._matcher
 
     def fork(self) -> Cursor:
         """For another continuation of the same tokens."""
         other = copy.copy(self)
-        other.matcher = self.matcher and self.matcher.deep_copy()
+        other._matcher = self.matcher and self.matcher.deep_copy()
         other._thinking = copy.copy(self._thinking)
         return other
 
     def follow(self, token_ids: list[int]) -> None:
         self.num_tokens += len(token_ids)
         for token_id in token_ids:
-            if token_id in self._eos_ids and self._start is not None:
-                self.matcher, self._thinking, self._is_complete = None, None, True
+            if token_id in self._eos_ids and self.start is not None:
+                self._matcher, self._thinking, self._is_complete = None, None, True
             elif self._thinking is not None:
                 self._follow_thinking(self._thinking, token_id)
             elif self.matcher is not None:
@@ -135,25 +161,29 @@ class Cursor:
         was_thinking = thinking.phase is Phase.THINKING
         thinking.follow(token_id)
         if was_thinking and thinking.phase is Phase.OVER:
-            self.matcher = self._start and self._start.deep_copy()
+            self._matcher = self.start
         elif self.matcher is not None and (
             thinking.phase is Phase.THINKING or not self.matcher.try_consume_tokens([token_id])
         ):
-            self.matcher = None
+            self._matcher = None
         if thinking.phase is Phase.OVER:
             self._thinking = None
 
     @property
     def allows_all(self) -> bool:
-        return self._start is None and not (self._thinking and self._thinking.is_over_budget)
+        return self.start is None and not (self._thinking and self._thinking.is_over_budget)
 
     def complete_mask(self, mask: NDArray[np.int32]) -> str | None:
         """Add what is not the grammar's to decide. Returns why, if the output cannot go on."""
         matcher = self.matcher
         if matcher is not None and _is_at_dead_end(matcher):
-            return "The output has reached a point from which its grammar cannot be completed."
+            return (
+                "The output has reached a point from which its grammar cannot be completed. "
+                "Give each rule a way to end."
+            )
         if matcher is not None and matcher.is_error():
-            return f"The structured output cannot be enforced here. {_error_of(matcher)[:300]}"
+            cause = _error_of(matcher)[:300]
+            return f"The grammar is too complex to follow any further ({cause}). {_SIMPLIFY}."
         if self._is_complete or (matcher is not None and matcher.is_accepting()):
             allow(mask, self._enders)
         if self._thinking is not None:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from minivllm.protocol.errors import RequestError
 
 KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
+MAX_GRAMMAR_LENGTH = 2**20  # characters
 _Self = TypeVar("_Self", bound="StructuredOutputsParams")
 
 

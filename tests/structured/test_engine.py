@@ -76,7 +76,7 @@ def test_others_run_while_a_grammar_compiles_and_it_compiles_once(llm, monkeypat
     def slow(self, *arguments):
         assert may_finish.wait(60)
         cursor = start(self, *arguments)
-        compiled.append(self._compiled.cache_info().misses)
+        compiled.append(cursor.start)
         return cursor
 
     monkeypatch.setattr(GrammarCompiler, "start", slow)
@@ -93,7 +93,7 @@ def test_others_run_while_a_grammar_compiles_and_it_compiles_once(llm, monkeypat
         found |= {out.request_id: out.outputs[0].text for out in engine.step()}
     assert found == {"first": "slowly", "second": "slowly"}
     assert len(compiled) == 2
-    assert compiled[0] == compiled[1]
+    assert compiled[0] is compiled[1]
 
 
 def test_masks_are_computed_during_the_forward_pass(llm, monkeypatch):

@@ -7,15 +7,12 @@ import re
 from minivllm.config import StructuredOutputsConfig
 from minivllm.engine.parsing.thinking import thinking_state
 from minivllm.engine.structured.json_schema import WHITESPACE, JsonStyle
-from minivllm.engine.structured.lark import write_grammar
 from minivllm.engine.structured.trial import GrammarTrials
 from minivllm.engine.tokenizer import Vocabulary
 from minivllm.protocol.core import Constraint, Thinking, TokenTable
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.sampling_params import SamplingParams
 from minivllm.protocol.structured_outputs import StructuredOutputsParams
-
-MAX_GRAMMAR_LENGTH = 2**20  # characters
 
 
 class ConstraintBuilder:
@@ -28,7 +25,11 @@ class ConstraintBuilder:
         eos_ids = [token for token in eos_ids if token < size]
         special_ids = sorted(token for token in {*vocabulary.special_ids, *eos_ids} if token < size)
         self._table = TokenTable(vocabulary.all_bytes()[:size], special_ids, eos_ids)
-        self._trials = GrammarTrials(self._table)
+        added_ids = {name: token for token, name in vocabulary.added_tokens.items()}
+        special = {
+            name: token for name, token in added_ids.items() if token in vocabulary.special_ids
+        }
+        self._trials = GrammarTrials(self._table, added_ids, special)
 
     def build(self, params: SamplingParams, prompt_token_ids: list[int]) -> Constraint | None:
         """Raises RequestError."""
@@ -62,11 +63,10 @@ class ConstraintBuilder:
             whitespace = "" if is_compact else WHITESPACE
         closes = given.disable_additional_properties or self._config.disable_additional_properties
         try:
-            style = JsonStyle(whitespace, closes)
-            grammar = write_grammar(kind, getattr(given, kind), style, self._vocabulary)
-            if len(grammar) > MAX_GRAMMAR_LENGTH:
-                raise ValueError(f"It is longer than {MAX_GRAMMAR_LENGTH:,} characters")
-            fault = self._trials.fault_of(grammar)
+            value = getattr(given, kind)
+            if hasattr(value, "model_json_schema"):
+                value = value.model_json_schema()
+            grammar, fault = self._trials.check(kind, value, JsonStyle(whitespace, closes))
         except RecursionError:
             fault = "It is nested too deeply"
         except (ValueError, TypeError) as error:

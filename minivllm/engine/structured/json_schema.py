@@ -31,8 +31,6 @@ class JsonStyle:
 
     def expression(self, given: Any) -> str:
         """The Lark expression for the values that the schema admits. Raises ValueError."""
-        if hasattr(given, "model_json_schema"):
-            given = given.model_json_schema()
         schema = json.loads(given if isinstance(given, str) else json.dumps(given))  # our own copy
         schema = {} if schema is True else schema
         if not isinstance(schema, dict):

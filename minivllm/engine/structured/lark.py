@@ -10,17 +10,20 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from minivllm.engine.structured.json_schema import JsonStyle, regex_expression
 from minivllm.engine.structured.structural_tag import TagTranslator
-from minivllm.engine.tokenizer import Vocabulary
+from minivllm.protocol.structured_outputs import MAX_GRAMMAR_LENGTH
 
+TOO_LONG = f"It is longer than {MAX_GRAMMAR_LENGTH:,} characters"
 # Any way to spell the allowed text is allowed, not only the one that the tokenizer would choose.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
-# Strings, comments and regexes are matched only so that nothing inside them is.
-_LARK_WORD = re.compile(r'"(?:[^"\\]|\\.)*"|(?://|#).*|/(?:[^/\\]|\\.)+/|%json\s*|<[^<>\s]+>')
+# Strings, comments and regexes are matched only so that nothing inside them is. They match without
+# their closing mark too, or the search would take quadratic time.
+_LARK_WORD = re.compile(r'"(?:[^"\\]|\\.)*+"?|(?://|#).*|/(?:[^/\\]|\\.)++/?|%json\s*|<[^<>\s]+>')
 
 
-def write_grammar(kind: str, value: Any, style: JsonStyle, vocabulary: Vocabulary) -> str:
-    """Raises ValueError or TypeError."""
-    added_ids = {name: token for token, name in vocabulary.added_tokens.items()}
+def write_grammar(
+    kind: str, value: Any, style: JsonStyle, added_ids: dict[str, int], special_ids: dict[str, int]
+) -> str:
+    """The ids are by the tokens' names. Raises ValueError or TypeError."""
 
     def to_lark(grammar: Any) -> str:
         if not isinstance(grammar, str):
@@ -42,8 +45,9 @@ def write_grammar(kind: str, value: Any, style: JsonStyle, vocabulary: Vocabular
         case "grammar":
             lark = to_lark(value)
         case _:
-            special_ids = {k: v for k, v in added_ids.items() if v in vocabulary.special_ids}
             lark = TagTranslator(style, special_ids, to_lark).translate(value)
+    if len(lark) > MAX_GRAMMAR_LENGTH:
+        raise ValueError(TOO_LONG)
     return lark + _OPTIONS
 
 

@@ -1,7 +1,8 @@
-"""Tries each new grammar in a process of its own, before the engine relies on it.
+"""Writes and tries each new grammar in a process of its own, before the engine relies on it.
 
-Some grammars take llguidance minutes, or overflow its stack. A thread could be neither stopped nor
-survived. The process serves until its input closes.
+Some take minutes or gigabytes to convert or to compile, or overflow llguidance's stack. A thread
+could be neither stopped nor survived. So a child process loads the vocabulary once, and forks for
+each trial. A trial that fails costs no restart, and one that ends gives all its memory back.
 """
 
 from __future__ import annotations
@@ -12,95 +13,186 @@ import json
 import os
 import resource
 import signal
+import socket
 import subprocess
 import sys
 import threading
+import traceback
+import warnings
 import weakref
+from collections.abc import Callable
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
 
 from minivllm import children
+from minivllm.engine.structured.json_schema import JsonStyle
+from minivllm.engine.structured.lark import TOO_LONG, write_grammar
 from minivllm.protocol.core import TokenTable
+from minivllm.protocol.structured_outputs import MAX_GRAMMAR_LENGTH
+
+# A grammar in Lark, and why it cannot be enforced. One of the two is empty.
+Verdict = tuple[str, str]
 
 MAX_SECONDS = 5  # of processor time, so that a busy machine refuses no more than an idle one
-_MAX_VERDICTS = 4096
+# The time limit of each queue, as a share of MAX_SECONDS. A grammar that runs out of time starts
+# again in the next queue. Each runs one trial at a time, so a quick one waits for no slow one.
+_QUEUES = (0.01, 0.1, 1)
+_MAX_BYTES = 2**28  # that one trial may allocate
 _STACK_BYTES = 3 << 19  # less than any thread has that will run the grammar
+_MAX_CACHE_BYTES, _BYTES_PER_VERDICT = 2**24, 400
+_MAX_FAULT_LENGTH = 1000
+_TOO_LARGE = "It has too many parts, or its references are nested too deeply"
 
 
 class GrammarTrials:
-    """Thread-safe. The process starts at the first grammar, and again after one has ended it."""
+    """Thread-safe. The child starts at the first grammar, and again if it has been killed."""
 
-    def __init__(self, table: TokenTable) -> None:
-        self._table = table
-        self._verdicts: dict[bytes, str] = {}
+    def __init__(
+        self, table: TokenTable, added_ids: dict[str, int], special_ids: dict[str, int]
+    ) -> None:
+        self._table, self._names = table, [added_ids, special_ids]
+        # By the question's hash and the time limit. None means that the time ran out.
+        self._verdicts: dict[tuple[bytes, float], Verdict | None] = {}
+        self._cache_bytes = 0
+        self._queues = {share * MAX_SECONDS: threading.Lock() for share in _QUEUES}
+        self._child: tuple[children.Child, socket.socket] | None = None
         self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
 
-    def fault_of(self, grammar: str) -> str:
-        """Why the grammar cannot be enforced. Empty if it can."""
-        key = hashlib.sha256(grammar.encode()).digest()
-        if (verdict := self._verdicts.get(key)) is not None:
-            return verdict
+    def check(self, kind: str, value: Any, style: JsonStyle) -> Verdict:
+        """Raises TypeError, ValueError or RecursionError for a value that is not JSON."""
+        question = _line([kind, value, astuple(style)])
+        if len(question) > 6 * MAX_GRAMMAR_LENGTH:  # even if each character was escaped
+            return "", TOO_LONG
+        digest = hashlib.sha256(question).digest()
+        for seconds, queue in self._queues.items():
+            verdicts, key = self._verdicts, (digest, seconds)
+            if key not in verdicts:
+                with queue:
+                    verdicts = self._verdicts  # the same may have been tried while we waited
+                    if key not in verdicts:
+                        verdicts[key] = self._try(question, seconds)
+                        self._count(verdicts[key])
+            if (verdict := verdicts[key]) is not None:
+                return verdict
+        return "", f"Compiling it takes more than {MAX_SECONDS} seconds. Make it smaller"
+
+    def _count(self, verdict: Verdict | None) -> None:
+        """Start a new cache when this one is full."""
         with self._lock:
-            if len(self._verdicts) >= _MAX_VERDICTS:
-                self._verdicts.clear()
-            if key not in self._verdicts:
-                self._verdicts[key] = self._ask(grammar)
-            return self._verdicts[key]
+            self._cache_bytes += _BYTES_PER_VERDICT + sum(map(sys.getsizeof, verdict or ()))
+            if self._cache_bytes > _MAX_CACHE_BYTES:
+                self._verdicts, self._cache_bytes = {}, 0
 
-    def _ask(self, grammar: str, may_retry: bool = True) -> str:
-        # Until the answer is read, the process is not fit for another question: Ctrl-C may land.
-        process, self._process = self._process, None
-        lines: list[object] = [grammar]
-        if process is None:
-            process, table = self._start(), self._table
-            lines.insert(0, [[t.hex() for t in table.tokens], table.special_ids, table.eos_ids])
-        assert process.stdin is not None
-        assert process.stdout is not None
-        with contextlib.suppress(BrokenPipeError):
-            process.stdin.write("".join(f"{json.dumps(line)}\n" for line in lines).encode())
-            process.stdin.flush()
-        if answer := process.stdout.readline():
-            self._process = process
-            return json.loads(answer)
-        status = process.wait()
-        if status == -signal.SIGPROF:
-            return f"Compiling it takes more than {MAX_SECONDS} seconds. Make it smaller"
-        if status in (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS):
-            return "It has too many parts, or its references are nested too deeply"
+    def _try(self, question: bytes, seconds: float, may_retry: bool = True) -> Verdict | None:
+        answer = None  # the verdict, or the exit status of a trial that gave none
+        with contextlib.suppress(ConnectionError, ValueError), self._connect() as connection:
+            connection.sendall(_line(seconds) + question)
+            with connection.makefile("rb") as reader:
+                answer = json.loads(reader.readline())
+        if isinstance(answer, list):
+            return answer[0], answer[1]
+        if answer == -signal.SIGPROF:
+            return None
+        if answer in (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS):
+            return "", _TOO_LARGE
         if may_retry:  # it may have been killed from outside
-            return self._ask(grammar, may_retry=False)
-        raise RuntimeError(f"The process that checks grammars ended with status {status}.")
+            return self._try(question, seconds, may_retry=False)
+        raise RuntimeError(f"The process that checks grammars ended with status {answer}.")
 
-    def _start(self) -> subprocess.Popen[bytes]:
+    def _connect(self) -> socket.socket:
+        """A socket to a new fork of the child."""
+        with self._lock:
+            if self._child is None or self._child[0].poll() is not None:
+                self._child = self._start()
+            ours, theirs = socket.socketpair()
+            with theirs, contextlib.suppress(ConnectionError):  # then `ours` is at its end
+                socket.send_fds(self._child[1], [b"."], [theirs.fileno()])
+            return ours
+
+    def _start(self) -> tuple[children.Child, socket.socket]:
         if hasattr(self, "_end"):
             self._end()
-        process = children.start(
-            __name__, MAX_SECONDS, stdin=subprocess.PIPE, stdout=subprocess.PIPE
-        )
-        self._end: weakref.finalize = weakref.finalize(self, _end, process, os.getpid())
-        return process
+        control, theirs = socket.socketpair()
+        with theirs:
+            fd = theirs.fileno()
+            process = children.start(__name__, fd, stdin=subprocess.PIPE, pass_fds=[fd])
+        self._end: weakref.finalize = weakref.finalize(self, _end, process, control, os.getpid())
+        assert process.stdin is not None
+        table = self._table
+        with process.stdin as pipe:
+            tokens = [token.hex() for token in table.tokens]
+            pipe.write(_line([tokens, table.special_ids, table.eos_ids, self._names]))
+        return process, control
 
 
-def _end(process: subprocess.Popen[bytes], owner_pid: int) -> None:
+def _end(process: children.Child, control: socket.socket, owner_pid: int) -> None:
+    control.close()
     if os.getpid() == owner_pid:  # and not a fork of the owner, which is exiting
-        with contextlib.suppress(BrokenPipeError), process:  # closes the pipes, and waits
-            process.kill()
+        children.end(process)
 
 
-def _serve(max_seconds: float) -> None:
+def _line(value: object) -> bytes:
+    return f"{json.dumps(value)}\n".encode()
+
+
+def _serve(control: socket.socket) -> None:
+    """The child's main loop. It receives a socket for each trial, until its owner is gone."""
     from minivllm.core.grammar import GrammarCompiler
 
-    tokens, special_ids, eos_ids = json.loads(sys.stdin.readline())
+    tokens, special_ids, eos_ids, names = json.load(sys.stdin)
     compiler = GrammarCompiler(TokenTable(list(map(bytes.fromhex, tokens)), special_ids, eos_ids))
-    for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, max_seconds)  # its signal ends the process
-        verdict = compiler.find_fault(json.loads(line))
+
+    def judge(question: bytes) -> Verdict:
+        try:
+            kind, value, style = json.loads(question)
+            grammar = write_grammar(kind, value, JsonStyle(*style), *names)
+            fault = compiler.find_fault(grammar)
+        except RecursionError:
+            fault = "It is nested too deeply"
+        except MemoryError:
+            fault = _TOO_LARGE
+        except (ValueError, TypeError) as error:
+            fault = str(error) or _TOO_LARGE  # the EBNF converter's MemoryError has no text
+        return ("", fault[:_MAX_FAULT_LENGTH]) if fault else (grammar, "")
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    threading.stack_size(_STACK_BYTES)  # a fork runs on the stack of the thread that made it
+    # Forking beside other threads is safe here, as they only wait for their own forks.
+    warnings.simplefilter("ignore", DeprecationWarning)
+    while fds := socket.recv_fds(control, 1, 1)[1]:
+        threading.Thread(target=_supervise, args=[judge, socket.socket(fileno=fds[0])]).start()
+    os.killpg(0, signal.SIGKILL)  # ourselves, and the trials that still run
+
+
+def _supervise(judge: Callable[[bytes], Verdict], connection: socket.socket) -> None:
+    """Run one trial in a fork. If that dies without a verdict, send its exit status."""
+    with contextlib.suppress(ConnectionError), connection:
+        if (pid := os.fork()) == 0:
+            try:
+                _run_trial(judge, connection)
+            except BaseException:
+                traceback.print_exc()
+                os._exit(1)
+            os._exit(0)
+        if status := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
+            connection.sendall(_line(status))
+
+
+def _run_trial(judge: Callable[[bytes], Verdict], connection: socket.socket) -> None:
+    with contextlib.suppress(ConnectionError), connection.makefile("rb") as reader:
+        seconds, question = reader.readline(), reader.readline()
+        if not question.endswith(b"\n"):
+            return  # the caller was interrupted
+        with contextlib.suppress(OSError, ValueError):  # not Linux, or the limit is lower already
+            pages = int(Path("/proc/self/statm").read_text().split()[5])
+            limit = pages * resource.getpagesize() + _MAX_BYTES
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+        signal.setitimer(signal.ITIMER_PROF, float(seconds))  # its signal ends the process
+        verdict = judge(question)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(verdict), flush=True)
+        connection.sendall(_line(verdict))
 
 
 if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.stack_size(_STACK_BYTES)
-    server = threading.Thread(target=_serve, args=[float(sys.argv[1])])
-    server.start()
-    server.join()
+    _serve(socket.socket(fileno=int(sys.argv[1])))

@@ -10,7 +10,7 @@ from minivllm.engine.parsing import tags
 from minivllm.engine.parsing.tags import Json
 from minivllm.engine.parsing.tool_format import NAME, ToolFormat, Tools, is_flat
 from minivllm.protocol.errors import RequestError
-from minivllm.protocol.structured_outputs import KINDS, StructuredOutputsParams
+from minivllm.protocol.structured_outputs import KINDS, MAX_GRAMMAR_LENGTH, StructuredOutputsParams
 
 _ANY_OBJECT = {"type": "object"}
 _SHAPES = (
@@ -128,8 +128,13 @@ def _schema(function: Json) -> Json:
 
 def _as_tag(given: StructuredOutputsParams) -> Json | None:
     if given.json is not None:
+        is_text = isinstance(given.json, str)
+        if is_text and len(given.json) > MAX_GRAMMAR_LENGTH:  # parsing takes 30 times its memory
+            raise RequestError(
+                f"The JSON schema is longer than {MAX_GRAMMAR_LENGTH:,} characters. Shorten it.",
+                "structured_outputs",
+            )
         try:
-            is_text = isinstance(given.json, str)
             return tags.json_value(json.loads(given.json) if is_text else given.json)
         except (ValueError, RecursionError):
             raise RequestError("The JSON schema is not JSON.", "structured_outputs") from None
