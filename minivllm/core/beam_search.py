@@ -2,6 +2,9 @@
 
 So beams are scheduled and preempted like any request, and hold nothing between two rounds. They
 share their KV through the cache, where each also leaves its last, partial block to its offspring.
+
+One beam may supply all n of the next round, but n candidates from each would be quadratic work. So
+a beam is asked for fewer the worse it ranks, and asked again for all if the search uses those up.
 """
 
 from __future__ import annotations
@@ -18,6 +21,9 @@ from minivllm.core.request import Request
 from minivllm.core.scheduler import Scheduler
 from minivllm.protocol.core import EngineCoreOutput, EngineCoreRequest, FirstOutput, TokenLogprobs
 from minivllm.protocol.sampling_params import SamplingParams
+
+_MIN_CANDIDATES = 32  # from each beam
+_Candidate = tuple[float, str, int]  # the sequence's logprob, its beam's id, and the token's rank
 
 
 @dataclass(slots=True)
@@ -39,27 +45,50 @@ class _Search:
     results: dict[str, TokenLogprobs] = field(default_factory=dict)
     finished: list[tuple[float, _Beam]] = field(default_factory=list)  # with scores, best first
     first: FirstOutput | None = None
+    params: dict[int, SamplingParams] = field(default_factory=dict)  # this round's, by logprobs
 
-    def choose(self) -> list[tuple[Request, _Beam]]:
+    @property
+    def max_candidates(self) -> int:
+        """The most that one beam can need: its endings, and then every beam of the next round."""
+        return min(self.spec.params.n + len(self.enders), self.spec.vocab_size)
+
+    def best_candidates(self) -> list[_Candidate]:
+        """Best first, up to the last one that `choose` can use."""
+        width = self.spec.params.n
+        candidates = [
+            (beam.logprob + logprob, name, rank)
+            for name, (_, beam) in self.beams.items()
+            for rank, logprob in enumerate(self.results[name].logprobs[1:], start=1)
+        ]
+        candidates.sort(key=lambda candidate: -candidate[0])
+        num_beams = 0
+        for place, (logprob, name, rank) in enumerate(candidates):
+            if num_beams == width or logprob == -math.inf:
+                return candidates[:place]
+            # In the last round every candidate is an ending, and the best n are enough.
+            num_beams += self._is_last_round(name) or not self._is_ender(name, rank)
+        return candidates
+
+    def used_up(self, candidates: list[_Candidate]) -> list[str]:
+        """The beams that may have further candidates as good as these."""
+        return [
+            name
+            for _, name, rank in candidates
+            if rank == len(self.results[name].logprobs) - 1 and rank < self.max_candidates
+        ]
+
+    def choose(self, candidates: list[_Candidate]) -> list[tuple[Request, _Beam]]:
         """The next round's beams, each with its parent. None are left when the search is over."""
         params, width = self.spec.params, self.spec.params.n
         assert params.max_tokens is not None
-        candidates = [
-            (beam.logprob + self.results[name].logprobs[rank], name, rank)
-            for name, (_, beam) in self.beams.items()
-            for rank in range(1, len(self.results[name].logprobs))
-        ]
-        candidates.sort(key=lambda candidate: -candidate[0])
         chosen: list[tuple[Request, _Beam]] = []
         for place, (logprob, name, rank) in enumerate(candidates):
-            if len(chosen) == width or logprob == -math.inf:
-                break
             (parent, beam), found = self.beams[name], self.results[name]
-            token, length = found.token_ids[rank], len(beam.steps) + 1
-            if token not in self.enders and length < params.max_tokens:
+            is_ender = self._is_ender(name, rank)
+            if not is_ender and not self._is_last_round(name):
                 chosen.append((parent, self._extended(beam, found, rank)))
             elif place < width:  # as in transformers: only an ending that would have been a beam
-                score = self._score(logprob, length - (token in self.enders))
+                score = self._score(logprob, len(beam.steps) + 1 - is_ender)
                 self.finished.append((score, self._extended(beam, found, rank)))
         self.finished = heapq.nlargest(width, self.finished, key=lambda entry: entry[0])
         if chosen and len(self.finished) == width:
@@ -78,6 +107,20 @@ class _Search:
                 output.stop_reason = None if last in self.spec.eos_token_ids else last
             output.logprobs = None if self.spec.params.logprobs is None else beam.steps
             yield output
+
+    def params_for(self, beam: _Beam, num_candidates: int) -> SamplingParams:
+        """Shared by the beams of a round, as the lists in them may be long."""
+        count = max(num_candidates, self.spec.params.logprobs or 0)
+        if count not in self.params:
+            own = self.params[count] = copy.copy(self.spec.params)  # `replace` would validate again
+            own.temperature, own.max_tokens, own.logprobs = 0.0, len(beam.steps) + 1, count
+        return self.params[count]
+
+    def _is_ender(self, name: str, rank: int) -> bool:
+        return self.results[name].token_ids[rank] in self.enders
+
+    def _is_last_round(self, name: str) -> bool:
+        return len(self.beams[name][1].steps) + 1 == self.spec.params.max_tokens
 
     def _extended(self, beam: _Beam, found: TokenLogprobs, rank: int) -> _Beam:
         places = [rank, *range(1, (self.spec.params.logprobs or 0) + 1)]
@@ -102,7 +145,7 @@ class BeamSearches:
             spec = replace(spec, cache_salt=f"\0beam search {spec.request_id}")
         enders = frozenset([*spec.eos_token_ids, *(spec.params.stop_token_ids or ())])
         search = self._searches[spec.request_id] = _Search(spec, enders)
-        return self._add_beam(search, _Beam([], 0.0), None)
+        return self._add_beam(search, _Beam([], 0.0), None, 0, search.max_candidates)
 
     def update(self, outputs: list[EngineCoreOutput]) -> list[EngineCoreOutput]:
         """Take the beams' outputs from a step's, and put in those of the searches that end."""
@@ -131,22 +174,35 @@ class BeamSearches:
         search.results[output.request_id] = output.logprobs[0]
         if len(search.results) < len(search.beams):
             return []
-        chosen = search.choose()
+        candidates = search.best_candidates()
+        if used_up := search.used_up(candidates):
+            for name in used_up:
+                request, beam = search.beams[name]
+                del search.results[name]
+                index = int(name.rpartition("/")[2])
+                self._add_beam(search, beam, request, index, search.max_candidates)
+            return []
+        chosen = search.choose(candidates)
         self._end_round(search)
-        for parent, beam in chosen:
-            self._add_beam(search, beam, parent)
+        most = search.max_candidates
+        for index, (parent, beam) in enumerate(chosen):
+            # Halved each time that the index doubles, so a step has few distinct counts.
+            count = max(most >> (index // 2).bit_length(), min(most, _MIN_CANDIDATES))
+            self._add_beam(search, beam, parent, index, count)
         if chosen:
             return []
         self.abort(search.spec.request_id)
         return list(search.outputs())
 
-    def _add_beam(self, search: _Search, beam: _Beam, parent: Request | None) -> Request:
-        spec, params, index = search.spec, search.spec.params, len(search.beams)
-        count = max(min(params.n + len(search.enders), spec.vocab_size), params.logprobs or 0)
+    def _add_beam(
+        self, search: _Search, beam: _Beam, parent: Request | None, index: int, num_candidates: int
+    ) -> Request:
+        """A beam that is asked again replaces its finished request, which is then `parent`."""
+        spec = search.spec
         one_token = replace(
             spec,
             request_id=f"{spec.request_id}/{len(beam.steps)}/{index}",
-            params=_for_one_token(params, len(beam.steps), count),
+            params=search.params_for(beam, num_candidates),
             output_token_ids=beam.token_ids,
             parent_id=None if parent is None else spec.request_id,  # its hits are not counted
         )
@@ -168,10 +224,4 @@ class BeamSearches:
         for parent in search.parents:
             self._scheduler.kv_cache.forget_partial_block(parent)
         search.parents = [request for request, _ in search.beams.values()]
-        search.beams, search.results = {}, {}
-
-
-def _for_one_token(params: SamplingParams, num_tokens: int, num_logprobs: int) -> SamplingParams:
-    own = copy.copy(params)  # not `replace`, which would validate it all again
-    own.temperature, own.max_tokens, own.logprobs = 0.0, num_tokens + 1, num_logprobs
-    return own
+        search.beams, search.results, search.params = {}, {}, {}

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from minivllm import LLM, RequestError, SamplingParams
+from minivllm.core import beam_search
 from minivllm.sampling_params import BeamSearchParams
 from tests.checkpoints import save_tiny
 from tests.generation import generate, load, random_prompt
@@ -132,6 +133,43 @@ def test_beams_compute_each_token_once_and_leave_no_partial_block(model, caching
 def test_no_schedule_changes_a_bit(tmp_path, options):
     model = save_windowed(tmp_path)
     assert search(load(model, **options), PROMPTS, 3, 27) == search(load(model), PROMPTS, 3, 27)
+
+
+def spy_on_beams(llm, monkeypatch):
+    scheduler, specs = llm.llm_engine._core.scheduler, []
+    add = scheduler.add_request
+    monkeypatch.setattr(scheduler, "add_request", lambda *a: specs.append(a[0]) or add(*a))
+    return specs
+
+
+@pytest.mark.parametrize("options", [{}, {"max_num_seqs": 3, "async_scheduling": True}], ids=str)
+def test_asking_beams_for_few_candidates_changes_no_sequence(model, monkeypatch, options):
+    llm = load(model, **options)
+
+    def run(least):
+        monkeypatch.setattr(beam_search, "_MIN_CANDIDATES", least)
+        params = [
+            SamplingParams(n=n, use_beam_search=True, max_tokens=10, stop_token_ids=[5, 6])
+            for n in (9, 12, 16, 20)
+        ]
+        return [[c.token_ids for c in result.outputs] for result in generate(llm, PROMPTS, params)]
+
+    expected, specs = run(24), spy_on_beams(llm, monkeypatch)  # the whole vocabulary
+    assert run(1) == expected
+    assert len({spec.request_id for spec in specs}) < len(specs)  # some were asked again
+    pool = llm.llm_engine._core.scheduler.kv_cache.block_pool
+    assert pool.usage == 0
+
+
+def test_the_candidates_of_a_wide_search_grow_about_linearly(tmp_path, monkeypatch):
+    llm = load(save_tiny(tmp_path, vocab_size=2048))
+    specs, counts = spy_on_beams(llm, monkeypatch), []
+    for width in (100, 1000):
+        specs.clear()
+        generate(llm, [[3]], SamplingParams(n=width, use_beam_search=True, max_tokens=3))
+        counts.append(sum(spec.params.logprobs for spec in specs))
+    assert counts[1] < 15 * counts[0]
+    assert len({id(spec.params) for spec in specs}) < 20
 
 
 def test_options_that_forbid_tokens_hold_in_a_search(llm):
