@@ -331,7 +331,8 @@ def _set_key(
 ) -> None:
     """Set `a.b.c` inside a JSON option. `a.b+` appends to a list, splitting text at commas."""
     path = [dest, *keys.removesuffix("+").split(".")] if keys else [dest]
-    node = root = {dest: copy.deepcopy(getattr(namespace, dest, None))}
+    root: dict[str, Any] = {dest: copy.deepcopy(getattr(namespace, dest, None))}
+    node = root
     for depth, key in enumerate(path[:-1], 1):
         if not isinstance(node.get(key), dict):
             if node.get(key) is not None and (depth == 1 or not may_replace):

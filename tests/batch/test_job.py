@@ -208,6 +208,7 @@ def test_format_1_resumes_with_every_row_and_then_cannot_be_mixed(batch, tmp_pat
     first, second = map(json.loads, batch.out.read_text().splitlines())
     assert (first, second["id"][:8], second["error"]) == (old, "batch-2-", None)
 
+    assert "context length" in batch.refusal("--max-model-len", 33)  # also of a complete file
     batch.add_row()
     assert "other settings" in batch.refusal("--rope-theta", 50)
     batch.change_weights()

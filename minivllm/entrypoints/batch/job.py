@@ -38,7 +38,7 @@ _RESOLVED_OPTIONS = frozenset(
     "rope_theta generation_config override_generation_config runner convert task pooler_config "
     "override_pooler_config chat_template enable_lora lora_modules logits_processors "
     "attention_backend attention_config batch_invariant reasoning_parser structured_outputs_config "
-    "device max_model_len".split()  # the engine settles these two: see ResultFile.begin
+    "device max_model_len".split()  # the engine settles these two: see results.py
 )
 # The options that format 1 recorded, with the defaults that it left out.
 _FORMAT_1_OPTIONS: dict[str, Any] = {
@@ -151,7 +151,7 @@ class _Files:
 def _options(args: Any) -> dict[str, Any]:
     return {
         field.name: value
-        for field, _, spec in options_of(type(args))
+        for field, _, spec in options_of(args.__class__)
         if spec.status == "supported" and spec.changes_answers
         if field.name not in _RESOLVED_OPTIONS
         if (value := getattr(args, field.name)) != field.default

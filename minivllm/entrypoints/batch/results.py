@@ -72,17 +72,22 @@ class ResultFile:
                 if self._num_format_1 and self._engine is None:
                     self._check_format_1()
 
-    def begin(self, device: str, max_model_len: int) -> None:
-        """Free memory can decide the context length, so it is known only now."""
-        engine = f"{device}_{max_model_len}"
-        if self._engine not in (None, engine):
-            old_device, _, old_length = str(self._engine).partition("_")
+    def require_engine(self, device: str | None, max_model_len: int | None) -> None:
+        """Refuse another device or context than the answers had. None is not yet settled."""
+        if self._engine is None:
+            return
+        old_device, _, old_length = self._engine.partition("_")
+        if (device or old_device, str(max_model_len or old_length)) != (old_device, old_length):
             raise ConfigError(
-                f"{self.path} holds answers from {old_device} with a context of {old_length} "
-                f"tokens, and this run has {device} and {max_model_len}. It is unchanged. Pass "
-                f"--device {old_device} --max-model-len {old_length}, or choose another -o."
+                f"{self.path} holds answers made with another device or context length. It is "
+                f"unchanged. Pass --device {old_device} --max-model-len {old_length}, or choose "
+                "another -o."
             )
-        self._engine = engine
+
+    def begin(self, device: str, max_model_len: int) -> None:
+        """With what the engine settled on: free memory can decide the context length."""
+        self.require_engine(device, max_model_len)
+        self._engine = f"{device}_{max_model_len}"
         if not self._is_stream:
             with self._explaining():
                 self._repair_end()

@@ -66,6 +66,11 @@ def main(argv: list[str]) -> int:
         results = cleanup.enter_context(contextlib.closing(ResultFile(args.output_file, requests)))
         config, adapters = config_and_adapters(server_args, engine_args, offline=True)
         results.open(Job.identify(server_args, engine_args, config, adapters))
+        model, device = config.model_config, config.device_config.device
+        results.require_engine(
+            None if device == "auto" else device,
+            None if model.max_model_len_may_shrink else model.max_model_len,
+        )
         if answers := results.num_answers:
             logger.info("%s has %d of %d answers.", results.path, answers, results.num_rows)
         if answers < results.num_rows:
