@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import io
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, GifImagePlugin, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from minivllm.config.multimodal import MultiModalConfig
 from minivllm.protocol.errors import RequestError
@@ -16,20 +17,34 @@ from minivllm.protocol.errors import RequestError
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 
-def decode(given: Any, config: MultiModalConfig) -> Image.Image:
-    """From a file's bytes, a PIL image, or an array. Of an animation, the first frame."""
+def open_image(given: Any, config: MultiModalConfig) -> Image.Image:
+    """From a file's bytes, a PIL image, or an array. Of a file, only the header is read."""
     if isinstance(given, bytes) and len(given) > config.max_image_bytes:
         raise RequestError(
             f"has over {config.max_image_bytes:,} bytes. Shrink it, or raise --max-image-bytes."
         )
-    try:
+    with _refusing_bad_files(config):
         image = _open(given)
         if not 0 < image.width * image.height <= config.max_image_pixels:
             raise Image.DecompressionBombError
+        return image
+
+
+def decode(given: Any, config: MultiModalConfig) -> Image.Image:
+    """From whatever `open_image` takes. Of an animation, the first frame."""
+    image = open_image(given, config)
+    with _refusing_bad_files(config):
         image.load()
         with contextlib.suppress(Exception):  # viewers show a picture whose EXIF is damaged
-            image = ImageOps.exif_transpose(image)
+            if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # it would copy anyway
+                image = ImageOps.exif_transpose(image)
         return _as_rgb(image)
+
+
+@contextlib.contextmanager
+def _refusing_bad_files(config: MultiModalConfig) -> Iterator[None]:
+    try:
+        yield
     except Image.DecompressionBombError:
         cause = f"must have 1 to {config.max_image_pixels:,} pixels. Shrink it, or raise"
         raise RequestError(f"{cause} --max-image-pixels.") from None
@@ -39,7 +54,15 @@ def decode(given: Any, config: MultiModalConfig) -> Image.Image:
         raise RequestError(f"is damaged or no image ({error!s:.200}). Save it again.") from None
 
 
+class _FirstFrameOfGif(GifImagePlugin.GifImageFile):
+    """Pillow would prepare the second frame's background on opening, before any size is checked."""
+
+    disposal_method: Any = property(lambda self: 0, lambda self, value: None)
+
+
 def _open(given: Any) -> Image.Image:
+    if isinstance(given, bytes) and given.startswith((b"GIF87a", b"GIF89a")):
+        return _FirstFrameOfGif(io.BytesIO(given))
     if isinstance(given, bytes):
         Image.init()
         return Image.open(io.BytesIO(given), formats=[f for f in _FORMATS if f in Image.OPEN])
@@ -65,8 +88,10 @@ def _as_rgb(image: Image.Image) -> Image.Image:
             image = ImageCms.profileToProfile(image, own, srgb, outputMode="RGB") or image
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _as_bytes(values: np.ndarray, white: int) -> np.ndarray:
-    return (values.astype(np.float32) * (255 / white)).round().clip(0, 255).astype(np.uint8)
+    scaled = values.astype(np.float32)
+    scaled *= 255 / white
+    return scaled.round(out=scaled).clip(0, 255, out=scaled).astype(np.uint8)

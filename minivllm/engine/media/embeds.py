@@ -16,6 +16,7 @@ from minivllm.protocol.errors import RequestError
 from minivllm.protocol.media import MediaItem
 
 _ROWS = 16  # in an item, so that prompts which begin alike share their blocks
+_MAX_FILES = 64  # in the zip. Listing one takes ten times its bytes, and torch writes under ten.
 _STORAGES = {"Float": "<f4", "Half": "<f2", "Double": "<f8", "BFloat16": "<u2"}
 _VALUES = ("GLOBAL", "BINUNICODE", "BININT", "BININT1", "BININT2", "LONG1")
 
@@ -26,8 +27,8 @@ def read_embeds(given: Any, config: ModelConfig) -> list[MediaItem]:
     try:
         if hasattr(given, "detach"):
             given = given.detach().float().cpu()
-        rows = _read_saved(given) if isinstance(given, str | bytes) else np.asarray(given)
-        rows = rows.astype(np.float32)
+        is_saved = isinstance(given, str | bytes)
+        rows = _read_saved(given) if is_saved else np.asarray(given, np.float32)
     except Exception:  # of base64, zipfile, pickletools or NumPy
         raise RequestError(
             "prompt_embeds must be one dense tensor of floats: over HTTP, the base64 of what "
@@ -36,19 +37,34 @@ def read_embeds(given: Any, config: ModelConfig) -> list[MediaItem]:
         ) from None
     rows = rows[0] if rows.ndim == 3 and len(rows) == 1 else rows
     width = config.hf_fields["hidden_size"]
-    if rows.shape[1:] != (width,) or not len(rows) or not np.isfinite(rows).all():
-        raise RequestError(
-            f"prompt_embeds must hold finite numbers, and have the shape [tokens, {width}]. "
-            f"Its shape is {list(rows.shape)}.",
-            "prompt_embeds",
-        )
-    pieces = ((start, rows[start : start + _ROWS]) for start in range(0, len(rows), _ROWS))
-    return [MediaItem.of({"embeds": piece}, 0, start, len(piece)) for start, piece in pieces]
+    wrong = RequestError(
+        f"prompt_embeds must hold finite numbers, and have the shape [tokens, {width}]. "
+        f"Its shape is {list(rows.shape)}.",
+        "prompt_embeds",
+    )
+    if rows.shape[1:] != (width,) or not len(rows):
+        raise wrong
+    items = []
+    for start in range(0, len(rows), _ROWS):  # converted in pieces, so that no whole copy is made
+        piece = _as_float32(rows[start : start + _ROWS])
+        if not np.isfinite(piece).all():
+            raise wrong
+        items.append(MediaItem.of({"embeds": piece}, 0, start, len(piece)))
+    return items
+
+
+def _as_float32(rows: np.ndarray) -> np.ndarray:
+    if rows.dtype.kind == "u":  # the bits of bfloat16, which NumPy lacks
+        return (rows.astype(np.uint32) << 16).view(np.float32)
+    return rows.astype(np.float32)
 
 
 def _read_saved(text: str | bytes) -> np.ndarray:
     """The file is a zip of the numbers and a pickle. That is never run, only read as a list."""
-    with zipfile.ZipFile(io.BytesIO(base64.b64decode(text))) as archive:
+    file = base64.b64decode(text)
+    if file.count(b"PK\x01\x02") > _MAX_FILES:  # the mark of an entry in the zip's directory
+        raise ValueError("too many files")
+    with zipfile.ZipFile(io.BytesIO(file)) as archive:
         stored = [
             entry for entry in archive.infolist() if entry.compress_type == zipfile.ZIP_STORED
         ]
@@ -70,4 +86,4 @@ def _read_saved(text: str | bytes) -> np.ndarray:
     )
     if array.nbytes > len(data):
         raise ValueError("its rows overlap")
-    return (array.astype(np.uint32) << 16).view(np.float32) if dtype.kind == "u" else array
+    return array

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import hashlib
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,8 @@ from typing import Any
 
 from minivllm.config import ModelConfig
 from minivllm.engine.media.chat import LowDetail
-from minivllm.engine.media.decode import decode
+from minivllm.engine.media.decode import decode, open_image
+from minivllm.engine.media.memory import bytes_to_open, bytes_to_process, bytes_to_read
 from minivllm.engine.media.processors import Idefics3Processor, ProcessedImage, Qwen2VLProcessor
 from minivllm.engine.media.sources import Charge, fetch, is_remote, read_local
 from minivllm.protocol.errors import ConfigError, RequestError
@@ -104,21 +106,31 @@ class Images:
         try:
             if is_remote(source):
                 source = await fetch(source, self._config, charge)
-            return await asyncio.wrap_future(self._threads.submit(self._process, source, options))
+            job = self._threads.submit(self._process, source, options, charge)
+            try:
+                return await asyncio.wrap_future(job)
+            except asyncio.CancelledError:
+                # A thread cannot be stopped, so the request keeps its charge until that is done.
+                if not job.cancel():
+                    await asyncio.gather(asyncio.wrap_future(job), return_exceptions=True)
+                raise
         except RequestError as error:
             if error.param:  # not about the image
                 raise
             raise RequestError(f"Image {number} {error}", "prompt") from None
 
-    def _process(self, source: Any, options: dict[str, Any]) -> ProcessedImage:
+    def _process(self, source: Any, options: dict[str, Any], charge: Charge) -> ProcessedImage:
         if isinstance(source, str | Path):
-            source = read_local(source, self._config)
+            with _borrowing(charge, bytes_to_read(source, self._config)):
+                source = read_local(source, self._config)
         if not isinstance(source, bytes):
             return self.processor.process(decode(source, self._config), options)
         key = hashlib.sha256(source).digest() + ascii(options).encode()
-        image = self._cache.get(key) or self.processor.process(
-            decode(source, self._config), options
-        )
+        if (image := self._cache.get(key)) is None:
+            with _borrowing(charge, bytes_to_open(source)):
+                peak = bytes_to_process(open_image(source, self._config), self.processor, options)
+                with _borrowing(charge, peak):
+                    image = self.processor.process(decode(source, self._config), options)
         with self._lock:
             self._cache[key] = image
             self._cache.move_to_end(key)
@@ -126,3 +138,12 @@ class Images:
             while size > self._config.processor_cache_bytes:
                 size -= self._cache.popitem(last=False)[1].num_bytes
         return image
+
+
+@contextlib.contextmanager
+def _borrowing(charge: Charge, num_bytes: int) -> Iterator[None]:
+    charge(num_bytes)
+    try:
+        yield
+    finally:
+        charge(-num_bytes)

@@ -19,7 +19,9 @@ from minivllm.config.multimodal import MultiModalConfig
 from minivllm.protocol.errors import RequestError
 from minivllm.version import __version__
 
-Charge = Callable[[int], None]  # is told of bytes of memory, and may refuse them
+# Is told of bytes of memory before they are taken, and may refuse them. A negative number gives
+# some back. It is called from any thread.
+Charge = Callable[[int], None]
 _MAX_REDIRECTS = 5
 # IPv6 ranges whose last four bytes are an IPv4 address that a gateway or the system connects to.
 _CARRY_IPV4 = [ipaddress.ip_network(name) for name in ("::ffff:0:0/96", "64:ff9b::/96")]

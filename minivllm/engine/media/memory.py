@@ -1,0 +1,55 @@
+"""Upper estimates of the memory that reading one image takes, so that it can be charged first.
+
+The rates are measured peaks of Pillow and of transformers' processors, rounded up.
+"""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, PngImagePlugin, TiffImagePlugin
+
+from minivllm.config.multimodal import MultiModalConfig
+from minivllm.engine.media.processors import ImageProcessor, Qwen2VLProcessor
+
+# Bytes for each pixel of the file. Most formats peak in the processor, which copies the picture
+# into arrays and back. The decoders of these two keep several canvases of their own.
+_PER_PIXEL, _PER_PIXEL_BY_FORMAT = 19, {"WEBP": 26, "AVIF": 32}
+_PER_ROW_OR_COLUMN = 70  # the resampling filter's weights, which dominate in a thin picture
+_PER_QWEN_PIXEL, _PER_IDEFICS3_PIXEL = 65, 24  # of the resized picture
+
+
+def bytes_to_read(source: str | Path, config: MultiModalConfig) -> int:
+    """For the copies that turning a data: or file: URL into bytes makes."""
+    if isinstance(source, str) and source[:5].lower() == "data:":
+        return 6 * len(source) + 250 * source.count("%")  # unquoting splits it at each one
+    return config.max_image_bytes
+
+
+def bytes_to_open(data: bytes) -> int:
+    """Opening a PNG inflates its text chunks, and a character may take four bytes."""
+    num_chunks = data.count(b"zTXt") + data.count(b"iTXt") if data.startswith(b"\x89PNG") else 0
+    text = min(num_chunks * PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
+    return 3 * len(data) + 5 * text
+
+
+def bytes_to_process(image: Image.Image, processor: ImageProcessor, options: dict[str, Any]) -> int:
+    """From an open file's header: decoding its first frame, and resizing that."""
+    width, height = image.size
+    total = width * height * _PER_PIXEL_BY_FORMAT.get(image.format or "", _PER_PIXEL)
+    total += (width + height) * _PER_ROW_OR_COLUMN
+    if isinstance(image, TiffImagePlugin.TiffImageFile):  # a tile may be larger than the picture
+        sides = (TiffImagePlugin.TILEWIDTH, TiffImagePlugin.TILELENGTH)
+        tile = [image.tag_v2.get(side) for side in sides]
+        total += 8 * math.prod(abs(side) if isinstance(side, int) else 0 for side in tile)
+
+    size = dict(processor.theirs.size) | options.get("size", {})
+    if isinstance(processor, Qwen2VLProcessor):
+        least = options.get("min_pixels", size["shortest_edge"])
+        most = options.get("max_pixels", size["longest_edge"])
+        return total + max(least, min(width * height, most)) * _PER_QWEN_PIXEL
+    tile_edge = processor.theirs.max_image_size["longest_edge"]
+    edge = math.ceil(size["longest_edge"] / tile_edge) * tile_edge
+    return total + edge**2 * _PER_IDEFICS3_PIXEL
