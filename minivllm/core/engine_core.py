@@ -46,8 +46,8 @@ class EngineCore:
         if self.in_flight and (scheduled is None or len(self.in_flight) == depth - 1):
             outputs = self._settle_oldest_step()
         if scheduled is not None:
-            masks, errors = get_masks()
-            self.in_flight.append((scheduled, self.executor.sample_tokens(masks), errors))
+            masks, refusals = get_masks()
+            self.in_flight.append((scheduled, self.executor.sample_tokens(masks), refusals))
             # Drafts follow the newest tokens, so steps overlap only while none are wanted.
             if depth == 1 or self._lookahead:
                 while self.in_flight:
@@ -58,9 +58,9 @@ class EngineCore:
         return EngineCoreOutputs(outputs, stats, now, now - began)
 
     def _settle_oldest_step(self) -> list[EngineCoreOutput]:
-        scheduled, wait, errors = self.in_flight.popleft()
+        scheduled, wait, refusals = self.in_flight.popleft()
         result = wait()
-        result.errors |= errors
+        result.refusals |= refusals
         self._lookahead = result.lookahead
         return self.beam_searches.update(self.scheduler.update_from_output(scheduled, result))
 
@@ -114,7 +114,7 @@ class EngineCore:
         self.constraints.reset()
         self._lookahead = 0
         self.beam_searches = BeamSearches(self.scheduler, self.constraints)
-        # Each with the errors, by slot, that its masks met.
+        # Each with the errors of its grammars, by slot.
         self.in_flight: deque[tuple[SchedulerOutput, PendingOutput, dict[int, str]]] = deque()
 
     def shutdown(self) -> None:

@@ -39,7 +39,6 @@ class Request:
         self.first: FirstOutput | None = None  # set at the first admission
         wants_logprobs = spec.params.prompt_logprobs is not None and not spec.output_token_ids
         self.prompt_logprobs: list[TokenLogprobs] | None = [] if wants_logprobs else None
-        self._stop_token_ids = frozenset(spec.params.stop_token_ids or ())
 
     def __lt__(self, other: Request) -> bool:
         return self.rank < other.rank
@@ -63,6 +62,6 @@ class Request:
         self.token_ids.append(token_id)
         if token_id in self.spec.eos_token_ids:
             return "stop", None
-        if token_id in self._stop_token_ids:
+        if token_id in (self.spec.params.stop_token_ids or ()):
             return "stop", token_id
         return ("length" if len(self.token_ids) >= self.max_num_tokens else None), None

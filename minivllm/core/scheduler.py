@@ -220,6 +220,9 @@ class Scheduler:
                     self.encoder.forget(request.spec.media)
                     self.kv_cache.forget(request)
                 output = EngineCoreOutput(request.spec.request_id, [], "error", error=error)
+            elif slot in result.refusals:
+                output = EngineCoreOutput(request.spec.request_id, [], "error")
+                output.error, output.is_callers_fault = result.refusals[slot], True
             elif slot in result.token_ids:
                 output = self._append_tokens(request, result)
             elif pooled := result.pooled.get(slot):

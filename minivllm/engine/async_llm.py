@@ -21,7 +21,7 @@ from minivllm.engine.absent import refuse_keywords
 from minivllm.engine.adapters import AsyncAdapters
 from minivllm.engine.core_client import POLL_INTERVAL, CoreClient, Fault
 from minivllm.engine.halts import Halts
-from minivllm.engine.input_processor import InputProcessor, ProcessedRequest
+from minivllm.engine.input_processor import InputProcessor, ProcessedRequest, is_constrained
 from minivllm.engine.launch import Cores, start_cores
 from minivllm.engine.logs import StatusLine, configure_logging
 from minivllm.engine.metric_reader import Metric, read_metrics
@@ -49,6 +49,9 @@ from minivllm.protocol.sampling_params import SamplingParams
 logger = logging.getLogger(__name__)
 
 BEHIND_SECONDS = 0.02  # steps older than this are relayed several at once, to catch up
+# These mostly wait for the process that tries grammars. In the loop's few default threads, some
+# slow grammars would hold up every other request. A thread starts only when all are busy.
+_GRAMMAR_THREADS = ThreadPoolExecutor(1024, "grammar-trial")
 
 
 class AsyncLLM:
@@ -162,15 +165,29 @@ class AsyncLLM:
     ) -> RequestStream:
         """Check the request, raising RequestError, and start it. Ids need not be unique."""
         refuse_keywords(other, ["arrival_time", "lora_request", "priority", "trace_headers"])
+        request = await self.preprocess(request_id, prompt, params, priority, arrival_time)
+        return await self.submit(request, lora_request, trace_headers, data_parallel_rank)
+
+    async def preprocess(
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams | PoolingParams,
+        priority: int = 0,
+        arrival_time: float | None = None,
+    ) -> ProcessedRequest:
+        """The first half of `add_request`. The server charges for the result before `submit`."""
         arguments = (request_id, prompt, params, priority, arrival_time)
         if self.input_processor.is_slow(prompt, params):
-            request = await asyncio.to_thread(self.input_processor.process, *arguments)
+            threads = _GRAMMAR_THREADS if is_constrained(params) else None
+            loop = asyncio.get_running_loop()
+            request = await loop.run_in_executor(threads, self.input_processor.process, *arguments)
         else:
             request = self.input_processor.process(*arguments)
         check_sendable(request.core.params)
-        return await self._submit(request, lora_request, trace_headers, data_parallel_rank)
+        return request
 
-    async def _submit(
+    async def submit(
         self,
         request: ProcessedRequest,
         lora_request: LoRARequest | None,

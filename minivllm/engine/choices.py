@@ -5,6 +5,7 @@ It is split at the core's door, so the prompt crosses between processes only onc
 
 from __future__ import annotations
 
+import copy
 from dataclasses import replace
 
 from minivllm.protocol.core import EngineCoreRequest
@@ -13,7 +14,10 @@ from minivllm.protocol.core import EngineCoreRequest
 def split_into_choices(request: EngineCoreRequest) -> list[EngineCoreRequest]:
     if request.params.n == 1 or request.params.use_beam_search:  # one search fills all choices
         return [request]
-    params = replace(request.params, prompt_logprobs=None)  # choice 0 computes them for all
+    params = request.params  # all choices share it, and the prompt
+    if params.prompt_logprobs is not None:
+        params = copy.copy(params)
+        params.prompt_logprobs = None  # choice 0 computes them for all
     return [request] + [
         replace(
             request,

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import codecs
+import copy
 
 from tokenizers.decoders import DecodeStream
 
@@ -34,10 +35,14 @@ class Detokenizer:
         self._partial = b""  # the start of a character
         # The decoder needs to know only whether text came before. It never sees the prompt, so
         # none of that can leak into the output, even if it ends inside a character.
-        follows_text = any(token not in self._skipped for token in reversed(prompt_token_ids))
-        self._stream: DecodeStream | None = DecodeStream([], False)
-        if follows_text:
-            self._follow_text()
+        self._follows_text = any(token not in self._skipped for token in reversed(prompt_token_ids))
+        self._start()
+
+    def fork(self) -> Detokenizer:
+        """For another choice of the same request, before this one has decoded a token."""
+        other = copy.copy(self)
+        other._start()
+        return other
 
     def decode(self, token_id: int) -> str:
         vocabulary = self._vocabulary
@@ -66,6 +71,11 @@ class Detokenizer:
         """The end of the output: an unfinished character becomes U+FFFD."""
         partial, self._partial = self._partial, b""
         return partial.decode(errors="replace")
+
+    def _start(self) -> None:
+        self._stream: DecodeStream | None = DecodeStream([], False)
+        if self._follows_text:
+            self._follow_text()
 
     def _step(self, stream: DecodeStream, token_id: int) -> str:
         vocabulary = self._vocabulary

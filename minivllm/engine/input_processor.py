@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from minivllm.config import VllmConfig
 from minivllm.config.reasoning import reasoning_markers
@@ -58,6 +59,10 @@ class ProcessedRequest:
         self.lora_request, self.adapter, self.core.adapter = lora_request, adapter, adapter.digest
 
 
+class _BadWords(list[list[int]]):
+    """The token sequences that `bad_words` bans. Unlike a plain list, it can be held weakly."""
+
+
 class InputProcessor:
     """Thread-safe. The config is the settled one."""
 
@@ -85,6 +90,8 @@ class InputProcessor:
         self._constraints: ConstraintBuilder | None = None  # made for the first that needs it
         self._constraints_lock = threading.Lock()
         self._reasoning_markers = reasoning_markers(config.reasoning_parser)
+        # Prompts with the same bad words share one tokenization, for as long as one is open.
+        self._bad_words: WeakValueDictionary[tuple[str, ...], _BadWords] = WeakValueDictionary()
         self.features: Features | None = None
         if model.speech:
             from minivllm.engine.speech.features import Features
@@ -231,6 +238,8 @@ class InputProcessor:
         for name in _TOKEN_LISTS:
             if token_ids := getattr(params, name):
                 check_token_ids(list(token_ids), self._num_ids, name)
+        if params.allowed_token_ids:  # without repeats, the vocabulary bounds its length
+            params.allowed_token_ids = list(dict.fromkeys(params.allowed_token_ids))
         for name in ("logprobs", "prompt_logprobs"):
             if (asked := getattr(params, name)) is not None:
                 count = self._num_ids if asked == -1 else min(asked, self._num_ids)
@@ -322,13 +331,18 @@ class InputProcessor:
 
     def _bad_sequences(self, words: list[str]) -> list[list[int]]:
         """A word has other tokens after a space than at the start of a line. Both are banned."""
-        sequences = []
+        if not words:
+            return []
+        if (known := self._bad_words.get(tuple(words))) is not None:
+            return known
+        sequences = _BadWords()
         for word in words:
             bare = word.lstrip()
             for form in dict.fromkeys([word, bare, f" {bare}"] if bare else [word]):
                 token_ids = self._renderer.encode(form, add_special_tokens=False, param="bad_words")
                 if token_ids and max(token_ids) < self._num_ids:  # else it cannot come up anyway
                     sequences.append(token_ids)
+        self._bad_words[tuple(words)] = sequences
         return sequences
 
 

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import sys
+import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from minivllm.config import EngineArgs, ModelConfig, VllmConfig
@@ -79,6 +83,7 @@ class LLMEngine:
         self._adapters = Adapters(self.vllm_config, self._core)
         self._status = StatusLine(is_on=vllm_config.log_stats)
         self._is_torn = False  # a change was begun and not completed
+        self._late_call: threading.Thread | None = None  # a collective_rpc past its timeout
         if len(sys.modules) > num_modules:
             # Importing torch leaves cycles of frames, which reach back to this one. They would
             # keep `self`, and so the model, alive after `del`.
@@ -156,6 +161,7 @@ class LLMEngine:
 
     def abort_all(self) -> None:
         """Drop every request, whatever state an exception has left things in."""
+        self._has_late_call_ended()
         self._is_torn = True
         self._core.reset()
         self._outputs = OutputProcessor(self.renderer.vocabulary)
@@ -217,8 +223,28 @@ class LLMEngine:
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[Any]:
-        """`timeout` has no say: the call runs to its end, unless a worker dies or freezes."""
-        return self._call(self._control.call_workers, method, args or (), kwargs or {})
+        """After `timeout` seconds, raises TimeoutError. The next use waits for the call to end."""
+        call = functools.partial(self._control.call_workers, method, args or (), {**(kwargs or {})})
+        if timeout is None:
+            return self._call(call)
+        result: Future[list[Any]] = Future()
+
+        def run() -> None:
+            try:
+                result.set_result(call())
+            except BaseException as error:
+                result.set_exception(error)
+
+        deadline = time.monotonic() + timeout
+        if self._has_late_call_ended(timeout):
+            with self._changing():
+                self._late_call = threading.Thread(target=run, name="collective_rpc", daemon=True)
+                self._late_call.start()
+            if self._has_late_call_ended(deadline - time.monotonic()):
+                return result.result()
+        raise TimeoutError(
+            f"collective_rpc did not end in {timeout:g} s. The workers are still busy."
+        )
 
     def apply_model(self, func: Callable[[Any], Any]) -> list[Any]:
         return self._call(self._control.collective_rpc, "apply_model", func)
@@ -254,6 +280,7 @@ class LLMEngine:
 
     def shutdown(self) -> None:
         """Free the model and the KV cache now. Deleting the engine does so too."""
+        self._has_late_call_ended()
         self._close()
 
     def get_tokenizer(self) -> Any:
@@ -280,6 +307,15 @@ class LLMEngine:
         finally:
             del failure  # or its traceback would keep the engine alive
 
+    def _has_late_call_ended(self, timeout: float | None = None) -> bool:
+        """Waits for it, as nothing can interrupt a worker's method, or safely run beside one."""
+        if self._late_call is not None:
+            self._late_call.join(timeout)
+            if self._late_call.is_alive():
+                return False
+            self._late_call = None
+        return True
+
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
         """Ctrl-C can land between any two bytecodes, also in a handler that cleans up after it.
@@ -288,6 +324,7 @@ class LLMEngine:
         """
         if not self._close.alive:
             raise EngineDeadError("The engine was shut down. Make a new one.")
+        self._has_late_call_ended()
         if self._is_torn:
             self.abort_all()
         self._is_torn = True

@@ -6,9 +6,11 @@ reader thus gets fewer and larger outputs, and nothing queues up for it.
 
 from __future__ import annotations
 
+import copy
 import logging
+import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -16,20 +18,15 @@ import numpy as np
 from minivllm.engine.detokenizer import Detokenizer, StopMatcher
 from minivllm.engine.input_processor import ProcessedRequest
 from minivllm.engine.kv_transfer_params import write_kv_transfer_params
-from minivllm.engine.logprobs import logprob_dict
+from minivllm.engine.logprobs import FlatLogprobs, add_position
 from minivllm.engine.pooling_outputs import PoolingOutput, PoolingRequestOutput
 from minivllm.engine.stats import FinishedChoice, IterationStats
 from minivllm.engine.tokenizer import Vocabulary
 from minivllm.protocol.core import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
-from minivllm.protocol.outputs import (
-    CompletionOutput,
-    PromptLogprobs,
-    RequestOutput,
-    RequestStateStats,
-    SampleLogprobs,
-)
+from minivllm.protocol.errors import RequestError
+from minivllm.protocol.outputs import CompletionOutput, RequestOutput, RequestStateStats
 from minivllm.protocol.pooling import Pooled
-from minivllm.protocol.sampling_params import RequestOutputKind
+from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -77,10 +74,15 @@ class OutputProcessor:
                 logger.exception("Cannot process the output of %r.", state.request.request_id)
                 choice.fail(f"Its output could not be processed ({type(error).__name__}).")
             state.changed[choice.index] = choice
+            state.tokens_left -= len(output.token_ids)
             if choice.finish_reason is not None:
                 if output.finish_reason is None:  # a stop string, of which the core knows nothing
                     stopped.append(choice.core_id)
+                elif output.is_callers_fault:
+                    state.error = RequestError(str(output.error))
                 self._release(state, choice)
+            if state.tokens_left < 0 and state.num_open_choices and not state.reserve_more():
+                stopped += self.abort(state)
             if state.has_output:
                 ready[state] = None
         return list(ready), stopped
@@ -126,8 +128,9 @@ class OutputProcessor:
             self._stats.num_prompt_tokens += len(state.request.core.prompt_token_ids)
             self._stats.num_cached_tokens += first.num_cached_tokens
             if state.request.core.params.prompt_logprobs is not None:
-                rest = (logprob_dict(p, choice.vocabulary) for p in first.prompt_logprobs or ())
-                state.prompt_logprobs = [None, *rest]
+                state.prompt_logprobs = _no_logprobs(state.request.core.params, choice.vocabulary)
+                for position in (None, *(first.prompt_logprobs or ())):
+                    add_position(state.prompt_logprobs, position, choice.vocabulary)
 
     def _release(self, state: RequestState, choice: Choice) -> None:
         """The one way out for a choice, whatever ended it."""
@@ -161,15 +164,19 @@ class RequestState:
 
     def __init__(self, request: ProcessedRequest, vocabulary: Vocabulary | None) -> None:
         self.request = request
-        self.choices = [
-            Choice(core_id, index, request.core, vocabulary)
-            for index, core_id in enumerate(request.core.choice_ids())
-        ]
+        first_id, *other_ids = request.core.choice_ids()
+        first = Choice(first_id, request.core, vocabulary)
+        self.choices = [first, *(first.fork(id_, i) for i, id_ in enumerate(other_ids, 1))]
         self.num_open_choices = len(self.choices)
         self.changed: dict[int, Choice] = {}  # since the last output, by index
         self.num_cached_tokens = 0
         self.kv_transfer_params: dict[str, Any] | None = None
-        self.prompt_logprobs: PromptLogprobs | None = None
+        self.prompt_logprobs: Any = None
+        self.error: Exception | None = None  # what a server answers with, if not an internal error
+        # A server reserves memory for the output as it grows. `reserve` returns how many more
+        # tokens it has made room for, or raises.
+        self.reserve: Callable[[], float] = lambda: math.inf
+        self.tokens_left: float = 0
         kind = request.core.params.output_kind
         self._is_delta = kind is RequestOutputKind.DELTA
         self._is_streamed = kind is not RequestOutputKind.FINAL_ONLY
@@ -186,6 +193,16 @@ class RequestState:
         first = self.choices[0]
         is_known = bool(first.token_ids or first.finish_reason)
         return not self.num_open_choices or (self._is_streamed and is_known)
+
+    def reserve_more(self) -> bool:
+        """False if the output may not grow, with the cause in `error`."""
+        try:
+            while self.tokens_left < 0:
+                self.tokens_left += self.reserve()
+        except Exception as error:
+            self.error = error
+            return False
+        return True
 
     def take_output(self) -> RequestOutput:
         prompt_logprobs = self.prompt_logprobs
@@ -247,10 +264,10 @@ class Choice:
     """One of a request's `n` outputs."""
 
     def __init__(
-        self, core_id: str, index: int, request: EngineCoreRequest, vocabulary: Vocabulary | None
+        self, core_id: str, request: EngineCoreRequest, vocabulary: Vocabulary | None
     ) -> None:
         self.core_id = core_id
-        self.index = index
+        self.index = 0
         self.vocabulary = vocabulary
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
@@ -260,7 +277,7 @@ class Choice:
         self._stop_reason: int | str | None = None
         self._num_taken = 0  # tokens. What is taken of the text and logprobs is dropped.
         self._pieces: list[str] = []
-        self._logprobs: SampleLogprobs | None = None if params.logprobs is None else []
+        self._logprobs = None if params.logprobs is None else _no_logprobs(params, vocabulary)
         self._cumulative_logprob = None if params.logprobs is None else 0.0
         self._detokenizer: Detokenizer | None = None
         self._stops: StopMatcher | None = None
@@ -269,6 +286,14 @@ class Choice:
             self._detokenizer = Detokenizer(vocabulary, request.prompt_token_ids, params)
         if params.stop:
             self._stops = StopMatcher(list(params.stop), params.include_stop_str_in_output)
+
+    def fork(self, core_id: str, index: int) -> Choice:
+        """A sibling of this choice, made before any token. They share the stops and the params."""
+        other = copy.copy(self)
+        other.core_id, other.index, other.token_ids, other._pieces = core_id, index, [], []
+        other._logprobs, other._stops = copy.copy(self._logprobs), copy.copy(self._stops)
+        other._detokenizer = self._detokenizer and self._detokenizer.fork()
+        return other
 
     def extend(self, output: EngineCoreOutput) -> int:
         """Take tokens one by one, so that their grouping cannot matter. Returns how many stay."""
@@ -283,7 +308,7 @@ class Choice:
             self.token_ids.append(token)
             if self._logprobs is not None and output.logprobs:
                 position = output.logprobs[i]
-                self._logprobs.append(logprob_dict(position, self.vocabulary))
+                add_position(self._logprobs, position, self.vocabulary)
                 self._cumulative_logprob = (self._cumulative_logprob or 0.0) + position.logprobs[0]
             if self._detokenizer is not None and i < num_with_text:
                 self._add_text(self._detokenizer.decode(token))
@@ -310,7 +335,8 @@ class Choice:
         output = self._output("".join(self._pieces), self.token_ids[self._num_taken :], logprobs)
         self._num_taken = len(self.token_ids)
         self._pieces.clear()
-        self._logprobs = None if logprobs is None else []
+        if logprobs is not None:
+            self._logprobs = _no_logprobs(self._params, self.vocabulary)
         return output
 
     def take_text(self) -> str:
@@ -320,8 +346,7 @@ class Choice:
 
     def copy_all(self) -> CompletionOutput:
         self._pieces = ["".join(self._pieces)]
-        logprobs = None if self._logprobs is None else self._logprobs[:]
-        return self._output(self._pieces[0], self.token_ids[:], logprobs)
+        return self._output(self._pieces[0], self.token_ids[:], copy.copy(self._logprobs))
 
     def _add_text(self, piece: str) -> None:
         if self._stops is not None:
@@ -330,9 +355,7 @@ class Choice:
                 self.finish_reason, self._stop_reason = "stop", self._stops.matched
         self._pieces.append(piece)
 
-    def _output(
-        self, text: str, token_ids: list[int], logprobs: SampleLogprobs | None
-    ) -> CompletionOutput:
+    def _output(self, text: str, token_ids: list[int], logprobs: Any) -> CompletionOutput:
         return CompletionOutput(
             self.index,
             text,
@@ -342,3 +365,7 @@ class Choice:
             self.finish_reason,
             self._stop_reason,
         )
+
+
+def _no_logprobs(params: SamplingParams, vocabulary: Vocabulary | None) -> Any:
+    return FlatLogprobs(vocabulary) if params.flat_logprobs else []

@@ -52,6 +52,15 @@ class RequestStream:
         finally:
             self._write = None
 
+    @property
+    def error(self) -> Exception | None:
+        """Why the request ended early, if that was due to its own options or size."""
+        return self._state.error
+
+    def limit_output(self, num_tokens: int, reserve: Callable[[], int]) -> None:
+        """Past this many tokens, `reserve` must grant more. What it raises aborts the request."""
+        self._state.tokens_left, self._state.reserve = num_tokens, reserve
+
     def abort(self) -> None:
         """End every choice. Safe to call twice, and after the end."""
         self._engine._abort(self._state)

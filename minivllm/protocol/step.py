@@ -100,7 +100,8 @@ class ModelRunnerOutput:
     logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     pooled: dict[int, Pooled] = field(default_factory=dict)
-    errors: dict[int, str] = field(default_factory=dict)
+    errors: dict[int, str] = field(default_factory=dict)  # failures of the model or the engine
+    refusals: dict[int, str] = field(default_factory=dict)  # failures of a request's own options
     lookahead: int = 0  # the room for drafts that the workers want in the next step
     kv_reports: list[KVReport] = field(default_factory=list)  # by no slot: one for each worker
 

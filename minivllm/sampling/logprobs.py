@@ -109,7 +109,7 @@ def _reader(
     def read_into(output: ModelRunnerOutput) -> None:
         target = output.prompt_logprobs if of_prompt else output.logprobs
         for slot, token_ids, logprobs, rank in zip(slots, *wait(), strict=True):
-            if math.isnan(logprobs[0]):
+            if math.isnan(logprobs[0]) and slot not in output.refusals:
                 output.errors.setdefault(slot, "The model gave NaN logits. Try --dtype float32.")
             target.setdefault(slot, []).append(TokenLogprobs(token_ids, logprobs, rank))
 

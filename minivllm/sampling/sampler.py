@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
@@ -35,10 +37,13 @@ _SLOT = np.dtype(
     ],
     align=True,
 )
-_NO_TOKEN_ERROR = (
-    "No token could be sampled. Either the options that forbid tokens (structured output, "
-    "allowed_token_ids, bad_words, min_tokens, logits processors) together forbid every token, or "
-    "the model gave NaN logits: try --dtype bfloat16 or float32, and check the checkpoint."
+_ALL_FORBIDDEN = (
+    "The request's options together forbid every token at this point of the output. Loosen one "
+    "of them: structured output, allowed_token_ids, bad_words, min_tokens or a logits processor."
+)
+_NAN_LOGITS = (
+    "No token could be sampled, as the model gave NaN logits. Try --dtype bfloat16 or float32, "
+    "and check the checkpoint."
 )
 
 
@@ -81,11 +86,16 @@ class Sampler:
         edits_logits = len(penalised) or has_rules or masks or processors
         keeps_raw = wants_logprobs and self._logprobs_are_raw and edits_logits
         shown = logits.clone() if keeps_raw else logits  # what the logprobs are taken from
+        # If one of these rows gets no token, either its options or the model are at fault. A NaN
+        # in the hidden state reaches every logit, so one unedited column tells the two apart.
+        restricted = {*self._rules.rows_with_rules(slots), *(masks.rows if masks else ())}
+        restricted.update(range(len(slots)) if processors else ())
+        first_logits = [logits[:, 0].clone()] if restricted else []
 
         if processors:  # first, so that they cannot allow what an option forbids
             processors.apply(logits, slots.tolist())
         if has_rules:
-            self._rules.apply(logits, slots, positions)
+            self._rules.apply(logits, slots, positions, masks)
         if masks:
             words = np.frombuffer(masks.bits, np.int32)
             masked, bits = self._transfer.upload_all(np.array(masks.rows, np.int32), words)
@@ -105,7 +115,7 @@ class Sampler:
         if processors and (group := self._kernels.ranks.tp_group):
             group.broadcast(token_ids, 0).wait()  # a user's code may decide apart on each rank
 
-        readers = [self._token_reader(token_ids, slots)]
+        readers = [self._token_reader(slots, restricted, token_ids, *first_logits)]
         if processors:
             readers.append(processors.reader(slots.tolist()))
         if keeps_raw and options["is_beam"].any():  # a search must see what the options forbid
@@ -161,14 +171,22 @@ class Sampler:
         penalties = PenaltyRows(history=self._history, max_seq_len=int(positions.max()), **tensors)
         self._kernels.apply_penalties(logits, penalties)
 
-    def _token_reader(self, token_ids: Tensor, slots: NDArray[np.int32]) -> Reader:
-        wait = self._transfer.download(token_ids)
+    def _token_reader(
+        self, slots: NDArray[np.int32], restricted: set[int], *results: Tensor
+    ) -> Reader:
+        """`results` are the token ids and, if any row is restricted, each row's first logit."""
+        wait = self._transfer.download(*results)
 
         def read_into(output: ModelRunnerOutput) -> None:
-            for slot, token_id in zip(slots.tolist(), wait()[0], strict=True):
-                if token_id == NO_TOKEN:
-                    output.errors[slot] = _NO_TOKEN_ERROR
-                elif slot not in output.errors:
+            token_ids, *first_logits = wait()
+            for row, (slot, token_id) in enumerate(zip(slots.tolist(), token_ids, strict=True)):
+                if slot in output.errors or slot in output.refusals:
+                    continue  # an earlier row of its draft has failed
+                if token_id != NO_TOKEN:
                     output.token_ids.setdefault(slot, []).append(token_id)
+                elif row in restricted and math.isfinite(first_logits[0][row]):
+                    output.refusals[slot] = _ALL_FORBIDDEN
+                else:
+                    output.errors[slot] = _NAN_LOGITS
 
         return read_into

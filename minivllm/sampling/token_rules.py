@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -11,36 +13,40 @@ from torch import Tensor
 
 from minivllm.kernels.transfer import Transfer
 from minivllm.protocol.core import EngineCoreRequest
-from minivllm.protocol.step import AdmittedRequest
+from minivllm.protocol.step import AdmittedRequest, TokenMasks
 
-_ANY_TOKEN = -1
+# Rows are processed together up to this many token ids, which bounds the index arrays.
+_IDS_PER_BATCH = 2**18
+_Ids = NDArray[np.int64]
 
 
-@dataclass(frozen=True)
 class _Rules:
-    allowed: NDArray[np.int64]  # empty allows all
-    biased: NDArray[np.int64]  # logit_bias, and bad words of one token with a bias of -inf
-    biases: NDArray[np.float32]
-    enders: NDArray[np.int64]  # forbidden before `first_end_position`
-    first_end_position: int
-    phrases: list[list[int]]  # bad words of several tokens
-    prompt_len: int
+    """One request's options as arrays. All its choices share them."""
 
-    @classmethod
-    def of(cls, request: EngineCoreRequest) -> _Rules | None:
+    def __init__(self, request: EngineCoreRequest) -> None:
         params, words = request.params, request.bad_words_token_ids
-        if not (params.allowed_token_ids or params.logit_bias or params.min_tokens or words):
-            return None
+        self.request = request  # keeps alive the objects whose ids are this one's cache key
+        self.prompt_len = len(request.prompt_token_ids)
+        self.allowed = np.array(params.allowed_token_ids or [], np.int64)  # empty allows all
         biases = (params.logit_bias or {}) | {word[0]: -np.inf for word in words if len(word) == 1}
-        return cls(
-            allowed=np.array(params.allowed_token_ids or [], np.int64),
-            biased=np.array(list(biases), np.int64),
-            biases=np.array(list(biases.values()), np.float32),
-            enders=np.array(request.eos_token_ids + (params.stop_token_ids or []), np.int64),
-            first_end_position=len(request.prompt_token_ids) + params.min_tokens,
-            phrases=[word for word in words if len(word) > 1],
-            prompt_len=len(request.prompt_token_ids),
-        )
+        self.biased = np.array(list(biases), np.int64)
+        self.biases = np.array(list(biases.values()), np.float32)
+        # EOS and stop tokens, which min_tokens forbids before `first_end_position`.
+        self.enders = np.unique([*request.eos_token_ids, *(params.stop_token_ids or ())])
+        self.enders = self.enders.astype(np.int64)
+        self.first_end_position = self.prompt_len + params.min_tokens
+
+        # Bad words of several tokens, shortest first. Their prefixes (all tokens but the last)
+        # lie end to end in `prefix_ids`.
+        phrases = sorted((word for word in words if len(word) > 1), key=len)
+        self.last_ids = np.array([phrase[-1] for phrase in phrases], np.int64)
+        self.prefix_lens = np.array([len(phrase) - 1 for phrase in phrases], np.int64)
+        prefixes = itertools.chain.from_iterable(phrase[:-1] for phrase in phrases)
+        self.prefix_ids = np.fromiter(prefixes, np.int32)
+        self.size = len(self.allowed) + len(self.biased) + len(self.enders) + len(self.prefix_ids)
+
+
+_Rows = list[tuple[int, _Rules]]
 
 
 class TokenRules:
@@ -48,13 +54,18 @@ class TokenRules:
         self._upload = transfer.upload
         self._history = history
         self._rules: dict[int, _Rules] = {}  # by slot; most requests have none
+        self._shared: WeakValueDictionary[tuple[int, int], _Rules] = WeakValueDictionary()
         self._vocab_sizes = np.zeros(len(history), np.int64)
 
     def admit(self, admitted: AdmittedRequest) -> None:
+        request, params = admitted.request, admitted.request.params
         self.release(admitted.slot)
-        self._vocab_sizes[admitted.slot] = admitted.request.vocab_size
-        if rules := _Rules.of(admitted.request):
-            self._rules[admitted.slot] = rules
+        self._vocab_sizes[admitted.slot] = request.vocab_size
+        lists = (params.allowed_token_ids, params.logit_bias, request.bad_words_token_ids)
+        if any(lists) or params.min_tokens:
+            key = id(params), id(request.prompt_token_ids)  # the same for a request's choices
+            rules = self._shared.get(key) or _Rules(request)
+            self._rules[admitted.slot] = self._shared[key] = rules
 
     def release(self, slot: int) -> None:
         self._rules.pop(slot, None)
@@ -62,14 +73,32 @@ class TokenRules:
     def apply_to_any(self, slots: NDArray[np.int32], num_logits: int) -> bool:
         return bool(self._rules) or bool(self._vocab_sizes[slots].min() < num_logits)
 
-    def apply(self, logits: Tensor, slots: NDArray[np.int32], positions: NDArray[np.int32]) -> None:
-        """In place, on contiguous logits [R, V]."""
-        width, flat, upload = logits.shape[1], logits.view(-1), self._upload
+    def rows_with_rules(self, slots: NDArray[np.int32]) -> list[int]:
+        if not self._rules:
+            return []
+        return [row for row, slot in enumerate(slots.tolist()) if slot in self._rules]
+
+    def apply(
+        self,
+        logits: Tensor,
+        slots: NDArray[np.int32],
+        positions: NDArray[np.int32],
+        masks: TokenMasks | None,
+    ) -> None:
+        """In place, on contiguous logits [R, V]. The grammar masks are only read here."""
+        width, upload = logits.shape[1], self._upload
         vocab_sizes = self._vocab_sizes[slots]
         for size in np.unique(vocab_sizes[vocab_sizes < width]).tolist():
             logits[:, size:].index_fill_(0, upload(np.flatnonzero(vocab_sizes == size)), -torch.inf)
+        ruled = [(row, self._rules[int(slots[row])]) for row in self.rows_with_rules(slots)]
+        for batch in _batches(ruled):
+            self._apply_lists(logits, batch)
+            self._apply_min_tokens(logits, batch, positions, masks)
+            self._apply_phrases(logits, batch, slots, positions)
 
-        ruled = [(r, self._rules[s]) for r, s in enumerate(slots.tolist()) if s in self._rules]
+    def _apply_lists(self, logits: Tensor, ruled: _Rows) -> None:
+        """allowed_token_ids, logit_bias, and bad words of one token."""
+        width, flat, upload = logits.shape[1], logits.view(-1), self._upload
         if limited := [(row, rules) for row, rules in ruled if len(rules.allowed)]:
             places = upload(np.concatenate([row * width + rules.allowed for row, rules in limited]))
             kept = flat[places]
@@ -77,35 +106,61 @@ class TokenRules:
             flat[places] = kept
         if biased := [(row, rules) for row, rules in ruled if len(rules.biased)]:
             places = upload(np.concatenate([row * width + rules.biased for row, rules in biased]))
-            flat.index_add_(
-                0, places, upload(np.concatenate([rules.biases for _, rules in biased]))
-            )
-        early = [r * width + x.enders for r, x in ruled if positions[r] < x.first_end_position]
-        if early:
-            flat.index_fill_(0, upload(np.concatenate(early)), -torch.inf)
-        phrases = [
-            (row, phrase)
-            for row, rules in ruled
-            for phrase in rules.phrases
-            if len(phrase) - 1 <= positions[row] - rules.prompt_len  # only the output counts
-        ]
-        if phrases:
-            self._forbid_last_tokens(logits, phrases, slots, positions)
+            biases = upload(np.concatenate([rules.biases for _, rules in biased]))
+            flat.index_add_(0, places, biases)
 
-    def _forbid_last_tokens(
-        self,
-        logits: Tensor,
-        phrases: list[tuple[int, list[int]]],
-        slots: NDArray[np.int32],
-        positions: NDArray[np.int32],
+    def _apply_min_tokens(
+        self, logits: Tensor, ruled: _Rows, positions: NDArray[np.int32], masks: TokenMasks | None
     ) -> None:
-        """Forbid the end of each phrase whose beginning the output ends with."""
-        longest = max(len(phrase) for _, phrase in phrases)
-        rows = np.array([row for row, _ in phrases])
-        padded = np.array([[_ANY_TOKEN] * (longest - len(p)) + p for _, p in phrases])
-        recent = np.maximum(positions[rows, None] + np.arange(1 - longest, 0), 0)
-        written = self._history[self._upload(slots[rows, None]), self._upload(recent)]
-        beginnings = self._upload(padded[:, :-1])
-        matches = ((written == beginnings) | (beginnings == _ANY_TOKEN)).all(-1)
-        places = self._upload(rows * logits.shape[1] + padded[:, -1])
-        logits.view(-1).index_add_(0, places, torch.where(matches, -torch.inf, 0.0))
+        early = [
+            row * logits.shape[1] + rules.enders
+            for row, rules in ruled
+            if positions[row] < rules.first_end_position
+            and not _grammar_has_finished(masks, row, rules.enders)
+        ]
+        if early:
+            logits.view(-1).index_fill_(0, self._upload(np.concatenate(early)), -torch.inf)
+
+    def _apply_phrases(
+        self, logits: Tensor, ruled: _Rows, slots: NDArray[np.int32], positions: NDArray[np.int32]
+    ) -> None:
+        """Forbid the last token of each bad word whose prefix the output ends with."""
+        parts = []
+        for row, rules in ruled:
+            # A prefix must lie wholly in the output.
+            count = rules.prefix_lens.searchsorted(positions[row] - rules.prompt_len, "right")
+            if count:
+                lens = rules.prefix_lens[:count]
+                last_ids = rules.last_ids[:count]
+                parts.append((np.full(count, row), lens, last_ids, rules.prefix_ids[: lens.sum()]))
+        if not parts:
+            return
+        rows, lens, last_ids, prefix_ids = map(np.concatenate, zip(*parts, strict=True))
+        # For each prefix token: its phrase, and the position in the history to compare it with.
+        phrase = np.repeat(np.arange(len(lens)), lens)
+        position = np.arange(len(phrase)) + (positions[rows] - lens.cumsum())[phrase]
+        upload = self._upload
+        written = self._history[upload(slots[rows][phrase]), upload(position)]
+        differs = (written != upload(prefix_ids)).float()
+        num_different = differs.new_zeros(len(lens)).index_add_(0, upload(phrase), differs)
+        places = upload(rows * logits.shape[1] + last_ids)
+        logits.view(-1).index_add_(0, places, torch.where(num_different == 0, -torch.inf, 0.0))
+
+
+def _batches(ruled: _Rows) -> Iterator[_Rows]:
+    start = size = 0
+    for end, (_, rules) in enumerate(ruled, 1):
+        size += rules.size
+        if size >= _IDS_PER_BATCH or end == len(ruled):
+            yield ruled[start:end]
+            start, size = end, 0
+
+
+def _grammar_has_finished(masks: TokenMasks | None, row: int, enders: _Ids) -> bool:
+    """Whether the row has a grammar that allows only tokens that end the output."""
+    if masks is None or row not in masks.rows:
+        return False
+    bits = np.frombuffer(masks.bits, np.uint8).reshape(len(masks.rows), -1)[masks.rows.index(row)]
+    allowed = np.unpackbits(bits, bitorder="little")
+    allowed[enders[enders < len(allowed)]] = 0
+    return not allowed.any()

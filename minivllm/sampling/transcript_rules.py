@@ -9,7 +9,7 @@ from torch import Tensor
 
 from minivllm.config.speech import SpeechConfig
 from minivllm.kernels.transfer import Transfer
-from minivllm.protocol.step import AdmittedRequest
+from minivllm.protocol.step import AdmittedRequest, TokenMasks
 from minivllm.sampling.token_rules import TokenRules
 
 
@@ -39,8 +39,14 @@ class TranscriptRules(TokenRules):
     def apply_to_any(self, slots: NDArray[np.int32], num_logits: int) -> bool:
         return True
 
-    def apply(self, logits: Tensor, slots: NDArray[np.int32], positions: NDArray[np.int32]) -> None:
-        super().apply(logits, slots, positions)
+    def apply(
+        self,
+        logits: Tensor,
+        slots: NDArray[np.int32],
+        positions: NDArray[np.int32],
+        masks: TokenMasks | None,
+    ) -> None:
+        super().apply(logits, slots, positions, masks)
         begins, starts = self._begins[slots], np.arange(len(slots))[:, None] * logits.shape[1]
         always = starts[begins > 0] + self._suppressed
         at_first = starts[begins == positions] + self._suppressed_first

@@ -138,6 +138,7 @@ def _keep_matches(output: ModelRunnerOutput, slot: int, draft: list[int]) -> int
     del drawn[num_right + 1 :], logprobs[num_right + 1 :]
     if num_sound:
         output.errors.pop(slot, None)
+        output.refusals.pop(slot, None)
     return num_right
 
 

@@ -339,3 +339,11 @@ def test_abort_at_any_stage_frees_every_choice(llm, num_steps):
     engine.abort_request(["gone", "unknown"])
 
     assert_idle(llm)
+
+
+def test_bad_words_are_tokenized_once_for_all_prompts(llm, monkeypatch):
+    renderer, texts = llm.llm_engine.renderer, []
+    encode = renderer.encode
+    monkeypatch.setattr(renderer, "encode", lambda t, **k: texts.append(t) or encode(t, **k))
+    llm.generate([[5]] * 8, SamplingParams(max_tokens=1, bad_words=["once"]), use_tqdm=False)
+    assert texts == ["once", " once"]

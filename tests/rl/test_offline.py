@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+import threading
 from pathlib import Path
 
 import psutil
@@ -342,3 +343,17 @@ def test_beam_search_survives_sleep(old):
                 results.append(bits(finished[0]))
                 break
     assert results[0] == results[1]
+
+
+def test_a_call_times_out_and_the_engine_waits_for_it(old):
+    llm, may_end, ended = start(old), threading.Event(), []
+    wanted = answers(llm)
+    assert llm.collective_rpc(lambda worker, x: x, timeout=120, args=[5]) == [5]
+    with pytest.raises(ZeroDivisionError):
+        llm.collective_rpc(lambda worker: 1 / 0, timeout=120)
+
+    for method in (lambda worker: ended.append(may_end.wait(120)), lambda worker: ended.append(0)):
+        with pytest.raises(TimeoutError, match="still busy"):
+            llm.collective_rpc(method, timeout=0.05)
+    threading.Timer(0.2, may_end.set).start()
+    assert (answers(llm), ended) == (wanted, [True])

@@ -1,13 +1,17 @@
 """Each option, against a plain greedy loop over the model's own logprobs."""
 
+import copy
 import math
 from collections import Counter
 
 import pytest
+import torch
 
 from minivllm import LLM, SamplingParams
+from minivllm.logprobs import FlatLogprobs
+from minivllm.sampling import token_rules
 from tests.checkpoints import save_tiny
-from tests.generation import generate, load, random_prompt, their_logits
+from tests.generation import bits, generate, load, random_prompt, their_logits
 
 PROMPT = random_prompt(9, vocab_size=24)
 EOS = 2
@@ -98,3 +102,33 @@ def test_ids_that_the_tokenizer_lacks_are_never_sampled(tmp_path):
     llm = LLM(save_tiny(tmp_path, tokenizer=True, vocab_size=2 * 49152), device="cpu")
     params = SamplingParams(temperature=100, max_tokens=100, seed=0, ignore_eos=True)
     assert 40_000 < max(llm.generate("Hi", params, use_tqdm=False)[0].outputs[0].token_ids) < 49152
+
+
+def test_flat_logprobs_read_like_the_lists(llm):
+    options = {"n": 2, "seed": 1, "max_tokens": 5, "logprobs": 3, "prompt_logprobs": 2}
+    listed, flat = (
+        generate(llm, [PROMPT], SamplingParams(**options, flat_logprobs=is_flat))[0]
+        for is_flat in (False, True)
+    )
+    assert isinstance(flat.prompt_logprobs, FlatLogprobs)
+    assert (flat.outputs, flat.prompt_logprobs) == (listed.outputs, listed.prompt_logprobs)
+    ours, theirs = flat.outputs[1].logprobs, listed.outputs[1].logprobs
+    assert (ours[-1], ours[1:3], copy.deepcopy(ours)) == (theirs[-1], theirs[1:3], theirs)
+
+
+def test_rules_give_the_same_tokens_in_batches_of_any_size(llm, monkeypatch):
+    params = [
+        SamplingParams(n=3, seed=1, allowed_token_ids=[2, 4, 9], min_tokens=8, logit_bias={2: 3}),
+        SamplingParams(seed=1),
+        SamplingParams(n=2, seed=1, logit_bias={5: 4}),
+    ]
+    together = generate(llm, [PROMPT] * 3, params)
+    monkeypatch.setattr(token_rules, "_IDS_PER_BATCH", 1)
+    assert [*map(bits, generate(llm, [PROMPT] * 3, params))] == [*map(bits, together)]
+
+
+def test_nan_logits_are_not_blamed_on_the_options(model):
+    llm = load(model)
+    llm.update_weights({"model.norm.weight": torch.full([64], torch.nan)})
+    choice = greedy(llm, allowed_token_ids=[4])
+    assert (choice.finish_reason, "NaN logits" in choice.stop_reason) == ("error", True)
