@@ -46,6 +46,9 @@ class Server:
     def post(self, path: str, json=None, **kwargs) -> httpx.Response:
         return httpx.post(self.url + path, json=json, timeout=120, trust_env=False, **kwargs)
 
+    def request(self, method: str, path: str, **kwargs) -> httpx.Response:
+        return httpx.request(method, self.url + path, timeout=120, trust_env=False, **kwargs)
+
     def metric(self, name: str) -> float:
         """The sum of the samples called `vllm:<name>`."""
         lines = self.get("/metrics").text.splitlines()

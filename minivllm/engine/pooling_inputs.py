@@ -22,11 +22,14 @@ from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "token_type_ids", "cache_salt")
 _TOKENIZATION = ("truncate_prompt_tokens", "truncation_side", "add_special_tokens")
 _TEXTS_AT_ONCE = 256
+_PROBES = ("4917350862", "8205173649")  # a query and a document that no template changes
 _SLICE = 2**16  # characters
 _TOKENS_PER_CUT = 64  # more than cutting a text in two can add
 # A run of a prompt: the text that stands there, or None and the special tokens; then their type.
 _Part = tuple[int | None, list[int], int]
-_Check = Callable[[str], object]
+# Gives the context in which this many bytes of text are tokenized. A server counts its memory.
+_Guard = Callable[[int], contextlib.AbstractContextManager[Any]]
+_NO_GUARD: _Guard = contextlib.nullcontext
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Pair:
 
     query: str
     document: str
+    chat_template: str | None = None  # without one, the tokenizer joins the two texts
+    template_variables: Mapping[str, Any] | None = None
 
 
 class PoolingInputs:
@@ -55,7 +60,7 @@ class PoolingInputs:
         self, core_id: str, prompt: Any, given: PoolingParams, priority: int
     ) -> EngineCoreRequest:
         params, config = self.checked_params(given), self._pooling
-        prompt = self._tokenized(prompt, params, {}, len)
+        prompt = self._tokenized(prompt, params, {}, _NO_GUARD)
         ids = check_token_ids(prompt["prompt_token_ids"], self._config.get_vocab_size(), "prompt")
         if (types := prompt.get("token_type_ids")) is not None:
             types = check_token_ids(types, self._num_types, "token_type_ids")
@@ -106,26 +111,37 @@ class PoolingInputs:
         if params.use_activation is None:
             params.use_activation = self._pooling.use_activation
         if params.dimensions is not None:
-            widths = range(1, self._pooling.width(task, model.hf_fields["hidden_size"]) + 1)
-            listed = model.hf_fields.get("matryoshka_dimensions")
-            if "classify" in task:
-                raise RequestError("dimensions is for embeddings. Leave it out.", "dimensions")
-            if params.dimensions not in (listed or widths):
-                allowed = f"one of {listed}" if listed else f"at most {widths[-1]}"
-                raise RequestError(f"dimensions must be {allowed} for this model.", "dimensions")
+            self._check_dimensions(params.dimensions, task)
         elif task == "embed":
             width = self._pooling.width(task, model.hf_fields["hidden_size"])
             if self._pooling.dimensions and self._pooling.dimensions < width:
                 params.dimensions = self._pooling.dimensions
         return params
 
-    def tokenize(
-        self, prompts: Sequence[Any], params: Sequence[PoolingParams], check: _Check = len
-    ) -> Iterator[Any]:
-        """Each prompt as one of token ids. Short texts go many at a time, and each only once.
+    def _check_dimensions(self, dimensions: int, task: str) -> None:
+        """Only a model that was trained for it (Matryoshka) keeps its meaning in fewer values."""
+        fields = self._config.hf_fields
+        width = self._pooling.width(task, fields["hidden_size"])
+        listed = fields.get("matryoshka_dimensions")
+        if "classify" in task:
+            raise RequestError("dimensions is for embeddings. Leave it out.", "dimensions")
+        if dimensions in (width, self._pooling.dimensions) and dimensions <= width:
+            return
+        if not (listed or fields.get("is_matryoshka")):
+            raise RequestError(
+                f"This model's embeddings have {width} dimensions, and it is not declared "
+                "Matryoshka, so a part of one would be a poor vector. Leave dimensions out. If it "
+                """was trained for that, start it with --hf-overrides '{"is_matryoshka": true}'.""",
+                "dimensions",
+            )
+        if dimensions not in (listed or range(1, width + 1)):
+            allowed = f"one of {listed}" if listed else f"at most {width}"
+            raise RequestError(f"dimensions must be {allowed} for this model.", "dimensions")
 
-        `check` sees every other text before the tokenizer does, and may raise.
-        """
+    def tokenize(
+        self, prompts: Sequence[Any], params: Sequence[PoolingParams], guard: _Guard = _NO_GUARD
+    ) -> Iterator[Any]:
+        """Each prompt as one of token ids. Short texts go many at a time, and each only once."""
         for start in range(0, len(prompts), _TEXTS_AT_ONCE):
             batch = prompts[start : start + _TEXTS_AT_ONCE]
             texts = list({t for p in batch for t in self._texts_of(p) if len(t) < LONG_TEXT})
@@ -133,11 +149,12 @@ class PoolingInputs:
             if len(texts) > 1:
                 self._renderer.encode("")  # there is a tokenizer, and it neither pads nor cuts
                 backend = self._renderer.tokenizer.backend_tokenizer
-                with contextlib.suppress(TypeError, UnicodeError):  # the bad one is named below
+                # A text that the tokenizer refuses is named below.
+                with guard(sum(map(len, texts))), contextlib.suppress(TypeError, UnicodeError):
                     found = backend.encode_batch_fast(texts, add_special_tokens=False)
-                    known = {text: each.ids for text, each in zip(texts, found, strict=True)}
+                    known = {text: found.pop().ids for text in reversed(texts)}
             for index, prompt in enumerate(batch, start):
-                yield self._tokenized(prompt, params[index], known, check)
+                yield self._tokenized(prompt, params[index], known, guard)
 
     def _texts_of(self, prompt: Any) -> list[str]:
         """As the tokenizer is to see them. Token ids have none."""
@@ -161,9 +178,9 @@ class PoolingInputs:
         return text
 
     def _tokenized(
-        self, prompt: Any, params: PoolingParams, known: dict[str, list[int]], check: _Check
+        self, prompt: Any, params: PoolingParams, known: dict[str, list[int]], guard: _Guard
     ) -> dict[str, Any]:
-        texts = self._texts_of(prompt)
+        texts, pair = self._texts_of(prompt), prompt if isinstance(prompt, Pair) else None
         if not isinstance(prompt, Mapping):
             prompt = {} if texts else {"prompt_token_ids": prompt}
         for key, value in prompt.items():
@@ -175,12 +192,13 @@ class PoolingInputs:
                 )
         if not texts:
             return {**prompt, "prompt_token_ids": self._cut(prompt.get("prompt_token_ids"), params)}
+        if pair and pair.chat_template is not None:
+            return {"prompt_token_ids": self._templated(pair, params, guard)}
         bodies = []
         for text in texts:
-            if text not in known:
-                check(text := self._trim(text, params))
-                known[text] = known.get(text) or self._encode(text)
-            bodies.append(known[text])
+            bodies.append(known.get(text) or self._encode_trimmed(text, params, guard))
+            if len(bodies[-1]) <= self._config.max_model_len:  # else most of it goes unused
+                known[text] = bodies[-1]
         layout = [p for p in self._layout(len(texts)) if params.add_special_tokens or not p[1]]
         num_special = sum(len(special) for _, special, _ in layout)
         lengths = [len(body) for body in bodies]
@@ -203,6 +221,69 @@ class PoolingInputs:
             types += [kind] * len(part)
         given_types = types if any(types) else prompt.get("token_type_ids")
         return {**prompt, "prompt_token_ids": ids, "token_type_ids": given_types}
+
+    def _templated(self, pair: Pair, params: PoolingParams, guard: _Guard) -> list[int]:
+        """The template gets two messages, with the roles query and document, as in vLLM.
+
+        Truncation cuts the longer text, and never what the template adds.
+        """
+        texts = [self._trim(text, params) for text in self._texts_of(pair)]
+        backend = self._renderer.get_tokenizer().backend_tokenizer
+        first_special = self._layout(1)[0][1]
+        while True:
+            text = self._render(pair, texts)
+            with guard(len(text.encode())):
+                ids = self._encode(text)
+                has_special = bool(first_special) and ids[: len(first_special)] == first_special
+                if params.add_special_tokens and not has_special:
+                    ids = self._renderer.encode(text)
+                if not (excess := len(ids) - self._length(len(ids), params)):
+                    return ids
+                spans = [backend.encode(each, add_special_tokens=False).offsets for each in texts]
+            longer = int(len(spans[1]) >= len(spans[0]))
+            room = len(spans[0]) + len(spans[1]) - excess
+            keep = max(room - len(spans[1 - longer]), room // 2)
+            if keep < 1:
+                raise RequestError(
+                    "The chat template leaves no room for the query and the document. Raise "
+                    "truncate_prompt_tokens or --max-model-len.",
+                    "truncate_prompt_tokens",
+                )
+            # Several tokens may share a character, which then goes as a whole.
+            if params.truncation_side == "left":
+                texts[longer] = texts[longer][max(1, spans[longer][-keep - 1][1]) :]
+            else:
+                texts[longer] = texts[longer][: spans[longer][keep][0]]
+
+    def _render(self, pair: Pair, texts: list[str]) -> str:
+        def render(query: str, document: str) -> str:
+            messages = [{"role": "query", "content": query}]
+            messages += [{"role": "document", "content": document}]
+            try:
+                return self._renderer.tokenizer.apply_chat_template(
+                    messages,
+                    chat_template=pair.chat_template,
+                    tokenize=False,
+                    **(pair.template_variables or {}),
+                )
+            except Exception as error:  # a template is a program, and can raise anything
+                raise RequestError(
+                    f"The chat template failed: {error!a:.1000}", "prompt"
+                ) from error
+
+        sample = render(*_PROBES)
+        if not all(probe in sample for probe in _PROBES):
+            raise RequestError(
+                "The chat template leaves out the query or the document. It gets them as two "
+                'messages, with the roles "query" and "document".',
+                "prompt",
+            )
+        return render(*texts)
+
+    def _encode_trimmed(self, text: str, params: PoolingParams, guard: _Guard) -> list[int]:
+        text = self._trim(check_text(text, "prompt"), params)
+        with guard(len(text.encode())):
+            return self._encode(text)
 
     def _cut(self, ids: Any, params: PoolingParams) -> Any:
         """Ids that begin and end as a text's would keep those ends."""

@@ -223,7 +223,9 @@ class LLM:
     ) -> list[PoolingRequestOutput[PoolingOutput]]:
         return self.encode(prompts, pooling_task="token_classify", **options)
 
-    def score(self, queries: Any, documents: Any, /, **options: Any) -> list[ScoringRequestOutput]:
+    def score(
+        self, queries: Any, documents: Any, /, chat_template: str | None = None, **options: Any
+    ) -> list[ScoringRequestOutput]:
         """How well each document fits its query. One query may stand for all."""
 
         def as_text(prompt: Any) -> str:
@@ -232,8 +234,13 @@ class LLM:
             decode = self.llm_engine.renderer.decode
             return prompt if isinstance(prompt, str) else decode(prompt, skip_special_tokens=True)
 
-        sides = (list(map(as_text, _as_batch(side))) for side in (queries, documents))
-        scoring = Scoring(self.model_config, *sides)
+        queries, documents = (list(map(as_text, _as_batch(side))) for side in (queries, documents))
+        template = chat_template or self.chat_template
+        scoring = Scoring(self.model_config, queries, documents, template)
+        if chat_template and not scoring.uses_template:
+            raise RequestError(
+                "chat_template is for cross-encoders. Leave it out.", "chat_template"
+            )
         return scoring.results(self.encode(scoring.prompts, pooling_task=scoring.task, **options))
 
     def reset_mm_cache(self) -> None:

@@ -25,6 +25,7 @@ from minivllm.config.server_args import ServerArgs
 from minivllm.engine.kv_transfer_params import KEY
 from minivllm.engine.logs import configure_logging
 from minivllm.entrypoints.openai.errors import Refusal, encode_error
+from minivllm.entrypoints.openai.host_check import HostCheck
 from minivllm.entrypoints.openai.listener import Listener, allow_many_connections
 
 logger = logging.getLogger(__name__)
@@ -100,16 +101,19 @@ class Instance:
 
 
 class Router:
-    def __init__(self, prefill: list[str], decode: list[str], max_body_size: int) -> None:
+    def __init__(self, prefill: list[str], decode: list[str], args: ServerArgs) -> None:
         self._prefillers, self._decoders = [*map(Instance, prefill)], [*map(Instance, decode)]
         self._refusers: set[str] = set()
-        self.app = web.Application(client_max_size=max_body_size)
+        self._hosts = HostCheck(args)  # an instance never sees the client's Host header
+        self.app = web.Application(client_max_size=args.max_body_size)
         self.app.cleanup_ctx.append(self._watching)
         for path in ("/health", "/health/ready", "/ping"):
             self.app.router.add_get(path, self._health)
         self.app.router.add_route("*", "/{path:.*}", self._handle)
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
+        if refusal := self._hosts.refusal(request.headers.get("Host")):
+            return _error(request, refusal.status_code, refusal.detail)
         if not _SERVED.fullmatch(request.path):
             route = f"{request.method} {request.path:.200}"
             return _error(request, 400, f"The router has no {route}. Send it to each instance.")
@@ -205,6 +209,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--decode", **urls, help="The instances that write answers.")
     parser.add_argument("--host", default="127.0.0.1", help="0.0.0.0 admits other machines.")
     parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--allowed-hosts", nargs="+", help="As for minivllm serve.")
     parser.add_argument("--max-body-size", type=int, default=ServerArgs.max_body_size)
     parser.add_argument("--shutdown-timeout", type=float, default=ServerArgs.shutdown_timeout)
     args = vars(parser.parse_args(argv))
@@ -214,7 +219,7 @@ def main(argv: list[str]) -> int:
     listener = Listener(server)
     allow_many_connections()
     web.run_app(
-        Router(prefill, decode, server.max_body_size).app,
+        Router(prefill, decode, server).app,
         sock=listener.open(),
         backlog=2048,
         handler_cancellation=True,

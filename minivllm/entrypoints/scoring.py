@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,15 @@ from minivllm.protocol.errors import RequestError
 class Scoring:
     """Run `prompts` under `task`, and give their outputs to `results`."""
 
-    def __init__(self, config: ModelConfig, queries: list[str], documents: list[str]) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        queries: list[str],
+        documents: list[str],
+        chat_template: str | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+    ) -> None:
+        """The template writes a cross-encoder's prompt. An embedder sees each text alone."""
         config.require_task("score")
         if not documents or len(queries) not in (1, len(documents)):
             raise RequestError(
@@ -31,8 +40,12 @@ class Scoring:
         self._num_queries = len(queries)
         self.task = "embed" if "embed" in config.supported_tasks else "classify"
         self.prompts: list[Any] = queries + documents
+        self.uses_template = self.task == "classify" and chat_template is not None
         if self.task == "classify":
-            self.prompts = [Pair(queries[i % len(queries)], d) for i, d in enumerate(documents)]
+            self.prompts = [
+                Pair(queries[index % len(queries)], document, chat_template, template_variables)
+                for index, document in enumerate(documents)
+            ]
 
     def results(
         self, outputs: list[PoolingRequestOutput[PoolingOutput]]

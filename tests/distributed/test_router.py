@@ -7,6 +7,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from minivllm.config.server_args import ServerArgs
 from minivllm.engine.kv_transfer_params import for_prompt, for_reply
 from minivllm.entrypoints import router
 
@@ -67,7 +68,9 @@ def routed(test):
                 (app := web.Application()).router.add_route("*", "/{path:.*}", mock.handle)
                 mock.stack = await stack.enter_async_context(contextlib.AsyncExitStack())
                 urls.append(await listen(app, mock.stack))
-            url = await listen(router.Router(urls[:2], urls[2:], 1000).app, stack)
+            url = await listen(
+                router.Router(urls[:2], urls[2:], ServerArgs(max_body_size=1000)).app, stack
+            )
             client = await stack.enter_async_context(aiohttp.ClientSession(url))
             await asyncio.wait_for(test(client, *mocks), 60)
 
@@ -91,6 +94,12 @@ async def test_the_two_requests_and_their_balance(client, p0, p1, d0, d1):
     d0.act = d0.stream
     async with client.post("/v1/completions", json=body):
         assert [await post(client) for _ in range(3)] == [(200, "d1")] * 3
+
+
+@routed
+async def test_a_foreign_host_name_reaches_no_instance(client, p0, p1, d0, d1):
+    async with client.post("/v1/completions", json={}, headers={"Host": "page.test"}) as reply:
+        assert (reply.status, p0.bodies + p1.bodies + d0.bodies + d1.bodies) == (403, [])
 
 
 @routed

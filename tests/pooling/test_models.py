@@ -159,11 +159,41 @@ def test_a_decoder_gives_the_same_bits_whole_chunked_and_cached(tmp_path, kind):
     assert results[-1].num_cached_tokens == (48 if kind == "LAST" else 0)
 
 
-def test_dimensions_are_cut_and_then_normalised(bert):
-    model, llm, _ = bert
+def test_dimensions_are_cut_and_then_normalised_if_the_model_is_matryoshka(bert):
+    model, undeclared, folder = bert
+    llm = load(folder, hf_overrides={"is_matryoshka": True})
     (result,) = llm.embed(TEXTS[1], pooling_params=PoolingParams(dimensions=8), **QUIET)
     wanted = normalize(mean_embedding(model, TEXTS[1])[:8], dim=0)
     assert_close(torch.tensor(result.outputs.embedding), wanted)
+    with pytest.raises(RequestError, match="at most 48"):
+        encode(llm, "a", PoolingParams(dimensions=49))
+    assert encode(undeclared, "a", PoolingParams(dimensions=48))[0].shape == (48,)
+
+
+PAIR_TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }} {{ m.content }} {% endfor %}{{ end | default('e') }}"
+)
+
+
+def test_a_cross_encoder_scores_the_prompt_of_its_chat_template(tmp_path):
+    model = save(tmp_path, "BertForSequenceClassification", num_labels=1)
+    llm = load(tmp_path, chat_template=PAIR_TEMPLATE)
+
+    def assert_scores(prompt, **options):
+        (result,) = llm.score("a b", "u v w x y z", **options, **QUIET)
+        wanted = theirs(model, prompt).sigmoid().item()
+        assert result.outputs.score == pytest.approx(wanted, abs=1e-5)
+
+    assert_scores("q a b d u v w x y z e")
+    assert_scores("q a b d u v w e", truncate_prompt_tokens=10)
+    assert_scores("q a d u e", truncate_prompt_tokens=7)
+    left = {"truncate_prompt_tokens": 10, "truncation_side": "left"}
+    assert_scores("q a b d x y z e", tokenization_kwargs=left)
+    assert_scores("q a b d u v w x y z e", chat_template=f"<s> {PAIR_TEMPLATE} </s>")
+    with pytest.raises(RequestError, match="leaves no room"):
+        llm.score("a b", "c", truncate_prompt_tokens=5)
+    with pytest.raises(RequestError, match="leaves out the query or the document"):
+        llm.score("a", "b", chat_template="{{ messages[0].content }}")
 
 
 def test_an_embedder_scores_by_cosine(bert):
@@ -192,7 +222,7 @@ def test_truncation_keeps_the_special_tokens(bert, side, kept):
         ({"prompt_token_ids": []}, {}, "is empty"),
         ({"prompt_token_ids": [4], "token_type_ids": [2]}, {}, "token_type_ids"),
         ({"prompt": "a", "multi_modal_data": {"image": 1}}, {}, "multi_modal_data"),
-        ("a", {"dimensions": 49}, "at most 48"),
+        ("a", {"dimensions": 8}, "not declared Matryoshka"),
         ("a", {"truncate_prompt_tokens": 2}, "at least 3"),
         ("a", {"normalize": True, "use_activation": False}, "one option"),
         ("a", {"task": "classify"}, "cannot classify texts. It can embed"),

@@ -15,6 +15,7 @@ import torch
 from minivllm import AsyncEngineArgs, AsyncLLM, PoolingParams
 from minivllm.entrypoints.cli.main import main
 from tests.pooling.models import TEXTS, assert_close, mean_embedding, save, save_embedder, theirs
+from tests.pooling.test_models import PAIR_TEMPLATE
 from tests.server.conftest import HELLO, open_request, refusal, wait_until_idle
 from tests.servers import serve, wait_for
 
@@ -62,8 +63,8 @@ def test_the_openai_client_gets_transformers_embeddings(server, saved):
 def test_every_form_of_input_gives_the_same_vector(server):
     ids = server.post("/tokenize", {"prompt": "u a"}).json()["tokens"]
     for body in (
-        {"input": ids},
-        {"input": [ids]},
+        {"input": ids, "model_token_ids": True},
+        {"input": [ids], "model_token_ids": True},
         {"input": "u a b c", "truncate_prompt_tokens": 4},
         {"messages": [{"role": "user", "content": "a"}], "add_special_tokens": True},
     ):
@@ -71,9 +72,9 @@ def test_every_form_of_input_gives_the_same_vector(server):
 
 
 def test_pooling_gives_a_vector_for_each_token(server, saved):
-    body = {"input": "a b", "task": "token_embed", "use_activation": False, "dimensions": 8}
+    body = {"input": "a b", "task": "token_embed", "use_activation": False}
     (entry,) = server.post("/pooling", body).json()["data"]
-    assert_close(torch.tensor(entry["data"]), theirs(saved[1], "a b")[:, :8])
+    assert_close(torch.tensor(entry["data"]), theirs(saved[1], "a b"))
 
     body |= {"encoding_format": "base64", "embed_dtype": "float16", "endianness": "big"}
     (packed,) = server.post("/pooling", body).json()["data"]
@@ -112,7 +113,13 @@ def test_score_and_rerank_agree_under_all_their_names(server, saved):
         ("/v1/embeddings", {"input": []}, "not an empty list"),
         ("/v1/embeddings", {"input": "a", "messages": HELLO}, "either input or messages"),
         ("/v1/embeddings", {"input": ["a", 1]}, "input must be a string"),
-        ("/v1/embeddings", {"input": [[4], [100_000]]}, "Input 1: Token id 100000"),
+        ("/pooling", {"input": [[4], [100_000]]}, "Input 1: Token id 100000"),
+        ("/v1/embeddings", {"input": [4]}, "check_embedding_ctx_length=False"),
+        ("/v1/embeddings", {"input": [[4], [5]]}, "check_embedding_ctx_length=False"),
+        ("/v1/embeddings", {"input": "a", "dimensions": 8}, "not declared Matryoshka"),
+        ("/v1/embeddings", {"input": "a", "padding": "max_length"}, "Leave padding out"),
+        ("/v1/embeddings", {"input": "a", "chat_template": "a"}, "goes with messages"),
+        ("/score", {"text_1": "a", "text_2": "b", "chat_template_kwargs": {"a": 1}}, "cross-enc"),
         ("/v1/embeddings", {"input": ["a", "a " * 70]}, "Input 1: This model's maximum context"),
         ("/v1/embeddings", {"input": "a", "dimensions": 0}, "dimensions must be 1 or more"),
         ("/v1/embeddings", {"input": "a", "encoding_format": "bytes"}, "encoding_format"),
@@ -125,12 +132,24 @@ def test_score_and_rerank_agree_under_all_their_names(server, saved):
         ("/rerank", {"query": "a", "documents": ["b"], "max_chunks_per_doc": 9}, "in chunks"),
         ("/v1/embeddings", {"input": "a", "input_type": "query"}, "input_type"),
     ],
-    ids=range(21),
+    ids=range(27),
 )
 def test_a_bad_request_is_a_400_that_says_why(server, route, body, message):
     reply = server.post(route, body)
     assert reply.status_code == 400
     assert message in reply.json()["error"]["message"]
+
+
+def test_a_rerankers_template_and_the_operators_word_on_token_ids(tmp_path, saved):
+    model = save(tmp_path, "BertForSequenceClassification", num_labels=1)
+    with serve(tmp_path, "--chat-template", PAIR_TEMPLATE) as reranker:
+        body = {"query": "a", "documents": ["b"], "chat_template_kwargs": {"end": "z"}}
+        (result,) = reranker.post("/rerank", body).json()["results"]
+    wanted = theirs(model, "q a d b z").sigmoid().item()
+    assert result["relevance_score"] == pytest.approx(wanted, abs=1e-5)
+
+    with serve(saved[0], "--model-token-ids") as embedder:
+        assert embeddings(embedder, input=[0, 4, 2]) == embeddings(embedder, input="a")
 
 
 def test_a_score_can_go_without_special_tokens(server):
@@ -194,7 +213,7 @@ def test_run_batch_classifies_and_scores(tmp_path, capsys):
 
     # Vectors that were pooled in two ways must not end up in one file.
     assert main([*map(str, command), "--pooler-config", '{"pooling_type": "MEAN"}']) == 1
-    assert "another model" in capsys.readouterr().err
+    assert "other settings" in capsys.readouterr().err
 
 
 def test_async_llm_encodes_and_raises_for_an_aborted_request(saved):

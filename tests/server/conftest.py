@@ -68,7 +68,7 @@ def wait_until_idle(server):
 def open_request(server, route, body):
     """Sends a request, reads nothing, and hangs up when the block ends."""
     data = json.dumps(body | ENDLESS).encode()
-    head = f"POST {route} HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\n"
+    head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
         yield

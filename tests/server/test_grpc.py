@@ -35,7 +35,7 @@ NO_PROXY = [("grpc.enable_http_proxy", 0)]
 @pytest.fixture(scope="module")
 def server(tiny_llama):
     limits = ("--max-num-queued-reqs", "4", "--max-body-size", "64K", "--max-n", "3")
-    flags = ("--grpc", "--api-key", "secret", *limits, *LONG_CONTEXT)
+    flags = ("--grpc", "--api-key", "secret", "other", *limits, *LONG_CONTEXT)
     with serve(tiny_llama, *flags, wait=False) as running:
         running.wait_until_ready(GRPC_READY)
         yield running
@@ -126,7 +126,14 @@ def test_text_stops_and_constraints(stub, llm):
         assert llm.get_tokenizer().decode(ids, skip_special_tokens=True).strip() in allowed
 
 
-@pytest.mark.parametrize("stream", [True, False])
+def test_a_key_cannot_abort_the_request_of_another(stub):
+    call = stub.Generate(request("mine", max_tokens=2000, ignore_eos=True), metadata=KEY)
+    next(call)
+    stub.Abort(pb.AbortRequest(request_ids=["mine"]), metadata=[("x-api-key", "other")])
+    assert completes(call)[0].finish_reason == "length"
+
+
+@pytest.mark.parametrize("stream", [False, True])
 def test_abort_ends_a_request_with_its_tokens_so_far(stub, stream):
     call = stub.Generate(request("mine", stream, **ENDLESS), metadata=KEY)
     wait_for(lambda: num_open(stub) == 1)

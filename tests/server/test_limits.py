@@ -14,13 +14,14 @@ from benchmarks.free_model import write_free_model
 from minivllm.config.server_args import ServerArgs
 from minivllm.entrypoints.openai.admission import Admission, Ticket
 from minivllm.entrypoints.openai.bodies import JsonGauge
+from minivllm.entrypoints.openai.errors import Refusal
 from tests.server.conftest import LONG_CONTEXT, events, open_request, refusal, wait_until_idle
 from tests.servers import serve, wait_for
 
 TEXT = "/v1/completions"
 JSON = {"Content-Type": "application/json"}
 GOOD = {"prompt": [5], "max_tokens": 1}
-HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\n"
+HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
 LIMITS = """--max-body-size 1M --max-header-size 2K --max-json-depth 5 --max-json-values 1000
 --max-prompts 3 --max-n 4 --max-stops 2 --max-stop-length 6 --max-logprobs 3
 --max-num-queued-reqs 8 --max-queued-bytes 5M"""
@@ -117,13 +118,80 @@ def test_open_requests_share_one_budget_of_memory(server):
     bulky = {"prompt": [5], "unknown": "a" * 800_000}
     with open_request(server, TEXT, bulky):
         wait_for(lambda: server.get("/load").json() == {"server_load": 1})
-        with open_request(server, TEXT, bulky):
-            wait_for(lambda: server.get("/load").json() == {"server_load": 2})
-            assert "--max-queued-bytes" in refusal(server.post(TEXT, GOOD), 429)["message"]
+        assert "--max-queued-bytes" in refusal(server.post(TEXT, GOOD | bulky), 429)["message"]
+        assert server.post(TEXT, GOOD).status_code == 200
     wait_until_idle(server)
     assert server.post(TEXT, GOOD | bulky).status_code == 200
     costly = GOOD | {"prompt": [5] * 900, "n": 4, "prompt_logprobs": 3, "unknown": "a" * 10**6}
+    costly["unknown"] += "🫠"  # which makes the whole string take four bytes per character
     assert "--max-queued-bytes" in refusal(server.post(TEXT, costly))["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_output_is_charged_as_it_grows(server, stream):
+    body = {"prompt": [5], "n": 4, "logprobs": 3, "max_tokens": 100_000, "stream": stream}
+    assert server.post(TEXT, body | {"stop": "w"}).status_code == 200
+    reply = server.post(TEXT, body)
+    error = events(reply.text)[-1]["error"] if stream else refusal(reply)
+    assert (error["code"], error["param"]) == (400, "max_tokens")
+    assert "--max-queued-bytes" in error["message"]
+    wait_until_idle(server)
+
+
+def test_a_full_server_cuts_off_no_output_of_ordinary_size():
+    admission = Admission(ServerArgs(max_queued_bytes=6400))
+    small, large = (Ticket(admission, contextlib.ExitStack(), {}) for _ in range(2))
+    large.charge(6400)
+    small.charge_output(100)
+    with pytest.raises(Refusal, match="429"):
+        small.charge_output(1)
+
+
+def test_memory_stays_charged_while_a_thread_outlives_its_request():
+    admission, began, may_end = Admission(ServerArgs(max_queued_bytes=1000)), Event(), Event()
+    other = Ticket(admission, contextlib.ExitStack(), {})
+
+    async def request():
+        with contextlib.ExitStack() as cleanup:
+            (ticket := Ticket(admission, cleanup, {})).enter()
+            ticket.charge(600)
+            await ticket.run(lambda: (began.set(), may_end.wait(), ticket.charge(100)), 10**5)
+
+    async def scenario():
+        task = asyncio.create_task(request())
+        await asyncio.to_thread(began.wait)
+        task.cancel()
+        await asyncio.wait([task])
+
+    asyncio.run(scenario())
+    try:
+        assert admission.num_requests == 0
+        with pytest.raises(Refusal, match="429"):
+            other.charge(500)
+    finally:
+        may_end.set()
+    admission.threads.shutdown()
+    other.charge(1000)
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/v1/chat/completions", lambda text: {"messages": [called(text)], "max_tokens": 1}),
+        ("/tokenize", lambda text: {"messages": [called(text)]}),
+        ("/v1/responses", lambda text: {"input": [{"type": "function_call", "arguments": text}]}),
+        (TEXT, lambda text: GOOD | {"guided_json": text}),
+        (TEXT, lambda text: GOOD | {"structured_outputs": {"structural_tag": text}}),
+    ],
+)
+def test_json_inside_a_string_counts_towards_the_values(impatient, route, body):
+    text = '{"enum": [' + "0," * 2**21 + "0]}"
+    assert "--max-json-values" in refusal(impatient.post(route, body(text)))["message"]
+
+
+def called(arguments):
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    return {"role": "assistant", "tool_calls": [call]}
 
 
 @pytest.mark.full
@@ -228,3 +296,12 @@ def test_the_gauge_measures_json_however_it_is_cut():
             data = data[cut:]
 
         assert (gauge.max_depth, gauge.num_values) == depth_and_values(document)
+
+
+@pytest.mark.parametrize("is_escaped", [False, True])
+@pytest.mark.parametrize(("text", "width"), [("a", 1), ("a龜", 2), ("a龜🫠", 4)])
+def test_the_gauge_finds_how_wide_python_stores_the_text(text, width, is_escaped):
+    gauge = JsonGauge()
+    for byte in json.dumps([text], ensure_ascii=is_escaped).encode():
+        gauge.feed(bytes([byte]))
+    assert gauge.width == width

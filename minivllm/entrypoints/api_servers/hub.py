@@ -42,7 +42,7 @@ class HubLLM(AsyncLLM):
     async def add_for(self, link: Link, add: wire.Add) -> None:
         request = ProcessedRequest(add.request_id, None, add.request, add.queued_ts)
         lora = add.lora and self.adapters.added.get(add.lora.lora_name, add.lora)
-        stream = await self._submit(request, lora, add.trace_headers, add.data_parallel_rank)
+        stream = await self.submit(request, lora, add.trace_headers, add.data_parallel_rank)
         self._owners |= dict.fromkeys(add.request.choice_ids(), (link, stream._state))
 
     def cancel(self, core_id: str) -> None:

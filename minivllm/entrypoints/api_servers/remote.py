@@ -69,7 +69,7 @@ class RemoteLLM(AsyncLLM):
     def num_unfinished_requests(self) -> int:
         return self._line.ask("num_unfinished_requests")
 
-    async def _submit(
+    async def submit(
         self,
         request: ProcessedRequest,
         lora_request: LoRARequest | None,
@@ -141,8 +141,8 @@ class RemoteStore(ResponseStore):
     def put(self, response_id: str, entry: Stored) -> bool:
         return self._ask("put_response", response_id, *entry)
 
-    def get(self, response_id: str, param: str) -> Stored:
-        return self._ask("get_response", wire.printable(response_id), param, returns=Stored)
+    def get(self, response_id: str, user: str, param: str) -> Stored:
+        return self._ask("get_response", wire.printable(response_id), user, param, returns=Stored)
 
-    def delete(self, response_id: str) -> None:
-        self._ask("delete_response", wire.printable(response_id))
+    def delete(self, response_id: str, user: str) -> None:
+        self._ask("delete_response", wire.printable(response_id), user)

@@ -85,13 +85,14 @@ class Writer:
             )
         if piece.is_first and self._prompt is not None:
             chunk.input_logprobs.CopyFrom(self._prompt)
-            whole.input_logprobs.CopyFrom(self._prompt)
         if self._streams and new.token_ids:
             yield pb.GenerateResponse(chunk=chunk)
         if new.finish_reason:
             stop = "matched_stop_str" if isinstance(new.stop_reason, str) else "matched_token_id"
             end = {"finish_reason": new.finish_reason, stop: new.stop_reason}
             whole.MergeFrom(pb.GenerateComplete(**counts, **end))
+            if self._prompt is not None:  # only now, or every open choice would hold a copy
+                whole.input_logprobs.CopyFrom(self._prompt)
             yield pb.GenerateResponse(complete=self._whole.pop(piece.index))
 
 

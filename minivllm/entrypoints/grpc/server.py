@@ -16,7 +16,7 @@ from grpc_reflection.v1alpha import reflection
 from smg_grpc_proto import vllm_engine_pb2_grpc
 
 from minivllm.engine.async_llm import AsyncLLM
-from minivllm.entrypoints.grpc.service import VllmEngine
+from minivllm.entrypoints.grpc.service import VllmEngine, user_of
 from minivllm.entrypoints.openai.middleware import ApiKeys
 from minivllm.entrypoints.openai.server import FAREWELL_SECONDS, Server
 from minivllm.protocol.errors import ConfigError
@@ -32,7 +32,7 @@ class GrpcServer(Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         args, service = self.args, VllmEngine(self.engine, self.admission)
         self._grpc = grpc.aio.server(
-            interceptors=[_KeyCheck(ApiKeys(args.api_key))] if args.api_key else [],
+            interceptors=[_KeyCheck(ApiKeys(args))] if args.api_key else [],
             options=[
                 ("grpc.so_reuseport", 0),  # or a second server would silently share the port
                 ("grpc.max_receive_message_length", min(args.max_body_size, 2**31 - 1)),
@@ -114,10 +114,8 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
         self._keys = keys
 
     async def intercept_service(self, continuation: Any, details: Any) -> Any:
-        metadata = details.invocation_metadata
-        headers = {key.encode(): text.encode() for key, text in metadata if isinstance(text, str)}
         is_probe = details.method.startswith((f"/{HEALTH}/", f"/{SERVICE}/HealthCheck"))
-        if is_probe or self._keys.admit(headers):
+        if is_probe or user_of(self._keys, details.invocation_metadata) is not None:
             return await continuation(details)
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 

@@ -30,6 +30,7 @@ from minivllm.entrypoints.grpc.messages import GenerateBody, Writer
 from minivllm.entrypoints.openai.admission import Admission, Ticket
 from minivllm.entrypoints.openai.errors import GenerationError, Refusal, describe_error
 from minivllm.entrypoints.openai.generation import Generation
+from minivllm.entrypoints.openai.middleware import ApiKeys
 from minivllm.entrypoints.openai.prompts import submit, tokenize
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.inputs import TokensPrompt
@@ -49,12 +50,13 @@ _CODES = {  # by HTTP status
 }
 _MAX_DETAILS = 2000  # characters. They travel in a header, which clients limit.
 _CHUNK_BYTES = 2**20
+_COST_OF_A_BYTE = 24  # of a message, in memory: two bytes of it may be a token id
 
 
 class VllmEngine:
     def __init__(self, engine: AsyncLLM, admission: Admission) -> None:
         self._engine, self._admission = engine, admission
-        self._config = engine.model_config
+        self._config, self._keys = engine.model_config, ApiKeys(admission.args)
         parser = engine.vllm_config.reasoning_parser
         self._reasoning_parser = parser if reasoning_markers(parser) else None
         self._started = self._last_request = time.time()
@@ -78,7 +80,7 @@ class VllmEngine:
                 prompt = await tokenize(self._engine, ticket, text, params, add_special_tokens=True)
             else:
                 prompt = await ticket.run(lambda: _tokens(request))
-            name = request.request_id or uuid.uuid4().hex
+            name = _engine_id(ticket.user, request.request_id)
             writer = Writer(body, request.stream)
             async for piece in await Generation.start(
                 self._engine, name, [prompt], params, body, ticket
@@ -90,7 +92,7 @@ class VllmEngine:
         async with self._ticket(context, request) as ticket:
             ticket.hold_places(1)
             prompt, params = await ticket.run(lambda: _tokens(request)), PoolingParams(task="embed")
-            name = request.request_id or uuid.uuid4().hex
+            name = _engine_id(ticket.user, request.request_id)
             output: Any = await anext(await submit(self._engine, ticket, name, prompt, params))
             if output.error:
                 raise Refusal(499 if output.error == ABORTED else 500, output.error)
@@ -102,8 +104,9 @@ class VllmEngine:
             )
 
     async def Abort(self, request: Any, context: Any) -> Any:
-        await self._engine.abort(list(request.request_ids))
-        return pb.AbortResponse()
+        async with self._ticket(context) as ticket:
+            await self._engine.abort([_engine_id(ticket.user, id_) for id_ in request.request_ids])
+            return pb.AbortResponse()
 
     async def HealthCheck(self, request: Any, context: Any) -> Any:
         if self._engine.errored:
@@ -241,11 +244,13 @@ class VllmEngine:
         self._last_request = time.time()
         try:
             with contextlib.ExitStack() as cleanup:
-                ticket = Ticket(self._admission, cleanup, dict(context.invocation_metadata()))
+                metadata = context.invocation_metadata()
+                user = user_of(self._keys, metadata) or ""
+                ticket = Ticket(self._admission, cleanup, dict(metadata), user)
                 if queued is not None:
                     ticket.enter()
                     ticket.body_size = queued.ByteSize()
-                    ticket.charge(ticket.body_size)
+                    ticket.charge(ticket.body_size * _COST_OF_A_BYTE)
                 yield ticket
         except grpc.aio.BaseError:  # the connection has gone
             raise
@@ -255,6 +260,16 @@ class VllmEngine:
                 logger.exception("A gRPC call failed.")
             code = _CODES.get(status, grpc.StatusCode.INTERNAL)
             await context.abort(code, message[:_MAX_DETAILS])
+
+
+def user_of(keys: ApiKeys, metadata: Any) -> str | None:
+    return keys.user_of({k.encode(): v.encode() for k, v in metadata if isinstance(v, str)})
+
+
+def _engine_id(user: str, request_id: str) -> str:
+    """Abort goes by this id, so it must differ between users. It is logged, so it hides the key."""
+    name = request_id or uuid.uuid4().hex
+    return f"{name}@{hashlib.sha256(user.encode()).hexdigest()[:16]}" if user else name
 
 
 def _tokens(request: Any) -> TokensPrompt:

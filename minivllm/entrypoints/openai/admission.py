@@ -1,19 +1,22 @@
 """Admission: which requests the server takes on, and what each may cost.
 
-A request is let in while the others leave any room, however large it is, so small requests cannot
-starve a large one. The totals can thus pass their limits, but only by one request for
-each API server.
+A request gets its places in the queue while the others leave any, so small requests cannot starve
+a large one. Memory is stricter: a request that does not fit beside the others is refused.
 """
 
 from __future__ import annotations
 
 import asyncio
+import ctypes
+import gc
+import hashlib
 import mmap
+import threading
 import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
 
 from minivllm.config.server_args import ServerArgs
 from minivllm.entrypoints.openai.errors import Refusal, over_limit
@@ -24,6 +27,9 @@ _Result = TypeVar("_Result")
 SMALL_WORK = 4096  # below this it takes a millisecond or two, and a thread would only add to that
 _HUGE_WORK = 2**18  # from this on, one job at a time, so that the others need not wait for a thread
 _TURN_SECONDS = 0.005
+# Other requests never cut off the output of one that holds less than this share of the memory.
+_SAFE_SHARE = 1 / 64
+_LARGE_SHARE = 1 / 16  # after a request that held this much, freed memory goes back to the system
 
 # A ledger is 64-bit words: whether the server drains, then these three for each API server.
 _REQUESTS, _PLACES, _BYTES = _COLUMNS = (1, 2, 3)
@@ -40,6 +46,8 @@ class Admission:
         self.args = args
         self._words = memoryview(ledger or bytearray(ledger_bytes(1))).cast("q")
         self._row = len(_COLUMNS) * index
+        self._will_trim = False
+        self.lock = threading.RLock()  # memory is also charged from the threads
         self.threads, self.thread_for_huge_work = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
 
     @property
@@ -58,7 +66,21 @@ class Admission:
         return sum(self._words[column :: len(_COLUMNS)])
 
     def add(self, column: int, amount: int) -> None:
-        self._words[self._row + column] += amount
+        with self.lock:
+            self._words[self._row + column] += amount
+
+    def return_memory(self) -> None:
+        """Soon, in a thread. Else the heap of each thread would stay as large as it ever was."""
+
+        def trim() -> None:
+            self._will_trim = False
+            gc.collect()  # an error's traceback forms a cycle with the frames that hold the body
+            if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc's
+                malloc_trim(0)
+
+        if not self._will_trim:
+            self._will_trim = True
+            self.thread_for_huge_work.submit(trim)
 
     def forget(self, index: int) -> None:
         """Give up the claims of a server that has died."""
@@ -74,12 +96,17 @@ class Ticket:
     """
 
     def __init__(
-        self, admission: Admission, cleanup: ExitStack, headers: Mapping[str, str]
+        self, admission: Admission, cleanup: ExitStack, headers: Mapping[str, str], user: str = ""
     ) -> None:
         self.cleanup, self.headers, self.args = cleanup, headers, admission.args
-        self.body_size = 0
+        self.user = user  # stands for its API key; empty if all clients are one user
+        self.cache_salt = user or None  # so users share no cached prefix
+        self.body_size = self.num_json_values = 0
+        self.text_bytes = 0  # at most this much memory holds one copy of the body's text
+        self._jobs: set[Future[Any]] = set()  # those of `run` that are in threads
+        self._has_left = False
         self._all = admission
-        self._num_places = self._num_bytes = 0
+        self._num_places = self._num_bytes = self._peak_bytes = 0
         self._turn_ends = time.monotonic() + _TURN_SECONDS
 
     def enter(self) -> None:
@@ -105,24 +132,45 @@ class Ticket:
         self._all.add(_PLACES, count - self._num_places)
         self._num_places = count
 
+    async def add_salt(self, salt: str | None) -> None:
+        """The client's cache_salt. The engine gets a digest, as it keeps a copy for each prompt."""
+        if salt:
+            self.cache_salt = await self.run(
+                lambda: hashlib.sha256(f"{self.user}\0{salt}".encode()).hexdigest(), len(salt)
+            )
+
     def charge(self, num_bytes: int, param: str | None = None) -> None:
         """Count memory that the request is about to take, and may keep until it ends."""
-        self.check_affordable(num_bytes, param)
-        limit = self.args.max_queued_bytes
-        if self._all.total(_BYTES) - self._num_bytes >= limit:
-            raise Refusal(
-                429,
-                f"The open requests take all the {limit:,} bytes of memory that they may. "
-                "Try again shortly, or raise --max-queued-bytes.",
-            )
-        self._all.add(_BYTES, num_bytes)
-        self._num_bytes += num_bytes
+        with self._all.lock:
+            self.check_room(num_bytes, param)
+            self._keep(num_bytes)
 
-    def check_affordable(self, num_bytes: int, param: str | None = None) -> None:
-        """Enough for memory that is taken only inside `run`, which has few threads."""
+    def charge_output(self, num_bytes: int) -> None:
+        """Like `charge`, but an output of ordinary size goes on while the server is full."""
+        if self._num_bytes + num_bytes > self.args.max_queued_bytes * _SAFE_SHARE:
+            self.charge(num_bytes, "max_tokens")
+        else:
+            self._keep(num_bytes)
+
+    @contextmanager
+    def borrow(self, num_bytes: int, param: str | None = None) -> Iterator[None]:
+        """Count memory for the length of one block, inside `run`."""
+        self.charge(num_bytes, param)
+        try:
+            yield
+        finally:
+            self._keep(-num_bytes)
+
+    def check_room(self, num_bytes: int, param: str | None = None) -> None:
         limit, own = self.args.max_queued_bytes, self._num_bytes + num_bytes
         if own > limit:
             raise over_limit("bytes of memory", own, limit, "--max-queued-bytes", param)
+        if self._all.total(_BYTES) + num_bytes > limit:
+            raise Refusal(
+                429,
+                f"The open requests leave too little of the {limit:,} bytes of memory that they "
+                "may take. Try again shortly, or raise --max-queued-bytes.",
+            )
 
     async def run(self, work: Callable[[], _Result], size: int | None = None) -> _Result:
         """Do `work` without holding up the open streams. Its size is the body's, unless given."""
@@ -131,7 +179,10 @@ class Ticket:
             await self.take_turns()
             return work()
         threads = self._all.thread_for_huge_work if size >= _HUGE_WORK else self._all.threads
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
+        job = threads.submit(work)
+        self._jobs.add(job)
+        job.add_done_callback(self._end_job)
+        return await asyncio.wrap_future(job)
 
     async def take_turns(self) -> None:
         """Await it between small jobs, which add up in a request with many prompts."""
@@ -139,7 +190,28 @@ class Ticket:
             await asyncio.sleep(0)
             self._turn_ends = time.monotonic() + _TURN_SECONDS
 
+    def _keep(self, num_bytes: int) -> None:
+        with self._all.lock:
+            self._all.add(_BYTES, num_bytes)
+            self._num_bytes += num_bytes
+            self._peak_bytes = max(self._peak_bytes, self._num_bytes)
+            self._release_if_done()
+
     def _leave(self) -> None:
+        self._has_left = True
         self._all.add(_REQUESTS, -1)
         self._all.add(_PLACES, -self._num_places)
-        self._all.add(_BYTES, -self._num_bytes)
+        self._release_if_done()
+
+    def _end_job(self, job: Future[Any]) -> None:
+        self._jobs.remove(job)
+        self._release_if_done()
+
+    def _release_if_done(self) -> None:
+        """A thread cannot be stopped, so it holds the memory of a request that was cancelled."""
+        with self._all.lock:
+            if self._has_left and not self._jobs:
+                self._all.add(_BYTES, -self._num_bytes)
+                if self._peak_bytes >= self.args.max_queued_bytes * _LARGE_SHARE:
+                    self._all.return_memory()
+                self._num_bytes = self._peak_bytes = 0

@@ -28,7 +28,13 @@ from minivllm.entrypoints.openai import (
 from minivllm.entrypoints.openai.admission import Admission
 from minivllm.entrypoints.openai.bodies import JsonRoute
 from minivllm.entrypoints.openai.chat_pipeline import ChatPipeline
-from minivllm.entrypoints.openai.middleware import ApiKeyCheck, RequestIdHeader, RequestLifetime
+from minivllm.entrypoints.openai.host_check import HostCheck
+from minivllm.entrypoints.openai.middleware import (
+    ApiKeyCheck,
+    HostHeaderCheck,
+    RequestIdHeader,
+    RequestLifetime,
+)
 from minivllm.entrypoints.openai.response_store import ResponseStore
 from minivllm.version import __version__
 
@@ -86,7 +92,7 @@ def build_app(
     # The last one added sees a request first.
     app.add_middleware(RequestLifetime, admission=admission)
     if args.api_key:
-        app.add_middleware(ApiKeyCheck, keys=args.api_key)
+        app.add_middleware(ApiKeyCheck, args=args)
     if args.enable_request_id_headers:
         app.add_middleware(RequestIdHeader)
     if args.allowed_origins:
@@ -98,4 +104,6 @@ def build_app(
             allow_credentials=args.allow_credentials,
             expose_headers=["Retry-After", "X-Request-Id"],
         )
+    if (hosts := HostCheck(args)).is_on:
+        app.add_middleware(HostHeaderCheck, check=hosts)
     return app

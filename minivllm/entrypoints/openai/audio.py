@@ -16,6 +16,7 @@ from minivllm.entrypoints.openai.bodies import read_form
 from minivllm.entrypoints.openai.errors import error_event
 from minivllm.entrypoints.openai.fields import MAX_ID_LENGTH, Absent, Body, not_supported
 from minivllm.entrypoints.openai.replies import EventStream, Json, json_reply
+from minivllm.entrypoints.openai.unknown_fields import SAMPLING_SYNONYMS, Synonyms
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
 
@@ -24,7 +25,18 @@ if TYPE_CHECKING:
 
 
 class AudioBody(Body):
+    synonyms: ClassVar[Synonyms] = SAMPLING_SYNONYMS | {"initial_prompt": "prompt"}
     absent: ClassVar[Absent] = {
+        "task": ("choosing the task here (each has its route)",),
+        "translate": ("choosing the task here (each has its route)", "false", "False"),
+        "beam_size": ("beam search of a transcript", "1", "-1"),
+        "word_timestamps": ("times of words", "false", "False"),
+        "diarize": ("telling speakers apart", "false", "False"),
+        "offset_t": ("transcribing a part of a recording", "0"),
+        "stop": ("cutting a transcript short",),
+        "logit_bias": ("token options with audio",),
+        "bad_words": ("token options with audio",),
+        "suppress_tokens": ("token options with audio", "-1"),
         "include": ("logprobs of a transcript",),
         "chunking_strategy": ("choosing where audio is cut", "auto"),
         "known_speaker_names": ("telling speakers apart",),

@@ -73,7 +73,8 @@ class BlockWriter(ABC):
             yield self._take_events()
 
     async def _write(self, piece: Piece) -> None:
-        size = len(piece.new.text) + 10 * sum(map(len, piece.new.logprobs or ()))
+        width = (self.generation.params.logprobs or 0) + 1
+        size = len(piece.new.text) + 10 * width * len(piece.new.logprobs or ())
         await self.generation.ticket.run(lambda: self._write_now(piece), size)
 
     def _write_now(self, piece: Piece) -> None:

@@ -8,8 +8,9 @@ from __future__ import annotations
 import itertools
 import json
 import json.scanner
+import re
 import typing
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from fastapi import Request, Response
@@ -17,13 +18,16 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel
 from starlette.formparsers import MultiPartException, MultiPartParser
 
+from minivllm.entrypoints.openai import costs
 from minivllm.entrypoints.openai.admission import Ticket
 from minivllm.entrypoints.openai.errors import Refusal, over_limit, validated
 from minivllm.protocol.errors import RequestError
 
-# The memory of a parsed body: its text and strings, and Python's objects.
-_COST_OF_A_BYTE, _COST_OF_A_VALUE, _COST_OF_A_CONTAINER = 3, 50, 300
 _LONG_BODY = 2**20
+_SLICE = 2**16
+# One character past U+FFFF makes Python store a whole string at 4 bytes per character, and one
+# past U+00FF at 2. Each may come as UTF-8 or as an escape.
+_WIDTHS = {4: re.compile(rb"[\xf0-\xff]|\\u[dD][89abAB]"), 2: re.compile(rb"[\xc4-\xff]|\\u")}
 _NOT_AN_OBJECT = "The body must be a JSON object, sent with Content-Type: application/json."
 _NOT_A_FORM = "The body must be multipart/form-data, with an uploaded file in the field `file`."
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -53,7 +57,12 @@ async def _read(request: Request, model: type[BaseModel]) -> BaseModel:
     data = await _receive(request, ticket)
     ticket.body_size = len(data)
     ticket.hold_places(1)
-    return await ticket.run(lambda: _parse(data, model))
+
+    def parse() -> BaseModel:
+        with ticket.borrow(ticket.text_bytes):  # the whole body as one string
+            return _parse(data, model)
+
+    return await ticket.run(parse)
 
 
 async def _receive(request: Request, ticket: Ticket) -> bytearray:
@@ -63,16 +72,39 @@ async def _receive(request: Request, ticket: Ticket) -> bytearray:
         if gauge.max_depth > args.max_json_depth:
             what = "levels of nesting in its body"
             raise over_limit(what, gauge.max_depth, args.max_json_depth, "--max-json-depth")
-        if gauge.num_values > args.max_json_values:
-            what = "values in its body"
-            raise over_limit(what, gauge.num_values, args.max_json_values, "--max-json-values")
+        _check_num_values(ticket, gauge)
         data += chunk
-    ticket.charge(
-        len(data) * _COST_OF_A_BYTE
-        + gauge.num_values * _COST_OF_A_VALUE
-        + gauge.num_containers * _COST_OF_A_CONTAINER
-    )
+    ticket.text_bytes = len(data) * gauge.width
+    validating = gauge.num_containers * costs.VALIDATED_CONTAINER
+    _charge_parsed(ticket, gauge, len(data) + ticket.text_bytes + validating)
     return data
+
+
+def measure_embedded_json(ticket: Ticket, texts: Iterable[Any], param: str) -> None:
+    """JSON inside strings, such as a tool call's arguments, meets the same limits as the body.
+
+    Call it inside `Ticket.run`, before they are parsed. Values that are not strings are skipped.
+    """
+    for text in texts:
+        if isinstance(text, str) and text:
+            gauge = JsonGauge()
+            for start in range(0, len(text), _SLICE):
+                gauge.feed(text[start : start + _SLICE].encode())
+                _check_num_values(ticket, gauge, param)
+            _charge_parsed(ticket, gauge, len(text) * gauge.width, param)
+
+
+def _check_num_values(ticket: Ticket, gauge: JsonGauge, param: str | None = None) -> None:
+    count, limit = ticket.num_json_values + gauge.num_values, ticket.args.max_json_values
+    if count > limit:
+        what = f"values, with those of the JSON text in {param}" if param else "values in its body"
+        raise over_limit(what, count, limit, "--max-json-values", param)
+
+
+def _charge_parsed(ticket: Ticket, gauge: JsonGauge, text: int, param: str | None = None) -> None:
+    ticket.num_json_values += gauge.num_values
+    objects = gauge.num_values * costs.JSON_VALUE + gauge.num_containers * costs.JSON_CONTAINER
+    ticket.charge(text + objects, param)
 
 
 async def read_form(request: Request, model: type[_Model]) -> tuple[_Model, bytes]:
@@ -131,11 +163,18 @@ class JsonGauge:
     def __init__(self) -> None:
         self.num_values = 0  # an empty list or object counts as holding one
         self.num_containers = self.max_depth = 0
+        self.width = 1  # bytes per character, in the widest string that it can parse into
         self._depth = 0
+        self._tail = b""  # the end of the last piece, where an escape may have begun
         self._in_string = False
         self._backslash = b""  # one that ended the last piece
 
     def feed(self, piece: bytes) -> None:
+        seen = self._tail + piece
+        self._tail = seen[-3:]
+        if self.width < 4 and (not seen.isascii() or b"\\u" in seen):
+            found = (width for width, sign in _WIDTHS.items() if sign.search(seen))
+            self.width = max(self.width, next(found, 1))
         piece = (self._backslash + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
         self._backslash = b"\\" if piece.endswith(b"\\") else b""
         parts = piece.translate(None, self._ALL_BUT_MARKS).split(b'"')

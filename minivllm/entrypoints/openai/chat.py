@@ -41,13 +41,13 @@ class _Writer:
         # echo repeats the last message if the reply is in the same role.
         parts = (last.content or "") if body.echo and last.role == self.role else ""
         if not isinstance(parts, str):
-            parts = "\n".join(p if isinstance(p, str) else p.get("text", "") for p in parts)
+            parts = "\n".join(map(_text_of, parts))
         self.echoed = parts
 
     def whole(self, pieces: list[Piece]) -> Json:
         prompt = pieces[0].request
         return {
-            "choices": [self._choice(p, "message", self._message(p)) for p in pieces],
+            "choices": (self._choice(p, "message", self._message(p)) for p in pieces),
             "prompt_logprobs": self.logprobs.for_prompt(prompt.prompt_logprobs),
             "prompt_token_ids": prompt.prompt_token_ids if self.body.return_token_ids else None,
         }
@@ -113,6 +113,14 @@ class _Writer:
         if body.return_token_ids:
             choice["token_ids"] = new.token_ids
         return choice
+
+
+def _text_of(part: str | Json) -> str:
+    """Of a content part that the renderer has accepted. An image has none."""
+    if isinstance(part, str):
+        return part
+    text = part.get("refusal" if part.get("type") == "refusal" else "text")
+    return text if isinstance(text, str) else ""
 
 
 def _plain_chunk(piece: Piece, delta: Json) -> Json:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal
 
 from msgspec.json import encode
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
 from minivllm.config.server_args import ServerArgs
 from minivllm.engine.async_llm import AsyncLLM
@@ -20,31 +20,31 @@ from minivllm.engine.parsing.dialect import FALLBACK
 from minivllm.engine.parsing.tags import Json
 from minivllm.engine.parsing.tool_format import ToolFormat
 from minivllm.entrypoints.openai.admission import SMALL_WORK, Ticket
+from minivllm.entrypoints.openai.bodies import measure_embedded_json
 from minivllm.entrypoints.openai.chat_reply import ChatReply
 from minivllm.entrypoints.openai.errors import validated
-from minivllm.entrypoints.openai.fields import Absent, Body, GenerationBody, Many
+from minivllm.entrypoints.openai.fields import Absent, Body, GenerationBody, ListItem, Many
 from minivllm.entrypoints.openai.generation import Generation
 from minivllm.entrypoints.openai.prompts import tokenize
 from minivllm.entrypoints.openai.tool_choice import ToolChoice
+from minivllm.entrypoints.openai.unknown_fields import Synonyms
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.inputs import TokensPrompt
 from minivllm.protocol.sampling_params import SamplingParams
 
 _COST_OF_A_SCHEMA_BYTE = 500  # at worst, in the grammar of a format that lists each parameter
+_COPIES_TO_RENDER = 3  # of the conversation's text, while a template joins it
 # Fields that add to the reply of a chat, with the values that do not.
 _CHAT_ONLY = {"n": 1, "echo": False, "logprobs": False, "prompt_logprobs": None}
 _CHAT_ONLY |= {"return_token_ids": False}
 
 
-class Message(BaseModel):
+class Message(ListItem):
     model_config = ConfigDict(extra="allow")  # name, tool_call_id and the like go to the template
 
     role: str
     content: str | Many[dict[str, Any] | str] | None = None
     tool_calls: Many[dict[str, Any]] | None = None
-
-    def model_post_init(self, context: Any) -> None:
-        """Being Python, this lets other threads run while pydantic checks a very long list."""
 
     def given_fields(self) -> dict[str, Any]:
         return {name: value for name, value in self if name in self.model_fields_set}
@@ -62,6 +62,7 @@ class Conversation(Body):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
         None
     )
+    enable_thinking: bool | None = Field(None, description="Short for that template variable.")
     add_generation_prompt: bool | None = Field(None, description="Default: unless continuing.")
     continue_final_message: bool = False
     add_special_tokens: bool | None = Field(None, description="Default: false for messages.")
@@ -75,7 +76,10 @@ class Conversation(Body):
 
 
 class ChatBody(GenerationBody, Conversation):
+    synonyms: ClassVar[Synonyms] = GenerationBody.synonyms | {"think": "enable_thinking"}
     absent: ClassVar[Absent] = GenerationBody.absent | {
+        "thinking": ("this spelling of enable_thinking and thinking_token_budget",),
+        "reasoning": ("this spelling of reasoning_effort", {}),
         "functions": ("the forerunner of tools", []),
         "function_call": ("the forerunner of tool_choice", "none"),
         "web_search_options": ("web search",),
@@ -96,6 +100,7 @@ class TranslatedBody(Body):
     """Another API's request. Fields that it lacks, such as seed, mean what they mean in a chat."""
 
     model_config = ConfigDict(extra="allow")
+    also_takes: ClassVar[frozenset[str]] = frozenset(ChatBody.model_fields)
     chat_names: ClassVar[dict[str, str]] = {}  # a chat's field -> this API's, for errors
 
     stream: bool = False
@@ -164,23 +169,28 @@ class ChatPipeline:
         variables = dict(self.args.default_chat_template_kwargs or {})
         if effort := chat.reasoning_effort:
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        if chat.enable_thinking is not None:
+            variables["enable_thinking"] = chat.enable_thinking
         variables |= chat.chat_template_kwargs or {}
         variables.pop("chat_template", None)
         template, sources = self._template(chat), list[Any]()
-        text = await ticket.run(
-            lambda: self.engine.renderer.chat_text(
-                [message.given_fields() for message in chat.messages],
-                chat_template=template,
-                add_generation_prompt=chat.opens_new_message,
-                continue_final_message=chat.continue_final_message,
-                tools=self._shown_tools(chat, template),
-                documents=chat.documents,
-                chat_template_kwargs=variables,
-                tool_call_parser=self.args.tool_call_parser,
-                images=sources,
-            ),
-            self._work_to_render(template, ticket),
-        )
+
+        def apply_template() -> str:
+            measure_embedded_json(ticket, _arguments(chat.messages), "messages")
+            with ticket.borrow(ticket.text_bytes * _COPIES_TO_RENDER, "messages"):
+                return self.engine.renderer.chat_text(
+                    [message.given_fields() for message in chat.messages],
+                    chat_template=template,
+                    add_generation_prompt=chat.opens_new_message,
+                    continue_final_message=chat.continue_final_message,
+                    tools=self._shown_tools(chat, template),
+                    documents=chat.documents,
+                    chat_template_kwargs=variables,
+                    tool_call_parser=self.args.tool_call_parser,
+                    images=sources,
+                )
+
+        text = await ticket.run(apply_template, self._work_to_render(template, ticket))
         special = bool(chat.add_special_tokens)
         prompt = await tokenize(
             self.engine, ticket, text, params, add_special_tokens=special, param="messages"
@@ -202,7 +212,7 @@ class ChatPipeline:
         choice = ToolChoice.of(body.tools, body.tool_choice, body.parallel_tool_calls)
         if choice is None:
             return None, None
-        ticket.check_affordable(len(encode(choice.schemas)) * _COST_OF_A_SCHEMA_BYTE, "tools")
+        ticket.check_room(len(encode(choice.schemas)) * _COST_OF_A_SCHEMA_BYTE, "tools")
         found = self.engine.renderer.dialect(template, True).tool_format(self.args.tool_call_parser)
         if not choice.is_forced and not (found and self.args.enable_auto_tool_choice):
             cause = "The server was started with --no-enable-auto-tool-choice."
@@ -268,6 +278,13 @@ def _renaming(names: Mapping[str, str]) -> Iterator[None]:
         field = re.split(r"[.\[]", error.param or "")[0]
         error.param = names.get(field, error.param)
         raise
+
+
+def _arguments(messages: list[Message]) -> Iterator[Any]:
+    for message in messages:
+        for call in message.tool_calls or ():
+            if isinstance(function := call.get("function"), dict):
+                yield function.get("arguments")
 
 
 def _without_nulls(tool: Json) -> Json:

@@ -28,7 +28,11 @@ DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionBody(GenerationBody):
-    absent: ClassVar[Absent] = GenerationBody.absent | {"suffix": ("filling in the middle", "")}
+    absent: ClassVar[Absent] = GenerationBody.absent | {
+        "suffix": ("filling in the middle", ""),
+        "tools": ("tools outside /v1/chat/completions", []),
+        "top_logprobs": ("this spelling of logprobs outside a chat", 0),
+    }
 
     prompt: Prompts = None
     prompt_embeds: str | Many[str] | None = Field(None, description="Each: base64 of torch.save.")
@@ -129,12 +133,12 @@ class _Writer:
         self.prompt_logprobs: dict[int, Any] = {}
 
     def whole(self, pieces: list[Piece]) -> Json:
-        choices = [self.choice(piece) for piece in pieces]
-        for choice, piece in zip(choices, pieces, strict=True):
+        def whole_choice(piece: Piece) -> Json:
             asked = self.body.prompt_logprobs is not None
             positions = piece.request.prompt_logprobs if asked else None
-            choice["prompt_logprobs"] = self.logprobs.for_prompt(positions)
-        return {"choices": choices}
+            return self.choice(piece) | {"prompt_logprobs": self.logprobs.for_prompt(positions)}
+
+        return {"choices": map(whole_choice, pieces)}
 
     def choice(self, piece: Piece) -> Json:
         new, body = piece.new, self.body
@@ -155,12 +159,12 @@ class _Writer:
         return piece.request.prompt or self.engine.renderer.decode(piece.request.prompt_token_ids)
 
     def _logprobs(self, piece: Piece, echo: bool) -> Json:
-        ids, positions = list(piece.new.token_ids), piece.new.logprobs or []
+        ids = piece.new.token_ids
+        parts: list[Any] = [piece.new.logprobs or []]
         if echo:
             ids = piece.request.prompt_token_ids + ids
             number, given = piece.index // (self.body.n or 1), piece.request.prompt_logprobs
-            positions = self.prompt_logprobs.setdefault(number, given) + positions
-        written = self.logprobs.for_completion(ids, positions, self.offsets.get(piece.index, 0))
-        if ids:
-            self.offsets[piece.index] = written["text_offset"][-1] + self.logprobs.length(ids[-1])
+            parts.insert(0, self.prompt_logprobs.setdefault(number, given))
+        offset = self.offsets.get(piece.index, 0)
+        written, self.offsets[piece.index] = self.logprobs.for_completion(ids, parts, offset)
         return written

@@ -101,7 +101,7 @@ def encode_error(error: Exception, path: str = "") -> tuple[int, bytes]:
 
 def log_stream_failure(error: Exception) -> None:
     """Once a stream's status has gone out, no handler sees its error."""
-    if not isinstance(error, EngineDeadError | GenerationError):
+    if not isinstance(error, RequestError | Refusal | EngineDeadError | GenerationError):
         logger.error("A stream failed.", exc_info=error)
 
 

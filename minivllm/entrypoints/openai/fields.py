@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import uuid
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -20,14 +21,14 @@ from pydantic import (
 from minivllm.config import ModelConfig
 from minivllm.config.server_args import ServerArgs
 from minivllm.engine.async_llm import AsyncLLM
+from minivllm.entrypoints.openai import unknown_fields
 from minivllm.entrypoints.openai.errors import UnknownModelError, over_limit
 from minivllm.entrypoints.openai.structured_fields import StructuredFields
+from minivllm.entrypoints.openai.unknown_fields import Absent, Synonyms
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.lora import LoRARequest
 from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
 
-# field -> (the feature that we lack, then the values that do not ask for it)
-Absent = dict[str, tuple[Any, ...]]
 _Item = TypeVar("_Item")
 # A million bad items must not make a million errors.
 Many = Annotated[list[_Item], Field(fail_fast=True)]
@@ -49,30 +50,62 @@ Prompts = Annotated[
 ]
 
 
-class Body(BaseModel):
-    """Any request. Null means the default, and unknown fields pass, as clients send many."""
+class ListItem(BaseModel):
+    """An object of which a request may hold a very long list."""
+
+    def model_post_init(self, context: Any) -> None:
+        """Being Python, this lets other threads run while pydantic checks the list."""
+
+
+class Screened(BaseModel):
+    """An object in a request. Null means the default; unknown_fields.py has the other rules."""
 
     absent: ClassVar[Absent] = {}
-    tasks: ClassVar[tuple[str, ...]] = ()  # the model must support one of them, if any is named
+    synonyms: ClassVar[Synonyms] = {}
+    also_takes: ClassVar[frozenset[str]] = frozenset()  # fields that it passes on
 
-    model: str | None = None
+    @classmethod
+    @functools.cache
+    def field_names(cls) -> frozenset[str]:
+        aliases = (getattr(f.validation_alias, "choices", ()) for f in cls.model_fields.values())
+        return cls.also_takes.union(cls.model_fields, *aliases)
 
     @model_validator(mode="before")
     @classmethod
-    def _screen(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        fields = {name: value for name, value in fields.items() if value is not None}
-        for name, value in fields.items():
-            if name in cls.absent and value not in cls.absent[name][1:]:
+    def _screen(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        known = cls.field_names()
+        unknown_fields.check_count(given, known)
+        fields = {name: value for name, value in given.items() if value is not None}
+        for name, value in list(fields.items()):
+            _check_unicode(name, value)
+            if name in known:
+                continue
+            if name in cls.synonyms:
+                unknown_fields.translate(fields, name, cls.synonyms[name])
+            elif name not in cls.absent:
+                unknown_fields.refuse_misspelling(name, known)
+            elif value not in cls.absent[name][1:]:
                 raise not_supported(cls.absent[name][0], name)
-            try:
-                msgspec.json.encode(value)
-            except UnicodeEncodeError:
-                raise RequestError(f"{name} holds a lone surrogate, not Unicode.", name) from None
-            except RecursionError:
-                raise RequestError(f"{name} is nested too deeply.", name) from None
         return fields
+
+
+def _check_unicode(name: str, value: Any) -> None:
+    try:
+        msgspec.json.encode(value)
+    except UnicodeEncodeError:
+        raise RequestError(f"{name:.80} holds a lone surrogate, not Unicode.", name[:80]) from None
+    except RecursionError:
+        raise RequestError(f"{name:.80} is nested too deeply.", name[:80]) from None
+
+
+class Body(Screened):
+    """Any request."""
+
+    tasks: ClassVar[tuple[str, ...]] = ()  # the model must support one of them, if any is named
+
+    model: str | None = None
 
     def check_model(self, engine: AsyncLLM) -> LoRARequest | None:
         """The adapter that `model` names, or None for the base model."""
@@ -105,7 +138,7 @@ class QueuedBody(Body):
         return prefix + (chosen or getattr(request.state, "request_id", None) or uuid.uuid4().hex)
 
 
-class StreamOptions(BaseModel):
+class StreamOptions(Screened):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
@@ -144,7 +177,8 @@ class GenerationBody(QueuedBody, SamplingFields, StructuredFields):
     """What chat and text completions share."""
 
     tasks: ClassVar[tuple[str, ...]] = ("generate",)
-    absent: ClassVar[Absent] = {
+    synonyms: ClassVar[Synonyms] = unknown_fields.GENERATION_SYNONYMS
+    absent: ClassVar[Absent] = unknown_fields.GENERATION_ABSENT | {
         "logits_processors": ("naming logits processors in a request", []),
         "logprob_token_ids": ("logprobs of chosen tokens", []),
         "repetition_detection": ("repetition detection", {}),
@@ -192,7 +226,7 @@ class GenerationBody(QueuedBody, SamplingFields, StructuredFields):
         fields = {"max_tokens": None} | config.sampling_defaults
         fields |= {name: value for name, value in given.items() if value is not None}
         kind = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
-        return SamplingParams(**fields, output_kind=kind)  # type: ignore[arg-type]
+        return SamplingParams(**fields, output_kind=kind, flat_logprobs=True)  # type: ignore[arg-type]
 
 
 def not_supported(feature: str, name: str, remedy: str = "") -> RequestError:

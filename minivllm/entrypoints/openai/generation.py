@@ -10,16 +10,15 @@ from typing import Any
 from minivllm.engine.async_llm import AsyncLLM
 from minivllm.engine.kv_transfer_params import KEY, for_prompt, for_reply
 from minivllm.engine.request_stream import RequestStream
+from minivllm.entrypoints.openai import costs
 from minivllm.entrypoints.openai.admission import Ticket
+from minivllm.entrypoints.openai.bodies import measure_embedded_json
 from minivllm.entrypoints.openai.errors import GenerationError
 from minivllm.entrypoints.openai.fields import GenerationBody
 from minivllm.entrypoints.openai.prompts import submit
 from minivllm.protocol.inputs import TokensPrompt
 from minivllm.protocol.outputs import CompletionOutput, RequestOutput
 from minivllm.protocol.sampling_params import SamplingParams
-
-# Memory, in bytes. Each choice has its own list of the prompt's tokens.
-_COST_OF_A_TOKEN, _COST_OF_A_LOGPROB, _COST_OF_A_TOKEN_RULE = 16, 300, 100
 
 
 @dataclass(slots=True)
@@ -50,11 +49,17 @@ class Generation:
         engine: AsyncLLM, ticket: Ticket, num_prompts: int, make: Callable[[], SamplingParams]
     ) -> SamplingParams:
         """Make and check the params, and take places in the queue. Call it before tokenizing."""
-        params = await ticket.run(lambda: engine.input_processor.checked_params(make()))
+
+        def check() -> SamplingParams:
+            params = engine.input_processor.checked_params(make())
+            if given := params.structured_outputs:
+                texts = [given.json, given.structural_tag]
+                measure_embedded_json(ticket, texts, "structured_outputs")
+            ticket.charge(costs.of_bad_words(params), "bad_words")
+            return params
+
+        params = await ticket.run(check)
         ticket.hold_places(num_prompts * params.n)
-        lists = (params.logit_bias, params.allowed_token_ids, *(params.bad_words or ()))
-        num_rules = sum(len(items or ()) for items in lists)
-        ticket.charge(num_prompts * num_rules * _COST_OF_A_TOKEN_RULE)
         return params
 
     @classmethod
@@ -68,16 +73,10 @@ class Generation:
         ticket: Ticket,
     ) -> Generation:
         """Raises RequestError if a prompt is bad. What still runs is aborted with the ticket."""
-        context = engine.model_config.max_model_len
-        num_tokens = sum(min(context, len(prompt["prompt_token_ids"])) for prompt in prompts)
-        num_logprobs = 0 if params.prompt_logprobs is None else params.prompt_logprobs + 1
-        cost = _COST_OF_A_TOKEN + num_logprobs * _COST_OF_A_LOGPROB
-        ticket.charge(num_tokens * params.n * cost, "prompt")
+        await ticket.add_salt(body.cache_salt)
         lora = body.check_model(engine)  # again, as it may have been unloaded since
         streams = []
         for number, prompt in enumerate(prompts):
-            if body.cache_salt:
-                prompt["cache_salt"] = body.cache_salt
             name = request_id if len(prompts) == 1 else f"{request_id}-{number}"
             own = params
             if body.kv_transfer_params:
@@ -108,7 +107,10 @@ class Generation:
     async def _pieces(self, number: int) -> AsyncIterator[Piece]:
         counts: dict[int, int] = {}  # tokens by choice
         counted_prompt = False
-        async for output in self._streams[number]:
+        stream = self._streams[number]
+        async for output in stream:
+            if stream.error:
+                raise stream.error
             if not counted_prompt:
                 counted_prompt = True
                 self.num_prompt_tokens += len(output.prompt_token_ids)

@@ -1,13 +1,18 @@
-"""LogprobWriter: the engine's logprobs in the three shapes that replies give them."""
+"""LogprobWriter: the engine's logprobs in the three shapes that replies give them.
+
+Long lists come as iterators, for lazy_json.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from minivllm.config.server_args import ServerArgs
 from minivllm.engine.async_llm import AsyncLLM
 from minivllm.entrypoints.openai.fields import GenerationBody
+from minivllm.entrypoints.openai.lazy_json import lazy_if_long
 from minivllm.protocol.outputs import Logprob
 
 Position = dict[int, Logprob]  # the token that stands there, then the likeliest
@@ -23,30 +28,32 @@ class LogprobWriter:
 
     def for_chat(self, ids: Sequence[int], positions: Sequence[Position], top: int) -> Any:
         """Each token with its `top` likeliest rivals; -1 is all."""
-        content = []
-        for token, position in zip(ids, positions, strict=True):
+
+        def entry(token: int, position: Position) -> dict[str, Any]:
             best = _best_first(position)[: top if top >= 0 else None]
             rivals = [self._chat_entry(*rival) for rival in best]
-            content.append(self._chat_entry(token, position[token]) | {"top_logprobs": rivals})
-        return {"content": content}
+            return self._chat_entry(token, position[token]) | {"top_logprobs": rivals}
+
+        return {"content": lazy_if_long(map(entry, ids, positions), len(ids))}
 
     def for_completion(
-        self, ids: Sequence[int], positions: Sequence[Position | None], offset: int
-    ) -> dict[str, list[Any]]:
-        """Four parallel lists. The first token of a prompt has no logprob."""
-        tokens, logprobs, tops, offsets = [], [], [], []
-        for token, position in zip(ids, positions, strict=True):
-            tokens.append(self._text(token, position[token] if position else None))
-            logprobs.append(_finite(position[token]) if position else None)
-            tops.append(self._by_text(position) if position else None)
-            offsets.append(offset)
-            offset += self.length(token)
+        self, ids: Sequence[int], parts: list[Sequence[Position | None]], offset: int
+    ) -> tuple[dict[str, Iterable[Any]], int]:
+        """Four parallel lists, and the offset of the next token.
+
+        `parts` hold the tokens' positions, end to end. The first token of a prompt has no logprob.
+        """
+
+        def column(write: Callable[[int, Any], Any]) -> Iterable[Any]:
+            return lazy_if_long(map(write, ids, itertools.chain(*parts)), len(ids))
+
+        *offsets, end = itertools.accumulate(map(self.length, ids), initial=offset)
         return {
-            "tokens": tokens,
-            "token_logprobs": logprobs,
-            "top_logprobs": tops,
+            "tokens": column(lambda token, here: self._text(token, here and here[token])),
+            "token_logprobs": column(lambda token, here: here and _finite(here[token])),
+            "top_logprobs": column(lambda _, here: here and self._by_text(here)),
             "text_offset": offsets,
-        }
+        }, end
 
     def length(self, token: int) -> int:
         """The characters that begin in the token. One may span several tokens."""
@@ -57,14 +64,15 @@ class LogprobWriter:
         """vLLM's own shape, keyed by token id."""
         if positions is None:
             return None
-        return [
+        entries: Iterable[Any] = (
             position
             and {
                 token: {"logprob": _finite(e), "rank": e.rank, "decoded_token": e.decoded_token}
                 for token, e in position.items()
             }
             for position in positions
-        ]
+        )
+        return lazy_if_long(entries, len(positions))
 
     def _by_text(self, position: Position) -> dict[str, float]:
         # Different tokens can read alike. The likeliest keeps the key, or the maximum is lost.

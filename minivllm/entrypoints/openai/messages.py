@@ -14,7 +14,7 @@ from minivllm.entrypoints.openai.block_writer import BlockWriter
 from minivllm.entrypoints.openai.chat_pipeline import ChatPipeline, TranslatedBody
 from minivllm.entrypoints.openai.chat_reply import ChatReply, as_object, new_id, tool_call
 from minivllm.entrypoints.openai.errors import anthropic_error
-from minivllm.entrypoints.openai.fields import Absent, Many
+from minivllm.entrypoints.openai.fields import Absent, ListItem, Many, Screened
 from minivllm.entrypoints.openai.generation import Piece
 from minivllm.entrypoints.openai.replies import Json, json_reply
 from minivllm.protocol.errors import RequestError
@@ -29,7 +29,7 @@ _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use", "abort": "pau
 _BILLING_LINE = re.compile(r"x-anthropic-billing-header:.*\n*")
 
 
-class Block(BaseModel):
+class Block(ListItem):
     type: str
     text: str = ""
     thinking: str = ""
@@ -42,18 +42,18 @@ class Block(BaseModel):
     source: Any = None  # of an image
 
 
-class Turn(BaseModel):
+class Turn(ListItem):
     role: Literal["user", "assistant", "system"]
     content: str | Many[Block]
 
 
-class Choice(BaseModel):
+class Choice(Screened):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool | None = None
 
 
-class Thinking(BaseModel):
+class Thinking(Screened):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int | None = Field(default=None, ge=0)
     display: str | None = None
@@ -64,7 +64,7 @@ class OutputFormat(BaseModel):
     json_schema: dict[str, Any] = Field(alias="schema")
 
 
-class OutputConfig(BaseModel):
+class OutputConfig(Screened):
     effort: str | None = None
     format: OutputFormat | None = None
 
@@ -99,7 +99,7 @@ class CountBody(TranslatedBody):
         # Thinking is off unless asked for: clients take the first block for the text.
         is_thinking = thinking.type != "disabled"
         variables = (self.model_extra or {}).get("chat_template_kwargs", {})
-        if isinstance(variables, dict):
+        if isinstance(variables, dict) and "enable_thinking" not in (self.model_extra or {}):
             variables = {"enable_thinking": is_thinking} | variables
         return {
             "messages": messages,

@@ -9,11 +9,13 @@ import uuid
 from contextlib import ExitStack
 
 from starlette.datastructures import Headers, MutableHeaders
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from minivllm.config.server_args import ServerArgs
 from minivllm.entrypoints.openai.admission import Admission, Ticket
-from minivllm.entrypoints.openai.errors import Refusal, anthropic_error, is_anthropic
+from minivllm.entrypoints.openai.errors import Refusal, anthropic_error, encode_error, is_anthropic
+from minivllm.entrypoints.openai.host_check import HostCheck
 
 # The page of the dashboard holds no data, and asks for the key.
 OPEN_ROUTES = ("/health", "/health/ready", "/ping", "/metrics", "/dashboard")
@@ -42,9 +44,10 @@ class RequestLifetime:
                 cleanup.callback(asyncio.create_task(watch()).cancel)
             return message
 
+        state = scope.setdefault("state", {})
         with ExitStack() as cleanup:
-            ticket = Ticket(self.admission, cleanup, Headers(scope=scope))
-            scope.setdefault("state", {})["ticket"] = ticket
+            ticket = Ticket(self.admission, cleanup, Headers(scope=scope), state.get("user", ""))
+            state["ticket"] = ticket
             try:
                 await self.app(scope, receive_then_watch, send)
             except asyncio.CancelledError:
@@ -52,16 +55,32 @@ class RequestLifetime:
                     raise
 
 
+class HostHeaderCheck:
+    def __init__(self, app: ASGIApp, check: HostCheck) -> None:
+        self.app, self.check = app, check
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self.app
+        if refusal := self.check.refusal(Headers(scope=scope).get("host")):
+            status, body = encode_error(refusal, scope["path"])
+            app = Response(body, status, media_type="application/json")
+        await app(scope, receive, send)
+
+
 class ApiKeyCheck:
-    def __init__(self, app: ASGIApp, keys: list[str]) -> None:
-        self.app, self.keys = app, ApiKeys(keys)
+    """Also gives a request its `state.user`."""
+
+    def __init__(self, app: ASGIApp, args: ServerArgs) -> None:
+        self.app, self.keys = app, ApiKeys(args)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route, root = scope["path"], scope.get("root_path", "")
         if route.startswith(f"{root}/"):
             route = route.removeprefix(root)
         is_open = scope["method"] == "OPTIONS" or route in OPEN_ROUTES
-        if is_open or self.keys.admit(dict(scope["headers"])):
+        user = "" if is_open else self.keys.user_of(dict(scope["headers"]))
+        if user is not None:
+            scope.setdefault("state", {})["user"] = user
             await self.app(scope, receive, send)
         else:
             body: object = {"error": "Unauthorized"}
@@ -74,14 +93,20 @@ class ApiKeyCheck:
 class ApiKeys:
     """Wants `Authorization: Bearer KEY`, or `x-api-key: KEY` as Anthropic's clients send."""
 
-    def __init__(self, keys: list[str]) -> None:
+    def __init__(self, args: ServerArgs) -> None:
         # Digests have one length, so the time of a comparison tells nothing of the key's.
-        self.digests = [_digest(key.encode(errors="surrogateescape")) for key in keys]
+        keys = args.api_key or ()
+        self._digests = [_digest(key.encode(errors="surrogateescape")) for key in keys]
+        self._are_one_user = args.api_keys_share_state
 
-    def admit(self, headers: dict[bytes, bytes]) -> bool:
+    def user_of(self, headers: dict[bytes, bytes]) -> str | None:
+        """None without a valid key. A key is the same user on every server that takes it."""
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        offered = [headers.get(b"x-api-key", b""), token if scheme.lower() == b"bearer" else b""]
-        return sum(hmac.compare_digest(_digest(o), d) for o in offered for d in self.digests) > 0
+        offered = [token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")]
+        valid = [d for o in offered for d in self._digests if hmac.compare_digest(_digest(o), d)]
+        if not valid:
+            return None
+        return "" if self._are_one_user else valid[0].hex()
 
 
 def _digest(key: bytes) -> bytes:

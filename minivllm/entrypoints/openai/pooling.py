@@ -5,30 +5,39 @@ from __future__ import annotations
 import base64
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 from fastapi import FastAPI, Request, Response
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AliasChoices, Field
 
 from minivllm.engine.output_processor import ABORTED
+from minivllm.entrypoints.openai import costs
 from minivllm.entrypoints.openai.admission import Ticket
 from minivllm.entrypoints.openai.chat_pipeline import ChatPipeline, Conversation, Message
 from minivllm.entrypoints.openai.errors import GenerationError, Refusal, over_limit
-from minivllm.entrypoints.openai.fields import Absent, Many, Prompts, QueuedBody
-from minivllm.entrypoints.openai.prompts import COST_OF_A_BYTE, submit
-from minivllm.entrypoints.openai.replies import Json, json_reply
+from minivllm.entrypoints.openai.fields import Absent, ListItem, Many, Prompts, QueuedBody
+from minivllm.entrypoints.openai.prompts import submit
+from minivllm.entrypoints.openai.replies import Json, lazy_json_reply
+from minivllm.entrypoints.openai.unknown_fields import POOLING_ABSENT, POOLING_SYNONYMS, Synonyms
 from minivllm.entrypoints.scoring import Scoring
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.pooling import POOLING_TASKS, PoolingParams
 
-_COST_OF_A_TOKEN, _COST_OF_A_VALUE = 80, 64  # bytes of memory; a value is on its way into JSON
+_FOREIGN_IDS = (
+    "input holds token ids, and ids of another tokenizer would give wrong vectors. Send text: in "
+    "LangChain, give OpenAIEmbeddings check_embedding_ctx_length=False. If the ids are this "
+    'model\'s own, add "model_token_ids": true, or start the server with --model-token-ids.'
+)
 
 
 class PoolingBody(QueuedBody):
     """PoolingParams checks the fields that it has too."""
 
-    absent: ClassVar[Absent] = {
+    synonyms: ClassVar[Synonyms] = POOLING_SYNONYMS
+    absent: ClassVar[Absent] = POOLING_ABSENT | {
+        "chat_template": ("a request's own template for scoring",),
         "mm_processor_kwargs": ("images or audio for a pooling model", {}),
         "max_tokens_per_doc": ("a limit for each document", 0),
         "max_tokens_per_query": ("a limit for the query", 0),
@@ -46,6 +55,7 @@ class PoolingBody(QueuedBody):
     truncate_prompt_tokens: int | None = None
     truncation_side: str | None = None
     add_special_tokens: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
 
 class InputBody(PoolingBody, Conversation):
@@ -62,13 +72,19 @@ class InputBody(PoolingBody, Conversation):
     def encoded(self, output: Any) -> Any:
         array = output.outputs.array
         if self.encoding_format == "float":
-            return array.tolist()
+            return array.tolist() if array.ndim < 2 else (row.tolist() for row in array)
         kind = np.dtype(self.embed_dtype).newbyteorder(self.endianness)
         return base64.b64encode(array.astype(kind).tobytes()).decode()
 
 
 class EmbeddingBody(InputBody):
     tasks: ClassVar[tuple[str, ...]] = ("embed",)
+
+    model_token_ids: bool = Field(False, description="Token ids in input are this model's own.")
+
+    @property
+    def has_token_ids(self) -> bool:
+        return isinstance(self.input, list) and any(not isinstance(x, str) for x in self.input[:1])
 
 
 class ClassifyBody(InputBody):
@@ -84,7 +100,7 @@ class ScoreBody(PoolingBody):
     )
 
 
-class Document(BaseModel):
+class Document(ListItem):
     text: str
 
 
@@ -103,6 +119,10 @@ def add_routes(app: FastAPI, pipeline: ChatPipeline) -> None:
     @app.post("/v1/embeddings")
     async def create_embeddings(body: EmbeddingBody, request: Request) -> Response:
         job = _Job(pipeline, body, request, "embd-")
+        # A server without a tokenizer takes nothing but its model's ids.
+        are_ours = pipeline.args.model_token_ids or config.skip_tokenizer_init
+        if body.has_token_ids and not (are_ours or body.model_token_ids):
+            raise RequestError(_FOREIGN_IDS, "input")
         outputs = await job.run_inputs(body, "embed")
         return await job.reply_list("embedding", outputs, lambda o: {"embedding": body.encoded(o)})
 
@@ -146,7 +166,7 @@ def add_routes(app: FastAPI, pipeline: ChatPipeline) -> None:
             | ({"document": {"text": texts[index]}} if body.return_documents else {})
             for index in sorted(range(len(texts)), key=lambda index: -scores[index])
         ]
-        return await job.reply(lambda: {"results": results[: body.top_n or None]})
+        return await job.reply({"results": results[: body.top_n or None]})
 
 
 class _Job:
@@ -166,6 +186,9 @@ class _Job:
         given: Any = body.input
         if (given is not None) == bool(body.messages) or given == []:
             raise RequestError("Give either input or messages, and not an empty list.", "input")
+        for name in ("chat_template", "chat_template_kwargs", "tools", "documents"):
+            if given is not None and getattr(body, name):
+                raise RequestError(f"{name} goes with messages, and not with input.", name)
         is_one = given is None or isinstance(given, str) or isinstance(given[0], int)
         field = "messages" if given is None else "input"
         params = self._admit(1 if is_one else len(given), task, field)
@@ -174,7 +197,17 @@ class _Job:
         return await self._run([given] if is_one else given, params, field)
 
     async def score(self, queries: list[str], documents: list[str]) -> list[float]:
-        scoring = Scoring(self._engine.model_config, queries, documents)
+        variables = self._body.chat_template_kwargs
+        scoring = Scoring(
+            self._engine.model_config,
+            queries,
+            documents,
+            self._pipeline.chat_template,
+            (self._ticket.args.default_chat_template_kwargs or {}) | (variables or {}),
+        )
+        if variables and not scoring.uses_template:
+            name = "chat_template_kwargs"
+            raise RequestError(f"{name} needs a cross-encoder with a --chat-template.", name)
         params = self._admit(len(scoring.prompts), scoring.task, "documents")
         outputs = await self._run(scoring.prompts, params, "documents")
         results = await self._ticket.run(lambda: scoring.results(outputs), 20 * len(outputs))
@@ -183,17 +216,14 @@ class _Job:
     async def reply_list(
         self, kind: str, items: list[Any], write: Callable[[Any], Json]
     ) -> Response:
-        def fields() -> Json:
-            data = [{"index": i, "object": kind} | write(item) for i, item in enumerate(items)]
-            return {"object": "list", "created": int(time.time()), "data": data}
+        data = ({"index": i, "object": kind} | write(item) for i, item in enumerate(items))
+        return await self.reply({"object": "list", "created": int(time.time()), "data": data})
 
-        return await self.reply(fields)
-
-    async def reply(self, fields: Callable[[], Json]) -> Response:
+    async def reply(self, fields: Json) -> Response:
         model = self._lora.lora_name if self._lora else self._engine.model_config.served_model_name
         usage = {"prompt_tokens": self._num_tokens, "total_tokens": self._num_tokens}
         head = {"id": self._id, "model": model, "usage": usage | {"completion_tokens": 0}}
-        return await self._ticket.run(lambda: json_reply(head | fields()), self._num_values // 4)
+        return await lazy_json_reply(self._ticket, head | fields, self._num_values // 4)
 
     def _admit(self, count: int, task: str | None, field: str) -> PoolingParams:
         if count > (limit := self._ticket.args.max_prompts):
@@ -208,17 +238,22 @@ class _Job:
         engine, ticket, body = self._engine, self._ticket, self._body
         streams: list[Any] = []
         prompts: list[Any] = []
+
+        def borrow(num_text_bytes: int) -> AbstractContextManager[None]:
+            return ticket.borrow(num_text_bytes * costs.TOKENIZING_A_BYTE, field)
+
+        def tokenize() -> None:
+            for prompt in self._inputs.tokenize(given, [params] * len(given), borrow):
+                self._charge(len(prompt["prompt_token_ids"]), params, field)
+                prompts.append(prompt)
+
+        await ticket.add_salt(body.cache_salt)
         try:
-            tokenized = self._inputs.tokenize(given, [params] * len(given), self._check_text)
-            await ticket.run(lambda: prompts.extend(tokenized))
-            self._charge(prompts, params, field)
+            await ticket.run(tokenize)
             for prompt in prompts:
                 name = self._id if len(prompts) == 1 else f"{self._id}-{len(streams)}"
-                salted, options = (
-                    prompt | {"cache_salt": body.cache_salt},
-                    (self._lora, body.priority),
-                )
-                streams.append(await submit(engine, ticket, name, salted, params, *options))
+                options = self._lora, body.priority
+                streams.append(await submit(engine, ticket, name, prompt, params, *options))
         except RequestError as error:
             if error.param != "prompt":
                 raise
@@ -234,14 +269,14 @@ class _Job:
             await ticket.take_turns()
         return outputs
 
-    def _check_text(self, text: str) -> None:
-        self._ticket.check_affordable(len(text.encode()) * COST_OF_A_BYTE)
-
-    def _charge(self, prompts: list[Any], params: PoolingParams, field: str) -> None:
+    def _charge(self, num_tokens: int, params: PoolingParams, field: str) -> None:
+        """For one prompt's ids and token types, and its result."""
         config, task = self._engine.model_config, str(params.task)
         assert config.pooling
-        self._num_tokens = sum(len(prompt["prompt_token_ids"]) for prompt in prompts)
         width = params.dimensions or config.pooling.width(task, config.hf_fields["hidden_size"])
-        self._num_values = width * (self._num_tokens if "token_" in task else len(prompts))
-        cost = self._num_tokens * _COST_OF_A_TOKEN + self._num_values * _COST_OF_A_VALUE
-        self._ticket.charge(cost, field)
+        num_values = width * (num_tokens if "token_" in task else 1)
+        self._num_tokens += num_tokens
+        self._num_values += num_values
+        self._ticket.charge(
+            2 * num_tokens * costs.TOKEN_ID + num_values * costs.POOLED_VALUE, field
+        )

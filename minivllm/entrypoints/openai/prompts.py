@@ -5,14 +5,14 @@ from __future__ import annotations
 from minivllm.engine.async_llm import AsyncLLM
 from minivllm.engine.request_stream import RequestStream
 from minivllm.engine.router import pinned_rank
+from minivllm.entrypoints.openai import costs
 from minivllm.entrypoints.openai.admission import Ticket
 from minivllm.protocol.inputs import PromptType, TokensPrompt
 from minivllm.protocol.lora import LoRARequest
 from minivllm.protocol.pooling import PoolingParams
 from minivllm.protocol.sampling_params import SamplingParams
 
-COST_OF_A_BYTE = 250  # the memory that a tokenizer takes while it works
-_COST_OF_A_TOKEN = 40  # an int, and its place in a list
+_FIRST_OUTPUT_TOKENS = 64  # per prompt, charged before it starts
 
 
 async def tokenize(
@@ -29,12 +29,13 @@ async def tokenize(
         trim = engine.input_processor.trim
         text = await ticket.run(lambda: trim(text, params, param), len(text))
     size = len(text) if text.isascii() else len(text.encode(errors="replace"))
-    ticket.check_affordable(size * COST_OF_A_BYTE, param)
-    ids = await ticket.run(
-        lambda: engine.renderer.encode(text, add_special_tokens=add_special_tokens, param=param),
-        size,
-    )
-    ticket.charge(len(ids) * _COST_OF_A_TOKEN, param)
+
+    def encode() -> list[int]:
+        with ticket.borrow(size * costs.TOKENIZING_A_BYTE, param):
+            return engine.renderer.encode(text, add_special_tokens=add_special_tokens, param=param)
+
+    ids = await ticket.run(encode, size)
+    ticket.charge(len(ids) * costs.TOKEN_ID, param)
     return TokensPrompt(prompt=text, prompt_token_ids=ids)
 
 
@@ -48,15 +49,25 @@ async def submit(
     priority: int = 0,
 ) -> RequestStream:
     """It goes where the request's headers say, and is aborted with the ticket."""
-    stream = await engine.add_request(
-        name,
-        prompt,
-        params,
-        lora_request=lora,
-        priority=priority,
-        trace_headers=ticket.headers,
-        data_parallel_rank=pinned_rank(ticket.headers),
-    )
+    request = await engine.preprocess(name, prompt, params, priority)
+    request.core.cache_salt = ticket.cache_salt
+    checked = request.core.params
+    each = costs.of_output_token(checked)
+    paid = checked.n * (checked.max_tokens or 1)
+    if not checked.use_beam_search:  # whose output stays in the core, unseen, until it is whole
+        paid = min(paid, _FIRST_OUTPUT_TOKENS)
+    ticket.charge(costs.of_request(request, engine.vllm_config) + paid * each)
+
+    def reserve() -> int:
+        """Outputs are charged as they grow, since most stay far below max_tokens."""
+        nonlocal paid
+        more = paid // 4 + 1
+        ticket.charge_output(more * each)
+        paid += more
+        return more
+
+    stream = await engine.submit(request, lora, ticket.headers, pinned_rank(ticket.headers))
+    stream.limit_output(paid, reserve)
     ticket.cleanup.callback(stream.abort)
     await ticket.take_turns()
     return stream

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,10 +13,12 @@ from msgspec.json import encode
 from starlette.types import Receive, Scope, Send
 
 from minivllm.config.server_args import ServerArgs
+from minivllm.entrypoints.openai.admission import SMALL_WORK, Ticket
 from minivllm.entrypoints.openai.chat_reply import ChatReply
 from minivllm.entrypoints.openai.errors import error_event
 from minivllm.entrypoints.openai.fields import GenerationBody
 from minivllm.entrypoints.openai.generation import Generation, Piece
+from minivllm.entrypoints.openai.lazy_json import CHUNK_BYTES, fragments, next_chunk
 
 Json = dict[str, Any]
 Chunks = Callable[[Piece], Iterable[Json]]  # the fields of each chunk that a piece becomes
@@ -27,21 +29,54 @@ def json_reply(content: Any) -> Response:
     return Response(encode(content), media_type="application/json")
 
 
-class EventStream(Response):
-    """Server-sent events. Leaner than StreamingResponse, as RequestLifetime sees disconnects."""
+async def lazy_json_reply(ticket: Ticket, content: Any, work: int) -> Response:
+    """For a reply that may be large, which is then encoded only as fast as its client reads it.
+
+    `work` is the size of the job, as `Ticket.run` counts it.
+    """
+    chunks = _chunks(ticket, fragments(content), work)
+    first = await anext(chunks)
+    if len(first) < CHUNK_BYTES:
+        return Response(first, media_type="application/json")
+    return _ChunkedReply(chunks, first)
+
+
+async def _chunks(ticket: Ticket, pieces: Iterator[bytes], work: int) -> AsyncIterator[bytes]:
+    # One chunk is never huge work, whatever the whole reply is.
+    while chunk := await ticket.run(lambda: next_chunk(pieces), min(work, SMALL_WORK)):
+        yield chunk
+        if len(chunk) < CHUNK_BYTES:
+            return
+
+
+class _ChunkedReply(Response):
+    """Leaner than StreamingResponse, as RequestLifetime sees disconnects."""
+
+    media_type = "application/json"
+
+    def __init__(
+        self, chunks: AsyncIterator[bytes], first: bytes = b"", headers: Json | None = None
+    ) -> None:
+        self.chunks, self.first, self.status_code, self.background = chunks, first, 200, None
+        self.init_headers(headers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        if self.first:
+            await send({"type": "http.response.body", "body": self.first, "more_body": True})
+        async for chunk in self.chunks:
+            chunk = _escape_line_breaks(chunk)
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await send({"type": "http.response.body", "body": b""})
+
+
+class EventStream(_ChunkedReply):
+    """Server-sent events."""
 
     media_type = "text/event-stream"
 
     def __init__(self, events: AsyncIterator[bytes]) -> None:
-        self.events, self.status_code, self.background = events, 200, None
-        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        async for event in self.events:
-            event = _escape_line_breaks(event)
-            await send({"type": "http.response.body", "body": event, "more_body": True})
-        await send({"type": "http.response.body", "body": b""})
+        super().__init__(events, headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
 
 def _escape_line_breaks(event: bytes) -> bytes:
@@ -71,8 +106,10 @@ class Envelope:
         """`write` gives the reply's fields, from one piece per choice."""
         pieces = await self.generation.whole()
         transfer = Generation.transfer_fields(pieces)
-        return await self.generation.ticket.run(
-            lambda: json_reply(self.head | write(pieces) | {"usage": self._usage()} | transfer),
+        return await lazy_json_reply(
+            self.generation.ticket,
+            # Usage counts reasoning tokens, so it is evaluated after the choices are parsed.
+            self.head | write(pieces) | {"usage": self._usage} | transfer,
             sum(map(self._work_to_write, pieces)),
         )
 
@@ -89,13 +126,17 @@ class Envelope:
         has_extras = has_logprobs or continuous or body.return_token_ids
         is_plain = self.generation.num_choices == 1 and not has_extras
 
-        def write(piece: Piece) -> bytes:
-            events = b""
+        def events(piece: Piece) -> Iterator[bytes]:
             for fields in chunks(piece):
                 if continuous:
                     fields["usage"] = _usage(len(piece.request.prompt_token_ids), piece.num_tokens)
-                events += b"%b%b\n\n" % (head, encode(fields)[1:])
-            return events
+                pieces = fragments(fields)
+                yield head + next(pieces)[1:]
+                yield from pieces
+                yield b"\n\n"
+
+        def write(piece: Piece) -> bytes:
+            return b"".join(events(piece))
 
         def write_parsed(sample: Piece, text: str) -> bool:
             sample.new.text = text
@@ -112,8 +153,9 @@ class Envelope:
         try:
             async for piece in self.generation:
                 if has_logprobs:  # a reader that fell behind may get thousands at once
-                    work = functools.partial(write, piece)
-                    yield await self.generation.ticket.run(work, self._work_to_write(piece))
+                    ticket, work = self.generation.ticket, self._work_to_write(piece)
+                    async for chunk in _chunks(ticket, events(piece), work):
+                        yield chunk
                 else:
                     yield write(piece)
                 if is_plain and piece.new.finish_reason is None:

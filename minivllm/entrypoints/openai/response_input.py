@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, Literal
 
 from msgspec.json import decode
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from minivllm.entrypoints.openai.chat_pipeline import TranslatedBody
 from minivllm.entrypoints.openai.chat_reply import as_object, tool_call
 from minivllm.entrypoints.openai.errors import NotFoundError
-from minivllm.entrypoints.openai.fields import Absent, Many
+from minivllm.entrypoints.openai.fields import Absent, ListItem, Many, Screened
 from minivllm.entrypoints.openai.replies import Json
-from minivllm.entrypoints.openai.response_store import ResponseStore
+from minivllm.entrypoints.openai.response_store import Stored
 from minivllm.protocol.errors import RequestError
 
+LookUp = Callable[[str, str], Stored]  # by its id, and the field to blame if it is missing
 
-class Item(BaseModel):
+
+class Item(ListItem):
     type: str | None = None
     id: str | None = None
     role: Literal["user", "assistant", "system", "developer"] | None = None
@@ -30,11 +32,11 @@ class Item(BaseModel):
     output: str | Many[dict[str, Any]] = ""
 
 
-class TextConfig(BaseModel):
+class TextConfig(Screened):
     format: dict[str, Any] | None = None
 
 
-class ReasoningConfig(BaseModel):
+class ReasoningConfig(Screened):
     effort: str | None = None
 
 
@@ -67,15 +69,15 @@ class ResponsesBody(TranslatedBody):
     top_logprobs: int = Field(0, ge=0)
     metadata: dict[str, str] = Field(default_factory=dict)
 
-    def conversation(self, store: ResponseStore) -> list[Json]:
+    def conversation(self, look_up: LookUp) -> list[Json]:
         """The earlier messages and the input's. Instructions hold for one request only."""
         messages = []
         if self.previous_response_id is not None:
-            messages = decode(store.get(self.previous_response_id, "previous_response_id").messages)
+            messages = decode(look_up(self.previous_response_id, "previous_response_id").messages)
         if isinstance(self.input, str):
             return [*messages, {"role": "user", "content": self.input}]
         outputs: dict[str, list[Json]] = {}
-        return messages + chat_messages(_resolved(item, store, outputs) for item in self.input)
+        return messages + chat_messages(_resolved(item, look_up, outputs) for item in self.input)
 
     def chat_fields(self, conversation: list[Json]) -> Json:
         if not conversation:
@@ -160,12 +162,12 @@ def item_id(prefix: str, response_id: str, index: int) -> str:
     return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
 
 
-def _resolved(item: Item, store: ResponseStore, outputs: dict[str, list[Json]]) -> Item:
+def _resolved(item: Item, look_up: LookUp, outputs: dict[str, list[Json]]) -> Item:
     if not (item.type == "item_reference" or (item.id and item.type is None and not item.role)):
         return item
     key = "resp_" + (item.id or "").partition("_")[2].partition("_")[0]
     if key not in outputs:
-        outputs[key] = decode(store.get(key, "input").response)["output"]
+        outputs[key] = decode(look_up(key, "input").response)["output"]
     for number, stored in enumerate(outputs[key]):
         if stored["id"] == item.id:
             return Item.model_validate(outputs[key].pop(number))  # once, or input could swell

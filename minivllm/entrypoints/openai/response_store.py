@@ -14,6 +14,7 @@ _COST_OF_AN_ENTRY = 400  # Python's objects
 class Stored(NamedTuple):
     """In JSON, whose size is known. It stands alone, so dropping one never breaks another."""
 
+    user: str  # as in Ticket. To any other user, the entry does not exist.
     response: bytes
     messages: bytes
 
@@ -41,19 +42,20 @@ class ResponseStore:
                 self._free += self._entries.popitem(last=False)[1].size
         return True
 
-    def get(self, response_id: str, param: str) -> Stored:
+    def get(self, response_id: str, user: str, param: str) -> Stored:
         with self._lock:
-            if response_id not in self._entries:
+            if response_id not in self._entries or self._entries[response_id].user != user:
                 raise NotFoundError(
                     f"The response {response_id!a:.80} is not stored. It had store: false, was "
-                    "deleted, is from before a restart, or gave way to newer ones "
-                    "(--max-stored-response-bytes). Send the whole conversation as input.",
+                    "deleted, was made with another API key or before a restart, or gave way to "
+                    "newer ones (--max-stored-response-bytes). Send the whole conversation as "
+                    "input.",
                     param,
                 )
             self._entries.move_to_end(response_id)
             return self._entries[response_id]
 
-    def delete(self, response_id: str) -> None:
+    def delete(self, response_id: str, user: str) -> None:
         with self._lock:
-            self._free += self.get(response_id, "response_id").size
+            self._free += self.get(response_id, user, "response_id").size
             del self._entries[response_id]

@@ -6,10 +6,13 @@ import itertools
 import time
 
 from fastapi import FastAPI, Request, Response
+from msgspec import Raw
 from msgspec.json import encode
 
 from minivllm.engine.parsing.reader import Kind
+from minivllm.entrypoints.openai.admission import SMALL_WORK
 from minivllm.entrypoints.openai.block_writer import BlockWriter
+from minivllm.entrypoints.openai.bodies import measure_embedded_json
 from minivllm.entrypoints.openai.chat_pipeline import ChatPipeline
 from minivllm.entrypoints.openai.chat_reply import ChatReply, new_id
 from minivllm.entrypoints.openai.errors import describe_error
@@ -27,38 +30,53 @@ _EVENTS = {  # by an item's kind, those of its text
     "content": "response.output_text",
     "call": "response.function_call_arguments",
 }
+_ERROR_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 _COST_OF_A_STORED_BYTE = 20  # once it is parsed
+_COPIES_OF_A_LOGPROB = 12  # the events that end a stream repeat all of them, as does the store
 
 
 def add_routes(app: FastAPI, pipeline: ChatPipeline, store: ResponseStore) -> None:
     @app.post("/v1/responses")
     async def create_response(body: ResponsesBody, request: Request) -> Response:
         ticket = request.state.ticket
-        if body.previous_response_id is not None:
-            size = len(store.get(body.previous_response_id, "previous_response_id").messages)
-            ticket.charge(size * _COST_OF_A_STORED_BYTE, "previous_response_id")
-            ticket.body_size += size
-        # The id is the key to a stored conversation, so no client may choose or guess it.
+
+        def look_up(stored_id: str, param: str) -> Stored:
+            stored = store.get(stored_id, ticket.user, param)
+            ticket.charge(stored.size * _COST_OF_A_STORED_BYTE, param)
+            ticket.body_size += stored.size
+            ticket.text_bytes += stored.size
+            return stored
+
+        def read_input() -> list[Json]:
+            items = () if isinstance(body.input, str) else body.input
+            measure_embedded_json(ticket, (item.arguments for item in items), "input")
+            return body.conversation(look_up)
+
+        # The id is the key to a stored conversation, so no client may choose or guess it. The
+        # engine logs the names of its requests, so it knows this one by another.
         response_id = new_id("resp_")
+        name = request.headers.get("x-request-id") or new_id("req_")  # run-batch seeds by it
         with body.own_field_names():
-            conversation = await ticket.run(lambda: body.conversation(store))
+            # In a thread, as a short body may refer to a long stored conversation.
+            conversation = await ticket.run(read_input, ticket.body_size + SMALL_WORK)
             chat = await ticket.run(lambda: body.to_chat(body.chat_fields(conversation)))
-            name = request.headers.get("x-request-id") or response_id  # run-batch seeds by it
             reply = await pipeline.start(chat, name, ticket)
         head = {"id": response_id, "model": reply.generation.model}
         logprobs = LogprobWriter(pipeline.engine, pipeline.args, chat)
         return await _Writer(reply, body, head, logprobs, store, conversation).respond()
 
     @app.get("/v1/responses/{response_id}")
-    async def retrieve_response(response_id: str, stream: str = "false") -> Response:
+    async def retrieve_response(
+        response_id: str, request: Request, stream: str = "false"
+    ) -> Response:
         if stream.lower() not in ("false", "0"):
             raise RequestError("A stored response cannot be streamed. Leave stream out.", "stream")
-        stored = store.get(response_id, "response_id")
+        stored = store.get(response_id, request.state.ticket.user, "response_id")
         return Response(stored.response, media_type="application/json")
 
     @app.delete("/v1/responses/{response_id}")
-    async def delete_response(response_id: str) -> Response:
-        store.delete(response_id)
+    async def delete_response(response_id: str, request: Request) -> Response:
+        store.delete(response_id, request.state.ticket.user)
         return json_reply({"id": response_id, "object": "response", "deleted": True})
 
 
@@ -76,7 +94,7 @@ class _Writer(BlockWriter):
         self._store, self._conversation = store, conversation
         self._namespaced = body.namespaced_tools()
         self._logprobs, self._top_logprobs = logprobs, body.top_logprobs
-        self._unsent_logprobs: list[Json] = []
+        self._unsent_logprobs: list[Raw] = []
         self._numbers = itertools.count()
         self._items: list[Json] = []
         self._part: Json = {}  # the open item's content
@@ -105,7 +123,9 @@ class _Writer(BlockWriter):
         new = piece.new
         if new.logprobs is not None:
             written = self._logprobs.for_chat(new.token_ids, new.logprobs, self._top_logprobs)
-            self._unsent_logprobs += written["content"]
+            for entry in map(encode, written["content"]):
+                self.generation.ticket.charge_output(len(entry) * _COPIES_OF_A_LOGPROB)
+                self._unsent_logprobs.append(Raw(entry))
 
     def open_block(self, kind: Kind, name: str) -> None:
         item: Json
@@ -163,15 +183,16 @@ class _Writer(BlockWriter):
         if result["store"]:  # before the client can know that it has ended
             said = chat_messages(map(Item.model_validate, self._items))
             said = said or [{"role": "assistant", "content": ""}]  # roles must still alternate
-            entry = Stored(encode(result), encode(self._conversation + said))
+            entry = Stored(counts.ticket.user, encode(result), encode(self._conversation + said))
             result["store"] = self._store.put(result["id"], entry)
         self.emit(f"response.{result['status']}", response=result)
 
     def fail(self, error: Exception) -> None:
-        cause = {"code": "server_error", "message": describe_error(error)[1]}
+        status, message, _ = describe_error(error)
+        cause = {"code": _ERROR_CODES.get(status, "server_error"), "message": message}
         self.emit("response.failed", response=self.result | {"status": "failed", "error": cause})
 
-    def _take_logprobs(self) -> list[Json]:
+    def _take_logprobs(self) -> list[Raw]:
         taken, self._unsent_logprobs = self._unsent_logprobs, []
         self._part["logprobs"] += taken
         return taken

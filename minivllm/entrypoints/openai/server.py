@@ -7,6 +7,7 @@ import functools
 import gc
 import json
 import logging
+import re
 import shlex
 import socket
 import time
@@ -30,6 +31,7 @@ KEEP_ALIVE_SECONDS = 75
 LINGER_SECONDS = 2
 # How long clients get to read the error that ends their stream.
 FAREWELL_SECONDS = 0.5
+_SECRETS = re.compile(r"\?.*|(?<=resp_)\w+", re.DOTALL)
 
 
 class Server(uvicorn.Server):
@@ -141,14 +143,21 @@ def uvicorn_config(app: ASGIApp, args: ServerArgs) -> uvicorn.Config:
         ssl_certfile=args.ssl_certfile,
         ssl_keyfile=args.ssl_keyfile,
     )
-    logging.getLogger("uvicorn.access").addFilter(_drop_query)
+    for name in ("uvicorn.access", "uvicorn.asgi"):
+        logging.getLogger(name).addFilter(_hide_secrets)
     return config
 
 
-def _drop_query(record: logging.LogRecord) -> bool:
-    """Some clients put their key in the query, which uvicorn would log with the path."""
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    """Some clients put their key in the query, and a response's id opens its conversation."""
+
+    def hidden(value: Any) -> Any:
+        if isinstance(value, dict):  # an ASGI scope or message, at the level trace
+            return {k: hidden(v) for k, v in value.items() if k in ("type", "path", "status")}
+        return _SECRETS.sub("", value) if isinstance(value, str) else value
+
     if isinstance(record.args, tuple):
-        record.args = tuple(a.partition("?")[0] if isinstance(a, str) else a for a in record.args)
+        record.args = tuple(map(hidden, record.args))
     return True
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from pydantic import Field, StrictInt
 
-from minivllm.entrypoints.openai import prompts
+from minivllm.entrypoints.openai import costs, prompts
 from minivllm.entrypoints.openai.admission import Ticket
 from minivllm.entrypoints.openai.chat_pipeline import ChatPipeline, Conversation, Message
 from minivllm.entrypoints.openai.fields import Body, Many
@@ -43,6 +44,7 @@ def add_routes(app: FastAPI, pipeline: ChatPipeline) -> None:
             )
         ids, names = prompt["prompt_token_ids"], None
         if body.return_token_strs:
+            ticket.charge(len(ids) * costs.DECODING_A_TOKEN, "return_token_strs")
             names = await ticket.run(lambda: engine.tokenizer.convert_ids_to_tokens(ids))
         limit = engine.model_config.max_model_len
         return json_reply(
@@ -52,8 +54,16 @@ def add_routes(app: FastAPI, pipeline: ChatPipeline) -> None:
     @app.post("/detokenize")
     async def detokenize(body: DetokenizeBody, request: Request) -> Response:
         body.check_model(engine)
-        text = await request.state.ticket.run(lambda: engine.renderer.decode(body.tokens))
-        return json_reply({"prompt": text})
+        ticket: Ticket = request.state.ticket
+
+        def decode() -> Response:
+            counts = Counter(body.tokens).items()
+            size = sum(count * len(engine.renderer.token_bytes(token)) for token, count in counts)
+            cost = len(body.tokens) * costs.DECODING_A_TOKEN + size * costs.DECODING_A_BYTE
+            ticket.charge(cost, "tokens")
+            return json_reply({"prompt": engine.renderer.decode(body.tokens)})
+
+        return await ticket.run(decode)
 
     async def tokenizer_info() -> Response:
         if engine.tokenizer is None:

@@ -173,6 +173,7 @@ class Transcription:
         self, token_ids: list[int], item: MediaItem, params: SamplingParams
     ) -> RequestOutput:
         prompt: Any = {"prompt_token_ids": token_ids, "media": [item]}
+        prompt["cache_salt"] = self._ticket.cache_salt
         outputs = self._engine.generate(
             prompt,
             params,
