@@ -6,9 +6,11 @@ import shutil
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
+from packaging.version import Version
 from tokenizers import Tokenizer, models
 
 from minivllm.config import EngineArgs, ModelConfig
@@ -150,7 +152,13 @@ def test_a_mirrors_plain_404_counts_while_it_lists_the_files(hub, run):
         run(read_index)
 
 
-@pytest.mark.parametrize("status", [503, HANG_UP])
+OLD_HUB = pytest.mark.skipif(
+    Version(version("huggingface-hub")) < Version("2.8"),
+    reason="it does not fall back to the cache after a hang-up, so the start is refused",
+)
+
+
+@pytest.mark.parametrize("status", [503, pytest.param(HANG_UP, marks=OLD_HUB)])
 @pytest.mark.parametrize("first", [[read_config, read_tokenizer, read_index], [download_all]])
 def test_a_cached_model_starts_in_an_outage(hub, run, tmp_path, first, status):
     shutil.rmtree(tmp_path / "model/additional_chat_templates")
