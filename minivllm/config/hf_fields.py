@@ -84,7 +84,7 @@ def context_lengths(fields: Fields) -> tuple[int, int]:
         longest = max(length, int(base * factor))
     # These two change their frequencies past the original length. We fix the frequencies at those
     # for max_model_len, so a longer default would change the answers to short prompts too.
-    unscaled = {"dynamic": length, "longrope": min(original, length)}
+    unscaled: dict[str, int] = {"dynamic": length, "longrope": min(original, length)}
     return unscaled.get(rope["rope_type"], longest), longest
 
 

@@ -83,9 +83,9 @@ class SentenceFiles:
         own = next(filter(None, map(source.read_json, _TRANSFORMER_FILES)), {})
         _only(own, "transformer_task", "feature-extraction", "sequence-classification")
         _only(own, "processing_kwargs", {})
-        for name in ("config_args", "config_kwargs"):  # they replace fields of config.json
-            if changed := sorted(set(own.get(name) or ()) - {"trust_remote_code", "use_cache"}):
-                _refuse(f"{name} {', '.join(changed)}")
+        for key in ("config_args", "config_kwargs"):  # they replace fields of config.json
+            if changed := sorted(set(own.get(key) or ()) - {"trust_remote_code", "use_cache"}):
+                _refuse(f"{key} {', '.join(changed)}")
         if "message" in own.get("modality_config", ()):
             _refuse("a model that puts every text through its chat template")
         tokenizer = source.read_json("tokenizer_config.json") or {}  # where newer releases keep it
