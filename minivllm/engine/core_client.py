@@ -46,6 +46,7 @@ class CoreClient:
     """Returns at once; `wait_until_ready` waits for the model. Use it from one thread."""
 
     pid: int | None = None  # None on another machine
+    weights_identity = ""  # of what the core holds, once it has loaded
 
     def __init__(self, config: VllmConfig) -> None:
         self._prepare(wire.FromCore)
@@ -144,6 +145,10 @@ class CoreClient:
         message = self._decode(data)
         if isinstance(message, wire.Step):
             self.is_idle = message.idle_after == self._num_sent
+        elif isinstance(message, wire.Ready):
+            self.weights_identity = message.info.weights_identity
+        elif isinstance(message, wire.Reply) and message.state.weights.identity:
+            self.weights_identity = message.state.weights.identity
         return message
 
     def _write(self, data: bytes) -> None:

@@ -14,6 +14,7 @@ import signal
 import sys
 import threading
 import time
+from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
@@ -56,7 +57,8 @@ def main(directory: str, lifeline: int, parent_pid: int) -> NoReturn:
     try:
         configure_logging()
         core = load_core(channel.receive())
-        channel.send(wire.Ready(core.info))
+        weights, *_ = core.executor.collective_rpc("get_weight_state", (), {})
+        channel.send(wire.Ready(replace(core.info, weights_identity=weights.identity)))
         serve(Control(core), channel)
     except ConfigError as error:
         channel.send(wire.Failed(str(error), is_config_error=True))

@@ -43,6 +43,7 @@ TRIAL_STEPS = 8
 _UNHEARD = -1  # the id of a call whose reply nobody waits for
 _BLOCKS = -2  # and of the one that asks for the map of blocks
 _NO_TENSORS = "The engine restarted, and lost the weights that were sent as tensors."
+_OTHER_WEIGHTS = "The engine restarted, and the model's files had changed. Send it again."
 _MAX_MESSAGES_PER_TURN = 16  # then the rest of the event loop gets its turn
 
 
@@ -88,6 +89,7 @@ class Supervisor:
         self._listeners = listeners
         self._launch = launch
         self._loaded: WeightState | None = None  # what a new core was started on, if we chose
+        self._last_weights = ""  # the identity of those that the core before this one held
         self._requests: dict[RequestState, None] = {}  # open ones, oldest first
         self._calls: dict[int, tuple[UtilityRequest, asyncio.Future[Any]]] = {}
         self._fatal_calls: set[int] = set()  # those that were open at the last crash
@@ -227,6 +229,7 @@ class Supervisor:
                 self.phase, self._ready_ts = Phase.TRYING, time.monotonic()
                 self._has_failed_to_load = False
                 self._restore()
+                self._end_outputs_of_other_weights()
                 if self.state.is_halted:  # no trial could run
                     self._suspects.clear()
                 if self.client.is_idle:
@@ -244,6 +247,13 @@ class Supervisor:
             self._send(wire.Restore(self.state))
         for method, args in self.standing_calls.values():
             self._send(wire.Call(UtilityRequest(_UNHEARD, method, args)))
+
+    def _end_outputs_of_other_weights(self) -> None:
+        """If the checkpoint was overwritten, resuming would join the text of two models."""
+        if self.client.weights_identity != self._last_weights and not self.state.weights.missing:
+            logger.warning("%sThe model's files have changed since the last load.", self.label)
+            begun = [s for s in self._requests if any(choice.token_ids for choice in s.choices)]
+            self.fail(begun, _OTHER_WEIGHTS)
 
     def _report_while_stalled(self) -> None:
         """With no core to send steps, the gauges and counters would stand still."""
@@ -362,6 +372,7 @@ class Supervisor:
         self._listeners.on_restart(fault, self.rank)
         self._listeners.on_change()
         self._drop_weights_from_tensors()
+        self._last_weights = self.client.weights_identity or self._last_weights
         model = self._config.model_config.with_weights_from(self.state.weights.folder)
         try:
             self.client = self._launch(replace(self._config, model_config=model))

@@ -149,6 +149,7 @@ class EngineInfo:
     max_steps_in_flight: int
     # With --enable-lora: the inputs and outputs of each layer that takes adapters, by its name.
     lora_targets: dict[str, tuple[int, int]] = field(default_factory=dict, repr=False, hash=False)
+    weights_identity: str = field(default="", repr=False, compare=False)  # of a core's process
 
 
 @dataclass(slots=True)

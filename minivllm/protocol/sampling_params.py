@@ -71,7 +71,7 @@ class SamplingParams:
     kept_special_tokens: tuple[str, ...] = ()  # markers that a parser needs, and so never skipped
     use_beam_search: bool = False  # with n beams
     length_penalty: float = 1.0
-    flat_logprobs: bool = False  # keep logprobs in arrays, which takes a fortieth of the memory
+    flat_logprobs: bool = False  # keep logprobs in arrays, and not as a dict for each token
 
     def __post_init__(self) -> None:
         self.validate()

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -129,6 +130,24 @@ def test_restart_after_tensors_fails_streams_until_they_come_again(
         await engine.update_weights([first])
         assert engine.is_ready
         assert await ask(engine) == expected["new"]
+
+    run(main())
+
+
+def test_no_stream_goes_on_with_a_checkpoint_that_was_overwritten(
+    engine, expected, old, new, tmp_path
+):
+    async def main():
+        await engine.update_weights(shutil.copytree(old, tmp_path / "model"))
+        await anext(stream := await add(engine))
+        await engine.pause_generation(mode="keep")
+        waiting = await add(engine, params=PARAMS)
+        shutil.copy(new / "model.safetensors", tmp_path / "model")
+        await kill(engine)
+        await engine.resume_generation()
+        choice = (await last(stream)).outputs[0]
+        assert (choice.finish_reason, "files had changed" in choice.stop_reason) == ("error", True)
+        assert bits(await last(waiting)) == expected["new"][0]
 
     run(main())
 

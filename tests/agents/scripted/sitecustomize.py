@@ -18,6 +18,7 @@ def is_allowed(masks, row, token):
 
 
 def create_executor(config):
+    from minivllm.protocol.control import WeightState
     from minivllm.protocol.core import EngineInfo
     from minivllm.protocol.step import KVCacheSpec
     from tests.core import fake
@@ -27,11 +28,16 @@ def create_executor(config):
     class ScriptedExecutor(fake.FakeExecutor):
         death_fd = None
 
+        def collective_rpc(self, method, args, kwargs):
+            assert method == "get_weight_state"
+            return [WeightState("scripted")]
+
         def sample_tokens(self, masks=None):
             output = super().sample_tokens()()
             for row, slot in enumerate(list(output.token_ids)):
                 request, tokens = self.held[slot].request, self.held[slot].token_ids
-                script = [*json.loads(request.cache_salt or "[]"), EOS]
+                listed = (request.cache_salt or "").partition("[")[2]  # after the key's digest
+                script = [*json.loads(f"[{listed or ']'}"), EOS]
                 tokens[-1] = script[len(tokens) - len(request.prompt_token_ids) - 1]
                 output.token_ids[slot] = tokens[-1:]
                 if tokens[-1] < 0 or not is_allowed(masks, row, tokens[-1]):

@@ -44,6 +44,7 @@ FAULTS = {
 
 
 def create_executor(config):
+    from minivllm.protocol.control import WeightState
     from minivllm.protocol.core import EngineInfo
     from minivllm.protocol.errors import ConfigError
     from minivllm.protocol.step import KVCacheSpec
@@ -55,6 +56,10 @@ def create_executor(config):
 
     class RiggedExecutor(FakeExecutor):
         death_fd = None
+
+        def collective_rpc(self, method, args, kwargs):
+            assert method == "get_weight_state"
+            return [WeightState("fake")]
 
         def sample_tokens(self, masks=None):
             for slot in self.steps[-1].slots:
