@@ -18,6 +18,9 @@ from agents import (
 )
 from openai import AsyncOpenAI
 
+# A key goes only to the server that it was set for.
+KEY_VARIABLE = "OPENAI_API_KEY" if "OPENAI_BASE_URL" in os.environ else "MINIVLLM_API_KEY"
+
 set_tracing_disabled(True)  # or the library sends each run to OpenAI
 
 
@@ -31,7 +34,7 @@ def get_weather(city: Literal["Paris", "Rome"]) -> str:
 async def main() -> None:
     async with AsyncOpenAI(
         base_url=os.environ.get("OPENAI_BASE_URL", "http://127.0.0.1:8000/v1"),
-        api_key=os.environ.get("OPENAI_API_KEY", "none"),
+        api_key=os.environ.get(KEY_VARIABLE, "none"),
     ) as client:
         model = OpenAIResponsesModel((await client.models.list()).data[0].id, client)
         # The library goes back to tool_choice "auto" after the first call.

@@ -9,6 +9,9 @@ import os
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel, Field
 
+# A key goes only to the server that it was set for.
+KEY_VARIABLE = "OPENAI_API_KEY" if "OPENAI_BASE_URL" in os.environ else "MINIVLLM_API_KEY"
+
 
 class Capital(BaseModel):
     """The capital of a country."""
@@ -18,7 +21,7 @@ class Capital(BaseModel):
 
 llm = ChatOpenAI(
     base_url=os.environ.get("OPENAI_BASE_URL", "http://127.0.0.1:8000/v1"),
-    api_key=os.environ.get("OPENAI_API_KEY", "none"),
+    api_key=os.environ.get(KEY_VARIABLE, "none"),
     model="",  # whichever the server has
     temperature=0,
 )

@@ -8,9 +8,12 @@ import os
 
 from openai import OpenAI
 
+# A key goes only to the server that it was set for.
+KEY_VARIABLE = "OPENAI_API_KEY" if "OPENAI_BASE_URL" in os.environ else "MINIVLLM_API_KEY"
+
 client = OpenAI(
     base_url=os.environ.get("OPENAI_BASE_URL", "http://127.0.0.1:8000/v1"),
-    api_key=os.environ.get("OPENAI_API_KEY", "none"),
+    api_key=os.environ.get(KEY_VARIABLE, "none"),
 )
 model = client.models.list().data[0].id
 

@@ -27,6 +27,7 @@ _Result = TypeVar("_Result")
 SMALL_WORK = 4096  # below this it takes a millisecond or two, and a thread would only add to that
 _HUGE_WORK = 2**18  # from this on, one job at a time, so that the others need not wait for a thread
 _TURN_SECONDS = 0.005
+_LONG_SALT = 4096  # characters
 # Other requests never cut off the output of one that holds less than this share of the memory.
 _SAFE_SHARE = 1 / 64
 _LARGE_SHARE = 1 / 16  # after a request that held this much, freed memory goes back to the system
@@ -133,11 +134,11 @@ class Ticket:
         self._num_places = count
 
     async def add_salt(self, salt: str | None) -> None:
-        """The client's cache_salt. The engine gets a digest, as it keeps a copy for each prompt."""
-        if salt:
-            self.cache_salt = await self.run(
-                lambda: hashlib.sha256(f"{self.user}\0{salt}".encode()).hexdigest(), len(salt)
-            )
+        """The client's cache_salt. A long one becomes its digest, as each prompt has a copy."""
+        if salt and len(salt) > _LONG_SALT:
+            text = salt
+            salt = await self.run(lambda: hashlib.sha256(text.encode()).hexdigest(), len(text))
+        self.cache_salt = self.user + (salt or "") or None
 
     def charge(self, num_bytes: int, param: str | None = None) -> None:
         """Count memory that the request is about to take, and may keep until it ends."""

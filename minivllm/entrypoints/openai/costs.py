@@ -41,7 +41,7 @@ def of_request(request: ProcessedRequest, config: VllmConfig) -> int:
     """One prompt and its choices, before they have any output."""
     core, params = request.core, request.core.params
     length = len(core.prompt_token_ids)
-    texts = [*(params.stop or ()), *(params.bad_words or ())]
+    texts = [*(params.stop or ()), *(params.bad_words or ()), core.cache_salt or ""]
     id_lists = [params.allowed_token_ids, params.stop_token_ids, *core.bad_words_token_ids]
     shared = (
         length * _PROMPT_TOKEN
