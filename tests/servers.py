@@ -75,7 +75,8 @@ class Server:
 def serve(model, *flags, env: dict[str, str] | None = None, wait: bool = True) -> Iterator[Server]:
     """Run `minivllm serve MODEL FLAGS...` until the block ends."""
     port = free_port()
-    with launch([*SERVE, model, "--port", port, *flags], port, env) as server:
+    address = () if "--uds" in flags else ("--port", port)
+    with launch([*SERVE, model, *address, *flags], port, env) as server:
         if wait:
             server.wait_until_ready()
         yield server

@@ -74,14 +74,10 @@ OVERRIDES = (
     Conflict("uds", "port", _always),
 )
 
-# An option, and those of which one must turn its feature on.
-_LORA = ("enable_lora", "lora_modules", "lora_path")
-_REQUIREMENTS = {
-    **dict.fromkeys(("max_loras", "max_lora_rank", "max_cpu_loras", "lora_dtype"), _LORA),
-    **dict.fromkeys(
-        ("allowed_methods", "allowed_headers", "allow_credentials"), ("allowed_origins",)
-    ),
-}
+# An option, and the one that must turn its feature on.
+_REQUIREMENTS = dict.fromkeys(
+    ("allowed_methods", "allowed_headers", "allow_credentials"), "allowed_origins"
+)
 
 ValueOf = Callable[[str], Any]  # an option's value, or None if it is not set
 
@@ -99,10 +95,10 @@ def without_effect(value_of: ValueOf) -> Iterator[tuple[str, str]]:
     for conflict in find(OVERRIDES, value_of):
         first, second = spell(conflict.first), spell(conflict.second)
         yield conflict.second, f"{first} leaves {second} without effect. Leave one of them out."
-    for name, switches in _REQUIREMENTS.items():
-        if value_of(name) and not any(map(value_of, switches)):
-            switch = flag(switches[0])
-            yield name, f"{flag(name)} has no effect without {switch}. Add that, or leave it out."
+    for name, switch in _REQUIREMENTS.items():
+        if value_of(name) and not value_of(switch):
+            remedy = "Add that, or leave it out."
+            yield name, f"{flag(name)} has no effect without {flag(switch)}. {remedy}"
 
 
 def values_in(options: Any, default_of: Callable[[str], Any]) -> ValueOf:

@@ -16,6 +16,7 @@ from minivllm.config.kv_transfer import KVTransferConfig
 from minivllm.config.model import ModelConfig
 from minivllm.config.option import (
     check_options,
+    flag,
     from_environment,
     is_switched_on,
     operational,
@@ -296,6 +297,10 @@ class EngineArgs(ParallelArgs, VllmOnlyArgs):
         values = conflicts.values_in(args, lambda name: getattr(type(args), name))
         for _, problem in conflicts.without_effect(values):
             raise ConfigError(problem)
+        # Scripts set these whether or not they use an adapter, and a request for one is refused.
+        sizes = ("max_loras", "max_lora_rank", "max_cpu_loras", "lora_dtype")
+        if not args.enable_lora and (unused := [flag(name) for name in sizes if values(name)]):
+            logger.warning("Ignoring %s: --enable-lora is off.", ", ".join(unused))
         args.speculative_config = with_short_flags(args)
         if args.gpu_memory_utilization is not None and not 0 < args.gpu_memory_utilization <= 1:
             raise ConfigError(

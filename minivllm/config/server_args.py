@@ -120,7 +120,7 @@ class ServerArgs:
         minimum=1,
     )
     max_queued_bytes: int = operational(
-        2**31, "The most memory that their inputs may take, by estimate. More get a 429.", minimum=1
+        2**31, "The most memory that they may take, by estimate. More get a 429.", minimum=1
     )
     max_body_size: int = operational(2**25, "The most bytes in a request's body.", minimum=1)
     max_audio_seconds: int = operational(3600, "The longest recording to transcribe.", minimum=1)

@@ -339,6 +339,7 @@ class AsyncLLM:
     def shutdown(self) -> None:
         """End the core's process. Open streams raise EngineDeadError. Safe to call twice."""
         self._core.shutdown()
+        self._timeline.close()
 
     @property
     def errored(self) -> bool:

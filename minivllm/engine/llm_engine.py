@@ -282,6 +282,7 @@ class LLMEngine:
         """Free the model and the KV cache now. Deleting the engine does so too."""
         self._has_late_call_ended()
         self._close()
+        self._timeline.close()
 
     def get_tokenizer(self) -> Any:
         return self.renderer.get_tokenizer()

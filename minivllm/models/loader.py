@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from minivllm.config import ModelConfig
+from minivllm.config.content import weight_files
 from minivllm.config.source import ModelSource
 from minivllm.kernels.reference import Kernels
 from minivllm.layers.linear import Linear
@@ -142,28 +142,6 @@ def _hub_headers(source: ModelSource) -> dict[str, Stored]:
         for name, tensor in header.tensors.items()
         if not name.endswith(_DERIVED)
     }
-
-
-def weight_files(source: ModelSource) -> list[Path]:
-    if single := source.fetch("model.safetensors"):
-        return [single]
-    index = source.read_json("model.safetensors.index.json")
-    if index is None:
-        if source.is_local and (files := sorted(Path(source.name).glob("*.safetensors"))):
-            return files
-        raise ConfigError(
-            f"{source.name} has no .safetensors weights. Pickled ones (.bin, .pt) are never "
-            "loaded: save the model again with transformers. For random weights, pass "
-            "--load-format dummy."
-        )
-    if not isinstance(index.get("weight_map"), dict):
-        raise ConfigError(f"The index of {source.name} has no weight_map. Fetch the model again.")
-    names = sorted(set(index["weight_map"].values()))
-    with ThreadPoolExecutor(8) as downloads:
-        shards = list(downloads.map(source.fetch, names))
-    if missing := [name for name, shard in zip(names, shards, strict=True) if shard is None]:
-        raise ConfigError(f"{source.name} lacks {_some(missing)}. Fetch the model again.")
-    return [shard for shard in shards if shard]
 
 
 def _module_headers(config: ModelConfig) -> dict[str, Stored]:

@@ -55,7 +55,6 @@ def resolve(model, tmp_path):
         ("-cc.cudagraph_capture_sizes [] -cc.cudagraph_mode FULL", "sizes contradicts"),
         ("--uds s --port 8000", "--uds leaves --port without"),
         ("--host 0.0.0.0 --uds s", "--uds leaves --host without"),
-        ("--max-lora-rank 64", "--max-lora-rank has no effect without --enable-lora"),
         ("--no-enable-lora --lora-modules a=b", "--lora-modules contradicts --no-enable-lora"),
         ("--allow-credentials", "no effect without --allowed-origins"),
         ("--kv-cache-memory-bytes 1G --num-gpu-blocks-override 9", "leaves --kv-cache-memory"),
@@ -114,8 +113,6 @@ def test_command_line_beats_the_file_in_any_spelling(resolve, one, other):
     [
         ("uds: s\nhost: 0.0.0.0\nport: 9", "", "--uds s"),
         ("enforce-eager: true\noptimization-level: 3", "", "--enforce-eager"),
-        ("max-loras: 4", "", ""),
-        ("enable-lora: true\nmax-loras: 4\nlora-modules: [a=b]", "--no-enable-lora", ""),
     ],
 )
 def test_file_with_a_key_that_has_no_effect_still_opens(resolve, log, yaml, line, meaning):
@@ -123,11 +120,16 @@ def test_file_with_a_key_that_has_no_effect_still_opens(resolve, log, yaml, line
     assert "In the --config file, " in log.text
 
 
+def test_the_sizes_of_adapters_only_get_a_warning_while_lora_is_off(resolve, log):
+    yaml = "enable-lora: true\nmax-loras: 4\nlora-modules: [a=b]"
+    assert resolve("--no-enable-lora", yaml) == resolve("")
+    assert "Ignoring --max-loras: --enable-lora is off." in log.text
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
         ({"enforce_eager": True, "optimization_level": 2}, "leaves --optimization-level"),
-        ({"max_loras": 2}, "without --enable-lora"),
         ({"dtype": "int8"}, "pass --quantization int8"),
     ],
 )

@@ -119,7 +119,7 @@ def test_trace_replaces_only_a_trace_that_has_ended(tiny_llama, tmp_path):
     with pytest.raises(ConfigError, match="Another minivllm is writing"):
         Timeline(str(path))
     assert slices(path)
-    del llm
+    llm.llm_engine.shutdown()
     Timeline(str(path)).close()
     assert not slices(path)
 

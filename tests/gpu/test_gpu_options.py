@@ -48,7 +48,7 @@ def from_flags(model, flags):
         ("-O 2", True, "FULL_AND_PIECEWISE"),
         ("--optimization-level=3", True, "FULL_AND_PIECEWISE"),
         ("-O3 -cc.mode=NONE", False, "FULL_AND_PIECEWISE"),
-        ("-O3 --enforce-eager", False, "NONE"),
+        ("-O0 --enforce-eager", False, "NONE"),
         ("-cc.cudagraph_mode full_decode_only", False, "FULL_DECODE_ONLY"),
         ("--compilation-config 3", True, None),
         ('-cc {"level":3,"use_cudagraph":false}', True, "NONE"),

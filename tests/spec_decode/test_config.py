@@ -33,8 +33,8 @@ def test_short_flags(model):
     assert (config.method, config.num_speculative_tokens, config.adaptive) == ("ngram", 3, False)
     assert keys == {"adaptive": False}
     assert config_of(model, None, spec_model=model).speculative_config.method == "draft_model"
-    with pytest.raises(ConfigError, match="method says the same as --spec-method"):
-        config_of(model, {"method": "ngram"}, spec_method="ngram")
+    with pytest.raises(ConfigError, match="method is 'eagle3', and --spec-method is"):
+        config_of(model, {"method": "eagle3"}, spec_method="ngram")
 
 
 def test_a_model_alone_is_a_draft_model_and_reaches_the_core(model, log):
