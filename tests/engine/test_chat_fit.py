@@ -190,3 +190,10 @@ def test_long_texts_are_rendered_once(renderer, monkeypatch):
     lengths.clear()
     renderer.chat_text(messages, chat_template=template)
     assert [length // 1000 for length in lengths] == [0, 0, 6000]
+
+
+@pytest.mark.parametrize("numbers", [[0.1] * 300_000, [10**4000] * 400], ids=["floats", "integers"])
+def test_numbers_that_would_hold_the_gil_for_long_are_refused(renderer, numbers):
+    call = {"function": {"name": "weather", "arguments": {"city": numbers}}}
+    with pytest.raises(RequestError, match="over 262,144 numbers"):
+        renderer.chat_text([{"role": "assistant", "tool_calls": [call]}], chat_template=PLAIN)

@@ -131,3 +131,8 @@ def test_a_grammar_that_fails_far_along_says_why_and_what_to_do():
     (error,) = compiler.compute_masks([cursor])[1].values()
     assert "too complex" in error
     assert "Make it simpler" in error
+
+
+def test_a_schema_of_long_numbers_is_refused_before_it_is_written(llm):
+    with pytest.raises(RequestError, match="too many numbers"):
+        choices(llm, {"json": {"enum": [10**4000] * 400}})

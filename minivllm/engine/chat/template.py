@@ -16,6 +16,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from minivllm.engine.chat.fit import fit
+from minivllm.engine.json_numbers import MAX_NUMBERS, has_too_many_numbers
 from minivllm.engine.media.chat import IMAGE_MARK, as_parts
 from minivllm.engine.parsing.dialect import Dialect, sample_tool, wants_parts
 from minivllm.engine.parsing.tags import Json
@@ -52,6 +53,12 @@ class ChatTemplate:
         """The messages come from `read_message`. Raises RequestError."""
         self._check_placeholders(messages)
         try:
+            if has_too_many_numbers([messages, tools, documents, options]):
+                raise RequestError(
+                    f"The tool calls, tools and other JSON of the chat hold over {MAX_NUMBERS:,} "
+                    "numbers, where a long one counts as several. Send fewer, or send text.",
+                    "messages",
+                )
             chosen = self._choose_fit(_Skeleton(messages, tools, documents), parser, options)
             return self._render(chosen(messages, tools), tools, documents, options)
         except RequestError:
@@ -144,7 +151,7 @@ class _Skeleton:
     ) -> None:
         self._places: list[tuple[str, int]] = []  # for each mark, its field and its index there
         self.messages = [self._marked(message, index) for index, message in enumerate(messages)]
-        self.tools = [sample_tool(self._mark("tools", 0))] if tools else None
+        self.tools = [sample_tool("tool_" + self._mark("tools", 0))] if tools else None
         self.documents = [
             dict.fromkeys(document, self._mark("documents", index))
             for index, document in enumerate(documents or ())

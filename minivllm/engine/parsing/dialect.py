@@ -61,11 +61,10 @@ class Dialect:
         """`apply` renders a list of messages with the template."""
         probe = _Probe(apply)
         system_a, system_b = _said("system", _A), _said("system", _B)
-        tools = [sample_tool(_A)]
+        tools = [sample_tool()]
         offered = probe.render(_USER, tools=tools)
         called = probe.render(_USER, *_exchange(_B), tools=tools)
         prompt = called or offered or ""
-        tools = [sample_tool("A tool.")]
         return cls(
             own_format=next((f for sign, f in FORMATS.items() if re.search(sign, prompt)), None),
             reasoning_markers=probe.reasoning_markers(),
@@ -77,7 +76,7 @@ class Dialect:
             takes_repeated_roles=probe.shows([_A, _B], _said("user", _A), _said("user", _B)),
             # A probe that raised may have lacked something that real requests have, such as a
             # variable. So these two are assumed, and each conversation is checked anyway.
-            shows_tools=offered is None or _A in offered,
+            shows_tools=offered is None or "sample_tool" in offered,
             shows_calls=_B in called if called is not None else offered is None,
             shows_text_with_calls=probe.shows(
                 [_A, _B], _USER, *_exchange(_B, text=_A), tools=tools
@@ -100,10 +99,10 @@ def wants_parts(role: str, roles_with_parts: Collection[str]) -> bool:
     return (role if role in ("system", "assistant") else "user") in roles_with_parts
 
 
-def sample_tool(description: str) -> Json:
+def sample_tool(name: str = "sample_tool") -> Json:
     key = {"type": "string", "description": "A key."}
     schema = {"type": "object", "properties": {"key": key}, "required": ["key"]}
-    function = {"name": "sample_tool", "description": description, "parameters": schema}
+    function = {"name": name, "description": "A tool.", "parameters": schema}
     return {"type": "function", "function": function}
 
 

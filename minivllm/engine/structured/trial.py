@@ -26,6 +26,7 @@ from pathlib import Path
 from typing import Any
 
 from minivllm import children
+from minivllm.engine.json_numbers import has_too_many_numbers
 from minivllm.engine.structured.json_schema import JsonStyle
 from minivllm.engine.structured.lark import TOO_LONG, write_grammar
 from minivllm.protocol.core import TokenTable
@@ -38,6 +39,7 @@ MAX_SECONDS = 5  # of processor time, so that a busy machine refuses no more tha
 # The time limit of each queue, as a share of MAX_SECONDS. A grammar that runs out of time starts
 # again in the next queue. Each runs one trial at a time, so a quick one waits for no slow one.
 _QUEUES = (0.01, 0.1, 1)
+_LONG_QUESTION = 2**14  # bytes. A longer one is seldom quick, and starts in the second queue.
 _MAX_BYTES = 2**28  # that one trial may allocate
 _STACK_BYTES = 3 << 19  # less than any thread has that will run the grammar
 _MAX_CACHE_BYTES, _BYTES_PER_VERDICT = 2**24, 400
@@ -61,11 +63,14 @@ class GrammarTrials:
 
     def check(self, kind: str, value: Any, style: JsonStyle) -> Verdict:
         """Raises TypeError, ValueError or RecursionError for a value that is not JSON."""
+        if has_too_many_numbers(value):
+            return "", "It has too many numbers. Make it smaller"
         question = _line([kind, value, astuple(style)])
         if len(question) > 6 * MAX_GRAMMAR_LENGTH:  # even if each character was escaped
             return "", TOO_LONG
         digest = hashlib.sha256(question).digest()
-        for seconds, queue in self._queues.items():
+        queues = list(self._queues.items())
+        for seconds, queue in queues[1:] if len(question) > _LONG_QUESTION else queues:
             verdicts, key = self._verdicts, (digest, seconds)
             if key not in verdicts:
                 with queue:
