@@ -69,9 +69,7 @@ class ModelSource:
             return path if path.is_file() else None
         try:
             return self._download(filename)
-        except (
-            Exception
-        ) as error:  # the hub's client, its HTTP library and the disk raise their own
+        except Exception as error:  # the hub's client, its HTTP library and the disk have their own
             reason = str(error.__cause__ or error).strip()
             cause = next(iter(reason.splitlines()), type(error).__name__)
             raise ConfigError(

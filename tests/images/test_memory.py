@@ -103,6 +103,18 @@ def test_a_large_picture_is_refused_before_it_is_decoded(readers, monkeypatch):
     assert sum(charges) == 0
 
 
+def test_users_share_no_cached_image(readers):
+    images, source = readers["qwen"], file_of(picture(0))
+
+    def place(user):
+        charges, ids = [], [images.processor.token_id]
+        _, (item,) = asyncio.run(images.place(ids, [source], {}, 10**6, charges.append, user))
+        return item.digest, min(charges) < 0  # memory is borrowed only to decode
+
+    (a, _), (b, was_decoded) = place("a"), place("b")
+    assert (a != b, was_decoded, place("a")) == (True, True, (a, False))
+
+
 def test_many_images_keep_only_their_results_charged(readers):
     sources, charges = [file_of(picture(seed, 600, 600)) for seed in range(8)], []
     _, items = asyncio.run(placing(readers["qwen"], sources, charges.append))

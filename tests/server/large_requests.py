@@ -32,7 +32,7 @@ class Draw:
         self.rng, self.route = rng, route
 
     def request(self, model, required):
-        """Half of the fields that it has are among those whose sizes multiply."""
+        """Fields whose sizes multiply are drawn more often than the others."""
         fields = self.fields()
         names = sorted(model.model_fields)
         assert set(names) <= set(fields), "a new field needs a way to be drawn"

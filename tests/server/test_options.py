@@ -11,8 +11,9 @@ from tests.servers import serve
 KEY = {"Authorization": "Bearer first"}
 TEMPLATE = """\
 {% if messages[0].role != 'user' %}{{ raise_exception('Users speak first.') }}{% endif -%}
-{{ bos_token }}{{ mood }} {{ enable_thinking }} {{ (tools or []) | length }} \
-{{ (documents or []) | length }} {{ messages[0].content }}"""
+{{ bos_token }}{{ mood }} {{ enable_thinking }} \
+{{ (tools or []) | map(attribute="function.name") | join }} \
+{{ (documents or []) | map(attribute="a") | join }} {{ messages[0].content }}"""
 CONFIG = """\
 model: not/this-one
 max_model_len: 64
@@ -117,10 +118,14 @@ def test_a_second_eos_id_ends_the_reply_but_not_before_min_tokens(server):
 
 
 def test_the_operators_template_gets_its_variables_and_writes_one_bos(server):
-    assert prompt_of(server) == "<|im_start|>calm  0 0 Hello!"
+    assert prompt_of(server) == "<|im_start|>calm    Hello!"
     body = {"chat_template_kwargs": {"mood": "glad"}, "reasoning_effort": "none"}
-    body |= {"tools": [{"type": "function"}] * 2, "tool_choice": "none", "documents": [{"a": "b"}]}
-    assert prompt_of(server, **body) == "<|im_start|>glad False 2 1 Hello!"
+    body |= {
+        "tools": [{"type": "function", "function": {"name": "f"}}],
+        "tool_choice": "none",
+        "documents": [{"a": "b"}],
+    }
+    assert prompt_of(server, **body) == "<|im_start|>glad False f b Hello!"
 
 
 def test_a_templates_complaint_is_a_400(server):
@@ -129,8 +134,11 @@ def test_a_templates_complaint_is_a_400(server):
 
 
 def test_a_trusted_request_template_runs_in_a_sandbox(server):
-    assert prompt_of(server, chat_template="{{ mood }}!") == "calm!"
-    assert prompt_of(server, chat_template_kwargs={"chat_template": "{{ mood }}?"}) == "calm?"
+    assert prompt_of(server, chat_template="{{ mood }}{{ messages[0].content }}") == "calmHello!"
+    assert (
+        prompt_of(server, chat_template_kwargs={"chat_template": "{{ messages[0].content }}?"})
+        == "Hello!?"
+    )
     refusal(chat(server, chat_template="{{ ''.__class__.__mro__ }}"))
     refusal(chat(server, chat_template="{% if %}"))
 

@@ -42,11 +42,18 @@ class Images:
         self._threads = ThreadPoolExecutor(4)  # few, as a picture may take hundreds of megabytes
 
     async def place(
-        self, token_ids: list[int], sources: Sequence[Any], options: Any, room: int, charge: Charge
+        self,
+        token_ids: list[int],
+        sources: Sequence[Any],
+        options: Any,
+        room: int,
+        charge: Charge,
+        user: str = "",
     ) -> Placed:
         """The prompt with its images' tokens, and their items.
 
         They are taken in turn, so a prompt that outgrows `room` tokens costs no more than that.
+        Each `user` has entries of its own, in our cache and in the encoder's.
         """
         self.processor.check_options(options)
         defaults = self._config.processor_kwargs
@@ -56,10 +63,13 @@ class Images:
         placed, items, done = [], [], 0
         places = self._places(token_ids, len(sources))
         for number, (place, source) in enumerate(zip(places, sources, strict=True), start=1):
-            image = await self._read(number, source, options, charge)
+            image = await self._read(number, source, options, charge, user)
             charge(2 * image.num_bytes)  # here and in the core
             placed += token_ids[done:place]
-            items += [replace(item, start=item.start + len(placed)) for item in image.items]
+            items += [
+                replace(item, start=item.start + len(placed), digest=item.digest + user.encode())
+                for item in image.items
+            ]
             placed += image.token_ids
             done = place + 1
             if len(placed) - items[0].start > room:
@@ -99,14 +109,14 @@ class Images:
         return places
 
     async def _read(
-        self, number: int, source: Any, options: dict[str, Any], charge: Charge
+        self, number: int, source: Any, options: dict[str, Any], charge: Charge, user: str
     ) -> ProcessedImage:
         if isinstance(source, LowDetail):
             source, options = source.source, options | self.processor.low_detail
         try:
             if is_remote(source):
                 source = await fetch(source, self._config, charge)
-            job = self._threads.submit(self._process, source, options, charge)
+            job = self._threads.submit(self._process, source, options, charge, user)
             try:
                 return await asyncio.wrap_future(job)
             except asyncio.CancelledError:
@@ -119,13 +129,15 @@ class Images:
                 raise
             raise RequestError(f"Image {number} {error}", "prompt") from None
 
-    def _process(self, source: Any, options: dict[str, Any], charge: Charge) -> ProcessedImage:
+    def _process(
+        self, source: Any, options: dict[str, Any], charge: Charge, user: str
+    ) -> ProcessedImage:
         if isinstance(source, str | Path):
             with _borrowing(charge, bytes_to_read(source, self._config)):
                 source = read_local(source, self._config)
         if not isinstance(source, bytes):
             return self.processor.process(decode(source, self._config), options)
-        key = hashlib.sha256(source).digest() + ascii(options).encode()
+        key = hashlib.sha256(source).digest() + ascii((options, user)).encode()
         if (image := self._cache.get(key)) is None:
             with _borrowing(charge, bytes_to_open(source)):
                 peak = bytes_to_process(open_image(source, self._config), self.processor, options)

@@ -7,8 +7,6 @@ a large one. Memory is stricter: a request that does not fit beside the others i
 from __future__ import annotations
 
 import asyncio
-import ctypes
-import gc
 import hashlib
 import mmap
 import threading
@@ -19,6 +17,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 from minivllm.config.server_args import ServerArgs
+from minivllm.entrypoints.openai import heap
 from minivllm.entrypoints.openai.errors import Refusal, over_limit
 
 _Result = TypeVar("_Result")
@@ -71,13 +70,11 @@ class Admission:
             self._words[self._row + column] += amount
 
     def return_memory(self) -> None:
-        """Soon, in a thread. Else the heap of each thread would stay as large as it ever was."""
+        """Soon, in a thread, and once for all requests that end meanwhile."""
 
         def trim() -> None:
             self._will_trim = False
-            gc.collect()  # an error's traceback forms a cycle with the frames that hold the body
-            if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc's
-                malloc_trim(0)
+            heap.trim()
 
         if not self._will_trim:
             self._will_trim = True
@@ -141,9 +138,13 @@ class Ticket:
         self.cache_salt = self.user + (salt or "") or None
 
     def charge(self, num_bytes: int, param: str | None = None) -> None:
-        """Count memory that the request is about to take, and may keep until it ends."""
+        """Count memory that the request is about to take, and may keep until it ends.
+
+        A negative number gives some back.
+        """
         with self._all.lock:
-            self.check_room(num_bytes, param)
+            if num_bytes > 0:
+                self.check_room(num_bytes, param)
             self._keep(num_bytes)
 
     def charge_output(self, num_bytes: int) -> None:

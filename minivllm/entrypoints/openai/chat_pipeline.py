@@ -134,7 +134,10 @@ class ChatPipeline:
         body.check_model(self.engine)
         body.check_limits(self.args)
         renderer, template = self.engine.renderer, self._template(body)
-        markers = renderer.reasoning_markers(self._parser, template, bool(body.tools))
+        markers = await ticket.run(  # which probes a template that is new
+            lambda: renderer.reasoning_markers(self._parser, template, bool(body.tools)),
+            0 if template is self.chat_template else SMALL_WORK,
+        )
         choice = tool_format = None
         if body.tools or body.tool_choice:
             size = self._work_to_render(template, ticket)
@@ -203,6 +206,7 @@ class ChatPipeline:
                 chat.mm_processor_kwargs or {},
                 self.engine.model_config.max_model_len,
                 lambda size: ticket.charge(size, "messages"),
+                ticket.user,
             )
         return prompt
 

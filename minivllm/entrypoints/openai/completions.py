@@ -13,6 +13,7 @@ from minivllm.config import ModelConfig
 from minivllm.config.server_args import ServerArgs
 from minivllm.engine.async_llm import AsyncLLM
 from minivllm.engine.media.prompt import read_embeds_prompt
+from minivllm.entrypoints.openai import costs
 from minivllm.entrypoints.openai.admission import Ticket
 from minivllm.entrypoints.openai.errors import over_limit
 from minivllm.entrypoints.openai.fields import Absent, GenerationBody, Many, Prompts
@@ -63,7 +64,7 @@ def add_routes(app: FastAPI, engine: AsyncLLM, args: ServerArgs) -> None:
             if isinstance(given, list):
                 return TokensPrompt(prompt_token_ids=given)
             if isinstance(given, dict):
-                ticket.charge(3 * len(given["prompt_embeds"]), "prompt_embeds")
+                ticket.charge(costs.EMBEDS_BYTE * len(given["prompt_embeds"]), "prompt_embeds")
                 return await ticket.run(lambda: read_embeds_prompt(given, params, config))
             special = body.add_special_tokens
             return await tokenize(engine, ticket, given, params, add_special_tokens=special)

@@ -18,6 +18,7 @@ VALIDATED_CONTAINER = 1000  # at most, once it has become a message or a block
 DECODING_A_TOKEN, DECODING_A_BYTE = 100, 12
 TOKENIZING_A_BYTE = 250  # held only while the tokenizer works
 TOKEN_ID = 40  # an int, and its place in a list
+EMBEDS_BYTE = 5  # of base64, decoded and sent to the core
 POOLED_VALUE = 24  # a float32 in the core, on the wire and in the reply
 
 _CHOICE = 4096  # its objects in the output processor and the scheduler
@@ -29,6 +30,8 @@ _OUTPUT_LOGPROB = 32
 _RULE = 200  # an entry of logit_bias, or a stop string or bad word apart from its text
 _RULE_TOKEN = 80  # an id in allowed_token_ids, stop_token_ids or a bad word
 _SENT_CHARACTER = 8  # of a stop string or a grammar, on the wire and decoded again
+_MATCHER_BYTE = 2  # per character of a grammar, for each choice
+_COMPILED_BYTE, _MAX_COMPILED = 200, 96 * 2**20
 _EXTRA_ARGS_BYTE = 64  # one byte of msgpack may decode into a list
 
 
@@ -37,8 +40,8 @@ def of_bad_words(params: SamplingParams) -> int:
     return 2 * TOKEN_ID * sum(len(word.encode()) for word in params.bad_words or ())
 
 
-def of_request(request: ProcessedRequest, config: VllmConfig) -> int:
-    """One prompt and its choices, before they have any output."""
+def of_request(request: ProcessedRequest, config: VllmConfig, is_first: bool) -> int:
+    """One prompt and its choices, before any output. The first also pays for the grammar of all."""
     core, params = request.core, request.core.params
     length = len(core.prompt_token_ids)
     texts = [*(params.stop or ()), *(params.bad_words or ()), core.cache_salt or ""]
@@ -60,7 +63,9 @@ def of_request(request: ProcessedRequest, config: VllmConfig) -> int:
     if params.prompt_logprobs is not None:
         cost += length * (params.prompt_logprobs + 3) * _PROMPT_LOGPROB
     if core.constraint and core.constraint.grammar:
-        cost += len(core.constraint.grammar) * _SENT_CHARACTER
+        size = len(core.constraint.grammar)
+        cost += size * (_SENT_CHARACTER + params.n * _MATCHER_BYTE)
+        cost += min(size * _COMPILED_BYTE, _MAX_COMPILED) if is_first else 0
     return cost
 
 

@@ -83,7 +83,8 @@ class Generation:
                 transfer = {KEY: for_prompt(body.kv_transfer_params, number)}
                 own = replace(params, extra_args=(params.extra_args or {}) | transfer)
             with body.blaming_own_field():
-                streams.append(await submit(engine, ticket, name, prompt, own, lora, body.priority))
+                options = lora, body.priority, number == 0
+                streams.append(await submit(engine, ticket, name, prompt, own, *options))
         model = lora.lora_name if lora else engine.model_config.served_model_name
         return cls(streams, params, ticket, model)
 

@@ -47,6 +47,7 @@ async def submit(
     params: SamplingParams | PoolingParams,
     lora: LoRARequest | None = None,
     priority: int = 0,
+    is_first: bool = True,
 ) -> RequestStream:
     """It goes where the request's headers say, and is aborted with the ticket."""
     request = await engine.preprocess(name, prompt, params, priority)
@@ -56,7 +57,7 @@ async def submit(
     paid = checked.n * (checked.max_tokens or 1)
     if not checked.use_beam_search:  # whose output stays in the core, unseen, until it is whole
         paid = min(paid, _FIRST_OUTPUT_TOKENS)
-    ticket.charge(costs.of_request(request, engine.vllm_config) + paid * each)
+    ticket.charge(costs.of_request(request, engine.vllm_config, is_first) + paid * each)
 
     def reserve() -> int:
         """Outputs are charged as they grow, since most stay far below max_tokens."""

@@ -19,6 +19,7 @@ from starlette.types import ASGIApp
 
 from minivllm.config.server_args import ServerArgs
 from minivllm.engine.async_llm import AsyncLLM
+from minivllm.entrypoints.openai import heap
 from minivllm.entrypoints.openai.admission import Admission
 from minivllm.entrypoints.openai.connection import Connection
 from minivllm.entrypoints.openai.listener import Listener, allow_many_connections
@@ -164,4 +165,5 @@ def _hide_secrets(record: logging.LogRecord) -> bool:
 def prepare_process() -> None:
     gc.freeze()  # or each full collection walks all of transformers, and stalls every stream
     gc.set_threshold(20_000)  # a step's outputs are gone before a collection would visit them
+    heap.limit_spare_memory()
     allow_many_connections()
