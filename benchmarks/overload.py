@@ -126,7 +126,7 @@ async def _send(server: Server, case: Case) -> Row:
     """By hand, since client libraries give up on a reply that comes before the request's end."""
     is_chunked = "Content-Length" not in case.headers
     headers = JSON | case.headers | ({"Transfer-Encoding": "chunked"} if is_chunked else {})
-    lines = [f"POST {case.route} HTTP/1.1", "Host: test", *map(": ".join, headers.items()), "\r\n"]
+    lines = [f"POST {case.route} HTTP/1.1", "Host: localhost", *map(": ".join, headers.items()), "\r\n"]
     start = time.perf_counter()
     reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
 

@@ -69,7 +69,7 @@ async def _stream(server: Server, count: int, length: int) -> tuple[float, list[
     messages = [{"role": "user", "content": "Hello"}]
     body = json.dumps({"messages": messages, "max_tokens": length, "stream": True})
     request = (
-        f"POST {ROUTE} HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\n"
+        f"POST {ROUTE} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
         f"Connection: close\r\nContent-Length: {len(body)}\r\n\r\n{body}"
     )
     connect = asyncio.get_running_loop().create_connection
