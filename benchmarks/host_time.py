@@ -30,8 +30,8 @@ from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import SamplingRows
 from minivllm.protocol.sampling_params import RequestOutputKind
 from minivllm.worker import host, worker
-from minivllm.worker.gpu_model_runner import GPUModelRunner
-from minivllm.worker.rehearsal import RehearsalDevice
+from minivllm.worker.gpu.model_runner import GPUModelRunner
+from minivllm.worker.gpu.simulated_device import RehearsalDevice
 
 STEPS_PER_ROUND = 16  # each request takes one new block in that time
 

@@ -41,7 +41,11 @@ def _peaks_after_one_request(checkpoint: Path, precision: str, flags: Sequence[s
         if status != 200:
             raise BenchmarkError(f"The request failed with HTTP {status}: {reply.decode()}")
         api, *children = server.processes()
-        (core,) = [child for child in children if "minivllm.engine.core_process" in child.cmdline()]
+        (core,) = [
+            child
+            for child in children
+            if "minivllm.engine.supervision.core_process" in child.cmdline()
+        ]
         return [_peak(Path(f"/proc/{process.pid}/status").read_text()) for process in (core, api)]
 
 

@@ -21,7 +21,7 @@ from typing import Any
 import aiohttp
 
 from benchmarks.servers import SERVE, Server, running, tiny_model
-from minivllm.config.server_args import ServerArgs
+from minivllm.config.options.server_args import ServerArgs
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 CONTEXT, QUEUE = 8192, 64
@@ -126,7 +126,12 @@ async def _send(server: Server, case: Case) -> Row:
     """By hand, since client libraries give up on a reply that comes before the request's end."""
     is_chunked = "Content-Length" not in case.headers
     headers = JSON | case.headers | ({"Transfer-Encoding": "chunked"} if is_chunked else {})
-    lines = [f"POST {case.route} HTTP/1.1", "Host: localhost", *map(": ".join, headers.items()), "\r\n"]
+    lines = [
+        f"POST {case.route} HTTP/1.1",
+        "Host: localhost",
+        *map(": ".join, headers.items()),
+        "\r\n",
+    ]
     start = time.perf_counter()
     reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
 

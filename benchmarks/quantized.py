@@ -21,9 +21,9 @@ from benchmarks.report import markdown
 from benchmarks.scaling import time_workload
 from benchmarks.worker import BenchmarkError, exit_status
 from benchmarks.workloads import Workload
-from minivllm.check_gpu.plan import LLAMA
 from minivllm.kernels.quantized import QuantizedRows
 from minivllm.kernels.types import Scheme
+from minivllm.tools.check_gpu.plan import LLAMA
 
 SMOLLM = LLAMA | {"vocab_size": 49152, "hidden_size": 2048, "intermediate_size": 8192}
 SMOLLM |= {"num_hidden_layers": 24, "num_key_value_heads": 32, "head_dim": 64}
@@ -81,8 +81,8 @@ def models(args: argparse.Namespace) -> list[list[str]]:
 
 def products(args: argparse.Namespace) -> list[list[str]]:
     from minivllm.kernels.triton.backend import TritonKernels
-    from minivllm.models.quantized.formats import FORMATS as READERS
-    from minivllm.worker.cuda_device import CudaDevice
+    from minivllm.loading.quantized.formats import FORMATS as READERS
+    from minivllm.worker.gpu.cuda_device import CudaDevice
 
     if args.device != "cuda":
         raise BenchmarkError("--products is for a GPU. Leave it out.")

@@ -25,7 +25,7 @@ from benchmarks.report import OURS, markdown
 from benchmarks.servers import Server, running_on_cpu
 from benchmarks.worker import BenchmarkError, Worker, exit_status
 from benchmarks.workloads import WORKLOADS, Job, Workload
-from minivllm.bench.client import Client, Reply
+from minivllm.tools.bench.client import Client, Reply
 
 BATCH = WORKLOADS["batch"]
 SHORT_BATCH = replace(BATCH, input_len=16, output_len=16)  # a few percent shows in many short runs

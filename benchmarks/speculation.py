@@ -19,8 +19,8 @@ from benchmarks import compare
 from benchmarks.report import markdown
 from benchmarks.worker import BenchmarkError, exit_status
 from minivllm import LLM, SamplingParams
-from minivllm.bench.acceptance import acceptance, counts_in_metrics
 from minivllm.spec_decode.proposer import Draft, Proposer
+from minivllm.tools.bench.acceptance import acceptance, counts_in_metrics
 
 FILE = '''import csv
 from collections import defaultdict

@@ -28,7 +28,7 @@ from benchmarks.compare import positive
 from benchmarks.report import markdown
 from benchmarks.servers import SERVE, running
 from benchmarks.worker import BenchmarkError, exit_status
-from minivllm.engine.speech.audio_file import SAMPLE_RATE, decode
+from minivllm.engine.media.audio_file import SAMPLE_RATE, decode
 
 Sound = NDArray[np.int16]
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from minivllm.config import AsyncEngineArgs
-from minivllm.config.flags import describe_option, placeholder
-from minivllm.config.option import alternatives, flag, options_of
-from minivllm.config.server_args import ServerArgs
+from minivllm.config.options.flags import describe_option, placeholder
+from minivllm.config.options.option import alternatives, flag, options_of
+from minivllm.config.options.server_args import ServerArgs
 
 INTRODUCTION = """\
 # Flags

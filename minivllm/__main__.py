@@ -1,6 +1,6 @@
 """`python -m minivllm` is the `minivllm` command."""
 
-from minivllm.entrypoints.cli.main import main
+from minivllm.cli.main import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

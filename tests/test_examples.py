@@ -5,11 +5,11 @@ import re
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests import ROOT
+
 QUICK = {
     "offline_chat.py": "Paris",
     "offline_generate.py": "Paris",

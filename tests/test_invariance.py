@@ -12,11 +12,11 @@ from minivllm.core.request import Status
 from minivllm.kernels.cpu_graph import NativeGraph
 from minivllm.sampling_params import StructuredOutputsParams
 from tests.checkpoints import save_tiny
-from tests.eagle3.heads import save_head
-from tests.engine.small_tokenizers import byte_level
+from tests.engine.text.small_tokenizers import byte_level
 from tests.generation import bits, generate, load, random_prompt
 from tests.lora.adapters import KINDS, save_adapter
 from tests.spec_decode import scripted
+from tests.spec_decode.eagle3.heads import save_head
 
 PROMPT = random_prompt(270)  # longer than one segment of attention
 OPTIONS = {

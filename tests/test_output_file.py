@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 from minivllm import ConfigError
-from minivllm.bench.cli import main as bench
-from minivllm.bench.sweep_plot import Plot
-from minivllm.check_gpu.report import Report, report_file
-from minivllm.config.server_args import ServerArgs
-from minivllm.entrypoints.openai.listener import Listener
+from minivllm.config.options.server_args import ServerArgs
 from minivllm.output_file import OutputFile
+from minivllm.server.http.listener import Listener
+from minivllm.tools.bench.cli import main as bench
+from minivllm.tools.bench.sweep_plot import Plot
+from minivllm.tools.check_gpu.report import Report, report_file
 
 
 def ours(path):

@@ -7,7 +7,7 @@ from dataclasses import InitVar, dataclass, fields
 from typing import Any
 
 from minivllm.config.engine_args import EngineArgs
-from minivllm.config.option import flag, operational
+from minivllm.config.options.option import flag, operational
 from minivllm.config.replicas import ReplicaArgs, ReplicaConfig
 from minivllm.config.resolved import VllmConfig
 from minivllm.protocol.core import EngineInfo

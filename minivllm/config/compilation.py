@@ -9,7 +9,7 @@ import os
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from minivllm.config.option import from_environment
+from minivllm.config.options.option import from_environment
 from minivllm.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -50,12 +50,12 @@ class CompilationConfig:
     def from_options(
         cls, given: dict[str, Any] | int | None, level: int | None, enforce_eager: bool
     ) -> CompilationConfig:
-        """A key beats the level, and `enforce_eager` beats the environment."""
+        """A key beats the level."""
         keys = _modern_keys({"mode": given} if isinstance(given, int) else given or {})
         if level is not None:
             graphs = ("NONE", "PIECEWISE", "FULL_AND_PIECEWISE", "FULL_AND_PIECEWISE")[level]
             keys = {"mode": 3 if level else 0, "cudagraph_mode": graphs} | keys
-        keys.setdefault("mode", from_environment("TORCH_COMPILE_LEVEL") or 0)
+        keys.setdefault("mode", 0)
         for name, kind in _ENUMS.items():
             if name in keys:
                 keys[name] = _member(kind, name, keys[name])

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from minivllm.config.hf_fields import read_fields
+from minivllm.config.checkpoint.hf_fields import read_fields
+from minivllm.config.checkpoint.source import ModelSource
 from minivllm.config.model import ModelConfig
-from minivllm.config.source import ModelSource
+from minivllm.config.options.engine_options import EngineOptions
 from minivllm.protocol.errors import ConfigError
-
-if TYPE_CHECKING:
-    from minivllm.config.engine_args import EngineArgs
 
 _LAYERS = "eagle_aux_hidden_state_layer_ids"
 _REMEDY = "Choose an EAGLE-3 head that was trained for this model."
 
 
-def head_config(args: EngineArgs, target: ModelConfig) -> ModelConfig:
+def head_config(args: EngineOptions, target: ModelConfig) -> ModelConfig:
     name = str(args.model)
     source = ModelSource.locate(name, args.revision, args.download_dir)
     stored = source.read_json("config.json") or {}

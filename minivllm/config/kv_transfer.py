@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from minivllm.config.api_key import is_loopback
-from minivllm.config.option import from_environment
-from minivllm.config.secret import cluster_secret
+from minivllm.config.options.api_key import is_loopback
+from minivllm.config.options.option import from_environment
+from minivllm.config.options.secret import cluster_secret
 from minivllm.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)

@@ -9,24 +9,22 @@ import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from minivllm.config.hf_fields import context_lengths, read_fields
-from minivllm.config.hf_overrides import read_overrides
-from minivllm.config.hf_quantization import find_quantization
+from minivllm.config.checkpoint.hf_fields import context_lengths, read_fields
+from minivllm.config.checkpoint.hf_overrides import read_overrides
+from minivllm.config.checkpoint.hf_quantization import find_quantization
+from minivllm.config.checkpoint.remote_code import check_auto_map
+from minivllm.config.checkpoint.source import ModelSource
 from minivllm.config.model_registry import find_model_class
 from minivllm.config.multimodal import MultiModalConfig
-from minivllm.config.option import is_switched_on
+from minivllm.config.options.engine_options import EngineOptions
+from minivllm.config.options.option import is_switched_on
 from minivllm.config.pooling import PoolingConfig
-from minivllm.config.remote_code import check_auto_map
-from minivllm.config.source import ModelSource
 from minivllm.config.speech import SpeechConfig
 from minivllm.config.tasks import require_task
 from minivllm.protocol.errors import ConfigError, RequestError
 from minivllm.protocol.sampling_params import SamplingParams
-
-if TYPE_CHECKING:
-    from minivllm.config.engine_args import EngineArgs
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +73,7 @@ class ModelConfig:
     is_replicated: bool = False  # every tensor-parallel rank holds all of it
 
     @classmethod
-    def from_args(cls, args: EngineArgs) -> ModelConfig:
+    def from_args(cls, args: EngineOptions) -> ModelConfig:
         if not args.model:
             raise ConfigError("Name a model, for example HuggingFaceTB/SmolLM2-135M-Instruct.")
         if args.skip_tokenizer_init and (args.tokenizer or args.tokenizer_revision):
@@ -219,7 +217,7 @@ def _eos_ids(fields: dict[str, Any]) -> list[int]:
     return ids
 
 
-def _sampling_defaults(args: EngineArgs, generation: dict[str, Any]) -> dict[str, Any]:
+def _sampling_defaults(args: EngineOptions, generation: dict[str, Any]) -> dict[str, Any]:
     if args.generation_config == "vllm":
         generation = {}
     elif args.generation_config != "auto":

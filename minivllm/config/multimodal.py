@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from minivllm.config.options.engine_options import EngineOptions
 from minivllm.protocol.errors import ConfigError
-
-if TYPE_CHECKING:
-    from minivllm.config.engine_args import EngineArgs
 
 _SEEING = (
     "idefics3:Idefics3ForConditionalGeneration",
@@ -19,7 +17,7 @@ _SEEING = (
 
 @dataclass(frozen=True)
 class MultiModalConfig:
-    """EngineArgs documents the fields."""
+    """EngineOptions documents the fields."""
 
     max_images: int = 0  # in a prompt; 0 if the model takes none
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -32,7 +30,7 @@ class MultiModalConfig:
     enable_prompt_embeds: bool = False
 
     @classmethod
-    def from_args(cls, args: EngineArgs, model_class: str | None) -> MultiModalConfig:
+    def from_args(cls, args: EngineOptions, model_class: str | None) -> MultiModalConfig:
         limits = {"image": 999} | (args.limit_mm_per_prompt or {})
         for kind, given in limits.items():
             limits[kind] = count = given.get("count", 999) if isinstance(given, dict) else given

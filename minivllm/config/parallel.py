@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from minivllm.config.option import from_environment, operational, option
+from minivllm.config.options.option import from_environment, operational, option
 from minivllm.protocol.errors import ConfigError
 
 

@@ -7,18 +7,16 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from minivllm.config.hf_fields import Fields
+from minivllm.config.checkpoint.hf_fields import Fields
+from minivllm.config.checkpoint.sentence_transformers import Dense, SentenceFiles
+from minivllm.config.checkpoint.source import ModelSource
 from minivllm.config.model_registry import find_model_class
-from minivllm.config.option import flag
-from minivllm.config.sentence_transformers import Dense, SentenceFiles
-from minivllm.config.source import ModelSource
+from minivllm.config.options.engine_options import EngineOptions
+from minivllm.config.options.option import flag
 from minivllm.protocol.errors import ConfigError, RequestError
 from minivllm.protocol.pooling import PoolingParams
-
-if TYPE_CHECKING:
-    from minivllm.config.engine_args import EngineArgs
 
 _ENCODERS = ("Bert", "Roberta", "XLMRoberta", "Camembert")
 _ARCHITECTURE = re.compile(r"(\w+?)((?:Text)?Model|For(?:Sequence|Token)Classification|For\w+LM)")
@@ -57,7 +55,7 @@ class PoolingConfig:
     prompt: str = ""  # goes before every text
 
     @classmethod
-    def find(cls, args: EngineArgs, source: ModelSource, fields: Fields) -> PoolingConfig | None:
+    def find(cls, args: EngineOptions, source: ModelSource, fields: Fields) -> PoolingConfig | None:
         """None for a model that generates."""
         _check_task_flags(args)
         given = _pooler_keys(args)
@@ -181,7 +179,7 @@ class PoolingConfig:
         return self.head[-1].outputs if self.head else hidden_size * len(self.modes)
 
 
-def _check_task_flags(args: EngineArgs) -> None:
+def _check_task_flags(args: EngineOptions) -> None:
     """--task is the older form of --runner and --convert, so the three must agree."""
     task, convert = (_TASKS.get(name, name) for name in (args.task, args.convert))
     pools = ("embed", "classify")
@@ -198,7 +196,7 @@ def _check_task_flags(args: EngineArgs) -> None:
             raise ConfigError(f"{first} contradicts {second}. Give only one.")
 
 
-def _pooler_keys(args: EngineArgs) -> dict[str, Any]:
+def _pooler_keys(args: EngineOptions) -> dict[str, Any]:
     """The keys of --pooler-config and of its older name together."""
     new, old = (
         {key: value for key, value in (given or {}).items() if value is not None}

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from minivllm.config.content import hash_files
+from minivllm.config.checkpoint.content import hash_files
 from minivllm.config.model import ModelConfig
-from minivllm.config.option import absent, operational
+from minivllm.config.options.option import absent, operational
 from minivllm.config.resolved import VllmConfig
 from minivllm.config.sampling import importable_names
 from minivllm.protocol.errors import ConfigError

@@ -5,15 +5,13 @@ from __future__ import annotations
 import logging
 import re
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minivllm.config.eagle3 import head_config
 from minivllm.config.model import ModelConfig
-from minivllm.config.option import check_options, flag
+from minivllm.config.options.engine_options import EngineOptions
+from minivllm.config.options.option import check_options, flag
 from minivllm.protocol.errors import ConfigError
-
-if TYPE_CHECKING:
-    from minivllm.config.engine_args import EngineArgs
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +57,7 @@ class SpeculativeConfig:
     draft_model_config: ModelConfig | None = None
 
     @classmethod
-    def from_args(cls, args: EngineArgs, target: ModelConfig) -> SpeculativeConfig | None:
+    def from_args(cls, args: EngineOptions, target: ModelConfig) -> SpeculativeConfig | None:
         if not (keys := _checked_keys(args.speculative_config or {})):
             return None
         if args.logits_processors:
@@ -95,7 +93,7 @@ class SpeculativeConfig:
         return _PROPOSERS[self.method] or str(self.model)
 
 
-def with_short_flags(args: EngineArgs) -> dict[str, Any] | None:
+def with_short_flags(args: EngineOptions) -> dict[str, Any] | None:
     """--speculative-config, with the keys that were given as flags of their own."""
     keys = dict(args.speculative_config or {})
     for name, key in _SHORT.items():
@@ -142,7 +140,7 @@ def _method(method: str | None, model: str | None) -> str:
     return method
 
 
-def _draft_model_config(method: str, args: EngineArgs, target: ModelConfig) -> ModelConfig:
+def _draft_model_config(method: str, args: EngineOptions, target: ModelConfig) -> ModelConfig:
     try:
         check_options(args)
         if method == "eagle3":

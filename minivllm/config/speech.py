@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minivllm.config.model_registry import find_model_class
-from minivllm.config.option import flag
+from minivllm.config.options.engine_options import EngineOptions
+from minivllm.config.options.option import flag
 from minivllm.protocol.errors import ConfigError
-
-if TYPE_CHECKING:
-    from minivllm.config.engine_args import EngineArgs
 
 _NUM_TIMESTAMPS = 1501  # the last tokens of the vocabulary: 0 to 30 seconds
 _MULTILINGUAL_VOCAB_SIZE = 51865
@@ -35,7 +33,7 @@ class SpeechConfig:
 
     @classmethod
     def read(
-        cls, args: EngineArgs, fields: dict[str, Any], generation: dict[str, Any]
+        cls, args: EngineOptions, fields: dict[str, Any], generation: dict[str, Any]
     ) -> SpeechConfig | None:
         """None for a model of another kind."""
         if fields.get("model_type") != "whisper":

@@ -5,18 +5,16 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minivllm.config import VllmConfig
 from minivllm.core.beam_search import BeamSearches
 from minivllm.core.constraints import Constraints
 from minivllm.core.request import Request
 from minivllm.core.scheduler import Scheduler
+from minivllm.executor.interface import Executor
 from minivllm.protocol.core import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
 from minivllm.protocol.step import PendingOutput, SchedulerOutput
-
-if TYPE_CHECKING:
-    from minivllm.executor import Executor
 
 
 class EngineCore:

@@ -16,27 +16,28 @@ from typing import Any
 
 from minivllm.config import EngineArgs, ModelConfig, VllmConfig
 from minivllm.config.async_engine_args import AsyncConfig
+from minivllm.config.logs import configure_logging
 from minivllm.engine import weight_update
 from minivllm.engine.absent import refuse_keywords
 from minivllm.engine.adapters import AsyncAdapters
-from minivllm.engine.core_client import POLL_INTERVAL, CoreClient, Fault
-from minivllm.engine.halts import Halts
 from minivllm.engine.input_processor import InputProcessor, ProcessedRequest, is_constrained
-from minivllm.engine.launch import Cores, start_cores
-from minivllm.engine.logs import StatusLine, configure_logging
-from minivllm.engine.metric_reader import Metric, read_metrics
-from minivllm.engine.metrics import Metrics
+from minivllm.engine.observability.metric_reader import Metric, read_metrics
+from minivllm.engine.observability.metrics import Metrics
+from minivllm.engine.observability.snapshot import take_snapshot
+from minivllm.engine.observability.status_line import StatusLine
+from minivllm.engine.observability.timeline import Timeline
+from minivllm.engine.observability.tracing import Tracer
 from minivllm.engine.output_processor import OutputProcessor, RequestState
+from minivllm.engine.pause import Halts
 from minivllm.engine.pooling_outputs import PoolingOutput, PoolingRequestOutput
-from minivllm.engine.renderer import Renderer
-from minivllm.engine.replicas import Replicas
 from minivllm.engine.request_stream import RequestStream
-from minivllm.engine.snapshot import take_snapshot
-from minivllm.engine.supervisor import Listeners, Phase, Supervisor
-from minivllm.engine.timeline import Timeline
-from minivllm.engine.tracing import Tracer
-from minivllm.engine.watchdog import Watchdog
-from minivllm.engine.wire import check_sendable
+from minivllm.engine.supervision.core_client import POLL_INTERVAL, CoreClient, Fault
+from minivllm.engine.supervision.launch import Cores, start_cores
+from minivllm.engine.supervision.replicas import Replicas
+from minivllm.engine.supervision.supervisor import Listeners, Phase, Supervisor
+from minivllm.engine.supervision.watchdog import Watchdog
+from minivllm.engine.supervision.wire import check_sendable
+from minivllm.engine.text.renderer import Renderer
 from minivllm.protocol.control import check_stop
 from minivllm.protocol.core import EngineCoreOutputs, EngineInfo, SchedulerStats
 from minivllm.protocol.errors import EngineDeadError, RequestError

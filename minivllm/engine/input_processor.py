@@ -24,7 +24,7 @@ from minivllm.engine.adapters import Adapter
 from minivllm.engine.kv_transfer_params import KEY, read_kv_transfer_params
 from minivllm.engine.media.prompt import read_embeds_prompt, read_images, without_first_tokens
 from minivllm.engine.pooling_inputs import PoolingInputs
-from minivllm.engine.renderer import LONG_TEXT, Renderer, check_text, check_token_ids
+from minivllm.engine.text.renderer import LONG_TEXT, Renderer, check_text, check_token_ids
 from minivllm.protocol.core import Constraint, EngineCoreRequest
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.inputs import PromptType
@@ -34,8 +34,8 @@ from minivllm.protocol.pooling import PoolingParams
 from minivllm.protocol.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from minivllm.engine.speech.features import Features
-    from minivllm.engine.structured.builder import ConstraintBuilder
+    from minivllm.engine.media.audio_features import Features
+    from minivllm.engine.text.structured.builder import ConstraintBuilder
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 _MEDIA_KEYS = ("multi_modal_data", "mm_processor_kwargs", "prompt_embeds")
@@ -94,7 +94,7 @@ class InputProcessor:
         self._bad_words: WeakValueDictionary[tuple[str, ...], _BadWords] = WeakValueDictionary()
         self.features: Features | None = None
         if model.speech:
-            from minivllm.engine.speech.features import Features
+            from minivllm.engine.media.audio_features import Features
 
             self.features = Features(model.speech, renderer)
 
@@ -287,7 +287,7 @@ class InputProcessor:
             )
         with self._constraints_lock:
             if self._constraints is None:
-                from minivllm.engine.structured.builder import ConstraintBuilder
+                from minivllm.engine.text.structured.builder import ConstraintBuilder
 
                 config, size = self._config.structured_outputs_config, self._num_ids_with_text
                 self._constraints = ConstraintBuilder(config, vocabulary, size, self._eos_ids)

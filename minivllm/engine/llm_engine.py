@@ -14,17 +14,18 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from minivllm.config import EngineArgs, ModelConfig, VllmConfig
+from minivllm.config.logs import configure_logging
 from minivllm.core.control import Control
 from minivllm.engine import weight_update
 from minivllm.engine.absent import refuse_keywords
 from minivllm.engine.adapters import Adapters
 from minivllm.engine.choices import split_into_choices
 from minivllm.engine.input_processor import InputProcessor, ProcessedRequest
-from minivllm.engine.logs import STATUS_INTERVAL, StatusLine, configure_logging
-from minivllm.engine.metrics import Metrics
+from minivllm.engine.observability.metrics import Metrics
+from minivllm.engine.observability.status_line import STATUS_INTERVAL, StatusLine
+from minivllm.engine.observability.timeline import Timeline
 from minivllm.engine.output_processor import OutputProcessor
-from minivllm.engine.renderer import Renderer
-from minivllm.engine.timeline import Timeline
+from minivllm.engine.text.renderer import Renderer
 from minivllm.protocol.control import check_stop
 from minivllm.protocol.errors import (
     ConfigError,
@@ -39,7 +40,7 @@ from minivllm.protocol.pooling import PoolingParams
 from minivllm.protocol.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from minivllm.engine.metric_reader import Metric
+    from minivllm.engine.observability.metric_reader import Metric
 
 
 class LLMEngine:
@@ -118,7 +119,7 @@ class LLMEngine:
 
     def add_processed(self, requests: Iterable[ProcessedRequest]) -> None:
         if self._is_remote:
-            from minivllm.engine.wire import check_sendable
+            from minivllm.engine.supervision.wire import check_sendable
 
             for request in (requests := list(requests)):
                 check_sendable(request.core.params)
@@ -250,7 +251,7 @@ class LLMEngine:
         return self._call(self._control.collective_rpc, "apply_model", func)
 
     def get_metrics(self) -> list[Metric]:
-        from minivllm.engine.metric_reader import read_metrics
+        from minivllm.engine.observability.metric_reader import read_metrics
 
         stats = self._outputs.take_stats()
         self._metrics.record(self._core.scheduler.take_stats(), stats)

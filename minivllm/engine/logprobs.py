@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from minivllm.engine.tokenizer import Vocabulary
+from minivllm.engine.text.tokenizer import Vocabulary
 from minivllm.protocol.core import TokenLogprobs
 from minivllm.protocol.outputs import Logprob
 

@@ -15,13 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from minivllm.engine.detokenizer import Detokenizer, StopMatcher
 from minivllm.engine.input_processor import ProcessedRequest
 from minivllm.engine.kv_transfer_params import write_kv_transfer_params
 from minivllm.engine.logprobs import FlatLogprobs, add_position
+from minivllm.engine.observability.stats import FinishedChoice, IterationStats
 from minivllm.engine.pooling_outputs import PoolingOutput, PoolingRequestOutput
-from minivllm.engine.stats import FinishedChoice, IterationStats
-from minivllm.engine.tokenizer import Vocabulary
+from minivllm.engine.text.detokenizer import Detokenizer, StopMatcher
+from minivllm.engine.text.tokenizer import Vocabulary
 from minivllm.protocol.core import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.outputs import CompletionOutput, RequestOutput, RequestStateStats

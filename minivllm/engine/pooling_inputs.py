@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from minivllm.config import ModelConfig
-from minivllm.engine.renderer import LONG_TEXT, Renderer, check_text, check_token_ids
+from minivllm.engine.text.renderer import LONG_TEXT, Renderer, check_text, check_token_ids
 from minivllm.protocol.core import EngineCoreRequest
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.pooling import POOLING_TASKS, Pooling, PoolingParams

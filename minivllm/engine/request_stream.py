@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from minivllm.engine.output_processor import RequestState
 from minivllm.protocol.outputs import RequestOutput
 
-if TYPE_CHECKING:
-    from minivllm.engine.async_llm import AsyncLLM
+
+class _Engine(Protocol):
+    """What a stream needs of the AsyncLLM that made it."""
+
+    @property
+    def errored(self) -> bool: ...
+
+    def _listen(self) -> None: ...
+
+    def _raise_if_dead(self) -> None: ...
+
+    def _abort(self, state: RequestState) -> None: ...
 
 
 class RequestStream:
     """The outputs of one request, for one reader. What it has not read yet comes as one output."""
 
-    def __init__(self, engine: AsyncLLM, state: RequestState) -> None:
+    def __init__(self, engine: _Engine, state: RequestState) -> None:
         self._engine = engine
         self._state = state
         self._waiter: asyncio.Future[None] | None = None
@@ -32,10 +42,8 @@ class RequestStream:
             if not state.num_open_choices:
                 raise StopAsyncIteration
             self._engine._raise_if_dead()
-            loop = asyncio.get_running_loop()
-            if loop is not self._engine._core.loop:
-                self._engine._listen()
-            self._waiter = loop.create_future()
+            self._engine._listen()
+            self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         return state.take_output()
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from minivllm.engine.renderer import Renderer
+from minivllm.engine.text.renderer import Renderer
 from minivllm.protocol.beam_search import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.outputs import RequestOutput

@@ -2,7 +2,7 @@
 
 import sys
 
-from minivllm.entrypoints.cli.main import main
+from minivllm.cli.main import main
 
 if __name__ == "__main__":
     raise SystemExit(main(["serve", *sys.argv[1:]], grpc=True, port=50051))

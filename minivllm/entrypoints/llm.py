@@ -27,7 +27,7 @@ from minivllm.engine.pooling_outputs import (
     PoolingRequestOutput,
     ScoringRequestOutput,
 )
-from minivllm.engine.renderer import load_chat_template
+from minivllm.engine.text.renderer import load_chat_template
 from minivllm.engine.weight_update import check_transfer
 from minivllm.entrypoints.beam_search import as_beam_search_output, as_sampling_params
 from minivllm.entrypoints.scoring import Scoring

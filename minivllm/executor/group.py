@@ -20,9 +20,9 @@ from weakref import WeakValueDictionary
 import msgspec
 import zmq
 
-from minivllm import children, curve
 from minivllm.executor import messages
 from minivllm.executor.launcher import LOOPBACK, Launcher
+from minivllm.ipc import children, curve
 from minivllm.protocol.errors import ConfigError, WorkerDiedError
 
 _GRACE_TICKS = 3  # in which a worker's failure may turn out to follow from another's death

@@ -8,9 +8,9 @@ import socket
 import threading
 from collections.abc import Mapping, Sequence
 
-from minivllm import children
 from minivllm.config import VllmConfig
 from minivllm.executor.launcher import LOOPBACK, OnExit, Seat
+from minivllm.ipc import children
 from minivllm.worker.share import check_machine
 
 
@@ -48,7 +48,7 @@ class WorkerProcess:
         with theirs:
             self._lifeline.sendall(f"{ticket}\n".encode())  # arguments are for all to see
             self.process = children.start(
-                "minivllm.engine.worker_process", os.getpid(), env=env, stdin=theirs.fileno()
+                "minivllm.executor.worker_process", os.getpid(), env=env, stdin=theirs.fileno()
             )
 
     def wait(self) -> tuple[str, bool]:

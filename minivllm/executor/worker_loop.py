@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 import msgspec
 import zmq
 
-from minivllm import curve
 from minivllm.executor import messages
+from minivllm.ipc import curve
 from minivllm.protocol.control import WeightState
 from minivllm.protocol.errors import ConfigError
 from minivllm.protocol.step import ModelRunnerOutput, PendingOutput

@@ -8,7 +8,6 @@ import importlib.metadata
 import importlib.util
 import math
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -31,6 +30,7 @@ from minivllm.kernels.types import (
     SamplingRows,
     Scheme,
 )
+from minivllm.paths import PACKAGE
 from minivllm.protocol.errors import ConfigError
 
 _ISAS = ("avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable")  # best first
@@ -62,7 +62,7 @@ def why_missing() -> tuple[str, str]:
     installs = importlib.metadata.distributions(name="minivllm")
     if any(file.name.startswith("_cpu_") for install in installs for file in install.files or []):
         return (
-            f"Python found minivllm in {Path(__file__).parents[2]} before the installed one. "
+            f"Python found minivllm in {PACKAGE.parent} before the installed one. "
             "That copy has no C++ kernels",
             "Run from another folder, or install that one with `pip install -e .`",
         )

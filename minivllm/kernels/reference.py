@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from minivllm.kernels import quantized
-from minivllm.kernels.noise import gumbel
+from minivllm.kernels.gumbel import gumbel
 from minivllm.kernels.ranks import Ranks
 from minivllm.kernels.types import (
     AttentionSpec,

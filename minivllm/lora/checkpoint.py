@@ -16,7 +16,7 @@ import numpy as np
 from safetensors import SafetensorError
 
 from minivllm.config import ModelConfig, VllmConfig
-from minivllm.config.source import ModelSource
+from minivllm.config.checkpoint.source import ModelSource
 from minivllm.lora.packing import Update, pack
 from minivllm.lora.peft_config import MERGE, SUPPORTED, PeftConfig
 from minivllm.lora.stored_tensor import FLOAT_TYPES, StoredTensor, read_header

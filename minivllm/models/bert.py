@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from minivllm.config.hf_fields import first_position
+from minivllm.config.checkpoint.hf_fields import first_position
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import AttentionSpec, ForwardBatch
 from minivllm.layers.attention import Attention

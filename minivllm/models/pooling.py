@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
+from minivllm.config.checkpoint.sentence_transformers import Dense
 from minivllm.config.pooling import PoolingConfig
-from minivllm.config.sentence_transformers import Dense
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import ForwardBatch
 from minivllm.layers.linear import Linear

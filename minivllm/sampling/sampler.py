@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from minivllm.config import VllmConfig
-from minivllm.kernels.noise import row_keys
+from minivllm.kernels.gumbel import row_keys
 from minivllm.kernels.reference import NO_TOKEN, Kernels
 from minivllm.kernels.transfer import Transfer
 from minivllm.kernels.types import PenaltyRows, SamplingRows

@@ -13,13 +13,13 @@ from torch.nn import functional
 from minivllm.kernels.types import ForwardBatch, KVCache
 from minivllm.layers.attention import Attention
 from minivllm.layers.linear import Linear
-from minivllm.models.loader import load_weights
-from minivllm.models.registry import build_model
+from minivllm.loading.build import build_model
+from minivllm.loading.loader import load_weights
 from minivllm.protocol.step import AdmittedRequest, KVCacheSpec, SchedulerOutput
 from minivllm.spec_decode.proposer import Draft, Proposer
 
 if TYPE_CHECKING:
-    from minivllm.worker.model_runner import ModelRunner
+    from minivllm.spec_decode.runner import Runner
 
 SHORT_BACKLOG = 16  # tokens. A longer one is computed alone, and so once for all who share it.
 
@@ -27,7 +27,7 @@ SHORT_BACKLOG = 16  # tokens. A longer one is computed alone, and so once for al
 class ModelProposer(Proposer):
     """What all proposers with weights have in common."""
 
-    def __init__(self, runner: ModelRunner, **fields: Any) -> None:
+    def __init__(self, runner: Runner, **fields: Any) -> None:
         super().__init__(runner)
         config = self.config.draft_model_config
         assert config is not None

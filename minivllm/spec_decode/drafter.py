@@ -27,12 +27,12 @@ from minivllm.spec_decode.policy import AdaptivePolicy, Policy
 from minivllm.spec_decode.proposer import Draft, Proposer
 
 if TYPE_CHECKING:
-    from minivllm.worker.input_batch import StepLayout
-    from minivllm.worker.model_runner import ModelRunner
+    from minivllm.kernels.step_layout import StepLayout
+    from minivllm.spec_decode.runner import Runner
 
 
 class Drafter:
-    def __init__(self, runner: ModelRunner) -> None:
+    def __init__(self, runner: Runner) -> None:
         self._runner = runner
         assert runner.config.speculative_config is not None
         self.proposer = _find_proposer(runner.config.speculative_config.proposer_class)(runner)

@@ -13,19 +13,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from minivllm.kernels.types import ForwardBatch
+from minivllm.loading.loader import stored_names
 from minivllm.models.eagle3 import Eagle3Head
 from minivllm.models.gpt2 import GPT2LMHeadModel
 from minivllm.models.llama import LlamaModel
-from minivllm.models.loader import stored_names
 from minivllm.protocol.errors import ConfigError
 from minivllm.protocol.step import KVCacheSpec, SchedulerOutput
 from minivllm.spec_decode.draft_model import ModelProposer
 from minivllm.spec_decode.proposer import Draft
 
 if TYPE_CHECKING:
+    from minivllm.kernels.step_layout import StepLayout
     from minivllm.models.causal_lm import CausalLM
-    from minivllm.worker.input_batch import StepLayout
-    from minivllm.worker.model_runner import ModelRunner
+    from minivllm.spec_decode.runner import Runner
 
 
 class Eagle3Proposer(ModelProposer):
@@ -36,7 +36,7 @@ class Eagle3Proposer(ModelProposer):
 
     model: Eagle3Head
 
-    def __init__(self, runner: ModelRunner) -> None:
+    def __init__(self, runner: Runner) -> None:
         embedding, layers = _parts_of(runner.model)
         assert runner.config.speculative_config
         head = runner.config.speculative_config.draft_model_config

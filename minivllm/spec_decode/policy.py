@@ -18,7 +18,7 @@ from minivllm.spec_decode.estimates import MEMORY_STEPS, Chances, StepCosts
 from minivllm.spec_decode.proposer import Draft, Proposer
 
 if TYPE_CHECKING:
-    from minivllm.worker.input_batch import StepLayout
+    from minivllm.kernels.step_layout import StepLayout
 
 ALLOWANCE = 0.01  # the share of the time that drafts which do not pay may take
 MAX_CREDIT = 4.0  # in plain steps: how much they may lose before they rest

@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor, nn
 
+    from minivllm.kernels.step_layout import StepLayout
     from minivllm.protocol.core import EngineCoreRequest
     from minivllm.protocol.step import AdmittedRequest, KVCacheSpec
-    from minivllm.worker.input_batch import StepLayout
-    from minivllm.worker.model_runner import ModelRunner
+    from minivllm.spec_decode.runner import Runner
 
 __all__ = ["Draft", "Proposer"]
 
@@ -59,7 +59,7 @@ class Proposer(abc.ABC):
     relative_cost = 0.0  # of a call of `extend`, as a share of a step; a guess, until it is timed
     kv_modules: Sequence[nn.Module] = ()  # their attention layers join the target's KV cache
 
-    def __init__(self, runner: ModelRunner) -> None:
+    def __init__(self, runner: Runner) -> None:
         assert runner.config.speculative_config is not None
         self.runner, self.config = runner, runner.config.speculative_config
 

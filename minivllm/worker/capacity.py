@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import bisect
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from minivllm.config.units import format_bytes
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError
 from minivllm.worker import host
-
-if TYPE_CHECKING:
-    from minivllm.worker.model_runner import ModelRunner
+from minivllm.worker.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +83,7 @@ def plan_capacity(runner: ModelRunner) -> EngineInfo:
 
 
 def _check_offload(runner: ModelRunner, sizes: dict[str, Any]) -> None:
-    from minivllm.worker.kv_folder import HEADER
+    from minivllm.worker.kv_transfer.folder import HEADER
 
     parallel, host_bytes = runner.config.parallel_config, sizes["cpu_bytes_to_use"]
     # Without a draft model's layers.
@@ -98,11 +97,3 @@ def _check_offload(runner: ModelRunner, sizes: dict[str, Any]) -> None:
     if 0 < host_bytes < block_bytes or not fits_on_disk:
         name = "--kv-offloading-size" if fits_on_disk else "max_disk_bytes"
         raise ConfigError(f"{name} is too small for one block of {block_bytes:,} bytes. Raise it.")
-
-
-def format_bytes(count: float) -> str:
-    count = max(0, count)
-    for unit, size in (("GiB", 2**30), ("MiB", 2**20)):
-        if count >= size:
-            return f"{count / size:,.1f} {unit}"
-    return f"{count / 2**10:,.1f} KiB"

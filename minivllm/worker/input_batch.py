@@ -7,38 +7,17 @@ device, so building a step never waits for the one before it.
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from minivllm.kernels.step_layout import StepLayout
 from minivllm.kernels.transfer import Transfer
 from minivllm.kernels.types import ForwardBatch
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.step import AdmittedRequest, KVCacheSpec, SchedulerOutput
-
-
-@dataclass(frozen=True)
-class StepLayout:
-    """Where a step's requests lie among its tokens, on the host."""
-
-    slots: NDArray[np.int32]  # [S]
-    query_start: NDArray[np.int32]  # [S + 1]
-    seq_lens: NDArray[np.int32]  # [S]
-    samples: NDArray[np.bool_]  # [S]
-    num_tokens: int
-    max_query_len: int
-    has_drafts: bool = False
-
-    def draws(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-        """The slot and the position of each token to draw. With drafts, one follows every row."""
-        if not self.has_drafts:
-            return self.slots[self.samples], self.seq_lens[self.samples]
-        counts = np.diff(self.query_start)
-        shifts = (self.seq_lens - self.query_start[1:] + 1).repeat(counts)
-        return self.slots.repeat(counts), np.arange(self.num_tokens, dtype=np.int32) + shifts
 
 
 class InputBatch:

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from minivllm.config import VllmConfig
 from minivllm.kernels.reference import Kernels
+from minivllm.kernels.step_layout import StepLayout
 from minivllm.kernels.transfer import Transfer
 from minivllm.kernels.types import ForwardBatch
+from minivllm.loading.build import build_model, weight_bytes
 from minivllm.models.causal_lm import CausalLM
 from minivllm.models.pooling import PoolingModel
-from minivllm.models.registry import build_model, weight_bytes
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.step import (
     AdmittedRequest,
@@ -27,11 +28,11 @@ from minivllm.protocol.step import (
 )
 from minivllm.sampling.logprobs import PromptLogprobs, Reader
 from minivllm.sampling.sampler import Sampler
-from minivllm.worker.audio_encoder import AudioEncoder
-from minivllm.worker.input_batch import InputBatch, StepLayout
+from minivllm.worker.input_batch import InputBatch
+from minivllm.worker.inputs.audio_encoder import AudioEncoder
+from minivllm.worker.inputs.lora import LoRASlots
+from minivllm.worker.inputs.media import MediaInputs, takes_media
 from minivllm.worker.kv_cache import KVCacheLayout
-from minivllm.worker.lora import LoRASlots
-from minivllm.worker.media import MediaInputs, takes_media
 from minivllm.worker.pooler import Pooler
 
 if TYPE_CHECKING:
@@ -62,6 +63,14 @@ class InputPart(Protocol):
         """Fill its inputs for the step. The result adds the requests that failed to the output."""
 
 
+class Stepper(Protocol):
+    """The runner, or something around it."""
+
+    def execute_model(self, step: SchedulerOutput) -> None: ...
+
+    def sample_tokens(self, masks: TokenMasks | None = None) -> PendingOutput: ...
+
+
 class ModelRunner(abc.ABC):
     """Subclasses hold only what differs by device: memory, defaults and graphs."""
 
@@ -70,6 +79,8 @@ class ModelRunner(abc.ABC):
     drafter: Drafter | None = None
     pooler: Pooler | None
     audio: AudioEncoder | None
+    inputs: InputBatch
+    kv_cache: Tensor
 
     def __init__(self, config: VllmConfig, kernels: Kernels, transfer: Transfer) -> None:
         self.config = config

@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from minivllm.kernels.step_layout import StepLayout
 from minivllm.kernels.transfer import Transfer
 from minivllm.models.bert import BertModel
 from minivllm.models.pooling import PoolingModel
@@ -21,7 +22,6 @@ from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.pooling import Pooled, Pooling
 from minivllm.protocol.step import AdmittedRequest, ModelRunnerOutput, SchedulerOutput
 from minivllm.sampling.logprobs import Reader
-from minivllm.worker.input_batch import StepLayout
 
 
 def _weighted_mean(x: Tensor) -> Tensor:

@@ -12,11 +12,11 @@ from minivllm.config import VllmConfig
 from minivllm.kernels.cpu import CpuKernels
 from minivllm.kernels.reference import Kernels
 from minivllm.protocol.errors import ConfigError
-from minivllm.worker.cpu_model_runner import CPUModelRunner
-from minivllm.worker.cuda_device import CudaDevice
-from minivllm.worker.gpu_model_runner import GPUModelRunner
+from minivllm.worker.cpu.model_runner import CPUModelRunner
+from minivllm.worker.gpu.cuda_device import CudaDevice
+from minivllm.worker.gpu.model_runner import GPUModelRunner
+from minivllm.worker.gpu.simulated_device import RehearsalDevice
 from minivllm.worker.model_runner import ModelRunner
-from minivllm.worker.rehearsal import RehearsalDevice
 
 logger = logging.getLogger(__name__)
 

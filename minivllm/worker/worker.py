@@ -10,35 +10,28 @@ import os
 import pkgutil
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from minivllm.config import VllmConfig
+from minivllm.config.units import format_bytes
 from minivllm.kernels.ranks import Ranks
 from minivllm.models.causal_lm import CausalLM
 from minivllm.protocol.control import Shapes, WeightState
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError, RequestError
-from minivllm.protocol.step import PendingOutput, SchedulerOutput, TokenMasks
-from minivllm.worker.capacity import format_bytes, plan_capacity
+from minivllm.worker.capacity import plan_capacity
+from minivllm.worker.model_runner import Stepper
+from minivllm.worker.pipeline_stage import PipelineStage
 from minivllm.worker.selection import create_runner
-from minivllm.worker.sleep import Sleeper
-from minivllm.worker.stage import Stage
-from minivllm.worker.weight_store import WeightStore
+from minivllm.worker.weights.sleep import Sleeper
+from minivllm.worker.weights.store import WeightStore
 
 if TYPE_CHECKING:
-    from minivllm.worker.kv_connector import WorkerKVConnector
+    from minivllm.worker.kv_transfer.connector import WorkerKVConnector
 
 logger = logging.getLogger(__name__)
-
-
-class Stepper(Protocol):
-    """The runner, or something around it."""
-
-    def execute_model(self, step: SchedulerOutput) -> None: ...
-
-    def sample_tokens(self, masks: TokenMasks | None = None) -> PendingOutput: ...
 
 
 class Worker:
@@ -80,12 +73,12 @@ class Worker:
         self.runner.initialize(info)
         self.runner.capture_graphs()
         if self.vllm_config.kv_transfer_config:
-            from minivllm.worker.kv_connector import WorkerKVConnector
+            from minivllm.worker.kv_transfer.connector import WorkerKVConnector
 
             self._connector = WorkerKVConnector(self.runner, self._weights, self.rank)
         self.stepper: Stepper = self._connector or self.runner
         if self.runner.kernels.ranks.pp_size > 1:
-            self.stepper = Stage(self.runner, self.stepper)
+            self.stepper = PipelineStage(self.runner, self.stepper)
         logger.info(
             "Device: %s. Kernels: %s. A step: up to %s tokens. "
             "KV cache: %s tokens (%s), enough for %.1f requests of %s",

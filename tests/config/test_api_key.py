@@ -8,11 +8,11 @@ import threading
 import pytest
 
 from minivllm import ConfigError
-from minivllm.config.api_key import client_key_from_environment
-from minivllm.config.secret import VARIABLE, cluster_secret
-from minivllm.config.server_args import ServerArgs
-from minivllm.entrypoints.cli.main import main
-from minivllm.entrypoints.cli.serve import make_parser
+from minivllm.cli.main import main
+from minivllm.cli.serve import make_parser
+from minivllm.config.options.api_key import client_key_from_environment
+from minivllm.config.options.secret import VARIABLE, cluster_secret
+from minivllm.config.options.server_args import ServerArgs
 
 UNFILLED = ["", " ", '""', "${API_KEY}", "${API_KEY:-}", "sk-${KEY}", "$API_KEY", "$(API_KEY)"]
 UNFILLED += ["{{ key }}", "${{ secrets.KEY }}", "{{.Values.key}}", "{key}", "%API_KEY%", "..."]

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from minivllm import AsyncEngineArgs, ConfigError, EngineArgs
-from minivllm.config import conflicts
-from minivllm.config.server_args import ServerArgs
-from minivllm.entrypoints.cli.main import main
-from minivllm.entrypoints.cli.serve import make_parser
+from minivllm.cli.main import main
+from minivllm.cli.serve import make_parser
+from minivllm.config.options import conflicts
+from minivllm.config.options.server_args import ServerArgs
 
 HOST_BYTES = "--kv-transfer-config.kv_connector_extra_config.cpu_bytes_to_use"
 REASONING = "--structured-outputs-config.reasoning_parser"

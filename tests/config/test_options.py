@@ -9,7 +9,7 @@ import torch
 
 from minivllm import SamplingParams
 from minivllm.config import AsyncEngineArgs, EngineArgs
-from minivllm.config.option import is_switched_on
+from minivllm.config.options.option import is_switched_on
 from minivllm.protocol.errors import ConfigError, RequestError
 
 

@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 from minivllm import LLM, AsyncEngineArgs, AsyncLLM
+from tests import ROOT
 
-RIGGED_PATH = [str(Path(__file__).parent / "rig"), str(Path(__file__).parents[2])]
+RIGGED_PATH = [str(Path(__file__).parent / "rig"), str(ROOT)]
 
 
 @pytest.fixture(scope="package")

@@ -209,7 +209,7 @@ def test_log_has_requests_and_a_status_line_but_no_prompt(engine, monkeypatch):
     for module in ("logs", "async_llm"):
         target = f"minivllm.engine.{module}.logger.info"
         monkeypatch.setattr(target, lambda text, *args: lines.append(text % args))
-    monkeypatch.setattr("minivllm.engine.logs.STATUS_INTERVAL", 0.01)
+    monkeypatch.setattr("minivllm.engine.observability.status_line.STATUS_INTERVAL", 0.01)
 
     async def main():
         await collect(engine, "A secret", "two\nlines", temperature=0.5)

@@ -8,7 +8,7 @@ import pytest
 
 from minivllm.engine.input_processor import ProcessedRequest
 from minivllm.engine.output_processor import OutputProcessor
-from minivllm.engine.tokenizer import Vocabulary
+from minivllm.engine.text.tokenizer import Vocabulary
 from minivllm.protocol.core import (
     EngineCoreOutput,
     EngineCoreOutputs,
@@ -18,7 +18,7 @@ from minivllm.protocol.core import (
     TokenLogprobs,
 )
 from minivllm.sampling_params import RequestOutputKind, SamplingParams
-from tests.engine.small_tokenizers import byte_level
+from tests.engine.text.small_tokenizers import byte_level
 
 TOKENIZER = byte_level()
 VOCABULARY = Vocabulary(TOKENIZER)

@@ -26,24 +26,26 @@ TOOLS = [
 ]
 # Tests, and the dependencies that they are here for. All use numpy, safetensors and tqdm.
 SELECTION = {
-    "models/test_hub.py": "huggingface-hub",
-    "models/test_tokenizers.py": "transformers tokenizers",
+    "config/test_hub.py": "huggingface-hub",
+    "engine/text/test_tokenizers.py": "transformers tokenizers",
     "models/test_transformers_backend.py": "transformers",
-    "images/test_engine.py": "transformers pillow",
-    "images/test_reading.py": "aiohttp yarl pillow",
-    "speech/test_files.py": "av",
-    "speech/test_routes.py": "python-multipart",
-    "server/test_chat.py": "jinja2 msgspec pyzmq psutil uvicorn uvloop",
+    "engine/media/images/test_engine.py": "transformers pillow",
+    "engine/media/images/test_reading.py": "aiohttp yarl pillow",
+    "engine/media/speech/test_files.py": "av",
+    "engine/media/speech/test_routes.py": "python-multipart",
+    "server/openai/test_chat.py": "jinja2 msgspec pyzmq psutil uvicorn uvloop",
     "server/test_bad_requests.py": "fastapi httptools pydantic",
     "server/test_grpc.py": "smg-grpc-proto grpcio-health-checking grpcio-reflection",
-    "engine/test_prometheus.py": "prometheus-client",
-    "engine/test_tracing.py": "opentelemetry-sdk opentelemetry-exporter-otlp",
-    "structured/test_kinds.py": "llguidance",
-    "bench/test_sweep.py": "matplotlib",
-    "config": "pyyaml",
-    "kv_offload/test_folder.py": "xxhash",
+    "engine/observability/test_prometheus.py": "prometheus-client",
+    "engine/observability/test_tracing.py": "opentelemetry-sdk opentelemetry-exporter-otlp",
+    "engine/text/structured/test_kinds.py": "llguidance",
+    "tools/bench/test_sweep.py": "matplotlib",
+    "config/test_conflicts.py": "pyyaml",
+    "worker/kv_transfer/test_folder.py": "xxhash",
 }
-RAY_TEST = "tests/distributed/test_ray.py::test_local_cluster_stays_on_loopback_and_ends_with_a_killed_server"  # noqa: E501
+RAY_TEST = (
+    "tests/executor/test_ray.py::test_local_cluster_stays_on_loopback_and_ends_with_a_killed_server"
+)
 
 
 def floors():
@@ -77,4 +79,4 @@ def test_every_dependency_at_its_lower_bound(sdist, monkeypatch):  # noqa: F811
 
     # Its presence changes how transformers loads a tokenizer. It comes last, as it upgrades others.
     run(*install, "mistral-common")
-    assert "skipped" not in run(*test, "-m", "", "tests/models/test_tokenizers.py").stdout
+    assert "skipped" not in run(*test, "-m", "", "tests/engine/text/test_tokenizers.py").stdout

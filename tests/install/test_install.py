@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
+from tests import ROOT
 from tests.servers import free_port, launch
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
 
-ROOT = Path(__file__).parents[2]
 OLDEST = re.search(r'requires-python = ">=([\d.]+)"', (ROOT / "pyproject.toml").read_text())[1]
 PROMPT = "The capital of France is"
 SCRIPT = f"""

@@ -6,7 +6,7 @@ import torch
 
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import Matrix
-from tests.quantized.matrices import random_matrix
+from tests.loading.quantized.matrices import random_matrix
 
 
 class Mixture:

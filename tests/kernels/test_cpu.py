@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from minivllm.kernels.cpu import CpuKernels, available_isas
-from minivllm.kernels.noise import row_keys
+from minivllm.kernels.gumbel import row_keys
 from minivllm.kernels.reference import NO_TOKEN, Kernels
 from minivllm.kernels.types import ACTIVATIONS, AttentionSpec, PenaltyRows, SamplingRows
 from tests.kernels.non_causal import attend_to_all

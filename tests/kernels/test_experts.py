@@ -6,7 +6,7 @@ import torch
 from minivllm.kernels.cpu import CpuKernels
 from minivllm.kernels.reference import Kernels
 from tests.kernels.experts import Mixture, check_experts_elsewhere, check_routing
-from tests.quantized.matrices import SCHEMES, name
+from tests.loading.quantized.matrices import SCHEMES, name
 
 # hidden, inner, experts, top_k, normalize
 SHAPES = [(128, 64, 8, 2, True), (75, 51, 7, 3, False), (6, 1, 3, 3, True), (64, 24, 70, 8, False)]

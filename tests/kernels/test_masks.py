@@ -33,6 +33,6 @@ def test_cpu(module):
 
 @pytest.mark.parametrize("where", ["anywhere", pytest.param("compiled", marks=pytest.mark.gpu)])
 def test_triton(where):
-    from tests.gpu.triton_kernels import triton_kernels
+    from tests.kernels.triton.backend import triton_kernels
 
     check(triton_kernels())

@@ -7,7 +7,7 @@ from minivllm.kernels.cpu import CpuKernels
 from minivllm.kernels.quantized import QuantizedRows
 from minivllm.kernels.reference import Kernels
 from tests.kernels.paged import randn
-from tests.quantized.matrices import SCHEMES, error, name, random_matrix
+from tests.loading.quantized.matrices import SCHEMES, error, name, random_matrix
 
 pytestmark = pytest.mark.parametrize("scheme", SCHEMES, ids=name)
 

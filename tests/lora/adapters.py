@@ -14,7 +14,7 @@ from minivllm import SamplingParams
 from minivllm.kernels.types import LoRALayer
 from minivllm.lora.packing import Update, pack
 from minivllm.lora.request import LoRARequest
-from minivllm.worker.lora import make_tiles
+from minivllm.worker.inputs.lora import make_tiles
 from tests.generation import bits, random_prompt
 from tests.kernels.paged import assert_close, ints, randn
 

@@ -8,6 +8,7 @@ from transformers import AutoConfig
 from minivllm.sampling_params import BeamSearchParams
 from tests.checkpoints import QWEN3_MOE, SMOLLM, save_tiny
 from tests.generation import bits, load, random_prompt
+from tests.loading.quantized.packed_models import PACKED, library_weights
 from tests.lora.adapters import (
     KINDS,
     SCORED,
@@ -20,7 +21,6 @@ from tests.lora.adapters import (
     save_adapter,
 )
 from tests.models.families import FAMILIES, save_family
-from tests.quantized.packed_models import PACKED, library_weights
 
 SMALL = {"enable_lora": True, "max_model_len": 64, "num_gpu_blocks_override": 64}
 

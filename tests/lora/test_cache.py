@@ -7,8 +7,8 @@ import pytest
 
 from minivllm import RequestError
 from tests.generation import bits, load, random_prompt
-from tests.gpu.rehearse import runner_of
 from tests.lora.adapters import SEEDED, answer, edited, request_for, run
+from tests.worker.gpu.simulate import runner_of
 
 
 @pytest.fixture

@@ -11,13 +11,13 @@ import pytest
 from fastapi.testclient import TestClient
 
 from minivllm import LLM, AsyncEngineArgs, AsyncLLM, ConfigError, SamplingParams
-from minivllm.bench import offline
-from minivllm.bench import serve as bench_serve
-from minivllm.config.server_args import ServerArgs
+from minivllm.cli import serve as serve_command
+from minivllm.config.options.server_args import ServerArgs
 from minivllm.engine import adapters
-from minivllm.entrypoints.cli import serve as serve_command
-from minivllm.entrypoints.openai.admission import Admission
-from minivllm.entrypoints.openai.app import build_app
+from minivllm.server.admission import Admission
+from minivllm.server.app import build_app
+from minivllm.tools.bench import offline
+from minivllm.tools.bench import serve as bench_serve
 from tests.checkpoints import save_tiny
 from tests.generation import bits, load, random_prompt
 from tests.lora.adapters import KINDS, SEEDED, answer, edited, run, save_adapter

@@ -12,9 +12,9 @@ from minivllm import ConfigError, SamplingParams
 from minivllm.layers.moe import SparseMLP
 from tests.checkpoints import MIXTRAL, QWEN3_MOE, save_tiny
 from tests.generation import bits, generate, load, our_logprobs, random_prompt, their_logprobs
-from tests.gpu.rehearse import runner_of
-from tests.quantized.packed_models import PACKED, library_weights
+from tests.loading.quantized.packed_models import PACKED, library_weights
 from tests.test_invariance import FEATURES, OPTIONS, PROMPT, among_others
+from tests.worker.gpu.simulate import runner_of
 
 SOME_DENSE = {"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
 TINY = {

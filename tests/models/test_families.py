@@ -10,9 +10,9 @@ from minivllm import EngineArgs, SamplingParams
 from minivllm.protocol.errors import ConfigError
 from tests.checkpoints import save_tiny
 from tests.generation import bits, generate, load, our_logprobs, their_logprobs
+from tests.loading.test_loading import edit_config, edit_weights, logprobs
 from tests.models.families import FAMILIES, GEMMA3, LENGTH, LONGROPE, assert_matches, save_family
 from tests.models.test_against_transformers import TEXT
-from tests.models.test_loading import edit_config, edit_weights, logprobs
 from tests.test_invariance import OPTIONS, PROMPT, among_others
 
 CHUNKED = {"max_num_batched_tokens": 100, "max_model_len": LENGTH}

@@ -1,11 +1,10 @@
 """Whole models with weights that are rounded while they load."""
 
-from pathlib import Path
-
 import pytest
 from transformers import AutoTokenizer
 
 from minivllm import ConfigError, SamplingParams
+from tests import ROOT
 from tests.checkpoints import save_tiny
 from tests.generation import bits, generate, load, our_logprobs
 from tests.test_invariance import FEATURES, OPTIONS, PROMPT, among_others
@@ -13,7 +12,7 @@ from tests.test_invariance import FEATURES, OPTIONS, PROMPT, among_others
 
 @pytest.mark.full
 def test_a_real_model_predicts_real_text_nearly_as_well(smollm):
-    text = (Path(__file__).parents[2] / "benchmarks/opticks.txt").read_text()
+    text = (ROOT / "benchmarks/opticks.txt").read_text()
     tokens = AutoTokenizer.from_pretrained(smollm)(text[:5000]).input_ids[:768]
     exact, int8, int4, fp8 = (
         our_logprobs(load(smollm, quantization=q), tokens, 1)[1][:-1]

@@ -4,21 +4,21 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from minivllm import ModelRegistry
 from minivllm.models.llama import LlamaForCausalLM
 from minivllm.protocol.errors import ConfigError
+from tests import ROOT
 from tests.checkpoints import save_tiny
 from tests.generation import load, our_logprobs
-from tests.gpu.rehearse import runner_of
+from tests.loading.test_loading import edit_config
 from tests.models.families import assert_matches
-from tests.models.test_loading import edit_config
 from tests.servers import serve
+from tests.worker.gpu.simulate import runner_of
 
-GUIDE = Path(__file__).parents[2] / "docs/adding-a-model.md"
+GUIDE = ROOT / "docs/adding-a-model.md"
 EXAMPLE = re.findall(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL)[0]
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.4, "logits_scaling": 0.5}
 GRANITE["residual_multiplier"] = 0.22  # as in the published ones

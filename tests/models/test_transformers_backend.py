@@ -8,8 +8,8 @@ from minivllm import SamplingParams
 from minivllm.protocol.errors import ConfigError
 from tests.checkpoints import save_tiny
 from tests.generation import generate, load, our_logprobs, random_prompt
+from tests.loading.test_loading import edit_config, edit_weights
 from tests.models.families import FAMILIES, LENGTH, assert_matches
-from tests.models.test_loading import edit_config, edit_weights
 
 CHUNKED = {"max_num_batched_tokens": 100, "max_model_len": LENGTH}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}

@@ -8,7 +8,7 @@ from minivllm.core import beam_search
 from minivllm.sampling_params import BeamSearchParams
 from tests.checkpoints import save_tiny
 from tests.generation import generate, load, random_prompt
-from tests.gpu.rehearse import runner_of, save_windowed
+from tests.worker.gpu.simulate import runner_of, save_windowed
 
 PROMPTS = [random_prompt(length, length, 24) for length in (1, 7, 16, 21)]
 

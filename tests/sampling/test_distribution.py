@@ -8,7 +8,7 @@ from transformers import generation as hf
 
 from minivllm import SamplingParams
 from minivllm.kernels.cpu import CpuKernels, native_module
-from minivllm.kernels.noise import gumbel, row_keys
+from minivllm.kernels.gumbel import gumbel, row_keys
 from minivllm.kernels.types import SamplingRows
 from tests.checkpoints import save_tiny
 from tests.generation import generate, load, random_prompt, their_logits

@@ -6,9 +6,9 @@ import torch
 from minivllm import AsyncEngineArgs, ConfigError, RequestError, SamplingParams
 from tests.checkpoints import save_tiny
 from tests.generation import bits, generate, load, random_prompt, their_logits
-from tests.gpu.rehearse import rehearse, runner_of
 from tests.sampling.processors import Counting, Echoing, MinP, only
 from tests.test_invariance import spy_on_preemption
+from tests.worker.gpu.simulate import rehearse, runner_of
 
 PROMPT = random_prompt(9)
 TIGHT = {"block_size": 4, "max_model_len": 40, "num_gpu_blocks_override": 18, "max_num_seqs": 4}
@@ -113,7 +113,7 @@ def test_what_cannot_work_is_refused(model, llm):
 
 def test_what_cannot_reach_another_process_is_refused(model):
     from minivllm import AsyncLLM
-    from minivllm.engine.wire import check_sendable
+    from minivllm.engine.supervision.wire import check_sendable
 
     class Local(Counting):
         pass

@@ -3,11 +3,12 @@
 import json
 import math
 
-from minivllm.config.server_args import ServerArgs as Limits
-from minivllm.entrypoints.openai import messages, pooling, tokenization
-from minivllm.entrypoints.openai.chat_pipeline import ChatBody
-from minivllm.entrypoints.openai.completions import CompletionBody
-from minivllm.entrypoints.openai.response_input import ResponsesBody
+from minivllm.config.options.server_args import ServerArgs as Limits
+from minivllm.server import anthropic as messages
+from minivllm.server.chat_pipeline import ChatBody
+from minivllm.server.openai import pooling, tokenization
+from minivllm.server.openai.completions import CompletionBody
+from minivllm.server.openai.response_input import ResponsesBody
 
 CONTEXT, VOCABULARY = 4096, 49152
 TEXT_BYTES, VALUES = Limits.max_body_size * 15 // 16, Limits.max_json_values * 15 // 16

@@ -2,10 +2,10 @@
 
 import pytest
 
-from minivllm.config.server_args import ServerArgs
-from minivllm.entrypoints.openai.host_check import HostCheck
-from minivllm.entrypoints.openai.middleware import ApiKeys
+from minivllm.config.options.server_args import ServerArgs
 from minivllm.protocol.errors import ConfigError
+from minivllm.server.http.host_check import HostCheck
+from minivllm.server.http.middleware import ApiKeys
 from tests.server.conftest import refusal
 from tests.servers import serve
 

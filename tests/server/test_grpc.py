@@ -21,8 +21,8 @@ from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 from tokenizers import Tokenizer
 
 from minivllm import LLM, SamplingParams
-from minivllm.entrypoints.cli.main import main
-from tests.pooling.models import mean_embedding, save_embedder, tokenizer
+from minivllm.cli.main import main
+from tests.models.pooling.models import mean_embedding, save_embedder, tokenizer
 from tests.server.conftest import ENDLESS, LONG_CONTEXT
 from tests.servers import GRPC_READY, launch, serve, wait_for
 

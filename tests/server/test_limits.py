@@ -11,10 +11,10 @@ import httpx
 import pytest
 
 from benchmarks.free_model import write_free_model
-from minivllm.config.server_args import ServerArgs
-from minivllm.entrypoints.openai.admission import Admission, Ticket
-from minivllm.entrypoints.openai.bodies import JsonGauge
-from minivllm.entrypoints.openai.errors import Refusal
+from minivllm.config.options.server_args import ServerArgs
+from minivllm.server.admission import Admission, Ticket
+from minivllm.server.errors import Refusal
+from minivllm.server.http.bodies import JsonGauge
 from tests.server.conftest import LONG_CONTEXT, events, open_request, refusal, wait_until_idle
 from tests.servers import serve, wait_for
 

@@ -16,8 +16,8 @@ import psutil
 import pytest
 from PIL import Image
 
-from tests.images.models import data_url, file_of, picture, save_idefics3
-from tests.images.test_server import chat
+from tests.engine.media.images.models import data_url, file_of, picture, save_idefics3
+from tests.engine.media.images.test_server import chat
 from tests.server.conftest import HELLO, wait_until_idle
 from tests.server.large_requests import (
     CONTEXT,

@@ -2,9 +2,9 @@
 
 import pytest
 
-from minivllm.entrypoints.openai.errors import validated
-from minivllm.entrypoints.openai.pooling import EmbeddingBody, RerankBody
 from minivllm.protocol.errors import RequestError
+from minivllm.server.errors import validated
+from minivllm.server.openai.pooling import EmbeddingBody, RerankBody
 from tests.server.conftest import HELLO, refusal
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.gpu.rehearse import save_windowed
+from tests.worker.gpu.simulate import save_windowed
 
 
 @pytest.fixture(scope="package")

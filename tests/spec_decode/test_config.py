@@ -2,8 +2,8 @@ import msgspec
 import pytest
 
 from minivllm import EngineArgs
+from minivllm.cli.dry_run import dry_run, plan
 from minivllm.config import VllmConfig
-from minivllm.engine.dry_run import dry_run, plan
 from minivllm.protocol.errors import ConfigError
 from tests.checkpoints import save_tiny
 from tests.generation import load

@@ -6,9 +6,9 @@ import torch
 from minivllm import SamplingParams
 from tests.checkpoints import save_tiny
 from tests.generation import bits, generate, load, random_prompt
-from tests.gpu.rehearse import mixed_answers, rehearse, runner_of
 from tests.spec_decode.scripted import counted, counts, proposer_of
 from tests.spec_decode.test_verification import PARAMS, PROMPTS, SMALL, params_with
+from tests.worker.gpu.simulate import mixed_answers, rehearse, runner_of
 
 
 def drafted_by(draft, **keys):
@@ -140,7 +140,7 @@ def test_the_gpu_runner(model):
 
 @pytest.mark.full
 def test_the_triton_kernels(tmp_path):
-    from tests.gpu.test_triton_model import HEADS, load_triton
+    from tests.kernels.triton.test_model import HEADS, load_triton
 
     model, options = save_tiny(tmp_path, **HEADS), {"batch_invariant": True, "max_num_seqs": 2}
     params = params_with(max_tokens=6, top_p=0.9, frequency_penalty=1)

@@ -4,9 +4,9 @@ import pytest
 
 from minivllm.spec_decode.ngram import NgramIndex
 from tests.generation import bits, generate, load
-from tests.gpu.rehearse import rehearse, runner_of
 from tests.spec_decode.scripted import counted
 from tests.spec_decode.test_verification import SMALL, params_with
+from tests.worker.gpu.simulate import rehearse, runner_of
 
 
 def longest_match(tokens, shortest, longest):

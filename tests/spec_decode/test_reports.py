@@ -5,10 +5,10 @@ import json
 import pytest
 
 from benchmarks import speculation
-from minivllm.bench.cli import main
-from minivllm.engine.logs import StatusLine
-from minivllm.engine.stats import IterationStats
+from minivllm.engine.observability.stats import IterationStats
+from minivllm.engine.observability.status_line import StatusLine
 from minivllm.protocol.core import SchedulerStats
+from minivllm.tools.bench.cli import main
 from tests.servers import serve
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from minivllm import LLM, SamplingParams
 from minivllm.sampling_params import StructuredOutputsParams
-from tests.engine.small_tokenizers import byte_level
+from tests.engine.text.small_tokenizers import byte_level
 from tests.generation import bits, generate, load, random_prompt
 from tests.spec_decode.scripted import config_for, counted, counts, load_scripted, script
 
@@ -109,7 +109,7 @@ def test_a_request_with_a_logits_processor_runs_without_drafts(model, plain):
 @pytest.fixture(scope="module")
 def with_text(tmp_path_factory):
     pytest.importorskip("llguidance")
-    from tests.structured.conftest import save_with_tokenizer
+    from tests.engine.text.structured.conftest import save_with_tokenizer
 
     return save_with_tokenizer(tmp_path_factory.mktemp("with-text"), byte_level())
 

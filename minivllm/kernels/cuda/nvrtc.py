@@ -8,27 +8,18 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from cuda.bindings import driver, nvrtc
 
+from minivllm.paths import CUDA_SOURCES
 from minivllm.protocol.errors import ConfigError
 
 
 class Binary(NamedTuple):
     cubin: bytes
     log: str  # the assembler's account of each kernel's registers, spills and shared memory
-
-
-def source_folder() -> Path:
-    """A wheel holds csrc/cuda inside the package, and a checkout beside it."""
-    package = Path(__file__).parents[2]
-    for folder in (package / "csrc/cuda", package.parent / "csrc/cuda"):
-        if folder.is_dir():
-            return folder
-    raise ConfigError(f"The CUDA sources are missing from {package}. Install minivllm again.")
 
 
 def compile_source(name: str, defines: Mapping[str, object], capability: int) -> Binary:
@@ -45,7 +36,8 @@ def compile_source(name: str, defines: Mapping[str, object], capability: int) ->
             f"NVRTC {major}.{minor} cannot compile for this card (sm_{capability}). Install a "
             "build of torch that supports the card, or pass --attention-backend triton."
         )
-    folder = source_folder()
+    if not (folder := CUDA_SOURCES).is_dir():
+        raise ConfigError(f"The CUDA sources are missing from {folder}. Install minivllm again.")
     options = [f"--gpu-architecture=sm_{capability}", "--std=c++17", "--ptxas-options=--verbose"]
     options += [f"--include-path={folder}", *(f"-D{k}={v}" for k, v in defines.items())]
     source = (folder / name).read_bytes()

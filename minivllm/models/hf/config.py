@@ -13,7 +13,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.models.auto import modeling_auto
 
 from minivllm.config import ModelConfig
-from minivllm.config.hf_fields import ROTARY_KEYS
+from minivllm.config.checkpoint.hf_fields import ROTARY_KEYS
 
 _GENERATORS = (
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,

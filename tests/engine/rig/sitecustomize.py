@@ -80,7 +80,7 @@ def create_executor(config):
     return RiggedExecutor(info, KVCacheSpec(4, 1, (None,)))
 
 
-if "minivllm.engine.core_process" in sys.orig_argv:
+if "minivllm.engine.supervision.core_process" in sys.orig_argv:
     import minivllm.executor
 
     minivllm.executor.create_executor = create_executor

@@ -1,0 +1,243 @@
+"""Job: everything that decides a batch's answers, so that two jobs never share a result file.
+
+Every option counts, unless it is declared with `operational`. One that has its default is left
+out, so a release that adds an option still resumes older files. Saved results hold these digests:
+tests/cli/batch/test_job.py pins them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from minivllm.cli.batch.requests import digest
+from minivllm.config import EngineArgs, ModelConfig, VllmConfig
+from minivllm.config.checkpoint.content import hash_files, weight_files
+from minivllm.config.checkpoint.source import ModelSource
+from minivllm.config.options.option import options_of
+from minivllm.config.options.server_args import ServerArgs
+from minivllm.config.sampling import load_logits_processors
+from minivllm.protocol.errors import ConfigError
+from minivllm.protocol.lora import LoRARequest
+
+_TOKENIZER_FILES = (
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
+    *("*.model", "*.tiktoken", "tekken.json", "*processor_config.json"),
+    *("chat_template.*", "additional_chat_templates/*"),
+)
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+# These count by what they resolve to, so that two spellings of one setting are the same job.
+_RESOLVED_OPTIONS = frozenset(
+    "model revision tokenizer tokenizer_revision dtype quantization hf_overrides rope_scaling "  # noqa: SIM905
+    "rope_theta generation_config override_generation_config runner convert task pooler_config "
+    "override_pooler_config chat_template enable_lora lora_modules logits_processors "
+    "attention_backend attention_config batch_invariant reasoning_parser structured_outputs_config "
+    "device max_model_len".split()  # the engine settles these two: see results.py
+)
+# The options that format 1 recorded, with the defaults that it left out.
+_FORMAT_1_OPTIONS: dict[str, Any] = {
+    **{"dtype": "auto", "load_format": "auto", "seed": 0, "generation_config": "auto"},
+    **dict.fromkeys(("revision", "tokenizer", "quantization", "hf_overrides", "chat_template")),
+    **dict.fromkeys(("override_generation_config", "lora_modules", "mm_processor_kwargs")),
+    **dict.fromkeys(("pooler_config", "override_pooler_config")),
+}
+# What each eight digits of an id stand for.
+_PARTS = ("other weights or adapters", "another tokenizer or chat template", "other settings")
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    format_1_id: str
+    # Of each local file, taken before it was hashed. Files in the hub's cache never change.
+    stamps: dict[Path, tuple[int, int] | None]
+
+    @classmethod
+    def identify(
+        cls,
+        args: ServerArgs,
+        engine_args: EngineArgs,
+        config: VllmConfig,
+        adapters: Sequence[LoRARequest],
+    ) -> Job:
+        model, files = config.model_config, _Files()
+        weights = {
+            "model": files.weights(model),
+            "adapters": {
+                adapter.lora_name: files.matching(adapter.lora_path, None, model, _ADAPTER_FILES)
+                for adapter in adapters
+            },
+        }
+        text: dict[str, Any] = {}
+        if not model.skip_tokenizer_init:
+            patterns = _TOKENIZER_FILES + (("*.py",) if model.trust_remote_code else ())
+            text = files.matching(model.tokenizer, model.tokenizer_revision, model, patterns)
+            if model.multimodal_config.max_images:  # its processor is read from the model
+                source = model.source
+                text["processor"] = files.matching(source.name, source.revision, model, patterns)
+        if args.chat_template:
+            from minivllm.engine.text.renderer import load_chat_template
+
+            if os.path.isfile(path := os.path.expanduser(args.chat_template)):
+                files.watch([Path(path)], is_local=True)
+            text["--chat-template"] = load_chat_template(args.chat_template)
+        parts = (weights, text, _options(args) | _options(engine_args) | _resolved(config))
+        job_id = "".join(digest(_canonical(part))[:8] for part in parts)
+        return cls(job_id, _format_1_id(vars(args) | vars(engine_args)), files.stamps)
+
+    def difference_from(self, other_id: str) -> str:
+        """What sets the job of these results apart, in words."""
+        starts = range(0, 8 * len(_PARTS), 8)
+        return " and ".join(
+            part
+            for start, part in zip(starts, _PARTS, strict=True)
+            if self.id[start : start + 8] != other_id[start : start + 8]
+        )
+
+    def file_newer_than(self, seconds: float) -> Path | None:
+        return next((path for path in self.stamps if path.stat().st_mtime > seconds), None)
+
+    def require_unchanged(self) -> None:
+        """The engine reads the files after we hash them, and again when a core restarts."""
+        for path, stamp in self.stamps.items():
+            if _stamp(path) != stamp:
+                raise ConfigError(
+                    f"{path} changed while the batch ran, so further answers might be another "
+                    "model's. Put it back and run again, or start anew with another -o."
+                )
+
+
+class _Files:
+    """Hashes files, and remembers which."""
+
+    def __init__(self) -> None:
+        self.stamps: dict[Path, tuple[int, int] | None] = {}
+
+    def watch(self, paths: list[Path], is_local: bool) -> list[Path]:
+        if is_local:
+            self.stamps |= {path: _stamp(path) for path in paths}
+        return paths
+
+    def weights(self, model: ModelConfig) -> list[str]:
+        configs = map(model.source.fetch, ("config.json", "generation_config.json"))
+        self.watch(
+            list(filter(None, configs)), model.source.is_local
+        )  # `_resolved` has their content
+        if model.load_format == "dummy":
+            return []
+        folders = [layer.folder for layer in model.pooling.head] if model.pooling else []
+        heads = (model.source.fetch(f"{folder}/model.safetensors") for folder in folders if folder)
+        paths = [*weight_files(model.source), *filter(None, heads)]
+        return hash_files(self.watch(paths, model.source.is_local))
+
+    def matching(
+        self, name: str, revision: str | None, model: ModelConfig, patterns: tuple[str, ...]
+    ) -> dict[str, Any]:
+        """The hashes of the files in a folder or a hub repository, by their names."""
+        folder = Path(name).expanduser()
+        if not (is_local := folder.is_dir()):
+            folder = _download(ModelSource(name, revision, model.source.download_dir), patterns)
+        paths = sorted({path for each in patterns for path in folder.glob(each) if path.is_file()})
+        hashes = hash_files(self.watch(paths, is_local))
+        return {str(p.relative_to(folder)): h for p, h in zip(paths, hashes, strict=True)}
+
+
+def _options(args: Any) -> dict[str, Any]:
+    return {
+        field.name: value
+        for field, _, spec in options_of(args.__class__)
+        if spec.status == "supported" and spec.changes_answers
+        if field.name not in _RESOLVED_OPTIONS
+        if (value := getattr(args, field.name)) != field.default
+    }
+
+
+def _resolved(config: VllmConfig) -> dict[str, Any]:
+    """What the model's files, the environment and `_RESOLVED_OPTIONS` come to."""
+    model, device = config.model_config, config.device_config
+    # Not `hf_fields`, which also holds defaults and spellings that a release may change.
+    fields = model.source.read_json("config.json") or {}
+    for name in ("_name_or_path", "transformers_version"):  # where and how it was saved
+        fields.pop(name, None)
+    overrides = {k: v for k, v in model.hf_overrides.items() if k not in fields or fields[k] != v}
+    processors = load_logits_processors(config.logits_processors)
+    structured = dataclasses.replace(config.structured_outputs_config, reasoning_parser="")
+    resolved = {
+        "config.json": fields,
+        "hf_overrides": overrides,
+        "quantization_config": model.hf_fields.get("quantization_config"),
+        "dtype": model.dtype,
+        "quantization": model.quantization,
+        "eos_token_ids": model.eos_token_ids,
+        "sampling_defaults": model.sampling_defaults,
+        "pooling": _without_defaults(model.pooling),
+        "speech": _without_defaults(model.speech),
+        "attention_backend": device.attention_backend != "auto" and device.attention_backend,
+        "batch_invariant": device.batch_invariant,
+        "reasoning_parser": config.reasoning_parser,
+        "structured_outputs_config": _without_defaults(structured),
+        "logits_processors": [
+            [each.__qualname__, *hash_files([Path(inspect.getfile(each))])] for each in processors
+        ],
+    }
+    return {name: value for name, value in resolved.items() if value}
+
+
+def _without_defaults(value: Any) -> Any:
+    """A config as plain data. `model_class` follows from config.json, and may move in a release."""
+    if isinstance(value, tuple):
+        return [_without_defaults(item) for item in value]
+    if not dataclasses.is_dataclass(value):
+        return value
+    return {
+        field.name: _without_defaults(item)
+        for field in dataclasses.fields(value)
+        if field.name != "model_class"
+        if (item := getattr(value, field.name)) not in (field.default, [], {})
+    }
+
+
+def _canonical(value: Any) -> Any:
+    """As plain JSON, in which 50.0 is 50."""
+
+    def number(text: str) -> float:
+        return int(real) if (real := float(text)).is_integer() else real
+
+    return json.loads(json.dumps(value, default=repr), parse_float=number)
+
+
+def _format_1_id(values: dict[str, Any]) -> str:
+    """Format 1 knew a model by its name or path, and only some of the options."""
+    job = {name: values[name] for name, old in _FORMAT_1_OPTIONS.items() if values[name] != old}
+    folder = os.path.expanduser(values["model"])
+    job["model"] = os.path.realpath(folder) if os.path.isdir(folder) else values["model"]
+    return digest(job)[:8]
+
+
+def _download(source: ModelSource, patterns: tuple[str, ...]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    where: dict[str, Any] = {"revision": source.revision, "cache_dir": source.download_dir}
+    try:
+        return Path(snapshot_download(source.name, allow_patterns=list(patterns), **where))
+    except Exception as error:  # the hub and its HTTP client each raise their own
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise ConfigError(
+            f"Cannot get the files of {source.name!r}, which is not a folder here. Check the name "
+            f"and the network. Hugging Face said: {cause}"
+        ) from error
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    """Any write or replacement changes the ctime."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_ctime_ns

@@ -1,0 +1,191 @@
+"""`minivllm serve --dry-run`: a start that leaves the weights out, and says what it found.
+
+The sizes come from the code that a real start runs. So does each piece of advice: a flag is named
+only after a plan made with it came out better.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+from unittest.mock import Mock
+
+import torch
+
+from minivllm.config import ModelConfig, VllmConfig
+from minivllm.config.units import format_bytes
+from minivllm.engine.observability import timeline
+from minivllm.kernels.reference import Kernels
+from minivllm.loading.build import build_model, weight_bytes
+from minivllm.loading.loader import check_headers
+from minivllm.lora.checkpoint import AdapterCheckpoint
+from minivllm.lora.modules import as_config_errors
+from minivllm.protocol.core import EngineInfo
+from minivllm.protocol.errors import ConfigError
+from minivllm.protocol.lora import LoRARequest
+from minivllm.worker.capacity import plan_capacity
+from minivllm.worker.selection import create_runner
+from minivllm.worker.share import check_machine, common_capacity, default_threads, ranks_of
+
+_WORTHWHILE = 1.1  # a flag must gain this factor to be named
+
+
+def dry_run(config: VllmConfig, adapters: Sequence[LoRARequest] = ()) -> int:
+    """Print the report. Returns the exit status: 0 if the engine would start, or else 1."""
+    if config.trace is not None:
+        timeline.trace_file(config.trace)
+    model = config.model_config
+    meta = Kernels(torch.device("meta"), getattr(torch, model.dtype))
+    shapes = build_model(model, meta)
+    draft = config.speculative_config and config.speculative_config.draft_model_config
+    if model.load_format == "dummy":
+        checkpoint = "not read (--load-format dummy)"
+    else:
+        checkpoint = f"{check_headers(shapes, model):,} tensors, whose headers match the config"
+        if draft:
+            check_headers(build_model(draft, meta), draft)
+    rows = {
+        "Model": model.model,
+        "Checkpoint": checkpoint,
+        "Weights": _weights(model),
+    }
+    if draft:
+        rows["Draft"] = f"{draft.model}, {_weights(draft)}"
+    if (parallel := config.parallel_config).data_parallel_size > 1:
+        rows["Replicas"] = f"{parallel.data_parallel_size}; what follows is of each"
+    if parallel.world_size > 1:
+        sizes = (format_bytes(weight_bytes(model, _on_meta(each))) for each in _stages(config))
+        each = " or ".join(dict.fromkeys(sizes))
+        rows["Workers"] = f"{parallel.world_size}, each with {each} of weights"
+        if parallel.distributed_executor_backend == "ray":
+            rows["Workers"] += ", and planned as if alone on a machine like this one"
+    info = None
+    try:
+        info = plan(config)
+    except ConfigError as error:
+        verdict = f"It would not start. {error}"
+    else:
+        rows["Device"] = f"{info.device_name}, kernels: {info.kernels}"
+        size = format_bytes(info.kv_cache_bytes) + " on a worker" * (parallel.world_size > 1)
+        rows["KV cache"] = f"{info.kv_cache_tokens:,} tokens ({size})"
+        rows["At once"] = _requests(info)
+        rows["A step"] = f"up to {info.max_num_batched_tokens:,} tokens"
+        with as_config_errors():
+            for adapter in adapters:
+                layers = AdapterCheckpoint(adapter, config).match(info.lora_targets)
+                rows[f"Adapter {adapter.lora_int_id}"] = f"{adapter.name}, on {len(layers)} layers"
+        verdict = "It fits."
+        if info.max_model_len < model.max_model_len:
+            verdict = f"It fits, with the context lowered from {model.max_model_len:,} tokens."
+    print(*(f"{name + ':':12}{text}" for name, text in rows.items()), "", verdict, sep="\n")
+    if advice := list(_advice(config, info)):
+        width = max(len(flag) for flag, _ in advice)
+        print("\nFlags that would help:")
+        print(*(f"  {flag:{width}}  {result}" for flag, result in advice), sep="\n")
+    return 0 if info else 1
+
+
+def plan(config: VllmConfig) -> EngineInfo:
+    if config.parallel_config.distributed_executor_backend != "ray":
+        check_machine(config)
+    return common_capacity([_plan_worker(each) for each in _stages(config)])
+
+
+def _stages(config: VllmConfig) -> Iterator[VllmConfig]:
+    """The first rank of each stands for the others, as none has a larger share."""
+    parallel = config.parallel_config
+    local = 1 if parallel.distributed_executor_backend == "ray" else parallel.world_size
+    for rank in range(0, parallel.world_size, parallel.tensor_parallel_size):
+        yield replace(config, parallel_config=replace(parallel, rank=rank, local_world_size=local))
+
+
+def _plan_worker(config: VllmConfig) -> EngineInfo:
+    """Worker's start-up without `load_weights`. On a CPU, the model's pages are never touched."""
+    device, (_, sharers) = config.device_config, config.parallel_config.machine_share
+    if sharers > 1 and not device.num_threads:
+        config = replace(config, device_config=replace(device, num_threads=default_threads(config)))
+    runner = create_runner(config)
+    runner.kernels.ranks = ranks = ranks_of(config.parallel_config)
+    if ranks.tp_size > 1:  # a GPU measures made-up steps, whose collectives must do nothing
+        runner.kernels.ranks = replace(ranks, tp_group=Mock())
+    try:
+        runner.check_room_for_weights(runner.count_weight_bytes())
+        runner.set_model(runner.build_model())
+        return plan_capacity(runner)
+    finally:
+        runner.shutdown()
+
+
+def _on_meta(config: VllmConfig) -> Kernels:
+    kernels = Kernels(torch.device("meta"), getattr(torch, config.model_config.dtype))
+    kernels.ranks = ranks_of(config.parallel_config)
+    return kernels
+
+
+def _weights(model: ModelConfig) -> str:
+    return f"{format_bytes(weight_bytes(model))} in {model.quantization or model.dtype}"
+
+
+def _at_once(info: EngineInfo) -> int:
+    return min(info.max_num_seqs, info.kv_cache_tokens // info.max_model_len)
+
+
+def _requests(info: EngineInfo) -> str:
+    count = _at_once(info)
+    return f"{count:,} request{'s' * (count > 1)} of {info.max_model_len:,} tokens"
+
+
+def _advice(config: VllmConfig, base: EngineInfo | None) -> Iterator[tuple[str, str]]:
+    for flag, variant in _variants(config, base):
+        with contextlib.suppress(ConfigError), _quiet():  # also if this device lacks the feature
+            info = plan(variant)
+            if (
+                base is None
+                or _at_once(info) >= _WORTHWHILE * _at_once(base)
+                or info.max_model_len >= _WORTHWHILE * base.max_model_len
+            ):
+                yield flag, f"{info.kv_cache_tokens:,} KV tokens, {_requests(info)}"
+
+
+def _variants(config: VllmConfig, base: EngineInfo | None) -> Iterator[tuple[str, VllmConfig]]:
+    model, cache = config.model_config, config.cache_config
+
+    def changed(section: str, **fields: Any) -> VllmConfig:
+        return replace(config, **{section: replace(getattr(config, section), **fields)})
+
+    if model.dtype == "float32":
+        yield "--dtype bfloat16", changed("model_config", dtype="bfloat16")
+    for kind in ("fp8", "int8", "int4"):
+        if kind != model.quantization:
+            yield f"--quantization {kind}", changed("model_config", quantization=kind)
+    if cache.cache_dtype == "auto":
+        yield "--kv-cache-dtype fp8", changed("cache_config", cache_dtype="fp8_e4m3")
+    if (cache.gpu_memory_utilization or 0) < 0.95:
+        yield "--gpu-memory-utilization 0.95", changed("cache_config", gpu_memory_utilization=0.95)
+    if base is None:
+        yield "--max-model-len auto", changed("model_config", max_model_len_may_shrink=True)
+        return
+    if not cache.num_gpu_blocks:
+        mib = -(-2 * base.kv_cache_bytes // 2**20)
+        flag = f"--kv-cache-memory-bytes {mib}M"
+        yield flag, changed("cache_config", kv_cache_memory_bytes=mib * 2**20)
+    if (length := base.max_model_len // 2) >= 512:
+        yield f"--max-model-len {length}", changed("model_config", max_model_len=length)
+    if config.scheduler_config.max_num_seqs == _at_once(base):
+        seqs = base.kv_cache_tokens // base.max_model_len
+        seqs = min(seqs, 4 * base.max_num_seqs)
+        yield f"--max-num-seqs {seqs}", changed("scheduler_config", max_num_seqs=seqs)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    logger = logging.getLogger("minivllm")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,82 @@
+"""Picks the subcommand, and turns errors that are the user's to mend into one message."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import sys
+from collections.abc import Sequence
+
+from minivllm.protocol.errors import ConfigError, EngineDeadError, RequestError
+from minivllm.version import __version__
+
+_HELP = """\
+usage: minivllm COMMAND [flags]
+
+commands:
+  serve MODEL    Serve a model over OpenAI's HTTP API.
+  router         Stand in front of prefill and decode instances.
+  chat           Chat with the model of a running server.
+  complete       Have text continued by the model of a running server.
+  run-batch      Answer a file of requests in OpenAI's batch format.
+  verify MODEL   Compare a checkpoint's answers here and in transformers.
+  bench KIND     Measure latency, throughput, or a running server.
+  check-gpu      Check and measure this machine's GPU, offline.
+
+`minivllm COMMAND --help` lists a command's flags. `minivllm --version` gives the version."""
+
+_COMMANDS = ["serve", "router", "chat", "complete", "run-batch", "verify", "bench", "check-gpu"]
+
+
+def main(argv: Sequence[str] | None = None, **serve_defaults: object) -> int:
+    """Run the `minivllm` command, and return its exit status."""
+    command, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        return _run(command, args, serve_defaults)
+    except (ConfigError, RequestError, EngineDeadError) as error:
+        print(f"minivllm: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader of our output, such as head, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _run(command: str, args: list[str], serve_defaults: dict[str, object]) -> int:
+    if command == "serve":
+        from minivllm.cli import serve
+
+        return serve.main(args, **serve_defaults)
+    if command == "router":
+        from minivllm.config.options.api_key import server_key_from_environment
+        from minivllm.server import pd_router
+
+        server_key_from_environment()  # the instances check keys, but a bad one stops us too
+        return pd_router.main(args)
+    if command in ("chat", "complete"):
+        from minivllm.cli import interactive
+
+        return interactive.main(command, args)
+    if command in ("run-batch", "run_batch"):
+        from minivllm.cli import run_batch
+
+        return run_batch.main(args)
+    if command == "verify":
+        from minivllm.tools.verify import cli as verify
+
+        return verify.main(args)
+    if command == "bench":
+        from minivllm.tools.bench import cli
+
+        return cli.main(args)
+    if command in ("check-gpu", "check_gpu"):
+        from minivllm.tools.check_gpu import cli as check_gpu
+
+        return check_gpu.main(args)
+    if command in ("-h", "--help", "help", "-v", "--version"):
+        print(__version__ if command in ("-v", "--version") else _HELP)
+        return 0
+    close = difflib.get_close_matches(command, _COMMANDS, n=1)
+    hint = f"Did you mean {close[0]}?" if close else f"The commands are {', '.join(_COMMANDS)}."
+    raise ConfigError(f"Unknown command {command!r}. {hint}")

@@ -1,0 +1,1 @@
+"""Reads a checkpoint's config files, from a folder or the Hugging Face hub."""

@@ -1,0 +1,32 @@
+"""Finds a checkpoint's quantization_config, wherever the tool that made it has left it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from minivllm.config.checkpoint.hf_fields import Fields
+from minivllm.config.checkpoint.source import ModelSource
+
+# Read only if --quantization asks, since they get copied to checkpoints that are in floats again.
+_OWN_FILES = {"gptq": "quantize_config.json", "awq": "quant_config.json"}
+# A key that gives the method away, in configs from before quant_method
+_SIGNS = {
+    "load_in_4bit": "bitsandbytes",
+    "load_in_8bit": "bitsandbytes",
+    "desc_act": "gptq",
+    "w_bit": "awq",
+}
+
+
+def find_quantization(fields: Fields, source: ModelSource, asked: str | None) -> Fields:
+    """What to add to `fields`."""
+    found: Any = fields.get("quantization_config", fields.get("compression_config"))
+    method = (asked or "").removesuffix("_marlin")
+    if not found and method in _OWN_FILES and (own := source.read_json(_OWN_FILES[method])):
+        found = {"quant_method": method} | own
+    if not found or not isinstance(found, dict):
+        return {}
+    if not found.get("quant_method"):
+        methods = (name for key, name in _SIGNS.items() if key in found)
+        found = found | {"quant_method": next(methods, "an unnamed method, such as MLX's")}
+    return {"quantization_config": found}

@@ -1,0 +1,121 @@
+"""Options that can contradict each other. The flag parser and EngineArgs both check these rules.
+
+An option is named by its field, and a key inside a JSON option as `field.key`.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from minivllm.config.options.option import flag
+
+
+@dataclass(frozen=True)
+class Conflict:
+    first: str
+    second: str
+    clashes: Callable[[Any, Any], object] = operator.ne  # given the values of both
+
+
+def _always(first: Any, second: Any) -> bool:
+    return True
+
+
+def _asks_for_graphs(_: Any, value: Any) -> bool:
+    name = str(getattr(value, "name", value)).upper()
+    return not isinstance(value, dict) and name not in ("0", "NONE", "FALSE", "")
+
+
+def _tasks_differ(task: str, other: str) -> bool:
+    """`other` is a value of --runner or --convert."""
+    if "auto" in (task, other):
+        return False
+    if other in ("generate", "pooling"):
+        return (task in ("generate", "transcription")) != (other == "generate")
+    return task != other
+
+
+_GRAPH_KEYS = ("mode", "level", "cudagraph_mode", "use_cudagraph", "full_cuda_graph")
+
+# Two ways to decide one setting. The code that merges them refuses a contradiction. The parser
+# uses this list so that either one on the command line beats the other in a --config file.
+ALTERNATIVES = (
+    Conflict("model_tag", "model"),
+    Conflict("rope_theta", "hf_overrides.rope_theta"),
+    Conflict("rope_theta", "hf_overrides.rope_parameters.rope_theta"),
+    Conflict("rope_scaling", "hf_overrides.rope_scaling"),
+    Conflict("pooler_config", "override_pooler_config"),
+    Conflict("task", "convert", _tasks_differ),
+    Conflict("task", "runner", _tasks_differ),
+    Conflict("runner", "convert", lambda r, c: r == "generate" and c not in ("auto", "none")),
+    Conflict("reasoning_parser", "structured_outputs_config.reasoning_parser"),
+    Conflict("attention_backend", "attention_config.backend"),
+    Conflict("spec_method", "speculative_config.method"),
+    Conflict("spec_model", "speculative_config.model"),
+    Conflict("spec_tokens", "speculative_config.num_speculative_tokens"),
+    Conflict("kv_offloading_size", "kv_transfer_config.kv_connector_extra_config.cpu_bytes_to_use"),
+    Conflict("skip_tokenizer_init", "tokenizer", _always),
+    Conflict("skip_tokenizer_init", "tokenizer_revision", _always),
+    Conflict("skip_tokenizer_init", "chat_template", _always),
+    Conflict("base_url", "host", _always),
+    Conflict("base_url", "port", _always),
+)
+
+# The first leaves the second without effect.
+OVERRIDES = (
+    Conflict("enforce_eager", "optimization_level", _asks_for_graphs),
+    Conflict("enforce_eager", "compilation_config", _asks_for_graphs),
+    *(Conflict("enforce_eager", f"compilation_config.{k}", _asks_for_graphs) for k in _GRAPH_KEYS),
+    Conflict("num_gpu_blocks_override", "kv_cache_memory_bytes", _always),
+    Conflict("uds", "host", _always),
+    Conflict("uds", "port", _always),
+)
+
+# An option, and the one that must turn its feature on.
+_REQUIREMENTS = dict.fromkeys(
+    ("allowed_methods", "allowed_headers", "allow_credentials"), "allowed_origins"
+)
+
+ValueOf = Callable[[str], Any]  # an option's value, or None if it is not set
+
+
+def find(conflicts: tuple[Conflict, ...], value_of: ValueOf) -> Iterator[Conflict]:
+    for conflict in conflicts:
+        first, second = value_of(conflict.first), value_of(conflict.second)
+        # A switch that is turned off contradicts nothing.
+        if first and second is not None and conflict.clashes(first, second):
+            yield conflict
+
+
+def without_effect(value_of: ValueOf) -> Iterator[tuple[str, str]]:
+    """Each option that is set and can have no effect, with the cause and the remedy."""
+    for conflict in find(OVERRIDES, value_of):
+        first, second = spell(conflict.first), spell(conflict.second)
+        yield conflict.second, f"{first} leaves {second} without effect. Leave one of them out."
+    for name, switch in _REQUIREMENTS.items():
+        if value_of(name) and not value_of(switch):
+            remedy = "Add that, or leave it out."
+            yield name, f"{flag(name)} has no effect without {flag(switch)}. {remedy}"
+
+
+def values_in(options: Any, default_of: Callable[[str], Any]) -> ValueOf:
+    """Reads the attributes of `options`. One that has its default counts as not set."""
+
+    def value_of(name: str) -> Any:
+        field, *keys = name.split(".")
+        value = getattr(options, field, None)
+        if value is None or value == default_of(field):
+            return None
+        for key in keys:
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
+
+    return value_of
+
+
+def spell(name: str) -> str:
+    field, dot, keys = name.partition(".")
+    return flag(field) + dot + keys

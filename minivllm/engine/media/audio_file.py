@@ -1,0 +1,121 @@
+"""Decodes an audio file to mono at 16 kHz, with an FFmpeg that can open nothing else."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from minivllm.engine.media.downmix import Downmix
+from minivllm.protocol.errors import RequestError
+
+SAMPLE_RATE = 16000
+MAX_SAMPLE_RATE = 2**20
+# Of the processor's time. Ordinary files decode over a hundred times as fast as they play.
+_SPARE_SECONDS, _MIN_SPEED = 10, 20
+_FAMILIES = ("pcm_", "adpcm_", "gsm", "mp2", "mp3", "flac", "vorbis", "opus", "aac", "alac")
+_CODECS = sorted(name for name in av.codecs_available if name.startswith(_FAMILIES))
+# Playlists and references would make FFmpeg read other files or URLs, and probing decodes pictures.
+_ALLOWED = {
+    "format_whitelist": "wav,mp3,flac,ogg,mov,matroska",
+    "protocol_whitelist": "none",
+    "codec_whitelist": ",".join(_CODECS),
+}
+
+
+def decode(data: bytes, max_seconds: float) -> NDArray[np.int16]:
+    """Raises RequestError. The file's content decides its format, and never its name."""
+    if not data:
+        raise _unreadable("it is empty")
+    try:
+        with _opened(data) as container:
+            for _ in _packets(container, max_seconds):  # far quicker than decoding them
+                pass
+        with _opened(data) as container:
+            samples = _converted(_frames(container, max_seconds), "s16")
+    except RequestError:
+        raise
+    except (av.FFmpegError, OSError, ValueError, OverflowError):
+        raise _unreadable("it is damaged, or of another kind") from None
+    if not len(samples):
+        raise _unreadable("it holds no sound")
+    return samples
+
+
+def resample(samples: NDArray[np.float32], rate: int) -> NDArray[np.float32]:
+    frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples[None]), "flt", "mono")
+    frame.sample_rate = rate
+    return _converted([frame], "flt")
+
+
+def _opened(data: bytes) -> Any:
+    return av.open(io.BytesIO(data), "r", container_options=_ALLOWED, metadata_errors="ignore")
+
+
+def _packets(container: Any, max_seconds: float) -> Iterator[Any]:
+    """A file's stated length may be missing or a guess, so they are counted."""
+    stream = next(iter(container.streams.audio), None)
+    if stream is None or stream.codec_context is None or stream.codec.name not in _CODECS:
+        raise _unreadable("it has no sound in a codec that the server reads")
+    seconds, tick, started = 0.0, float(stream.time_base or 0), time.thread_time()
+    for packet in container.demux(stream):
+        _check_length(seconds := seconds + (packet.duration or 0) * tick, max_seconds)
+        if time.thread_time() - started > _SPARE_SECONDS + seconds / _MIN_SPEED:
+            raise _unreadable("it takes too long to decode")
+        yield packet
+
+
+def _frames(container: Any, max_seconds: float) -> Iterator[av.AudioFrame]:
+    is_bare = container.format.name == "mp3"  # a run of frames, and tags may lie among them
+    seconds, num_skipped = 0.0, 0
+    for packet in _packets(container, max_seconds):
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError:
+            frames, num_skipped = [], num_skipped + 1
+            if not is_bare or num_skipped > 2 + seconds / 10:
+                raise
+        for frame in frames:
+            if not 0 < frame.sample_rate <= MAX_SAMPLE_RATE:
+                raise _unreadable(f"its sample rate is {frame.sample_rate:,} Hz")
+            seconds += frame.samples / frame.sample_rate
+            _check_length(seconds, max_seconds)
+            frame.pts = None  # a gap in the times is not filled, nor a step back refused
+            yield frame
+
+
+def _converted(frames: Iterable[av.AudioFrame], kind: str) -> NDArray[Any]:
+    """Files that were joined may change their rate or channels on the way."""
+    data, dtype = bytearray(), np.int16 if kind == "s16" else np.float32
+    for _, run in itertools.groupby(
+        frames, lambda f: (f.format.name, f.layout.name, f.sample_rate)
+    ):
+        # It keeps the channels, and gives them interleaved, a second at a time.
+        resampler, downmix = av.AudioResampler(kind, None, SAMPLE_RATE, SAMPLE_RATE), None
+        for frame in itertools.chain(run, [None]):
+            for converted in resampler.resample(frame):
+                block = converted.to_ndarray().reshape(converted.samples, -1)
+                downmix = downmix or Downmix(block.shape[1])
+                data += downmix(block).astype(dtype).data
+    return np.frombuffer(data, dtype)
+
+
+def _check_length(seconds: float, max_seconds: float) -> None:
+    if seconds > max_seconds:
+        raise RequestError(
+            f"The audio lasts over {max_seconds:g} seconds. Send it in parts, or raise "
+            "--max-audio-seconds.",
+            "file",
+        )
+
+
+def _unreadable(cause: str) -> RequestError:
+    return RequestError(
+        f"Cannot read the audio file: {cause}. Send WAV, MP3, FLAC, OGG, M4A or WebM.", "file"
+    )

@@ -1,0 +1,1 @@
+"""Metrics, the status line, traces and the dashboard's snapshot."""

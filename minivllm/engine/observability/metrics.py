@@ -1,0 +1,250 @@
+"""The engine's Prometheus metrics, under vLLM's old and new names.
+
+A step only adds to plain numbers. prometheus_client's objects, which take a lock for each
+observation, are imported and made when somebody scrapes.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from minivllm.config import VllmConfig
+from minivllm.engine.observability.stats import FinishedChoice, IterationStats
+from minivllm.protocol.control import ControlState
+from minivllm.protocol.core import SchedulerStats
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry, Metric
+
+    from minivllm.engine.supervision.core_client import Fault
+
+_GAUGES = {
+    "num_requests_running": "Requests in the running batch.",
+    "num_requests_waiting": "Requests that wait to be scheduled.",
+    "kv_cache_usage_perc": "The share of KV blocks that requests hold, from 0 to 1.",
+}
+_COUNTERS = {
+    "prompt_tokens": "Prompt tokens, cached ones included.",
+    "prompt_tokens_cached": "Prompt tokens that came from the prefix cache.",
+    "generation_tokens": "Generated tokens.",
+    "num_preemptions": "Times that a running request had to give its blocks back.",
+    "prefix_cache_queries": "Tokens looked up in the prefix cache.",
+    "prefix_cache_hits": "Tokens found in the prefix cache.",
+    "external_prefix_cache_queries": "Tokens that it lacked, and KV offload was asked for.",
+    "external_prefix_cache_hits": "Tokens that KV offload restored.",
+    "spec_decode_num_drafts": "Drafts that a step checked.",
+    "spec_decode_num_draft_tokens": "Tokens in those drafts.",
+    "spec_decode_num_accepted_tokens": "Draft tokens that were accepted.",
+}
+_OLD_NAMES = {
+    "kv_cache_usage_perc": "gpu_cache_usage_perc",
+    "prefix_cache_queries": "gpu_prefix_cache_queries",
+    "prefix_cache_hits": "gpu_prefix_cache_hits",
+    "inter_token_latency_seconds": "time_per_output_token_seconds",
+}
+_SECONDS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1]
+_SECONDS += [1.5, 2, 2.5, 5, 7.5, 10, 15, 20, 30, 40, 60, 80, 120, 240, 480, 960, 1920, 7680]
+# A histogram's name gives its buckets: seconds, or else counts.
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": "From arrival to the first token.",
+    "inter_token_latency_seconds": "Between two outputs of a request.",
+    "request_time_per_output_token_seconds": "A request's mean time per token after the first.",
+    "e2e_request_latency_seconds": "From arrival to the end.",
+    "request_queue_time_seconds": "From arrival until first scheduled.",
+    "request_inference_time_seconds": "From first scheduled to the last token.",
+    "request_prefill_time_seconds": "From first scheduled to the first token.",
+    "request_decode_time_seconds": "From the first token to the last.",
+    "request_prompt_tokens": "Prompt tokens per request.",
+    "request_generation_tokens": "Generated tokens per choice.",
+    "request_params_n": "The n of each request.",
+    "request_params_max_tokens": "The max_tokens of each request.",
+    "iteration_tokens_total": "Tokens computed per step.",
+}
+
+
+class Metrics:
+    def __init__(self, config: VllmConfig, get_state: Callable[[], ControlState]) -> None:
+        self._get_state = get_state
+        ranks = range(config.parallel_config.data_parallel_size)
+        self._engines = [_Engine(config, rank) for rank in ranks]
+        self._max_loras = config.lora_config.max_loras if config.lora_config else 0
+        self.adapter_names: Callable[[], tuple[set[str], set[str]]] = lambda: (set(), set())
+
+    @functools.cached_property
+    def registry(self) -> CollectorRegistry:
+        from prometheus_client import CollectorRegistry, ProcessCollector
+
+        registry = CollectorRegistry()  # its own, so that two engines can share a process
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        return registry
+
+    def record(self, scheduler: SchedulerStats, iteration: IterationStats, rank: int = 0) -> None:
+        self._engines[rank].record(scheduler, iteration)
+
+    def record_ends(self, iteration: IterationStats, rank: int) -> None:
+        self._engines[rank].record_ends(iteration)
+
+    def record_restart(self, fault: Fault, rank: int = 0) -> None:
+        self._engines[rank].restarts[fault.kind] += 1
+
+    def collect(self) -> Iterator[Metric]:
+        """Called by the registry for each scrape."""
+        state = self._get_state()
+        for family, *others in zip(*(each.collect(state) for each in self._engines), strict=True):
+            family.samples += (sample for other in others for sample in other.samples)
+            yield family
+        running, waiting = self.adapter_names() if self._max_loras else ((), ())
+        adapters = {
+            "max_lora": str(self._max_loras),
+            "running_lora_adapters": ",".join(sorted(running)),
+            "waiting_lora_adapters": ",".join(sorted(waiting)),
+        }
+        now = time.time() if self._max_loras else 1  # routers take the series with the latest time
+        yield _info("lora_requests_info", "The adapters in use, as labels.", adapters, now)
+
+
+class _Engine:
+    """The series of one replica."""
+
+    def __init__(self, config: VllmConfig, rank: int) -> None:
+        self._labels = {"model_name": config.model_config.served_model_name, "engine": str(rank)}
+        self._cache_labels = {"engine": str(rank)} | {
+            name: str(value) for name, value in vars(config.cache_config).items()
+        }
+        self._values: dict[str, float] = dict.fromkeys([*_GAUGES, *_COUNTERS], 0)
+        self._finished = Counter(dict.fromkeys(["stop", "length", "abort", "error"], 0))
+        self.restarts = Counter(dict.fromkeys(["killed", "crashed", "frozen"], 0))
+        speculation = config.speculative_config
+        positions = range(speculation.num_speculative_tokens if speculation else 1)
+        self._accepted_by_position = Counter(dict.fromkeys(map(str, positions), 0))
+        most = max(config.model_config.max_model_len, 20)
+        counts = [m * 10**e for e in range(9) for m in (1, 2, 5) if m * 10**e < 2.5 * most]
+        self._histograms = {
+            name: _Histogram(_SECONDS if name.endswith("_seconds") else counts)
+            for name in _HISTOGRAMS
+        }
+
+    def record(self, scheduler: SchedulerStats, iteration: IterationStats) -> None:
+        values, histograms = self._values, self._histograms
+        values["num_requests_running"] = scheduler.num_running
+        values["num_requests_waiting"] = scheduler.num_waiting
+        values["kv_cache_usage_perc"] = scheduler.kv_cache_usage
+        values["num_preemptions"] += scheduler.num_preemptions
+        values["prefix_cache_queries"] += scheduler.prefix_cache_queries
+        values["prefix_cache_hits"] += scheduler.prefix_cache_hits
+        values["external_prefix_cache_queries"] += scheduler.external_cache_queries
+        values["external_prefix_cache_hits"] += scheduler.external_cache_hits
+        values["prompt_tokens"] += iteration.num_prompt_tokens
+        values["prompt_tokens_cached"] += iteration.num_cached_tokens
+        values["generation_tokens"] += iteration.num_generation_tokens
+        for length, num_accepted in scheduler.drafts:
+            values["spec_decode_num_drafts"] += 1
+            values["spec_decode_num_draft_tokens"] += length
+            values["spec_decode_num_accepted_tokens"] += num_accepted
+            self._accepted_by_position.update(map(str, range(num_accepted)))
+        histograms["time_to_first_token_seconds"].observe(iteration.first_token_latencies)
+        for gap, times in Counter(iteration.inter_token_latencies).items():  # most are equal
+            histograms["inter_token_latency_seconds"].observe([gap], times)
+        if scheduler.num_step_tokens:
+            histograms["iteration_tokens_total"].observe([scheduler.num_step_tokens])
+        self.record_ends(iteration)
+
+    def record_ends(self, iteration: IterationStats) -> None:
+        for choice in iteration.finished:
+            self._finished[choice.finish_reason] += 1
+            for name, value in _observations(choice):
+                self._histograms[name].observe([value])
+
+    def collect(self, state: ControlState) -> Iterator[Metric]:
+        for name, help in _GAUGES.items():
+            yield from self._families(name, help, "gauge", [("", {}, self._values[name])])
+        for name, help in _COUNTERS.items():
+            yield from self._families(name, help, "counter", [("_total", {}, self._values[name])])
+        for name, help, label, counts in (
+            ("request_success", "Choices that ended.", "finished_reason", self._finished),
+            ("engine_core_restarts", "Cores that were replaced.", "cause", self.restarts),
+            (
+                "spec_decode_num_accepted_tokens_per_pos",
+                "Accepted draft tokens, by their place in the draft.",
+                "position",
+                self._accepted_by_position,
+            ),
+        ):
+            samples = [("_total", {label: key}, count) for key, count in counts.items()]
+            yield from self._families(name, help, "counter", samples)
+        flags = {"awake": not state.asleep} | {
+            key: bool(state.asleep) and state.sleep_level == level
+            for key, level in (("weights_offloaded", 1), ("discard_all", 2))
+        }
+        states = [("", {"sleep_state": key}, int(flag)) for key, flag in flags.items()]
+        yield from self._families("engine_sleep_state", "1 for the present state.", "gauge", states)
+        for name, help in _HISTOGRAMS.items():
+            yield from self._families(name, help, "histogram", self._histograms[name].samples())
+        yield _info("cache_config_info", "The KV cache's settings, as labels.", self._cache_labels)
+
+    def _families(
+        self, name: str, help: str, kind: str, samples: Iterable[tuple[str, dict[str, str], float]]
+    ) -> Iterator[Metric]:
+        from prometheus_client import Metric
+
+        for spelling in filter(None, [name, _OLD_NAMES.get(name)]):
+            family = Metric(f"vllm:{spelling}", help, kind)
+            for suffix, labels, value in samples:
+                family.add_sample(family.name + suffix, self._labels | labels, value)
+            yield family
+
+
+def _info(name: str, help: str, labels: dict[str, str], value: float = 1) -> Metric:
+    from prometheus_client import Metric
+
+    info = Metric(f"vllm:{name}", help, "gauge")
+    info.add_sample(info.name, labels, value)
+    return info
+
+
+def _observations(choice: FinishedChoice) -> Iterator[tuple[str, float]]:
+    yield "e2e_request_latency_seconds", choice.finished_ts - choice.queued_ts
+    yield "request_generation_tokens", choice.num_generation_tokens
+    if (request := choice.request) is not None:
+        yield "request_prompt_tokens", len(request.prompt_token_ids)
+        yield "request_params_n", request.params.n
+        yield "request_params_max_tokens", request.params.max_tokens or 0
+    if choice.last_token_ts:
+        decode_time = choice.last_token_ts - choice.first_token_ts
+        yield "request_queue_time_seconds", choice.scheduled_ts - choice.queued_ts
+        yield "request_prefill_time_seconds", choice.first_token_ts - choice.scheduled_ts
+        yield "request_inference_time_seconds", choice.last_token_ts - choice.scheduled_ts
+        yield "request_decode_time_seconds", decode_time
+        if (num_gaps := choice.num_generation_tokens - 1) > 0:
+            yield "request_time_per_output_token_seconds", decode_time / num_gaps
+
+
+class _Histogram:
+    def __init__(self, bounds: Iterable[float]) -> None:
+        self._bounds = [*bounds, math.inf]
+        self._counts = [0] * len(self._bounds)
+        self._sum = 0.0
+
+    def observe(self, values: Iterable[float], times: int = 1) -> None:
+        for value in values:
+            self._counts[bisect.bisect_left(self._bounds, value)] += times
+            self._sum += value * times
+
+    def samples(self) -> list[tuple[str, dict[str, str], float]]:
+        from prometheus_client.utils import floatToGoString
+
+        totals = list(itertools.accumulate(self._counts))
+        buckets = zip(map(floatToGoString, self._bounds), totals, strict=True)
+        return [
+            *(("_bucket", {"le": bound}, total) for bound, total in buckets),
+            ("_count", {}, totals[-1]),
+            ("_sum", {}, self._sum),
+        ]

@@ -1,0 +1,47 @@
+"""What the dashboard shows of an engine at one moment. It is gathered only when a page asks."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any
+
+from minivllm.engine.observability.metric_reader import Metric
+from minivllm.engine.supervision.supervisor import Phase, Supervisor
+from minivllm.protocol.core import EngineInfo
+
+_STARTED = time.time()  # tells a page that the counters are those of a new server
+_PATIENCE_SECONDS = 0.1  # a core answers between steps; after a longer one, its last map is shown
+_SHOWN = {"generation_tokens", "prompt_tokens", "request_success", "num_preemptions"}
+_SHOWN |= {"num_requests_running", "num_requests_waiting"}
+_SHOWN |= {"prefix_cache_queries", "prefix_cache_hits", "time_to_first_token_seconds"}
+_SHOWN |= {"inter_token_latency_seconds", "e2e_request_latency_seconds"}
+
+
+async def take_snapshot(
+    supervisors: list[Supervisor], infos: list[EngineInfo], get_metrics: Callable[[], list[Metric]]
+) -> dict[str, Any]:
+    for supervisor in supervisors:
+        supervisor.ask_for_blocks()
+    await asyncio.sleep(_PATIENCE_SECONDS)
+    return {
+        "started": _STARTED,
+        "time": time.monotonic(),
+        "metrics": [each for each in get_metrics() if each.name.removeprefix("vllm:") in _SHOWN],
+        "replicas": [
+            {"state": _state(each), "num_blocks": info.num_blocks, "blocks": each.blocks}
+            for each, info in zip(supervisors, infos, strict=True)
+        ],
+    }
+
+
+def _state(supervisor: Supervisor) -> str:
+    state = supervisor.state
+    if supervisor.phase is not Phase.SERVING:
+        return "dead" if supervisor.phase is Phase.DEAD else "restarting"
+    if state.asleep:
+        return "asleep"
+    if state.is_updating or state.weights.missing:
+        return "waiting for weights"
+    return "paused" if state.is_paused else "serving"

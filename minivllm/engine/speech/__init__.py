@@ -1,1 +1,0 @@
-"""Speech: from audio files and arrays to what a Whisper model takes."""

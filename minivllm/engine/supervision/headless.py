@@ -1,0 +1,199 @@
+"""`serve --headless`: runs cores for a front end on another machine, and relays their messages.
+
+A core serves one connection. When either ends, a new core starts and joins afresh, so all that
+must outlive a core is with the front end.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import socket
+import threading
+import time
+import uuid
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+
+import msgspec
+import zmq
+
+from minivllm.config import VllmConfig
+from minivllm.config.async_engine_args import AsyncConfig
+from minivllm.config.options.secret import cluster_secret
+from minivllm.config.replicas import shared_settings
+from minivllm.engine.supervision import wire
+from minivllm.engine.supervision.core_client import POLL_INTERVAL, CoreClient, Fault
+from minivllm.engine.supervision.link import SILENCE_SECONDS, Gone, Hello, Verdict, encode, prepare
+from minivllm.engine.supervision.watchdog import Watchdog
+from minivllm.protocol.core import EngineInfo
+from minivllm.protocol.errors import ConfigError, EngineDeadError
+
+logger = logging.getLogger(__name__)
+
+_HANG_UPS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+
+
+def run_headless(vllm_config: VllmConfig) -> None:
+    """Ends only by an exception, such as KeyboardInterrupt."""
+    config, stop = AsyncConfig(**vars(vllm_config)), threading.Event()
+    secret = cluster_secret("--headless")
+    if not (configs := config.replica_config.local_configs(config)):
+        raise ConfigError("--headless needs a --data-parallel-size-local of at least 1.")
+    relays = [_Relay(rank, own, secret, stop) for rank, own in configs.items()]
+    with ThreadPoolExecutor(len(relays)) as threads:
+        try:
+            tasks = [threads.submit(relay.run) for relay in relays]
+            while True:  # Python runs signal handlers between the waits
+                done, running = wait(tasks, POLL_INTERVAL, FIRST_EXCEPTION)
+                causes = [task.result() for task in done]
+                if not running:
+                    raise EngineDeadError(causes[0])
+        finally:
+            stop.set()
+
+
+class _Relay:
+    """One rank, in a thread of its own."""
+
+    def __init__(
+        self, rank: int, config: AsyncConfig, secret: bytes, stop: threading.Event
+    ) -> None:
+        self._config, self._secret, self._stop = config, secret, stop
+        self._endpoint = config.replica_config.endpoint
+        model, settings = config.model_config.source.name, shared_settings(config)
+        self._hello = encode(Hello(rank, socket.gethostname(), model, settings))
+        self._decode = msgspec.msgpack.Decoder(wire.ToCore | Verdict).decode
+        self._label = f"Replica {rank}: "
+        self._has_loaded = False
+
+    def run(self) -> str:
+        """Returns why it gave up. Only a failure before its first load ends the other ranks."""
+        try:
+            while not self._stop.is_set():
+                with contextlib.ExitStack() as cleanup:
+                    core = CoreClient(self._config)
+                    cleanup.callback(core.shutdown)
+                    cause = self._serve(core, cleanup.enter_context(zmq.Context()))
+                if not self._stop.is_set():
+                    logger.warning("%s%s Starting a new core.", self._label, cause)
+        except (ConfigError, EngineDeadError) as error:
+            if not self._has_loaded:
+                raise type(error)(f"{self._label}{error}") from None
+            logger.error("%s%s", self._label, error)
+            return f"{self._label}{error}"
+        return ""
+
+    def _serve(self, core: CoreClient, context: zmq.Context[zmq.Socket[bytes]]) -> str:
+        """Join while the core loads. Returns why the two parted."""
+        place, limit = self._endpoint, self._config.replica_config.join_timeout
+        deadline, info, reported = time.monotonic() + limit, None, set()
+        while True:
+            with context.socket(zmq.DEALER) as front, contextlib.ExitStack() as cleanup:
+                prepare(front, self._secret, place, is_server=False)
+                front.reconnect_ivl = -1  # one socket is one connection, so no message is skipped
+                kinds = _HANG_UPS | zmq.EVENT_CONNECTED
+                events = front.get_monitor_socket(kinds, f"inproc://{uuid.uuid4().hex}")
+                cleanup.enter_context(events)
+                cleanup.callback(front.disable_monitor)
+                if (obstacle := self._knock(front, events)) is None:
+                    logger.info("%sJoined the front end at %s.", self._label, place)
+                    return self._relay(core, info, front, events)
+            if obstacle not in reported:
+                reported.add(obstacle)
+                logger.warning(
+                    "%sWaiting for the front end at %s. %s", self._label, place, obstacle
+                )
+            if time.monotonic() > deadline:
+                raise EngineDeadError(
+                    f"Could not join the front end at {place} in {limit:g} s "
+                    f"(--data-parallel-join-timeout). {obstacle}"
+                )
+            if self._stop.wait(POLL_INTERVAL):
+                return ""
+            try:
+                info = self._note_ready(core.check_ready()) or info
+            except EngineDeadError as error:
+                if not self._has_loaded:
+                    raise
+                return str(error)
+
+    def _knock(self, front: zmq.Socket[bytes], events: zmq.Socket[bytes]) -> str | None:
+        """Returns what stands in the way, if anything."""
+        try:
+            front.connect(f"tcp://{self._endpoint}")
+        except zmq.ZMQError as error:
+            raise ConfigError(f"--data-parallel-address is no address: {error}.") from error
+        with contextlib.suppress(zmq.Again):  # it was turned away already
+            front.send(self._hello, zmq.NOBLOCK)
+        obstacle, deadline = "Nothing answers there.", time.monotonic() + SILENCE_SECONDS
+        while time.monotonic() < deadline and not self._stop.is_set():
+            _wait(front, events)
+            if front.poll(0):
+                return _check(self._decode(front.recv()))
+            if events.poll(0):
+                if int.from_bytes(events.recv_multipart()[0][:2], "little") & _HANG_UPS:
+                    break
+                obstacle = "It does not complete the handshake. Check that the secret is the same."
+        return obstacle
+
+    def _relay(
+        self,
+        core: CoreClient,
+        info: EngineInfo | None,
+        front: zmq.Socket[bytes],
+        events: zmq.Socket[bytes],
+    ) -> str:
+        def send(message: wire.FromCore | Gone) -> None:
+            with contextlib.suppress(zmq.Again):  # the hang-up is among the events
+                front.send(encode(message), zmq.NOBLOCK)
+
+        watchdog, fault = Watchdog(core.pid, self._config), None
+        next_check = time.monotonic()
+        if info is not None:
+            send(wire.Ready(info))
+        while fault is None and not self._stop.is_set():
+            has_exited = core.fds[1] in _wait(front, events, *core.fds)
+            while message := core.receive():
+                watchdog.note_progress()
+                send(message)
+                if isinstance(message, wire.Ready):
+                    info = self._note_ready(message.info)
+                elif isinstance(message, wire.Failed):
+                    fault = Fault.of(message)
+            while front.poll(0):
+                if data := front.recv():  # an empty one only probes the link
+                    if isinstance(order := self._decode(data), Verdict):
+                        return _check(order) or ""
+                    core.send(order)
+            while events.poll(0):
+                if int.from_bytes(events.recv_multipart()[0][:2], "little") & _HANG_UPS:
+                    return "The link to the front end was lost."
+            if has_exited:
+                fault = fault or core.read_exit()
+            elif time.monotonic() >= next_check and (info is None or not core.is_idle):
+                next_check = time.monotonic() + watchdog.interval
+                fault = fault or watchdog.check(is_loading=info is None)
+        if fault is None:
+            return ""
+        send(Gone(fault))
+        core.kill()
+        self._stop.wait(2 * POLL_INTERVAL)  # a hang-up would drop what is still unread
+        if not self._has_loaded:
+            raise EngineDeadError(fault.message)
+        return fault.message
+
+    def _note_ready(self, info: EngineInfo | None) -> EngineInfo | None:
+        if info is not None:  # the next core is held to the same sizes
+            self._has_loaded, self._config = True, self._config.settled(info)
+        return info
+
+
+def _wait(*ends: zmq.Socket[bytes] | int) -> list[object]:
+    ready = zmq.zmq_poll([(end, zmq.POLLIN) for end in ends], round(1000 * POLL_INTERVAL))
+    return [end for end, _ in ready]
+
+
+def _check(verdict: Verdict) -> str | None:
+    if verdict.is_final:
+        raise ConfigError(f"The front end refuses this engine. {verdict.refusal}")
+    return verdict.refusal

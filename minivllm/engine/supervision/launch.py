@@ -1,0 +1,89 @@
+"""Starts an engine's cores, and waits for them.
+
+It imports little, so that a server can start the cores first and import the rest meanwhile.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable
+
+import zmq
+
+from minivllm.config import VllmConfig
+from minivllm.config.async_engine_args import AsyncConfig
+from minivllm.config.replicas import ReplicaConfig
+from minivllm.engine.supervision.core_client import POLL_INTERVAL, CoreClient
+from minivllm.protocol.core import EngineInfo
+from minivllm.protocol.errors import ConfigError, EngineDeadError
+
+logger = logging.getLogger(__name__)
+
+
+def start_cores(config: VllmConfig) -> CoreClient | Cores:
+    """Returns at once. Hand the result to AsyncLLM, or call its `shutdown`."""
+    config = AsyncConfig(**vars(config))
+    size, place = config.parallel_config.data_parallel_size, config.replica_config
+    if place.start_rank:
+        raise ConfigError(
+            "--data-parallel-start-rank is for --headless. The front end's replicas come first."
+        )
+    if place.endpoint != ReplicaConfig().endpoint and place.size_local in (None, size):
+        logger.warning(
+            "Every replica runs here, so --data-parallel-address and --data-parallel-rpc-port have "
+            "no effect. To let engines join, lower --data-parallel-size-local."
+        )
+    return CoreClient(config) if size == 1 and place.size_local != 0 else Cores(config)
+
+
+class Cores:
+    """The first core of each replica, and the way to its next. The lists are by rank."""
+
+    def __init__(self, config: AsyncConfig) -> None:
+        size = config.parallel_config.data_parallel_size
+        self.configs = list(config.replica_config.local_configs(config).values())
+        self.launchers: list[Callable[[AsyncConfig], CoreClient]] = [CoreClient] * len(self.configs)
+        self.clients: list[CoreClient] = []
+        with contextlib.ExitStack() as cleanup:
+            if remote := range(len(self.configs), size):
+                from minivllm.engine.supervision.link import Link
+
+                link = cleanup.enter_context(contextlib.closing(Link(config, remote)))
+                self.configs += [config] * len(remote)
+                self.launchers += map(link.launcher, remote)
+            for launch, own in zip(self.launchers, self.configs, strict=True):
+                self.clients.append(launch(own))
+                cleanup.callback(self.clients[-1].shutdown)
+            self.shutdown = cleanup.pop_all().close
+
+    def wait_until_ready(self, meanwhile: Callable[[], None]) -> list[EngineInfo]:
+        """Like CoreClient's. The first replica to fail is reported, by its rank."""
+        from minivllm.engine.supervision.watchdog import Watchdog
+
+        pairs = zip(self.clients, self.configs, strict=True)
+        loading = dict(enumerate(Watchdog(c.pid, config, POLL_INTERVAL) for c, config in pairs))
+        infos: dict[int, EngineInfo] = {}
+        while loading:
+            fds = [fd for rank in loading for fd in self.clients[rank].fds]
+            is_due = not zmq.zmq_poll([(fd, zmq.POLLIN) for fd in fds], round(1000 * POLL_INTERVAL))
+            meanwhile()
+            for rank, watchdog in list(loading.items()):
+                try:
+                    if info := self.clients[rank].check_ready():
+                        infos[rank] = info
+                        del loading[rank]
+                    elif is_due and (fault := watchdog.check(is_loading=True)):
+                        raise EngineDeadError(fault.message)
+                except (ConfigError, EngineDeadError) as error:
+                    raise type(error)(f"Replica {rank}: {error}") from None
+        ordered = [infos[rank] for rank in sorted(infos)]
+        if len(set(lengths := [info.max_model_len for info in ordered])) > 1:
+            raise ConfigError(
+                f"The replicas have memory for contexts of {', '.join(map(str, lengths))} tokens. "
+                f"Pass --max-model-len {min(lengths)}."
+            )
+        if len(names := {info.device_name for info in ordered}) > 1:
+            kinds = "; ".join(sorted(names))
+            logger.warning("The replicas' devices differ (%s), and so may their last bits.", kinds)
+        return ordered

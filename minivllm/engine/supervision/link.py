@@ -1,0 +1,300 @@
+"""Link: the front end's port for headless engines, through which each looks like a local core.
+
+A connection lasts for the life of one core. Only those who have the shared secret can make one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import socket
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import msgspec
+import zmq
+
+from minivllm.config.async_engine_args import AsyncConfig
+from minivllm.config.options.secret import cluster_secret
+from minivllm.config.replicas import shared_settings
+from minivllm.engine.supervision import wire
+from minivllm.engine.supervision.core_client import POLL_INTERVAL, CoreClient, Fault
+from minivllm.ipc.curve import secure
+from minivllm.protocol.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+SILENCE_SECONDS = 10  # without a heartbeat, after which either side hangs up
+_ADVICE = "Start one with --headless, that rank and the same secret."
+encode = msgspec.msgpack.encode
+
+
+class Hello(msgspec.Struct):
+    """An engine's first message. Its form must stay, so that other versions can be told apart."""
+
+    rank: int
+    host: str
+    model: str  # the name that it has there
+    settings: dict[str, str]
+
+
+class Verdict(msgspec.Struct, tag=True, array_like=True):
+    """The answer to Hello, and the front end's last message."""
+
+    refusal: str | None = None
+    is_final: bool = False  # trying again cannot help
+
+
+class Gone(msgspec.Struct, tag=True, array_like=True):
+    fault: Fault
+
+
+def prepare(end: zmq.Socket[bytes], secret: bytes, endpoint: str, *, is_server: bool) -> None:
+    secure(end, secret, "data parallel", is_server=is_server)
+    end.set_hwm(0)
+    end.linger, end.ipv6 = 0, endpoint.startswith("[")
+    end.heartbeat_ivl, end.heartbeat_timeout = 1000, 1000 * SILENCE_SECONDS
+
+
+class Link:
+    """A thread owns the socket, so engines are heard whether or not an event loop runs."""
+
+    def __init__(self, config: AsyncConfig, ranks: range) -> None:
+        secret, place = cluster_secret("An engine on another machine"), config.replica_config
+        self._ranks, self._settings = ranks, shared_settings(config)
+        self._seats: dict[int, RemoteCore] = {}  # the newest of each rank
+        self._peers: dict[bytes, RemoteCore] = {}
+        self._socket = zmq.Context().socket(zmq.ROUTER)
+        prepare(self._socket, secret, place.endpoint, is_server=True)
+        self._socket.router_mandatory = True  # so a send tells that a peer has gone
+        try:
+            address = place.endpoint  # ZMQ binds to no host name
+            if ":" not in place.address:
+                address = f"{socket.gethostbyname(place.address)}:{place.rpc_port}"
+            self._socket.bind(f"tcp://{address}")
+        except (OSError, UnicodeError, zmq.ZMQError) as error:
+            self._socket.context.destroy()
+            raise ConfigError(
+                f"Cannot listen for engines on {place.endpoint}: {error}. Give an address of "
+                "this machine as --data-parallel-address, and a free --data-parallel-rpc-port."
+            ) from error
+        logger.info("Waiting on %s for the engines of ranks %s.", address, list(ranks))
+        self.outbox = Mailbox()  # of (peer, message), and None to end
+        self._thread = threading.Thread(target=self._run, name="link", daemon=True)
+        self._thread.start()
+
+    def launcher(self, rank: int) -> Callable[[AsyncConfig], CoreClient]:
+        return partial(self._await_engine, rank)
+
+    def _await_engine(self, rank: int, config: AsyncConfig) -> CoreClient:
+        self._seats[rank] = RemoteCore(self.outbox, config, is_first=rank not in self._seats)
+        return self._seats[rank]
+
+    def close(self) -> None:
+        self.outbox.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        next_probe = 0.0
+        with self._socket.context, self._socket, contextlib.closing(self.outbox):
+            while True:
+                ends: Any = [(self._socket, zmq.POLLIN), (self.outbox.fd, zmq.POLLIN)]
+                zmq.zmq_poll(ends, round(1000 * POLL_INTERVAL))
+                while self._socket.poll(0):
+                    peer, data, *_ = self._socket.recv_multipart()
+                    if core := self._peers.get(peer):
+                        core.inbox.put(data)
+                    else:
+                        self._greet(peer, data)
+                for letter in self.outbox:
+                    if letter is None:
+                        return
+                    self._send(*letter)
+                if time.monotonic() > next_probe:
+                    next_probe = time.monotonic() + POLL_INTERVAL / 2
+                    self._probe()
+
+    def _probe(self) -> None:
+        for peer, core in list(self._peers.items()):
+            self._send(
+                peer, encode(Verdict("The front end ended the core.")) if core.fault else b""
+            )
+        for core in list(self._seats.values()):
+            if core.peer is None and not core.fault and time.monotonic() > core.deadline:
+                core.end(Fault("absent", core.describe_absence(), from_outside=True))
+
+    def _send(self, peer: bytes, data: bytes) -> None:
+        try:
+            self._socket.send_multipart([peer, data], zmq.NOBLOCK)
+        except zmq.ZMQError:
+            if core := self._peers.pop(peer, None):
+                message = f"The link to the engine on {core.host} was lost."
+                core.end(Fault("lost", message, from_outside=True))
+
+    def _greet(self, peer: bytes, data: bytes) -> None:
+        try:
+            hello = msgspec.msgpack.decode(data, type=Hello)
+        except (msgspec.DecodeError, UnicodeError):
+            return
+        core = self._seats.get(hello.rank)
+        if refusal := self._objection(hello):
+            logger.error("Refused rank %d from %s. %s", hello.rank, hello.host, refusal)
+            if core:
+                core.refusal = refusal
+            self._send(peer, encode(Verdict(refusal, is_final=True)))
+        elif core is None or core.peer is not None or core.fault:
+            refusal = f"Another engine has rank {hello.rank}, or the front end has given it up."
+            self._send(peer, encode(Verdict(refusal)))
+        else:
+            logger.info("Replica %d has joined from %s.", hello.rank, hello.host)
+            core.peer, core.host, core.model = peer, hello.host, hello.model
+            self._peers[peer] = core
+            self._send(peer, encode(Verdict()))
+
+    def _objection(self, hello: Hello) -> str:
+        ours, theirs = self._settings, hello.settings
+        if ours["the checkpoint"] == "no weights":  # a front end needs none, so the first decides
+            ours = ours | {"the checkpoint": theirs.get("the checkpoint", "")}
+        differences = [
+            f"{name} is {theirs.get(name)!s:.80} on the engine, and {ours.get(name)!s:.80} on the "
+            "front end"
+            for name in ours | theirs
+            if ours.get(name) != theirs.get(name)
+        ]
+        if differences:
+            return f"Start both with the same model and flags: {'; '.join(differences[:8])}."
+        if hello.rank not in self._ranks:
+            return (
+                f"The front end runs rank {hello.rank} itself. Pass a --data-parallel-start-rank "
+                f"from {self._ranks[0]} to {self._ranks[-1]}."
+            )
+        self._settings = ours
+        return ""
+
+
+class RemoteCore(CoreClient):
+    """The next core of one rank. Its headless process starts it and watches it."""
+
+    def __init__(self, outbox: Mailbox, config: AsyncConfig, is_first: bool) -> None:
+        self._prepare(wire.FromCore | Gone)
+        self._outbox, self._config, self._is_first = outbox, config, is_first
+        self.inbox, self._death = Mailbox(), Mailbox()
+        self._close: Any = weakref.finalize(self, _close_all, self.inbox, self._death)
+        self.deadline = time.monotonic() + config.replica_config.join_timeout
+        self.peer: bytes | None = None
+        self.fault: Fault | None = None
+        self.host = self.model = self.refusal = ""
+
+    def _write(self, data: bytes) -> None:
+        self._outbox.put((self.peer, data))
+
+    def _read(self) -> bytes | None:
+        return next(iter(self.inbox), None)
+
+    def receive(self) -> wire.FromCore | None:
+        message: Any = super().receive()
+        ours = self._config.model_config
+        match message:
+            case Gone(fault):
+                self.fault = replace(fault, message=f"On {self.host}: {fault.message}")
+                self.kill()
+                return None
+            case wire.Step(step):  # onto this machine's clock
+                shift = time.monotonic() - step.timestamp
+                step.timestamp += shift
+                for first in filter(None, (output.first for output in step.outputs)):
+                    first.scheduled_time += shift
+            case wire.Reply(_, state) if state.weights.folder == self.model:
+                weights = replace(state.weights, folder=ours.source.name)
+                message.state = replace(state, weights=weights)
+            case wire.Ready(info) if (
+                not self._is_first and info.max_model_len != ours.max_model_len
+            ):
+                refusal = (
+                    f"The engine on {self.host} has a context of {info.max_model_len} tokens, and "
+                    f"the others of {ours.max_model_len}. Give it as much memory as they have."
+                )
+                self._write(encode(Verdict(refusal, is_final=True)))
+                self.end(Fault("lost", refusal, from_outside=True))
+                return None
+        return message
+
+    def end(self, fault: Fault) -> None:
+        self.fault = self.fault or fault
+        self._death.put(None)
+
+    def describe_absence(self) -> str:
+        place = self._config.replica_config
+        advice = f"One was refused. {self.refusal}" if self.refusal else _ADVICE
+        return (
+            f"No engine has joined on {place.endpoint} in {place.join_timeout:g} s "
+            f"(--data-parallel-join-timeout). {advice}"
+        )
+
+    @property
+    def has_joined(self) -> bool:
+        return self.peer is not None
+
+    @property
+    def fds(self) -> tuple[int, int]:
+        return self.inbox.fd, self._death.fd
+
+    def read_exit(self) -> Fault:
+        assert self.fault is not None
+        return self.fault
+
+    def kill(self) -> None:
+        self.end(Fault("killed", f"EngineCore on {self.host} was ended.", from_outside=True))
+
+    def wait(self) -> None:
+        """Its end is not ours to see."""
+
+    def shutdown(self) -> None:
+        self.kill()
+        self._close()
+
+
+class Mailbox:
+    """A queue between two threads, whose descriptor is readable while it holds anything."""
+
+    def __init__(self) -> None:
+        self._letters: deque[Any] = deque()
+        self._bell, self._button = socket.socketpair()
+        self._bell.setblocking(False)
+        self._button.setblocking(False)
+        self._lock = threading.Lock()
+        self.fd = self._bell.fileno()
+
+    def put(self, letter: Any) -> None:
+        with self._lock, contextlib.suppress(OSError):  # once closed, it drops what it gets
+            if not self._letters:
+                self._button.send(b"!")
+            self._letters.append(letter)
+
+    def __iter__(self) -> Mailbox:
+        return self
+
+    def __next__(self) -> Any:
+        with self._lock:
+            if not self._letters:
+                raise StopIteration
+            if len(self._letters) == 1:
+                self._bell.recv(1)
+            return self._letters.popleft()
+
+    def close(self) -> None:
+        with self._lock:
+            self._letters.clear()
+            self._bell.close()
+            self._button.close()
+
+
+def _close_all(*boxes: Mailbox) -> None:
+    for box in boxes:
+        box.close()

@@ -1,0 +1,192 @@
+"""ChatTemplate: renders a conversation, and makes sure that all of it reaches the prompt.
+
+A template may drop a message without any error, and searching the prompt for the message's text
+would not tell: templates trim and escape text, and two messages may say the same. So we first
+render a skeleton of the conversation, in which each text is a short unique mark, and look for the
+marks. That costs the same however long the texts are.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from minivllm.engine.media.chat import IMAGE_MARK, as_parts
+from minivllm.engine.text.chat.fit import fit
+from minivllm.engine.text.json_numbers import MAX_NUMBERS, has_too_many_numbers
+from minivllm.engine.text.parsing.dialect import Dialect, sample_tool, wants_parts
+from minivllm.engine.text.parsing.tags import Json
+from minivllm.protocol.errors import RequestError
+
+if TYPE_CHECKING:
+    from minivllm.engine.media.processors import ImageProcessor
+
+# Digits come through trimming, escaping and changes of case.
+_MARK, _MARK_PATTERN = "7310{:09}5946", re.compile(r"7310(\d{9})5946")
+
+
+class ChatTemplate:
+    """Thread-safe. Making one renders the probes."""
+
+    def __init__(self, text: str, apply: Callable[..., str], images: ImageProcessor | None) -> None:
+        """`apply` is the tokenizer's apply_chat_template."""
+        self._apply = partial(apply, chat_template=text, tokenize=False)
+        self.dialect = Dialect.probe(self._apply)
+        self._images, self._takes_image_parts = images, False
+        if images is not None:
+            with contextlib.suppress(Exception):  # a template refuses by raising an error
+                prompt = self._apply([{"role": "user", "content": as_parts(IMAGE_MARK)}])
+                self._takes_image_parts = images.token in prompt
+
+    def render(
+        self,
+        messages: list[Json],
+        tools: Sequence[Any] | None,
+        documents: Sequence[Any] | None,
+        parser: str | None,
+        options: Mapping[str, Any],
+    ) -> str:
+        """The messages come from `read_message`. Raises RequestError."""
+        self._check_placeholders(messages)
+        try:
+            if has_too_many_numbers([messages, tools, documents, options]):
+                raise RequestError(
+                    f"The tool calls, tools and other JSON of the chat hold over {MAX_NUMBERS:,} "
+                    "numbers, where a long one counts as several. Send fewer, or send text.",
+                    "messages",
+                )
+            chosen = self._choose_fit(_Skeleton(messages, tools, documents), parser, options)
+            return self._render(chosen(messages, tools), tools, documents, options)
+        except RequestError:
+            raise
+        except Exception as error:  # a template is a program, and can raise anything
+            cause = str(error).encode(errors="backslashreplace").decode()[:1000]
+            raise RequestError(f"The chat template failed: {cause}", "messages") from error
+
+    def _choose_fit(
+        self, skeleton: _Skeleton, parser: str | None, options: Mapping[str, Any]
+    ) -> Callable[..., list[Json]]:
+        """The first fit under which the template neither raises an error nor loses a mark."""
+        tried: list[list[Json]] = []
+        first_error: Exception | None = None
+        loss: RequestError | None = None
+        for candidate in self._fits(parser):
+            messages = candidate(skeleton.messages, skeleton.tools)
+            if messages in tried:
+                continue
+            tried.append(messages)
+            try:
+                prompt = self._render(messages, skeleton.tools, skeleton.documents, options)
+            except Exception as error:
+                first_error = first_error or error
+                continue
+            if (loss := skeleton.find_loss(prompt)) is None:
+                return candidate
+        failure = loss or first_error
+        assert failure is not None
+        raise failure
+
+    def _fits(self, parser: str | None) -> Iterator[Callable[..., list[Json]]]:
+        """From the one that changes least to the one that changes most."""
+        # A conversation that the template takes as it is keeps its turns.
+        yield partial(fit, dialect=self.dialect, parser=parser, keeps_turns=True)
+        # The probes cannot try every order. Some templates, for example, show the system message
+        # only if the user speaks last, or take no user's turn after a tool's result.
+        plain = replace(
+            self.dialect,
+            takes_system=False,
+            takes_several_system=False,
+            takes_later_system=False,
+            takes_repeated_roles=False,
+        )
+        for tools_as_text in (False, True):
+            for dialect in (self.dialect, plain):
+                yield partial(fit, dialect=dialect, parser=parser, tools_as_text=tools_as_text)
+
+    def _render(
+        self,
+        messages: list[Json],
+        tools: Sequence[Any] | None,
+        documents: Sequence[Any] | None,
+        options: Mapping[str, Any],
+    ) -> str:
+        shaped = [message | {"content": self._content(message)} for message in messages]
+        tools = tools if self.dialect.shows_tools else None  # or else they are in our offer
+        return self._apply(shaped, tools=tools or None, documents=documents or None, **options)
+
+    def _content(self, message: Json) -> Any:
+        """A string or a list of parts, whichever the template takes."""
+        content = message["content"]
+        if self._images is not None and IMAGE_MARK in content:
+            if self._takes_image_parts:
+                return as_parts(content)
+            content = content.replace(IMAGE_MARK, self._images.in_text.format(self._images.token))
+        if wants_parts(message["role"], self.dialect.roles_with_parts):
+            return as_parts(content)
+        return content
+
+    def _check_placeholders(self, messages: list[Json]) -> None:
+        if self._images is None or not any(IMAGE_MARK in m["content"] for m in messages):
+            return
+        if any(self._images.token in message["content"] for message in messages):
+            raise RequestError(
+                f"A message has {self._images.token} in its text, which this model would take "
+                "for the place of an image. Spell it another way.",
+                "messages",
+            )
+
+
+class _Skeleton:
+    """A request's messages, tools and documents, with a mark in place of each text.
+
+    Reasoning gets no mark, since templates drop that of earlier turns on purpose.
+    """
+
+    def __init__(
+        self, messages: list[Json], tools: Sequence[Any] | None, documents: Sequence[Any] | None
+    ) -> None:
+        self._places: list[tuple[str, int]] = []  # for each mark, its field and its index there
+        self.messages = [self._marked(message, index) for index, message in enumerate(messages)]
+        self.tools = [sample_tool("tool_" + self._mark("tools", 0))] if tools else None
+        self.documents = [
+            dict.fromkeys(document, self._mark("documents", index))
+            for index, document in enumerate(documents or ())
+        ]
+
+    def find_loss(self, prompt: str) -> RequestError | None:
+        """The error for the first text that the skeleton's prompt lacks."""
+        found = set(map(int, _MARK_PATTERN.findall(prompt)))
+        lost = next((p for number, p in enumerate(self._places) if number not in found), None)
+        if lost is None:
+            return None
+        field, index = lost
+        if field == "messages":
+            what = f"messages[{index}], whose role is {self.messages[index]['role']!a:.80}"
+            remedy = "Put its text into a message with another role"
+        else:
+            what, remedy = f"{field} in this conversation", "Leave them out"
+        return RequestError(
+            f"The chat template has no place for {what}, so the model would not see that. "
+            f"{remedy}, or use another template.",
+            field,
+        )
+
+    def _marked(self, message: Json, index: int) -> Json:
+        texts = message["content"].split(IMAGE_MARK)
+        marks = [self._mark("messages", index) if text.strip() else text for text in texts]
+        marked = message | {"content": IMAGE_MARK.join(marks)}
+        if calls := message.get("tool_calls"):
+            marked["tool_calls"] = [self._marked_call(call, index) for call in calls]
+        return marked
+
+    def _marked_call(self, call: Json, index: int) -> Json:
+        arguments = {"key": self._mark("messages", index)}
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    def _mark(self, field: str, index: int) -> str:
+        self._places.append((field, index))
+        return _MARK.format(len(self._places) - 1)

@@ -1,0 +1,114 @@
+"""ToolFormat: what a way of writing tool calls must provide, and what the formats share."""
+
+from __future__ import annotations
+
+import ast
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from minivllm.engine.text.parsing.reader import Reader, Step
+from minivllm.engine.text.parsing.tags import Json
+
+Tools = Mapping[str, Json]  # name -> the JSON schema of its arguments
+Calls = Sequence[tuple[str, Json]]  # names and arguments
+NAME = re.compile(r"""[^\x00-\x1f"'\\<>()\[\]{}=]*""")  # no format's delimiters
+_NOTES = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
+_CONSTANTS = {"true": True, "false": False, "null": None}
+_MAX_PARAMETERS = 32  # a grammar of optional ones grows with their square
+
+
+class ToolFormat(ABC):
+    name: str  # for --tool-call-parser
+
+    @property
+    @abstractmethod
+    def markers(self) -> tuple[str, ...]:
+        """Those that `read` must see, even if they are special tokens."""
+
+    @abstractmethod
+    def read(self, reader: Reader, tools: Tools) -> Step[None]:
+        """Emit the rest of the text as content and calls."""
+
+    @abstractmethod
+    def write(self, calls: Calls) -> str:
+        """Calls as the model would write them."""
+
+    @abstractmethod
+    def calls_grammar(self, tools: Tools, is_single: bool) -> Json:
+        """A reply of valid calls and nothing else."""
+
+    @abstractmethod
+    def auto_grammar(self, tools: Tools, is_single: bool) -> Json:
+        """A reply that is free, except that any call in it is valid."""
+
+
+def open_call(reader: Reader, name: str) -> None:
+    reader.drop()
+    reader.emit("call", name)
+    reader.is_in_call = True
+
+
+def whole_call(reader: Reader, name: str, arguments: str) -> None:
+    reader.drop()
+    reader.emit("call", name)
+    reader.emit("arguments", arguments)
+
+
+def dumps(value: Any) -> str:
+    """Raises ValueError or TypeError unless the value fits in strict JSON and in UTF-8."""
+    return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
+
+
+def literal_as_json(text: str) -> str | None:
+    """A JSON or Python literal in JSON, or None if the text is neither."""
+    text = text.strip()
+    for parse in (json.loads, _python_literal):
+        try:
+            converted = dumps(parse(text))
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError, OverflowError):
+            continue
+        return text if parse is json.loads else converted
+    return None
+
+
+def _python_literal(text: str) -> Any:
+    class Constants(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> ast.AST:
+            return ast.Constant(_CONSTANTS[node.id]) if node.id in _CONSTANTS else node
+
+    return ast.literal_eval(
+        Constants().visit(ast.parse(f"({text}\n)" if text else "", mode="eval"))
+    )
+
+
+def keywords(schema: Json) -> set[str]:
+    """Those that restrict a value."""
+    return set(schema) - _NOTES
+
+
+def is_flat(schema: Json) -> bool:
+    """Whether the schema says nothing of an object but what each of its named properties is."""
+    properties, required = schema.get("properties"), schema.get("required", [])
+    return (
+        keywords(schema) <= {"type", "properties", "required", "additionalProperties"}
+        and not schema.get("additionalProperties")
+        and isinstance(properties, dict)
+        and isinstance(required, list)
+        and all(isinstance(key, str) and key in properties for key in required)
+    )
+
+
+def parameters(schema: Json) -> list[tuple[str, Json, bool]] | None:
+    """Each one's name, own schema and whether it is required; None if they cannot stand apart."""
+    if not is_flat(schema) or len(properties := schema["properties"]) > _MAX_PARAMETERS:
+        return None
+    if re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', json.dumps(schema)):
+        return None
+    if not all(re.fullmatch(r"[\w.-]+", k) and isinstance(v, dict) for k, v in properties.items()):
+        return None
+    shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    required = schema.get("required", ())
+    return [(key, own | shared, key in required) for key, own in properties.items()]

@@ -1,0 +1,93 @@
+"""ConstraintBuilder: decides what limits a request's tokens, and checks that it can be enforced."""
+
+from __future__ import annotations
+
+import re
+
+from minivllm.config import StructuredOutputsConfig
+from minivllm.engine.text.parsing.thinking import thinking_state
+from minivllm.engine.text.structured.json_schema import WHITESPACE, JsonStyle
+from minivllm.engine.text.structured.trial import GrammarTrials
+from minivllm.engine.text.tokenizer import Vocabulary
+from minivllm.protocol.core import Constraint, Thinking, TokenTable
+from minivllm.protocol.errors import RequestError
+from minivllm.protocol.sampling_params import SamplingParams
+from minivllm.protocol.structured_outputs import StructuredOutputsParams
+
+
+class ConstraintBuilder:
+    """Thread-safe."""
+
+    def __init__(
+        self, config: StructuredOutputsConfig, vocabulary: Vocabulary, size: int, eos_ids: list[int]
+    ) -> None:
+        self._config, self._vocabulary = config, vocabulary
+        eos_ids = [token for token in eos_ids if token < size]
+        special_ids = sorted(token for token in {*vocabulary.special_ids, *eos_ids} if token < size)
+        self._table = TokenTable(vocabulary.all_bytes()[:size], special_ids, eos_ids)
+        added_ids = {name: token for token, name in vocabulary.added_tokens.items()}
+        special = {
+            name: token for name, token in added_ids.items() if token in vocabulary.special_ids
+        }
+        self._trials = GrammarTrials(self._table, added_ids, special)
+
+    def build(self, params: SamplingParams, prompt_token_ids: list[int]) -> Constraint | None:
+        """Raises RequestError."""
+        given, budget = params.structured_outputs, params.thinking_token_budget
+        grammar = None if given is None else self._checked_grammar(given)
+        if grammar is not None and not (self._table.eos_ids or params.stop_token_ids):
+            raise RequestError(
+                "The model has no EOS token to end a structured output. Give stop_token_ids.",
+                "structured_outputs",
+            )
+        markers = params.reasoning_markers
+        if grammar is not None and self._config.enable_in_reasoning:
+            markers = None
+        if budget is not None and markers is None:
+            raise RequestError(
+                "thinking_token_budget needs a model whose thinking is set apart by markers. "
+                "Leave it out, or name a --reasoning-parser.",
+                "thinking_token_budget",
+            )
+        thinking = self._thinking(*markers, budget, prompt_token_ids) if markers else None
+        return Constraint(grammar, thinking, self._table) if grammar or thinking else None
+
+    def _checked_grammar(self, given: StructuredOutputsParams) -> str:
+        kind, whitespace = given.kind(), given.whitespace_pattern
+        if given.disable_any_whitespace and whitespace:
+            raise RequestError(
+                "Give whitespace_pattern or disable_any_whitespace, not both.", "structured_outputs"
+            )
+        if whitespace is None:
+            is_compact = given.disable_any_whitespace or self._config.disable_any_whitespace
+            whitespace = "" if is_compact else WHITESPACE
+        closes = given.disable_additional_properties or self._config.disable_additional_properties
+        try:
+            value = getattr(given, kind)
+            if hasattr(value, "model_json_schema"):
+                value = value.model_json_schema()
+            grammar, fault = self._trials.check(kind, value, JsonStyle(whitespace, closes))
+        except RecursionError:
+            fault = "It is nested too deeply"
+        except (ValueError, TypeError) as error:
+            fault = str(error)
+        if not fault:
+            return grammar
+        # llguidance quotes the Lark grammar, which only the author of one would recognise.
+        fault = re.split(r"\n +\d+ \|", fault)[0]
+        if kind != "grammar":
+            fault = re.sub(r"^(at )?\d+\(\d+\): (failed to compile JSON schema: )?", "", fault)
+        fault = re.sub(r"Enable 'coerce_one_of'.*", "Its options may overlap: use anyOf", fault)
+        fault = fault.replace("Unimplemented keys", "These keywords are not supported")
+        name = "JSON schema" if kind.startswith("json") else kind.replace("_", " ")
+        fault = fault.strip()[:400].encode(errors="replace").decode()
+        raise RequestError(f"The {name} cannot be enforced. {fault}.", "structured_outputs")
+
+    def _thinking(
+        self, start: str, end: str, budget: int | None, prompt_token_ids: list[int]
+    ) -> Thinking | None:
+        """None if it is over."""
+        state = thinking_state(self._vocabulary, prompt_token_ids, (start, end))
+        if state == "over":
+            return None
+        return Thinking(start.encode(), end.encode(), state == "open", budget)

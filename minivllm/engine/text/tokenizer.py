@@ -1,0 +1,217 @@
+"""Loads a model's tokenizer, and knows what each of its tokens spells."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from minivllm.config import VllmConfig
+from minivllm.config.checkpoint.source import ModelSource
+from minivllm.protocol.errors import ConfigError
+
+_FILES = ("tokenizer*", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
+_REMEDY = "Name another with --tokenizer, or pass --skip-tokenizer-init and send token ids."
+# What transformers reads, and what it builds the vocabulary from if there is no tokenizer.json.
+_SETTINGS_FILES = (
+    "tokenizer_config.json",
+    "config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_VOCABULARY_FILES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "tekken.json")
+# With one of these, the caller of get_tokenizer decides how transformers reaches the files.
+_HUB_OPTIONS = {"token", "subfolder", "local_files_only", "gguf_file"}
+# How Mistral's Tekken tokenizer splits text into words: config.pattern of its tekken.json.
+_TEKKEN_PATTERN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+# Byte-level vocabularies write printable bytes as themselves, and the others from U+0100 up.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's byte fallback
+
+
+def get_tokenizer(
+    tokenizer_name: str | os.PathLike[str],
+    *,
+    trust_remote_code: bool = False,
+    revision: str | None = None,
+    download_dir: str | None = None,
+    tokenizer_mode: str = "auto",
+    **kwargs: Any,
+) -> Any:
+    """The transformers tokenizer of a hub model or a folder. Public."""
+    if tokenizer_mode not in ("auto", "hf"):
+        raise ConfigError(f"minivllm does not support tokenizer_mode {tokenizer_mode!r}. Use auto.")
+    name = os.path.expanduser(tokenizer_name)
+    if os.path.isdir(name) and not any(any(Path(name).glob(pattern)) for pattern in _FILES):
+        raise ConfigError(f"{name} has no tokenizer files, such as tokenizer.json. {_REMEDY}")
+    # With mistral-common installed, transformers would wrap its tokenizer, which has no
+    # `tokenizers` back end. The regex is fixed below, so transformers need not warn of it.
+    defaults = {"mistral_format": False, "fix_mistral_regex": False}
+    if not os.path.exists(name) and not kwargs.keys() & _HUB_OPTIONS:
+        revision, is_complete = _download(ModelSource(name, revision, download_dir))
+        defaults["local_files_only"] = is_complete and not trust_remote_code
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            name,
+            trust_remote_code=trust_remote_code,
+            revision=revision,
+            cache_dir=download_dir,
+            **defaults | kwargs,
+        )
+    except Exception as error:  # transformers, tokenizers and the hub each raise their own
+        cause = " ".join(str(error).split())[:400] or type(error).__name__
+        raise ConfigError(
+            f"Cannot load the tokenizer of {name}. {_REMEDY} transformers said: {cause}"
+        ) from error
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None:
+        # Given no vocabulary, some tokenizer classes make up one of special tokens alone.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+            raise ConfigError(f"{name} has no tokenizer files that hold a vocabulary. {_REMEDY}")
+        if kwargs.get("fix_mistral_regex", True):
+            _fix_tekken_pattern(backend)
+    return tokenizer
+
+
+def _download(source: ModelSource) -> tuple[str | None, bool]:
+    """Put a hub tokenizer's files in the cache. Returns their commit, and whether they are all.
+
+    transformers takes a file that it cannot download for one that does not exist, and would go on
+    without the chat template, the special tokens or the merges. It still needs the hub's listing
+    to find a vocabulary of another name, or more templates.
+    """
+    for filename in _SETTINGS_FILES:
+        if file := source.fetch(filename):
+            source = source.pinned_to(file)
+    has_more_templates = source.fetch(_TOOL_TEMPLATE) is not None
+    if source.fetch("tokenizer.json"):
+        return source.revision, not has_more_templates
+    for filename in _VOCABULARY_FILES:
+        source.fetch(filename)
+    return source.revision, False
+
+
+def _fix_tekken_pattern(backend: Any) -> None:
+    """Mistral-Small-3.1 and its relatives were published with Llama 3's regex in tokenizer.json.
+
+    transformers' fix_mistral_regex finds them by tags on the hub, which an outage hides, or by
+    model_type, which other vocabularies share. So we go by the vocabulary: Tekken's has 1,000
+    special tokens, and then the bytes in order.
+    """
+    if any(_BYTE_OF.get(backend.id_to_token(1000 + byte)) != byte for byte in range(256)):
+        return
+    from tokenizers import Regex, pre_tokenizers
+
+    steps = backend.pre_tokenizer
+    if isinstance(steps, pre_tokenizers.Sequence) and b"'s|'t" in steps[0].__getstate__():
+        steps[0] = pre_tokenizers.Split(Regex(_TEKKEN_PATTERN), "isolated")
+
+
+def torch_hidden_if_safe(config: VllmConfig) -> contextlib.AbstractContextManager[None]:
+    """A tokenizer's own code may import anything, and so may a logits processor."""
+    runs_other_code = config.model_config.trust_remote_code or config.logits_processors
+    return contextlib.nullcontext() if runs_other_code else torch_hidden()
+
+
+@contextlib.contextmanager
+def torch_hidden() -> Iterator[None]:
+    """Let transformers start as it does where torch is not installed, with the same tokenizers.
+
+    That saves seconds and hundreds of megabytes. transformers remembers it, so this is only for a
+    process of our own, and one that needs no tensors.
+    """
+    if "torch" in sys.modules:
+        yield
+        return
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found"
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["torch"]
+
+
+class Spelling(NamedTuple):
+    text: str  # in the middle of a text, so with its leading space
+    data: bytes  # the true bytes, also where `text` has U+FFFD
+    is_whole: bool  # one or more whole characters, none of them U+FFFD
+
+
+def _is_context_free(decoder: Any) -> bool:
+    """Whether a token reads the same after any text. So it does with nearly every model."""
+    state = json.loads(decoder.__getstate__()) if decoder is not None else {"type": None}
+    return all(
+        step["type"] in ("ByteLevel", "Metaspace", "ByteFallback", "Fuse")
+        or (step["type"] == "Replace" and len(step["pattern"].get("String", "")) == 1)
+        or (step["type"] == "Strip" and step["start"] <= 1 and not step["stop"])
+        for step in state.get("decoders", [state])
+    )
+
+
+class Vocabulary:
+    """What the tokens of a `tokenizers.Tokenizer` spell. It holds nothing of any one request."""
+
+    def __init__(self, backend: Any) -> None:
+        self.backend = backend
+        added = backend.get_added_tokens_decoder()
+        self.added_tokens: dict[int, str] = {i: token.content for i, token in added.items()}
+        self.special_ids = frozenset(i for i, token in added.items() if token.special)
+        self.size: int = max(backend.get_vocab_size(False), max(added, default=0) + 1)
+        # Decoders treat the start of a text specially: SentencePiece's drops a space there. So we
+        # decode after a plain word, and take that off again.
+        words = (i for i in range(self.size) if i not in added and self._is_word(i))
+        self.lead_in = [word] if (word := next(words, None)) is not None else []
+        self._lead_in_length = len(backend.decode(self.lead_in))
+        self.is_context_free = _is_context_free(backend.decoder)
+        self.plain_texts: dict[int, str] = {}  # of the whole, ordinary tokens spelled so far
+        self._spellings: dict[int, Spelling] = {}
+
+    def spell(self, token_id: int) -> Spelling:
+        spelling = self._spellings.get(token_id)
+        if spelling is None:
+            spelling = self._spellings[token_id] = self._spell(token_id)
+            if spelling.is_whole and token_id not in self.added_tokens:
+                self.plain_texts[token_id] = spelling.text
+        return spelling
+
+    def all_bytes(self) -> list[bytes]:
+        """By id. Each token's bytes are those that it adds to an output."""
+        return [self._spell(token_id).data for token_id in range(self.size)]
+
+    def _spell(self, token_id: int) -> Spelling:
+        text = self.backend.decode([*self.lead_in, token_id], False)[self._lead_in_length :]
+        is_whole = bool(text) and "\ufffd" not in text
+        data = text.encode() if is_whole else self._true_bytes(token_id, text)
+        return Spelling(text, data, is_whole)
+
+    def _true_bytes(self, token_id: int, text: str) -> bytes:
+        piece = self.backend.id_to_token(token_id)
+        if not text:
+            return b""
+        if token_id in self.added_tokens:
+            return piece.encode()
+        if match := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(match[1])
+        if all(character in _BYTE_OF for character in piece):
+            return bytes(_BYTE_OF[character] for character in piece)
+        return text.encode()  # a token for U+FFFD itself
+
+    def _is_word(self, token_id: int) -> bool:
+        piece = self.backend.id_to_token(token_id) or ""
+        return self.backend.decode([token_id]).isalnum() and not _BYTE_TOKEN.fullmatch(piece)

@@ -1,0 +1,36 @@
+"""Executor: what EngineCore calls, wherever the workers run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from minivllm.protocol.core import EngineInfo
+from minivllm.protocol.step import KVCacheSpec, PendingOutput, SchedulerOutput, TokenMasks
+
+
+class Executor(Protocol):
+    """Ready once made: the model is loaded and the cache is sized."""
+
+    info: EngineInfo
+    kv_cache_spec: KVCacheSpec
+    death_fd: int | None  # becomes readable when a worker dies; None if they share our process
+
+    def check_health(self) -> None:
+        """Raises WorkerDiedError once a worker has died. So does any call that waits."""
+
+    def propose_drafts(self, step: SchedulerOutput) -> dict[int, list[int]]:
+        """For a step with `draft_rooms`, which is executed next. None may be in flight."""
+
+    def execute_model(self, step: SchedulerOutput) -> None:
+        """Start the step's forward pass."""
+
+    def sample_tokens(self, masks: TokenMasks | None = None) -> PendingOutput:
+        """Start drawing the tokens of the step that was last executed."""
+
+    def collective_rpc(
+        self, method: str | Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> list[Any]:
+        """Call a method of each worker, or a function with each. Returns the results by rank."""
+
+    def shutdown(self) -> None: ...

@@ -1,0 +1,186 @@
+"""RayLauncher: has Ray place an actor for each rank, which runs the worker as its child.
+
+Steps do not pass through Ray. It reserves the devices, and ends the actors with this process.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+from minivllm.config import VllmConfig
+from minivllm.config.options.secret import VARIABLE as SECRET
+from minivllm.executor.launcher import LOOPBACK, OnExit
+from minivllm.executor.multiproc import WorkerProcess
+from minivllm.executor.ray.placement import Bundles, Place, assign_seats, plan_bundles
+from minivllm.protocol.errors import ConfigError
+from minivllm.version import __version__
+from minivllm.worker.host import usable_cores
+from minivllm.worker.share import sizes_that_fit
+
+try:
+    import ray
+    from ray._private.state import available_resources_per_node
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+    from minivllm.executor.ray.cluster import Cluster
+except ImportError as error:
+    raise ConfigError(
+        f"--distributed-executor-backend ray needs Ray ({error}): pip install 'minivllm[ray]'. "
+        "On one machine, mp needs nothing more."
+    ) from error
+
+logger = logging.getLogger(__name__)
+
+FREEING_SECONDS = 10  # within which Ray takes back what a dead engine held
+FORWARDED = (SECRET, "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", "NCCL_", "TORCH_NCCL_")
+
+
+class RayLauncher:
+    def __init__(self, config: VllmConfig) -> None:
+        self._config, self._actors = config, list[Any]()
+        self._group: Any = None
+        parallel, threads = config.parallel_config, config.device_config.num_threads
+        self._timeout = parallel.distributed_timeout_seconds
+        self._replicas = parallel.data_parallel_size_local
+        wanted = parallel.world_size * self._replicas * (threads or 1)
+        self._cluster = Cluster.join(max(usable_cores(), wanted), self._timeout)
+        try:
+            self._unit = self._choose_unit()
+            bundles = self._reserve(1 if self._unit == "GPU" else threads)
+            places = self._place_actors(bundles)
+        except BaseException:
+            self.stop()
+            raise
+        self.host = ray.util.get_node_ip_address()
+        logger.info("Ray placed the ranks on %s.", ", ".join(place.host for place in places))
+        if all(place.host == self.host for place in places):
+            self.host, places = LOOPBACK, [replace(place, host=LOOPBACK) for place in places]
+        if self._unit == "GPU" and self._cluster and self._cluster.is_local and self._replicas > 1:
+            # Each replica has a cluster of its own, which knows nothing of the others.
+            named = os.environ.get("CUDA_VISIBLE_DEVICES")
+            cards = named.split(",") if named else range(places[0].node_units)
+            ours = cards[parallel.data_parallel_rank_local * len(places) :]
+            places = [replace(place, gpu=str(ours[rank])) for rank, place in enumerate(places)]
+        seats = assign_seats(places, bundles.units, self._replicas)
+        self.seats, self._visible = [seat for seat, _ in seats], [cards for _, cards in seats]
+
+    def start(self, tickets: Sequence[str], on_exit: OnExit) -> None:
+        def report(rank: int, ended: Future[tuple[str, bool]]) -> None:
+            lost = "was lost with its Ray actor or its node", True
+            on_exit(rank, *(lost if ended.exception() else ended.result()))
+
+        env = {name: value for name, value in os.environ.items() if name.startswith(FORWARDED)}
+        env.pop("NCCL_SOCKET_IFNAME", None)  # the name of an interface holds for one node
+        for rank, actor in enumerate(self._actors):
+            ended = actor.run.remote(tickets[rank], env, self._visible[rank]).future()
+            ended.add_done_callback(functools.partial(report, rank))
+
+    def stop(self) -> None:
+        if self._group and ray.is_initialized():  # at exit, Ray may have gone first
+            with contextlib.suppress(ray.exceptions.RayError):
+                # A worker's memory must be free before its device is given to another.
+                ends = [actor.end.remote() for actor in self._actors]
+                ray.wait(ends, num_returns=len(ends), timeout=FREEING_SECONDS)
+                ray.util.remove_placement_group(self._group)  # and so its actors
+        self._actors, self._group, self._cluster = [], None, None
+
+    def _choose_unit(self) -> str:
+        """By the cluster's devices, as this machine may have none."""
+        options = self._config.device_config
+        has_gpus = options.device == "cuda" or ray.cluster_resources().get("GPU")
+        return "GPU" if has_gpus and not options.wants_cpu else "CPU"
+
+    def _reserve(self, units: int | None) -> Bundles:
+        """Ask for the best shape. If others keep that from coming free, take what they leave."""
+        parallel, deadline = self._config.parallel_config, time.monotonic() + self._timeout
+        bundles = None
+        while True:
+            total = self._count([node["Resources"] for node in ray.nodes() if node["Alive"]])
+            if not (bundles := bundles or plan_bundles(total, parallel, self._replicas, units)):
+                raise self._refusal(total, units, self._replicas, "")
+            bundle = {self._unit: float(bundles.workers * bundles.units)}
+            self._group = ray.util.placement_group([bundle] * bundles.count, "PACK")
+            if any(self._group.wait(1) for _ in range(FREEING_SECONDS)):
+                return bundles
+            ray.util.remove_placement_group(self._group)
+            free = self._count(list(available_resources_per_node().values()))
+            if not (bundles := plan_bundles(free, parallel, 1, units)):
+                logger.warning("Waiting for %ss that others hold on the Ray cluster.", self._unit)
+            if time.monotonic() > deadline:
+                held = f" free after {self._timeout:g} s (--distributed-timeout-seconds)"
+                raise self._refusal(free, units, 1, held)
+
+    def _count(self, nodes: list[dict[str, float]]) -> list[int]:
+        return [int(resources.get(self._unit, 0)) for resources in nodes]
+
+    def _refusal(self, nodes: list[int], units: int | None, copies: int, held: str) -> ConfigError:
+        size, each = self._config.parallel_config.world_size, units or 1
+        room = sum(node // each for node in nodes) // copies
+        return ConfigError(
+            f"{f'{copies} replicas of ' * (copies > 1)}{size} workers need "
+            f"{size * copies * each} {self._unit}s{f' (--num-threads {each})' * (each > 1)}, and "
+            f"the Ray cluster's nodes have {' + '.join(map(str, nodes))}{held}. Add a node with "
+            "`ray start --address`"
+            + (f", or pass {sizes_that_fit(self._config, room)}." if room else ".")
+        )
+
+    def _place_actors(self, bundles: Bundles) -> list[Place]:
+        """Ranks go by node, ours first, so that neighbours share one."""
+        nodes = {node["NodeID"]: node for node in ray.nodes()}
+        node_of = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
+        ours = ray.get_runtime_context().get_node_id()
+        order = sorted(node_of, key=lambda bundle: (node_of[bundle] != ours, node_of[bundle]))
+        by_rank = [bundle for bundle in order for _ in range(bundles.workers)]
+        needs: dict[str, Any] = {"num_cpus": 0, f"num_{self._unit.lower()}s": bundles.units}
+        needs["max_concurrency"] = 2
+        actor_class: Any = ray.remote(**needs)(RayWorker)
+        for bundle in by_rank:
+            strategy = PlacementGroupSchedulingStrategy(self._group, bundle)
+            self._actors.append(actor_class.options(scheduling_strategy=strategy).remote())
+        answers = [actor.describe.remote() for actor in self._actors]
+        ray.wait(answers, num_returns=len(answers), timeout=self._timeout)
+        places = []
+        for rank, bundle in enumerate(by_rank):
+            node = nodes[node_of[bundle]]
+            host, units = node["NodeManagerAddress"], int(node["Resources"][self._unit])
+            try:
+                version, cores, gpu = ray.get(answers[rank], timeout=0)
+                fault = version != __version__ and f"has minivllm {version}"
+            except ray.exceptions.GetTimeoutError:
+                fault = f"did not start in {self._timeout:g} s (--distributed-timeout-seconds)"
+            except ray.exceptions.RayError as error:
+                fault = f"did not start: {str(error).strip().splitlines()[-1].rstrip('.')}"
+            if fault:
+                raise ConfigError(
+                    f"Worker {rank} (on {host}) {fault}. Each node needs minivllm {__version__} "
+                    "in the environment from which `ray start` was run."
+                )
+            places.append(Place(node["NodeID"], host, units, cores, gpu))
+        return places
+
+
+class RayWorker:
+    """The actor. It stays responsive whatever becomes of its child."""
+
+    _child: WorkerProcess | None = None
+
+    def describe(self) -> tuple[str, int, str | None]:
+        return __version__, usable_cores(), next(map(str, ray.get_gpu_ids()), None)
+
+    def run(self, ticket: str, env: dict[str, str], visible: str) -> tuple[str, bool]:
+        """The node's own settings win over the driver's."""
+        env = {name: value for name, value in env.items() if name not in os.environ}
+        self._child = WorkerProcess(ticket, env=env | {"CUDA_VISIBLE_DEVICES": visible})
+        return self._child.wait()
+
+    def end(self) -> None:
+        if self._child:
+            self._child.kill()

@@ -1,0 +1,1 @@
+"""What all our processes share: how they are started, watched and spoken to."""

@@ -1,0 +1,108 @@
+"""From a config's architecture to its model class."""
+
+from __future__ import annotations
+
+import logging
+import math
+
+import torch
+
+from minivllm.config import ModelConfig
+from minivllm.config.model_registry import ModelRegistry, load_model_class
+from minivllm.kernels.ranks import Ranks
+from minivllm.kernels.reference import Kernels
+from minivllm.kernels.types import BYTES_PER_WEIGHT, QUANTIZATIONS
+from minivllm.layers.linear import Embedding, Linear
+from minivllm.layers.parallel import RowParallelLinear
+from minivllm.loading.quantized.formats import allocate
+from minivllm.models.causal_lm import CausalLM
+from minivllm.models.pooling import PoolingModel
+from minivllm.protocol.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+
+def build_model(config: ModelConfig, kernels: Kernels) -> CausalLM:
+    """The model, with room for this rank's share of its weights."""
+    ranks = kernels.ranks
+    kernels.ranks = Ranks() if config.is_replicated else ranks
+    try:
+        model = _construct(config, kernels)
+        _divide(model, config, kernels.ranks)
+    finally:
+        kernels.ranks = ranks
+    if config.pooling:
+        model = PoolingModel(model, config.pooling, kernels)
+    allocate(model, config)
+    return model
+
+
+def _divide(model: CausalLM, config: ModelConfig, ranks: Ranks) -> None:
+    """The layers have taken their tensor-parallel shares, if they are of the kinds that can."""
+    lacks = None
+    if ranks.tp_size > 1 and not any(isinstance(m, RowParallelLinear) for m in model.modules()):
+        lacks = "RowParallelLinear, so --tensor-parallel-size"
+    elif ranks.pp_size > 1 and not model.stage:
+        lacks = "Stage, so --pipeline-parallel-size"
+    if lacks:
+        raise ConfigError(
+            f"{type(model).__name__} has no {lacks} must be 1. See adding-a-model.md."
+        )
+    if model.stage and ranks.pp_size > 1:
+        model.stage.trim(model, has_logits=not config.pooling)
+
+
+def _construct(config: ModelConfig, kernels: Kernels) -> CausalLM:
+    if config.model_class is None:
+        return _from_transformers(config, kernels)
+    model = load_model_class(config.model_class)(config.hf_fields, kernels)
+    if config.max_model_len > (model.max_positions or math.inf):
+        raise ConfigError(
+            f"--max-model-len is {config.max_model_len:,}, but the model has learned only "
+            f"{model.max_positions:,} positions. Lower it."
+        )
+    return model
+
+
+def _from_transformers(config: ModelConfig, kernels: Kernels) -> CausalLM:
+    name = ", ".join(map(str, config.architectures)) or config.hf_fields.get("model_type")
+    if config.model_impl in ("minivllm", "vllm"):
+        reason = f"--model-impl {config.model_impl} rules out the transformers back end"
+    else:
+        from minivllm.models.hf.model import TransformersForCausalLM, UnfitError
+
+        try:
+            model = TransformersForCausalLM(config, kernels)
+        except UnfitError as error:
+            reason = f"The transformers back end cannot run it: {error}"
+        else:
+            if kernels.device.type != "meta":
+                logger.warning("Running %s on the transformers back end.", name)
+            return model
+    ours = ", ".join(ModelRegistry.get_supported_archs())
+    raise ConfigError(
+        f"The architecture of {config.model}, {name}, is not supported. {reason}. Choose a "
+        f"decoder with ordinary attention, or one of {ours}. ModelRegistry adds others."
+    )
+
+
+def weight_bytes(config: ModelConfig, kernels: Kernels | None = None) -> int:
+    """The memory that a rank's weights will take on these kernels, found without taking any."""
+    dtype = getattr(torch, config.dtype)
+    meta = Kernels(torch.device("meta"), dtype)
+    meta.ranks = (kernels or meta).ranks
+    model = build_model(config, meta)
+    weights = model.weights().values()
+    size: float = sum(math.prod(w.shape) for w in weights if w.spans is None) * dtype.itemsize
+    is_native = kernels.rounds_weights if kernels else not torch.cuda.is_available()
+    bits = QUANTIZATIONS.get(config.quantization or "") if is_native else None
+    for layer in model.modules():
+        if isinstance(layer, Linear):
+            matrix = layer.matrix
+            size += 0 if layer.bias is None else layer.bias.nbytes
+            if bits and not layer.is_exact:
+                count = matrix.out_features * matrix.in_features
+                size += count * BYTES_PER_WEIGHT[bits[isinstance(layer, Embedding)]]
+            else:
+                size += matrix.data.nbytes
+    return int(size)

@@ -1,0 +1,236 @@
+"""Fills a model from safetensors files. Every tensor is accounted for before any is read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from minivllm.config import ModelConfig
+from minivllm.config.checkpoint.content import weight_files
+from minivllm.config.checkpoint.source import ModelSource
+from minivllm.kernels.reference import Kernels
+from minivllm.layers.linear import Linear
+from minivllm.layers.moe import unstack
+from minivllm.layers.weights import Weight
+from minivllm.loading.build import build_model
+from minivllm.loading.quantized.packed import PackedLayer, gather
+from minivllm.loading.stored import CHUNK_ELEMENTS, FLOAT_TYPES, OpenFile, Stored
+from minivllm.models.causal_lm import CausalLM
+from minivllm.protocol.errors import ConfigError
+
+_DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+
+
+@torch.no_grad()
+def load_weights(model: CausalLM, config: ModelConfig) -> None:
+    weights = model.weights()
+    if config.load_format == "dummy":
+        _fill_randomly(weights, model)
+        return
+    stored = _read_headers(weight_files(config.source)) | _module_headers(config)
+    stored = gather(model, config, _as_model_sees(model, stored))
+    for copy, original in model.tied_weights.items():
+        if copy in stored:
+            spans = weights[original].spans if original in weights else None
+            _check_tied(stored.setdefault(original, stored[copy]), stored.pop(copy), spans)
+    _check_match(weights, stored, config.model)
+    for tensor in stored.values():
+        if isinstance(tensor, PackedLayer):
+            tensor.check_values()
+    for name, tensor in stored.items():
+        for start, rows in tensor.chunks(weights[name].spans):
+            weights[name].write(start, rows)
+
+
+def check_headers(model: CausalLM, config: ModelConfig) -> int:
+    """Account for the tensors as `load_weights` does, downloading none. Returns their number."""
+    source = config.source
+    stored = _read_headers(weight_files(source)) if _is_here(source) else _hub_headers(source)
+    stored = gather(model, config, _as_model_sees(model, stored | _module_headers(config)))
+    for copy, original in model.tied_weights.items():
+        if copy in stored:
+            stored.setdefault(original, stored.pop(copy))
+    _check_match(model.weights(), stored, config.model)
+    return len(stored)
+
+
+def file_stamps(source: ModelSource) -> list[tuple[str, int, int, int]]:
+    """What any write to the weights changes. A copy can keep a file's mtime, but not its ctime."""
+    stats = ((file.name, file.stat()) for file in weight_files(source) if file.exists())
+    return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+
+
+def float_tensors(config: ModelConfig) -> Iterator[tuple[str, Tensor]]:
+    """The checkpoint as if it were not quantized, under its own names."""
+    model = build_model(config, Kernels(torch.device("meta"), getattr(torch, config.dtype)))
+    stored = _as_model_sees(model, _read_headers(weight_files(config.source)))
+    for tensor in gather(model, config, stored).values():
+        if not isinstance(tensor, PackedLayer):
+            whole = replace(tensor, transposed=False, part=None)
+            yield tensor.name, whole.read().clone()
+            continue
+        matrix = torch.cat([rows.floats() for _, rows in tensor.chunks()])
+        yield tensor.name, matrix.T if tensor.transposed else matrix
+
+
+def stored_names(source: ModelSource) -> list[str]:
+    return list(_read_headers(weight_files(source)))
+
+
+def _as_model_sees(model: CausalLM, stored: dict[str, Stored]) -> dict[str, Stored]:
+    weights = model.weights()
+    seen: dict[str, Stored] = {}
+
+    def is_wanted_whole(stored_name: str) -> bool:
+        return model.own_name(stored_name) in weights
+
+    for stored_name, tensor in _with_experts_apart(stored, is_wanted_whole):
+        if (name := model.own_name(stored_name)) is None:
+            continue
+        if name in seen:
+            raise ConfigError(
+                f"The checkpoint holds {name} twice, as {seen[name].name} and {tensor.name}. "
+                "Remove one."
+            )
+        if name in weights and weights[name].transposed:
+            tensor = replace(tensor, shape=tensor.shape[::-1], transposed=True)
+        seen[name] = replace(tensor, shape=tensor.shape or (1,)) if name in weights else tensor
+    return seen
+
+
+def _with_experts_apart(
+    stored: dict[str, Stored], is_wanted_whole: Callable[[str], bool]
+) -> Iterator[tuple[str, Stored]]:
+    for whole, tensor in stored.items():
+        if is_wanted_whole(whole):
+            yield whole, tensor
+            continue
+        for name, shape, part in unstack(whole, tensor.shape):
+            yield name, replace(tensor, shape=shape, part=part)
+
+
+def _is_here(source: ModelSource) -> bool:
+    if source.is_local:
+        return True
+    from huggingface_hub import try_to_load_from_cache
+
+    index = source.read_json("model.safetensors.index.json") or {}
+    names = set((index.get("weight_map") or {}).values()) or {"model.safetensors"}
+    where = (source.download_dir, source.revision)
+    return all(isinstance(try_to_load_from_cache(source.name, n, *where), str) for n in names)
+
+
+def _hub_headers(source: ModelSource) -> dict[str, Stored]:
+    from huggingface_hub import get_safetensors_metadata
+
+    try:
+        files = get_safetensors_metadata(source.name, revision=source.revision).files_metadata
+    except Exception as error:
+        raise ConfigError(
+            f"Cannot read the headers of the .safetensors files of {source.name}: {error} "
+            "To judge by the config alone, pass --load-format dummy."
+        ) from error
+    return {
+        name: Stored(Path(file), name, tuple(tensor.shape), tensor.dtype)
+        for file, header in files.items()
+        for name, tensor in header.tensors.items()
+        if not name.endswith(_DERIVED)
+    }
+
+
+def _module_headers(config: ModelConfig) -> dict[str, Stored]:
+    """Of the layers that sentence-transformers keeps in folders, by names that begin with those."""
+    stored: dict[str, Stored] = {}
+    for folder in [d.folder for d in config.pooling.head if d.folder] if config.pooling else ():
+        if (file := config.source.fetch(f"{folder}/model.safetensors")) is None:
+            raise ConfigError(
+                f"{config.model} lacks {folder}/model.safetensors. Pickled weights are never "
+                "loaded: save the model again with sentence-transformers."
+            )
+        stored |= {f"{folder}.{name}": each for name, each in _read_headers([file]).items()}
+    return stored
+
+
+def _read_headers(files: list[Path]) -> dict[str, Stored]:
+    stored: dict[str, Stored] = {}
+    opened = OpenFile()
+    for path in files:
+        try:
+            with safe_open(path, "pt") as file:
+                views = {name: file.get_slice(name) for name in file.offset_keys()}
+                found = [
+                    Stored(path, n, tuple(v.get_shape()), v.get_dtype(), opened=opened)
+                    for n, v in views.items()
+                ]
+        except (SafetensorError, OSError) as error:
+            raise ConfigError(
+                f"The weight file {path} is truncated or damaged ({error}). "
+                "Delete it and download it again."
+            ) from error
+        for tensor in found:
+            if tensor.name in stored:
+                raise ConfigError(
+                    f"{tensor.name} is in both {stored[tensor.name].file} and {path}. "
+                    "Remove the file that does not belong to the checkpoint."
+                )
+            if not tensor.name.endswith(_DERIVED):
+                stored[tensor.name] = tensor
+    return stored
+
+
+def _check_match(weights: dict[str, Weight], stored: dict[str, Stored], model: str) -> None:
+    remedy = "Check that config.json and the weights belong together, and are complete."
+    if any(name.endswith((".qweight", ".weight_packed", ".weight_scale")) for name in stored):
+        remedy = (
+            "It has quantized layers that its config.json does not describe. Give it the right "
+            "quantization_config, there or with --hf-overrides. If it has a quantize_config.json "
+            "or a quant_config.json, pass --quantization gptq or awq."
+        )
+    if missing := sorted(weights.keys() - stored.keys()):
+        raise ConfigError(f"The checkpoint {model} lacks {_some(missing)}. {remedy}")
+    if extra := sorted(stored.keys() - weights.keys()):
+        raise ConfigError(f"The checkpoint {model} has the unexpected {_some(extra)}. {remedy}")
+    for name, tensor in stored.items():
+        if tensor.shape != weights[name].shape:
+            raise ConfigError(
+                f"{name} has the shape {list(tensor.shape)}, but the config implies "
+                f"{list(weights[name].shape)}. {remedy}"
+            )
+        if tensor.dtype not in (("I32", "I64") if weights[name].is_integer else FLOAT_TYPES):
+            raise ConfigError(
+                f"{name} is stored as {tensor.dtype}, which is not supported. "
+                "Choose the model's bf16, fp16 or fp32 checkpoint."
+            )
+
+
+def _check_tied(original: Stored, copy: Stored, spans: Sequence[range] | None) -> None:
+    pairs = zip(original.chunks(spans), copy.chunks(spans), strict=True)
+    if original.shape != copy.shape or not all(torch.equal(a, b) for (_, a), (_, b) in pairs):
+        raise ConfigError(
+            f"The config ties {copy.name} to {original.name}, but they differ in the checkpoint. "
+            "To use both, pass --hf-overrides '{\"tie_word_embeddings\": false}'."
+        )
+
+
+def _fill_randomly(weights: dict[str, Weight], model: CausalLM) -> None:
+    """A matrix's rows are overlapping windows on one random vector, which is quick to draw."""
+    generator = torch.Generator().manual_seed(0)
+    device = next(m.kernels.device for m in model.modules() if isinstance(m, Linear))
+    for weight in weights.values():
+        rows, columns = weight.shape[0], math.prod(weight.shape[1:])
+        values = torch.randn(rows + columns, generator=generator) * 0.02 + float(weight.is_gain)
+        windows = values.to(device).as_strided(weight.shape, (1,) * len(weight.shape))
+        step = max(1, CHUNK_ELEMENTS // columns)
+        for start in range(0, rows, step):
+            weight.write(start, windows[start : start + step])
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(names[:3]) + more

@@ -1,0 +1,109 @@
+"""Recognises a checkpoint's format from its config, and gives each layer its layout."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from minivllm.config import ModelConfig
+from minivllm.kernels.types import Scheme
+from minivllm.layers.linear import Embedding, Linear
+from minivllm.loading.quantized.awq import awq
+from minivllm.loading.quantized.compressed_tensors import compressed_tensors
+from minivllm.loading.quantized.fp8 import fp8
+from minivllm.loading.quantized.gptq import gptq
+from minivllm.loading.quantized.reader import Format, Reader, refuse
+from minivllm.models.causal_lm import CausalLM
+from minivllm.protocol.errors import ConfigError
+
+FORMATS: dict[str, Callable[[dict[str, Any]], Format]] = {
+    "awq": awq,
+    "gptq": gptq,
+    "fp8": fp8,
+    "compressed-tensors": compressed_tensors,
+}
+# For --quantization on an ordinary checkpoint. The C++ kernels round to integers in their own way.
+_WHILE_LOADING = {
+    "fp8": Scheme("fp8", rounds_inputs=True),
+    "int8": Scheme("int8"),
+    "int4": Scheme("int4", 64),
+}
+_LISTS_OF_LAYERS = (
+    "ignore",
+    "ignored_layers",
+    "modules_in_block_to_quantize",
+    "modules_to_not_convert",
+    "targets",
+)
+
+
+def recognise(model: CausalLM, config: ModelConfig) -> Format | None:
+    """None for an ordinary checkpoint. Refuses what cannot be served."""
+    asked, fields = config.quantization, config.hf_fields.get("quantization_config")
+    if not fields:
+        if asked and asked not in _WHILE_LOADING:
+            raise ConfigError(
+                f"--quantization is {asked}, but the config.json of {config.model} has no "
+                f"quantization_config. Choose a checkpoint in {asked}, or round this one while "
+                f"it loads, with --quantization {', '.join(_WHILE_LOADING)}."
+            )
+        return None
+    try:
+        method = str(fields["quant_method"]).lower()
+        if method not in FORMATS:
+            refuse(method)
+        found = FORMATS[method](_with_own_names(model, fields))
+    except ConfigError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
+        raise ConfigError(
+            f"The quantization_config of {config.model} is malformed ({error!r}). "
+            "Fetch the model again, or mend its config.json."
+        ) from error
+    if asked and asked.lower().removesuffix("_marlin") != method:
+        raise ConfigError(
+            f"--quantization is {asked}, but {config.model} is already quantized, with {method}. "
+            "Leave it out."
+        )
+    return found
+
+
+def _with_own_names(model: CausalLM, value: Any, key: str = "") -> Any:
+    """A config names layers as its checkpoint does. This puts our name after each of those."""
+
+    def both(name: str) -> list[str]:
+        return [name, model.own_name(name) or name]
+
+    if isinstance(value, dict) and key == "dynamic":
+        return {name: rule for pattern, rule in value.items() for name in both(pattern)}
+    if isinstance(value, dict):
+        return {k: _with_own_names(model, v, k) for k, v in value.items()}
+    if not value or key not in _LISTS_OF_LAYERS:
+        return value
+    if isinstance(value[0], list):
+        return [_with_own_names(model, names, key) for names in value]
+    return [name for stored in value for name in both(stored)]
+
+
+def readers(
+    model: CausalLM, found: Format | None
+) -> Iterator[tuple[str, Linear, dict[str, Reader | None]]]:
+    """Each matrix's path and layer, and the readers of the checkpoint's layers that it fuses."""
+    for path, layer in model.named_modules():
+        if isinstance(layer, Linear):
+            kind = "Embedding" if isinstance(layer, Embedding) and path != "lm_head" else "Linear"
+            yield path, layer, {n: found(n, kind) if found else None for n in layer.parts(path)}
+
+
+def allocate(model: CausalLM, config: ModelConfig) -> None:
+    """Make room for the matrices. One is quantized only if all its parts have the same scheme."""
+    found = recognise(model, config)
+    for path, layer, parts in readers(model, found):
+        schemes = {reader.scheme if reader else None for reader in parts.values()}
+        scheme = schemes.pop() if len(schemes) == 1 else None
+        if not found and not layer.kernels.rounds_weights and not isinstance(layer, Embedding):
+            scheme = _WHILE_LOADING.get(config.quantization or "")
+        if layer.is_exact or (isinstance(layer, Embedding) and path != "lm_head"):
+            scheme = None
+        layer.allocate(scheme)

@@ -1,0 +1,140 @@
+"""Shows the loader the tensors of a quantized layer as one, under the name of its weight."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from minivllm.config import ModelConfig
+from minivllm.kernels.quantized import QuantizedRows
+from minivllm.loading.quantized.formats import readers, recognise
+from minivllm.loading.quantized.reader import Expected, Reader, refuse
+from minivllm.loading.stored import CHUNK_ELEMENTS, Stored
+from minivllm.models.causal_lm import CausalLM
+from minivllm.protocol.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+_REMEDY = "Check that config.json and the weights belong together, and are complete."
+# A shape is known from the config, and the inputs' scales are found for each token.
+_UNUSED = ("weight_shape", "input_scale", "activation_scale", "input_zero_point")
+_KV_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedLayer(Stored):
+    reader: Reader
+    tensors: dict[str, Stored]
+    zeros: list[Stored]  # tensors that the model has no place for, and that must hold only zeros
+    first_part: PackedLayer | None  # of the same quantized matrix
+    columns: range  # those to read
+
+    def chunks(self, spans: Sequence[range] | None = None) -> Iterator[tuple[int, QuantizedRows]]:
+        """Formats pack eight rows together, so a span is widened to those."""
+        (height, width), order = self.shape, self.order()
+        step = max(1, CHUNK_ELEMENTS // width // 8) * 8
+        for span in [range(height)] if spans is None else spans:
+            stop = min(span.stop + -span.stop % 8, height)
+            for start in range(span.start // 8 * 8, stop, step):
+                rows = slice(start, min(start + step, stop))
+                yield (
+                    start,
+                    self.reader.rows(lambda n: self.tensors[n].read(), rows, self.columns, order),
+                )
+
+    def order(self) -> Tensor | None:
+        """The inputs, sorted by group."""
+        if not self.reader.is_ordered:
+            return None
+        return self.tensors[self.reader.group_ids].read().argsort(stable=True)
+
+    def check_values(self) -> None:
+        for tensor in self.zeros:
+            if tensor.read().float().any():
+                raise ConfigError(f"The config has no place for {tensor.name}. {_REMEDY}")
+        if group_ids := self.tensors.get(self.reader.group_ids):
+            width, order = self.shape[1], self.order()
+            ids = group_ids.read() if order is None else group_ids.read()[order]
+            if (ids != torch.arange(width) // (self.reader.group or width)).any():
+                raise ConfigError(
+                    f"{group_ids.name} does not fit the config's group size and activation order. "
+                    + _REMEDY
+                )
+            first = self.first_part or self
+            if (
+                order is not None
+                and (other := first.order()) is not None
+                and not order.equal(other)
+            ):
+                raise ConfigError(
+                    f"{self.name} and {first.name} take the same input in different "
+                    "activation orders, which is not supported. Choose a checkpoint with "
+                    "desc_act false or static_groups true."
+                )
+
+
+def gather(model: CausalLM, config: ModelConfig, stored: dict[str, Stored]) -> dict[str, Stored]:
+    """Checks the headers, and reads no tensor."""
+    if not (found := recognise(model, config)):
+        return stored
+    rest = {name: tensor for name, tensor in stored.items() if not name.endswith(_KV_SCALES)}
+    if len(rest) < len(stored):
+        logger.warning("The checkpoint's scales for an fp8 KV cache are not used.")
+    for path, layer, parts in readers(model, found):
+        scheme = layer.matrix.scheme
+        firsts: dict[str, PackedLayer] = {}  # by parent, as each expert has an order of its own
+        for (name, reader), height in zip(parts.items(), layer.parts(path).values(), strict=True):
+            if reader is None:
+                continue
+            for alias, key in reader.aliases.items():
+                if f"{name}.{alias}" in rest and f"{name}.{key}" not in rest:
+                    rest[f"{name}.{key}"] = rest.pop(f"{name}.{alias}")
+            if not scheme and f"{name}.{reader.marker}" not in rest:
+                continue  # most tools leave a router in floats without saying so
+            shape = (height, layer.in_features)
+            tensors = _take(rest, name, reader, shape)
+            for key in _UNUSED:
+                rest.pop(f"{name}.{key}", None)
+            # AutoGPTQ gives every layer a bias.
+            spare = ["weight_zero_point", *["bias"] * (layer.bias is None)]
+            zeros = [rest.pop(f"{name}.{key}") for key in spare if f"{name}.{key}" in rest]
+            marker, parent = tensors[reader.marker], name.rpartition(".")[0]
+            rest[f"{name}.weight"] = packed = PackedLayer(
+                marker.file, marker.name.rpartition(".")[0] + ".weight", shape, "F32",
+                layer.transposed,
+                reader=reader, tensors=tensors, zeros=zeros, first_part=firsts.get(parent),
+                columns=layer.columns if scheme else range(layer.in_features),
+            )  # fmt: skip
+            if scheme:
+                firsts.setdefault(parent, packed)
+    if any(".experts." in name and re.search("qweight|_packed|_scale", name) for name in rest):
+        refuse("experts in stacked tensors, or experts of an architecture that transformers runs")
+    return rest
+
+
+def _take(
+    stored: dict[str, Stored], layer: str, reader: Reader, shape: tuple[int, int]
+) -> dict[str, Stored]:
+    expected, tensors = reader.expected(*shape), {}
+    if reader.is_ordered or f"{layer}.{reader.group_ids}" in stored:
+        expected[reader.group_ids] = Expected(["I32", "I64"], [shape[1:]])
+    for key, (dtypes, shapes) in expected.items():
+        name = f"{layer}.{key}"
+        if name not in stored:
+            raise ConfigError(
+                f"By its quantization_config the checkpoint has {name}, but it does not. {_REMEDY}"
+            )
+        tensors[key] = tensor = stored.pop(name)
+        if tensor.dtype not in dtypes or tensor.shape not in shapes:
+            raise ConfigError(
+                f"{name} is {tensor.dtype} {list(tensor.shape)}, but the config implies "
+                f"{next(iter(dtypes))} {list(next(iter(shapes)))}. {_REMEDY}"
+            )
+    if f"{layer}.weight" in stored:
+        raise ConfigError(f"The checkpoint holds {layer} both quantized and not. {_REMEDY}")
+    return tensors

@@ -1,0 +1,7 @@
+"""Where the package's own files are."""
+
+from pathlib import Path
+
+PACKAGE = Path(__file__).parent
+# A wheel holds csrc/cuda inside the package, and a checkout beside it.
+CUDA_SOURCES = (PACKAGE if (PACKAGE / "csrc").is_dir() else PACKAGE.parent) / "csrc/cuda"

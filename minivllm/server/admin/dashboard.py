@@ -1,0 +1,75 @@
+"""The routes of the dashboard: its page, which holds no data, and the snapshot that it polls."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import hashlib
+import logging
+import re
+from importlib.resources import files
+from typing import Any
+
+from fastapi import FastAPI, Response
+from fastapi.responses import HTMLResponse
+
+from minivllm.protocol.errors import RequestError
+from minivllm.server.admission import Admission
+from minivllm.server.chat_pipeline import ChatPipeline
+from minivllm.server.http.replies import json_reply
+from minivllm.version import __version__
+
+
+def add_routes(app: FastAPI, pipeline: ChatPipeline, admission: Admission) -> None:
+    engine = pipeline.engine
+    page = files(__package__).joinpath("dashboard.html").read_text("utf-8")
+    policy = _content_security_policy(page)
+    logging.getLogger("uvicorn.access").addFilter(_is_no_poll)
+
+    @functools.cache
+    def describe() -> dict[str, Any]:
+        info = engine.info
+        return {
+            "model": engine.model_config.served_model_name,
+            "about": f"minivllm {__version__} · {info.device_name} · {info.kernels}",
+            "block_size": engine.vllm_config.cache_config.block_size,
+            "why_no_chat": _why_no_chat(pipeline),
+        }
+
+    @app.get("/dashboard", include_in_schema=False)
+    async def dashboard() -> Response:
+        return HTMLResponse(page, headers={"Content-Security-Policy": policy})
+
+    @app.get("/dashboard/data", include_in_schema=False)
+    async def data() -> Response:
+        snapshot = await engine._take_snapshot()
+        return json_reply(describe() | snapshot | {"is_draining": admission.is_draining})
+
+
+def _content_security_policy(page: str) -> str:
+    """The page's own style and script, calls to this server, and nothing else."""
+    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "base-uri 'none'"]
+    rules += ["form-action 'none'", "frame-ancestors 'none'", "require-trusted-types-for 'script'"]
+    for tag, text in re.findall(r"<(style|script)>(.*?)</\1>", page, re.DOTALL):
+        digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+        rules.append(f"{tag}-src 'sha256-{digest}'")
+    return "; ".join(rules)
+
+
+def _why_no_chat(pipeline: ChatPipeline) -> str | None:
+    engine, hello = pipeline.engine, [{"role": "user", "content": "Hello!"}]
+    try:
+        engine.model_config.require_task("generate")
+        engine.renderer.chat_text(
+            hello,
+            chat_template=pipeline.chat_template,
+            chat_template_kwargs=pipeline.args.default_chat_template_kwargs,
+        )
+    except RequestError as error:
+        return str(error)
+    return None
+
+
+def _is_no_poll(record: logging.LogRecord) -> bool:
+    """An open page would add a line to the access log every second."""
+    return not re.search(r'/dashboard/data HTTP/[\d.]+" 200$', record.getMessage())

@@ -1,0 +1,219 @@
+"""Admission: which requests the server takes on, and what each may cost.
+
+A request gets its places in the queue while the others leave any, so small requests cannot starve
+a large one. Memory is stricter: a request that does not fit beside the others is refused.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import mmap
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+from minivllm.config.options.server_args import ServerArgs
+from minivllm.server.errors import Refusal, over_limit
+from minivllm.server.http import heap
+
+_Result = TypeVar("_Result")
+
+# Sizes of work, in bytes of text to parse, tokenize or write.
+SMALL_WORK = 4096  # below this it takes a millisecond or two, and a thread would only add to that
+_HUGE_WORK = 2**18  # from this on, one job at a time, so that the others need not wait for a thread
+_TURN_SECONDS = 0.005
+_LONG_SALT = 4096  # characters
+# Other requests never cut off the output of one that holds less than this share of the memory.
+_SAFE_SHARE = 1 / 64
+_LARGE_SHARE = 1 / 16  # after a request that held this much, freed memory goes back to the system
+
+# A ledger is 64-bit words: whether the server drains, then these three for each API server.
+_REQUESTS, _PLACES, _BYTES = _COLUMNS = (1, 2, 3)
+
+
+def ledger_bytes(num_servers: int) -> int:
+    return 8 * (1 + len(_COLUMNS) * num_servers)
+
+
+class Admission:
+    """The sums over all tickets. API servers share a ledger, and each writes only its own row."""
+
+    def __init__(self, args: ServerArgs, ledger: mmap.mmap | None = None, index: int = 0) -> None:
+        self.args = args
+        self._words = memoryview(ledger or bytearray(ledger_bytes(1))).cast("q")
+        self._row = len(_COLUMNS) * index
+        self._will_trim = False
+        self.lock = threading.RLock()  # memory is also charged from the threads
+        self.threads, self.thread_for_huge_work = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
+
+    @property
+    def is_draining(self) -> bool:
+        return bool(self._words[0])
+
+    @is_draining.setter
+    def is_draining(self, value: bool) -> None:
+        self._words[0] = value
+
+    @property
+    def num_requests(self) -> int:
+        return self.total(_REQUESTS)
+
+    def total(self, column: int) -> int:
+        return sum(self._words[column :: len(_COLUMNS)])
+
+    def add(self, column: int, amount: int) -> None:
+        with self.lock:
+            self._words[self._row + column] += amount
+
+    def return_memory(self) -> None:
+        """Soon, in a thread, and once for all requests that end meanwhile."""
+
+        def trim() -> None:
+            self._will_trim = False
+            heap.trim()
+
+        if not self._will_trim:
+            self._will_trim = True
+            self.thread_for_huge_work.submit(trim)
+
+    def forget(self, index: int) -> None:
+        """Give up the claims of a server that has died."""
+        for column in _COLUMNS:
+            self._words[len(_COLUMNS) * index + column] = 0
+
+
+class Ticket:
+    """One HTTP request's claims on the server. Closing `cleanup` gives up all of them.
+
+    Whatever the request starts in the engine goes on that stack too. So a finished reply, an error
+    and a disconnect, streamed or not, all release it by one path.
+    """
+
+    def __init__(
+        self, admission: Admission, cleanup: ExitStack, headers: Mapping[str, str], user: str = ""
+    ) -> None:
+        self.cleanup, self.headers, self.args = cleanup, headers, admission.args
+        self.user = user  # stands for its API key; empty if all clients are one user
+        self.cache_salt = user or None  # so users share no cached prefix
+        self.body_size = self.num_json_values = 0
+        self.text_bytes = 0  # at most this much memory holds one copy of the body's text
+        self._jobs: set[Future[Any]] = set()  # those of `run` that are in threads
+        self._has_left = False
+        self._all = admission
+        self._num_places = self._num_bytes = self._peak_bytes = 0
+        self._turn_ends = time.monotonic() + _TURN_SECONDS
+
+    def enter(self) -> None:
+        """Before the body is read. It takes no place yet, as its client may be slow to send."""
+        if self._all.is_draining:
+            raise Refusal(503, "The server is shutting down. Send the request to another one.")
+        self._all.add(_REQUESTS, 1)
+        self.cleanup.callback(self._leave)
+        self.hold_places(0)
+
+    def hold_places(self, count: int) -> None:
+        """Hold this many places in the queue from now on: one for each choice of each prompt."""
+        limit = self.args.max_num_queued_reqs
+        if count > limit:
+            raise over_limit("prompts times n", count, limit, "--max-num-queued-reqs", "n")
+        others = self._all.total(_PLACES) - self._num_places
+        if others >= limit:
+            raise Refusal(
+                429,
+                f"The server has {others:,} requests open, and takes {limit:,}. "
+                "Try again shortly, or raise --max-num-queued-reqs.",
+            )
+        self._all.add(_PLACES, count - self._num_places)
+        self._num_places = count
+
+    async def add_salt(self, salt: str | None) -> None:
+        """The client's cache_salt. A long one becomes its digest, as each prompt has a copy."""
+        if salt and len(salt) > _LONG_SALT:
+            text = salt
+            salt = await self.run(lambda: hashlib.sha256(text.encode()).hexdigest(), len(text))
+        self.cache_salt = self.user + (salt or "") or None
+
+    def charge(self, num_bytes: int, param: str | None = None) -> None:
+        """Count memory that the request is about to take, and may keep until it ends.
+
+        A negative number gives some back.
+        """
+        with self._all.lock:
+            if num_bytes > 0:
+                self.check_room(num_bytes, param)
+            self._keep(num_bytes)
+
+    def charge_output(self, num_bytes: int) -> None:
+        """Like `charge`, but an output of ordinary size goes on while the server is full."""
+        if self._num_bytes + num_bytes > self.args.max_queued_bytes * _SAFE_SHARE:
+            self.charge(num_bytes, "max_tokens")
+        else:
+            self._keep(num_bytes)
+
+    @contextmanager
+    def borrow(self, num_bytes: int, param: str | None = None) -> Iterator[None]:
+        """Count memory for the length of one block, inside `run`."""
+        self.charge(num_bytes, param)
+        try:
+            yield
+        finally:
+            self._keep(-num_bytes)
+
+    def check_room(self, num_bytes: int, param: str | None = None) -> None:
+        limit, own = self.args.max_queued_bytes, self._num_bytes + num_bytes
+        if own > limit:
+            raise over_limit("bytes of memory", own, limit, "--max-queued-bytes", param)
+        if self._all.total(_BYTES) + num_bytes > limit:
+            raise Refusal(
+                429,
+                f"The open requests leave too little of the {limit:,} bytes of memory that they "
+                "may take. Try again shortly, or raise --max-queued-bytes.",
+            )
+
+    async def run(self, work: Callable[[], _Result], size: int | None = None) -> _Result:
+        """Do `work` without holding up the open streams. Its size is the body's, unless given."""
+        size = self.body_size if size is None else size
+        if size < SMALL_WORK:
+            await self.take_turns()
+            return work()
+        threads = self._all.thread_for_huge_work if size >= _HUGE_WORK else self._all.threads
+        job = threads.submit(work)
+        self._jobs.add(job)
+        job.add_done_callback(self._end_job)
+        return await asyncio.wrap_future(job)
+
+    async def take_turns(self) -> None:
+        """Await it between small jobs, which add up in a request with many prompts."""
+        if time.monotonic() > self._turn_ends:
+            await asyncio.sleep(0)
+            self._turn_ends = time.monotonic() + _TURN_SECONDS
+
+    def _keep(self, num_bytes: int) -> None:
+        with self._all.lock:
+            self._all.add(_BYTES, num_bytes)
+            self._num_bytes += num_bytes
+            self._peak_bytes = max(self._peak_bytes, self._num_bytes)
+            self._release_if_done()
+
+    def _leave(self) -> None:
+        self._has_left = True
+        self._all.add(_REQUESTS, -1)
+        self._all.add(_PLACES, -self._num_places)
+        self._release_if_done()
+
+    def _end_job(self, job: Future[Any]) -> None:
+        self._jobs.remove(job)
+        self._release_if_done()
+
+    def _release_if_done(self) -> None:
+        """A thread cannot be stopped, so it holds the memory of a request that was cancelled."""
+        with self._all.lock:
+            if self._has_left and not self._jobs:
+                self._all.add(_BYTES, -self._num_bytes)
+                if self._peak_bytes >= self.args.max_queued_bytes * _LARGE_SHARE:
+                    self._all.return_memory()
+                self._num_bytes = self._peak_bytes = 0

@@ -1,0 +1,99 @@
+"""Puts the routes, the error handlers and the middleware together into one ASGI app."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from fastapi import FastAPI
+from prometheus_client import generate_latest
+from starlette.middleware.cors import CORSMiddleware
+
+from minivllm.config.options.option import is_switched_on
+from minivllm.config.options.server_args import ServerArgs
+from minivllm.engine.async_llm import AsyncLLM
+from minivllm.server import anthropic, errors
+from minivllm.server.admin import adapters, dashboard, status
+from minivllm.server.admission import Admission
+from minivllm.server.chat_pipeline import ChatPipeline
+from minivllm.server.http.bodies import JsonRoute
+from minivllm.server.http.host_check import HostCheck
+from minivllm.server.http.middleware import (
+    ApiKeyCheck,
+    HostHeaderCheck,
+    RequestIdHeader,
+    RequestLifetime,
+)
+from minivllm.server.openai import audio, chat, completions, pooling, responses, tokenization
+from minivllm.server.openai.response_store import ResponseStore
+from minivllm.version import __version__
+
+
+@dataclass
+class Shared:
+    """What the routes keep between requests. Several API servers reach one, in the main process."""
+
+    responses: ResponseStore
+    load_adapter: Callable[[str, str, bool], Awaitable[None]]
+    unload_adapter: Callable[[str], Awaitable[None]]
+    render_metrics: Callable[[], bytes]
+
+    @classmethod
+    def of(cls, engine: AsyncLLM, args: ServerArgs) -> Shared:
+        store, loader = ResponseStore(args.max_stored_response_bytes), adapters.Loader(engine)
+        registry = engine.metrics.registry
+        return cls(store, loader.load, loader.unload, lambda: generate_latest(registry))
+
+
+def build_app(
+    engine: AsyncLLM,
+    admission: Admission,
+    chat_template: str | None = None,
+    shared: Shared | None = None,
+) -> FastAPI:
+    args = admission.args
+    shared = shared or Shared.of(engine, args)
+    app = FastAPI(
+        title="minivllm",
+        version=__version__,
+        openapi_url=None if args.disable_fastapi_docs else "/openapi.json",
+        responses={"4XX": {"model": errors.ErrorReply}},
+    )
+    # As an argument it warns, and uvicorn's own would refuse paths that already have the prefix.
+    app.root_path = (args.root_path or "").rstrip("/")
+    app.router.route_class = JsonRoute
+    pipeline = ChatPipeline(engine, args, chat_template)
+    chat.add_routes(app, pipeline, args)
+    completions.add_routes(app, engine, args)
+    responses.add_routes(app, pipeline, shared.responses)
+    anthropic.add_routes(app, pipeline)
+    pooling.add_routes(app, pipeline)
+    tokenization.add_routes(app, pipeline)
+    audio.add_routes(app, engine)
+    status.add_routes(app, engine, admission, shared.render_metrics)
+    dashboard.add_routes(app, pipeline, admission)
+    adapters.add_routes(app, shared.load_adapter, shared.unload_adapter)
+    if is_switched_on("SERVER_DEV_MODE"):
+        from minivllm.server.admin import control
+
+        control.add_routes(app, engine)
+    errors.add_handlers(app)
+
+    # The last one added sees a request first.
+    app.add_middleware(RequestLifetime, admission=admission)
+    if args.api_key:
+        app.add_middleware(ApiKeyCheck, args=args)
+    if args.enable_request_id_headers:
+        app.add_middleware(RequestIdHeader)
+    if args.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=[origin.rstrip("/") for origin in args.allowed_origins],
+            allow_methods=args.allowed_methods or ["*"],
+            allow_headers=args.allowed_headers or ["*"],
+            allow_credentials=args.allow_credentials,
+            expose_headers=["Retry-After", "X-Request-Id"],
+        )
+    if (hosts := HostCheck(args)).is_on:
+        app.add_middleware(HostHeaderCheck, check=hosts)
+    return app

@@ -1,0 +1,90 @@
+"""ChatReply: a generation whose pieces are read as reasoning, content and tool calls."""
+
+from __future__ import annotations
+
+import uuid
+from collections import defaultdict
+from typing import Any
+
+import msgspec
+
+from minivllm.engine.text.parsing.reader import Part
+from minivllm.engine.text.parsing.reply import ReplyParser
+from minivllm.engine.text.parsing.thinking import thinking_state
+from minivllm.engine.text.parsing.tool_format import ToolFormat
+from minivllm.engine.text.tokenizer import Vocabulary
+from minivllm.server.generation import Generation, Piece
+from minivllm.server.tool_choice import ToolChoice
+
+
+class ChatReply:
+    """Give each piece of `generation` to `parse`, once and in order."""
+
+    def __init__(
+        self,
+        generation: Generation,
+        vocabulary: Vocabulary,
+        tool_format: ToolFormat | None,
+        choice: ToolChoice | None,
+        include_reasoning: bool,
+    ) -> None:
+        self.generation, self.choice = generation, choice
+        self._markers = generation.params.reasoning_markers
+        self.is_parsed = bool(self._markers or choice)
+        self.num_reasoning_tokens = 0 if self._markers else None  # of the choices that have ended
+        self._vocabulary, self._tool_format = vocabulary, tool_format
+        self._include_reasoning = include_reasoning
+        self._token_ids: dict[int, list[int]] = defaultdict(list)
+        self._parsers: dict[int, ReplyParser] = {}
+
+    def parse(self, piece: Piece) -> list[Part]:
+        new = piece.new
+        if not self.is_parsed:
+            return [Part("content", new.text)] if new.text else []
+        if piece.is_first:
+            self._parsers[piece.index] = self._new_parser(piece.request.prompt_token_ids)
+        parser = self._parsers[piece.index]
+        parts = parser.feed(new.text, is_last=new.finish_reason is not None)
+        self._token_ids[piece.index] += new.token_ids
+        if new.finish_reason and parser.has_thought:
+            count = self._count_reasoning(self._token_ids[piece.index])
+            self.num_reasoning_tokens = (self.num_reasoning_tokens or 0) + count
+        return parts if self._include_reasoning else [p for p in parts if p.kind != "reasoning"]
+
+    def finish_reason(self, piece: Piece) -> str | None:
+        """The engine's, or "tool_calls" if the choice stopped after calls that are complete."""
+        reason = piece.new.finish_reason
+        if reason == "stop" and self.choice and self._parsers[piece.index].has_complete_calls:
+            return "tool_calls"
+        return reason
+
+    def _new_parser(self, prompt: list[int]) -> ReplyParser:
+        markers, tools = self._markers, self.choice.schemas if self.choice else None
+        state = thinking_state(self._vocabulary, prompt, markers) if markers else "over"
+        return ReplyParser(markers, state == "open", self._tool_format, tools)
+
+    def _count_reasoning(self, token_ids: list[int]) -> int:
+        """The tokens up to the end of the closing marker."""
+        assert self._markers is not None
+        end, tail = self._markers[1].encode(), b""
+        for count, token in enumerate(token_ids, 1):
+            tail = tail[-len(end) :] + self._vocabulary.spell(token).data
+            if end in tail:
+                return count
+        return len(token_ids)
+
+
+def new_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex
+
+
+def tool_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def as_object(arguments: str) -> dict[str, Any]:
+    """For where arguments must be an object. Those that were cut off are kept, and not mended."""
+    try:
+        return msgspec.json.decode(arguments or "{}", type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        return {"INVALID_JSON": arguments}

@@ -1,0 +1,233 @@
+"""The request fields that several APIs share, and their way into SamplingParams."""
+
+from __future__ import annotations
+
+import functools
+import uuid
+from typing import Annotated, Any, ClassVar, TypeVar
+
+import msgspec
+from fastapi import Request
+from pydantic import (
+    BaseModel,
+    Field,
+    StrictInt,
+    ValidationError,
+    ValidationInfo,
+    WrapValidator,
+    model_validator,
+)
+
+from minivllm.config import ModelConfig
+from minivllm.config.options.server_args import ServerArgs
+from minivllm.engine.async_llm import AsyncLLM
+from minivllm.protocol.errors import RequestError
+from minivllm.protocol.lora import LoRARequest
+from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
+from minivllm.server import unknown_fields
+from minivllm.server.errors import UnknownModelError, over_limit
+from minivllm.server.structured_fields import StructuredFields
+from minivllm.server.unknown_fields import Absent, Synonyms
+
+_Item = TypeVar("_Item")
+# A million bad items must not make a million errors.
+Many = Annotated[list[_Item], Field(fail_fast=True)]
+MAX_ID_LENGTH = 1024  # every chunk of a stream repeats the id
+
+
+def _check_prompts(given: Any, check: Any, info: ValidationInfo) -> Any:
+    try:
+        return check(given)
+    except ValidationError:  # it would list a complaint per form and per item
+        name = info.field_name
+        raise RequestError(
+            f"{name} must be a string, a list of token ids, or a list of either.", name
+        ) from None
+
+
+Prompts = Annotated[
+    str | Many[str] | Many[StrictInt] | Many[Many[StrictInt]] | None, WrapValidator(_check_prompts)
+]
+
+
+class ListItem(BaseModel):
+    """An object of which a request may hold a very long list."""
+
+    def model_post_init(self, context: Any) -> None:
+        """Being Python, this lets other threads run while pydantic checks the list."""
+
+
+class Screened(BaseModel):
+    """An object in a request. Null means the default; unknown_fields.py has the other rules."""
+
+    absent: ClassVar[Absent] = {}
+    synonyms: ClassVar[Synonyms] = {}
+    also_takes: ClassVar[frozenset[str]] = frozenset()  # fields that it passes on
+
+    @classmethod
+    @functools.cache
+    def field_names(cls) -> frozenset[str]:
+        aliases = (getattr(f.validation_alias, "choices", ()) for f in cls.model_fields.values())
+        return cls.also_takes.union(cls.model_fields, *aliases)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        known = cls.field_names()
+        unknown_fields.check_count(given, known)
+        fields = {name: value for name, value in given.items() if value is not None}
+        for name, value in list(fields.items()):
+            _check_unicode(name, value)
+            if name in known:
+                continue
+            if name in cls.synonyms:
+                unknown_fields.translate(fields, name, cls.synonyms[name])
+            elif name not in cls.absent:
+                unknown_fields.refuse_misspelling(name, known)
+            elif value not in cls.absent[name][1:]:
+                raise not_supported(cls.absent[name][0], name)
+        return fields
+
+
+def _check_unicode(name: str, value: Any) -> None:
+    try:
+        msgspec.json.encode(value)
+    except UnicodeEncodeError:
+        raise RequestError(f"{name:.80} holds a lone surrogate, not Unicode.", name[:80]) from None
+    except RecursionError:
+        raise RequestError(f"{name:.80} is nested too deeply.", name[:80]) from None
+
+
+class Body(Screened):
+    """Any request."""
+
+    tasks: ClassVar[tuple[str, ...]] = ()  # the model must support one of them, if any is named
+
+    model: str | None = None
+
+    def check_model(self, engine: AsyncLLM) -> LoRARequest | None:
+        """The adapter that `model` names, or None for the base model."""
+        names, adapters = engine.model_config.served_model_names, engine.adapters.added
+        if self.model and self.model not in names and self.model not in adapters:
+            raise UnknownModelError(
+                f"The model `{self.model[:200]}` does not exist. "
+                f"This server has {', '.join([*names, *adapters]):.2000}.",
+                "model",
+            )
+        if self.tasks:
+            engine.model_config.require_task(*self.tasks)
+        return adapters.get(self.model or "")
+
+
+class QueuedBody(Body):
+    """Any request that the scheduler gets to see."""
+
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
+    cache_salt: str | None = Field(None, min_length=1)
+    request_id: str | None = None
+    user: str | None = None
+
+    def reply_id(self, prefix: str, request: Request) -> str:
+        chosen = request.headers.get("x-request-id") or self.request_id
+        if chosen and len(chosen) > MAX_ID_LENGTH:
+            raise RequestError(
+                f"request_id and X-Request-Id may have {MAX_ID_LENGTH} characters.", "request_id"
+            )
+        return prefix + (chosen or getattr(request.state, "request_id", None) or uuid.uuid4().hex)
+
+
+class StreamOptions(Screened):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class SamplingFields(BaseModel):
+    """The fields that mean what they mean in SamplingParams, which checks their ranges."""
+
+    n: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    stop: str | Many[str] | None = None
+    stop_token_ids: Many[StrictInt] | None = None
+    include_stop_str_in_output: bool | None = None
+    ignore_eos: bool | None = None
+    min_tokens: int | None = None
+    prompt_logprobs: int | None = None
+    logit_bias: Annotated[dict[str, float], Field(fail_fast=True)] | None = None
+    allowed_token_ids: Many[StrictInt] | None = None
+    bad_words: Many[str] | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    best_of: int | None = None
+    thinking_token_budget: int | None = None
+    use_beam_search: bool | None = None
+    length_penalty: float | None = None
+
+
+class GenerationBody(QueuedBody, SamplingFields, StructuredFields):
+    """What chat and text completions share."""
+
+    tasks: ClassVar[tuple[str, ...]] = ("generate",)
+    synonyms: ClassVar[Synonyms] = unknown_fields.GENERATION_SYNONYMS
+    absent: ClassVar[Absent] = unknown_fields.GENERATION_ABSENT | {
+        "logits_processors": ("naming logits processors in a request", []),
+        "logprob_token_ids": ("logprobs of chosen tokens", []),
+        "repetition_detection": ("repetition detection", {}),
+        "truncation_side": ("keeping the start of a prompt", "left"),
+        "multi_modal_data": ("media outside a chat's messages", {}),
+        "media_io_kwargs": ("options for reading media", {}),
+    }
+
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    echo: bool = False
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
+    vllm_xargs: dict[str, Any] | None = None  # for the server's logits processors
+    kv_transfer_params: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _check_streaming(self) -> GenerationBody:
+        if not self.stream and any(dict(self.stream_options).values()):
+            raise RequestError("stream_options needs stream: true.", "stream_options")
+        if self.stream and self.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs needs stream: false.", "prompt_logprobs")
+        if self.stream and (self.kv_transfer_params or {}).get("do_remote_decode"):
+            raise RequestError("do_remote_decode needs stream: false.", "kv_transfer_params")
+        return self
+
+    def check_limits(self, args: ServerArgs) -> None:
+        if self.n is not None and self.n > args.max_n:
+            raise over_limit("choices", self.n, args.max_n, "--max-n", "n")
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        lists = {"stop": stops, "stop_token_ids": self.stop_token_ids, "bad_words": self.bad_words}
+        for name, items in lists.items():
+            if items and len(items) > args.max_stops:
+                what = f"items in {name}"
+                raise over_limit(what, len(items), args.max_stops, "--max-stops", name)
+        for name, texts in (("stop", stops), ("bad_words", self.bad_words)):
+            if texts and (longest := max(map(len, texts))) > args.max_stop_length:
+                what = f"characters in an item of {name}"
+                raise over_limit(what, longest, args.max_stop_length, "--max-stop-length", name)
+
+    def sampling_params(self, config: ModelConfig, **own: Any) -> SamplingParams:
+        """The model's defaults, under the request's fields, under those that its API works out."""
+        given = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        given |= {"structured_outputs": self.constraint(), "extra_args": self.vllm_xargs} | own
+        fields = {"max_tokens": None} | config.sampling_defaults
+        fields |= {name: value for name, value in given.items() if value is not None}
+        kind = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
+        return SamplingParams(**fields, output_kind=kind, flat_logprobs=True)  # type: ignore[arg-type]
+
+
+def not_supported(feature: str, name: str, remedy: str = "") -> RequestError:
+    return RequestError(f"minivllm does not support {feature} yet. Leave {name} out{remedy}.", name)

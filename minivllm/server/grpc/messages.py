@@ -1,0 +1,109 @@
+"""Between the protobuf messages of Generate and the completion's body and pieces."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from smg_grpc_proto import vllm_engine_pb2 as pb
+
+from minivllm.protocol.outputs import Logprob
+from minivllm.server.errors import Refusal
+from minivllm.server.fields import GenerationBody
+from minivllm.server.generation import Piece
+
+_ABSENT = {
+    "mm_inputs": "images",
+    "extra_mm_inputs": "images",
+    "media_refs": "images",
+    "kv_transfer_params": "KV transfer",
+    "kv_transfer_params_json": "KV transfer",
+}
+_CONSTRAINTS = {"json_schema": "json"}  # where the message's name is not ours
+
+
+class GenerateBody(GenerationBody):
+    """A GenerateRequest's options, so that they meet the checks and limits of an HTTP request."""
+
+    max_tokens: int | None = None
+    logprobs: int | None = None
+    grammar_from_first_token: bool = False
+
+    @classmethod
+    def from_message(cls, request: Any) -> GenerateBody:
+        for field, value in request.ListFields():
+            if value and (feature := _ABSENT.get(field.name)):
+                message = f"minivllm does not support {feature} over gRPC. Leave {field.name} out."
+                raise Refusal(501, message)
+        sampling = request.sampling_params
+        # A field that is zero is not sent. Where zero is a valid choice, it means what it says.
+        fields: dict[str, Any] = {"top_k": 0, "min_p": 0.0, "skip_special_tokens": False}
+        fields |= {"frequency_penalty": 0.0, "presence_penalty": 0.0}
+        fields |= {field.name: value for field, value in sampling.ListFields()}
+        fields |= {"stop": list(sampling.stop), "stop_token_ids": list(sampling.stop_token_ids)}
+        fields["logit_bias"] = {str(token): bias for token, bias in sampling.logit_bias.items()}
+        if kind := sampling.WhichOneof("constraint"):
+            value = fields.pop(kind)
+            value = list(value.choices) if kind == "choice" else value
+            if value is not False:
+                fields["structured_outputs"] = {_CONSTRAINTS.get(kind, kind): value}
+        return cls(**fields)
+
+
+class Writer:
+    """Chunks carry what is new, if the request streams. A choice's `complete` carries all of it."""
+
+    def __init__(self, body: GenerateBody, streams: bool) -> None:
+        self._body, self._streams = body, streams
+        self._whole: defaultdict[int, Any] = defaultdict(pb.GenerateComplete)
+        self._prompt: Any = None  # its logprobs
+
+    def responses(self, piece: Piece) -> Iterator[Any]:
+        new, request, whole = piece.new, piece.request, self._whole[piece.index]
+        counts = {
+            "index": piece.index,
+            "prompt_tokens": len(request.prompt_token_ids),
+            "completion_tokens": piece.num_tokens,
+            "cached_tokens": request.num_cached_tokens,
+        }
+        chunk = pb.GenerateStreamChunk(token_ids=new.token_ids, **counts)
+        whole.output_ids.extend(new.token_ids)
+        if new.logprobs:
+            values, tops = _logprobs(new.token_ids, new.logprobs, self._body.logprobs)
+            part = pb.OutputLogProbs(
+                token_ids=new.token_ids, token_logprobs=values, top_logprobs=tops
+            )
+            chunk.output_logprobs.CopyFrom(part)
+            whole.output_logprobs.MergeFrom(part)
+        if request.prompt_logprobs and self._prompt is None:  # they come once, for all choices
+            ids = request.prompt_token_ids
+            values, tops = _logprobs(ids, request.prompt_logprobs, self._body.prompt_logprobs)
+            wrapped = [pb.InputTokenLogProb(value=value) for value in values]
+            self._prompt = pb.InputLogProbs(
+                token_ids=ids, token_logprobs=wrapped, top_logprobs=tops
+            )
+        if piece.is_first and self._prompt is not None:
+            chunk.input_logprobs.CopyFrom(self._prompt)
+        if self._streams and new.token_ids:
+            yield pb.GenerateResponse(chunk=chunk)
+        if new.finish_reason:
+            stop = "matched_stop_str" if isinstance(new.stop_reason, str) else "matched_token_id"
+            end = {"finish_reason": new.finish_reason, stop: new.stop_reason}
+            whole.MergeFrom(pb.GenerateComplete(**counts, **end))
+            if self._prompt is not None:  # only now, or every open choice would hold a copy
+                whole.input_logprobs.CopyFrom(self._prompt)
+            yield pb.GenerateResponse(complete=self._whole.pop(piece.index))
+
+
+def _logprobs(
+    token_ids: Sequence[int], positions: Sequence[dict[int, Logprob] | None], count: int | None
+) -> tuple[list[float | None], list[Any]]:
+    """For each position, its token's logprob and the `count` likeliest tokens."""
+    values, tops = [], []
+    for token, entries in zip(token_ids, positions, strict=True):
+        values.append(entries[token].logprob if entries else None)
+        ranked = sorted((entries or {}).items(), key=lambda entry: entry[1].rank or 0)
+        best = dict(ranked[: None if count == -1 else count])
+        tops.append(pb.TopLogProbs(token_ids=best, values=[e.logprob for e in best.values()]))
+    return values, tops

@@ -1,0 +1,278 @@
+"""The methods of VllmEngine. They share their admission, checks and errors with the HTTP routes."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hashlib
+import io
+import json
+import logging
+import tempfile
+import time
+import uuid
+import zipfile
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import grpc
+from smg_grpc_proto import vllm_engine_pb2 as pb
+from smg_grpc_proto.generated import common_pb2 as common
+
+from minivllm.config.reasoning import reasoning_markers
+from minivllm.engine.async_llm import AsyncLLM
+from minivllm.engine.observability.metric_reader import Gauge
+from minivllm.engine.output_processor import ABORTED
+from minivllm.engine.supervision.load_balancer import RANK_HEADER
+from minivllm.protocol.errors import RequestError
+from minivllm.protocol.inputs import TokensPrompt
+from minivllm.protocol.pooling import PoolingParams
+from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
+from minivllm.server.admission import Admission, Ticket
+from minivllm.server.errors import GenerationError, Refusal, describe_error
+from minivllm.server.generation import Generation
+from minivllm.server.grpc.messages import GenerateBody, Writer
+from minivllm.server.http.middleware import ApiKeys
+from minivllm.server.prompts import submit, tokenize
+from minivllm.version import __version__
+
+logger = logging.getLogger(__name__)
+
+_CODES = {  # by HTTP status
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    408: grpc.StatusCode.DEADLINE_EXCEEDED,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    499: grpc.StatusCode.CANCELLED,
+    501: grpc.StatusCode.UNIMPLEMENTED,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
+_MAX_DETAILS = 2000  # characters. They travel in a header, which clients limit.
+_CHUNK_BYTES = 2**20
+_COST_OF_A_BYTE = 24  # of a message, in memory: two bytes of it may be a token id
+
+
+class VllmEngine:
+    def __init__(self, engine: AsyncLLM, admission: Admission) -> None:
+        self._engine, self._admission = engine, admission
+        self._config, self._keys = engine.model_config, ApiKeys(admission.args)
+        parser = engine.vllm_config.reasoning_parser
+        self._reasoning_parser = parser if reasoning_markers(parser) else None
+        self._started = self._last_request = time.time()
+
+    @property
+    def is_ready(self) -> bool:
+        return self._engine.is_ready and not self._admission.is_draining
+
+    async def Generate(self, request: Any, context: Any) -> None:
+        async with self._ticket(context, request) as ticket:
+            body = await ticket.run(lambda: GenerateBody.from_message(request))
+            if request.HasField("data_parallel_rank"):
+                ticket.headers = {**ticket.headers, RANK_HEADER: str(request.data_parallel_rank)}
+            body.check_model(self._engine)
+            body.check_limits(ticket.args)
+            params = await Generation.admit(
+                self._engine, ticket, 1, lambda: self._params(body, request.stream)
+            )
+            if request.HasField("text"):
+                text = request.text
+                prompt = await tokenize(self._engine, ticket, text, params, add_special_tokens=True)
+            else:
+                prompt = await ticket.run(lambda: _tokens(request))
+            name = _engine_id(ticket.user, request.request_id)
+            writer = Writer(body, request.stream)
+            async for piece in await Generation.start(
+                self._engine, name, [prompt], params, body, ticket
+            ):
+                for response in writer.responses(piece):
+                    await self._send(context, response)
+
+    async def Embed(self, request: Any, context: Any) -> Any:
+        async with self._ticket(context, request) as ticket:
+            ticket.hold_places(1)
+            prompt, params = await ticket.run(lambda: _tokens(request)), PoolingParams(task="embed")
+            name = _engine_id(ticket.user, request.request_id)
+            output: Any = await anext(await submit(self._engine, ticket, name, prompt, params))
+            if output.error:
+                raise Refusal(499 if output.error == ABORTED else 500, output.error)
+            vector = output.outputs.array.tolist()
+            return pb.EmbedResponse(
+                embedding=vector,
+                embedding_dim=len(vector),
+                prompt_tokens=len(output.prompt_token_ids),
+            )
+
+    async def Abort(self, request: Any, context: Any) -> Any:
+        async with self._ticket(context) as ticket:
+            await self._engine.abort([_engine_id(ticket.user, id_) for id_ in request.request_ids])
+            return pb.AbortResponse()
+
+    async def HealthCheck(self, request: Any, context: Any) -> Any:
+        if self._engine.errored:
+            return pb.HealthCheckResponse(healthy=False, message=str(self._engine.dead_error))
+        message = "Ready." if self.is_ready else "The engine restarts, or the server shuts down."
+        return pb.HealthCheckResponse(healthy=self.is_ready, message=message)
+
+    async def FlushCache(self, request: Any, context: Any) -> Any:
+        async with self._ticket(context):
+            deadline = time.monotonic() + request.timeout_s
+            while not await self._engine.reset_prefix_cache():
+                if not time.monotonic() < deadline:
+                    message = "Requests are running. Abort them, or raise timeout_s."
+                    return common.FlushCacheResponse(success=False, message=message)
+                await asyncio.sleep(0.05)
+            return common.FlushCacheResponse(success=True)
+
+    async def GetModelInfo(self, request: Any, context: Any) -> Any:
+        config, tokenizer = self._config, self._engine.tokenizer
+        special = {
+            name: getattr(tokenizer, name, None) for name in ("pad_token_id", "bos_token_id")
+        }
+        return pb.GetModelInfoResponse(
+            model_path=config.model,
+            served_model_name=config.served_model_name,
+            tokenizer_path=config.tokenizer,
+            model_type=config.hf_fields.get("model_type"),
+            architectures=config.architectures,
+            is_generation="generate" in config.supported_tasks,
+            max_context_length=config.max_model_len,
+            max_req_input_len=config.max_model_len - 1,
+            vocab_size=config.get_vocab_size(),
+            eos_token_ids=config.eos_token_ids,
+            default_sampling_params_json=json.dumps(config.sampling_defaults),
+            **{name: -1 if token is None else token for name, token in special.items()},
+        )
+
+    async def GetServerInfo(self, request: Any, context: Any) -> Any:
+        engine, cache = self._engine, self._engine.vllm_config.cache_config
+        parser = self._reasoning_parser
+        return pb.GetServerInfoResponse(
+            server_type="vllm-grpc",  # routers choose their dialect by it
+            active_requests=engine.num_unfinished_requests,
+            is_paused=await engine.is_paused(),
+            last_receive_timestamp=self._last_request,
+            uptime_seconds=time.time() - self._started,
+            data_parallel_size=engine.vllm_config.parallel_config.data_parallel_size,
+            kv_cache_dtype=cache.cache_dtype,
+            block_size=cache.block_size,
+            model_dtype=f"torch.{self._config.dtype}",
+            max_num_seqs=engine.info.max_num_seqs,
+            engine_reasoning_parser=parser,
+            constrained_decoding_start="after_reasoning" if parser else "first_token",
+        )
+
+    async def GetLoads(self, request: Any, context: Any) -> Any:
+        metrics = (m for m in self._engine.get_metrics() if isinstance(m, Gauge))
+        gauges = {(m.name.removeprefix("vllm:"), m.labels.get("engine")): m.value for m in metrics}
+        loads = []
+        for rank, info in enumerate(self._engine.infos):
+            running, waiting, usage = (
+                gauges[name, str(rank)]
+                for name in ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+            )
+            load = pb.SchedulerLoad(
+                dp_rank=rank,
+                num_running_reqs=int(running),
+                num_waiting_reqs=int(waiting),
+                num_total_reqs=int(running + waiting),
+                num_used_tokens=round(usage * info.kv_cache_tokens),
+                max_total_num_tokens=info.kv_cache_tokens,
+                token_usage=usage,
+                max_running_requests=info.max_num_seqs,
+            )
+            if not request.HasField("dp_rank") or request.dp_rank == rank:
+                loads.append(load)
+        now = datetime.now(UTC).isoformat()
+        return pb.GetLoadsResponse(
+            timestamp=now, version=__version__, dp_rank_count=len(loads), loads=loads
+        )
+
+    async def GetTokenizer(self, request: Any, context: Any) -> None:
+        async with self._ticket(context) as ticket:
+            if self._engine.tokenizer is None:
+                raise RequestError("This server loaded no tokenizer. Drop --skip-tokenizer-init.")
+            data = await ticket.run(self._zip_tokenizer, _CHUNK_BYTES)
+            for start in range(0, len(data), _CHUNK_BYTES):
+                end = start + _CHUNK_BYTES
+                digest = hashlib.sha256(data).hexdigest() if end >= len(data) else ""
+                chunk = common.GetTokenizerChunk(data=data[start:end], sha256=digest)
+                await self._send(context, chunk)
+
+    async def _lacking(self, request: Any, context: Any) -> None:
+        await context.abort(_CODES[501], "minivllm has no profiler and sends no KV events.")
+
+    StartProfile = StopProfile = SubscribeKvEvents = _lacking
+
+    def _params(self, body: GenerateBody, streams: bool) -> SamplingParams:
+        if body.grammar_from_first_token and self._reasoning_parser:
+            raise RequestError(
+                "grammar_from_first_token needs a server with no --reasoning-parser."
+            )
+        params = body.sampling_params(
+            self._config,
+            max_tokens=body.max_tokens,
+            logprobs=body.logprobs,
+            detokenize=bool(body.stop),  # no text is sent
+        )
+        if streams:
+            params.output_kind = RequestOutputKind.DELTA
+        return params
+
+    def _zip_tokenizer(self) -> bytes:
+        data = io.BytesIO()
+        with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(data, "w") as archive:
+            self._engine.tokenizer.save_pretrained(folder)
+            for path in sorted(Path(folder).rglob("*.*")):
+                # With no time of writing, so that equal tokenizers have equal digests.
+                entry = zipfile.ZipInfo(path.relative_to(folder).as_posix())
+                archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
+        return data.getvalue()
+
+    async def _send(self, context: Any, message: Any) -> None:
+        try:
+            await asyncio.wait_for(context.write(message), self._admission.args.client_timeout)
+        except TimeoutError:
+            raise Refusal(408, "The reply went unread for longer than --client-timeout.") from None
+
+    @contextlib.asynccontextmanager
+    async def _ticket(self, context: Any, queued: Any = None) -> AsyncIterator[Ticket]:
+        """A call's life. When its client cancels or leaves, gRPC cancels the task.
+
+        `queued` is its message, if that joins the queue. Other calls pass a full one.
+        """
+        self._last_request = time.time()
+        try:
+            with contextlib.ExitStack() as cleanup:
+                metadata = context.invocation_metadata()
+                user = user_of(self._keys, metadata) or ""
+                ticket = Ticket(self._admission, cleanup, dict(metadata), user)
+                if queued is not None:
+                    ticket.enter()
+                    ticket.body_size = queued.ByteSize()
+                    ticket.charge(ticket.body_size * _COST_OF_A_BYTE)
+                yield ticket
+        except grpc.aio.BaseError:  # the connection has gone
+            raise
+        except Exception as error:
+            status, message, _ = describe_error(error)
+            if status == 500 and not isinstance(error, GenerationError | Refusal):
+                logger.exception("A gRPC call failed.")
+            code = _CODES.get(status, grpc.StatusCode.INTERNAL)
+            await context.abort(code, message[:_MAX_DETAILS])
+
+
+def user_of(keys: ApiKeys, metadata: Any) -> str | None:
+    return keys.user_of({k.encode(): v.encode() for k, v in metadata if isinstance(v, str)})
+
+
+def _engine_id(user: str, request_id: str) -> str:
+    """Abort goes by this id, so it must differ between users. It is logged, so it hides the key."""
+    name = request_id or uuid.uuid4().hex
+    return f"{name}@{hashlib.sha256(user.encode()).hexdigest()[:16]}" if user else name
+
+
+def _tokens(request: Any) -> TokensPrompt:
+    if not request.HasField("tokenized"):
+        raise RequestError("The request has no prompt. Set tokenized.input_ids.")
+    return TokensPrompt(prompt_token_ids=list(request.tokenized.input_ids))

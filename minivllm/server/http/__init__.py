@@ -1,0 +1,1 @@
+"""HTTP transport: the listening socket, connections, middleware, and request and reply bodies."""

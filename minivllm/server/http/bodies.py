@@ -1,0 +1,207 @@
+"""Reads JSON bodies and forms: measured while they arrive, and parsed only within the limits.
+
+FastAPI alone would read a body of any size, and parse and check it on the event loop.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import json.scanner
+import re
+import typing
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+from pydantic import BaseModel
+from starlette.formparsers import MultiPartException, MultiPartParser
+
+from minivllm.protocol.errors import RequestError
+from minivllm.server import costs
+from minivllm.server.admission import Ticket
+from minivllm.server.errors import Refusal, over_limit, validated
+
+_LONG_BODY = 2**20
+_SLICE = 2**16
+# One character past U+FFFF makes Python store a whole string at 4 bytes per character, and one
+# past U+00FF at 2. Each may come as UTF-8 or as an escape.
+_WIDTHS = {4: re.compile(rb"[\xf0-\xff]|\\u[dD][89abAB]"), 2: re.compile(rb"[\xc4-\xff]|\\u")}
+_NOT_AN_OBJECT = "The body must be a JSON object, sent with Content-Type: application/json."
+_NOT_A_FORM = "The body must be multipart/form-data, with an uploaded file in the field `file`."
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+class JsonRoute(APIRoute):
+    """For endpoints of the form `(body: SomeModel, request: Request) -> Response`."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        model = typing.get_type_hints(self.endpoint).get("body")
+        if model is None:
+            return super().get_route_handler()
+
+        async def handle(request: Request) -> Response:
+            return await self.endpoint(await _read(request, model), request)
+
+        return handle
+
+
+async def _read(request: Request, model: type[BaseModel]) -> BaseModel:
+    ticket: Ticket = request.state.ticket
+    ticket.enter()
+    # Browsers send other types to any origin without asking, so this check is part of CORS.
+    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if not (kind.startswith("application/") and kind.endswith(("/json", "+json"))):
+        raise RequestError(_NOT_AN_OBJECT)
+    data = await _receive(request, ticket)
+    ticket.body_size = len(data)
+    ticket.hold_places(1)
+
+    def parse() -> BaseModel:
+        with ticket.borrow(ticket.text_bytes):  # the whole body as one string
+            return _parse(data, model)
+
+    return await ticket.run(parse)
+
+
+async def _receive(request: Request, ticket: Ticket) -> bytearray:
+    args, data, gauge = ticket.args, bytearray(), JsonGauge()
+    async for chunk in _chunks(request, ticket):
+        gauge.feed(chunk)
+        if gauge.max_depth > args.max_json_depth:
+            what = "levels of nesting in its body"
+            raise over_limit(what, gauge.max_depth, args.max_json_depth, "--max-json-depth")
+        _check_num_values(ticket, gauge)
+        data += chunk
+    ticket.text_bytes = len(data) * gauge.width
+    validating = gauge.num_containers * costs.VALIDATED_CONTAINER
+    _charge_parsed(ticket, gauge, len(data) + ticket.text_bytes + validating)
+    return data
+
+
+def measure_embedded_json(ticket: Ticket, texts: Iterable[Any], param: str) -> None:
+    """JSON inside strings, such as a tool call's arguments, meets the same limits as the body.
+
+    Call it inside `Ticket.run`, before they are parsed. Values that are not strings are skipped.
+    """
+    for text in texts:
+        if isinstance(text, str) and text:
+            gauge = JsonGauge()
+            for start in range(0, len(text), _SLICE):
+                gauge.feed(text[start : start + _SLICE].encode())
+                _check_num_values(ticket, gauge, param)
+            _charge_parsed(ticket, gauge, len(text) * gauge.width, param)
+
+
+def _check_num_values(ticket: Ticket, gauge: JsonGauge, param: str | None = None) -> None:
+    count, limit = ticket.num_json_values + gauge.num_values, ticket.args.max_json_values
+    if count > limit:
+        what = f"values, with those of the JSON text in {param}" if param else "values in its body"
+        raise over_limit(what, count, limit, "--max-json-values", param)
+
+
+def _charge_parsed(ticket: Ticket, gauge: JsonGauge, text: int, param: str | None = None) -> None:
+    ticket.num_json_values += gauge.num_values
+    objects = gauge.num_values * costs.JSON_VALUE + gauge.num_containers * costs.JSON_CONTAINER
+    ticket.charge(text + objects, param)
+
+
+async def read_form(request: Request, model: type[_Model]) -> tuple[_Model, bytes]:
+    """A form's fields and its one file. Empty fields are unset, and `name[]` makes a list."""
+    ticket: Ticket = request.state.ticket
+    ticket.enter()
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise RequestError(_NOT_A_FORM, "file")
+    # Browsers send forms to any origin without asking, so CORS alone would not stop a page.
+    origin = request.headers.get("origin")
+    is_foreign = origin and origin.partition("://")[2] != request.headers.get("host")
+    if origin and is_foreign and not ticket.args.allows_origin(origin):
+        raise Refusal(403, "Pages of this origin may not send files. Add it to --allowed-origins.")
+    parser = MultiPartParser(request.headers, _chunks(request, ticket), max_files=1, max_fields=64)
+    parser.spool_max_size = ticket.args.max_body_size  # nothing goes to disk
+    try:
+        form = await parser.parse()
+    except (MultiPartException, ValueError) as error:
+        raise RequestError(f"{_NOT_A_FORM} {error!s:.200}", "file") from None
+    upload = form.get("file")
+    if upload is None or isinstance(upload, str):
+        raise RequestError(_NOT_A_FORM, "file")
+    with upload.file as file:
+        data = file.read()
+    ticket.hold_places(1)
+    fields: dict[str, Any] = {}
+    for name in form.keys() - {"file"}:
+        origin_type = typing.get_origin(getattr(model.model_fields.get(name), "annotation", None))
+        is_list = name.endswith("[]") or origin_type is list
+        fields[name.removesuffix("[]")] = form.getlist(name) if is_list else form[name] or None
+    return validated(model, fields), data
+
+
+async def _chunks(request: Request, ticket: Ticket) -> AsyncGenerator[bytes, None]:
+    size, limit = 0, ticket.args.max_body_size
+    _check_size(int(request.headers.get("content-length", 0)), limit)
+    async for chunk in request.stream():
+        _check_size(size := size + len(chunk), limit)
+        ticket.charge(len(chunk))  # no more yet, as the client may never finish
+        yield chunk
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise Refusal(
+            413, f"The body has over {limit:,} bytes. Send less, or raise --max-body-size."
+        )
+
+
+class JsonGauge:
+    """Measures UTF-8 JSON piece by piece without parsing it, from the marks outside its strings."""
+
+    _ALL_BUT_MARKS = bytes(set(range(256)) - set(b'"[]{},'))
+    _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # of depth, as signed bytes
+
+    def __init__(self) -> None:
+        self.num_values = 0  # an empty list or object counts as holding one
+        self.num_containers = self.max_depth = 0
+        self.width = 1  # bytes per character, in the widest string that it can parse into
+        self._depth = 0
+        self._tail = b""  # the end of the last piece, where an escape may have begun
+        self._in_string = False
+        self._backslash = b""  # one that ended the last piece
+
+    def feed(self, piece: bytes) -> None:
+        seen = self._tail + piece
+        self._tail = seen[-3:]
+        if self.width < 4 and (not seen.isascii() or b"\\u" in seen):
+            found = (width for width, sign in _WIDTHS.items() if sign.search(seen))
+            self.width = max(self.width, next(found, 1))
+        piece = (self._backslash + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._backslash = b"\\" if piece.endswith(b"\\") else b""
+        parts = piece.translate(None, self._ALL_BUT_MARKS).split(b'"')
+        marks = b"".join(parts[self._in_string :: 2])
+        self._in_string ^= len(parts) % 2 == 0
+
+        steps = marks.translate(self._STEPS, b",")
+        depths = list(itertools.accumulate(memoryview(steps).cast("b"), initial=self._depth))
+        self._depth, self.max_depth = depths[-1], max(self.max_depth, max(depths))
+        self.num_containers += steps.count(1)
+        self.num_values += steps.count(1) + marks.count(b",")
+
+
+def _parse(data: bytearray, model: type[BaseModel]) -> BaseModel:
+    decoder: Any = json.JSONDecoder()
+    if len(data) >= _LONG_BODY:
+        # The parser in C would keep the GIL to the end, and stop the event loop even from here.
+        decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
+    try:
+        fields = decoder.decode(data.decode("utf-8-sig"))
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at character {error.pos}"
+        raise RequestError(f"The body is not valid JSON: {cause}.") from None
+    except UnicodeDecodeError as error:
+        raise RequestError(f"The body must be UTF-8, but byte {error.start} is not.") from None
+    except (ValueError, RecursionError):
+        raise RequestError("The body has a number too long, or nesting too deep.") from None
+    if not isinstance(fields, dict):
+        raise RequestError(_NOT_AN_OBJECT)
+    return validated(model, fields)

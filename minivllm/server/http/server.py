@@ -1,0 +1,169 @@
+"""Server: uvicorn, made to announce itself and to end cleanly at a signal or the core's death."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import gc
+import json
+import logging
+import re
+import shlex
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from minivllm.config.options.server_args import ServerArgs
+from minivllm.engine.async_llm import AsyncLLM
+from minivllm.server.admission import Admission
+from minivllm.server.http import heap
+from minivllm.server.http.connection import Connection
+from minivllm.server.http.listener import Listener, allow_many_connections
+
+logger = logging.getLogger(__name__)
+
+# Longer than clients and proxies keep an idle connection, so that they never reuse a closing one.
+KEEP_ALIVE_SECONDS = 75
+# How long /health answers 503 after the engine has died for good, before the process exits.
+LINGER_SECONDS = 2
+# How long clients get to read the error that ends their stream.
+FAREWELL_SECONDS = 0.5
+_SECRETS = re.compile(r"\?.*|(?<=resp_)\w+", re.DOTALL)
+
+
+class Server(uvicorn.Server):
+    def __init__(
+        self, app: ASGIApp, engine: AsyncLLM, admission: Admission, listener: Listener
+    ) -> None:
+        super().__init__(uvicorn_config(app, admission.args))
+        self.engine, self.args, self.listener = engine, admission.args, listener
+        self.admission = admission
+        self.deadline = float("inf")  # when open requests are cut off
+        self.engine_died = False
+
+    def run_until_stopped(self) -> None:
+        """Returns after a signal. Raises EngineDeadError if the engine died first."""
+        prepare_process()
+        self.run(self._sockets())
+        if self.engine_died:
+            raise self.engine.dead_error
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self.watcher = asyncio.create_task(self._watch_engine())
+        logger.info("%s", self._greeting())
+
+    def handle_exit(self, sig: int, frame: Any) -> None:
+        """The first signal gives open requests time to finish. A second one does not."""
+        self.deadline = time.monotonic() + (0 if self.should_exit else self.args.shutdown_timeout)
+        self.should_exit = self.admission.is_draining = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """The port stays open while requests drain, so that probes can tell this from a crash."""
+        self.watcher.cancel()
+        if self.admission.num_requests and not self.engine.errored:
+            logger.info(
+                "Waiting up to %g seconds for %d open requests. Signal again to end them now.",
+                self.args.shutdown_timeout,
+                self.admission.num_requests,
+            )
+        await self._wait_while(lambda: self.admission.num_requests > 0)
+        closed = asyncio.create_task(self._close(sockets))
+        flushed = asyncio.create_task(self.engine.flush_stored_kv())
+        # The ends of replies may be unsent, and KV blocks unwritten.
+        await self._wait_while(lambda: not (closed.done() and flushed.done()))
+        self.engine.shutdown()  # what is still open ends with an error
+        await asyncio.wait([closed], timeout=FAREWELL_SECONDS)
+        self._drop_connections()
+        await closed
+
+    async def _close(self, sockets: list[socket.socket] | None) -> None:
+        await super().shutdown(sockets)
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()  # a client that has stopped reading
+
+    def _sockets(self) -> list[socket.socket]:
+        return [self.listener.open()]
+
+    async def _wait_while(self, is_busy: Callable[[], bool]) -> None:
+        while is_busy() and time.monotonic() < self.deadline:
+            await asyncio.sleep(0.02)
+
+    async def _watch_engine(self) -> None:
+        await self.engine.wait_until_dead()
+        # A supervisor may send its SIGTERM to the core too.
+        self.engine_died = not self.should_exit
+        await asyncio.sleep(LINGER_SECONDS)
+        self.should_exit, self.deadline = True, 0
+
+    def _greeting(self) -> str:
+        name = self.engine.model_config.served_model_name
+        text = f"Serving {name} on {self.listener.url()}."
+        if self.listener.is_loopback:
+            text += " To admit other machines, or from a container, pass --host 0.0.0.0."
+        tokenizer = self.engine.tokenizer
+        body: dict[str, Any]
+        tasks, hello = (
+            self.engine.model_config.supported_tasks,
+            "Hello!" if tokenizer else [1, 2, 3],
+        )
+        if self.engine.model_config.pooling:
+            route, body = "v1/embeddings" if "embed" in tasks else "pooling", {"input": hello}
+        elif self.engine.model_config.speech:
+            route, body = "v1/audio/transcriptions", {}
+        elif tokenizer is not None and (self.args.chat_template or tokenizer.chat_template):
+            messages = [{"role": "user", "content": hello}]
+            route, body = "v1/chat/completions", {"messages": messages, "max_tokens": 50}
+        else:
+            route, body = "v1/completions", {"prompt": hello, "max_tokens": 50}
+        curl = [f"curl {self.listener.url(for_client=True)}/{route}"]
+        if self.args.uds:
+            curl.append(f"--unix-socket {shlex.quote(self.args.uds)}")
+        if self.args.api_key:
+            curl.append('-H "Authorization: Bearer $API_KEY"')
+        as_json = f"-H 'Content-Type: application/json' -d '{json.dumps(body)}'"
+        curl.append(as_json if body else "-F file=@speech.wav")
+        return f"{text} Try:\n  {' '.join(curl)}"
+
+
+def uvicorn_config(app: ASGIApp, args: ServerArgs) -> uvicorn.Config:
+    config = uvicorn.Config(
+        app,
+        http=functools.partial(Connection, args),  # type: ignore[arg-type]
+        lifespan="off",
+        ws="none",
+        log_level=args.uvicorn_log_level,
+        access_log=not args.disable_uvicorn_access_log,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        ssl_certfile=args.ssl_certfile,
+        ssl_keyfile=args.ssl_keyfile,
+    )
+    for name in ("uvicorn.access", "uvicorn.asgi"):
+        logging.getLogger(name).addFilter(_hide_secrets)
+    return config
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    """Some clients put their key in the query, and a response's id opens its conversation."""
+
+    def hidden(value: Any) -> Any:
+        if isinstance(value, dict):  # an ASGI scope or message, at the level trace
+            return {k: hidden(v) for k, v in value.items() if k in ("type", "path", "status")}
+        return _SECRETS.sub("", value) if isinstance(value, str) else value
+
+    if isinstance(record.args, tuple):
+        record.args = tuple(map(hidden, record.args))
+    return True
+
+
+def prepare_process() -> None:
+    gc.freeze()  # or each full collection walks all of transformers, and stalls every stream
+    gc.set_threshold(20_000)  # a step's outputs are gone before a collection would visit them
+    heap.limit_spare_memory()
+    allow_many_connections()

@@ -1,0 +1,1 @@
+"""OpenAI's APIs, a file for each route."""

@@ -1,0 +1,129 @@
+"""POST /v1/chat/completions: the chat pipeline in OpenAI's wire format."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from fastapi import FastAPI, Request, Response
+
+from minivllm.config.options.server_args import ServerArgs
+from minivllm.engine.text.parsing.reader import Part
+from minivllm.server.chat_pipeline import ChatBody, ChatPipeline
+from minivllm.server.chat_reply import ChatReply, new_id, tool_call
+from minivllm.server.generation import Piece
+from minivllm.server.http.replies import Json
+from minivllm.server.openai.envelope import Envelope
+from minivllm.server.openai.logprobs import LogprobWriter
+
+
+def add_routes(app: FastAPI, pipeline: ChatPipeline, args: ServerArgs) -> None:
+    engine = pipeline.engine
+
+    @app.post("/v1/chat/completions")
+    async def create_chat_completion(body: ChatBody, request: Request) -> Response:
+        reply_id = body.reply_id("chatcmpl-", request)
+        reply = await pipeline.start(body, reply_id, request.state.ticket)
+        writer = _Writer(body, reply, args.response_role, LogprobWriter(engine, args, body))
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        envelope = Envelope(reply_id, kind, reply.generation.model, reply.generation, args, reply)
+        if body.stream:
+            return envelope.stream(writer.chunks, body, request)
+        return await envelope.whole(writer.whole)
+
+
+class _Writer:
+    def __init__(
+        self, body: ChatBody, reply: ChatReply, role: str, logprobs: LogprobWriter
+    ) -> None:
+        self.body, self.reply, self.logprobs = body, reply, logprobs
+        self.num_calls: Counter[int] = Counter()  # sent so far, by choice
+        last = body.messages[-1]
+        self.role = role if body.opens_new_message else last.role
+        # echo repeats the last message if the reply is in the same role.
+        parts = (last.content or "") if body.echo and last.role == self.role else ""
+        if not isinstance(parts, str):
+            parts = "\n".join(map(_text_of, parts))
+        self.echoed = parts
+
+    def whole(self, pieces: list[Piece]) -> Json:
+        prompt = pieces[0].request
+        return {
+            "choices": (self._choice(p, "message", self._message(p)) for p in pieces),
+            "prompt_logprobs": self.logprobs.for_prompt(prompt.prompt_logprobs),
+            "prompt_token_ids": prompt.prompt_token_ids if self.body.return_token_ids else None,
+        }
+
+    def chunks(self, piece: Piece) -> list[Json]:
+        """One for each part, as some clients read only one call of a chunk."""
+        parts = self.reply.parse(piece)
+        if piece.is_first and self.echoed:
+            parts.insert(0, Part("content", self.echoed))
+        deltas = [self._delta(piece, part) for part in parts] or [{"content": ""}]
+        chunks = [_plain_chunk(piece, delta) for delta in deltas[:-1]]
+        chunks.append({"choices": [self._choice(piece, "delta", deltas[-1])]})
+        if piece.is_first:
+            # The role waits for the first token, as clients time that token by the first chunk.
+            chunks.insert(0, _plain_chunk(piece, {"role": self.role, "content": ""}))
+            if self.body.return_token_ids:
+                chunks[0]["prompt_token_ids"] = piece.request.prompt_token_ids
+        return chunks
+
+    def _message(self, piece: Piece) -> Json:
+        texts, calls = {"content": self.echoed, "reasoning": ""}, []
+        for kind, text in self.reply.parse(piece):
+            if kind == "call":
+                calls.append(tool_call(new_id("call_"), text, ""))
+            elif kind == "arguments":
+                calls[-1]["function"]["arguments"] += text
+            else:
+                texts[kind] += text
+        thought = texts["reasoning"] or None
+        message: Json = {"role": self.role, "content": texts["content"], "refusal": None}
+        message |= {"reasoning": thought, "reasoning_content": thought}
+        if calls:
+            message |= {"content": texts["content"] or None, "tool_calls": calls}
+        return message
+
+    def _delta(self, piece: Piece, part: Part) -> Json:
+        kind, text = part
+        if kind == "content":
+            return {"content": text}
+        if kind == "reasoning":
+            return {"reasoning": text, "reasoning_content": text}
+        call: Json = {"function": {"arguments": text}}
+        if kind == "call":
+            self.num_calls[piece.index] += 1
+            call = tool_call(new_id("call_"), text, "")
+        return {"tool_calls": [{"index": self.num_calls[piece.index] - 1} | call]}
+
+    def _choice(self, piece: Piece, key: str, content: Json) -> Json:
+        new, body = piece.new, self.body
+        choice: Json = {
+            "index": piece.index,
+            key: content,
+            "logprobs": None,
+            "finish_reason": new.finish_reason,
+        }
+        if new.logprobs is not None:
+            top = body.top_logprobs
+            choice["logprobs"] = self.logprobs.for_chat(new.token_ids, new.logprobs, top)
+        if new.finish_reason:
+            if not (self.reply.choice and self.reply.choice.is_named):  # that one says "stop"
+                choice["finish_reason"] = self.reply.finish_reason(piece)
+            choice["stop_reason"] = new.stop_reason
+        if body.return_token_ids:
+            choice["token_ids"] = new.token_ids
+        return choice
+
+
+def _text_of(part: str | Json) -> str:
+    """Of a content part that the renderer has accepted. An image has none."""
+    if isinstance(part, str):
+        return part
+    text = part.get("refusal" if part.get("type") == "refusal" else "text")
+    return text if isinstance(text, str) else ""
+
+
+def _plain_chunk(piece: Piece, delta: Json) -> Json:
+    choice = {"index": piece.index, "delta": delta, "logprobs": None, "finish_reason": None}
+    return {"choices": [choice]}

@@ -1,0 +1,172 @@
+"""POST /v1/completions: one prompt or many, as text or token ids."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from fastapi import FastAPI, Request, Response
+from pydantic import Field
+
+from minivllm.config import ModelConfig
+from minivllm.config.options.server_args import ServerArgs
+from minivllm.engine.async_llm import AsyncLLM
+from minivllm.engine.media.prompt import read_embeds_prompt
+from minivllm.protocol.errors import RequestError
+from minivllm.protocol.inputs import TokensPrompt
+from minivllm.protocol.sampling_params import SamplingParams
+from minivllm.server import costs
+from minivllm.server.admission import Ticket
+from minivllm.server.errors import over_limit
+from minivllm.server.fields import Absent, GenerationBody, Many, Prompts
+from minivllm.server.generation import Generation, Piece
+from minivllm.server.http.replies import Json
+from minivllm.server.openai.envelope import Envelope
+from minivllm.server.openai.logprobs import LogprobWriter
+from minivllm.server.prompts import tokenize
+
+DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionBody(GenerationBody):
+    absent: ClassVar[Absent] = GenerationBody.absent | {
+        "suffix": ("filling in the middle", ""),
+        "tools": ("tools outside /v1/chat/completions", []),
+        "top_logprobs": ("this spelling of logprobs outside a chat", 0),
+    }
+
+    prompt: Prompts = None
+    prompt_embeds: str | Many[str] | None = Field(None, description="Each: base64 of torch.save.")
+    max_tokens: int | None = Field(None, description="Default: 16. With echo, 0 is allowed.")
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+    @property
+    def prompt_only(self) -> bool:
+        return self.echo and self.max_tokens == 0
+
+
+def add_routes(app: FastAPI, engine: AsyncLLM, args: ServerArgs) -> None:
+    config = engine.model_config
+
+    @app.post("/v1/completions")
+    async def create_completion(body: CompletionBody, request: Request) -> Response:
+        ticket: Ticket = request.state.ticket
+        body.check_model(engine)
+        body.check_limits(args)
+        reply_id = body.reply_id("cmpl-", request)
+        given = _given_prompts(body, engine, args)
+        params = await Generation.admit(
+            engine, ticket, len(given), lambda: _sampling_params(body, config)
+        )
+
+        async def read(given: Any) -> Any:
+            if isinstance(given, list):
+                return TokensPrompt(prompt_token_ids=given)
+            if isinstance(given, dict):
+                ticket.charge(costs.EMBEDS_BYTE * len(given["prompt_embeds"]), "prompt_embeds")
+                return await ticket.run(lambda: read_embeds_prompt(given, params, config))
+            special = body.add_special_tokens
+            return await tokenize(engine, ticket, given, params, add_special_tokens=special)
+
+        prompts = [await read(each) for each in given]
+        kind = _PromptOnly if body.prompt_only else Generation
+        generation = await kind.start(engine, reply_id, prompts, params, body, ticket)
+        writer = _Writer(body, engine, LogprobWriter(engine, args, body))
+        envelope = Envelope(reply_id, "text_completion", generation.model, generation, args)
+        if body.stream:
+            return envelope.stream(lambda p: [{"choices": [writer.choice(p)]}], body, request)
+        return await envelope.whole(writer.whole)
+
+
+def _sampling_params(body: CompletionBody, config: ModelConfig) -> SamplingParams:
+    max_tokens = 1 if body.prompt_only else body.max_tokens
+    if max_tokens is None:
+        max_tokens = min(DEFAULT_MAX_TOKENS, config.sampling_defaults.get("max_tokens", 2**63))
+    echoed = body.echo and body.prompt_logprobs is None
+    return body.sampling_params(
+        config,
+        max_tokens=max_tokens,
+        logprobs=body.logprobs,
+        prompt_logprobs=body.logprobs if echoed else body.prompt_logprobs,
+    )
+
+
+def _given_prompts(body: CompletionBody, engine: AsyncLLM, args: ServerArgs) -> list[Any]:
+    given: Any = body.prompt
+    embeds = [body.prompt_embeds] if isinstance(body.prompt_embeds, str) else body.prompt_embeds
+    if given in (None, []) and not embeds:
+        raise RequestError("prompt is missing or an empty list. Give text or token ids.", "prompt")
+    if embeds and body.echo:
+        raise RequestError("Embeddings have no text to echo. Leave echo out.", "echo")
+    if body.echo and engine.tokenizer is None:
+        raise RequestError("echo needs a tokenizer, and this server loaded none.", "echo")
+    prompts: list[Any] = [{"prompt_embeds": each} for each in embeds or ()]
+    if given or not embeds:  # OpenAI's client must send a prompt, if only an empty one
+        prompts += [given] if isinstance(given, str) or isinstance(given[0], int) else given
+    if len(prompts) > args.max_prompts:
+        raise over_limit("prompts", len(prompts), args.max_prompts, "--max-prompts", "prompt")
+    return prompts
+
+
+class _PromptOnly(Generation):
+    """For max_tokens 0. The engine always samples a token, which is dropped here."""
+
+    async def _pieces(self, number: int) -> AsyncIterator[Piece]:
+        async for piece in super()._pieces(number):
+            self.num_output_tokens -= len(piece.new.token_ids)
+            nothing = replace(
+                piece.new,
+                text="",
+                token_ids=[],
+                logprobs=[],
+                finish_reason="length",
+                stop_reason=None,
+            )
+            yield replace(piece, new=nothing, num_tokens=0)
+
+
+class _Writer:
+    def __init__(self, body: CompletionBody, engine: AsyncLLM, logprobs: LogprobWriter) -> None:
+        self.body, self.engine, self.logprobs = body, engine, logprobs
+        self.offsets: dict[int, int] = {}  # by choice: the text_offset of its next token
+        # By prompt. A stream carries them only once, but each choice echoes them.
+        self.prompt_logprobs: dict[int, Any] = {}
+
+    def whole(self, pieces: list[Piece]) -> Json:
+        def whole_choice(piece: Piece) -> Json:
+            asked = self.body.prompt_logprobs is not None
+            positions = piece.request.prompt_logprobs if asked else None
+            return self.choice(piece) | {"prompt_logprobs": self.logprobs.for_prompt(positions)}
+
+        return {"choices": map(whole_choice, pieces)}
+
+    def choice(self, piece: Piece) -> Json:
+        new, body = piece.new, self.body
+        echo = body.echo and piece.is_first
+        choice: Json = {
+            "index": piece.index,
+            "text": self._prompt_text(piece) + new.text if echo else new.text,
+            "logprobs": None if body.logprobs is None else self._logprobs(piece, echo),
+            "finish_reason": new.finish_reason,
+            "stop_reason": new.stop_reason,
+        }
+        if body.return_token_ids:
+            choice["token_ids"] = new.token_ids
+            choice["prompt_token_ids"] = piece.request.prompt_token_ids if piece.is_first else None
+        return choice
+
+    def _prompt_text(self, piece: Piece) -> str:
+        return piece.request.prompt or self.engine.renderer.decode(piece.request.prompt_token_ids)
+
+    def _logprobs(self, piece: Piece, echo: bool) -> Json:
+        ids = piece.new.token_ids
+        parts: list[Any] = [piece.new.logprobs or []]
+        if echo:
+            ids = piece.request.prompt_token_ids + ids
+            number, given = piece.index // (self.body.n or 1), piece.request.prompt_logprobs
+            parts.insert(0, self.prompt_logprobs.setdefault(number, given))
+        offset = self.offsets.get(piece.index, 0)
+        written, self.offsets[piece.index] = self.logprobs.for_completion(ids, parts, offset)
+        return written

@@ -1,0 +1,128 @@
+"""The envelope that chat and text completions share: one JSON reply, or a stream of chunks."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from dataclasses import replace
+
+from fastapi import Request, Response
+from msgspec.json import encode
+
+from minivllm.config.options.server_args import ServerArgs
+from minivllm.server.chat_reply import ChatReply
+from minivllm.server.errors import error_event
+from minivllm.server.fields import GenerationBody
+from minivllm.server.generation import Generation, Piece
+from minivllm.server.http.lazy_json import fragments
+from minivllm.server.http.replies import (
+    EventStream,
+    Json,
+    chunks_of,
+    escape_line_breaks,
+    lazy_json_reply,
+)
+
+Chunks = Callable[[Piece], Iterable[Json]]  # the fields of each chunk that a piece becomes
+
+
+class Envelope:
+    """Wraps the choices of one generation in its id, model and usage."""
+
+    def __init__(
+        self,
+        reply_id: str,
+        kind: str,
+        model: str,
+        generation: Generation,
+        args: ServerArgs,
+        chat: ChatReply | None = None,
+    ) -> None:
+        self.head = {"id": reply_id, "object": kind, "created": int(time.time()), "model": model}
+        self.generation, self.args, self.chat = generation, args, chat
+
+    async def whole(self, write: Callable[[list[Piece]], Json]) -> Response:
+        """`write` gives the reply's fields, from one piece per choice."""
+        pieces = await self.generation.whole()
+        transfer = Generation.transfer_fields(pieces)
+        return await lazy_json_reply(
+            self.generation.ticket,
+            # Usage counts reasoning tokens, so it is evaluated after the choices are parsed.
+            self.head | write(pieces) | {"usage": self._usage} | transfer,
+            sum(map(self._work_to_write, pieces)),
+        )
+
+    def stream(self, chunks: Chunks, body: GenerationBody, request: Request) -> Response:
+        return EventStream(self._events(chunks, body, request.state.write_chunk))
+
+    async def _events(
+        self, chunks: Chunks, body: GenerationBody, write_chunk: Callable[[bytes], bool]
+    ) -> AsyncIterator[bytes]:
+        options = body.stream_options
+        head = b"data: " + encode(self.head)[:-1] + b","  # the same in each chunk, so encoded once
+        continuous = options.continuous_usage_stats
+        has_logprobs = self.generation.params.logprobs is not None
+        has_extras = has_logprobs or continuous or body.return_token_ids
+        is_plain = self.generation.num_choices == 1 and not has_extras
+
+        def events(piece: Piece) -> Iterator[bytes]:
+            for fields in chunks(piece):
+                if continuous:
+                    fields["usage"] = _usage(len(piece.request.prompt_token_ids), piece.num_tokens)
+                pieces = fragments(fields)
+                yield head + next(pieces)[1:]
+                yield from pieces
+                yield b"\n\n"
+
+        def write(piece: Piece) -> bytes:
+            return b"".join(events(piece))
+
+        def write_parsed(sample: Piece, text: str) -> bool:
+            sample.new.text = text
+            return write_chunk(escape_line_breaks(write(sample)))
+
+        def text_writer(piece: Piece) -> Callable[[str], bool]:
+            """Up to the last one, the chunks of a plain stream differ only in their text."""
+            sample = replace(piece, is_first=False, new=replace(piece.new, text="\0", token_ids=[]))
+            if self.chat is not None and self.chat.is_parsed:
+                return functools.partial(write_parsed, sample)
+            before, _, after = escape_line_breaks(write(sample)).rpartition(encode("\0"))
+            return lambda text: write_chunk(before + escape_line_breaks(encode(text)) + after)
+
+        try:
+            async for piece in self.generation:
+                if has_logprobs:  # a reader that fell behind may get thousands at once
+                    ticket, work = self.generation.ticket, self._work_to_write(piece)
+                    async for chunk in chunks_of(ticket, events(piece), work):
+                        yield chunk
+                else:
+                    yield write(piece)
+                if is_plain and piece.new.finish_reason is None:
+                    await self.generation.relay_text(text_writer(piece))
+            if options.include_usage or self.args.enable_force_include_usage:
+                yield b"%b%b\n\n" % (head, encode({"choices": [], "usage": self._usage()})[1:])
+        except Exception as error:
+            yield error_event(error)
+        yield b"data: [DONE]\n\n"
+
+    def _work_to_write(self, piece: Piece) -> int:
+        """As Ticket.run counts it. A logprob takes about as long as tokenizing ten bytes."""
+        params = self.generation.params
+        num_logprobs = len(piece.new.logprobs or ()) * ((params.logprobs or 0) + 1)
+        if piece.is_first and params.prompt_logprobs is not None:
+            num_logprobs += len(piece.request.prompt_token_ids) * (params.prompt_logprobs + 1)
+        num_parsed = len(piece.new.text) if self.chat is not None and self.chat.is_parsed else 0
+        return 10 * (num_logprobs + 1) + len(piece.request.prompt_token_ids) // 4 + num_parsed
+
+    def _usage(self) -> Json:
+        usage = _usage(self.generation.num_prompt_tokens, self.generation.num_output_tokens)
+        if self.args.enable_prompt_tokens_details:
+            usage["prompt_tokens_details"] = {"cached_tokens": self.generation.num_cached_tokens}
+        if self.chat is not None and (count := self.chat.num_reasoning_tokens) is not None:
+            usage["completion_tokens_details"] = {"reasoning_tokens": count}
+        return usage
+
+
+def _usage(prompt: int, output: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}

@@ -1,0 +1,282 @@
+"""POST /v1/embeddings, /pooling, /classify, /score and /rerank: the routes of a pooling model."""
+
+from __future__ import annotations
+
+import base64
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from fastapi import FastAPI, Request, Response
+from pydantic import AliasChoices, Field
+
+from minivllm.engine.output_processor import ABORTED
+from minivllm.entrypoints.scoring import Scoring
+from minivllm.protocol.errors import RequestError
+from minivllm.protocol.pooling import POOLING_TASKS, PoolingParams
+from minivllm.server import costs
+from minivllm.server.admission import Ticket
+from minivllm.server.chat_pipeline import ChatPipeline, Conversation, Message
+from minivllm.server.errors import GenerationError, Refusal, over_limit
+from minivllm.server.fields import Absent, ListItem, Many, Prompts, QueuedBody
+from minivllm.server.http.replies import Json, lazy_json_reply
+from minivllm.server.prompts import submit
+from minivllm.server.unknown_fields import POOLING_ABSENT, POOLING_SYNONYMS, Synonyms
+
+_FOREIGN_IDS = (
+    "input holds token ids, and ids of another tokenizer would give wrong vectors. Send text: in "
+    "LangChain, give OpenAIEmbeddings check_embedding_ctx_length=False. If the ids are this "
+    'model\'s own, add "model_token_ids": true, or start the server with --model-token-ids.'
+)
+
+
+class PoolingBody(QueuedBody):
+    """PoolingParams checks the fields that it has too."""
+
+    synonyms: ClassVar[Synonyms] = POOLING_SYNONYMS
+    absent: ClassVar[Absent] = POOLING_ABSENT | {
+        "chat_template": ("a request's own template for scoring",),
+        "mm_processor_kwargs": ("images or audio for a pooling model", {}),
+        "max_tokens_per_doc": ("a limit for each document", 0),
+        "max_tokens_per_query": ("a limit for the query", 0),
+        "max_chunks_per_doc": ("scoring a document in chunks", 1),
+        "rank_fields": ("ranking by other fields than text", ["text"], []),
+        "input_type": ("a prefix by the kind of input", ""),
+        "instruction": ("instructions for a reranker", ""),
+    }
+
+    dimensions: int | None = None
+    use_activation: bool | None = None
+    normalize: bool | None = None
+    activation: bool | None = None
+    softmax: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: str | None = None
+    add_special_tokens: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class InputBody(PoolingBody, Conversation):
+    tasks: ClassVar[tuple[str, ...]] = POOLING_TASKS
+
+    input: Prompts = None
+    messages: Many[Message] = Field(default_factory=list)
+    add_generation_prompt: bool | None = False
+    task: str | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    embed_dtype: Literal["float32", "float16"] = "float32"  # this and the next are for base64
+    endianness: Literal["native", "little", "big"] = "little"
+
+    def encoded(self, output: Any) -> Any:
+        array = output.outputs.array
+        if self.encoding_format == "float":
+            return array.tolist() if array.ndim < 2 else (row.tolist() for row in array)
+        kind = np.dtype(self.embed_dtype).newbyteorder(self.endianness)
+        return base64.b64encode(array.astype(kind).tobytes()).decode()
+
+
+class EmbeddingBody(InputBody):
+    tasks: ClassVar[tuple[str, ...]] = ("embed",)
+
+    model_token_ids: bool = Field(False, description="Token ids in input are this model's own.")
+
+    @property
+    def has_token_ids(self) -> bool:
+        return isinstance(self.input, list) and any(not isinstance(x, str) for x in self.input[:1])
+
+
+class ClassifyBody(InputBody):
+    tasks: ClassVar[tuple[str, ...]] = ("classify",)
+
+
+class ScoreBody(PoolingBody):
+    tasks: ClassVar[tuple[str, ...]] = ("score",)
+
+    queries: str | Many[str] = Field(validation_alias=AliasChoices("queries", "text_1", "data_1"))
+    documents: str | Many[str] = Field(
+        validation_alias=AliasChoices("documents", "text_2", "data_2", "items")
+    )
+
+
+class Document(ListItem):
+    text: str
+
+
+class RerankBody(PoolingBody):
+    tasks: ClassVar[tuple[str, ...]] = ("score",)
+
+    query: str
+    documents: Many[str | Document]
+    top_n: int = Field(0, ge=0, description="0 is all.")
+    return_documents: bool = True
+
+
+def add_routes(app: FastAPI, pipeline: ChatPipeline) -> None:
+    config = pipeline.engine.model_config
+
+    @app.post("/v1/embeddings")
+    async def create_embeddings(body: EmbeddingBody, request: Request) -> Response:
+        job = _Job(pipeline, body, request, "embd-")
+        # A server without a tokenizer takes nothing but its model's ids.
+        are_ours = pipeline.args.model_token_ids or config.skip_tokenizer_init
+        if body.has_token_ids and not (are_ours or body.model_token_ids):
+            raise RequestError(_FOREIGN_IDS, "input")
+        outputs = await job.run_inputs(body, "embed")
+        return await job.reply_list("embedding", outputs, lambda o: {"embedding": body.encoded(o)})
+
+    @app.post("/pooling")
+    async def pool(body: InputBody, request: Request) -> Response:
+        job = _Job(pipeline, body, request, "pool-")
+        outputs = await job.run_inputs(body, None)
+        return await job.reply_list("pooling", outputs, lambda o: {"data": body.encoded(o)})
+
+    @app.post("/classify")
+    async def classify(body: ClassifyBody, request: Request) -> Response:
+        def verdict(output: Any) -> Json:
+            assert config.pooling
+            probs = output.outputs.array
+            label = config.pooling.labels[probs.argmax()]
+            return {"label": label, "probs": probs.tolist(), "num_classes": len(probs)}
+
+        job = _Job(pipeline, body, request, "classify-")
+        return await job.reply_list(
+            "classification", await job.run_inputs(body, "classify"), verdict
+        )
+
+    @app.post("/score")
+    @app.post("/v1/score")
+    async def score(body: ScoreBody, request: Request) -> Response:
+        job = _Job(pipeline, body, request, "score-")
+        sides = [
+            [side] if isinstance(side, str) else side for side in (body.queries, body.documents)
+        ]
+        return await job.reply_list("score", await job.score(*sides), lambda s: {"score": s})
+
+    @app.post("/rerank")
+    @app.post("/v1/rerank")
+    @app.post("/v2/rerank")
+    async def rerank(body: RerankBody, request: Request) -> Response:
+        job = _Job(pipeline, body, request, "rerank-")
+        texts = [each if isinstance(each, str) else each.text for each in body.documents]
+        scores = await job.score([body.query], texts)
+        results = [
+            {"index": index, "relevance_score": scores[index]}
+            | ({"document": {"text": texts[index]}} if body.return_documents else {})
+            for index in sorted(range(len(texts)), key=lambda index: -scores[index])
+        ]
+        return await job.reply({"results": results[: body.top_n or None]})
+
+
+class _Job:
+    """One HTTP request. What it starts in the engine is aborted with its ticket."""
+
+    def __init__(
+        self, pipeline: ChatPipeline, body: PoolingBody, request: Request, prefix: str
+    ) -> None:
+        self._pipeline, self._engine, self._body = pipeline, pipeline.engine, body
+        self._inputs = self._engine.input_processor.pooling
+        self._ticket: Ticket = request.state.ticket
+        self._lora = body.check_model(self._engine)
+        self._id = body.reply_id(prefix, request)
+        self._num_tokens = self._num_values = 0
+
+    async def run_inputs(self, body: InputBody, task: str | None) -> list[Any]:
+        given: Any = body.input
+        if (given is not None) == bool(body.messages) or given == []:
+            raise RequestError("Give either input or messages, and not an empty list.", "input")
+        for name in ("chat_template", "chat_template_kwargs", "tools", "documents"):
+            if given is not None and getattr(body, name):
+                raise RequestError(f"{name} goes with messages, and not with input.", name)
+        is_one = given is None or isinstance(given, str) or isinstance(given[0], int)
+        field = "messages" if given is None else "input"
+        params = self._admit(1 if is_one else len(given), task, field)
+        if given is None:
+            given = await self._pipeline.render(body, self._ticket)
+        return await self._run([given] if is_one else given, params, field)
+
+    async def score(self, queries: list[str], documents: list[str]) -> list[float]:
+        variables = self._body.chat_template_kwargs
+        scoring = Scoring(
+            self._engine.model_config,
+            queries,
+            documents,
+            self._pipeline.chat_template,
+            (self._ticket.args.default_chat_template_kwargs or {}) | (variables or {}),
+        )
+        if variables and not scoring.uses_template:
+            name = "chat_template_kwargs"
+            raise RequestError(f"{name} needs a cross-encoder with a --chat-template.", name)
+        params = self._admit(len(scoring.prompts), scoring.task, "documents")
+        outputs = await self._run(scoring.prompts, params, "documents")
+        results = await self._ticket.run(lambda: scoring.results(outputs), 20 * len(outputs))
+        return [result.outputs.score for result in results]
+
+    async def reply_list(
+        self, kind: str, items: list[Any], write: Callable[[Any], Json]
+    ) -> Response:
+        data = ({"index": i, "object": kind} | write(item) for i, item in enumerate(items))
+        return await self.reply({"object": "list", "created": int(time.time()), "data": data})
+
+    async def reply(self, fields: Json) -> Response:
+        model = self._lora.lora_name if self._lora else self._engine.model_config.served_model_name
+        usage = {"prompt_tokens": self._num_tokens, "total_tokens": self._num_tokens}
+        head = {"id": self._id, "model": model, "usage": usage | {"completion_tokens": 0}}
+        return await lazy_json_reply(self._ticket, head | fields, self._num_values // 4)
+
+    def _admit(self, count: int, task: str | None, field: str) -> PoolingParams:
+        if count > (limit := self._ticket.args.max_prompts):
+            raise over_limit("inputs", count, limit, "--max-prompts", field)
+        given = {name: getattr(self._body, name, None) for name in vars(PoolingParams())}
+        params = PoolingParams(**{k: v for k, v in given.items() if v is not None})
+        params = self._inputs.checked_params(params, task=task)
+        self._ticket.hold_places(count)
+        return params
+
+    async def _run(self, given: list[Any], params: PoolingParams, field: str) -> list[Any]:
+        engine, ticket, body = self._engine, self._ticket, self._body
+        streams: list[Any] = []
+        prompts: list[Any] = []
+
+        def borrow(num_text_bytes: int) -> AbstractContextManager[None]:
+            return ticket.borrow(num_text_bytes * costs.TOKENIZING_A_BYTE, field)
+
+        def tokenize() -> None:
+            for prompt in self._inputs.tokenize(given, [params] * len(given), borrow):
+                self._charge(len(prompt["prompt_token_ids"]), params, field)
+                prompts.append(prompt)
+
+        await ticket.add_salt(body.cache_salt)
+        try:
+            await ticket.run(tokenize)
+            for prompt in prompts:
+                name = self._id if len(prompts) == 1 else f"{self._id}-{len(streams)}"
+                options = self._lora, body.priority
+                streams.append(await submit(engine, ticket, name, prompt, params, *options))
+        except RequestError as error:
+            if error.param != "prompt":
+                raise
+            index = len(prompts) if len(prompts) < len(given) else len(streams)
+            raise RequestError(f"Input {index}: {error}", field) from None
+        outputs = []
+        for stream in streams:
+            outputs.append(await anext(stream))
+            if (cause := outputs[-1].error) == ABORTED:
+                raise Refusal(503, "The engine was told to drop its requests. Send it again.")
+            if cause:
+                raise GenerationError(f"The engine failed on this request: {cause}")
+            await ticket.take_turns()
+        return outputs
+
+    def _charge(self, num_tokens: int, params: PoolingParams, field: str) -> None:
+        """For one prompt's ids and token types, and its result."""
+        config, task = self._engine.model_config, str(params.task)
+        assert config.pooling
+        width = params.dimensions or config.pooling.width(task, config.hf_fields["hidden_size"])
+        num_values = width * (num_tokens if "token_" in task else 1)
+        self._num_tokens += num_tokens
+        self._num_values += num_values
+        self._ticket.charge(
+            2 * num_tokens * costs.TOKEN_ID + num_values * costs.POOLED_VALUE, field
+        )

@@ -1,0 +1,198 @@
+"""/v1/responses: the chat pipeline in the wire format of OpenAI's Responses API."""
+
+from __future__ import annotations
+
+import itertools
+import time
+
+from fastapi import FastAPI, Request, Response
+from msgspec import Raw
+from msgspec.json import encode
+
+from minivllm.engine.text.parsing.reader import Kind
+from minivllm.protocol.errors import RequestError
+from minivllm.server.admission import SMALL_WORK
+from minivllm.server.block_writer import BlockWriter
+from minivllm.server.chat_pipeline import ChatPipeline
+from minivllm.server.chat_reply import ChatReply, new_id
+from minivllm.server.errors import describe_error
+from minivllm.server.generation import Piece
+from minivllm.server.http.bodies import measure_embedded_json
+from minivllm.server.http.replies import Json, json_reply
+from minivllm.server.openai.logprobs import LogprobWriter
+from minivllm.server.openai.response_input import Item, ResponsesBody, chat_messages, item_id
+from minivllm.server.openai.response_store import ResponseStore, Stored
+
+_ECHOED = {"instructions", "previous_response_id", "store", "max_output_tokens", "tools"}
+_ECHOED |= {"tool_choice", "parallel_tool_calls", "text", "reasoning", "top_logprobs", "metadata"}
+_EVENTS = {  # by an item's kind, those of its text
+    "reasoning": "response.reasoning_text",
+    "content": "response.output_text",
+    "call": "response.function_call_arguments",
+}
+_ERROR_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
+_COST_OF_A_STORED_BYTE = 20  # once it is parsed
+_COPIES_OF_A_LOGPROB = 12  # the events that end a stream repeat all of them, as does the store
+
+
+def add_routes(app: FastAPI, pipeline: ChatPipeline, store: ResponseStore) -> None:
+    @app.post("/v1/responses")
+    async def create_response(body: ResponsesBody, request: Request) -> Response:
+        ticket = request.state.ticket
+
+        def look_up(stored_id: str, param: str) -> Stored:
+            stored = store.get(stored_id, ticket.user, param)
+            ticket.charge(stored.size * _COST_OF_A_STORED_BYTE, param)
+            ticket.body_size += stored.size
+            ticket.text_bytes += stored.size
+            return stored
+
+        def read_input() -> list[Json]:
+            items = () if isinstance(body.input, str) else body.input
+            measure_embedded_json(ticket, (item.arguments for item in items), "input")
+            return body.conversation(look_up)
+
+        # The id is the key to a stored conversation, so no client may choose or guess it. The
+        # engine logs the names of its requests, so it knows this one by another.
+        response_id = new_id("resp_")
+        name = request.headers.get("x-request-id") or new_id("req_")  # run-batch seeds by it
+        with body.own_field_names():
+            # In a thread, as a short body may refer to a long stored conversation.
+            conversation = await ticket.run(read_input, ticket.body_size + SMALL_WORK)
+            chat = await ticket.run(lambda: body.to_chat(body.chat_fields(conversation)))
+            reply = await pipeline.start(chat, name, ticket)
+        head = {"id": response_id, "model": reply.generation.model}
+        logprobs = LogprobWriter(pipeline.engine, pipeline.args, chat)
+        return await _Writer(reply, body, head, logprobs, store, conversation).respond()
+
+    @app.get("/v1/responses/{response_id}")
+    async def retrieve_response(
+        response_id: str, request: Request, stream: str = "false"
+    ) -> Response:
+        if stream.lower() not in ("false", "0"):
+            raise RequestError("A stored response cannot be streamed. Leave stream out.", "stream")
+        stored = store.get(response_id, request.state.ticket.user, "response_id")
+        return Response(stored.response, media_type="application/json")
+
+    @app.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str, request: Request) -> Response:
+        store.delete(response_id, request.state.ticket.user)
+        return json_reply({"id": response_id, "object": "response", "deleted": True})
+
+
+class _Writer(BlockWriter):
+    def __init__(
+        self,
+        reply: ChatReply,
+        body: ResponsesBody,
+        head: Json,
+        logprobs: LogprobWriter,
+        store: ResponseStore,
+        conversation: list[Json],
+    ) -> None:
+        super().__init__(reply, body.stream)
+        self._store, self._conversation = store, conversation
+        self._namespaced = body.namespaced_tools()
+        self._logprobs, self._top_logprobs = logprobs, body.top_logprobs
+        self._unsent_logprobs: list[Raw] = []
+        self._numbers = itertools.count()
+        self._items: list[Json] = []
+        self._part: Json = {}  # the open item's content
+        self._place: Json = {}  # the fields by which an event points at it
+        self.result = head | body.model_dump(include=_ECHOED)
+        self.result |= {
+            "object": "response",
+            "created_at": int(time.time()),
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": self._items,
+            "usage": None,
+            "temperature": self.generation.params.temperature,
+            "top_p": self.generation.params.top_p,
+            "background": False,
+            "truncation": "disabled",
+        }
+        self.emit("response.created", response=self.result)
+        self.emit("response.in_progress", response=self.result)
+
+    def emit(self, event: str, /, **fields: object) -> None:
+        super().emit(event, sequence_number=next(self._numbers), **fields)
+
+    def begin_piece(self, piece: Piece) -> None:
+        new = piece.new
+        if new.logprobs is not None:
+            written = self._logprobs.for_chat(new.token_ids, new.logprobs, self._top_logprobs)
+            for entry in map(encode, written["content"]):
+                self.generation.ticket.charge_output(len(entry) * _COPIES_OF_A_LOGPROB)
+                self._unsent_logprobs.append(Raw(entry))
+
+    def open_block(self, kind: Kind, name: str) -> None:
+        item: Json
+        if kind == "call":
+            prefix, item = "fc", {"type": "function_call", "call_id": new_id("call_")}
+            item |= self._namespaced.get(name, {"name": name}) | {"arguments": ""}
+        elif kind == "reasoning":
+            prefix, item = "rs", {"type": "reasoning", "summary": [], "content": []}
+            self._part = {"type": "reasoning_text", "text": ""}
+        else:
+            prefix, item = "msg", {"type": "message", "role": "assistant", "content": []}
+            self._part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
+        index = len(self._items)
+        item |= {"id": item_id(prefix, self.result["id"], index), "status": "in_progress"}
+        self._items.append(item)
+        self._place = {"item_id": item["id"], "output_index": index}
+        self.emit("response.output_item.added", output_index=index, item=item)
+        if kind != "call":
+            self._place["content_index"] = 0
+            self.emit("response.content_part.added", **self._place, part=self._part)
+            item["content"].append(self._part)
+
+    def add_text(self, kind: Kind, text: str) -> None:
+        extra = {"logprobs": self._take_logprobs()} if kind == "content" else {}
+        self.emit(f"{_EVENTS[kind]}.delta", **self._place, delta=text, **extra)
+
+    def close_block(self, kind: Kind, text: str, is_cut: bool) -> None:
+        item, done = self._items[-1], f"{_EVENTS[kind]}.done"
+        item["status"] = "incomplete" if is_cut else "completed"
+        if kind == "call":
+            item["arguments"] = text
+            self.emit(done, **self._place, name=item["name"], arguments=text)
+        else:
+            self._part["text"], extra = text, {}
+            if kind == "content":
+                self._take_logprobs()
+                extra["logprobs"] = self._part["logprobs"]
+            self.emit(done, **self._place, text=text, **extra)
+            self.emit("response.content_part.done", **self._place, part=self._part)
+        self.emit("response.output_item.done", output_index=len(self._items) - 1, item=item)
+
+    def finish(self, reason: str, piece: Piece) -> None:
+        counts, result = self.generation, self.result
+        result["status"] = "incomplete" if reason in ("length", "abort") else "completed"
+        if reason == "length":
+            result["incomplete_details"] = {"reason": "max_output_tokens"}
+        cache = {"cached_tokens": counts.num_cached_tokens, "cache_write_tokens": 0}
+        result["usage"] = {
+            "input_tokens": counts.num_prompt_tokens,
+            "input_tokens_details": cache,
+            "output_tokens": counts.num_output_tokens,
+            "output_tokens_details": {"reasoning_tokens": self.reply.num_reasoning_tokens or 0},
+            "total_tokens": counts.num_prompt_tokens + counts.num_output_tokens,
+        }
+        if result["store"]:  # before the client can know that it has ended
+            said = chat_messages(map(Item.model_validate, self._items))
+            said = said or [{"role": "assistant", "content": ""}]  # roles must still alternate
+            entry = Stored(counts.ticket.user, encode(result), encode(self._conversation + said))
+            result["store"] = self._store.put(result["id"], entry)
+        self.emit(f"response.{result['status']}", response=result)
+
+    def fail(self, error: Exception) -> None:
+        status, message, _ = describe_error(error)
+        cause = {"code": _ERROR_CODES.get(status, "server_error"), "message": message}
+        self.emit("response.failed", response=self.result | {"status": "failed", "error": cause})
+
+    def _take_logprobs(self) -> list[Raw]:
+        taken, self._unsent_logprobs = self._unsent_logprobs, []
+        self._part["logprobs"] += taken
+        return taken

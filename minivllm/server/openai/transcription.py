@@ -1,0 +1,255 @@
+"""Transcription: one recording of any length, as requests to the engine for a window each.
+
+It is cut at pauses, so its pieces run side by side and no word lies across two of them.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import zlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+from minivllm.engine.async_llm import AsyncLLM
+from minivllm.engine.media.audio_features import HOP
+from minivllm.engine.media.audio_file import SAMPLE_RATE, decode
+from minivllm.engine.supervision.load_balancer import pinned_rank
+from minivllm.protocol.errors import RequestError
+from minivllm.protocol.media import MediaItem
+from minivllm.protocol.outputs import RequestOutput
+from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
+from minivllm.server.admission import SMALL_WORK, Ticket
+from minivllm.server.errors import GenerationError
+
+PIECES_AT_ONCE = 8
+_TICK = 2 * HOP  # samples from one timestamp to the next
+_SILENT = 32  # of 32768, so -60 dB. Given less, Whisper makes words up.
+# Whisper's own thresholds: for text that repeats itself, and for a guess at what is not speech.
+_LOOP_RATIO, _GUESS_LOGPROB, _NO_SPEECH = 2.4, -1.0, 0.6
+_ONE_TOKEN = SamplingParams(temperature=0, max_tokens=1, output_kind=RequestOutputKind.FINAL_ONLY)
+
+
+@dataclass
+class Segment:
+    """OpenAI's fields. The last four are of the window that it was in."""
+
+    seek: int  # where that window starts, in hundredths of a second
+    start: float
+    end: float
+    text: str
+    tokens: list[int]
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float | None  # if it was asked for, or needed
+
+
+class Transcription:
+    def __init__(
+        self, engine: AsyncLLM, ticket: Ticket, name: str, params: SamplingParams, form: str
+    ) -> None:
+        speech, features = engine.model_config.speech, engine.input_processor.features
+        assert speech
+        assert features
+        if engine.tokenizer is None or engine.vllm_config.logprobs_mode.endswith("logits"):
+            raise RequestError(
+                "Transcription needs a tokenizer and logprobs. Start the server without "
+                "--skip-tokenizer-init and --logprobs-mode."
+            )
+        self._engine, self._ticket, self._name, self._params = engine, ticket, name, params
+        self._speech, self._features = speech, features
+        self._is_timed, self._is_verbose = form not in ("json", "text"), form == "verbose_json"
+        ids = speech.languages if speech.is_multilingual else speech.languages[:1]
+        names = engine.tokenizer.convert_ids_to_tokens(list(ids))
+        self._languages = {name.strip("<|>"): token for name, token in zip(names, ids, strict=True)}
+        self._items: dict[tuple[int, int], MediaItem] = {}  # made to detect the language
+
+    async def start(self, data: bytes, task: str, language: str | None, prompt: str) -> None:
+        """Check the request, raising RequestError, and set its pieces going."""
+        speech, ticket = self._speech, self._ticket
+        if task == "translate" and not speech.is_multilingual:
+            raise RequestError(
+                "This model knows only English. Use /v1/audio/transcriptions.", "model"
+            )
+        language = self._language_code(language) if language else None
+        self._prompt = [*self._previous_text(prompt), speech.start]
+        size = max(len(data), SMALL_WORK)
+        self._samples = await ticket.run(lambda: decode(data, ticket.args.max_audio_seconds), size)
+        self.duration = len(self._samples) / SAMPLE_RATE
+        pieces = await ticket.run(lambda: cut_at_pauses(self._samples, self._features.window), size)
+        self._is_timed |= len(self._samples) > self._features.window
+        at_once = max(1, min(len(pieces), PIECES_AT_ONCE, ticket.args.max_num_queued_reqs))
+        ticket.hold_places(at_once)
+        ticket.charge(self._samples.nbytes + at_once * 8 * self._features.window, "file")
+        if language is None and speech.is_multilingual and pieces:
+            language = await self._detect_language(pieces[0])
+        self.language = language or "en"
+        if speech.is_multilingual:
+            self._prompt += [self._languages[self.language], speech.tasks[task]]
+        turns = asyncio.Semaphore(at_once)
+        self._tasks = [asyncio.create_task(self._piece(*piece, turns)) for piece in pieces]
+        for each in self._tasks:
+            ticket.cleanup.callback(each.cancel)
+
+    async def __aiter__(self) -> AsyncIterator[Segment]:
+        for task in self._tasks:
+            for segment in await task:
+                yield segment
+
+    async def _piece(self, start: int, end: int, turns: asyncio.Semaphore) -> list[Segment]:
+        """If the model leaves its last segment open, it hears the rest again from there."""
+        segments: list[Segment] = []
+        async with turns:
+            while window := await self._window(start, end):
+                spans, rest = split_at_timestamps(window.tokens, self._speech.first_timestamp)
+                heard = spans[-1][1] * _TICK if spans else 0
+                goes_on = heard >= SAMPLE_RATE and not is_silent(self._samples[start + heard : end])
+                if rest and not goes_on:
+                    spans.append((heard // _TICK, end, rest))
+                for first, last, tokens in spans:
+                    first, last = (min(start + t * _TICK, end) for t in (first, last))
+                    times = [
+                        t / SAMPLE_RATE for t in (first_sound(self._samples, first, last), last)
+                    ]
+                    if (text := self._text(tokens)).strip():
+                        segments.append(
+                            replace(window, start=times[0], end=times[1], text=text, tokens=tokens)
+                        )
+                if rest is None or not goes_on:
+                    break
+                start += heard
+        return segments
+
+    async def _window(self, start: int, end: int) -> Segment | None:
+        """All of it as one segment, with the timestamps among its tokens. None if no one speaks."""
+        speech, params = self._speech, self._params
+        item = self._items.pop((start, end), None) or await self._item(start, end)
+        prompt = self._prompt + [speech.no_timestamps] * (not self._is_timed)
+        while True:
+            output = (await self._generate(prompt, item, params)).outputs[0]
+            tokens = [token for token in output.token_ids if token != speech.end]
+            text = self._text(tokens)
+            ratio = len(text.encode()) / len(zlib.compress(text.encode()))
+            is_cut = output.finish_reason == "length"
+            if is_cut and prompt != self._prompt:  # timestamps will tell where to go on
+                prompt = self._prompt
+            elif is_cut and ratio > _LOOP_RATIO and params.temperature < 0.8:
+                params = replace(
+                    params, temperature=params.temperature + 0.4, seed=params.seed or 0
+                )
+            else:
+                break
+        logprob, no_speech = (output.cumulative_logprob or 0) / len(output.token_ids), None
+        if logprob < _GUESS_LOGPROB or self._is_verbose:
+            params_of_probe = replace(_ONE_TOKEN, prompt_logprobs=0)
+            probe: Any = await self._generate(
+                [speech.start, speech.no_speech], item, params_of_probe
+            )
+            no_speech = math.exp(probe.prompt_logprobs[1][speech.no_speech].logprob)
+            if logprob < _GUESS_LOGPROB and no_speech > _NO_SPEECH:
+                return None
+        facts = params.temperature, logprob, ratio, no_speech
+        return Segment(start // HOP, start / SAMPLE_RATE, end / SAMPLE_RATE, text, tokens, *facts)
+
+    async def _detect_language(self, piece: tuple[int, int]) -> str:
+        """The encoder's work stays in the cache for the transcript."""
+        item = self._items[piece] = await self._item(*piece)
+        params = replace(_ONE_TOKEN, allowed_token_ids=list(self._languages.values()))
+        (found,) = (await self._generate([self._speech.start], item, params)).outputs[0].token_ids
+        return next(code for code, token in self._languages.items() if token == found)
+
+    async def _item(self, start: int, end: int) -> MediaItem:
+        return await self._ticket.run(
+            lambda: self._features.of(self._samples[start:end]), SMALL_WORK
+        )
+
+    async def _generate(
+        self, token_ids: list[int], item: MediaItem, params: SamplingParams
+    ) -> RequestOutput:
+        prompt: Any = {"prompt_token_ids": token_ids, "media": [item]}
+        prompt["cache_salt"] = self._ticket.cache_salt
+        outputs = self._engine.generate(
+            prompt,
+            params,
+            self._name,
+            trace_headers=self._ticket.headers,
+            data_parallel_rank=pinned_rank(self._ticket.headers),
+        )
+        (result,) = [output async for output in outputs]
+        if (output := result.outputs[0]).finish_reason not in ("stop", "length"):
+            cause = output.stop_reason or "it was aborted."
+            raise GenerationError(f"The engine failed on this request: {cause}")
+        return result
+
+    def _text(self, tokens: list[int]) -> str:
+        return self._engine.renderer.decode([token for token in tokens if token < self._speech.end])
+
+    def _language_code(self, given: str) -> str:
+        name = given.strip().lower()
+        code = TO_LANGUAGE_CODE.get(name) or name.replace("_", "-").partition("-")[0]
+        if code not in self._languages:
+            known = ", ".join(sorted(self._languages))
+            raise RequestError(
+                f"This model does not know the language {given!a:.80}. It knows {known}.",
+                "language",
+            )
+        return code
+
+    def _previous_text(self, prompt: str) -> list[int]:
+        """Its end, in up to half of the context, as Whisper was trained."""
+        room = max(1, self._engine.model_config.max_model_len // 2 - 1)
+        if not (text := prompt.strip()[-16 * room :]):
+            return []
+        ids = self._engine.renderer.encode(f" {text}", add_special_tokens=False)
+        if max(ids) >= self._speech.end:
+            raise RequestError(
+                "prompt holds one of the model's own <|...|> marks. Remove it.", "prompt"
+            )
+        return [self._speech.previous_text, *ids[-room:]]
+
+
+def cut_at_pauses(samples: NDArray[np.int16], window: int) -> list[tuple[int, int]]:
+    """The pieces that have sound. Each ends at the quietest place in its window's last third."""
+    cuts = [0]
+    while len(samples) - cuts[-1] > window:
+        # The last piece gets some seconds, as a scrap alone is misheard.
+        first, last = cuts[-1] + window * 2 // 3, min(cuts[-1] + window, len(samples) - window // 6)
+        frames = samples[first : last - (last - first) % HOP].reshape(-1, HOP)
+        span = len(frames) // 20 | 1  # half a second, so a long pause beats the gap before a "t"
+        loudness = np.convolve(frames.std(axis=1), np.hanning(span + 2)[1:-1], "valid")
+        cuts.append(first + (int(loudness.argmin()) + span // 2) * HOP)
+    pieces = zip(cuts, [*cuts[1:], len(samples)], strict=True)
+    return [(start, end) for start, end in pieces if not is_silent(samples[start:end])]
+
+
+def is_silent(samples: NDArray[np.int16]) -> bool:
+    return not len(samples) or int(samples.max()) - int(samples.min()) < 2 * _SILENT
+
+
+def first_sound(samples: NDArray[np.int16], start: int, end: int) -> int:
+    """Whisper must open a window's first segment within a second, however late the speech is."""
+    step = SAMPLE_RATE // 2
+    places = range(start, end, step)
+    return next((at for at in places if not is_silent(samples[at : at + step])), start)
+
+
+def split_at_timestamps(
+    tokens: list[int], first_timestamp: int
+) -> tuple[list[tuple[int, int, list[int]]], list[int] | None]:
+    """The closed segments as (start, end, tokens), and the tokens of an open one, if one is."""
+    spans, start, text = [], 0, None
+    for token in tokens:
+        if token < first_timestamp:
+            text = [*(text or ()), token]
+        elif text:
+            spans.append((start, token - first_timestamp, text))
+            text = None
+        else:
+            start, text = token - first_timestamp, []
+    return spans, text

@@ -1,0 +1,1 @@
+"""Commands that measure and check: `bench`, `verify` and `check-gpu`."""

@@ -1,0 +1,138 @@
+"""The stages `attention` and `tiles`: one layer of Llama's attention against the ceilings."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import dataclass
+
+import torch
+from torch.nn import functional
+
+from minivllm.kernels.reference import Kernels
+from minivllm.kernels.types import KVCache
+from minivllm.tools.check_gpu.paged import paged_batch
+from minivllm.tools.check_gpu.report import Row
+from minivllm.tools.check_gpu.stage import BLOCK_SIZES, Skip, Stage, attention_spec
+
+
+@dataclass(frozen=True)
+class _Step:
+    """Requests of one length, which either decode one token or bring all of theirs."""
+
+    stage: Stage
+    requests: int
+    context: int
+    is_decode: bool
+
+    def __str__(self) -> str:
+        if self.is_decode:
+            return f"decode {self.requests} x {self.context:,}"
+        return f"prefill {self.context:,}"
+
+    @property
+    def kv_bytes(self) -> int:
+        spec = attention_spec(self.stage.plan.llama)
+        return self.requests * self.context * 2 * spec.num_kv_heads * spec.head_dim * 2
+
+    @property
+    def layers(self) -> int:
+        """Decodes take turns on this many caches, so that none is found in L2."""
+        return -(-self.stage.plan.copy_bytes // 4 // self.kv_bytes) if self.is_decode else 1
+
+    def time(self, kernels: Kernels, block_size: int) -> float:
+        model = self.stage.plan.llama
+        spec, new = attention_spec(model), 1 if self.is_decode else self.context
+        self.stage.need_memory(
+            1.1 * self.layers * self.kv_bytes * max(1, block_size / self.context)
+        )
+        kernels.check_attention(spec, block_size)
+        lengths = [self.context] * self.requests, [new] * self.requests
+        # Tables as wide as a server's, since back ends size their grids by them.
+        width = model["max_position_embeddings"]
+        batch, blocks = paged_batch(*lengths, block_size, width, kernels.device)
+        shape = kernels.kv_block_shape(spec, block_size)
+        data = kernels.new_kv_cache(self.layers, len(blocks), shape).normal_()
+        caches = [KVCache(layer, block_size, 0) for layer in data]
+        q = data.new_empty(self.requests * new, spec.num_heads, spec.head_dim).normal_()
+
+        def run() -> None:
+            for cache in caches:
+                kernels.paged_attention(q, cache, batch, spec)
+
+        return self.stage.seconds(run) / self.layers
+
+    @functools.cached_property
+    def sdpa_seconds(self) -> float:
+        """torch's attention on its best layout: no blocks, and a KV head's queries together."""
+        spec, device = attention_spec(self.stage.plan.llama), self.stage.new_gpu().device
+        shape = (self.layers, 2, self.requests, spec.num_kv_heads, self.context, spec.head_dim)
+        data = torch.randn(shape, dtype=torch.bfloat16, device=device)
+        decodes = spec.num_kv_heads, spec.num_heads // spec.num_kv_heads
+        rows = decodes if self.is_decode else (spec.num_heads, self.context)
+        q = data.new_empty(self.requests, *rows, spec.head_dim).normal_()
+        is_prefill = not self.is_decode
+
+        def run() -> None:
+            for k, v in data:
+                functional.scaled_dot_product_attention(
+                    q, k, v, is_causal=is_prefill, enable_gqa=is_prefill
+                )
+
+        return self.stage.seconds(run) / self.layers
+
+    def describe(self, row: Row, seconds: float) -> None:
+        row.details["microseconds"] = seconds * 1e6
+        if self.is_decode:
+            rate = self.kv_bytes / seconds
+            row.value, row.unit = rate / 1e9, "GB/s"
+            row.share = self.stage.share("bytes_per_second", rate)
+        else:
+            spec, pairs = attention_spec(self.stage.plan.llama), self.context * (self.context + 1)
+            rate = 2 * pairs * spec.num_heads * spec.head_dim / seconds  # the visible half only
+            row.value, row.unit = rate / 1e12, "TFLOP/s"
+            row.share = self.stage.share("flops_per_second", rate)
+
+
+def measure_attention(stage: Stage) -> None:
+    steps = [_Step(stage, *sizes, is_decode=True) for sizes in stage.plan.decodes]
+    steps += [_Step(stage, 1, length, is_decode=False) for length in stage.plan.prefills]
+    for backend, step in itertools.product(stage.backends(), steps):
+        if backend == "cuda" and not step.is_decode:
+            continue  # that is the Triton kernel again
+        sizes = (step.requests, step.context)
+        is_target = backend == "triton" and step.is_decode and sizes == stage.plan.large_decode
+        with stage.row(f"{backend}: {step}", "attention" if is_target else None) as row:
+            seconds = step.time(stage.kernels(backend), BLOCK_SIZES[backend])
+            step.describe(row, seconds)
+            row.details["ratio_to_sdpa"] = ratio = step.sdpa_seconds / seconds
+            row.note = f"{ratio:.2f} x torch SDPA"
+
+
+def sweep_tiles(stage: Stage) -> None:
+    """The table's tiles, and then each with one of its four numbers changed."""
+    from triton.runtime.errors import OutOfResources
+
+    from minivllm.kernels.triton.backend import TritonKernels
+
+    kernels = stage.kernels()
+    assert isinstance(kernels, TritonKernels)
+    usual = kernels.attention_tiles(attention_spec(stage.plan.llama))
+    decode = _Step(stage, *stage.plan.large_decode, is_decode=True)
+    prefill = _Step(stage, 1, stage.plan.prefills[-1], is_decode=False)
+    choices = {"rows": (64, 128), "keys": (32, 64, 128), "warps": (2, 4, 8), "stages": (3, 5)}
+    for step, kind in ((decode, "short"), (prefill, "long")):
+        base = getattr(usual, kind)
+        changes = [{name: n} for name in choices for n in choices[name]]
+        changes = [change for change in changes if kind == "long" or "rows" not in change]
+        changes = [change for change in changes if kind == "short" or change != {"warps": 2}]
+        others = (base._replace(registers=0, **change) for change in changes)
+        for tile in dict.fromkeys([base, *others]):
+            tiles = usual._replace(**{kind: tile})
+            kernels.attention_tiles = lambda spec, tiles=tiles: tiles  # type: ignore[method-assign,misc]
+            with stage.row(f"{step}: {tile}") as row:
+                row.note = "in use" if tile == base else ""
+                try:
+                    step.describe(row, step.time(kernels, BLOCK_SIZES["triton"]))
+                except OutOfResources as error:
+                    raise Skip(f"needs more {error.name} than the card has") from error

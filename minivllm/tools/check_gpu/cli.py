@@ -1,0 +1,173 @@
+"""The command: runs each stage in a process of its own, and saves what it reports as it goes.
+
+A kernel that crashes or hangs then costs one stage. This process never imports torch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from minivllm.config.options.flags import FlagParser, add_flags
+from minivllm.config.options.option import check_options, option
+from minivllm.protocol.errors import ConfigError
+from minivllm.tools.check_gpu.plan import STAGES
+from minivllm.tools.check_gpu.report import REHEARSAL, Report, Row, report_file
+
+_DEFAULT_SECONDS, _LONG_SECONDS = 470, 1800
+_LOG_CHARACTERS = 8000
+_RUN_STAGE = "import sys; from minivllm.tools.check_gpu.stage import run; run(*sys.argv[1:])"
+
+
+@dataclass
+class CheckGpuArgs:
+    stages: list[str] | None = option(
+        None,
+        f"Any of {', '.join(STAGES)}. card always runs. Default: all but tiles and sanitizer.",
+    )
+    long: bool = option(False, "Run wider sweeps, and by default every stage.")
+    rehearse: bool = option(False, "Run on the CPU with tiny shapes. This measures no GPU.")
+    time_limit: float | None = option(
+        None,
+        f"Seconds for all stages together. Default: {_DEFAULT_SECONDS}, or {_LONG_SECONDS} with "
+        "--long.",
+        minimum=1,
+    )
+    output_json: str | None = option(None, "The result file. Default: check-gpu-DATE-TIME.json.")
+
+
+def main(argv: Sequence[str]) -> int:
+    """Return the exit status. Bad input raises ConfigError, which the caller prints."""
+    args = _parse(argv)
+    names = _chosen_stages(args)
+    report = Report("rehearsal" if args.rehearse else "long" if args.long else "default")
+    output = report_file(args.output_json)
+    report.save(output)
+    if args.rehearse:
+        print(REHEARSAL, file=sys.stderr)
+    limit = args.time_limit or (_LONG_SECONDS if args.long or args.rehearse else _DEFAULT_SECONDS)
+    deadline = time.monotonic() + limit
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        for index, name in enumerate(names):
+            # A slow stage may take half the time of the later ones, and a quick one leaves its own.
+            own, *later = (STAGES[each].weight for each in names[index:])
+            part = own / (own + sum(later) / 2)
+            for row in _run_stage(name, report, part * (deadline - time.monotonic())):
+                print(f"{name}: {row.name}: {row.status}", file=sys.stderr)
+                report.rows.append(row)
+                report.save(output)
+            if "device" not in report.facts:
+                break
+        else:
+            report.is_complete = True
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        signal.signal(signal.SIGTERM, before)
+        print(f"\n{report.table()}")
+        report.save(output)
+        print(f"Saved to {output.path}")
+    return 0 if report.has_passed else 1
+
+
+def _parse(argv: Sequence[str]) -> CheckGpuArgs:
+    parser = FlagParser(
+        prog="minivllm check-gpu",
+        usage="%(prog)s [flags]",
+        description="Check and measure this machine's GPU, offline and on random weights.",
+    )
+    add_flags(parser, CheckGpuArgs)
+    values = vars(parser.parse_args(argv))
+    del values["config"]
+    args = CheckGpuArgs(**values)
+    check_options(args)
+    if not math.isfinite(args.time_limit or 0):
+        raise ConfigError(f"--time-limit must be a number of seconds, got {args.time_limit}.")
+    if args.long and args.rehearse:
+        raise ConfigError("A rehearsal has no long sweeps. Leave out --long or --rehearse.")
+    return args
+
+
+def _chosen_stages(args: CheckGpuArgs) -> list[str]:
+    if args.stages is None:
+        return [name for name, entry in STAGES.items() if entry.is_default or args.long]
+    asked = {name.strip().lower() for word in args.stages for name in word.split(",")}
+    if unknown := sorted(asked - STAGES.keys()):
+        raise ConfigError(f"There is no stage {unknown[0]!r}. Choose from {', '.join(STAGES)}.")
+    return [name for name in STAGES if name in asked or name == "card"]
+
+
+def _run_stage(name: str, report: Report, seconds: float) -> Iterator[Row]:
+    """Each row as it arrives, and a failed one if the process crashes or runs out of time."""
+    command = [sys.executable, "-X", "faulthandler", "-c", _RUN_STAGE]  # a crash logs its stack
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": "0"}
+    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))  # this minivllm
+    if report.plan == "rehearsal":
+        environment |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    if name == "sanitizer":
+        if report.plan == "rehearsal" or not shutil.which("compute-sanitizer"):
+            note = "needs a card, and the CUDA toolkit's compute-sanitizer on the PATH"
+            yield Row(name, "memory errors", "skip", note=note)
+            return
+        command[:0] = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no"]
+        environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # each tensor gets its own bounds
+
+    started, running = time.monotonic(), "start-up"
+    with tempfile.TemporaryDirectory(prefix="minivllm-check-gpu-") as folder:
+        rows_path, log_path = Path(folder, "rows"), Path(folder, "log")
+        rows_path.touch()
+        command += [name, report.plan, folder, json.dumps(report.facts)]
+        with _process(command, environment, log_path) as process, rows_path.open() as rows:
+            status, is_late, unread = None, False, ""
+            while status is None and not is_late:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    status = process.wait(0.1)
+                is_late = time.monotonic() - started > seconds
+                *lines, unread = (unread + rows.read()).split("\n")
+                for row in (Row(**json.loads(line)) for line in lines):
+                    running = row.name if row.status == "running" else f"after {row.name}"
+                    if row.status != "running":
+                        yield row
+        log = log_path.read_text(errors="replace")[-_LOG_CHARACTERS:]
+    report.stages[name] = {"seconds": round(time.monotonic() - started, 1), "log": log}
+    if status is None:
+        remedy = f"If it was only slow, pass --stages {name} or a larger --time-limit."
+        yield Row(name, running, "fail", note=f"Stopped after {seconds:.0f} s. {remedy}")
+    elif status:
+        last_line = log.strip().rpartition("\n")[2][:200]
+        yield Row(name, running, "fail", note=f"The process ended with {status}. {last_line}")
+
+
+@contextlib.contextmanager
+def _process(
+    command: list[str], environment: dict[str, str], log: Path
+) -> Iterator[subprocess.Popen[bytes]]:
+    """In a group of its own, so that the compilers that it starts end with it."""
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            command,
+            cwd=log.parent,
+            env=environment,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        with contextlib.suppress(subprocess.TimeoutExpired):  # a hung driver may hold on to it
+            process.wait(5)

@@ -1,0 +1,56 @@
+"""The stage `card`: what is installed, and the ceilings that later stages are measured against."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import platform
+
+import torch
+
+from minivllm.tools.check_gpu.stage import Stage
+
+_PACKAGES = ("torch", "triton", "transformers", "cuda-bindings", "flash-attn")
+
+
+def measure_ceilings(stage: Stage) -> None:
+    gpu = None
+    with stage.row("device") as row:
+        gpu = stage.new_gpu()
+        total, free = gpu.memory_bytes()
+        versions = {"python": platform.python_version(), "cuda": torch.version.cuda}
+        row.details = {
+            "device": gpu.spec.name,
+            "capability": gpu.spec.capability,
+            "num_sms": gpu.spec.num_sms,
+            "memory_bytes": total,
+            "free_bytes": free,
+            "versions": versions | {name: _version(name) for name in _PACKAGES},
+        }
+        memory = f"{free / 2**30:.1f} of {total / 2**30:.1f} GiB free"
+        row.note = f"{gpu.spec.name}, sm_{gpu.spec.capability}, {memory}, torch {torch.__version__}"
+    if gpu is None:
+        return
+
+    with stage.row("memory bandwidth") as row:
+        source = torch.randn(stage.plan.copy_bytes // 4, device=gpu.device)
+        target = torch.empty_like(source)
+        # The best of three ways. A copy moves its bytes twice.
+        rate = source.nbytes * max(
+            2 / stage.seconds(lambda: target.copy_(source)),
+            2 / stage.seconds(lambda: torch.neg(source, out=target)),
+            1 / stage.seconds(source.sum),
+        )
+        row.value, row.unit, row.details = rate / 1e9, "GB/s", {"bytes_per_second": rate}
+
+    with stage.row("bf16 matrix product") as row:
+        size = stage.plan.matmul_size
+        a, b = torch.randn(2, size, size, dtype=torch.bfloat16, device=gpu.device)
+        rate = 2 * size**3 / stage.seconds(lambda: a @ b.T)
+        row.value, row.unit, row.details = rate / 1e12, "TFLOP/s", {"flops_per_second": rate}
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None

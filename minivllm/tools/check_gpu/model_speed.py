@@ -1,0 +1,197 @@
+"""The stages `llama`, `qwen` and `24gb`: whole models of the built-in shapes, in bf16."""
+
+from __future__ import annotations
+
+import collections
+import gc
+import math
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.profiler import DeviceType, ProfilerActivity, profile
+
+from minivllm.loading.build import weight_bytes
+from minivllm.tools.check_gpu.engine_checks import transformers_model
+from minivllm.tools.check_gpu.report import Row
+from minivllm.tools.check_gpu.running import Engine
+from minivllm.tools.check_gpu.stage import Failure, Skip, Stage
+
+_SMALL_CARD_BYTES = int(23.5 * 2**30)  # what CUDA reports of an RTX 3090 or 4090, rounded down
+
+
+def measure_llama(stage: Stage) -> None:
+    _Model(stage, stage.plan.llama, has_targets=True).measure()
+
+
+def measure_qwen(stage: Stage) -> None:
+    _Model(stage, stage.plan.qwen, has_targets=False).measure()
+
+
+def check_24_gb_card(stage: Stage) -> None:
+    """A larger card is made one of 24 GB, by filling the rest of it."""
+    with stage.row("Llama starts in 24 GB, at a utilization of 0.9", "kv") as row:
+        gpu = stage.new_gpu()
+        total, free = gpu.memory_bytes()
+        size = total // 2 if stage.is_rehearsal else _SMALL_CARD_BYTES
+        if free < 0.93 * size:
+            raise Skip(f"needs a free card of 24 GB, and {free / 2**30:.1f} GiB is free")
+        options: dict[str, Any] = {"gpu_memory_utilization": 0.9}
+        ballast = torch.empty(max(0, total - size), dtype=torch.uint8, device=gpu.device)
+        if total > 1.05 * size:
+            options = {"gpu_memory_utilization": 0.9 * size / total}
+            row.note = f"the other {ballast.nbytes / 2**30:.1f} GiB of this card were filled"
+        if total >= 70 << 30:  # a small card's defaults
+            options |= {"max_num_seqs": 256, "max_num_batched_tokens": 2048}
+        with Engine(stage.config(stage.plan.llama, **options)) as engine:
+            requests, prompt_len = stage.plan.batches[-1], stage.plan.prompt_len
+            sampling = {"max_tokens": 2, "top_p": 0.9, "logprobs": 5}
+            engine.generate([(engine.random_prompt(prompt_len), sampling) for _ in range(requests)])
+            row.value, row.unit = engine.info.kv_cache_tokens, "tokens of KV"
+
+
+class _Model:
+    def __init__(self, stage: Stage, fields: dict[str, Any], *, has_targets: bool) -> None:
+        self._stage, self._fields, self._has_targets = stage, fields, has_targets
+        self._config = stage.config(fields)
+        # A step reads each weight once, except an embedding that is not also the output layer.
+        self._weight_bytes = weight_bytes(self._config.model_config)
+        self._head_bytes = 2 * fields["vocab_size"] * fields["hidden_size"]
+        heads = 1 if fields["tie_word_embeddings"] else 2
+        self._layer_bytes = self._weight_bytes - heads * self._head_bytes
+        width = fields["num_key_value_heads"] * fields["head_dim"]
+        self._token_bytes = fields["num_hidden_layers"] * 2 * width * 2
+
+    def measure(self) -> None:
+        stage, plan, engine = self._stage, self._stage.plan, None
+        with stage.row("transformers.generate, batch 1") as peer:
+            stage.need_memory(1.25 * self._weight_bytes)
+            peer.value, peer.unit = self._transformers_rate(), "tokens/s"
+        gc.collect()
+        with stage.row("start-up with default flags") as row:
+            stage.need_memory(1.25 * self._weight_bytes)
+            started = time.perf_counter()
+            engine = Engine(self._config)
+            row.value, row.unit = time.perf_counter() - started, "s"
+            row.note = f"KV cache: {engine.info.kv_cache_tokens:,} tokens"
+        if engine is None:
+            return
+        with engine:
+            for batch in plan.batches:
+                target = "batch 1" if batch == 1 and self._has_targets else None
+                with stage.row(f"decode, batch {batch}", target) as row:
+                    self._measure_decode(row, engine, batch)
+                    if batch == 1 and row.value and peer.value:
+                        row.note = f"{row.value / peer.value:.2f} x transformers"
+            for most, inputs, outputs in plan.workloads:
+                # No more than the cache holds at once, so that a small card is done in time too.
+                requests = max(1, min(most, engine.info.kv_cache_tokens // (inputs + outputs + 16)))
+                with stage.row(f"{requests} requests, {inputs} in and {outputs} out") as row:
+                    self._measure_workload(row, engine, requests, inputs, outputs)
+            with stage.row(f"prefill {plan.prefills[-1]:,}") as row:
+                self._measure_workload(row, engine, 1, plan.prefills[-1], 1)
+            with stage.row("decode, batch 1, without graphs") as row:
+                graphs, engine.runner.graphs = engine.runner.graphs, None
+                try:
+                    self._measure_decode(row, engine, 1)
+                finally:
+                    engine.runner.graphs = graphs
+                    del graphs
+            target = (
+                "idle" if self._has_targets else None
+            )  # last: the profiler may slow what follows
+            with stage.row(f"GPU idle, batch {plan.batches[-1]}", target) as row:
+                self._measure_idle(row, engine, plan.batches[-1])
+
+    def _least_seconds(self, steps: int, tokens: int, rows: int, keys_read: float) -> float | None:
+        """At the card's ceilings, for `tokens` through the layers and `rows` of logits."""
+        read = steps * (self._layer_bytes + self._head_bytes) + keys_read * self._token_bytes
+        flops = tokens * self._layer_bytes + rows * self._head_bytes  # 2 per weight of 2 bytes
+        memory = self._stage.share("bytes_per_second", read)
+        arithmetic = self._stage.share("flops_per_second", flops)
+        return max(memory, arithmetic) if memory and arithmetic else None
+
+    def _need_room(self, engine: Engine, requests: int, length: int) -> None:
+        if requests * length > engine.info.kv_cache_tokens or requests > engine.info.max_num_seqs:
+            raise Skip(f"the KV cache holds {engine.info.kv_cache_tokens:,} tokens, too few")
+
+    def _measure_decode(self, row: Row, engine: Engine, batch: int) -> None:
+        steps, prompt_len = self._stage.plan.decode_steps, self._stage.plan.prompt_len
+        self._need_room(engine, batch, prompt_len + 2 * steps)
+        with engine.decoding(batch, prompt_len):
+            started = time.perf_counter()
+            tokens = sum(len(engine.step()) for _ in range(steps))
+            seconds = time.perf_counter() - started
+        if tokens != batch * steps:
+            raise Failure(f"{steps} steps of {batch} requests gave {tokens} tokens.")
+        least = self._least_seconds(steps, tokens, tokens, tokens * (prompt_len + steps / 2))
+        row.value, row.unit, row.share = tokens / seconds, "tokens/s", least and least / seconds
+
+    def _measure_workload(
+        self, row: Row, engine: Engine, requests: int, inputs: int, outputs: int
+    ) -> None:
+        self._need_room(engine, 1, inputs + outputs)
+        batch = [(engine.random_prompt(inputs), {"max_tokens": outputs}) for _ in range(requests)]
+        started = time.perf_counter()
+        answers = engine.generate(batch)
+        seconds = time.perf_counter() - started
+        if (made := sum(len(a.token_ids) - inputs for a in answers)) != requests * outputs:
+            raise Failure(f"{requests} requests for {outputs} tokens each gave {made}.")
+        keys_read = requests * (outputs - 1) * (inputs + outputs / 2)
+        least = self._least_seconds(outputs, requests * (inputs + outputs - 1), made, keys_read)
+        count, row.unit = (made, "output tokens/s") if outputs > 1 else (inputs, "tokens/s")
+        row.value, row.share = count / seconds, least and least / seconds
+
+    def _measure_idle(self, row: Row, engine: Engine, batch: int) -> None:
+        plan, is_rehearsal = self._stage.plan, self._stage.is_rehearsal
+        steps = math.ceil(plan.decode_steps / 4)
+        self._need_room(engine, batch, plan.prompt_len + 4 * steps)
+        activity = ProfilerActivity.CPU if is_rehearsal else ProfilerActivity.CUDA
+        with engine.decoding(batch, plan.prompt_len), profile(activities=[activity]) as profiler:
+            for _ in range(steps):
+                engine.step()
+        device = DeviceType.CPU if is_rehearsal else DeviceType.CUDA
+        events = [event for event in profiler.events() if event.device_type == device]
+        if not events:
+            raise Skip("torch's profiler saw no kernels; it may lack permission here")
+        spans = sorted((event.time_range.start, event.time_range.end) for event in events)
+        # The first steps are left out: the queue ran dry while the profiler started.
+        row.value, row.unit = 100 * idle_share(spans[len(spans) // 4 :]), "%"
+        by_kernel: collections.Counter[str] = collections.Counter()
+        for event in events:
+            by_kernel[event.name[:100]] += event.time_range.elapsed_us() / steps
+        row.details["microseconds_per_step"] = dict(by_kernel.most_common(15))
+
+    @torch.no_grad()
+    def _transformers_rate(self) -> float:
+        """With its default cache and attention, timed like ours: from the first token on."""
+        plan, model = self._stage.plan, transformers_model(self._stage, self._fields)
+        prompt = torch.randint(3, 60, (1, plan.prompt_len), device=model.device)
+        clock = _TokenClock()
+        lengths = dict.fromkeys(["min_new_tokens", "max_new_tokens"], plan.decode_steps + 1)
+        for _ in range(2):  # the first warms up, at each length, since cuDNN plans for each
+            model.generate(prompt, do_sample=False, pad_token_id=0, streamer=clock, **lengths)
+        return plan.decode_steps / (clock.times[-1] - clock.times[-1 - plan.decode_steps])
+
+
+class _TokenClock:
+    """A streamer for transformers, which hands it each token on the host."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: object) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None: ...
+
+
+def idle_share(spans: Iterable[tuple[float, float]]) -> float:
+    """The share of the time, from the first start to the last end, that no span covers."""
+    (first, reached), *rest = sorted(spans)
+    idle = 0.0
+    for start, end in rest:
+        idle += max(0, start - reached)
+        reached = max(reached, end)
+    return idle / (reached - first)

@@ -1,0 +1,152 @@
+"""A stage's process, and `Stage`: what its checks are given to work and to report with."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib
+import json
+import math
+import statistics
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from minivllm.config import EngineArgs, VllmConfig
+from minivllm.config.logs import configure_logging
+from minivllm.kernels.reference import Kernels
+from minivllm.kernels.types import AttentionSpec
+from minivllm.protocol.errors import ConfigError
+from minivllm.tools.check_gpu.plan import PLANS, STAGES
+from minivllm.tools.check_gpu.report import Row
+from minivllm.worker.gpu.cuda_device import CudaDevice
+from minivllm.worker.gpu.simulated_device import RehearsalDevice
+from minivllm.worker.selection import gpu_kernels
+
+BLOCK_SIZES = {"triton": 16, "cuda": 16, "flash_attn": 256}  # by back end
+
+
+class Skip(Exception):
+    """A check cannot run here, for the reason given."""
+
+
+class Failure(Exception):
+    """A check found a wrong result."""
+
+
+class Stage:
+    def __init__(self, name: str, plan: str, folder: Path, facts: dict[str, Any]) -> None:
+        self.name, self.plan, self.folder = name, PLANS[plan], folder
+        self.is_rehearsal = plan == "rehearsal"
+        self.facts = facts  # from the stage `card`
+
+    @contextlib.contextmanager
+    def row(self, name: str, target: str | None = None) -> Iterator[Row]:
+        """Around one check. It passes unless it raises, and the stage goes on either way."""
+        row = Row(self.name, name, target=target)
+        self._report(row)
+        try:
+            yield row
+            row.status = "pass"
+        except Skip as reason:
+            row.status, row.note = "skip", str(reason)
+        except Exception as error:
+            kind = "" if isinstance(error, Failure | ConfigError) else f"{type(error).__name__}: "
+            row.status, row.note = "fail", kind + str(error).strip().partition("\n")[0][:300]
+            row.details["traceback"] = traceback.format_exc()
+        if row.value is not None and not math.isfinite(row.value):  # JSON has no such numbers
+            row.status, row.value = "fail", None
+        self._report(row)
+
+    def _report(self, row: Row) -> None:
+        with (self.folder / "rows").open("a") as rows:
+            print(json.dumps(dataclasses.asdict(row)), file=rows)
+
+    def share(self, ceiling: str, rate: float) -> float | None:
+        return rate / self.facts[ceiling] if ceiling in self.facts else None
+
+    # The device
+
+    def new_gpu(self) -> CudaDevice:
+        if self.is_rehearsal:
+            return RehearsalDevice()
+        if not CudaDevice.is_available():
+            raise Failure(
+                f"torch {torch.__version__} finds no CUDA device. Check the driver and the build "
+                "of torch, or pass --rehearse to try this command on the CPU."
+            )
+        return CudaDevice()
+
+    def need_memory(self, size: float) -> None:
+        if size > (free := self.new_gpu().memory_bytes()[1]):
+            raise Skip(f"needs {size / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB is free")
+
+    def seconds(self, run: Callable[[], object]) -> float:
+        """The median time of `run` on the device. It is replayed from a graph, without Python."""
+        gpu = self.new_gpu()  # with a pool of its own, which goes with this graph
+        with gpu.capturing():
+            run()
+            gpu.begin_graph()
+            run()
+            replay = gpu.end_graph()
+
+        def clock(repeats: int) -> float:
+            started = time.perf_counter()
+            for _ in range(repeats):
+                replay()
+            gpu.record_event()()
+            return (time.perf_counter() - started) / repeats
+
+        first = clock(1)
+        if not self.plan.timed_seconds:
+            return first
+        repeats = math.ceil(self.plan.timed_seconds / clock(1))
+        return statistics.median(clock(repeats) for _ in range(5))
+
+    # Models and kernels
+
+    def config(self, model: dict[str, Any] | Path, **options: Any) -> VllmConfig:
+        """A server's, for a checkpoint, or for random weights of the shape that `model` gives."""
+        if isinstance(model, dict):
+            fields, model = model, Path(tempfile.mkdtemp(dir=self.folder))
+            (model / "config.json").write_text(json.dumps(fields))
+            options["load_format"] = "dummy"
+        backend = options.setdefault("attention_backend", "triton")
+        defaults: dict[str, Any] = {"dtype": "bfloat16", "block_size": BLOCK_SIZES[backend]}
+        args = EngineArgs(str(model), skip_tokenizer_init=True, **defaults | options)
+        return args.create_engine_config()
+
+    def kernels(self, backend: str = "triton", **options: Any) -> Kernels:
+        config = self.config(self.plan.llama, attention_backend=backend, **options)
+        return gpu_kernels(config, self.new_gpu())
+
+    def backends(self) -> list[str]:
+        """Those that can run here. An optional one that cannot gets a row that says why."""
+        usable = ["triton"]
+        for backend in ("cuda", "flash_attn"):
+            with self.row(f"{backend}: loads"):
+                try:
+                    spec = attention_spec(self.plan.llama)
+                    self.kernels(backend).check_attention(spec, BLOCK_SIZES[backend])
+                except ConfigError as refusal:
+                    raise Skip(str(refusal).partition(". ")[0]) from refusal
+                usable.append(backend)
+        return usable
+
+
+def attention_spec(model: dict[str, Any]) -> AttentionSpec:
+    heads = model["num_attention_heads"], model["num_key_value_heads"]
+    return AttentionSpec(*heads, model["head_dim"], scale=model["head_dim"] ** -0.5)
+
+
+def run(name: str, plan: str, folder: str, facts: str) -> None:
+    configure_logging()
+    torch.manual_seed(0)
+    module, _, function = STAGES[name].function.partition(".")
+    run_checks = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+    run_checks(Stage(name, plan, Path(folder), json.loads(facts)))

@@ -1,0 +1,69 @@
+"""Reference: the checkpoint in transformers, on the CPU, as exactly as memory allows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils import logging as their_logging
+
+from minivllm.config import ModelConfig
+from minivllm.config.units import format_bytes
+from minivllm.kernels.reference import Kernels
+from minivllm.loading.build import build_model
+from minivllm.models.hf.config import model_class, pin_rotary, read_config
+from minivllm.protocol.errors import ConfigError
+from minivllm.worker import host
+
+
+def choose_dtype(config: ModelConfig) -> str:
+    """float32 if that fits, with a fifth to spare."""
+    weights = build_model(config, Kernels(torch.device("meta"), torch.float32)).weights()
+    count, (_, available) = sum(math.prod(w.shape) for w in weights.values()), host.memory_bytes()
+    if 2.4 * count > available:
+        raise ConfigError(
+            f"transformers needs {format_bytes(2.4 * count)} of the host's memory for this model, "
+            f"and {format_bytes(available)} is available. Free some, or use a larger machine."
+        )
+    return "float32" if 4.8 * count <= available else "bfloat16"
+
+
+class Reference:
+    def __init__(self, config: ModelConfig, dtype: str, max_length: int) -> None:
+        their_logging.disable_progress_bar()
+        self.note = ""
+        try:
+            self.model = self._load(config, dtype)
+        except Exception as error:
+            cause = " ".join(str(error).split())[:400]
+            raise ConfigError(
+                f"transformers cannot load {config.model}, so there is nothing to compare with: "
+                f"{cause}. Name a checkpoint that it can load with --reference."
+            ) from error
+        pin_rotary(self.model, max_length)
+
+    @torch.no_grad()
+    def logits(self, token_ids: list[int]) -> Tensor:
+        return self.model(input_ids=torch.tensor([token_ids]), use_cache=False).logits[0].float()
+
+    def _load(self, config: ModelConfig, dtype: str) -> Any:
+        theirs, source = read_config(config), config.source
+        load = model_class(theirs, must_be_named=False).from_pretrained
+        # Only its eager attention applies Gemma 2's cap.
+        options = {"config": theirs, "dtype": dtype, "attn_implementation": "eager"}
+        where = {"revision": source.revision, "cache_dir": source.download_dir}
+        try:
+            return load(source.name, use_safetensors=True, **where, **options)
+        except Exception:
+            if not config.hf_fields.get("quantization_config"):
+                raise
+        from minivllm.loading.loader import float_tensors
+
+        self.note = (
+            "transformers cannot unpack this format here, so it got the weights as we unpack "
+            "them. To check the unpacking too, pass the original model as --reference."
+        )
+        del theirs.quantization_config
+        return load(None, state_dict=dict(float_tensors(config)), **options)

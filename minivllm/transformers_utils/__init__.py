@@ -1,1 +1,0 @@
-"""Holds only vLLM's import paths."""

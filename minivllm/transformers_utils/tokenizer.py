@@ -1,5 +1,0 @@
-"""vLLM's import path for get_tokenizer, up to 0.11. The names are public."""
-
-from minivllm.engine.tokenizer import get_tokenizer
-
-__all__ = ["get_tokenizer"]

@@ -1,0 +1,158 @@
+"""StepGraphs: CUDA graphs of the forward pass, for steps padded to a few sizes."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from minivllm.config import CompilationConfig, CUDAGraphMode
+from minivllm.kernels.reference import Kernels
+from minivllm.kernels.step_layout import StepLayout
+from minivllm.kernels.types import AttentionSpec, ForwardBatch, KVCache
+from minivllm.worker.gpu.cascade import Cascade
+from minivllm.worker.gpu.cuda_device import CudaDevice
+from minivllm.worker.input_batch import InputBatch
+
+Replay = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class GraphSizes:
+    """In tokens, ascending. A step takes the first that holds it, and runs eagerly if none does."""
+
+    decode: list[int]  # full graphs, for steps with one token per request
+    mixed: list[int]  # for any step
+    is_piecewise: bool  # whether the mixed ones leave attention out
+
+    @classmethod
+    def plan(cls, config: CompilationConfig, max_num_seqs: int, step_tokens: int) -> GraphSizes:
+        mode = config.cudagraph_mode or CUDAGraphMode.FULL_AND_PIECEWISE
+        sizes = config.cudagraph_capture_sizes
+        # Beyond some hundred tokens, the device takes longer than Python does to launch.
+        limit = config.max_cudagraph_capture_size or max(sizes or [512, max_num_seqs])
+        limit = min(limit, step_tokens)
+        if not sizes:
+            sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 512, 32)]
+            sizes += [*range(512, limit, 64), limit]
+        mixed = sorted({min(size, limit) for size in sizes})
+        decode = sorted({min(size, max_num_seqs) for size in mixed})
+        return cls(
+            decode=decode if "FULL" in mode.name else [],
+            mixed=[] if mode in (CUDAGraphMode.NONE, CUDAGraphMode.FULL_DECODE_ONLY) else mixed,
+            is_piecewise=mode is not CUDAGraphMode.FULL,
+        )
+
+    @property
+    def largest(self) -> int:
+        return max(self.decode + self.mixed, default=0)
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """A graph, and the attention that follows it."""
+
+    replay: Replay
+    q: Tensor
+    out: Tensor
+    cache: KVCache
+    spec: AttentionSpec
+    own: ForwardBatch | None  # cross attention has other lengths and tables than the step
+
+
+class StepGraphs:
+    """What outlives a graph is copied to a buffer that all sizes share.
+
+    So nothing holds on to the pool, which is then as large as the largest graph needs. Logits
+    stay outside: they are launched while the graph still runs, and only for the true rows.
+    """
+
+    def __init__(
+        self,
+        gpu: CudaDevice,
+        kernels: Kernels,
+        inputs: InputBatch,
+        sizes: GraphSizes,
+        forward: Callable[[ForwardBatch], Tensor],
+        cascade: Cascade | None = None,
+    ) -> None:
+        self._gpu, self._kernels, self._inputs, self._sizes = gpu, kernels, inputs, sizes
+        self._buffers: dict[tuple[object, ...], Tensor] = {}
+        self._graphs: dict[tuple[int, bool, bool], tuple[list[_Piece], Replay, Tensor]] = {}
+        self._cascade = cascade
+        self._cascade_sizes = cascade.graph_sizes(sizes.decode) if cascade else []
+        wanted = [(size, True, False) for size in sizes.decode]
+        wanted += [(size, True, True) for size in self._cascade_sizes]
+        wanted += [(size, False, False) for size in sizes.mixed]
+        with gpu.capturing():
+            for key in sorted(wanted, reverse=True):  # smaller ones fit in the gaps
+                size, is_decode, cascades = key
+                num_seqs = min(size, len(inputs.history))
+                batch = inputs.batch(size, num_seqs, 1 if is_decode else size)
+                batch = cascade.attach(batch) if cascade and cascades else batch
+                is_piecewise = sizes.is_piecewise and not is_decode
+                self._graphs[key] = self._capture(forward, batch, is_piecewise)
+
+    def replay(self, layout: StepLayout) -> Tensor | None:
+        """The hidden states, valid until the next replay. None if no graph holds the step."""
+        count = layout.num_tokens
+        is_decode = layout.max_query_len == 1 and count <= max(self._sizes.decode[-1:] or [0])
+        sizes = self._sizes.decode if is_decode else self._sizes.mixed
+        cascade = self._cascade if self._cascade and self._cascade.is_on else None
+        sizes = self._cascade_sizes if cascade and is_decode else sizes
+        index = bisect.bisect_left(sizes, count)
+        if index == len(sizes):
+            return None
+        pieces, replay_rest, hidden = self._graphs[
+            sizes[index], is_decode, is_decode and bool(cascade)
+        ]
+        if pieces:
+            batch = self._inputs.batch(count, len(layout.slots), layout.max_query_len)
+            batch = cascade.attach(batch) if cascade else batch
+            attend = self._kernels.paged_attention
+            for piece in pieces:
+                piece.replay()
+                seen = batch
+                if own := piece.own:
+                    lengths = own.seq_lens[: len(layout.slots)]
+                    seen = replace(batch, seq_lens=lengths, block_tables=own.block_tables)
+                piece.out[:count].copy_(attend(piece.q[:count], piece.cache, seen, piece.spec))
+        replay_rest()
+        return hidden
+
+    def _capture(
+        self, forward: Callable[[ForwardBatch], Tensor], batch: ForwardBatch, is_piecewise: bool
+    ) -> tuple[list[_Piece], Replay, Tensor]:
+        gpu, kernels, attend = self._gpu, self._kernels, self._kernels.paged_attention
+        pieces: list[_Piece] = []
+        tables = batch.block_tables
+
+        def warm_up(q: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec) -> Tensor:
+            self._buffer("q", q), self._buffer("out", q)
+            return attend(q, cache, batch, spec)
+
+        def cut(q: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec) -> Tensor:
+            q, out = self._buffer("q", q).copy_(q), self._buffer("out", q)
+            own = None if batch.block_tables is tables else batch
+            pieces.append(_Piece(gpu.end_graph(), q, out, cache, spec, own))
+            gpu.begin_graph()
+            return out
+
+        try:
+            # Kernels are compiled and buffers are made in this first run, outside of any graph.
+            kernels.paged_attention = warm_up if is_piecewise else attend  # type: ignore[method-assign]
+            hidden = self._buffer("hidden", forward(batch))
+            kernels.paged_attention = cut if is_piecewise else attend  # type: ignore[method-assign]
+            gpu.begin_graph()
+            hidden.copy_(forward(batch))
+            return pieces, gpu.end_graph(), hidden
+        finally:
+            del kernels.paged_attention
+
+    def _buffer(self, role: str, like: Tensor) -> Tensor:
+        key = (role, like.dtype, *like.shape[1:])
+        if key not in self._buffers:
+            self._buffers[key] = like.new_zeros(self._sizes.largest, *like.shape[1:])
+        return self._buffers[key][: len(like)]

@@ -1,0 +1,251 @@
+"""GPUModelRunner: has a share of a card to itself, replays CUDA graphs, and never waits."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from minivllm.config import CUDAGraphMode, VllmConfig
+from minivllm.config.units import format_bytes
+from minivllm.kernels.reference import Kernels
+from minivllm.kernels.step_layout import StepLayout
+from minivllm.kernels.types import ForwardBatch
+from minivllm.models.causal_lm import CausalLM
+from minivllm.protocol.core import EngineInfo
+from minivllm.protocol.errors import ConfigError
+from minivllm.protocol.step import PendingOutput, SchedulerOutput, TokenMasks
+from minivllm.worker.gpu.cascade import Cascade
+from minivllm.worker.gpu.compiled_model import CompiledModel
+from minivllm.worker.gpu.cuda_device import CudaDevice
+from minivllm.worker.gpu.dummy_steps import dummy_steps
+from minivllm.worker.gpu.graphs import GraphSizes, StepGraphs
+from minivllm.worker.gpu.pinned_transfer import PinnedTransfer
+from minivllm.worker.inputs.media import media_bytes
+from minivllm.worker.model_runner import KVCacheRoom, ModelRunner
+from minivllm.worker.weights.offload import build_offloaded
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_UTILIZATION = 0.92
+# Allowances for what the driver takes, which torch does not count. The log gives the true figure.
+GRAPH_BYTES_PER_LAYER = 160 << 10  # for each captured size
+DRIVER_BYTES = 128 << 20  # kernels that are loaded later, and cuBLAS on the capture's stream
+
+
+class GPUModelRunner(ModelRunner):
+    is_asynchronous = True
+
+    def __init__(self, config: VllmConfig, kernels: Kernels, gpu: CudaDevice) -> None:
+        super().__init__(config, kernels, PinnedTransfer(gpu))
+        self.gpu = gpu
+        self.device_name = gpu.spec.name
+        self.graphs: StepGraphs | None = None
+        self._compiled: CompiledModel | None = None
+        self._total, self._free_at_start = gpu.memory_bytes()
+        self._share = config.cache_config.gpu_memory_utilization or DEFAULT_UTILIZATION
+        self._compilation = config.compilation_config
+        if type(kernels) is Kernels:  # its attention reads lengths on the host
+            if self._compilation.cudagraph_mode not in (None, CUDAGraphMode.NONE):
+                raise ConfigError(
+                    "The reference kernels cannot run in CUDA graphs. Pass "
+                    "-cc.cudagraph_mode NONE, or choose another --attention-backend."
+                )
+            self._compilation = replace(self._compilation, cudagraph_mode=CUDAGraphMode.NONE)
+
+    def propose_drafts(self, step: SchedulerOutput) -> dict[int, list[int]]:
+        with self.gpu.selected():
+            return super().propose_drafts(step)
+
+    def execute_model(self, step: SchedulerOutput) -> None:
+        with self.gpu.selected():
+            super().execute_model(step)
+
+    def sample_tokens(self, masks: TokenMasks | None = None) -> PendingOutput:
+        with self.gpu.selected():
+            return super().sample_tokens(masks)
+
+    def forward(self, layout: StepLayout) -> Tensor:
+        self.cascade.plan(layout)
+        if self.graphs and (hidden := self.graphs.replay(layout)) is not None:
+            return hidden
+        batch = self.inputs.batch(layout.num_tokens, len(layout.slots), layout.max_query_len)
+        batch = self.cascade.attach(batch) if self.cascade.is_on else batch
+        return (self._compiled or self.model)(batch)
+
+    def graphed(self, forward: Callable[[ForwardBatch], Tensor]) -> Callable[[StepLayout], Tensor]:
+        info, eager = self.info, self.eager(forward)
+        sizes = GraphSizes.plan(self._compilation, info.max_num_seqs, info.max_num_batched_tokens)
+        if not sizes.largest:
+            return eager
+        replay = StepGraphs(self.gpu, self.kernels, self.inputs, sizes, forward).replay
+        return lambda layout: eager(layout) if (hidden := replay(layout)) is None else hidden
+
+    # Start-up, in the order of the calls.
+
+    def check_room_for_weights(self, weight_bytes: int) -> None:
+        self._weight_bytes = weight_bytes
+        self._check_fits(weight_bytes - self.config.device_config.cpu_offload_bytes)
+
+    def build_model(self) -> CausalLM:
+        if not (wanted := self.config.device_config.cpu_offload_bytes):
+            return super().build_model()
+        model, moved = build_offloaded(super().build_model, self.kernels, self.gpu, wanted)
+        self._weight_bytes -= moved
+        return model
+
+    def set_model(self, model: CausalLM) -> None:
+        super().set_model(model)
+        name, mode = type(model).__name__, self._compilation.cudagraph_mode
+        if self.config.device_config.batch_invariant and not model.is_batch_invariant:
+            raise ConfigError(f"{name} cannot honour --batch-invariant. Leave it out.")
+        if not model.is_capturable:
+            if mode not in (None, CUDAGraphMode.NONE) or self._compilation.mode:
+                raise ConfigError(
+                    f"{name} reads values on the host, so it runs neither in CUDA graphs nor in "
+                    "torch.compile. Leave -O and -cc out."
+                )
+            self._compilation = replace(self._compilation, cudagraph_mode=CUDAGraphMode.NONE)
+
+    def default_batch_limits(self) -> tuple[int, int]:
+        if self.gpu.is_rehearsal and self._total < 4 << 30:
+            return 16, 128  # the interpreter is slow
+        seqs, tokens = (1024, 8192) if self._total >= 70 << 30 else (256, 2048)
+        return seqs, 2 * tokens if self.config.scheduler_config.offline else tokens
+
+    def kv_cache_room(self, max_num_seqs: int, step_tokens: int, one_request: int) -> KVCacheRoom:
+        allowed = int(self._share * self._total) - self._weight_bytes
+        free = min(self.gpu.memory_bytes()[1], self._free_at_start - self._weight_bytes)
+        # Buffers grow with the context, which cannot be longer than the cache.
+        length = self.config.model_config.max_model_len
+        length = max(2, min(length, length * free // one_request))
+        if group := self.kernels.ranks.tp_group:  # their trials must have the same collectives
+            least = torch.tensor([length, max_num_seqs, step_tokens], device="cpu")
+            group.allreduce(least, torch.distributed.ReduceOp.MIN).wait()
+            length, max_num_seqs, step_tokens = least.tolist()
+        trial = EngineInfo("", "", "", length, max_num_seqs, step_tokens, 1, 0, 0, 1)
+        try:
+            steps, self._graph_bytes = self._profile(trial)
+        except torch.OutOfMemoryError as error:
+            raise ConfigError(
+                f"A step of {step_tokens:,} tokens and {max_num_seqs:,} requests does not fit "
+                "beside the weights. Lower --max-num-batched-tokens and --max-num-seqs, or pass "
+                "--cpu-offload-gb."
+            ) from error
+        sizes = map(format_bytes, (self._total, self._weight_bytes, steps, self._graph_bytes))
+        logger.info("GPU memory: %s. Weights: %s. Steps: %s. Graphs: %s", *sizes)
+        reserved = steps + self._graph_bytes + DRIVER_BYTES
+        reserved += media_bytes(self.config, self.model, self.kernels.dtype)
+        remedy = "raise --gpu-memory-utilization, lower --max-num-seqs, or pass --cpu-offload-gb"
+        free -= steps // 2  # the gaps between torch's blocks, which the share does not count
+        if self._free_at_start < self._share * self._total:
+            logger.warning(
+                "Only %s of the GPU was free, which is less than --gpu-memory-utilization %s "
+                "allows. Using what is free.",
+                format_bytes(self._free_at_start),
+                self._share,
+            )
+            remedy = "end the other programs on the GPU"
+        return KVCacheRoom(min(allowed, free) - reserved, free - reserved, remedy)
+
+    def initialize(self, info: EngineInfo) -> None:
+        super().initialize(info)
+        kv = self.kv_cache_spec, len(self.kv_cache)
+        self.cascade = Cascade(info, *kv, self.inputs, self.transfer, self.kernels.cascades)
+
+    @torch.inference_mode()
+    def capture_graphs(self) -> None:
+        started, info = time.monotonic(), self.info
+        sizes = GraphSizes.plan(self._compilation, info.max_num_seqs, info.max_num_batched_tokens)
+        forward: Callable[[ForwardBatch], Tensor] = self.model
+        if self._compilation.mode:
+            forward = self._compiled = self._compiled or self._compile(has_graphs=sizes.largest > 0)
+        if self.drafter:
+            self.drafter.proposer.capture_graphs()
+        self.gpu.dry_run(lambda: self.cascade.warm_up(forward))
+        if sizes.largest:
+            free = self.gpu.memory_bytes()[1]
+            self.graphs = StepGraphs(
+                self.gpu, self.kernels, self.inputs, sizes, forward, self.cascade
+            )
+            logger.info(
+                "Captured graphs for %d decode and %d mixed sizes: %s of the %s set aside",
+                len(sizes.decode),
+                len(sizes.mixed),
+                format_bytes(free - self.gpu.memory_bytes()[1]),
+                format_bytes(self._graph_bytes),
+            )
+        self.gpu.dry_run(self._run_dummy_steps)  # so that no request waits for a compiler
+        logger.info("Warmed up in %.1f s", time.monotonic() - started)
+
+    def release_graphs(self) -> None:
+        self.graphs = None
+        gc.collect()
+        self.gpu.memory_bytes()
+
+    def shutdown(self) -> None:
+        gpu = self.gpu
+        super().shutdown()
+        gc.collect()
+        gpu.memory_bytes()  # hands it all back to the driver
+
+    def _check_fits(self, weight_bytes: int) -> None:
+        room = min(int(self._share * self._total), self._free_at_start)
+        if weight_bytes > room:
+            is_shared = room == self._free_at_start and room < 0.9 * self._total
+            remedy = "End its other programs" if is_shared else "Raise --gpu-memory-utilization"
+            raise ConfigError(
+                f"The weights need {format_bytes(weight_bytes)} on the {self.device_name}, and "
+                f"{format_bytes(room)} is available. {remedy}, raise --cpu-offload-gb, or choose "
+                "a smaller model."
+            )
+
+    @torch.inference_mode()
+    def _profile(self, trial: EngineInfo) -> tuple[int, int]:
+        """The bytes that steps take with their buffers, and those that graphs will take."""
+
+        def run_steps() -> None:
+            self.initialize(trial)
+            self._run_dummy_steps()
+
+        steps, graphs = self.gpu.dry_run(run_steps), 0
+        sizes = GraphSizes.plan(self._compilation, trial.max_num_seqs, trial.max_num_batched_tokens)
+        if tokens := sizes.largest:
+            batch = self.inputs.batch(tokens, min(tokens, trial.max_num_seqs), tokens)
+            pool = self.gpu.dry_run(lambda: self.model(batch))
+            every = sizes.decode + sizes.mixed + self.cascade.graph_sizes(sizes.decode)
+            count = len(every) * len(self.model.shape.windows)
+            graphs = pool * 3 // 2 + count * GRAPH_BYTES_PER_LAYER  # with the shared buffers
+            if self.drafter and self.drafter.proposer.relative_cost:
+                graphs *= 2  # a draft model is narrower, but may have as many layers
+        del self.inputs, self.sampler, self.prompt_logprobs, self.cascade
+        del self.parts, self.input_parts
+        self.gpu.memory_bytes()
+        return steps, graphs
+
+    def _run_dummy_steps(self) -> None:
+        if self.audio:
+            self.audio.warm_up()
+        max_logprobs = self.config.model_config.max_logprobs
+        sizes = self.info, self.model.shape.vocab_size, max_logprobs
+        for step in dummy_steps(*sizes, with_drafts=self.drafter is not None):
+            self.execute_model(step)
+            self.sample_tokens(TokenMasks([0], bytearray(b"\xff" * 4)))
+            for slot in step.slots:
+                for part in self.parts:
+                    part.release(slot)
+
+    def _compile(self, *, has_graphs: bool) -> CompiledModel:
+        backend = self._compilation.backend
+        if backend == "inductor" and has_graphs and self.gpu.is_rehearsal:
+            logger.info("A rehearsal cannot record generated code, so this one only traces.")
+            backend = "eager"
+        compiled, most = CompiledModel(self.model, backend), self.info.max_num_batched_tokens
+        batches = [self.inputs.batch(tokens, 1, tokens) for tokens in (most, 1)]
+        compiled.compile(batches, self._compilation.cache_dir)
+        return compiled

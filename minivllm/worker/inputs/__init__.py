@@ -1,0 +1,1 @@
+"""What a model takes beside token ids: LoRA adapters, images and audio."""

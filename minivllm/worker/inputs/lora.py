@@ -1,0 +1,170 @@
+"""LoRASlots: the adapters on the device, and which tokens of a step take which.
+
+The scheduler decides where each adapter lies. Slots and tiles have fixed addresses, so one graph
+serves every mix of adapters.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minivllm.config import LoRAConfig
+from minivllm.config.units import format_bytes
+from minivllm.kernels.reference import Kernels
+from minivllm.kernels.step_layout import StepLayout
+from minivllm.kernels.transfer import Transfer
+from minivllm.kernels.types import LoRALayer
+from minivllm.layers.linear import Embedding, Linear
+from minivllm.models.causal_lm import CausalLM
+from minivllm.protocol.core import EngineInfo
+from minivllm.protocol.errors import ConfigError
+from minivllm.protocol.lora import ENTRY_WORDS, RANK_STEP, TILE_TOKENS, padded, table_bytes
+from minivllm.protocol.step import SchedulerOutput
+from minivllm.worker.inputs.lora_share import AdapterShare, Cut
+
+_BASE = -1  # in place of a slot
+_Piece = tuple[int, Callable[[Tensor], None]]  # its length in words, and what writes it
+
+
+class _Target(NamedTuple):
+    layer: Linear
+    parts: dict[str, Cut]  # the checkpoint's layers that it is made of
+    is_head: bool = False
+
+    @classmethod
+    def of(cls, path: str, layer: Linear) -> _Target:
+        depth, width = layer.in_features, layer.out_features
+        if not isinstance(layer, Embedding):
+            parts = zip(layer.parts(path).items(), layer.rows, strict=True)
+            return cls(
+                layer, {name: Cut(depth, n, layer.columns, rows) for (name, n), rows in parts}
+            )
+        is_head = path.rpartition(".")[2] in ("lm_head", "embed_out")
+        depth, width = (depth, width) if is_head else (width, depth)
+        return cls(
+            layer, {path: Cut(depth, width, range(depth), [range(width)] * layer.is_held)}, is_head
+        )
+
+
+class LoRASlots:
+    def __init__(
+        self, config: LoRAConfig, model: CausalLM, kernels: Kernels, transfer: Transfer
+    ) -> None:
+        self._config, self._dtype, self._transfer = config, kernels.dtype, transfer
+        self._layers = [
+            _Target.of(path, layer)
+            for path, layer in model.named_modules(remove_duplicate=False)  # a tied head too
+            if isinstance(layer, Linear) and layer.takes_lora
+        ]
+        cuts = {name: cut for target in self._layers for name, cut in target.parts.items()}
+        self.targets = {name: (cut.depth, cut.width) for name, cut in cuts.items()}
+        sizes = [cut.own_size for cut in cuts.values()]
+        is_whole = sizes == list(self.targets.values())
+        self._share = None if is_whole else AdapterShare([*cuts.values()], self._dtype.itemsize)
+        self._head: tuple[Embedding, LoRALayer] | None = None
+        self._with_head: set[str] = set()  # the adapters that change it
+        self._is_cold = True
+        self._num_tiles = 0
+        self._on_host: dict[str, dict[int, _Piece]] = {}  # by digest, then by first word
+        self._rank = padded(config.max_lora_rank, RANK_STEP)
+        elements = self._rank * sum(padded(k) + padded(n) for k, n in sizes)
+        self._slot_bytes = table_bytes(len(self.targets)) + elements * self._dtype.itemsize
+        self.num_bytes = config.max_loras * self._slot_bytes
+
+    def prepare(self, step: SchedulerOutput, layout: StepLayout) -> None:
+        """Fill the slots that have changed hands, and sort the step's tokens into tiles."""
+        for admitted in step.admitted:
+            self._slot_of_request[admitted.slot] = _BASE
+        for request, slot, digest in step.adapters:
+            self._slot_of_request[request] = slot
+            if self._digests[slot] != digest:
+                self._digests[slot] = None  # in case Ctrl-C cuts this short
+                for start, (length, write) in self._on_host[digest].items():
+                    write(self._words[slot, start : start + length])
+                self._digests[slot] = digest
+        slots = self._slot_of_request[layout.slots].repeat(np.diff(layout.query_start))
+        tiles = make_tiles(slots, 1 + self._num_tiles)  # enough to clear the last step's
+        self._num_tiles = len(tiles) - 1  # until they are cleared
+        self._transfer.write(self._tiles[: len(tiles)], tiles)
+        self._num_tiles = int(np.count_nonzero(tiles[:, 1]))
+
+    def prepare_head(self, requests: np.ndarray) -> None:
+        """For the logits of rows of these requests. They are in no graph, so they can skip it."""
+        if self._head is None:
+            return
+        layer, lora = self._head
+        layer.head_lora = None
+        # The first call is a GPU's warm-up, which should compile the kernels.
+        if self._is_cold or not self._with_head.isdisjoint(self._digests):
+            tiles = make_tiles(self._slot_of_request[requests], 1)
+            layer.head_lora = replace(lora, tiles=self._transfer.upload(tiles))
+        self._is_cold = False
+
+    def add(self, digest: str, start: int, pieces: Iterable[Any]) -> None:
+        """Keep the bytes of a packed adapter from `start` on. A piece may come twice."""
+        if self._share:
+            pieces = () if digest in self._on_host else self._share.add(digest, start, pieces)
+            start = 0
+        for piece in pieces:
+            words = np.frombuffer(piece, np.int32)
+            if not start and self._head and words[ENTRY_WORDS * self._head[1].first_entry]:
+                self._with_head.add(digest)
+            write = self._transfer.prepare_write(words)
+            self._on_host.setdefault(digest, {})[start // 4] = len(words), write
+            start += words.nbytes
+
+    def remove(self, digests: Iterable[str]) -> None:
+        for digest in digests:
+            self._on_host.pop(digest, None)
+            self._with_head.discard(digest)
+            if self._share:
+                self._share.arriving.pop(digest, None)
+
+    def allocate(self, info: EngineInfo) -> None:
+        """On a CPU, a slot takes memory only as far as adapters have filled it."""
+        num_slots, transfer = self._config.max_loras, self._transfer
+        if not hasattr(self, "_words"):  # a GPU's trial run has allocated them already
+            try:
+                words = transfer.zeros((self.num_bytes // 4 + 16,))
+            except (MemoryError, torch.OutOfMemoryError) as error:
+                raise ConfigError(
+                    f"There is too little memory: the adapters' slots need "
+                    f"{format_bytes(self.num_bytes)}. Lower --max-loras or --max-lora-rank."
+                ) from error
+            start = -words.data_ptr() % 64 // 4
+            self._words = words[start : start + self.num_bytes // 4].view(num_slots, -1)
+        self._digests: list[str | None] = [None] * num_slots
+        self._slot_of_request = np.full(info.max_num_seqs, _BASE, np.int32)
+        most_tiles = info.max_num_batched_tokens // TILE_TOKENS + num_slots
+        self._tiles, self._num_tiles = transfer.zeros((most_tiles + 1, 2 + TILE_TOKENS)), 0
+        data, first_entry = self._words.view(self._dtype), 0
+        for layer, parts, is_head in self._layers:
+            sizes = [cut.own_size for cut in parts.values()]
+            depth, widths = sizes[0][0], [width for _, width in sizes]
+            bounds = transfer.upload(np.array([0, *itertools.accumulate(widths)], np.int32))
+            lora = LoRALayer(data, first_entry, depth, widths, bounds, self._rank, self._tiles)
+            if is_head and isinstance(layer, Embedding):
+                self._head = layer, lora
+            else:
+                layer.lora = lora
+            first_entry += len(parts)
+
+
+def make_tiles(slots: np.ndarray, min_rows: int) -> np.ndarray:
+    """`LoRALayer.tiles` for tokens with these slots, and then at least one empty tile."""
+    tokens = np.flatnonzero(slots != _BASE)
+    tokens = tokens[np.argsort(slots[tokens], kind="stable")]
+    slots = slots[tokens]
+    place = (np.arange(len(slots)) - np.searchsorted(slots, slots)) % TILE_TOKENS
+    tile = np.cumsum(place == 0) - 1
+    counts = np.bincount(tile)
+    tiles = np.zeros((max(min_rows, len(counts) + 1), 2 + TILE_TOKENS), np.int32)
+    tiles[tile, 0], tiles[: len(counts), 1], tiles[tile, 2 + place] = slots, counts, tokens
+    return tiles

@@ -1,0 +1,128 @@
+"""MediaInputs: runs the image encoder, and puts its results among a step's token embeddings.
+
+The embeddings are then looked up before the forward pass, into a buffer that graphs read. So a
+graph is the same with images and without.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minivllm.config import VllmConfig
+from minivllm.kernels.reference import Kernels
+from minivllm.kernels.step_layout import StepLayout
+from minivllm.kernels.transfer import Transfer
+from minivllm.models.causal_lm import CausalLM
+from minivllm.protocol.core import EngineInfo
+from minivllm.protocol.errors import ConfigError
+from minivllm.protocol.media import CACHE_TOKENS, MediaItem, overlapping
+from minivllm.protocol.step import AdmittedRequest, SchedulerOutput
+from minivllm.sampling.logprobs import Reader
+from minivllm.worker.input_batch import InputBatch
+from minivllm.worker.inputs.mrope import MRope
+
+logger = logging.getLogger(__name__)
+
+
+def takes_media(config: VllmConfig, model: CausalLM) -> bool:
+    options = config.model_config.multimodal_config
+    if options.enable_prompt_embeds and type(model).embed_input_ids is CausalLM.embed_input_ids:
+        raise ConfigError(f"{type(model).__name__} cannot honour --enable-prompt-embeds. Drop it.")
+    if not options.enable_prompt_embeds and not options.max_images:
+        return False
+    if model.mrope_section and getattr(config.speculative_config, "method", "") == "eagle3":
+        raise ConfigError(
+            "An EAGLE-3 head cannot follow this model's positions for images. Choose another "
+            "method, or serve only text, with --limit-mm-per-prompt.image 0."
+        )
+    return True
+
+
+def media_bytes(config: VllmConfig, model: CausalLM, dtype: torch.dtype) -> int:
+    """To set aside for the encoder's largest run and for its cached results."""
+    if not config.model_config.multimodal_config.max_images:
+        return 0
+    tokens = min(config.model_config.max_model_len, CACHE_TOKENS)
+    cached = (CACHE_TOKENS + tokens) * model.shape.hidden_size * dtype.itemsize
+    return model.image_bytes(tokens) + cached
+
+
+class MediaInputs:
+    def __init__(
+        self,
+        model: CausalLM,
+        kernels: Kernels,
+        transfer: Transfer,
+        inputs: InputBatch,
+        info: EngineInfo,
+    ) -> None:
+        self._model, self._transfer, self._inputs = model, transfer, inputs
+        self._is_first_stage = kernels.ranks.is_first_stage  # the others need only the positions
+        if self._is_first_stage:
+            shape = (info.max_num_batched_tokens, model.shape.hidden_size)
+            self._embeds = torch.zeros(shape, dtype=kernels.dtype, device=kernels.device)
+            inputs.embeds = self._embeds
+        self._mrope = MRope(model, transfer, info) if model.mrope_section else None
+        self._media: dict[int, Sequence[MediaItem]] = {}  # by slot
+        self._ends = np.zeros(info.max_num_seqs, np.int32)  # by slot, of its last item
+        self._encodings: dict[bytes, Tensor | str] = {}  # by digest; or why there is none
+        self._errors: dict[int, str] = {}  # of the last step, by slot
+
+    def admit(self, admitted: AdmittedRequest) -> None:
+        self._media[admitted.slot] = media = admitted.request.media
+        self._ends[admitted.slot] = media[-1].end if media else 0
+        if self._mrope:
+            self._mrope.admit(admitted.slot, media)
+
+    def release(self, slot: int) -> None:
+        self._media.pop(slot, None)
+
+    def prepare(self, step: SchedulerOutput, layout: StepLayout) -> Reader:
+        batch = self._inputs.batch(layout.num_tokens, len(layout.slots), layout.max_query_len)
+        if embeds := self._is_first_stage:
+            for slot, index in step.to_encode:
+                item = self._media[slot][index]
+                self._encodings[item.digest] = self._encode(item)
+            self._embeds[: layout.num_tokens] = self._model.embed_input_ids(batch.token_ids)
+        if self._mrope:
+            self._mrope.shift(batch.positions, layout)
+        self._errors = {}
+        starts = layout.seq_lens - np.diff(layout.query_start)
+        for i in np.flatnonzero(starts < self._ends[layout.slots]):
+            slot, start, row = int(layout.slots[i]), int(starts[i]), int(layout.query_start[i])
+            end = int(min(layout.seq_lens[i], self._ends[slot]))
+            for item in overlapping(self._media[slot], start, end) if embeds else ():
+                first, last = max(start, item.start), min(end, item.end)
+                rows = self._embeds[row + first - start : row + last - start]
+                self._fill(rows, slot, item, slice(first - item.start, last - item.start))
+            if self._mrope:
+                self._mrope.place(batch.positions, row, slot, start, end)
+        if embeds and step.kept_encodings is not None:
+            self._encodings = {digest: self._encodings[digest] for digest in step.kept_encodings}
+        errors = self._errors
+        return lambda output: output.errors.update(errors)
+
+    def _fill(self, rows: Tensor, slot: int, item: MediaItem, part: slice) -> None:
+        if not item.cost:
+            rows.copy_(self._transfer.upload(item.arrays["embeds"].numpy()[part]))
+        elif isinstance(found := self._encodings[item.digest], str):
+            # Another request of this step may share these blocks, and must not get an answer.
+            rows.fill_(torch.nan)
+            self._errors[slot] = found
+        else:
+            rows.copy_(found[part])
+
+    def _encode(self, item: MediaItem) -> Tensor | str:
+        """One at a time, so that the result does not depend on the other requests."""
+        try:
+            arrays = {name: self._transfer.upload(a.numpy()) for name, a in item.arrays.items()}
+            rows = self._model.embed_image(arrays)
+            return rows.view(item.length, self._embeds.shape[1]).to(self._embeds.dtype)
+        except Exception as error:  # most likely a lack of memory
+            logger.warning("The image encoder failed: %r", error)
+            return f"The image encoder failed: {error!s:.300}"

@@ -1,0 +1,1 @@
+"""KV blocks outside the device: in host memory, on disk, or on a prefill instance."""

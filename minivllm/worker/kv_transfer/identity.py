@@ -1,0 +1,83 @@
+"""All that decides the bits of a KV block, for blocks that leave the process."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import sys
+from pathlib import Path
+
+from minivllm.config import ModelConfig
+from minivllm.config.checkpoint.content import hash_files, weight_files
+from minivllm.layers.rotary import Rotary
+from minivllm.models.causal_lm import CausalLM
+from minivllm.paths import CUDA_SOURCES, PACKAGE
+from minivllm.protocol.errors import ConfigError
+from minivllm.worker.model_runner import ModelRunner
+from minivllm.worker.weights.store import weights_identity
+
+Facts = dict[str, str]  # by their names in the log. A long one is # and its digest.
+
+
+def settings_of(runner: ModelRunner, rank: int) -> Facts:
+    """Our code counts by its content, so no change of the arithmetic can forget to say so."""
+    config, model, length = runner.config, runner.model, runner.info.max_model_len
+    options, parallel = config.model_config, config.parallel_config
+    libraries = ["torch", "numpy", "triton", "flash_attn"][: 4 if runner.is_asynchronous else 2]
+    libraries += ["transformers"] * (options.model_class is None)
+    rotaries = (each.frequencies(length) for each in model.modules() if isinstance(each, Rotary))
+    facts = {
+        "tensor parallel size": parallel.tensor_parallel_size,
+        "pipeline parallel size": parallel.pipeline_parallel_size,
+        "layer partition": parallel.layer_partition,
+        "expert parallelism": parallel.enable_expert_parallel,
+        "rank": rank,
+        "model config": (options.hf_fields, options.model_class),
+        "dtype": options.dtype,
+        "quantization": options.quantization,
+        "device": runner.device_name,
+        "kernels": type(runner.kernels).__name__,
+        "batch invariance": config.device_config.batch_invariant,
+        "compilation": config.compilation_config.mode,
+        "LoRA rank": config.lora_config and config.lora_config.max_lora_rank,
+        "KV dtype": config.cache_config.cache_dtype,
+        "block size": config.cache_config.block_size,
+        "KV layout": (runner.kv_cache_spec.windows, runner.kv_cache[:, 0].shape, sys.byteorder),
+        "libraries": [getattr(sys.modules.get(name), "__version__", None) for name in libraries],
+        # The context's length counts only where it changes the frequencies, or may.
+        "rotary frequencies": [(frequencies.tolist(), gain) for frequencies, gain in rotaries],
+        "context length": type(model).set_max_length is CausalLM.set_max_length or length,
+        "EAGLE-3 head": None,
+    }
+    speculative = config.speculative_config
+    if speculative and speculative.method == "eagle3" and (head := speculative.draft_model_config):
+        content = content_identity(head, weights_identity(head))
+        facts["EAGLE-3 head"] = content, head.hf_fields, head.quantization  # it is in our blocks
+    code = hashlib.sha256()
+    files = sorted([*PACKAGE.rglob("*.py"), *CUDA_SOURCES.glob("*.*")])
+    # The C++ of one instruction set, and a model's class from outside the package.
+    for module in (getattr(runner.kernels, "module", None), sys.modules[type(model).__module__]):
+        files.append(Path(getattr(module, "__file__", None) or ""))
+    for file in filter(Path.is_file, files):
+        code.update(file.read_bytes())
+    texts = {name: json.dumps(fact, sort_keys=True, default=repr) for name, fact in facts.items()}
+    short = {name: t if len(t) < 64 else f"#{digest_of(t).hex()}" for name, t in texts.items()}
+    return short | {"code or instruction set": f"#{code.hexdigest()}"}
+
+
+def content_identity(config: ModelConfig, identity: str) -> str:
+    """Of the weights that were loaded with this identity: the same for each copy of their files.
+
+    If they did not come from the files as they are now, it is the identity, which no copy has.
+    """
+    with contextlib.suppress(OSError, ConfigError):
+        if config.load_format != "dummy" and weights_identity(config) == identity:
+            hashes = hash_files(weight_files(config.source))
+            if weights_identity(config) == identity:
+                return digest_of(hashes).hex()
+    return identity
+
+
+def digest_of(facts: object) -> bytes:
+    return hashlib.sha256(json.dumps(facts).encode()).digest()[:16]

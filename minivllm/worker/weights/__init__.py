@@ -1,0 +1,1 @@
+"""Weights after the first load: sleep, updates, and offload to host memory."""

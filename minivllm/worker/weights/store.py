@@ -1,0 +1,168 @@
+"""WeightStore: fills a model in place, from a folder or from tensors, and knows what it holds.
+
+A weight counts as missing from before its first byte is written until after its last. So an
+update that is cut short stops the engine, and never leaves it running on a mixture.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import logging
+import math
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minivllm.config import ModelConfig
+from minivllm.layers.moe import unstack
+from minivllm.layers.weights import Weight
+from minivllm.loading.loader import check_headers, file_stamps, load_weights
+from minivllm.loading.stored import CHUNK_ELEMENTS
+from minivllm.models.causal_lm import CausalLM
+from minivllm.protocol.control import Shapes, WeightState
+from minivllm.protocol.errors import ConfigError, RequestError
+
+logger = logging.getLogger(__name__)
+
+# Parts of the names of config fields that a trainer may change, and that no step reads.
+_FREE_FIELDS = ("version", "_path", "dtype", "use_cache", "token_id", "drop", "initializer", "loss")
+
+
+class WeightStore:
+    def __init__(self, model: CausalLM, config: ModelConfig, device: torch.device) -> None:
+        self._model, self._config, self._device = model, config, device
+        self._settings = _settings(config)
+        self._needs_folder = False  # its weights were dropped, and are read again when needed
+        self.state = WeightState(_load(model, config))
+
+    def reload(self, path: str | None) -> None:
+        """From this folder, or again from the present one."""
+        folder = self.state.folder or self._config.source.name
+        if path is not None:
+            folder = str(Path(path).expanduser().resolve())
+            if not Path(folder, "config.json").is_file():
+                raise ConfigError(
+                    f"There is no folder {path} with a config.json. Give one that save_pretrained "
+                    "wrote."
+                )
+        config = self._config.with_weights_from(folder)
+        for name, value in _settings(config).items():
+            if self._settings.get(name, value) != value:
+                raise ConfigError(
+                    f"{name} is {value!r} in the config of {folder}, and {self._settings[name]!r} "
+                    "in the running model's. Only weights can change; start a new engine."
+                )
+        check_headers(self._model, config)
+        self._mark_missing(frozenset(self._weights))
+        self._needs_folder = False
+        self.state = WeightState(_load(self._model, config), folder)
+
+    def expect(self, shapes: Shapes) -> None:
+        """Check an update that comes in several writes, before the first."""
+        blanks = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+        self._mark_missing(frozenset(self._matched(blanks)))
+
+    @torch.no_grad()
+    def write(self, tensors: Mapping[str, Tensor]) -> None:
+        matched = self._matched(tensors)
+        self._mark_missing(names := frozenset(matched))
+        self.settle()
+        for name, tensor in matched.items():
+            step = max(1, CHUNK_ELEMENTS // math.prod(tensor.shape[1:]))
+            for start in range(0, len(tensor), step):
+                rows = tensor[start : start + step].detach()
+                self._weights[name].write(start, rows.cpu() if self._device.type == "cpu" else rows)
+        state = self.state
+        self.state = replace(state, replaced=state.replaced | names, missing=state.missing - names)
+
+    def discard(self) -> None:
+        self.state, self._needs_folder = self.state.without_tensors(), True
+
+    def settle(self) -> None:
+        """Read what `discard` dropped. It is put off, as new weights usually come first."""
+        if not self._needs_folder or self._weights.keys() <= self.state.missing:
+            self._needs_folder = False
+            return
+        before, config = self.state, self._config.with_weights_from(self.state.folder)
+        self.state, self._needs_folder = replace(before, missing=frozenset(self._weights)), False
+        try:
+            identity = _load(self._model, config)
+        except ConfigError as error:
+            logger.warning("The weights stay missing until they are updated. %s", error)
+        else:
+            self.state = before if before.missing else replace(before, identity=identity)
+
+    def restore(self, state: WeightState) -> None:
+        self.state = state if state.missing else replace(state, identity=self.state.identity)
+
+    def _mark_missing(self, names: frozenset[str]) -> None:
+        state = self.state
+        self.state = replace(state, identity=uuid.uuid4().hex, missing=state.missing | names)
+
+    def _matched(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """By our names and in our shapes."""
+        matched: dict[str, Tensor] = {}
+        for name, tensor in _with_experts_apart(tensors):
+            if (own := self._model.own_name(name)) is None:
+                continue
+            own = self._model.tied_weights.get(own, own)
+            if (weight := self._weights.get(own)) is None:
+                raise RequestError(
+                    f"The model has no weight {name}. Use the checkpoint's names, such as "
+                    f"{next(iter(self._weights))}."
+                )
+            wanted, given = list(weight.shape[:: -1 if weight.transposed else 1]), [*tensor.shape]
+            if given != wanted:
+                raise RequestError(f"{name} must have the shape {wanted}, got {given}.")
+            if not tensor.is_floating_point():
+                raise RequestError(f"{name} is {tensor.dtype}. Send weights as floats.")
+            tensor = tensor.T if weight.transposed else tensor
+            first = matched.setdefault(own, tensor)
+            if first.data_ptr() != tensor.data_ptr() and not torch.equal(first.to(tensor), tensor):
+                raise RequestError(f"{name} differs from the weight that the model ties it to.")
+        return matched
+
+    @functools.cached_property
+    def _weights(self) -> dict[str, Weight]:
+        return self._model.weights()
+
+
+def _with_experts_apart(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """In memory, transformers stacks the experts that a checkpoint holds one by one."""
+    for whole, tensor in tensors.items():
+        for name, _, part in unstack(whole, tensor.shape):
+            yield name, tensor[part or ...]
+
+
+def _load(model: CausalLM, config: ModelConfig) -> str:
+    """Returns the identity of the weights. If their files changed meanwhile, it equals no other."""
+    before = weights_identity(config)
+    load_weights(model, config)
+    return before if weights_identity(config) == before else uuid.uuid4().hex
+
+
+def weights_identity(config: ModelConfig) -> str:
+    """A hub model is pinned to a commit. A folder is known by its files' sizes and times."""
+    source, is_dummy = config.source, config.load_format == "dummy"
+    stamps = file_stamps(source) if source.is_local and not is_dummy else []
+    facts = [source.name, source.revision, is_dummy, stamps]
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
+
+
+def _settings(config: ModelConfig) -> dict[str, Any]:
+    """config.json as it is on disk, with the rotary fields of any transformers version on top."""
+    fields = config.source.read_json("config.json") or {}
+    for key in ("rope_scaling", "rope_parameters"):
+        nested = fields.pop(key, None)
+        fields |= nested if isinstance(nested, dict) else {}
+    return {
+        name: value
+        for name, value in fields.items()
+        if value is not None and not any(part in name for part in _FREE_FIELDS)
+    }

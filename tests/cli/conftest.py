@@ -1,0 +1,1 @@
+from tests.server.conftest import client, server  # noqa: F401

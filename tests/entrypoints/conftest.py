@@ -1,0 +1,1 @@
+from tests.engine.conftest import force, llm  # noqa: F401

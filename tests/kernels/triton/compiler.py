@@ -1,0 +1,194 @@
+"""Compiles, with no GPU, every kernel that a back end would launch. One process serves one card.
+
+    python -m tests.kernels.triton.compiler 90 [CASE ...]
+
+It prints a line of JSON for each kernel. TRITON_INTERPRET must not be set.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from minivllm.kernels.gpu import GPUS
+from minivllm.kernels.triton.backend import TritonKernels
+from minivllm.kernels.triton.tiles import Tile
+from minivllm.kernels.types import (
+    AttentionSpec,
+    ForwardBatch,
+    KVCache,
+    LoRALayer,
+    Matrix,
+    PenaltyRows,
+    SamplingRows,
+    Scheme,
+    SharedPrefixes,
+)
+from tests.kernels.paged import Paged, ints
+
+
+def attention(gpu, head_dim, dtype="bfloat16", *options):
+    """Llama-3.1-8B's heads, at this size. Options: a KV type, invariant, capped, non-causal,
+    group=N.
+    """
+    group = next((int(o[6:]) for o in options if o.startswith("group=")), 4)
+    kernels = make_kernels(gpu, dtype, options)
+    if "oversized" in options:  # a planted fault
+        kernels.attention_tiles = lambda spec: [Tile(128, 128, 4, 5)] * 2
+    soft_cap = 50.0 if "capped" in options else None
+    spec = AttentionSpec(
+        8 * group, 8, int(head_dim), 0.1, soft_cap=soft_cap, is_causal="non-causal" not in options
+    )
+    heads = torch.empty(2, spec.num_heads + 16, spec.head_dim, dtype=kernels.dtype)
+    kernels.rms_norm(heads[:, : spec.num_heads], heads[0, 0], 1e-5)
+    Paged(kernels, spec, [600, 2]).run([[599, 1], [1, 0]])
+
+
+def cascade(gpu, head_dim, dtype="bfloat16", *options):
+    """Options: a KV type, and mixed for a step with a prompt in it."""
+    kernels, spec = make_kernels(gpu, dtype, options), AttentionSpec(32, 8, int(head_dim), 0.1)
+    cache = KVCache(kernels.new_kv_cache(1, 2, kernels.kv_block_shape(spec, 16))[0], 16, 0)
+    i, q = ints([0, 0]), torch.empty(2, 32, spec.head_dim, dtype=kernels.dtype)
+    longest = 99 if "mixed" in options else 1
+    batch = ForwardBatch(
+        i, i, i, i, i, i[None, None], i, longest, prefixes=SharedPrefixes(*[i] * 6)
+    )
+    kernels.paged_attention(q, cache, batch, spec)
+
+
+def layers(gpu, dtype="bfloat16", hidden=4096, inner=14336):
+    kernels, hidden = make_kernels(gpu, dtype, ["invariant"]), int(hidden)
+    x = torch.empty(3, hidden, dtype=kernels.dtype)
+    _, residual = kernels.add_rms_norm(x, None, x[0], 1e-5)
+    kernels.add_rms_norm(x, residual, x[0], 1e-5)
+    matrix = kernels.new_matrix(2 * int(inner), hidden)
+    kernels.silu_and_mul(kernels.linear(x, matrix, x.new_empty(matrix.out_features)))
+    kernels.logits(x, matrix)
+    if (kernels := make_kernels(gpu, dtype, [])).has_thin_product:
+        kernels.linear(x, kernels.new_matrix(hidden, hidden), x[0])
+        kernels.logits(x, matrix)
+    kernels.add_layer_norm(x, residual, residual[0], residual[1], 1e-5)
+    kernels.activate(x, "gelu_tanh", gated=True)
+    kernels.activate(x, "gelu")
+    kernels.soft_cap(residual, 30.0)
+
+
+def experts(gpu, dtype="bfloat16", shape="2048x768x128x8", code="", group=0, *options):
+    """Qwen3-30B-A3B's, for a few tokens and for many. Options: invariant, ordered, few."""
+    kernels, (hidden, inner, count, top_k) = (
+        make_kernels(gpu, dtype, options),
+        map(int, shape.split("x")),
+    )
+    scheme, data = (
+        code and Scheme(code, int(group)),
+        torch.empty(1, dtype=torch.int32 if code else kernels.dtype),
+    )
+    shapes = (count * 2 * inner, hidden), (count * hidden, inner)
+    matrices = [Matrix(data, *sizes, scheme=scheme or None) for sizes in shapes]
+    orders = [ints([0]) if "ordered" in options else None] * 2
+    for tokens in (3,) if "few" in options else (3, 600):
+        routing = kernels.route(torch.empty(tokens, count), top_k, True)
+        kernels.experts(
+            torch.empty(tokens, hidden, dtype=kernels.dtype), routing, *matrices, orders
+        )
+
+
+def quantized(gpu, code, group, tokens, dtype="bfloat16", *options):
+    """`tokens` is as in 1+40. Options: invariant, rounds."""
+    kernels = make_kernels(gpu, dtype, options)
+    matrix = kernels.new_matrix(256, 512, Scheme(code, int(group), False, "rounds" in options))
+    for count in tokens.split("+"):
+        with mock.patch("torch._scaled_mm"):
+            kernels.linear(torch.zeros(int(count), 512, dtype=kernels.dtype), matrix)
+
+
+def lora(gpu, dtype="bfloat16", hidden=4096, inner=14336, rank=16):
+    """The layers with the most parts and with the longest rows."""
+    kernels, hidden = make_kernels(gpu, dtype, []), int(hidden)
+    data, tiles = torch.empty(4, 1024, dtype=kernels.dtype), ints([[0] * 18])
+    for depth, widths in [(hidden, [hidden, 1024, 1024]), (int(inner), [hidden])]:
+        layer = LoRALayer(data, 3, depth, widths, ints([0]), int(rank), tiles)
+        kernels.add_lora(data.new_empty(3, sum(widths)), data.new_empty(3, depth), layer)
+    embedding = LoRALayer(data, 0, 151_936, [hidden], ints([0]), int(rank), tiles)
+    kernels.add_lora(data.new_empty(3, hidden), ints([1, 2, 3]), embedding)
+
+
+def sampling(gpu, vocab_size=151_936):
+    kernels, logits = make_kernels(gpu, "bfloat16", []), torch.empty(2, int(vocab_size))
+    i, f = ints([0, 1]), torch.ones(2)
+    kernels.sample(logits, SamplingRows(f, i, f, f, i.long(), all_greedy=False))
+    kernels.apply_penalties(logits, PenaltyRows(i, i.repeat(2, 8), i, i, i, f, f, f, 1))
+    kernels.apply_masks(logits, i, i.repeat(2, 8))
+    kernels.logprobs(logits, i, 5)
+
+
+def make_kernels(gpu, dtype, options):
+    kv = next((option for option in options if option.startswith("fp8")), "auto")
+    kernels = TritonKernels(
+        torch.device("cuda"),
+        getattr(torch, dtype),
+        gpu,
+        kv_cache_dtype=kv,
+        batch_invariant="invariant" in options,
+    )
+    kernels.device = torch.device("cpu")  # only the types and addresses of tensors matter
+    return kernels
+
+
+@contextmanager
+def compiling_for(capability):
+    """Inside, a launch compiles and does not run. Yields the kernels, by their hash."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: capability,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernel = run(self, *args, warmup=True, **kwargs)
+        compiled[kernel.hash] = kernel
+
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        yield compiled
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    ptx = kernel.asm["ptx"]
+    return {
+        "kernel": kernel.name,
+        "warps": kernel.metadata.num_warps,
+        "registers": int(usage["REG"]),
+        "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
+        "shared": kernel.metadata.shared,
+        "matrix": sorted(set(re.findall(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", ptx))),
+        "async_loads": "cp.async" in ptx,
+    }
+
+
+def main(capability, *cases):
+    """A case is a function of this file and its arguments, as in attention,128,float16,fp8."""
+    with compiling_for(int(capability)) as compiled:
+        for case in cases:
+            seen, (name, *arguments) = len(compiled), case.split(",")
+            globals()[name](GPUS[int(capability)], *arguments)
+            for kernel in list(compiled.values())[seen:]:
+                print(json.dumps({"case": case, **describe(kernel)}), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

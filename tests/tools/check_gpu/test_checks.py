@@ -1,0 +1,156 @@
+"""Each check fails on a planted fault, and the figures are computed as the docs say."""
+
+import json
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from minivllm.kernels import flash_attn
+from minivllm.kernels.reference import Kernels
+from minivllm.kernels.triton.backend import TritonKernels
+from minivllm.loading.build import weight_bytes
+from minivllm.tools.check_gpu import (
+    attention_speed,
+    engine_checks,
+    kernel_checks,
+    model_speed,
+    plan,
+)
+from minivllm.tools.check_gpu.report import Row
+from minivllm.tools.check_gpu.stage import Failure, Stage
+from minivllm.worker.gpu import graphs
+from minivllm.worker.gpu.simulated_device import RehearsalError
+from tests.kernels.triton import fake_flash_attn as flash_attn_stand_in
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+
+
+@pytest.fixture
+def stage(tmp_path):
+    torch.manual_seed(0)
+    return Stage(
+        "test", "rehearsal", tmp_path, {"bytes_per_second": 3e12, "flops_per_second": 8e14}
+    )
+
+
+def failures(stage):
+    rows = map(json.loads, (stage.folder / "rows").read_text().splitlines())
+    return {row["name"]: row["note"] for row in rows if row["status"] == "fail"}
+
+
+def spoil(monkeypatch, owner, method, change):
+    """`change` is given the real method's result, and then its arguments."""
+    real = getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda self, *args: change(real(self, *args), *args))
+
+
+def attend_without_the_window(self, q, cache, batch, spec):
+    return Kernels.paged_attention(self, q, cache, batch, replace(spec, window=None))
+
+
+def write_nothing_past_32_bits(self, q, k, v, cos_sin, cache, batch):
+    places = batch.slot_mapping * cache.data[0].numel() // cache.block_size
+    is_far = places >= plan.PLANS["rehearsal"].far_element
+    batch = replace(batch, slot_mapping=batch.slot_mapping.masked_fill(is_far, -1))
+    return Kernels.rotate_and_cache(self, q, k, v, cos_sin, cache, batch)
+
+
+@pytest.mark.parametrize(
+    ("method", "fault", "caught_by"),
+    [
+        (None, None, None),
+        ("silu_and_mul", lambda self, x: Kernels.silu_and_mul(self, x) * 1.05, "activation"),
+        ("sample", lambda self, logits, rows: logits.argmax(-1).int(), "sampling"),
+        ("apply_penalties", lambda self, logits, rows: None, "penalties"),
+        ("paged_attention", attend_without_the_window, "window"),
+        ("paged_attention", lambda self, q, *_: q * torch.nan, "attention: bfloat16"),
+        ("rotate_and_cache", write_nothing_past_32_bits, "2^31"),
+    ],
+)
+def test_the_kernel_checks_catch_a_fault(stage, monkeypatch, method, fault, caught_by):
+    faulty = type("Faulty", (Kernels,), {method: fault} if method else {})
+    cpu = torch.device("cpu")
+    stage.backends = lambda: ["triton"]
+    stage.kernels = lambda *_, dtype="bfloat16", **__: faulty(cpu, getattr(torch, dtype))
+
+    kernel_checks.check_kernels(stage)
+
+    found = failures(stage)
+    assert any(caught_by in name for name in found) if method else not found
+    assert all("The error of" in note or "differ" in note for note in found.values())
+
+
+@pytest.fixture
+def model(stage):
+    return engine_checks.Checkpoint(stage, stage.plan.qwen)
+
+
+@pytest.mark.full
+def test_a_wrong_model_is_caught(model, monkeypatch):
+    spoil(monkeypatch, TritonKernels, "paged_attention", lambda out, *_: out * 0.8)
+    with pytest.raises(Failure, match="Logprobs are off"):
+        model.check(Row("test", ""), enforce_eager=True)
+
+
+@pytest.mark.full
+def test_a_wait_for_the_device_is_caught(stage, model, monkeypatch):
+    spoil(monkeypatch, TritonKernels, "sample", lambda tokens, *_: tokens.cpu())
+    with pytest.raises(RehearsalError, match="wait for the device"):
+        engine_checks.check_no_sync(stage, model)
+
+
+@pytest.mark.full
+def test_a_graph_that_differs_from_eager_is_caught(stage, model, monkeypatch):
+    spoil(monkeypatch, graphs.StepGraphs, "replay", lambda x, _: x if x is None else x * 1.01)
+    with pytest.raises(Failure, match="other bits than graphs"):
+        engine_checks.check_invariance(stage, model)
+
+
+@pytest.mark.full
+def test_bits_that_depend_on_the_batch_are_caught(stage, model, monkeypatch):
+    spoil(monkeypatch, TritonKernels, "logits", lambda out, *_: out * (1 + 1e-6 * len(out)))
+    with pytest.raises(Failure, match="other bits alone"):
+        engine_checks.check_invariance(stage, model)
+
+
+def test_a_model_runs_in_graphs_on_the_cuda_back_end(model, monkeypatch, tmp_path):
+    pytest.importorskip("cuda.bindings", reason="needs cuda-bindings")
+    from tests.kernels.cuda.emulator import Emulator
+
+    emulator = Emulator(monkeypatch, tmp_path / "emulator", "address")
+    model.check(Row("test", ""), attention_backend="cuda")
+    assert {grid[1] for _, grid in emulator.launches} == {1, 3}  # the captured batch sizes
+
+
+def test_a_model_runs_in_graphs_on_the_flash_attn_back_end(model, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn", flash_attn_stand_in)
+    monkeypatch.setattr(flash_attn, "_check_device", lambda device: None)
+    row = Row("test", "")
+    model.check(row, attention_backend="flash_attn")
+    assert row.value < 0.05
+
+
+@pytest.mark.parametrize(
+    ("fields", "parameters"), [(plan.LLAMA, 8_030_261_248), (plan.QWEN, 596_049_920)]
+)
+def test_the_built_in_shapes_have_the_published_sizes(stage, fields, parameters):
+    assert weight_bytes(stage.config(fields).model_config) == 2 * parameters
+
+
+def test_ceilings_of_llama_on_a_card_of_3_tb_and_800_tflop_per_second(stage):
+    stage.plan = plan.PLANS["default"]
+    least_seconds = model_speed._Model(stage, plan.LLAMA, has_targets=True)._least_seconds
+    assert 1 / least_seconds(1, 1, 1, 0) == pytest.approx(200, rel=0.01)
+    assert 8192 / least_seconds(1, 8192, 1, 0) == pytest.approx(57_000, rel=0.01)
+
+    decode, prefill = Row("test", ""), Row("test", "")
+    attention_speed._Step(stage, 256, 2048, is_decode=True).describe(decode, 1e-3)
+    attention_speed._Step(stage, 1, 8192, is_decode=False).describe(prefill, 1e-3)
+    assert decode.share == pytest.approx(2**31 / 3e9)  # 4 KiB a token
+    assert prefill.value == pytest.approx(549.8, rel=0.001)
+
+
+def test_idle_time_counts_overlapping_kernels_once():
+    assert model_speed.idle_share([(8, 10), (0, 5), (1, 2), (4, 7)]) == pytest.approx(0.1)
