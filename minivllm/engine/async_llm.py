@@ -20,7 +20,7 @@ from minivllm.config.logs import configure_logging
 from minivllm.engine import weight_update
 from minivllm.engine.absent import refuse_keywords
 from minivllm.engine.adapters import AsyncAdapters
-from minivllm.engine.input_processor import InputProcessor, ProcessedRequest, is_constrained
+from minivllm.engine.input_processor import InputProcessor, ProcessedRequest
 from minivllm.engine.observability.metric_reader import Metric, read_metrics
 from minivllm.engine.observability.metrics import Metrics
 from minivllm.engine.observability.snapshot import take_snapshot
@@ -50,9 +50,6 @@ from minivllm.protocol.sampling_params import SamplingParams
 logger = logging.getLogger(__name__)
 
 BEHIND_SECONDS = 0.02  # steps older than this are relayed several at once, to catch up
-# These mostly wait for the process that tries grammars. In the loop's few default threads, some
-# slow grammars would hold up every other request. A thread starts only when all are busy.
-_GRAMMAR_THREADS = ThreadPoolExecutor(1024, "grammar-trial")
 
 
 class AsyncLLM:
@@ -166,27 +163,10 @@ class AsyncLLM:
     ) -> RequestStream:
         """Check the request, raising RequestError, and start it. Ids need not be unique."""
         refuse_keywords(other, ["arrival_time", "lora_request", "priority", "trace_headers"])
-        request = await self.preprocess(request_id, prompt, params, priority, arrival_time)
+        request = await self.input_processor.process_async(
+            request_id, prompt, params, priority, arrival_time
+        )
         return await self.submit(request, lora_request, trace_headers, data_parallel_rank)
-
-    async def preprocess(
-        self,
-        request_id: str,
-        prompt: PromptType,
-        params: SamplingParams | PoolingParams,
-        priority: int = 0,
-        arrival_time: float | None = None,
-    ) -> ProcessedRequest:
-        """The first half of `add_request`. The server charges for the result before `submit`."""
-        arguments = (request_id, prompt, params, priority, arrival_time)
-        if self.input_processor.is_slow(prompt, params):
-            threads = _GRAMMAR_THREADS if is_constrained(params) else None
-            loop = asyncio.get_running_loop()
-            request = await loop.run_in_executor(threads, self.input_processor.process, *arguments)
-        else:
-            request = self.input_processor.process(*arguments)
-        check_sendable(request.core.params)
-        return request
 
     async def submit(
         self,
@@ -195,6 +175,7 @@ class AsyncLLM:
         trace_headers: Mapping[str, str] | None,
         rank: int | None,
     ) -> RequestStream:
+        check_sendable(request.core.params)
         if rank is not None and (type(rank) is not int or not 0 <= rank < len(self.infos)):
             raise RequestError(
                 f"data_parallel_rank must be from 0 to {len(self.infos) - 1}, got {rank!r:.40}.",

@@ -6,6 +6,7 @@ there must therefore fail here, where it harms nobody else.
 
 from __future__ import annotations
 
+import asyncio
 import copy
 import itertools
 import numbers
@@ -13,6 +14,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Mapping, Sized
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
@@ -44,6 +46,9 @@ _CONSTRAINTS = ("structured_outputs", "guided_decoding", "thinking_token_budget"
 _LONG_TOKEN_IDS = 16384  # checking this many takes about a millisecond
 _SLICE = 2**16  # characters
 _TOKENS_PER_CUT = 64  # more than cutting a text in two can add
+# These mostly wait for the process that tries grammars. In the loop's few default threads, some
+# slow grammars would hold up every other request. A thread starts only when all are busy.
+_GRAMMAR_THREADS = ThreadPoolExecutor(1024, "grammar-trial")
 
 
 @dataclass(slots=True)
@@ -145,6 +150,21 @@ class InputProcessor:
         if params.seed is None:
             params.seed = self.seed_for(request_id)
         return ProcessedRequest(request_id, text, request, queued_ts)
+
+    async def process_async(
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams | PoolingParams,
+        priority: int = 0,
+        arrival_time: float | None = None,
+    ) -> ProcessedRequest:
+        """`process`, in a thread if it would block the event loop."""
+        arguments = (request_id, prompt, params, priority, arrival_time)
+        if not self.is_slow(prompt, params):
+            return self.process(*arguments)
+        threads = _GRAMMAR_THREADS if is_constrained(params) else None
+        return await asyncio.get_running_loop().run_in_executor(threads, self.process, *arguments)
 
     def trim(self, text: str, params: SamplingParams, param: str = "prompt") -> str:
         """Refuse a text that is far too long, or if it is to be truncated, return just its end.

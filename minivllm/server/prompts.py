@@ -50,7 +50,7 @@ async def submit(
     is_first: bool = True,
 ) -> RequestStream:
     """It goes where the request's headers say, and is aborted with the ticket."""
-    request = await engine.preprocess(name, prompt, params, priority)
+    request = await engine.input_processor.process_async(name, prompt, params, priority)
     request.core.cache_salt = ticket.cache_salt
     checked = request.core.params
     each = costs.of_output_token(checked)

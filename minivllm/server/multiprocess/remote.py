@@ -17,6 +17,7 @@ from minivllm.engine.async_llm import AsyncLLM
 from minivllm.engine.input_processor import InputProcessor, ProcessedRequest
 from minivllm.engine.output_processor import OutputProcessor, RequestState
 from minivllm.engine.request_stream import RequestStream
+from minivllm.engine.supervision.wire import check_sendable
 from minivllm.engine.text.renderer import Renderer
 from minivllm.protocol.core import EngineCoreOutputs, EngineInfo, SchedulerStats
 from minivllm.protocol.errors import EngineDeadError
@@ -76,6 +77,7 @@ class RemoteLLM(AsyncLLM):
         trace_headers: Mapping[str, str] | None,
         rank: int | None,
     ) -> RequestStream:
+        check_sendable(request.core.params)
         self._raise_if_dead()
         core, request.lora_request = request.core, lora_request
         core.request_id = key = f"{self._serial}-{core.request_id}"
