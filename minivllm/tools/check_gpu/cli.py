@@ -1,6 +1,6 @@
-"""The command: runs each stage in a process of its own, and saves what it reports as it goes.
+"""The command: runs each stage in its own process, and saves the results as they arrive.
 
-A kernel that crashes or hangs then costs one stage. This process never imports torch.
+A kernel that crashes or hangs then fails only one stage. This process never imports torch.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class CheckGpuArgs:
         f"Any of {', '.join(STAGES)}. card always runs. Default: all but tiles and sanitizer.",
     )
     long: bool = option(False, "Run wider sweeps, and by default every stage.")
-    rehearse: bool = option(False, "Run on the CPU with tiny shapes. This measures no GPU.")
+    rehearse: bool = option(False, "Use a simulated GPU and tiny shapes. This measures no GPU.")
     time_limit: float | None = option(
         None,
         f"Seconds for all stages together. Default: {_DEFAULT_SECONDS}, or {_LONG_SECONDS} with "
@@ -61,7 +61,7 @@ def main(argv: Sequence[str]) -> int:
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         for index, name in enumerate(names):
-            # A slow stage may take half the time of the later ones, and a quick one leaves its own.
+            # A slow stage may use half of the later stages' time. Unused time carries over.
             own, *later = (STAGES[each].weight for each in names[index:])
             part = own / (own + sum(later) / 2)
             for row in _run_stage(name, report, part * (deadline - time.monotonic())):
@@ -96,7 +96,7 @@ def _parse(argv: Sequence[str]) -> CheckGpuArgs:
     if not math.isfinite(args.time_limit or 0):
         raise ConfigError(f"--time-limit must be a number of seconds, got {args.time_limit}.")
     if args.long and args.rehearse:
-        raise ConfigError("A rehearsal has no long sweeps. Leave out --long or --rehearse.")
+        raise ConfigError("A simulated GPU has no long plan. Leave out --long or --rehearse.")
     return args
 
 
@@ -110,15 +110,15 @@ def _chosen_stages(args: CheckGpuArgs) -> list[str]:
 
 
 def _run_stage(name: str, report: Report, seconds: float) -> Iterator[Row]:
-    """Each row as it arrives, and a failed one if the process crashes or runs out of time."""
+    """Yield each row as it arrives, and a failed row if the process crashes or times out."""
     command = [sys.executable, "-X", "faulthandler", "-c", _RUN_STAGE]  # a crash logs its stack
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": "0"}
-    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))  # this minivllm
+    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))  # the same package
     if report.plan == "rehearsal":
         environment |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     if name == "sanitizer":
         if report.plan == "rehearsal" or not shutil.which("compute-sanitizer"):
-            note = "needs a card, and the CUDA toolkit's compute-sanitizer on the PATH"
+            note = "needs a GPU, and the CUDA toolkit's compute-sanitizer on the PATH"
             yield Row(name, "memory errors", "skip", note=note)
             return
         command[:0] = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no"]
@@ -154,7 +154,7 @@ def _run_stage(name: str, report: Report, seconds: float) -> Iterator[Row]:
 def _process(
     command: list[str], environment: dict[str, str], log: Path
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """In a group of its own, so that the compilers that it starts end with it."""
+    """Start a new process group, so that the stage's compiler subprocesses are killed with it."""
     with log.open("wb") as output:
         process = subprocess.Popen(
             command,
@@ -169,5 +169,5 @@ def _process(
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-        with contextlib.suppress(subprocess.TimeoutExpired):  # a hung driver may hold on to it
+        with contextlib.suppress(subprocess.TimeoutExpired):  # a hung driver can block the exit
             process.wait(5)

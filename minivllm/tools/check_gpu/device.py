@@ -1,4 +1,4 @@
-"""The stage `card`: what is installed, and the ceilings that later stages are measured against."""
+"""The stage `card`: versions, and the peak bandwidth and FLOP/s that later stages compare to."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def measure_ceilings(stage: Stage) -> None:
     with stage.row("memory bandwidth") as row:
         source = torch.randn(stage.plan.copy_bytes // 4, device=gpu.device)
         target = torch.empty_like(source)
-        # The best of three ways. A copy moves its bytes twice.
+        # Take the best of three ops. A copy or negation moves each byte twice: read and write.
         rate = source.nbytes * max(
             2 / stage.seconds(lambda: target.copy_(source)),
             2 / stage.seconds(lambda: torch.neg(source, out=target)),

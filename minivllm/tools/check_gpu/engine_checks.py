@@ -1,4 +1,4 @@
-"""The stage `engine`: whole models against transformers, in every way that a step can run."""
+"""The stage `engine`: compares whole models with transformers, in every execution mode."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from minivllm.tools.check_gpu.report import Row
 from minivllm.tools.check_gpu.running import Answer, Engine
 from minivllm.tools.check_gpu.stage import Failure, Stage
 
-_LAYERS = 3  # more would take longer and show nothing new
+_LAYERS = 3  # more layers would take longer and test nothing new
 _MAX_VOCABULARY = 16384
 
 
@@ -45,7 +45,7 @@ def check_no_sync(stage: Stage, model: Checkpoint) -> None:
 
 
 def check_invariance(stage: Stage, model: Checkpoint) -> None:
-    """Only in this mode must graphs equal eager exactly: cuBLAS rounds by the padded size."""
+    """Graphs must equal eager only in this mode: cuBLAS's rounding depends on the padded size."""
     with model.start(batch_invariant=True) as engine:
         requests = _requests(stage, engine)
         together = engine.generate(requests)
@@ -57,7 +57,7 @@ def check_invariance(stage: Stage, model: Checkpoint) -> None:
 
 
 def _requests(stage: Stage, engine: Engine, **options: Any) -> list[Any]:
-    """One ends in each step, so the batch passes through every size: at buckets and between."""
+    """Requests that finish one per step, so every batch size runs, padded for a graph or not."""
     options |= {"logprobs": 0, "prompt_logprobs": 0}
     first = min(stage.plan.decode_steps, 8) + 1
     return [
@@ -75,18 +75,18 @@ class Checkpoint:
             "vocab_size": min(fields["vocab_size"], _MAX_VOCABULARY),
         }
         self._stage, self._folder = stage, Path(stage.folder, fields["model_type"])
-        self._rounded = transformers_model(stage, fields)
+        self._bf16 = transformers_model(stage, fields)
         with torch.no_grad():
-            # Large enough that attention is sharp, so that a wrong position or block shows.
-            for weight in self._rounded.parameters():
+            # Weights large enough for peaked attention, so that a wrong position or block shows.
+            for weight in self._bf16.parameters():
                 if weight.ndim == 2:
                     weight.normal_(0, 1.5 / weight.shape[1] ** 0.5)
                 else:
                     weight.normal_(1, 0.2)
-        self._rounded.save_pretrained(self._folder)
+        self._bf16.save_pretrained(self._folder)
         self._exact = transformers_model(stage, fields, torch.float32)
-        self._exact.load_state_dict(self._rounded.state_dict())
-        self.layer_bytes = sum(w.nbytes for w in self._rounded.model.layers.parameters())
+        self._exact.load_state_dict(self._bf16.state_dict())
+        self.layer_bytes = sum(w.nbytes for w in self._bf16.model.layers.parameters())
 
     def start(self, **options: Any) -> Engine:
         sizes = self._stage.plan.capture_sizes
@@ -102,12 +102,12 @@ class Checkpoint:
         return Engine(config)
 
     def check(self, row: Row, **options: Any) -> None:
-        """Our bf16 logprobs must be about as near to float32 as transformers' own bf16 ones."""
+        """minivllm's bf16 logprobs must be about as close to float32 as transformers' bf16 ones."""
         with self.start(**options) as engine:
             answers = engine.generate(_requests(self._stage, engine))
         exact = _logprobs(self._exact, answers)
         ours = (torch.tensor([x for answer in answers for x in answer.logprobs]) - exact).abs()
-        theirs = (_logprobs(self._rounded, answers) - exact).abs()
+        theirs = (_logprobs(self._bf16, answers) - exact).abs()
         row.value, row.unit = ours.mean().item(), "mean logprob error"
         row.note = f"transformers in bf16: {theirs.mean():.3g}"
         if not (ours.mean() <= 2 * theirs.mean() + 0.01 and ours.max() <= 3 * theirs.max() + 0.05):

@@ -1,4 +1,4 @@
-"""The stage `kernels`: each kernel, as compiled for this card, against the float32 reference."""
+"""The stage `kernels`: checks each kernel, compiled for this GPU, against the float32 reference."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from minivllm.tools.check_gpu.paged import paged_batch
 from minivllm.tools.check_gpu.report import Row
 from minivllm.tools.check_gpu.stage import BLOCK_SIZES, Failure, Stage, attention_spec
 
-# As a share of the largest number in the row: a few roundings of each type.
+# Relative to the largest magnitude in the row: a few rounding errors of each dtype.
 _TOLERANCE = {
     torch.float32: 1e-4,
     torch.float16: 6e-3,
@@ -34,7 +34,7 @@ def check_kernels(stage: Stage) -> None:
 
     llama, qwen = attention_spec(plan.llama), attention_spec(plan.qwen)
     capped = replace(qwen, window=max(plan.contexts) // 3, soft_cap=5.0)
-    cases = [  # name, layer, the first block's place in the cache, options
+    cases = [  # (name, attention spec, the first block's offset in the cache, options)
         ("bfloat16", llama, 0, {}),
         ("a cache past 2^31 elements", llama, plan.far_element, {}),
         *((f"{t}, window, soft cap", capped, 0, {"dtype": t}) for t in plan.dtypes[1:]),
@@ -42,9 +42,9 @@ def check_kernels(stage: Stage) -> None:
     ]
     longest, many = max(plan.contexts), plan.batches[-1]
     steps = [  # each request's context, and how many of its tokens are new
-        (plan.contexts, [max(1, n // 3) for n in plan.contexts]),  # prompts beside decodes
-        ([longest], [1]),  # too little to fill the card, so the context is split
-        ([1] * (many - 1) + [longest], [1] * many),  # only the last is split
+        (plan.contexts, [max(1, n // 3) for n in plan.contexts]),  # prefills mixed with decodes
+        ([longest], [1]),  # too little work to fill the GPU, so the context is split
+        ([1] * (many - 1) + [longest], [1] * many),  # only the last request is split
         ([1 + longest * i // (16 * many) for i in range(many)], [1] * many),
     ]
     for backend in stage.backends():
@@ -59,7 +59,7 @@ def check_kernels(stage: Stage) -> None:
 
 
 def compare(row: Row, what: str, actual: Tensor, expected: Tensor) -> None:
-    """Keeps the worst error in `row`, as a share of what the type of `actual` is allowed."""
+    """Check `actual`, and record the worst error in `row` as a percentage of the tolerance."""
     error = (actual.float() - expected).abs().amax(-1) / expected.abs().amax(-1).clamp(min=1e-6)
     worst, tolerance = error.max().item(), _TOLERANCE[actual.dtype]
     if not worst <= tolerance:  # NaN too
@@ -86,7 +86,7 @@ def _check_elementwise(stage: Stage, row: Row, kernels: Kernels) -> None:
     x = randn(tokens, 2 * model["intermediate_size"])
     compare(row, "silu_and_mul", kernels.silu_and_mul(x), reference.silu_and_mul(x))
     x = randn(3, model["hidden_size"])
-    for width in (model["hidden_size"], model["intermediate_size"]):  # few tokens: our own product
+    for width in (model["hidden_size"], model["intermediate_size"]):  # the small-batch matmul
         matrix = Matrix(randn(width, x.shape[1]), width, x.shape[1])
         compare(row, "linear", kernels.linear(x, matrix), x.float() @ matrix.data.float().T)
 
@@ -130,7 +130,7 @@ def _check_attention(
     new: list[int],
     offset: int,
 ) -> None:
-    """Rotation, the cache write and attention, with NaN in every place that holds no token."""
+    """Check RoPE, the KV cache write and attention, with NaN in every unused cache position."""
     device, reference = kernels.device, Kernels(kernels.device, torch.float32)
     kernels.check_attention(spec, block_size)
     batch, is_cached = paged_batch(contexts, new, block_size, max(contexts), device)

@@ -18,7 +18,7 @@ from minivllm.tools.check_gpu.report import Row
 from minivllm.tools.check_gpu.running import Engine
 from minivllm.tools.check_gpu.stage import Failure, Skip, Stage
 
-_SMALL_CARD_BYTES = int(23.5 * 2**30)  # what CUDA reports of an RTX 3090 or 4090, rounded down
+_SMALL_GPU_BYTES = int(23.5 * 2**30)  # CUDA's total for an RTX 3090 or 4090, rounded down
 
 
 def measure_llama(stage: Stage) -> None:
@@ -29,20 +29,20 @@ def measure_qwen(stage: Stage) -> None:
     _Model(stage, stage.plan.qwen, has_targets=False).measure()
 
 
-def check_24_gb_card(stage: Stage) -> None:
-    """A larger card is made one of 24 GB, by filling the rest of it."""
+def check_24_gb_gpu(stage: Stage) -> None:
+    """A larger GPU is limited to 24 GB by allocating the rest of its memory."""
     with stage.row("Llama starts in 24 GB, at a utilization of 0.9", "kv") as row:
         gpu = stage.new_gpu()
         total, free = gpu.memory_bytes()
-        size = total // 2 if stage.is_rehearsal else _SMALL_CARD_BYTES
+        size = total // 2 if stage.is_rehearsal else _SMALL_GPU_BYTES
         if free < 0.93 * size:
-            raise Skip(f"needs a free card of 24 GB, and {free / 2**30:.1f} GiB is free")
+            raise Skip(f"needs a free GPU of 24 GB, and {free / 2**30:.1f} GiB is free")
         options: dict[str, Any] = {"gpu_memory_utilization": 0.9}
         ballast = torch.empty(max(0, total - size), dtype=torch.uint8, device=gpu.device)
         if total > 1.05 * size:
             options = {"gpu_memory_utilization": 0.9 * size / total}
-            row.note = f"the other {ballast.nbytes / 2**30:.1f} GiB of this card were filled"
-        if total >= 70 << 30:  # a small card's defaults
+            row.note = f"the other {ballast.nbytes / 2**30:.1f} GiB of this GPU were filled"
+        if total >= 70 << 30:  # use the defaults of a small GPU
             options |= {"max_num_seqs": 256, "max_num_batched_tokens": 2048}
         with Engine(stage.config(stage.plan.llama, **options)) as engine:
             requests, prompt_len = stage.plan.batches[-1], stage.plan.prompt_len
@@ -85,7 +85,7 @@ class _Model:
                     if batch == 1 and row.value and peer.value:
                         row.note = f"{row.value / peer.value:.2f} x transformers"
             for most, inputs, outputs in plan.workloads:
-                # No more than the cache holds at once, so that a small card is done in time too.
+                # No more than the KV cache holds at once, so that a small GPU finishes in time too.
                 requests = max(1, min(most, engine.info.kv_cache_tokens // (inputs + outputs + 16)))
                 with stage.row(f"{requests} requests, {inputs} in and {outputs} out") as row:
                     self._measure_workload(row, engine, requests, inputs, outputs)
@@ -98,16 +98,15 @@ class _Model:
                 finally:
                     engine.runner.graphs = graphs
                     del graphs
-            target = (
-                "idle" if self._has_targets else None
-            )  # last: the profiler may slow what follows
+            # Measured last, because the profiler may slow down whatever runs after it.
+            target = "idle" if self._has_targets else None
             with stage.row(f"GPU idle, batch {plan.batches[-1]}", target) as row:
                 self._measure_idle(row, engine, plan.batches[-1])
 
     def _least_seconds(self, steps: int, tokens: int, rows: int, keys_read: float) -> float | None:
-        """At the card's ceilings, for `tokens` through the layers and `rows` of logits."""
+        """The roofline time for `tokens` through the layers and `rows` of logits."""
         read = steps * (self._layer_bytes + self._head_bytes) + keys_read * self._token_bytes
-        flops = tokens * self._layer_bytes + rows * self._head_bytes  # 2 per weight of 2 bytes
+        flops = tokens * self._layer_bytes + rows * self._head_bytes  # 2 FLOPs per 2-byte weight
         memory = self._stage.share("bytes_per_second", read)
         arithmetic = self._stage.share("flops_per_second", flops)
         return max(memory, arithmetic) if memory and arithmetic else None
@@ -156,7 +155,7 @@ class _Model:
         if not events:
             raise Skip("torch's profiler saw no kernels; it may lack permission here")
         spans = sorted((event.time_range.start, event.time_range.end) for event in events)
-        # The first steps are left out: the queue ran dry while the profiler started.
+        # Skip the first quarter: the GPU queue drained while the profiler started.
         row.value, row.unit = 100 * idle_share(spans[len(spans) // 4 :]), "%"
         by_kernel: collections.Counter[str] = collections.Counter()
         for event in events:
@@ -165,18 +164,18 @@ class _Model:
 
     @torch.no_grad()
     def _transformers_rate(self) -> float:
-        """With its default cache and attention, timed like ours: from the first token on."""
+        """transformers' decode tokens/s with its defaults, timed from the first token on."""
         plan, model = self._stage.plan, transformers_model(self._stage, self._fields)
         prompt = torch.randint(3, 60, (1, plan.prompt_len), device=model.device)
         clock = _TokenClock()
         lengths = dict.fromkeys(["min_new_tokens", "max_new_tokens"], plan.decode_steps + 1)
-        for _ in range(2):  # the first warms up, at each length, since cuDNN plans for each
+        for _ in range(2):  # the first run warms up cuDNN, which plans for each length
             model.generate(prompt, do_sample=False, pad_token_id=0, streamer=clock, **lengths)
         return plan.decode_steps / (clock.times[-1] - clock.times[-1 - plan.decode_steps])
 
 
 class _TokenClock:
-    """A streamer for transformers, which hands it each token on the host."""
+    """A transformers streamer that records when each token reaches the host."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -188,7 +187,7 @@ class _TokenClock:
 
 
 def idle_share(spans: Iterable[tuple[float, float]]) -> float:
-    """The share of the time, from the first start to the last end, that no span covers."""
+    """The fraction of the time, from the first start to the last end, that no span covers."""
     (first, reached), *rest = sorted(spans)
     idle = 0.0
     for start, end in rest:

@@ -15,19 +15,19 @@ def paged_batch(
 ) -> tuple[ForwardBatch, Tensor]:
     """Request i has `contexts[i]` tokens, the last `new[i]` of them in this step.
 
-    Block tables hold `width` tokens. Also returns which places of each block hold earlier tokens.
+    Block tables hold `width` tokens. Also returns a [blocks, block_size] mask of cached tokens.
     """
     counts = [-(-context // block_size) for context in contexts]
     tables = torch.zeros(len(contexts), -(-width // block_size), dtype=torch.int32)
     is_cached = torch.zeros(sum(counts) * block_size, dtype=torch.bool)
-    positions, places = [], []
+    positions, cache_slots = [], []
     for slot, blocks in enumerate(torch.randperm(sum(counts)).split(counts)):
         tables[slot, : len(blocks)] = blocks
         own = (blocks[:, None] * block_size + torch.arange(block_size)).flatten()
         first, end = contexts[slot] - new[slot], contexts[slot]
         is_cached[own[:first]] = True
         positions.append(torch.arange(first, end))
-        places.append(own[first:end])
+        cache_slots.append(own[first:end])
 
     def put(values: Tensor | list[int]) -> Tensor:
         return torch.as_tensor(values).to(device, torch.int32)
@@ -39,7 +39,7 @@ def paged_batch(
         seq_lens=put(contexts),
         slots=put(torch.arange(len(contexts))),
         block_tables=put(tables[None]),
-        slot_mapping=put(torch.cat(places)[None]),
+        slot_mapping=put(torch.cat(cache_slots)[None]),
         max_query_len=max(new),
     )
     return batch, is_cached.view(-1, block_size).to(device)

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 class StageEntry(NamedTuple):
     function: str  # module.name, in this package
-    weight: int  # its part of the time limit
+    weight: int  # the stage's relative share of the time limit
     is_default: bool = True
 
 
 STAGES = {
-    "card": StageEntry("card.measure_ceilings", 30),
+    "card": StageEntry("device.measure_ceilings", 30),
     "kernels": StageEntry("kernel_checks.check_kernels", 110),
     "engine": StageEntry("engine_checks.check_engine", 100),
     "attention": StageEntry("attention_speed.measure_attention", 40),
     "llama": StageEntry("model_speed.measure_llama", 90),
-    "24gb": StageEntry("model_speed.check_24_gb_card", 50),
+    "24gb": StageEntry("model_speed.check_24_gb_gpu", 50),
     "qwen": StageEntry("model_speed.measure_qwen", 40),
     "tiles": StageEntry("attention_speed.sweep_tiles", 100, is_default=False),
     # The kernel checks again, which the parent starts under NVIDIA's compute-sanitizer.
@@ -78,23 +78,23 @@ _TINY = {
 class Plan:
     llama: dict[str, Any]  # config.json
     qwen: dict[str, Any]
-    copy_bytes: int  # several times any card's L2 cache
+    copy_bytes: int  # several times any GPU's L2 cache
     matmul_size: int
-    timed_seconds: float  # the least work that is queued for one reading of the clock
+    timed_seconds: float  # the minimum GPU work that is queued for one timing
     # Checks
-    contexts: list[int]  # of the requests in a kernel check
+    contexts: list[int]  # context lengths of the requests in a kernel check
     far_element: int  # a cache index that 32 bits cannot hold
     dtypes: list[str]
     prompt_lens: list[int]  # of the requests in an engine check
     capture_sizes: list[int]
     # Speed
     decodes: list[tuple[int, int]]  # requests, context
-    large_decode: tuple[int, int]  # the one of them that the target speaks of
+    large_decode: tuple[int, int]  # the entry of `decodes` that the attention target applies to
     prefills: list[int]
-    batches: list[int]  # the last is the large one
+    batches: list[int]  # batch sizes, largest last
     prompt_len: int
     decode_steps: int
-    workloads: list[tuple[int, int, int]]  # the most requests, input tokens, output tokens
+    workloads: list[tuple[int, int, int]]  # (max requests, input tokens, output tokens)
 
 
 _DEFAULT = Plan(

@@ -1,4 +1,4 @@
-"""The rows that stages report, the targets, and the table and JSON that they end up in."""
+"""The stages' result rows, the performance targets, and the table and JSON report."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Row:
     status: Literal["running", "pass", "fail", "skip"] = "running"
     value: float | None = None
     unit: str = ""
-    share: float | None = None  # of this card's ceiling, as the stage `card` measured it
+    share: float | None = None  # fraction of the GPU's peak, as the stage `card` measured it
     note: str = ""
     target: str | None = None  # a key of TARGETS
     details: dict[str, Any] = field(default_factory=dict)
@@ -36,7 +36,7 @@ class Target(NamedTuple):
     text: str
     least: float = 0.0
     most: float = float("inf")
-    is_share: bool = False  # it concerns the row's share, not its value
+    is_share: bool = False  # the bounds apply to the row's `share`, not its `value`
     needs_h100: bool = True
 
 
@@ -57,7 +57,7 @@ class Report:
 
     @property
     def facts(self) -> dict[str, Any]:
-        """What the stage `card` found: the device, versions and ceilings."""
+        """What the stage `card` found: the device, versions and peak rates."""
         rows = (row for row in self.rows if row.stage == "card" and row.status == "pass")
         return {key: value for row in rows for key, value in row.details.items()}
 
@@ -66,19 +66,19 @@ class Report:
         return self.is_complete and not any(row.status == "fail" for row in self.rows)
 
     def verdict(self, key: str) -> tuple[str, Row | None]:
-        target, card = TARGETS[key], self.facts.get("device", "")
+        target, device = TARGETS[key], self.facts.get("device", "")
         row = next((r for r in self.rows if r.target == key and r.status == "pass"), None)
         figure = None if row is None else row.share if target.is_share else row.value
         if figure is None:
             return "not measured", None
         if self.plan == "rehearsal":
             return "not judged: a rehearsal", None
-        if target.needs_h100 and ("H100" not in card or "PCIe" in card or "MIG" in card):
+        if target.needs_h100 and ("H100" not in device or "PCIe" in device or "MIG" in device):
             return "not judged: for an H100 SXM", row
         return "met" if target.least <= figure < target.most else "MISSED", row
 
     def save(self, output: OutputFile) -> None:
-        """All or nothing, so that the file is whole whenever the command is stopped."""
+        """Write atomically, so that the file is valid whenever the command is stopped."""
         content = {
             "format_version": FORMAT_VERSION,
             "minivllm": __version__,
@@ -115,7 +115,7 @@ def report_file(path: str | None) -> OutputFile:
     """With no path, a new file that is named after the time."""
     name = path or time.strftime("check-gpu-%Y%m%d-%H%M%S.json")
     output = OutputFile(name, "--output-json", _SIGNATURE if path else None)
-    if output.is_stream:  # it would get one report for each row
+    if output.is_stream:  # the report is rewritten after each row, which needs a real file
         raise ConfigError(f"--output-json must name a file, and {path} is something else.")
     return output
 

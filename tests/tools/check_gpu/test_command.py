@@ -149,7 +149,7 @@ def test_being_stopped_keeps_what_was_found(with_mishap, capsys):
         (["--stages", "kernel"], "no stage 'kernel'. Choose from card, kernels"),
         (["--time-limit", "0"], "at least 1"),
         (["--time-limit", "nan"], "number of seconds"),
-        (["--long", "--rehearse"], "no long sweeps"),
+        (["--long", "--rehearse"], "no long plan"),
         (["--output-json", "missing/result.json"], "Cannot write"),
         (["--output-json", "."], "it is a folder"),
     ],
