@@ -18,10 +18,10 @@ from agents import (
 )
 from openai import AsyncOpenAI
 
-# A key goes only to the server that it was set for.
+# Use OPENAI_API_KEY only with OPENAI_BASE_URL, so a real OpenAI key is not sent to localhost.
 KEY_VARIABLE = "OPENAI_API_KEY" if "OPENAI_BASE_URL" in os.environ else "MINIVLLM_API_KEY"
 
-set_tracing_disabled(True)  # or the library sends each run to OpenAI
+set_tracing_disabled(True)  # or the library uploads a trace of each run to OpenAI
 
 
 @function_tool

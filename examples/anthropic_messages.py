@@ -8,7 +8,7 @@ import os
 
 from anthropic import Anthropic
 
-# Variables of our own, so that a key for Anthropic's service is never picked up.
+# Read MINIVLLM_* variables, so that a key for Anthropic's service is never picked up.
 client = Anthropic(
     base_url=os.environ.get("MINIVLLM_URL", "http://127.0.0.1:8000"),  # without /v1
     api_key=os.environ.get("MINIVLLM_API_KEY", "none"),
@@ -25,7 +25,7 @@ with client.messages.stream(max_tokens=30, extra_body=greedy, **request) as stre
         print(text, end="", flush=True)
 print()
 
-# A call that is asked for is held to the tool's schema, so even a small model gets it right.
+# A forced tool call is constrained to the tool's schema, so even a small model gets it right.
 city = {"type": "string", "maxLength": 20}
 schema = {"type": "object", "properties": {"city": city}, "required": ["city"]}
 reply = client.messages.create(

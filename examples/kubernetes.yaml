@@ -88,7 +88,7 @@ spec:
   selector: {app: minivllm, role: head}
   ports: [{port: 8000}]
 ---
-# Ray and NCCL trust their network, so others reach only the API.
+# Ray and NCCL trust their network, so other pods may reach only the API port.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {name: minivllm}

@@ -1,4 +1,4 @@
-"""LangChain's with_structured_output, in both of its ways (`pip install langchain-openai`).
+"""LangChain's with_structured_output, with both of its methods (`pip install langchain-openai`).
 
 minivllm serve HuggingFaceTB/SmolLM2-135M-Instruct
 python examples/langchain_structured.py
@@ -9,7 +9,7 @@ import os
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel, Field
 
-# A key goes only to the server that it was set for.
+# Use OPENAI_API_KEY only with OPENAI_BASE_URL, so a real OpenAI key is not sent to localhost.
 KEY_VARIABLE = "OPENAI_API_KEY" if "OPENAI_BASE_URL" in os.environ else "MINIVLLM_API_KEY"
 
 
@@ -22,7 +22,7 @@ class Capital(BaseModel):
 llm = ChatOpenAI(
     base_url=os.environ.get("OPENAI_BASE_URL", "http://127.0.0.1:8000/v1"),
     api_key=os.environ.get(KEY_VARIABLE, "none"),
-    model="",  # whichever the server has
+    model="",  # an empty name selects the served model
     temperature=0,
 )
 for method in ("json_schema", "function_calling"):

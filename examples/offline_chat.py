@@ -1,4 +1,4 @@
-"""Hold a conversation of two turns. The second finds the first in the prefix cache."""
+"""A chat of two turns. The second turn reuses the first turn's KV from the prefix cache."""
 
 from minivllm import LLM, SamplingParams
 

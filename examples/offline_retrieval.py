@@ -1,4 +1,4 @@
-"""Find passages by their embeddings, and let a cross-encoder pick the best of those."""
+"""Retrieve passages by their embeddings, then rerank them with a cross-encoder."""
 
 import numpy as np
 

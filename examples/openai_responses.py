@@ -8,7 +8,7 @@ import os
 
 from openai import OpenAI
 
-# A key goes only to the server that it was set for.
+# Use OPENAI_API_KEY only with OPENAI_BASE_URL, so a real OpenAI key is not sent to localhost.
 KEY_VARIABLE = "OPENAI_API_KEY" if "OPENAI_BASE_URL" in os.environ else "MINIVLLM_API_KEY"
 
 client = OpenAI(

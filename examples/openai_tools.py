@@ -10,7 +10,7 @@ import os
 from openai import OpenAI
 from pydantic import BaseModel, Field
 
-# A key goes only to the server that it was set for.
+# Use OPENAI_API_KEY only with OPENAI_BASE_URL, so a real OpenAI key is not sent to localhost.
 KEY_VARIABLE = "OPENAI_API_KEY" if "OPENAI_BASE_URL" in os.environ else "MINIVLLM_API_KEY"
 
 client = OpenAI(
@@ -36,7 +36,7 @@ function = {
 tools = [{"type": "function", "function": function}]
 messages = [{"role": "user", "content": "What is the weather in Paris?"}]
 
-# The model chooses whether to call. With tool_choice="required", any model does.
+# The model chooses whether to call a tool. Pass tool_choice="required" to force a call.
 message = (
     client.chat.completions.create(messages=messages, tools=tools, **settings).choices[0].message
 )

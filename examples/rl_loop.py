@@ -16,13 +16,13 @@ for step in range(4):
     lengths = torch.tensor([float(len(choice.token_ids)) for choice in rollout.outputs])
     print(f"Step {step}: {lengths.mean():.1f} tokens an answer")
 
-    llm.sleep(level=2)  # its memory is the trainer's now
+    llm.sleep(level=2)  # free the weights and KV cache for the trainer
     for choice, advantage in zip(rollout.outputs, lengths.mean() - lengths, strict=True):
         ids = torch.tensor([rollout.prompt_token_ids + choice.token_ids])
         labels = ids.clone()
         labels[0, : len(rollout.prompt_token_ids)] = -100
-        surprise = policy(ids, labels=labels).loss * len(choice.token_ids)
-        (advantage * surprise).backward()
+        nll = policy(ids, labels=labels).loss * len(choice.token_ids)
+        (advantage * nll).backward()
     optimizer.step()
     optimizer.zero_grad()
 

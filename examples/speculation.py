@@ -1,4 +1,4 @@
-"""Quote a text with speculative decoding: what the answer copies comes several tokens a step."""
+"""N-gram speculative decoding: text copied from the prompt comes several tokens per step."""
 
 from minivllm import LLM, SamplingParams
 

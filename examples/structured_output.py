@@ -1,4 +1,4 @@
-"""Hold the output to a pydantic model, and to a list of choices."""
+"""Constrain the output to a pydantic model, and then to a list of choices."""
 
 from pydantic import BaseModel, Field
 

@@ -1,10 +1,10 @@
 """BeamSearches: runs each search in rounds, in which every beam is a request for one token.
 
-So beams are scheduled and preempted like any request, and hold nothing between two rounds. They
-share their KV through the cache, where each also leaves its last, partial block to its offspring.
+So beams are scheduled and preempted like any request, and hold no blocks between rounds. They share
+KV through the prefix cache, where a beam also leaves its last, partial block to its children.
 
-One beam may supply all n of the next round, but n candidates from each would be quadratic work. So
-a beam is asked for fewer the worse it ranks, and asked again for all if the search uses those up.
+One beam may supply all n beams of the next round, but n candidates per beam is quadratic work. So
+lower-ranked beams request fewer logprobs, and are rerun with the full count if those run out.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _Candidate = tuple[float, str, int]  # the sequence's logprob, its beam's id, an
 
 @dataclass(slots=True)
 class _Beam:
-    steps: list[TokenLogprobs]  # each begins with the token that was taken
+    steps: list[TokenLogprobs]  # per position, with the chosen token first
     logprob: float
 
     @property
@@ -39,21 +39,21 @@ class _Beam:
 @dataclass
 class _Search:
     spec: EngineCoreRequest
-    enders: frozenset[int]
+    stop_ids: frozenset[int]
     beams: dict[str, tuple[Request, _Beam]] = field(default_factory=dict)  # of this round
     parents: list[Request] = field(default_factory=list)  # of the round before
     results: dict[str, TokenLogprobs] = field(default_factory=dict)
     finished: list[tuple[float, _Beam]] = field(default_factory=list)  # with scores, best first
     first: FirstOutput | None = None
-    params: dict[int, SamplingParams] = field(default_factory=dict)  # this round's, by logprobs
+    params: dict[int, SamplingParams] = field(default_factory=dict)  # by number of logprobs
 
     @property
     def max_candidates(self) -> int:
-        """The most that one beam can need: its endings, and then every beam of the next round."""
-        return min(self.spec.params.n + len(self.enders), self.spec.vocab_size)
+        """The most candidates that one beam can need: its stop tokens, plus n continuations."""
+        return min(self.spec.params.n + len(self.stop_ids), self.spec.vocab_size)
 
     def best_candidates(self) -> list[_Candidate]:
-        """Best first, up to the last one that `choose` can use."""
+        """The candidates, best first, up to the last one that `choose` can use."""
         width = self.spec.params.n
         candidates = [
             (beam.logprob + logprob, name, rank)
@@ -65,12 +65,12 @@ class _Search:
         for place, (logprob, name, rank) in enumerate(candidates):
             if num_beams == width or logprob == -math.inf:
                 return candidates[:place]
-            # In the last round every candidate is an ending, and the best n are enough.
-            num_beams += self._is_last_round(name) or not self._is_ender(name, rank)
+            # In the last round every candidate finishes, so the best n are enough.
+            num_beams += self._is_last_round(name) or not self._is_stop(name, rank)
         return candidates
 
     def used_up(self, candidates: list[_Candidate]) -> list[str]:
-        """The beams that may have further candidates as good as these."""
+        """The beams whose last candidate is among the best, and so must be rerun with more."""
         return [
             name
             for _, name, rank in candidates
@@ -84,40 +84,40 @@ class _Search:
         chosen: list[tuple[Request, _Beam]] = []
         for place, (logprob, name, rank) in enumerate(candidates):
             (parent, beam), found = self.beams[name], self.results[name]
-            is_ender = self._is_ender(name, rank)
-            if not is_ender and not self._is_last_round(name):
+            is_stop = self._is_stop(name, rank)
+            if not is_stop and not self._is_last_round(name):
                 chosen.append((parent, self._extended(beam, found, rank)))
-            elif place < width:  # as in transformers: only an ending that would have been a beam
-                score = self._score(logprob, len(beam.steps) + 1 - is_ender)
+            elif place < width:  # as in transformers, only the top n candidates may finish
+                score = self._score(logprob, len(beam.steps) + 1 - is_stop)
                 self.finished.append((score, self._extended(beam, found, rank)))
         self.finished = heapq.nlargest(width, self.finished, key=lambda entry: entry[0])
         if chosen and len(self.finished) == width:
-            best = chosen[0][1]  # logprobs only fall, so this bounds every score to come
+            best = chosen[0][1]  # logprobs only fall, so this beam bounds all future scores
             reach = (self._score(best.logprob, n) for n in (len(best.steps), params.max_tokens))
             if max(reach) <= self.finished[-1][0]:
                 return []
         return chosen
 
     def outputs(self) -> Iterator[EngineCoreOutput]:
-        """Best first. If the options admit fewer sequences than there are choices, those repeat."""
+        """One output per choice, best first. If fewer than n sequences finished, they repeat."""
         for name, (_, beam) in zip(self.spec.choice_ids(), itertools.cycle(self.finished)):
             output = EngineCoreOutput(name, beam.token_ids, "length", first=self.first)
-            if (last := output.token_ids[-1]) in self.enders:
+            if (last := output.token_ids[-1]) in self.stop_ids:
                 output.finish_reason = "stop"
                 output.stop_reason = None if last in self.spec.eos_token_ids else last
             output.logprobs = None if self.spec.params.logprobs is None else beam.steps
             yield output
 
     def params_for(self, beam: _Beam, num_candidates: int) -> SamplingParams:
-        """Shared by the beams of a round, as the lists in them may be long."""
+        """Params shared by the beams of a round, because the lists in them may be long."""
         count = max(num_candidates, self.spec.params.logprobs or 0)
         if count not in self.params:
             own = self.params[count] = copy.copy(self.spec.params)  # `replace` would validate again
             own.temperature, own.max_tokens, own.logprobs = 0.0, len(beam.steps) + 1, count
         return self.params[count]
 
-    def _is_ender(self, name: str, rank: int) -> bool:
-        return self.results[name].token_ids[rank] in self.enders
+    def _is_stop(self, name: str, rank: int) -> bool:
+        return self.results[name].token_ids[rank] in self.stop_ids
 
     def _is_last_round(self, name: str) -> bool:
         return len(self.beams[name][1].steps) + 1 == self.spec.params.max_tokens
@@ -141,18 +141,18 @@ class BeamSearches:
 
     def add(self, spec: EngineCoreRequest) -> Request:
         """Start a search for all `params.n` choices. Returns the request for its prompt."""
-        if not self._scheduler.kv_cache.enable_caching:  # then nobody else may find its blocks
+        if not self._scheduler.kv_cache.enable_caching:  # salt the blocks as private to this search
             spec = replace(spec, cache_salt=f"\0beam search {spec.request_id}")
-        enders = frozenset([*spec.eos_token_ids, *(spec.params.stop_token_ids or ())])
-        search = self._searches[spec.request_id] = _Search(spec, enders)
+        stop_ids = frozenset([*spec.eos_token_ids, *(spec.params.stop_token_ids or ())])
+        search = self._searches[spec.request_id] = _Search(spec, stop_ids)
         return self._add_beam(search, _Beam([], 0.0), None, 0, search.max_candidates)
 
     def update(self, outputs: list[EngineCoreOutput]) -> list[EngineCoreOutput]:
-        """Take the beams' outputs from a step's, and put in those of the searches that end."""
+        """Consume the beams' outputs from a step's, and add the outputs of finished searches."""
         if not self._searches:
             return outputs
         kept: list[EngineCoreOutput] = []
-        # Looked up first, as a search that fails takes all its beams with it.
+        # Look up all searches first, because a failed search removes all its beams.
         for output, search in [(o, self._search_of.get(o.request_id)) for o in outputs]:
             if search is None:
                 kept.append(output)
@@ -163,7 +163,7 @@ class BeamSearches:
     def abort(self, request_id: str) -> None:
         if search := self._searches.pop(request_id, None):
             self._end_round(search)
-            self._end_round(search)  # and so no parents are left either
+            self._end_round(search)  # again, to release the beams that became parents
 
     def _take(self, search: _Search, output: EngineCoreOutput) -> list[EngineCoreOutput]:
         if output.error is not None:
@@ -186,7 +186,7 @@ class BeamSearches:
         self._end_round(search)
         most = search.max_candidates
         for index, (parent, beam) in enumerate(chosen):
-            # Halved each time that the index doubles, so a step has few distinct counts.
+            # Halve the count each time the beam index doubles, so a step has few distinct counts.
             count = max(most >> (index // 2).bit_length(), min(most, _MIN_CANDIDATES))
             self._add_beam(search, beam, parent, index, count)
         if chosen:
@@ -197,16 +197,16 @@ class BeamSearches:
     def _add_beam(
         self, search: _Search, beam: _Beam, parent: Request | None, index: int, num_candidates: int
     ) -> Request:
-        """A beam that is asked again replaces its finished request, which is then `parent`."""
+        """Submit a beam as a one-token request. On a rerun, `parent` is its earlier request."""
         spec = search.spec
         one_token = replace(
             spec,
             request_id=f"{spec.request_id}/{len(beam.steps)}/{index}",
             params=search.params_for(beam, num_candidates),
             output_token_ids=beam.token_ids,
-            parent_id=None if parent is None else spec.request_id,  # its hits are not counted
+            parent_id=None if parent is None else spec.request_id,  # keeps it out of hit statistics
         )
-        # The search keeps its place in the queue.
+        # A beam inherits its parent's priority key, so the search keeps its place in the queue.
         rank = None if parent is None else (*parent.rank[:2], index)
         request = self._scheduler.add_request(one_token, rank)
         if parent is not None:

@@ -1,6 +1,6 @@
-"""Constraints: holds a request back while its grammar compiles, and then masks its draws.
+"""Constraints: holds a request back while its grammar compiles, then computes its logit masks.
 
-Both happen on other threads, beside the steps. The scheduler knows nothing of either.
+Both run on background threads, overlapped with the steps. The scheduler knows of neither.
 """
 
 from __future__ import annotations
@@ -19,12 +19,12 @@ from minivllm.protocol.core import Constraint, EngineCoreRequest, TokenTable
 from minivllm.protocol.step import SchedulerOutput, TokenMasks
 
 if TYPE_CHECKING:
-    from minivllm.core.grammar import Cursor, GrammarCompiler
+    from minivllm.core.grammar import GrammarCompiler, GrammarCursor
 
-# A step's masks, and by slot the errors of the requests that cannot go on.
+# A step's logit masks and, by slot, the errors of requests whose grammar cannot continue.
 Masked = tuple[TokenMasks | None, dict[int, str]]
-_IDLE_SECONDS = 0.005  # the longest that a core with nothing to run waits for the compiler
-# Characters. A longer grammar may take seconds to compile, so those have a thread of their own.
+_IDLE_SECONDS = 0.005  # the longest that an idle core blocks on a grammar compilation
+# In characters. Longer grammars may take seconds to compile, so they get a separate thread.
 _LONG_GRAMMAR = 2**14
 
 
@@ -41,9 +41,9 @@ class Constraints:
 
     def reset(self) -> None:
         """Forget the requests, and keep the compiled grammars."""
-        # Oldest first, each with whether its grammar is long.
-        self.held: dict[str, tuple[EngineCoreRequest, Future[Cursor], bool]] = {}
-        self.cursors: WeakKeyDictionary[Request, Cursor] = WeakKeyDictionary()
+        # Requests waiting for compilation, oldest first: (request, future, is a long grammar).
+        self.held: dict[str, tuple[EngineCoreRequest, Future[GrammarCursor], bool]] = {}
+        self.cursors: WeakKeyDictionary[Request, GrammarCursor] = WeakKeyDictionary()
 
     def hold(self, spec: EngineCoreRequest) -> None:
         assert spec.constraint is not None
@@ -56,8 +56,8 @@ class Constraints:
         if request_id in self.held:
             self.held.pop(request_id)[1].cancel()
 
-    def take_compiled(self, is_idle: bool) -> Iterator[tuple[EngineCoreRequest, Cursor]]:
-        """In order of arrival, except that short grammars do not wait for long ones."""
+    def take_compiled(self, is_idle: bool) -> Iterator[tuple[EngineCoreRequest, GrammarCursor]]:
+        """Yield compiled requests in arrival order; short grammars do not wait for long ones."""
         if is_idle and self.held:
             wait([next(reversed(self.held.values()))[1]], _IDLE_SECONDS)
         busy: set[bool] = set()
@@ -71,40 +71,45 @@ class Constraints:
     def masks_for(
         self, step: SchedulerOutput, holders: list[Request | None], *, is_settled: bool
     ) -> Callable[[], Masked]:
-        """Call the result once the steps before are settled. If they are, work begins now."""
-        draws = []
+        """Returns a function that gives the step's masks. Call it once earlier steps have finished.
+
+        If they already have (`is_settled`), the masks start computing now, in the background.
+        """
+        to_mask = []
         if self.cursors:
             row = 0
             for slot in itertools.compress(step.slots, step.samples):
                 draft = step.drafts.get(slot, [])
                 if (request := holders[slot]) and (cursor := self.cursors.get(request)):
-                    draws.append((row, request, cursor, draft))
+                    to_mask.append((row, request, cursor, draft))
                 row += 1 + len(draft)
-        if not draws:
+        if not to_mask:
             return lambda: (None, {})
-        compute = functools.partial(self._compute_masks, draws)
+        compute = functools.partial(self._compute_masks, to_mask)
         return self._masking.submit(compute).result if is_settled else compute
 
     def shutdown(self) -> None:
         for threads in (*self._compiling.values(), self._masking):
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def _start(self, spec: EngineCoreRequest, constraint: Constraint) -> Cursor:
-        from minivllm.core.grammar import GrammarCompiler  # a plain request never loads llguidance
+    def _start(self, spec: EngineCoreRequest, constraint: Constraint) -> GrammarCursor:
+        from minivllm.core.grammar import GrammarCompiler  # lazy, as it imports llguidance
 
         assert self._table is not None
         with self._compiler_lock:
             compiler = self._compiler = self._compiler or GrammarCompiler(self._table)
         cursor = compiler.start(constraint, spec.params.stop_token_ids or [])
-        cursor.follow(spec.output_token_ids)  # if it resumes
+        cursor.follow(spec.output_token_ids)  # not empty when the request resumes
         return cursor
 
-    def _compute_masks(self, draws: list[tuple[int, Request, Cursor, list[int]]]) -> Masked:
-        masked: list[tuple[int, Cursor, int | None]] = []  # row, and slot unless it is a draft's
-        for first_row, request, cursor, draft in draws:
+    def _compute_masks(
+        self, to_mask: list[tuple[int, Request, GrammarCursor, list[int]]]
+    ) -> Masked:
+        masked: list[tuple[int, GrammarCursor, int | None]] = []  # slot is None for a draft row
+        for first_row, request, cursor, draft in to_mask:
             cursor.follow(request.token_ids[request.num_prompt_tokens + cursor.num_tokens :])
             if request.status is not Status.RUNNING:
-                continue  # it has ended in the step before, and the token that it draws is dropped
+                continue  # finished in the previous step, so this step's sample is discarded
             assert len(request.token_ids) + 1 == request.num_tokens
             masked.append((first_row, cursor, request.slot))
             for row, token_id in enumerate(draft, first_row + 1):
@@ -116,6 +121,6 @@ class Constraints:
             return None, {}
         assert self._compiler is not None
         bits, errors = self._compiler.compute_masks([cursor for _, cursor, _ in masked])
-        # After a draft token, an error only ends the draft: its mask allows nothing.
+        # An error at a draft position only ends the draft, as that row's mask allows no token.
         by_slot = {slot: e for index, e in errors.items() if (slot := masked[index][2]) is not None}
         return TokenMasks([row for row, _, _ in masked], bits), by_slot

@@ -1,4 +1,4 @@
-"""Grammars on llguidance: compiling them, and following one request's tokens through one."""
+"""Structured output with llguidance: compiles grammars, and tracks each request's state in one."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from minivllm.core.grammar_cache import GrammarCache
 from minivllm.core.thinking import Phase, ThinkingMasks, ThinkingState, allow
 from minivllm.protocol.core import Constraint, TokenTable
 
-_SPECIAL = b"\xff"  # llguidance's mark for a token that is not text. UTF-8 has no such byte.
+_SPECIAL = b"\xff"  # llguidance's prefix for special tokens. This byte never occurs in UTF-8.
 _LIMITS = LLParserLimits(verbose_errors=False)
-# A trial walks a few tokens into a grammar. It walks on while masks are slow, because in an
-# ambiguous grammar each takes longer than the last, and every request waits for the step's masks.
+# `find_fault` tests a grammar on a few tokens, and on more while masks are slow: in an ambiguous
+# grammar each mask takes longer than the last, and every request waits for the step's masks.
 _TRIAL_TOKENS, _MAX_TRIAL_TOKENS = 8, 64
 _SLOW_MASK_SECONDS, _MAX_MASK_SECONDS = 0.001, 0.1
 _SIMPLIFY = "Make it simpler: let each text match in one way only, and repeat inside terminals"
@@ -34,13 +34,14 @@ class _Vocabulary:
     bos_token_id: None = None
 
     def __call__(self, text: bytes) -> list[int]:
-        return []  # llguidance never needs to tokenize, as our grammars say no_forcing
+        return []  # llguidance never tokenizes, because all grammars here set no_forcing
 
 
 class GrammarCompiler:
-    """llguidance gets an EOS of its own, one past the vocabulary, and never sees a real one.
+    """Compiles grammars and computes their logit masks, for one vocabulary.
 
-    So which tokens end an output is ours to say, for each request.
+    llguidance is given a dummy EOS id, one past the vocabulary, and never sees a real one. That
+    lets each request choose its own EOS and stop tokens.
     """
 
     def __init__(self, table: TokenTable) -> None:
@@ -55,15 +56,15 @@ class GrammarCompiler:
         self._thinking_masks = functools.lru_cache(8)(functools.partial(ThinkingMasks, table))
         self._pools = functools.cache(LLExecutor)  # by their number of threads
 
-    def start(self, constraint: Constraint, stop_token_ids: list[int]) -> Cursor:
-        """At the beginning of the output. Slow for a grammar that is not in the cache."""
+    def start(self, constraint: Constraint, stop_token_ids: list[int]) -> GrammarCursor:
+        """A cursor at the start of the output. Slow for a grammar that is not cached."""
         matcher = None if constraint.grammar is None else self._cache.get(constraint.grammar)
         thinking = None
         if spec := constraint.thinking:
             thinking = ThinkingState(spec, self._thinking_masks(spec.start, spec.end))
-        return Cursor(self.table, matcher, thinking, stop_token_ids)
+        return GrammarCursor(self.table, matcher, thinking, stop_token_ids)
 
-    def compute_masks(self, cursors: list[Cursor]) -> tuple[bytearray, dict[int, str]]:
+    def compute_masks(self, cursors: list[GrammarCursor]) -> tuple[bytearray, dict[int, str]]:
         """The bits of TokenMasks, with a row for each cursor, and the errors by row."""
         bits = bytearray(4 * self.num_words * len(cursors))
         masks = np.frombuffer(bits, np.int32).reshape(len(cursors), -1)
@@ -78,15 +79,15 @@ class GrammarCompiler:
         for row, cursor in enumerate(cursors):
             if error := cursor.complete_mask(masks[row]):
                 errors[row], masks[row] = error, 0
-                # Its lexer is shared, and once that is full it would fail later requests too.
+                # The lexer is shared: once at its state limit, it would fail later requests too.
                 if "lexer" in error:
                     self._cache.discard(cursor.start)
         return bits, errors
 
     def find_fault(self, grammar: str) -> str:
-        """Compile it and walk a few tokens into it. Returns what went wrong, if anything did."""
+        """Compile the grammar and test it on a few tokens. Returns an error message, or ''."""
         matcher = self._compile(grammar)
-        if warnings := matcher.get_grammar_warnings():  # of what it would not enforce
+        if warnings := matcher.get_grammar_warnings():  # features that would not be enforced
             return warnings[0]
         for step in range(_MAX_TRIAL_TOKENS):
             began = time.thread_time()
@@ -96,7 +97,7 @@ class GrammarCompiler:
             if _is_at_dead_end(matcher):
                 return "" if step else "No text matches it"
             if matcher.is_error() or not len(allowed):
-                # An error far along this one path says little about the paths that a model takes.
+                # An error deep along this arbitrary path says little about real outputs.
                 return _error_of(matcher) if step < _TRIAL_TOKENS else ""
             if step >= _TRIAL_TOKENS and seconds > _MAX_MASK_SECONDS:
                 return f"It is so ambiguous that each token takes longer to check. {_SIMPLIFY}"
@@ -109,8 +110,8 @@ class GrammarCompiler:
         return LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
 
 
-class Cursor:
-    """Where one output stands. It follows from the tokens alone, so it can always be rebuilt."""
+class GrammarCursor:
+    """One request's grammar state. It depends only on the tokens, so it can always be rebuilt."""
 
     def __init__(
         self,
@@ -119,28 +120,28 @@ class Cursor:
         thinking: ThinkingState | None,
         stop_token_ids: list[int],
     ) -> None:
-        self.num_tokens = 0  # of the output, that it has followed
+        self.num_tokens = 0  # output tokens consumed so far
         self._eos_ids = table.eos_ids
-        self._enders = [*table.eos_ids, *(t for t in stop_token_ids if t < len(table.tokens))]
+        self._stop_ids = [*table.eos_ids, *(t for t in stop_token_ids if t < len(table.tokens))]
         self.start = start  # shared, and never advanced
         self._matcher = start
         self._thinking = thinking
-        self._is_complete = False  # EOS has come, and only ignore_eos keeps the request going
+        self._is_complete = False  # EOS was sampled, and only ignore_eos keeps the request going
         if thinking is not None and thinking.phase is Phase.THINKING:
             self._matcher = None
 
     @property
     def matcher(self) -> LLMatcher | None:
-        """None while the grammar does not apply.
+        """This request's own matcher, or None while the grammar does not apply.
 
-        A copy is as large as the grammar's text, so a request that waits does not have one yet.
+        It is copied lazily: a copy is as large as the grammar, and waiting requests need none.
         """
         if self._matcher is not None and self._matcher is self.start:
             self._matcher = self._matcher.deep_copy()
         return self._matcher
 
-    def fork(self) -> Cursor:
-        """For another continuation of the same tokens."""
+    def fork(self) -> GrammarCursor:
+        """An independent copy, for another continuation of the same tokens."""
         other = copy.copy(self)
         other._matcher = self.matcher and self.matcher.deep_copy()
         other._thinking = copy.copy(self._thinking)
@@ -157,7 +158,7 @@ class Cursor:
                 self.matcher.consume_token(token_id)
 
     def _follow_thinking(self, thinking: ThinkingState, token_id: int) -> None:
-        """Until the model has either opened its thinking or begun to answer, it may do both."""
+        """Track both the start marker and the grammar until the output rules one of them out."""
         was_thinking = thinking.phase is Phase.THINKING
         thinking.follow(token_id)
         if was_thinking and thinking.phase is Phase.OVER:
@@ -174,7 +175,7 @@ class Cursor:
         return self.start is None and not (self._thinking and self._thinking.is_over_budget)
 
     def complete_mask(self, mask: NDArray[np.int32]) -> str | None:
-        """Add what is not the grammar's to decide. Returns why, if the output cannot go on."""
+        """Add EOS, stop and thinking tokens to the mask. Returns an error at a dead end."""
         matcher = self.matcher
         if matcher is not None and _is_at_dead_end(matcher):
             return (
@@ -185,14 +186,14 @@ class Cursor:
             cause = _error_of(matcher)[:300]
             return f"The grammar is too complex to follow any further ({cause}). {_SIMPLIFY}."
         if self._is_complete or (matcher is not None and matcher.is_accepting()):
-            allow(mask, self._enders)
+            allow(mask, self._stop_ids)
         if self._thinking is not None:
             self._thinking.add_to_mask(mask)
         return None
 
 
 def _is_at_dead_end(matcher: LLMatcher) -> bool:
-    """After its mask was computed."""
+    """Whether no token can continue the match. Valid only after computing the mask."""
     return matcher.is_error() and matcher.get_error().startswith("NoExtension")
 
 

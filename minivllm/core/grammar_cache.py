@@ -26,7 +26,7 @@ class _Entry:
 
 
 class GrammarCache:
-    """Thread-safe. Evicting a grammar harms no request, as each holds on to its matcher."""
+    """A thread-safe LRU cache. Eviction is safe, as each request holds its own matcher."""
 
     def __init__(self, compile_grammar: Callable[[str], LLMatcher]) -> None:
         self._compile = compile_grammar
@@ -37,7 +37,7 @@ class GrammarCache:
         """The matcher at the grammar's start. It is shared, so copy it before advancing it."""
         entry = self._entries.get(grammar)
         if entry is None:
-            # Even the longest grammar fits, or each of a request's choices would compile it.
+            # Cap the size so that any grammar fits, or each of n choices would recompile it.
             size = min(_BASE_BYTES + _BYTES_PER_CHAR * len(grammar), MAX_BYTES * 3 // 4)
             entry = _Entry(self._compile(grammar), size)
         with self._lock:
@@ -47,7 +47,7 @@ class GrammarCache:
         return entry.matcher
 
     def note_use(self, matchers: Iterable[LLMatcher | None], seconds: float) -> None:
-        """Masks were computed from copies of these. Any one may have taken all of the time."""
+        """Charge each of these grammars for the lexer growth of all `seconds` spent on masks."""
         used = set(map(id, matchers))
         with self._lock:
             for entry in self._entries.values():

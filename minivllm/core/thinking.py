@@ -1,6 +1,6 @@
-"""Follows a reasoning model into its thinking and out again, which a grammar has to wait for.
+"""Tracks a reasoning model's thinking section, because a grammar applies only after it ends.
 
-Markers are found in the bytes of the output, so they may take any number of tokens.
+The markers are matched in the output's bytes, so each may span any number of tokens.
 """
 
 from __future__ import annotations
@@ -17,17 +17,17 @@ from minivllm.protocol.core import Thinking, TokenTable
 class Phase(enum.Enum):
     UNDECIDED = enum.auto()  # the output so far may be the beginning of the opening marker
     THINKING = enum.auto()
-    OVER = enum.auto()  # or skipped
+    OVER = enum.auto()  # thinking has ended, or was skipped
 
 
 class ThinkingMasks:
-    """What one vocabulary offers for one pair of markers."""
+    """Precomputed logit masks for one vocabulary and one pair of thinking markers."""
 
     def __init__(self, table: TokenTable, start: bytes, end: bytes) -> None:
         self.tokens = tokens = table.tokens
         self._pieces = {t: i for i, t in enumerate(tokens) if t and (t in start or t in end)}
-        # By how much of the closing marker is written. No token may run past its end, into an
-        # answer that the grammar has not seen, and EOS would leave no answer at all.
+        # The tokens allowed while thinking, by the bytes of the end marker written so far. EOS is
+        # masked, as is any token that runs past the marker into text that the grammar must check.
         self.free: list[NDArray[np.int32]] = []
         suspects = [(i, token) for i, token in enumerate(tokens) if end[-1:] in token[:-1]]
         for length in range(len(end)):
@@ -37,7 +37,7 @@ class ThinkingMasks:
             self.free.append(np.packbits(allowed, bitorder="little").view(np.int32))
 
     def first_token_of(self, text: bytes) -> list[int]:
-        """The longest that begins this part of a marker. Empty if the vocabulary has none."""
+        """The longest token that is a prefix of `text`, or [] if the vocabulary has none."""
         heads = (text[:length] for length in range(len(text), 0, -1))
         return [self._pieces[head] for head in heads if head in self._pieces][:1]
 
@@ -46,8 +46,8 @@ class ThinkingState:
     def __init__(self, spec: Thinking, masks: ThinkingMasks) -> None:
         self.phase = Phase.THINKING if spec.is_open else Phase.UNDECIDED
         self._spec, self._masks = spec, masks
-        self._written = b""  # of the marker that is awaited
-        self._num_tokens = 0  # of thought
+        self._written = b""  # the part of the next marker that has been generated
+        self._num_tokens = 0  # thinking tokens, counted against the budget
 
     def follow(self, token_id: int) -> None:
         start, end = self._spec.start, self._spec.end
@@ -57,7 +57,7 @@ class ThinkingState:
         elif (text := text.lstrip()).startswith(start):
             self.phase, text = Phase.THINKING, text.removeprefix(start)
         else:
-            self.phase, self._written = self.phase if start.startswith(text) else Phase.OVER, text
+            self.phase, self._written = (self.phase if start.startswith(text) else Phase.OVER, text)
             return
         if end in text:
             self.phase = Phase.OVER

@@ -1,6 +1,6 @@
-"""AdapterCheckpoint: a PEFT adapter's files, checked against a model and packed for its slots.
+"""AdapterCheckpoint: a PEFT adapter's files, validated against a model and packed for a slot.
 
-It uses NumPy and not torch, so the front end does this in a thread while the core goes on.
+This uses NumPy and not torch, so the front end can run it in a thread while the core keeps serving.
 """
 
 from __future__ import annotations
@@ -29,9 +29,9 @@ CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 Targets = Mapping[str, tuple[int, int]]  # EngineInfo.lora_targets
 
 _FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(\.\w+)?(\.weight)?")
-# Beside an adapter on one of these, PEFT saves the base model's matrix too.
+# With an adapter on the embedding or the LM head, PEFT also saves the base model's matrix.
 _COPY = re.compile(r"(.*\b(?:lm_head|embed_tokens|wte))(\.base_layer)?\.weight")
-# What stands before the decoder depends on the class that the adapter was trained with.
+# Module name prefixes, which depend on the model class that the adapter was trained with.
 _WRAPPERS = re.compile(r"((base_model|model|language_model|text_model|transformer)\.)*")
 _NOT_FOR_TEXT = re.compile(r"\b(vision_tower|multi_modal_projector)\.")
 _OF_EXPERTS = re.compile(r"\bexperts\b|\.gate\.")
@@ -39,7 +39,7 @@ _Pairs = dict[str, tuple[StoredTensor, StoredTensor]]
 
 
 class AdapterCheckpoint:
-    """Making one refuses all that can be told without the model. Errors are RequestError."""
+    """The constructor validates all that it can without the loaded model. Raises RequestError."""
 
     def __init__(self, request: LoRARequest, config: VllmConfig) -> None:
         assert config.lora_config is not None
@@ -52,7 +52,7 @@ class AdapterCheckpoint:
                 self._check_rank(module, config.lora_config.max_lora_rank)
 
     def match(self, targets: Targets) -> dict[str, str]:
-        """The adapter's module for each of the model's layers that has one."""
+        """Map each adapted layer of the model to its module name in the adapter."""
         layers, found = {_bare(name): name for name in targets}, {}
         with self._named_errors():
             for module, (a, b) in self._pairs.items():
@@ -70,7 +70,7 @@ class AdapterCheckpoint:
         return found
 
     def pack(self, targets: Targets) -> np.ndarray:
-        """Its bytes, in the layout of protocol/lora.py."""
+        """The adapter's bytes, in the layout that protocol/lora.py describes."""
         modules, updates = self.match(targets), {}
         with self._named_errors():
             self._check_copies()
@@ -104,7 +104,7 @@ class AdapterCheckpoint:
             )
 
     def _check_copies(self) -> None:
-        """PEFT would load them over the model's own, so they must be the same."""
+        """Base weights saved with the adapter must equal the model's, as PEFT would load them."""
         if not self._copies:
             return
         source = self._model.source
@@ -144,18 +144,18 @@ class AdapterCheckpoint:
 
 
 def _locate(path: str, model: ModelConfig) -> tuple[dict[str, Any], Path]:
-    """The fields of its config, and its weight file."""
+    """The fields of the adapter's config, and the path of its weights file."""
     folder = Path(path).expanduser()
     is_here = folder.is_dir()
     remedy = f"Give the folder that holds {CONFIG_FILE}, or a Hugging Face name such as owner/name."
     if not is_here and (folder.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path)):
-        raise AdapterNotFoundError(f"is not at {path!a:.300}, which is no folder. {remedy}")
+        raise AdapterNotFoundError(f"is not at {path!a:.300}, which is not a folder. {remedy}")
     source = ModelSource(
         str(folder.resolve()) if is_here else path, None, model.source.download_dir
     )
     if (config := source.fetch(CONFIG_FILE)) is None:
         raise AdapterNotFoundError(f"is not at {path!a:.300}: there is no {CONFIG_FILE}. {remedy}")
-    source = source.pinned_to(config)  # so that both files are of one commit
+    source = source.pinned_to(config)  # so that both files come from one commit
     if (file := source.fetch(WEIGHTS_FILE)) is None:
         raise RequestError(
             f"has no {WEIGHTS_FILE}. Pickled weights (adapter_model.bin) are never loaded: "
@@ -165,7 +165,7 @@ def _locate(path: str, model: ModelConfig) -> tuple[dict[str, Any], Path]:
 
 
 def _sort_tensors(tensors: dict[str, StoredTensor]) -> tuple[_Pairs, dict[str, StoredTensor]]:
-    """A and B by module, and the copies of base weights by module. Nothing else may be there."""
+    """Split into (A, B) pairs and copies of base weights, by module. Rejects other tensors."""
     factors: dict[str, dict[str, StoredTensor]] = {}
     copies = {}
     for stored_name, tensor in tensors.items():

@@ -1,4 +1,4 @@
-"""`--lora-modules`: the adapters that a server starts with. A bad one stops the start."""
+"""`--lora-modules`: the adapters that a server starts with. An invalid one fails start-up."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from minivllm.protocol.lora import LoRARequest
 
 
 def read_modules(entries: list[str | dict[str, Any]], config: VllmConfig) -> list[LoRARequest]:
-    """Refuses all that can be told before the model is loaded."""
+    """Parse the entries, and validate each adapter as far as possible before the model loads."""
     taken, requests = set(config.model_config.served_model_names), []
     with as_config_errors():
         for number, entry in enumerate(entries, start=1):

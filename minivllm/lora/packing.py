@@ -1,4 +1,4 @@
-"""From an adapter's matrices to the bytes of a slot, which protocol/lora.py describes."""
+"""Packs an adapter's matrices into the bytes of a slot, as protocol/lora.py describes them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from minivllm.protocol.lora import ENTRY_WORDS, PANEL, RANK_STEP, padded, table_
 
 
 class Update(NamedTuple):
-    """What an adapter adds to one layer. An embedding's input is a token's one-hot row."""
+    """One layer's LoRA matrices. For an embedding, the input is the token's one-hot row."""
 
     module: str
     a: np.ndarray  # [rank, K]
@@ -21,7 +21,7 @@ class Update(NamedTuple):
 
 
 def pack(updates: Sequence[Update | None], dtype: str) -> np.ndarray:
-    """`updates` has an item for each of the model's targets."""
+    """`updates` has one item per LoRA target of the model: None if the adapter skips it."""
     table = np.zeros(table_bytes(len(updates)) // 4, np.int32)
     chunks: list[np.ndarray] = [table]
     start = table.nbytes // (4 if dtype == "float32" else 2)
@@ -35,7 +35,7 @@ def pack(updates: Sequence[Update | None], dtype: str) -> np.ndarray:
 
 
 def _converted(stored: np.ndarray, dtype: str, module: str) -> np.ndarray:
-    """NumPy has no bfloat16, so uint16 stands for it."""
+    """Cast to the model's dtype. NumPy has no bfloat16, so those bits are held in uint16."""
     with np.errstate(over="ignore"):
         values = stored.astype(np.float16 if dtype == "float16" else np.float32, order="C")
     if not np.isfinite(values).all():
@@ -45,7 +45,7 @@ def _converted(stored: np.ndarray, dtype: str, module: str) -> np.ndarray:
     if dtype != "bfloat16":
         return values
     bits = values.view(np.uint32)
-    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)  # to nearest even
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)  # round to nearest even
 
 
 def _padded(matrix: np.ndarray) -> np.ndarray:

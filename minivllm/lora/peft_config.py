@@ -1,4 +1,4 @@
-"""PeftConfig: what adapter_config.json says, checked for all that changes the arithmetic."""
+"""PeftConfig: reads adapter_config.json, and validates every field that affects the output."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from minivllm.protocol.errors import RequestError
 logger = logging.getLogger(__name__)
 
 SUPPORTED = (
-    "minivllm runs LoRA and rsLoRA on embeddings and linear layers, but for those of experts"
+    "minivllm runs LoRA and rsLoRA on embeddings and linear layers, except those of MoE experts"
 )
 MERGE = "To serve this adapter, merge it into its model with PEFT's merge_and_unload()."
 
-# Fields that are refused once they are set.
+# Unsupported PEFT features, by the field that enables each.
 _FEATURES = {
     "use_dora": "DoRA",
     "modules_to_save": "fully trained modules",
@@ -28,7 +28,7 @@ _FEATURES = {
     "use_qalora": "QA-LoRA",
     "use_bdlora": "block-diagonal LoRA",
 }
-# Fields that are read below, or leave no trace in a trained adapter but its tensors.
+# Fields that PeftConfig reads, or that do not affect inference with a trained adapter.
 _KNOWN = """
     peft_type r lora_alpha use_rslora rank_pattern alpha_pattern init_lora_weights target_modules
     exclude_modules layers_to_transform layers_pattern base_model_name_or_path revision task_type
@@ -36,12 +36,12 @@ _KNOWN = """
     megatron_core loftq_config eva_config corda_config astra_config lora_ga_config runtime_config
     qalora_group_size ensure_weight_tying target_modules_to_tie merge_weights
 """.split()  # noqa: SIM905
-# The other initializations move a part of the base weights into the adapter.
-_PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+# Initializations that leave the base weights unchanged, unlike PiSSA or OLoRA.
+_PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class PeftConfig:
-    """Raises RequestError, with a message that follows "The adapter X"."""
+    """Raises RequestError, with a message to which the caller prepends "The adapter X"."""
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self._fields = fields
@@ -64,7 +64,7 @@ class PeftConfig:
         return _first_match(self._alphas, module) / (rank**0.5 if self._is_stabilized else rank)
 
     def leaves_out(self, module: str) -> bool:
-        """Whether PEFT would pass over the tensors of this module."""
+        """Whether PEFT would ignore the adapter's tensors for this module."""
         if self._excluded and _is_among(module, self._excluded):
             return True
         is_tied = module.endswith("lm_head") and self._fields.get("ensure_weight_tying")
@@ -77,9 +77,9 @@ class PeftConfig:
         return bool(is_other_layer) or not _is_among(module, self._targets)
 
     def expects(self, module: str) -> bool:
-        """Whether this module surely had an adapter, if the model is the one that was trained."""
+        """Whether the adapter must have weights for this module, if it was made for this model."""
         if not isinstance(self._targets, list) or self._excluded:
-            return False  # these may spell a prefix that our name lacks
+            return False  # a regex or exclusion may rely on a prefix that `module` lacks
         return _is_among(module, self._targets) and not self.leaves_out(module)
 
     def _get(self, name: str, wanted: str, kind: Any) -> Any:
@@ -93,7 +93,7 @@ class PeftConfig:
     def _by_pattern(
         self, default: str, table: str, wanted: str, kind: Any
     ) -> list[tuple[re.Pattern[str], Any]]:
-        """The table's entries in order, and then the default, which matches all."""
+        """(pattern, value) for each entry of the field `table`, then a catch-all for `default`."""
         given = self._get(table, "an object", dict) or {}
         entries: list[tuple[str, str, Any]] = [(table, key, x) for key, x in given.items()]
         entries.append((default, ".*", self._fields.get(default)))
@@ -110,7 +110,7 @@ def _refuse_features(fields: dict[str, Any]) -> None:
     for name, value in fields.items():
         if not value or name in _KNOWN:
             continue
-        # PEFT spells the switches of its new variants in these two ways.
+        # PEFT enables its new variants with fields named use_* or *_config.
         if name in _FEATURES or name.startswith("use_") or name.endswith("_config"):
             feature = _FEATURES.get(name, "a variant of LoRA")
             raise RequestError(
@@ -118,7 +118,7 @@ def _refuse_features(fields: dict[str, Any]) -> None:
                 f"{SUPPORTED}. {MERGE}"
             )
         logger.warning("Ignoring %a in adapter_config.json, as PEFT does.", name)
-    if str(start := fields.get("init_lora_weights")).lower() not in _PLAIN_STARTS:
+    if str(start := fields.get("init_lora_weights")).lower() not in _PLAIN_INITS:
         raise RequestError(
             f"was trained against changed base weights (init_lora_weights is {start!a:.80}). "
             "Save it as plain LoRA, with PEFT's path_initial_model_for_weight_conversion, or "
@@ -145,4 +145,4 @@ def _compile(name: str, pattern: str) -> re.Pattern[str]:
 
 def _bad_field(name: str, wanted: str, value: Any) -> RequestError:
     found = "it is missing" if value is None else f"it has {value!a:.80}"
-    return RequestError(f"needs {wanted} for {name} in adapter_config.json, but {found}. Mend it.")
+    return RequestError(f"needs {wanted} for {name} in adapter_config.json, but {found}. Fix it.")

@@ -1,4 +1,4 @@
-"""Reads .safetensors files. Their own library gives NumPy no bfloat16, and holds the GIL."""
+"""Reads .safetensors files into NumPy. The library's reader lacks bfloat16 and holds the GIL."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class StoredTensor:
         return self._floats(0, math.prod(self.shape)).reshape(self.shape)
 
     def equals(self, other: StoredTensor) -> bool:
-        """But for rounding to 16 bits."""
+        """Whether the tensors are equal, up to rounding to 16 bits."""
         if self.shape != other.shape or other.dtype not in FLOAT_TYPES:
             return False
         size = math.prod(self.shape)
@@ -39,7 +39,7 @@ class StoredTensor:
 
 
 def read_header(file: Path) -> dict[str, StoredTensor]:
-    with safe_open(file, "np"), file.open("rb") as stream:  # the first checks the header
+    with safe_open(file, "np"), file.open("rb") as stream:  # safe_open validates the header
         size = int.from_bytes(stream.read(8), "little")
         header = json.loads(stream.read(size))
     header.pop("__metadata__", None)

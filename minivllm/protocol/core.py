@@ -18,28 +18,28 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 @dataclass(slots=True)
 class TokenTable:
-    """All that the core knows of text, and only once a request is constrained."""
+    """The vocabulary as bytes. The core receives it only when a request has a constraint."""
 
-    tokens: list[bytes]  # what each id spells
-    special_ids: list[int]  # a grammar must name these: they match no text
+    tokens: list[bytes]  # the bytes of each token id
+    special_ids: list[int]  # these match no text: a grammar must name them explicitly
     eos_ids: list[int]
 
 
 @dataclass(slots=True)
 class Thinking:
-    """A reasoning model's markers. Its grammar waits for the second."""
+    """A reasoning model's start and end markers. The grammar applies only after the end marker."""
 
     start: bytes
     end: bytes
-    is_open: bool  # the prompt has opened it; otherwise the model may, or may answer at once
-    budget: int | None  # tokens, after which the end is forced
+    is_open: bool  # the prompt has the start marker; otherwise the model may emit or skip it
+    budget: int | None  # thinking tokens, after which the end marker is forced
 
 
 @dataclass(slots=True)
 class Constraint:
     grammar: str | None  # in llguidance's Lark, and known to compile
     thinking: Thinking | None
-    table: TokenTable | None  # None if this core has been sent it before
+    table: TokenTable | None  # None if it was already sent to this core
 
 
 @dataclass(slots=True)
@@ -54,7 +54,7 @@ class EngineCoreRequest:
     prompt_token_ids: list[int]
     params: SamplingParams
     vocab_size: int  # ids from here up have no text, and are never sampled
-    output_token_ids: list[int] = field(default_factory=list)  # so far, when resuming
+    output_token_ids: list[int] = field(default_factory=list)  # the output so far, when resuming
     eos_token_ids: list[int] = field(default_factory=list)  # empty with ignore_eos
     bad_words_token_ids: list[list[int]] = field(default_factory=list)
     choice_index: int = 0
@@ -62,11 +62,11 @@ class EngineCoreRequest:
     priority: int = 0  # lower is served first
     cache_salt: str | None = None
     constraint: Constraint | None = None
-    adapter: str | None = None  # the digest of a LoRA adapter that the workers have been given
+    adapter: str | None = None  # the digest of a LoRA adapter already sent to the workers
     media: list[MediaItem] = field(default_factory=list)
-    pooling: Pooling | None = None  # it ends in a Pooled, where its one token would be
+    pooling: Pooling | None = None  # if set, the request returns a Pooled instead of a token
     offers_kv: bool = False  # a decode instance will ask for the prompt's blocks
-    kv_source: list[str] = field(default_factory=list)  # where a prefill instance offers them
+    kv_source: list[str] = field(default_factory=list)  # the addresses of a prefill instance's KV
 
     def choice_ids(self) -> list[str]:
         others = (f"{self.request_id}.{index}" for index in range(1, self.params.n))
@@ -75,16 +75,16 @@ class EngineCoreRequest:
 
 @dataclass(slots=True)
 class TokenLogprobs:
-    """One position: first the token that stands there, then the likeliest, best first."""
+    """One position's logprobs: first the sampled or prompt token, then the top-k, best first."""
 
     token_ids: list[int]
     logprobs: list[float]
-    rank: int  # of the token that stands there, from 1
+    rank: int  # of the sampled or prompt token, from 1
 
 
 @dataclass(slots=True)
 class FirstOutput:
-    """What is known once about a request, and sent with its first token."""
+    """The per-request data that is sent only once, with the first token."""
 
     num_cached_tokens: int
     scheduled_time: float
@@ -99,7 +99,7 @@ class EngineCoreOutput:
     request_id: str
     token_ids: list[int]  # new tokens only, with the EOS or stop token that ended the request
     finish_reason: FinishReason | None = None  # set on the last one
-    stop_reason: int | None = None  # the entry of stop_token_ids that was met; None for EOS
+    stop_reason: int | None = None  # the matched entry of stop_token_ids; None for EOS
     logprobs: list[TokenLogprobs] | None = None  # one per new token
     first: FirstOutput | None = None
     error: str | None = None  # why, when finish_reason is "error"
@@ -113,14 +113,14 @@ class SchedulerStats:
 
     num_running: int = 0
     num_waiting: int = 0
-    kv_cache_usage: float = 0.0  # the share of blocks that requests hold
+    kv_cache_usage: float = 0.0  # the fraction of blocks that requests hold
     num_preemptions: int = 0
     prefix_cache_queries: int = 0  # in tokens
     prefix_cache_hits: int = 0
-    external_cache_queries: int = 0  # the tokens that it lacked, with a KV connector
+    external_cache_queries: int = 0  # prefix cache misses looked up in a KV connector, in tokens
     external_cache_hits: int = 0
     num_step_tokens: int = 0  # computed by the model
-    drafts: list[tuple[int, int]] = field(default_factory=list)  # tokens, and how many were right
+    drafts: list[tuple[int, int]] = field(default_factory=list)  # (draft tokens, accepted tokens)
 
 
 @dataclass(slots=True)
@@ -129,13 +129,13 @@ class EngineCoreOutputs:
 
     outputs: list[EngineCoreOutput]
     stats: SchedulerStats
-    timestamp: float  # of its end
-    duration: float = 0.0  # 0 for a report that no step made
+    timestamp: float  # when the step ended
+    duration: float = 0.0  # 0 if these outputs do not come from a step
 
 
 @dataclass(slots=True, frozen=True)
 class EngineInfo:
-    """What the engine settled on, once it had seen the device and its memory."""
+    """The values that the engine resolved at start-up, from the device and its memory."""
 
     device: str  # "cpu" or "cuda"
     device_name: str
@@ -147,14 +147,14 @@ class EngineInfo:
     kv_cache_tokens: int
     kv_cache_bytes: int
     max_steps_in_flight: int
-    # With --enable-lora: the inputs and outputs of each layer that takes adapters, by its name.
+    # With --enable-lora: (in_features, out_features) of each LoRA target layer, by name.
     lora_targets: dict[str, tuple[int, int]] = field(default_factory=dict, repr=False, hash=False)
-    weights_identity: str = field(default="", repr=False, compare=False)  # of a core's process
+    weights_identity: str = field(default="", repr=False, compare=False)  # set by a core process
 
 
 @dataclass(slots=True)
 class UtilityRequest:
-    """A call of one of EngineCore's methods from another process."""
+    """An RPC to one of EngineCore's methods from another process."""
 
     call_id: int
     method: str

@@ -1,7 +1,7 @@
-"""The messages between the two sides of the KV connector. They ride on a step and its results.
+"""The messages between the scheduler's and the workers' KV connectors, sent with each step.
 
-A block is known by its key in the prefix cache, which stands for its content. So nothing here
-names a request, or says whether a worker keeps a block in memory or on disk.
+A block is identified by its prefix cache key, a hash of its content. So no message names a request,
+or says whether a worker keeps a block in memory or on disk.
 """
 
 from __future__ import annotations
@@ -13,11 +13,11 @@ Blocks = list[tuple[int, bytes]]  # (block id, key)
 
 @dataclass(slots=True)
 class KVLookup:
-    """Which of these blocks could be loaded?"""
+    """Asks a worker which of these blocks it can load."""
 
     lookup_id: int
-    chain: list[bytes]  # of full attention, in order: none is of use after the first miss
-    others: list[bytes]  # of sliding windows
+    chain: list[bytes]  # full-attention keys, in order: the lookup stops at the first miss
+    others: list[bytes]  # sliding-window keys, each looked up independently
     source: list[str] = field(default_factory=list)  # a prefill instance's addresses, by rank
 
 
@@ -25,14 +25,14 @@ class KVLookup:
 class KVTransfers:
     """What every worker does around one step's forward pass."""
 
-    cancels: bool = False  # first of all, drop the lookups and loads that are under way
+    cancels: bool = False  # first cancel all pending lookups and loads
     dropped: list[bytes] = field(default_factory=list)  # keys whose stored content may be wrong
-    evicted: Blocks = field(default_factory=list)  # to keep, before the pass overwrites them
+    evicted: Blocks = field(default_factory=list)  # to offload before the pass overwrites them
     lookups: list[KVLookup] = field(default_factory=list)
     loads: Blocks = field(default_factory=list)  # to fill, in this step or a later one
     used: Blocks = field(default_factory=list)  # filled by the pass, or hit in the prefix cache
     offered: Blocks = field(default_factory=list)  # to keep for a decode instance, after the pass
-    settled: list[int] = field(default_factory=list)  # lookups of a source: no more loads follow
+    settled: list[int] = field(default_factory=list)  # remote lookup ids that need no more loads
 
 
 @dataclass(slots=True)
@@ -41,4 +41,4 @@ class KVReport:
 
     found: dict[int, list[bytes]] = field(default_factory=dict)  # by lookup_id
     loaded: dict[bytes, bool] = field(default_factory=dict)  # by key: whether it succeeded
-    addresses: dict[int, str] = field(default_factory=dict)  # by its rank, if it offers blocks
+    addresses: dict[int, str] = field(default_factory=dict)  # by rank, if the worker offers blocks

@@ -1,4 +1,4 @@
-"""The interface of custom logits processors, as vLLM has it. The names are public."""
+"""vLLM's interface for custom logits processors. The names are public."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _Entry = TypeVar("_Entry")
-# (output ids, logits) or (prompt ids, output ids, logits), to the new logits of that one request
+# Maps one request's (output ids, logits) or (prompt ids, output ids, logits) to its new logits.
 RequestLogitsProcessor = Callable[..., "Tensor"]
-# (row, params, prompt ids, output ids). The last is kept up to date.
+# (row, params, prompt ids, output ids). The engine appends new tokens to the output ids.
 AddedRequest = tuple[int, SamplingParams, list[int], list[int]]
 
 
@@ -28,7 +28,7 @@ class MoveDirectionality(enum.Enum):
 
 @dataclass(frozen=True)
 class BatchUpdate:
-    """How the rows of the logits have changed hands: first removed, then added, then moved."""
+    """Changes to the batch's rows. Apply them in order: removed, then added, then moved."""
 
     batch_size: int
     removed: Sequence[int]
@@ -41,27 +41,27 @@ class LogitsProcessor(abc.ABC):
 
     @classmethod  # noqa: B027
     def validate_params(cls, sampling_params: SamplingParams) -> None:
-        """Raise a ValueError to refuse a request."""
+        """Raise a ValueError to reject a request."""
 
     @abc.abstractmethod
     def __init__(self, vllm_config: Any, device: Any, is_pin_memory: bool) -> None: ...
 
     @abc.abstractmethod
     def update_state(self, batch_update: BatchUpdate | None) -> None:
-        """Called before each `apply`, with None if the rows are as before."""
+        """Called before each `apply`, with None if the batch has not changed."""
 
     @abc.abstractmethod
     def apply(self, logits: Tensor) -> Tensor:
-        """float32 [batch_size, vocabulary]. It may be changed in place."""
+        """Process float32 logits [batch_size, vocab_size], which may be changed in place."""
 
     @abc.abstractmethod
     def is_argmax_invariant(self) -> bool:
-        """True if it never changes the likeliest token. It then sees the logits after the
-        temperature, and is skipped while every request is greedy."""
+        """True if the processor never changes the argmax. It then runs after the temperature,
+        and is skipped while every request is greedy."""
 
 
 class AdapterLogitsProcessor(LogitsProcessor):
-    """A LogitsProcessor from a function per request. One that raises fails only its request."""
+    """Wraps one function per request. A function that raises fails only its own request."""
 
     def __init__(self, vllm_config: Any, device: Any, is_pin_memory: bool) -> None:
         self.req_info: dict[int, Callable[[Tensor], Tensor]] = {}  # by row
@@ -111,7 +111,7 @@ def process_dict_updates(
     batch_update: BatchUpdate | None,
     new_state: Callable[[SamplingParams, list[int], list[int]], _Entry | None],
 ) -> bool:
-    """Keep a dict by row in step with the batch. Returns whether it changed."""
+    """Apply a batch update to a dict keyed by row. Returns whether the dict changed."""
     if batch_update is None:
         return False
     changed = False

@@ -1,6 +1,6 @@
-"""LoRARequest, and the layout in which an adapter travels to the workers and lies in a slot.
+"""LoRARequest, and the packed layout of an adapter, both on the wire and in an adapter slot.
 
-A packed adapter is one run of bytes: a table, then matrices in the model's type.
+A packed adapter is one byte buffer: a table, then the matrices in the model's dtype.
 - The table has an entry for each layer of `EngineInfo.lora_targets`, in that order. An entry is
   four words: the rank, or 0 if the adapter leaves the layer alone; where its matrices start, in
   units of PANEL elements; the scale, as a float32; and padding.
@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 
 from minivllm.protocol.errors import RequestError
 
-# csrc/cpu/lora.h has the same numbers.
+# Keep these in sync with csrc/cpu/lora.h.
 PANEL, RANK_STEP, ENTRY_WORDS, TILE_TOKENS = 64, 4, 4, 16
 
 
@@ -28,8 +28,8 @@ class LoRARequest:
     lora_int_id: int = field(compare=False)
     lora_path: str = field(default="", compare=False)
     base_model_name: str | None = field(default=None, compare=False)  # its parent in /v1/models
-    load_inplace: bool = field(default=False, compare=False)  # replace what add_lora has read
-    lora_local_path: str | None = field(default=None, compare=False, repr=False)  # the old name
+    load_inplace: bool = field(default=False, compare=False)  # reload an already added adapter
+    lora_local_path: str | None = field(default=None, compare=False, repr=False)  # lora_path alias
 
     def __post_init__(self) -> None:
         path = self.lora_path or self.lora_local_path

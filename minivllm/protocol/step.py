@@ -12,7 +12,7 @@ from minivllm.protocol.core import EngineCoreRequest, TokenLogprobs
 from minivllm.protocol.kv_transfer import KVReport, KVTransfers
 from minivllm.protocol.pooling import Pooled
 
-NO_BLOCK = -1  # in a block table, before a sliding window's first block
+NO_BLOCK = -1  # a block table entry for a block that has left the sliding window
 
 
 @dataclass(slots=True, frozen=True)
@@ -22,7 +22,7 @@ class KVCacheSpec:
     block_size: int  # tokens
     bytes_per_block: int  # the same in every group, so that one pool serves them all
     windows: tuple[int | None, ...]  # per group; None is full attention
-    cross_tokens: int = 0  # of an encoder's result, which each request holds in one more group
+    cross_tokens: int = 0  # encoder output tokens, held per request in one more group
     lookahead: int = 0  # a position's KV also depends on this many of the tokens after it
 
     @property
@@ -45,7 +45,7 @@ class AdmittedRequest:
     slot: int
     request: EngineCoreRequest
     token_ids: list[int]  # the prompt, and the output so far
-    prompt_logprobs_from: int | None  # the first position whose prompt logprob is still wanted
+    prompt_logprobs_from: int | None  # the first prompt position that still needs a logprob
 
 
 @dataclass(slots=True)
@@ -57,25 +57,25 @@ class SchedulerOutput:
     # (slot, KV group, index in the block table, block id)
     new_blocks: list[tuple[int, int, int, int]] = field(default_factory=list)
     block_copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to)
-    # (slot, adapter slot, the digest of the adapter that belongs there), for those admitted
+    # (slot, adapter slot, digest of the LoRA adapter to load there), for admitted requests
     adapters: list[tuple[int, int, str]] = field(default_factory=list)
-    # (slot, the block table of its cross attention, whether that is filled), for those admitted
+    # (slot, cross-attention block table, whether its KV is already filled), for admitted requests
     cross_tables: list[tuple[int, list[int], bool]] = field(default_factory=list)
     # (slot, index in its request's media), for the items that the encoder runs on
     to_encode: list[tuple[int, int]] = field(default_factory=list)
-    kept_encodings: list[bytes] | None = None  # by digest: all that outlive this step, if not None
-    kv_transfers: KVTransfers | None = None  # a step that has these may schedule no request
+    kept_encodings: list[bytes] | None = None  # the encoder cache entries to keep; None: all
+    kv_transfers: KVTransfers | None = None  # a step with transfers may schedule no request
 
     # These hold one entry per scheduled request.
     slots: list[int] = field(default_factory=list)
-    epochs: list[int] = field(default_factory=list)  # tell apart the requests that held a slot
+    epochs: list[int] = field(default_factory=list)  # tell apart successive requests in one slot
     num_computed_tokens: list[int] = field(default_factory=list)  # before this step
     num_new_tokens: list[int] = field(default_factory=list)
-    samples: list[bool] = field(default_factory=list)  # whether it reaches its last token
-    last_token_ids: list[int] = field(default_factory=list)  # of its new ones; only for a pipeline
+    samples: list[bool] = field(default_factory=list)  # whether the request samples a token
+    last_token_ids: list[int] = field(default_factory=list)  # last new token, for pipeline stages
 
-    # By slot, in a step that only decodes: the draft tokens that it has room for, and those that
-    # follow its last token. `num_new_tokens` counts the latter, and each of its rows is drawn from.
+    # By slot, in a decode-only step: the maximum number of draft tokens, and the draft tokens.
+    # `num_new_tokens` includes the draft tokens, and every row of such a step is sampled.
     draft_rooms: dict[int, int] = field(default_factory=dict)
     drafts: dict[int, list[int]] = field(default_factory=dict)
 
@@ -86,9 +86,9 @@ class SchedulerOutput:
 
 @dataclass(slots=True)
 class TokenMasks:
-    """The tokens that some of a step's draws may pick. It follows the step, just before they do."""
+    """Logit masks for structured output. They are passed to the step's `sample_tokens`."""
 
-    rows: list[int]  # among the step's draws
+    rows: list[int]  # indices among the step's sampled rows
     bits: bytearray  # int32 [rows, words]; token i is bit i % 32 of word i // 32
 
 
@@ -102,8 +102,8 @@ class ModelRunnerOutput:
     pooled: dict[int, Pooled] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)  # failures of the model or the engine
     refusals: dict[int, str] = field(default_factory=dict)  # failures of a request's own options
-    lookahead: int = 0  # the room for drafts that the workers want in the next step
-    kv_reports: list[KVReport] = field(default_factory=list)  # by no slot: one for each worker
+    lookahead: int = 0  # the draft tokens per request that the workers want room for next step
+    kv_reports: list[KVReport] = field(default_factory=list)  # one per worker, not by slot
 
 
 # A step that may still be running on the device. Calling it waits for the results.

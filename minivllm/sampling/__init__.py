@@ -1,1 +1,1 @@
-"""From logits to tokens and logprobs. A draw depends only on its own request."""
+"""From logits to tokens and logprobs. A sampled token depends only on its own request."""

@@ -1,4 +1,4 @@
-"""Logprobs of sampled tokens and of prompts. A prompt's are always the model's own."""
+"""Logprobs of sampled and prompt tokens. Prompt logprobs always come from the raw logits."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from minivllm.protocol.step import AdmittedRequest, ModelRunnerOutput
 # Waits for some results of a step to reach the host, and adds them to its output.
 Reader = Callable[[ModelRunnerOutput], None]
 
-PROMPT_ROWS = 128  # prompt positions whose logits exist at one time
+PROMPT_ROWS = 128  # prompt positions whose logits are computed at once, to bound memory
 
 
 def sampled_logprobs(
@@ -31,7 +31,7 @@ def sampled_logprobs(
     *,
     as_logits: bool,
 ) -> list[Reader]:
-    """`counts` is how many alternatives each row wants; below 0, it wants no logprobs."""
+    """`counts` is each row's number of top logprobs. A row with a negative count gets none."""
     readers = []
     token_ids = token_ids.clamp(min=0)
     for count in np.unique(counts[counts >= 0]).tolist():
@@ -44,14 +44,16 @@ def sampled_logprobs(
     return readers
 
 
-def as_sampled(logits: Tensor, rows: SamplingRows, token_ids: Tensor, truncates: bool) -> Tensor:
-    """The logits that the draw was made from: after the temperature, min-p, top-k and top-p."""
+def processed_logits(
+    logits: Tensor, rows: SamplingRows, token_ids: Tensor, truncates: bool
+) -> Tensor:
+    """The logits that were sampled from: after the temperature, min-p, top-k and top-p."""
     is_random = rows.temperature[:, None] > 0
     scaled = logits / rows.temperature[:, None].where(is_random, 1.0)
     if not truncates:
         return scaled
     dropped = truncated(logits, rows).isinf() & is_random
-    # A kernel may round the edge of top-p another way, and what it drew was not dropped.
+    # The sampling kernel may round the top-p cutoff differently, so never mask the sampled token.
     dropped.scatter_(1, token_ids.clamp(min=0).long()[:, None], False)
     return scaled.masked_fill(dropped, -math.inf)
 
@@ -61,7 +63,7 @@ class PromptLogprobs:
         self._kernels = kernels
         self._transfer = transfer
         self._history = history
-        self._wanted: dict[int, tuple[int, int, int]] = {}  # slot -> (from, to, alternatives)
+        self._wanted: dict[int, tuple[int, int, int]] = {}  # slot -> (start, end, top-k count)
 
     def admit(self, admitted: AdmittedRequest) -> None:
         self.release(admitted.slot)
@@ -75,7 +77,7 @@ class PromptLogprobs:
 
     def compute(
         self,
-        compute_logits: Callable[[Tensor, int], Tensor],  # of rows, and their request's slot
+        compute_logits: Callable[[Tensor, int], Tensor],  # (hidden states, slot) -> logits
         hidden: Tensor,
         slots: NDArray[np.int32],
         query_start: NDArray[np.int32],
@@ -87,7 +89,7 @@ class PromptLogprobs:
             slot, seq_len = int(slots[s]), int(seq_lens[s])
             first, prompt_len, count = self._wanted[slot]
             end = min(prompt_len, seq_len + 1)
-            shift = int(query_start[s + 1]) - seq_len - 1  # from a position to the row before it
+            shift = int(query_start[s + 1]) - seq_len - 1  # row predicting position p: p + shift
             for start in range(first, end, PROMPT_ROWS):
                 stop = min(start + PROMPT_ROWS, end)
                 logits = compute_logits(hidden[start + shift : stop + shift], slot)

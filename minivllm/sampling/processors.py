@@ -1,7 +1,7 @@
-"""Runs the user's logits processors: the engine's classes, and each request's own functions.
+"""Runs custom logits processors: engine-wide classes, and per-request functions.
 
-They read the tokens on the host. That costs no wait, as a step is sampled only once the step
-before it is settled.
+Processors read the output tokens on the host. That adds no wait, because a step is sampled only
+after the previous step's results have arrived.
 """
 
 from __future__ import annotations
@@ -27,10 +27,10 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class _Held:
+class _TrackedRequest:
     slot: int
     request: EngineCoreRequest
-    output_ids: list[int]  # the processors keep this very list
+    output_ids: list[int]  # appended to in place: the processors hold a reference to this list
     functions: list[Callable[[Tensor], Tensor]] = field(default_factory=list)
 
 
@@ -45,8 +45,10 @@ class LogitsProcessors:
                 raise ConfigError(f"The logits processor {kind} failed: {error!r}") from error
         self._late = [each for each in self._instances if each.is_argmax_invariant()]
         self._early = [each for each in self._instances if each not in self._late]
-        self.held: dict[int, _Held] = {}  # by slot; only requests that some processor may touch
-        self._batch: list[_Held] = []  # the classes expect rows that last, and have no gaps
+        self.held: dict[
+            int, _TrackedRequest
+        ] = {}  # by slot; only requests that a processor applies to
+        self._batch: list[_TrackedRequest] = []  # LogitsProcessor's batch: stable rows with no gaps
         self._errors: dict[int, str] = {}
 
     def admit(self, admitted: AdmittedRequest) -> None:
@@ -54,7 +56,7 @@ class LogitsProcessors:
         request, functions = admitted.request, admitted.request.params.logits_processors
         if self._instances or functions:
             prompt_ids = request.prompt_token_ids
-            held = _Held(admitted.slot, request, admitted.token_ids[len(prompt_ids) :])
+            held = _TrackedRequest(admitted.slot, request, admitted.token_ids[len(prompt_ids) :])
             for function in functions or ():
                 own = function.clone() if hasattr(function, "clone") else function
                 held.functions.append(bind_token_ids(own, prompt_ids, held.output_ids))
@@ -64,7 +66,7 @@ class LogitsProcessors:
         self.held.pop(slot, None)
 
     def apply(self, logits: Tensor, slots: list[int]) -> None:
-        """In place. All but the classes that cannot change the likeliest token."""
+        """Apply every processor except the argmax-invariant classes, in place."""
         if self._instances:
             update = self._update_batch(slots)
             for instance in self._instances:
@@ -83,30 +85,35 @@ class LogitsProcessors:
     def apply_after_temperature(
         self, logits: Tensor, slots: list[int], temperature: Tensor
     ) -> None:
-        """The sampling kernel divides by the temperature itself, so it is undone again."""
+        """Apply the argmax-invariant classes to the logits divided by the temperature.
+
+        The division is then undone, because the sampling kernel applies the temperature itself.
+        """
         if self._late:
             scale = temperature.where(temperature > 0, 1.0)[:, None]
             scaled = logits / scale
             changed = scaled.clone()
             self._apply_classes(self._late, changed, slots)
-            logits.copy_(
-                logits.where(changed == scaled, changed * scale)
-            )  # the rest keep their bits
+            # Logits that no processor changed keep their exact bits.
+            logits.copy_(logits.where(changed == scaled, changed * scale))
 
     def reader(self, slots: list[int]) -> Reader:
-        """Reports the step's failures, and shows its tokens to the processors."""
-        drawn = [self.held[slot] for slot in slots if slot in self.held]
+        """Reports the step's processor errors, and appends its tokens to each `output_ids`."""
+        sampled = [self.held[slot] for slot in slots if slot in self.held]
         errors, self._errors = self._errors, {}
 
         def read_into(output: ModelRunnerOutput) -> None:
             output.errors |= errors
-            for held in drawn:
+            for held in sampled:
                 held.output_ids += output.token_ids.get(held.slot, ())
 
         return read_into
 
     def _update_batch(self, slots: list[int]) -> BatchUpdate | None:
-        """A request joins at its first draw. Newcomers fill the gaps, and then the last rows do."""
+        """Add requests that sample for the first time to the batch, and remove finished ones.
+
+        New requests fill the freed rows first. The last rows then move into any remaining gaps.
+        """
         batch, known = self._batch, set(self._batch)
         gaps = [row for row, held in enumerate(batch) if self.held.get(held.slot) is not held]
         added, moved = [], []
@@ -126,7 +133,7 @@ class LogitsProcessors:
             return
         row_of = {held.slot: row for row, held in enumerate(self._batch)}
         rows = self._upload(np.array([row_of[slot] for slot in slots]))
-        # A request that sits this step out has a row of zeros.
+        # A request that does not sample in this step gets a row of zeros.
         batch = logits.new_zeros(len(self._batch), logits.shape[1]).index_copy_(0, rows, logits)
         try:
             for instance in instances:
@@ -136,7 +143,7 @@ class LogitsProcessors:
                     row, error = errors.popitem()
                     self._fail([self._batch[row].slot], error)
             logits.copy_(batch[rows])
-        except Exception as error:  # there is no telling which request caused it
+        except Exception as error:  # the cause cannot be attributed to one request, so all fail
             self._fail(slots, error)
 
     def _fail(self, slots: list[int], error: Exception) -> None:

@@ -1,4 +1,4 @@
-"""Sampler: keeps each slot's sampling options, and draws a step's tokens."""
+"""Sampler: keeps each slot's sampling parameters, and samples a step's tokens."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from minivllm.kernels.reference import NO_TOKEN, Kernels
 from minivllm.kernels.transfer import Transfer
 from minivllm.kernels.types import PenaltyRows, SamplingRows
 from minivllm.protocol.step import AdmittedRequest, ModelRunnerOutput, TokenMasks
-from minivllm.sampling.logprobs import Reader, as_sampled, sampled_logprobs
+from minivllm.sampling.logprobs import Reader, processed_logits, sampled_logprobs
 from minivllm.sampling.processors import LogitsProcessors
 from minivllm.sampling.token_rules import TokenRules
 from minivllm.sampling.transcript_rules import TranscriptRules
@@ -48,7 +48,7 @@ _NAN_LOGITS = (
 
 
 class Sampler:
-    """It has no state beyond the options: penalties are counted afresh from the tokens."""
+    """Keeps no state but the parameters: each step recomputes penalties from the token history."""
 
     def __init__(
         self, config: VllmConfig, kernels: Kernels, transfer: Transfer, history: Tensor
@@ -72,11 +72,12 @@ class Sampler:
         *,
         with_logprobs: bool = True,
     ) -> tuple[Tensor, list[Reader]]:
-        """Draw each slot's token at `positions`. The logits are overwritten.
+        """Sample each slot's token at `positions`. The logits are overwritten.
 
-        A slot may have several rows, in order, if the history holds a draft up to the last.
+        With speculative decoding a slot has several rows, in order. Its draft tokens must then
+        already be in the token history.
         """
-        options = self._options.take(slots)  # for records, much faster than indexing
+        options = self._options.take(slots)  # on a structured array, much faster than indexing
         penalised = np.flatnonzero(
             (options["repetition"] != 1) | (options["frequency"] != 0) | (options["presence"] != 0)
         )
@@ -85,14 +86,14 @@ class Sampler:
         processors = self._processors if self._processors.held else None
         edits_logits = len(penalised) or has_rules or masks or processors
         keeps_raw = wants_logprobs and self._logprobs_are_raw and edits_logits
-        shown = logits.clone() if keeps_raw else logits  # what the logprobs are taken from
-        # If one of these rows gets no token, either its options or the model are at fault. A NaN
-        # in the hidden state reaches every logit, so one unedited column tells the two apart.
+        logprob_source = logits.clone() if keeps_raw else logits  # the source of the logprobs
+        # If a restricted row yields no token, either its options masked every token or the model
+        # gave NaN. A NaN hidden state reaches every logit, so one raw column tells which.
         restricted = {*self._rules.rows_with_rules(slots), *(masks.rows if masks else ())}
         restricted.update(range(len(slots)) if processors else ())
         first_logits = [logits[:, 0].clone()] if restricted else []
 
-        if processors:  # first, so that they cannot allow what an option forbids
+        if processors:  # first, so that a processor cannot unmask a token that an option forbids
             processors.apply(logits, slots.tolist())
         if has_rules:
             self._rules.apply(logits, slots, positions, masks)
@@ -113,19 +114,19 @@ class Sampler:
             processors.apply_after_temperature(logits, slots.tolist(), temperature)
         token_ids = self._kernels.sample(logits, rows)
         if processors and (group := self._kernels.ranks.tp_group):
-            group.broadcast(token_ids, 0).wait()  # a user's code may decide apart on each rank
+            group.broadcast(token_ids, 0).wait()  # custom processors may differ between TP ranks
 
         readers = [self._token_reader(slots, restricted, token_ids, *first_logits)]
         if processors:
             readers.append(processors.reader(slots.tolist()))
-        if keeps_raw and options["is_beam"].any():  # a search must see what the options forbid
+        if keeps_raw and options["is_beam"].any():  # beam search needs the masked logits
             beams = self._transfer.upload(np.flatnonzero(options["is_beam"]))
-            shown.index_copy_(0, beams, logits[beams])
+            logprob_source.index_copy_(0, beams, logits[beams])
         if wants_logprobs and not self._logprobs_are_raw and not all_greedy:
             truncates = (options["top_k"] > 0) | (options["top_p"] < 1) | (options["min_p"] > 0)
-            shown = as_sampled(logits, rows, token_ids, bool(truncates.any()))
+            logprob_source = processed_logits(logits, rows, token_ids, bool(truncates.any()))
         if wants_logprobs:
-            arguments = (self._kernels, self._transfer, shown, token_ids, slots)
+            arguments = (self._kernels, self._transfer, logprob_source, token_ids, slots)
             counts, as_logits = options["num_logprobs"], self._logprobs_are_logits
             readers += sampled_logprobs(*arguments, counts, as_logits=as_logits)
         return token_ids, readers
@@ -181,7 +182,7 @@ class Sampler:
             token_ids, *first_logits = wait()
             for row, (slot, token_id) in enumerate(zip(slots.tolist(), token_ids, strict=True)):
                 if slot in output.errors or slot in output.refusals:
-                    continue  # an earlier row of its draft has failed
+                    continue  # an earlier draft position of this request has failed
                 if token_id != NO_TOKEN:
                     output.token_ids.setdefault(slot, []).append(token_id)
                 elif row in restricted and math.isfinite(first_logits[0][row]):

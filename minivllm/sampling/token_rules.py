@@ -1,4 +1,4 @@
-"""TokenRules: the options that favour or forbid particular tokens."""
+"""TokenRules: applies allowed_token_ids, logit_bias, bad_words and min_tokens to the logits."""
 
 from __future__ import annotations
 
@@ -21,29 +21,29 @@ _Ids = NDArray[np.int64]
 
 
 class _Rules:
-    """One request's options as arrays. All its choices share them."""
+    """One request's token options as arrays, shared by its n choices."""
 
     def __init__(self, request: EngineCoreRequest) -> None:
         params, words = request.params, request.bad_words_token_ids
-        self.request = request  # keeps alive the objects whose ids are this one's cache key
+        self.request = request  # keeps alive the objects whose id() is the key in `_shared`
         self.prompt_len = len(request.prompt_token_ids)
         self.allowed = np.array(params.allowed_token_ids or [], np.int64)  # empty allows all
         biases = (params.logit_bias or {}) | {word[0]: -np.inf for word in words if len(word) == 1}
         self.biased = np.array(list(biases), np.int64)
         self.biases = np.array(list(biases.values()), np.float32)
         # EOS and stop tokens, which min_tokens forbids before `first_end_position`.
-        self.enders = np.unique([*request.eos_token_ids, *(params.stop_token_ids or ())])
-        self.enders = self.enders.astype(np.int64)
+        self.stop_ids = np.unique([*request.eos_token_ids, *(params.stop_token_ids or ())])
+        self.stop_ids = self.stop_ids.astype(np.int64)
         self.first_end_position = self.prompt_len + params.min_tokens
 
-        # Bad words of several tokens, shortest first. Their prefixes (all tokens but the last)
-        # lie end to end in `prefix_ids`.
+        # Bad words of several tokens, shortest first. Their prefixes (all tokens but the last) are
+        # concatenated in `prefix_ids`.
         phrases = sorted((word for word in words if len(word) > 1), key=len)
         self.last_ids = np.array([phrase[-1] for phrase in phrases], np.int64)
         self.prefix_lens = np.array([len(phrase) - 1 for phrase in phrases], np.int64)
         prefixes = itertools.chain.from_iterable(phrase[:-1] for phrase in phrases)
         self.prefix_ids = np.fromiter(prefixes, np.int32)
-        self.size = len(self.allowed) + len(self.biased) + len(self.enders) + len(self.prefix_ids)
+        self.size = len(self.allowed) + len(self.biased) + len(self.stop_ids) + len(self.prefix_ids)
 
 
 _Rows = list[tuple[int, _Rules]]
@@ -85,7 +85,7 @@ class TokenRules:
         positions: NDArray[np.int32],
         masks: TokenMasks | None,
     ) -> None:
-        """In place, on contiguous logits [R, V]. The grammar masks are only read here."""
+        """Edit contiguous logits [R, V] in place. The grammar `masks` are read, not applied."""
         width, upload = logits.shape[1], self._upload
         vocab_sizes = self._vocab_sizes[slots]
         for size in np.unique(vocab_sizes[vocab_sizes < width]).tolist():
@@ -97,26 +97,28 @@ class TokenRules:
             self._apply_phrases(logits, batch, slots, positions)
 
     def _apply_lists(self, logits: Tensor, ruled: _Rows) -> None:
-        """allowed_token_ids, logit_bias, and bad words of one token."""
+        """Apply allowed_token_ids, logit_bias, and single-token bad words."""
         width, flat, upload = logits.shape[1], logits.view(-1), self._upload
         if limited := [(row, rules) for row, rules in ruled if len(rules.allowed)]:
-            places = upload(np.concatenate([row * width + rules.allowed for row, rules in limited]))
-            kept = flat[places]
+            indices = upload(
+                np.concatenate([row * width + rules.allowed for row, rules in limited])
+            )
+            kept = flat[indices]
             logits.index_fill_(0, upload(np.array([row for row, _ in limited])), -torch.inf)
-            flat[places] = kept
+            flat[indices] = kept
         if biased := [(row, rules) for row, rules in ruled if len(rules.biased)]:
-            places = upload(np.concatenate([row * width + rules.biased for row, rules in biased]))
+            indices = upload(np.concatenate([row * width + rules.biased for row, rules in biased]))
             biases = upload(np.concatenate([rules.biases for _, rules in biased]))
-            flat.index_add_(0, places, biases)
+            flat.index_add_(0, indices, biases)
 
     def _apply_min_tokens(
         self, logits: Tensor, ruled: _Rows, positions: NDArray[np.int32], masks: TokenMasks | None
     ) -> None:
         early = [
-            row * logits.shape[1] + rules.enders
+            row * logits.shape[1] + rules.stop_ids
             for row, rules in ruled
             if positions[row] < rules.first_end_position
-            and not _grammar_has_finished(masks, row, rules.enders)
+            and not _grammar_has_finished(masks, row, rules.stop_ids)
         ]
         if early:
             logits.view(-1).index_fill_(0, self._upload(np.concatenate(early)), -torch.inf)
@@ -127,7 +129,7 @@ class TokenRules:
         """Forbid the last token of each bad word whose prefix the output ends with."""
         parts = []
         for row, rules in ruled:
-            # A prefix must lie wholly in the output.
+            # Only prefixes that fit in the output can match: the prompt does not count.
             count = rules.prefix_lens.searchsorted(positions[row] - rules.prompt_len, "right")
             if count:
                 lens = rules.prefix_lens[:count]
@@ -143,8 +145,8 @@ class TokenRules:
         written = self._history[upload(slots[rows][phrase]), upload(position)]
         differs = (written != upload(prefix_ids)).float()
         num_different = differs.new_zeros(len(lens)).index_add_(0, upload(phrase), differs)
-        places = upload(rows * logits.shape[1] + last_ids)
-        logits.view(-1).index_add_(0, places, torch.where(num_different == 0, -torch.inf, 0.0))
+        indices = upload(rows * logits.shape[1] + last_ids)
+        logits.view(-1).index_add_(0, indices, torch.where(num_different == 0, -torch.inf, 0.0))
 
 
 def _batches(ruled: _Rows) -> Iterator[_Rows]:
@@ -156,11 +158,11 @@ def _batches(ruled: _Rows) -> Iterator[_Rows]:
             start, size = end, 0
 
 
-def _grammar_has_finished(masks: TokenMasks | None, row: int, enders: _Ids) -> bool:
-    """Whether the row has a grammar that allows only tokens that end the output."""
+def _grammar_has_finished(masks: TokenMasks | None, row: int, stop_ids: _Ids) -> bool:
+    """Whether the row's grammar mask allows only EOS and stop tokens."""
     if masks is None or row not in masks.rows:
         return False
     bits = np.frombuffer(masks.bits, np.uint8).reshape(len(masks.rows), -1)[masks.rows.index(row)]
     allowed = np.unpackbits(bits, bitorder="little")
-    allowed[enders[enders < len(allowed)]] = 0
+    allowed[stop_ids[stop_ids < len(allowed)]] = 0
     return not allowed.any()

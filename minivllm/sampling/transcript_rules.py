@@ -1,4 +1,4 @@
-"""TranscriptRules: the tokens that Whisper may not write, and the order of its timestamps."""
+"""TranscriptRules: Whisper's suppressed tokens and timestamp rules."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from minivllm.sampling.token_rules import TokenRules
 
 
 class TranscriptRules(TokenRules):
-    """They hold for a prompt that ends where a transcript begins, and ask what it asks.
+    """Applies to a request whose prompt ends where the transcript begins.
 
-    After a shorter one, the model is left to name the language and the task.
+    The prompt's last token decides whether timestamps are generated. After a shorter prompt no rule
+    applies, so that the model can predict the language and task tokens.
     """
 
     def __init__(self, transfer: Transfer, history: Tensor, speech: SpeechConfig) -> None:
@@ -24,7 +25,7 @@ class TranscriptRules(TokenRules):
         self._speech = speech
         self._suppressed = np.array([*speech.suppressed, speech.no_timestamps], np.int64)
         self._suppressed_first = np.array(speech.suppressed_first, np.int64)
-        self._begins = np.zeros(len(history), np.int64)  # of each slot's transcript; 0 if none
+        self._begins = np.zeros(len(history), np.int64)  # each slot's transcript start; 0 if none
         self._is_timed = np.zeros(len(history), np.bool_)
 
     def admit(self, admitted: AdmittedRequest) -> None:
@@ -59,10 +60,10 @@ class TranscriptRules(TokenRules):
     def _ordered(
         self, logits: Tensor, slots: NDArray[np.int32], positions: NDArray[np.int32]
     ) -> Tensor:
-        """A segment is a timestamp, text, and a later timestamp. Flags are [R, 1]."""
+        """Mask logits so that a segment is timestamp, text, later timestamp. Flags are [R, 1]."""
         speech, upload, first = self._speech, self._upload, self._speech.first_timestamp
         lengths = positions - self._begins[slots, None]
-        # The output from its end backwards, as times: below 0 for text, and past its beginning.
+        # The output in reverse, as timestamp indices: negative for text and before its start.
         back = np.arange(1, max(2, lengths.max()) + 1)
         tokens = self._history[upload(slots[:, None]), upload(np.maximum(positions - back, 0))]
         times = torch.where(upload(back <= lengths), tokens - first, -1)
@@ -76,7 +77,7 @@ class TranscriptRules(TokenRules):
         is_late = is_new & (offered > speech.max_initial_timestamp)
         stamps.masked_fill_(has_opened | is_early | is_late, -torch.inf)
         others[:, : speech.end].masked_fill_(has_closed, -torch.inf)
-        # The times share their probability, so they are weighed together.
+        # Force a timestamp if all timestamps together are likelier than any other single token.
         is_likelier = stamps.logsumexp(1, keepdim=True) > others.amax(1, keepdim=True)
         others.masked_fill_(is_new | is_likelier, -torch.inf)
         return logits

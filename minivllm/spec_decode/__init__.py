@@ -1,1 +1,1 @@
-"""Speculative decoding: a proposer guesses the next tokens, and one step checks them all."""
+"""Speculative decoding: a proposer drafts the next tokens, and one step verifies them all."""

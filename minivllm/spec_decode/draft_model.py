@@ -1,4 +1,4 @@
-"""Drafts from a model. It runs on the target's slots, block tables and input buffers."""
+"""Proposers that run a draft model on the target's slots, block tables and input buffers."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from minivllm.spec_decode.proposer import Draft, Proposer
 if TYPE_CHECKING:
     from minivllm.spec_decode.runner import Runner
 
-SHORT_BACKLOG = 16  # tokens. A longer one is computed alone, and so once for all who share it.
+SHORT_BACKLOG = 16  # tokens. Longer catch-ups run alone, so a shared prefix is computed once.
 
 
 class ModelProposer(Proposer):
-    """What all proposers with weights have in common."""
+    """Base class of the proposers that have their own weights."""
 
     def __init__(self, runner: Runner, **fields: Any) -> None:
         super().__init__(runner)
@@ -34,7 +34,7 @@ class ModelProposer(Proposer):
         self.model_config = replace(config, hf_fields=config.hf_fields | fields)
         with runner.kernels.rounding(self.model_config.quantization):
             self.model = build_model(self.model_config, runner.kernels)
-        # From the whole models, as shares may be uneven and all ranks must draft alike.
+        # Compare unsharded sizes: shards may be uneven, and all ranks must draft alike.
         copies = runner.kernels.ranks.tp_size if config.is_replicated else 1
         self.relative_cost = copies * _num_weights(self.model) / _num_weights(runner.model)
 
@@ -45,10 +45,10 @@ class ModelProposer(Proposer):
         return [m.matrix.data for m in self.model.modules() if isinstance(m, Linear)], []
 
     def draw(self, drafts: list[Draft], logits: Tensor) -> None:
-        """Add a token to each draft, and to the history, from its row of the logits.
+        """Sample one token per draft from its row of `logits`, and append it to the history too.
 
-        The target will draw there with the same options and noise, so the two agree about as
-        often at any temperature.
+        The target samples that position with the same parameters and Gumbel noise, so the
+        acceptance rate is about the same at any temperature.
         """
         runner = self.runner
         if extra := runner.model.shape.vocab_size - logits.shape[1]:
@@ -58,17 +58,17 @@ class ModelProposer(Proposer):
         token_ids, _ = runner.sampler.sample(logits, slots, positions, with_logprobs=False)
         runner.inputs.append_tokens(slots, positions, token_ids)
         _, logprobs, _ = runner.kernels.logprobs(logits, token_ids.clamp(min=0), 0)
-        drawn = runner.transfer.download(token_ids, logprobs)()
-        for draft, token_id, (logprob,) in zip(drafts, *drawn, strict=True):
+        sampled = runner.transfer.download(token_ids, logprobs)()
+        for draft, token_id, (logprob,) in zip(drafts, *sampled, strict=True):
             draft.add(token_id, math.exp(logprob))
 
 
 class DraftModelProposer(ModelProposer):
-    """Each of the target's blocks has a twin for the draft's KV, filled when a draft needs it.
+    """Drafts with a smaller model, whose KV cache mirrors the target's blocks and fills lazily.
 
-    A tag on each place is a hash of the tokens up to it, and tells whether the KV there is the
-    wanted one. So a cached prefix and an accepted draft are reused, whoever computed them, and
-    nobody need say that a block has changed hands.
+    Each cache position is tagged with a hash of the tokens up to it, which tells whether its KV is
+    valid. So cached prefixes and accepted draft tokens are reused across requests, and the proposer
+    need not be told when a block is reallocated.
     """
 
     def plan_kv_cache(self, spec: KVCacheSpec) -> KVCacheSpec:
@@ -79,7 +79,7 @@ class DraftModelProposer(ModelProposer):
         self._block_size = spec.block_size
         self._shapes = [kernels.kv_block_shape(m.spec, spec.block_size) for m in self._layers]
         size = len(self._layers) * max(map(math.prod, self._shapes)) * kernels.kv_dtype.itemsize
-        # It follows a group that keeps all its blocks. If the target has none, one must.
+        # The draft KV uses a full-attention group's block table. Without one, group 0 becomes one.
         windows = spec.windows if None in spec.windows else (None, *spec.windows[1:])
         self._group = windows.index(None)
         return replace(spec, bytes_per_block=spec.bytes_per_block + size, windows=windows)
@@ -94,7 +94,7 @@ class DraftModelProposer(ModelProposer):
             own = data.flatten(1)[:, : math.prod(shape)].unflatten(1, shape)
             layer.cache = KVCache(own, self._block_size, self._group)
         self._tags = np.zeros((info.num_blocks, self._block_size), np.int64)
-        self._known: dict[int, tuple[int, int]] = {}  # by slot: tokens with KV, and the last's tag
+        self._known: dict[int, tuple[int, int]] = {}  # by slot: (tokens with KV, last tag)
 
     def capture_graphs(self) -> None:
         self._clamp_token_ids()
@@ -112,7 +112,7 @@ class DraftModelProposer(ModelProposer):
     def backlog(self, draft: Draft) -> float:
         if draft.end + draft.room > self._max_length:
             return math.inf
-        return max(0, draft.end - self._first_missing(draft)[0] - 2)  # two come with any pass
+        return max(0, draft.end - self._first_missing(draft)[0] - 2)  # any pass covers two tokens
 
     def extend(self, drafts: list[Draft]) -> None:
         step_tokens = self.runner.info.max_num_batched_tokens
@@ -123,7 +123,7 @@ class DraftModelProposer(ModelProposer):
         self.draw(drafts, self.model.compute_logits(self._compute(drafts, share)))
 
     def _compute(self, drafts: list[Draft], most: int) -> Tensor:
-        """A pass over each one's next tokens that lack KV. Returns their last hidden states."""
+        """Run up to `most` uncomputed tokens of each draft. Returns each last hidden state."""
         step = SchedulerOutput()
         for draft in drafts:
             start, tag = self._first_missing(draft)
@@ -138,10 +138,13 @@ class DraftModelProposer(ModelProposer):
         return self._forward(layout)[self.runner.transfer.upload(layout.query_start[1:] - 1)]
 
     def _run_model(self, batch: ForwardBatch) -> Tensor:
-        return self.model(replace(batch, embeds=None))  # those are the target's
+        return self.model(replace(batch, embeds=None))  # only the target can use `embeds`
 
     def _first_missing(self, draft: Draft) -> tuple[int, int]:
-        """Its position, and the tag before it. The last token always counts, for its logits."""
+        """The first position without valid draft KV, and the tag of the position before it.
+
+        The last token always counts as missing, because its logits are needed.
+        """
         position, tag = self._known[draft.slot]
         while position < draft.end - 1:
             wanted = hash((tag, draft[position]))
@@ -157,7 +160,7 @@ class DraftModelProposer(ModelProposer):
         return self.runner.inputs.host_block_tables[self._group, draft.slot, index], offset
 
     def _clamp_token_ids(self) -> None:
-        """A prompt may hold ids from the padding of the target's larger table."""
+        """Clamp prompt ids that exist only in the padding of the target's larger vocabulary."""
         runner, size = self.runner, self.model.shape.vocab_size
         if size < runner.model.shape.vocab_size:
             runner.inputs.batch(runner.info.max_num_batched_tokens, 1, 1).token_ids.clamp_(

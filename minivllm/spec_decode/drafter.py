@@ -1,7 +1,8 @@
-"""Drafter: the runner's part in speculation. It gets drafts, and keeps as much as was right.
+"""Drafter: the model runner's side of speculative decoding. Proposes and verifies draft tokens.
 
-The target draws at every position of a draft just as it would have in a step of its own, since
-its noise depends on the position alone. So a draft is checked by comparing, and has no say.
+The target samples each draft position exactly as it would in a step of its own, because the Gumbel
+noise depends on the position and not on the step. Draft tokens are accepted while they equal the
+target's samples, so the output is unchanged.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from minivllm.protocol.step import (
     PendingOutput,
     SchedulerOutput,
 )
-from minivllm.spec_decode.policy import AdaptivePolicy, Policy
+from minivllm.spec_decode.policy import AdaptivePolicy, DraftPolicy
 from minivllm.spec_decode.proposer import Draft, Proposer
 
 if TYPE_CHECKING:
@@ -40,20 +41,22 @@ class Drafter:
     def initialize(self) -> None:
         proposer = self.proposer
         proposer.initialize()
-        kind = AdaptivePolicy if proposer.config.adaptive else Policy
+        kind = AdaptivePolicy if proposer.config.adaptive else DraftPolicy
         self.policy = kind(proposer, self._runner.info)
-        # A head's passes have collectives, so all ranks must decide alike, by one clock.
+        # Draft passes run collectives, so all TP ranks must decide alike: use rank 0's clock.
         self._group = self._runner.kernels.ranks.tp_group if proposer.config.adaptive else None
         if self._group and isinstance(self.policy, AdaptivePolicy):
-            self.policy.clock = lambda: self._agree(time.perf_counter())[0]
-        (proposer.relative_cost,) = self._agree(proposer.relative_cost)  # shares may be uneven
-        self._held: dict[int, tuple[EngineCoreRequest, list[int]]] = {}  # by slot, with its tokens
+            self.policy.clock = lambda: self._from_rank_0(time.perf_counter())[0]
+        (proposer.relative_cost,) = self._from_rank_0(
+            proposer.relative_cost
+        )  # shards may be uneven
+        self._held: dict[int, tuple[EngineCoreRequest, list[int]]] = {}  # by slot: request, tokens
         self._settled_at = 0.0
 
     def admit(self, admitted: AdmittedRequest) -> None:
         self.release(admitted.slot)
         request = admitted.request
-        if not request.params.logits_processors:  # those must see each token before the next draw
+        if not request.params.logits_processors:  # processors need each token before the next one
             self._held[admitted.slot] = request, admitted.token_ids[:]
         self.proposer.admit(admitted)
 
@@ -71,7 +74,7 @@ class Drafter:
         return chosen
 
     def prepare(self, step: SchedulerOutput) -> None:
-        """Before the step's inputs are made."""
+        """Write the draft tokens to the token history, before the step's inputs are built."""
         self._step, self._started_at = step, time.perf_counter()
         if step.drafts:
             slots, positions, token_ids = np.array(
@@ -86,7 +89,7 @@ class Drafter:
             runner.inputs.append_tokens(slots, positions, runner.transfer.upload(token_ids))
 
     def verify(self, layout: StepLayout, wait: PendingOutput) -> PendingOutput:
-        """Wraps the step's results. If it has drafts, they are waited for now."""
+        """Wrap the step's pending output. With draft tokens, wait now and drop rejected ones."""
         step, started_at, last_rows = self._step, self._started_at, layout.query_start[1:] - 1
         drafts, drafting_seconds = self._asked if step.draft_rooms else ([], 0.0)
         contexts = {slot: self._held[slot][1] for slot in step.slots if slot in self._held}
@@ -94,7 +97,7 @@ class Drafter:
         if checked:
             for index, slot in enumerate(step.slots):
                 if draft := step.drafts.get(slot):
-                    last_rows[index] -= len(draft) - _keep_matches(checked, slot, draft)
+                    last_rows[index] -= len(draft) - _accept_matches(checked, slot, draft)
         self.proposer.observe(layout, last_rows)
 
         def settle() -> ModelRunnerOutput:
@@ -102,8 +105,8 @@ class Drafter:
             for slot, context in contexts.items():
                 context += output.token_ids.get(slot, ())
             now, all_sample = time.perf_counter(), all(step.samples)
-            # From step to step, so that the host's work counts unless it is overlapped.
-            seconds, drafting, running = self._agree(
+            # Time from step to step, so that host overhead counts unless it is overlapped.
+            seconds, drafting, running = self._from_rank_0(
                 now - self._settled_at - drafting_seconds, drafting_seconds, now - started_at
             )
             if step.drafts or (all_sample and layout.max_query_len == 1 and not step.admitted):
@@ -115,8 +118,8 @@ class Drafter:
 
         return settle
 
-    def _agree(self, *values: float) -> Sequence[float]:
-        """As the first rank has measured them."""
+    def _from_rank_0(self, *values: float) -> Sequence[float]:
+        """Broadcast rank 0's measurements to all tensor-parallel ranks."""
         if self._group is None:
             return values
         shared = torch.tensor(values, dtype=torch.float64, device="cpu")
@@ -124,22 +127,23 @@ class Drafter:
         return shared.tolist()
 
 
-def _keep_matches(output: ModelRunnerOutput, slot: int, draft: list[int]) -> int:
-    """Drop the draws that followed a wrong token. Returns how many of the draft's were right.
+def _accept_matches(output: ModelRunnerOutput, slot: int, draft: list[int]) -> int:
+    """Drop the samples after the first rejected draft token. Returns the number accepted.
 
-    A draw that failed counts only if it is the first. If it matters, the next step repeats it.
+    A sampling error is reported only at the first position. A later one recurs in the next step if
+    the request really gets there.
     """
-    drawn, logprobs = output.token_ids.get(slot, []), output.logprobs.get(slot, [])
+    sampled, logprobs = output.token_ids.get(slot, []), output.logprobs.get(slot, [])
     failed = (index for index, entry in enumerate(logprobs) if math.isnan(entry.logprobs[0]))
-    num_sound = min(len(drawn), next(failed, len(drawn)))
-    num_right = 0
-    while num_right + 1 < num_sound and drawn[num_right] == draft[num_right]:
-        num_right += 1
-    del drawn[num_right + 1 :], logprobs[num_right + 1 :]
-    if num_sound:
+    num_valid = min(len(sampled), next(failed, len(sampled)))
+    num_accepted = 0
+    while num_accepted + 1 < num_valid and sampled[num_accepted] == draft[num_accepted]:
+        num_accepted += 1
+    del sampled[num_accepted + 1 :], logprobs[num_accepted + 1 :]
+    if num_valid:
         output.errors.pop(slot, None)
         output.refusals.pop(slot, None)
-    return num_right
+    return num_accepted
 
 
 def _find_proposer(path: str) -> type[Proposer]:

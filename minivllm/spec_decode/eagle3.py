@@ -1,4 +1,4 @@
-"""Drafts from an EAGLE-3 head, which reads the hidden states of a few of the target's layers."""
+"""Drafts with an EAGLE-3 head, which reads the hidden states of a few of the target's layers."""
 
 from __future__ import annotations
 
@@ -29,9 +29,10 @@ if TYPE_CHECKING:
 
 
 class Eagle3Proposer(ModelProposer):
-    """The head's KV is one more layer in the target's blocks, and goes wherever they do.
+    """The head's KV is one more layer in the target's blocks, so it is cached and moved with them.
 
-    Hidden states are gone after their step, so that KV is written in every step, drafts or not.
+    The target's hidden states are lost after each step, so the head's KV is written in every step,
+    even one without draft tokens.
     """
 
     model: Eagle3Head
@@ -52,7 +53,7 @@ class Eagle3Proposer(ModelProposer):
                 layers[-1].register_forward_hook(tap)
 
     def _tap(self, part: int, _: Any, *passed: tuple[Any, ...]) -> None:
-        """Part of the target's forward pass, and so of its graphs. A layer's inputs or outputs."""
+        """Forward hook that saves a target layer's input or output. Graphs capture it too."""
         x, residual = passed[-1][:2]
         self.runner.kernels.write_sum(self._tapped[: x.shape[0], part], x, residual)
 
@@ -69,7 +70,7 @@ class Eagle3Proposer(ModelProposer):
         return math.inf if draft.end + draft.room > self.model_config.max_model_len else 0
 
     def extend(self, drafts: list[Draft]) -> None:
-        """The KV of these guessed states lasts until `observe` has the true ones."""
+        """Writes KV from predicted hidden states, which `observe` replaces with the target's."""
         count, slots = len(drafts), [draft.slot for draft in drafts]
         layout = self._prepare(slots, [draft.end - 2 for draft in drafts], [1] * count)
         rows = self.runner.transfer.upload(np.array(slots, np.int64))
@@ -95,7 +96,7 @@ class Eagle3Proposer(ModelProposer):
         zeros = functools.partial(torch.zeros, dtype=kernels.dtype, device=kernels.device)
         self._tapped = zeros(tokens, len(head.target_layers), runner.model.shape.hidden_size)
         self._latest = zeros(info.max_num_seqs, head.shape.hidden_size)  # each slot's last state
-        self._states = zeros(tokens, head.shape.hidden_size)  # those of one pass
+        self._states = zeros(tokens, head.shape.hidden_size)  # the head's input in one pass
 
     def capture_graphs(self) -> None:
         runner = self.runner
@@ -109,7 +110,7 @@ class Eagle3Proposer(ModelProposer):
 
 
 def _parts_of(target: CausalLM) -> tuple[Any, Any]:
-    """Its embedding, and its layers, which take and give an addend and the residual stream."""
+    """The target's embedding and decoder layers. Each layer takes and returns (x, residual)."""
     for module in target.modules():
         if isinstance(module, LlamaModel):
             return module.embed_tokens, module.layers

@@ -1,4 +1,4 @@
-"""What steps have shown so far: how long a step takes, and how often a draft token is right."""
+"""Online estimates for adaptive speculation: step times and draft acceptance rates."""
 
 from __future__ import annotations
 
@@ -13,23 +13,23 @@ from numpy.typing import NDArray
 
 from minivllm.spec_decode.proposer import Draft
 
-MEMORY_STEPS = 256  # what has not been seen again for this long is forgotten, and so tried anew
-_LEVELS = 10  # of confidence
+MEMORY_STEPS = 256  # an estimate that is not refreshed for this many steps expires
+_LEVELS = 10  # confidence buckets
 _PRIOR_MEAN, _PRIOR_TRIALS, _DECAY = 0.7, 3, 0.98
 
 
 class StepCosts:
-    """The seconds of a decoding step, by its requests and its rows.
+    """Estimates a decode step's seconds from its number of requests and of rows (tokens).
 
-    A size that has not been timed is taken to be as cheap as it could be, so it gets its trial.
+    A size that has not been timed is assumed to be as cheap as possible, so that it gets tried.
     """
 
     def __init__(self) -> None:
-        # By requests and then rows: when it was last seen, and its last times over `_pace`.
+        # By requests, then rows: (step when last seen, recent times divided by `_pace`).
         self._curves: defaultdict[int, dict[int, tuple[int, deque[float]]]] = defaultdict(dict)
         self._steps: Counter[int] = Counter()
-        self._pace = 1.0  # follows what slows all sizes alike: a busy machine, longer contexts
-        self.row_seconds, self._fastest_rows = math.inf, 1  # the best rate that any step had
+        self._pace = 1.0  # tracks slowdowns common to all sizes: a busy machine, longer contexts
+        self.row_seconds, self._fastest_rows = math.inf, 1  # the best time per row in any step
 
     def record(self, num_requests: int, num_rows: int, seconds: float) -> None:
         curve = self._curves[num_requests]
@@ -48,44 +48,44 @@ class StepCosts:
             self.row_seconds, self._fastest_rows = seconds / num_rows, num_rows
 
     def plain_seconds(self, num_requests: int) -> float:
-        """0 until two plain steps are timed, as the first of a size is often slow."""
+        """The time of a step without drafts. 0 until two are timed, as the first is often slow."""
         _, times = self._curves[num_requests].get(num_requests, (0, ()))
         return self._pace * statistics.median_low(times) if len(times) > 1 else 0.0
 
     def most_rows(self, num_requests: int) -> int:
-        """That have been timed."""
+        """The largest number of rows that has been timed with this many requests."""
         return max(self._curves[num_requests])
 
     def by_extra_rows(self, num_requests: int, max_rows: int) -> NDArray[np.float64]:
-        """For 0, 1, ... rows of drafts, the step's time over that of a plain one."""
+        """For 0, 1, ... draft tokens, the step's time relative to a step without drafts."""
         curve, plain = self._curves[num_requests], self.plain_seconds(num_requests)
         sizes, rows = sorted(curve), np.arange(num_requests, max_rows + 1)
         times = [self._pace * statistics.median_low(curve[size][1]) for size in sizes]
         times = np.minimum.accumulate(times[::-1])[::-1].tolist()  # no smaller step takes longer
-        # A step is no faster by the row than the best so far, unless it is larger than that was.
+        # Lower bound: no step beats the best time per row so far, unless it has more rows.
         least = self.row_seconds * np.minimum(rows, np.sqrt(rows * self._fastest_rows))
         costs = np.maximum(np.interp(rows, sizes, times), least) / plain
         costs[0] = 1
         return np.maximum(costs, 1)
 
 
-class Chances:
-    """Turns a proposer's confidence into the share of such tokens that were right of late."""
+class AcceptanceRates:
+    """Calibrates a proposer's confidence: maps it to the recent acceptance rate at that level."""
 
     def __init__(self) -> None:
-        self._counts: dict[object, tuple[float, float]] = {}  # by kind: hits and trials
+        self._counts: dict[object, tuple[float, float]] = {}  # by kind: (accepted, proposed)
 
     @property
     def mean(self) -> float:
         return self._share("all", _PRIOR_MEAN)
 
-    def worths(self, draft: Draft) -> list[float]:
-        """For each token, the chance that it and those before it are right."""
+    def accept_probs(self, draft: Draft) -> list[float]:
+        """For each draft token, the probability that it and all before it are accepted."""
         shares = (self._share(kind, (kind[0] + 0.5) / _LEVELS) for kind in _kinds(draft))
         return list(itertools.accumulate(shares, operator.mul))
 
-    def learn(self, draft: Draft, drawn: list[int]) -> None:
-        for kind, guess, token_id in zip(_kinds(draft), draft.token_ids, drawn, strict=False):
+    def learn(self, draft: Draft, sampled: list[int]) -> None:
+        for kind, guess, token_id in zip(_kinds(draft), draft.token_ids, sampled, strict=False):
             for key in (kind, "all"):
                 hits, trials = self._counts.get(key, (0, 0))
                 self._counts[key] = _DECAY * hits + (guess == token_id), _DECAY * trials + 1
@@ -97,7 +97,7 @@ class Chances:
 
 def _kinds(draft: Draft) -> list[tuple[int, bool]]:
     is_greedy = draft.request.params.temperature == 0
-    # NaN, from logits that overflowed, fails the comparison.
+    # A NaN confidence, from logits that overflowed, fails `c > 0` and lands in bucket 0.
     return [
         (min(int(c * _LEVELS), _LEVELS - 1) if c > 0 else 0, is_greedy) for c in draft.confidences
     ]

@@ -1,13 +1,13 @@
-"""NgramProposer: guesses that the text goes on as it did where its last few tokens stood before."""
+"""NgramProposer (prompt lookup): drafts what followed an earlier match of the last few tokens."""
 
 from __future__ import annotations
 
 from minivllm.protocol.step import AdmittedRequest
 from minivllm.spec_decode.proposer import Draft, Proposer
 
-MAX_PLACES = 64  # that one search looks at
-MAX_NEW_TOKENS = 4096  # that one search indexes first, so a long prompt stalls nobody
-SURE_LENGTH = 20  # a match that is longer still says no more
+MAX_CANDIDATES = 64  # earlier occurrences that one search compares
+MAX_NEW_TOKENS = 4096  # indexed per search, so that a long prompt does not stall the step
+CONFIDENT_LENGTH = 20  # a match longer than this does not raise the confidence further
 
 
 class NgramProposer(Proposer):
@@ -26,25 +26,25 @@ class NgramProposer(Proposer):
     def extend(self, drafts: list[Draft]) -> None:
         for draft in drafts:
             start, matched = self._indices[draft.slot].find(draft.context)
-            # It may run on into the draft itself, where the text repeats with a short period.
+            # The copy may run on into the draft itself, if the text repeats with a short period.
             while matched and (count := len(draft.token_ids)) < draft.room:
                 draft.add(draft[start + count], (matched + count) / (matched + count + 2))
 
 
 class NgramIndex:
-    """Chains together the places of each shortest n-gram, the latest first, as deflate does."""
+    """A hash chain, as in deflate: links each shortest n-gram's occurrences, latest first."""
 
     def __init__(self, shortest: int, longest: int) -> None:
         self._shortest, self._longest = shortest, longest
-        self._latest: dict[int, int] = {}  # by an n-gram's hash, where it last ended
-        self._previous = [0] * shortest  # by where an n-gram ends, where it did before, or 0
-        self._distance = 0  # back to the last match
+        self._latest: dict[int, int] = {}  # n-gram hash -> end of its latest occurrence
+        self._previous = [0] * shortest  # end position -> end of the previous occurrence, or 0
+        self._distance = 0  # from the end of the tokens back to the last match
 
     def find(self, tokens: list[int]) -> tuple[int, int]:
-        """Where the longest match of the last tokens ends, and its length, which is 0 for none.
+        """The end and length of the longest earlier match of the last tokens; length 0 if none.
 
-        `tokens` may only have grown since the last call. Among equals, a passage that is being
-        copied is followed on, and otherwise the latest wins.
+        `tokens` may only have grown since the last call. On a tie, the continuation of the previous
+        match wins, and otherwise the latest occurrence.
         """
         for end in range(len(self._previous), len(tokens) + 1)[:MAX_NEW_TOKENS]:
             key = hash(tuple(tokens[end - self._shortest : end]))
@@ -54,7 +54,7 @@ class NgramIndex:
             return 0, 0
         best = len(tokens) - self._distance if self._distance else 0
         length, place = _matched(tokens, best, self._longest), self._previous[len(tokens)]
-        for _ in range(MAX_PLACES):
+        for _ in range(MAX_CANDIDATES):
             if not place or length == self._longest:
                 break
             if (found := _matched(tokens, place, self._longest)) > length:
@@ -63,7 +63,7 @@ class NgramIndex:
         if length < self._shortest:
             return 0, 0
         self._distance = len(tokens) - best
-        return best, _matched(tokens, best, max(SURE_LENGTH, length))
+        return best, _matched(tokens, best, max(CONFIDENT_LENGTH, length))
 
 
 def _matched(tokens: list[int], end: int, most: int) -> int:

@@ -1,4 +1,4 @@
-"""How much to draft: as much as makes the most tokens a second, by what steps have shown so far."""
+"""Chooses how many tokens to draft, to maximize tokens per second by the measurements so far."""
 
 from __future__ import annotations
 
@@ -14,34 +14,36 @@ from numpy.typing import NDArray
 
 from minivllm.protocol.core import EngineInfo
 from minivllm.sampling.logprobs import PROMPT_ROWS
-from minivllm.spec_decode.estimates import MEMORY_STEPS, Chances, StepCosts
+from minivllm.spec_decode.estimates import MEMORY_STEPS, AcceptanceRates, StepCosts
 from minivllm.spec_decode.proposer import Draft, Proposer
 
 if TYPE_CHECKING:
     from minivllm.kernels.step_layout import StepLayout
 
-ALLOWANCE = 0.01  # the share of the time that drafts which do not pay may take
-MAX_CREDIT = 4.0  # in plain steps: how much they may lose before they rest
-HORIZON = 128  # the tokens that a young request is taken to have ahead of it
-_HOPE = 0.9  # for a proposer that costs nothing, what counts is the best that it might find
+ALLOWANCE = 0.01  # the fraction of time that unprofitable drafting may waste
+MAX_CREDIT = 4.0  # in plain steps: the time that drafting may lose before it is paused
+HORIZON = 128  # the remaining output tokens assumed for a request that has just started
+_OPTIMISTIC_ACCEPTANCE = (
+    0.9  # optimistic acceptance rate, assumed for a proposer that costs nothing
+)
 
 
-class Policy:
-    """Drafts all that there is room for."""
+class DraftPolicy:
+    """The fixed policy: always drafts as many tokens as there is room for."""
 
     def __init__(self, proposer: Proposer, info: EngineInfo) -> None:
         self._proposer = proposer
-        # Every row has logits, and memory is set aside for this many.
+        # Each draft token needs a row of logits, and memory is reserved for this many rows.
         self._max_rows = min(info.max_num_batched_tokens, max(info.max_num_seqs, PROMPT_ROWS))
 
     def lookahead(self, num_requests: int) -> int:
-        """The room that each should get in the next step. With 0, the proposer is not asked."""
+        """The draft tokens to reserve per request in the next step. 0 skips the proposer."""
         config = self._proposer.config
         most = min(self._max_rows - 1, config.disable_by_batch_size or math.inf)
         return config.num_speculative_tokens if num_requests <= most else 0
 
     def draft(self, drafts: list[Draft], num_requests: int) -> dict[int, list[int]]:
-        """Have the proposer fill them. Returns, by slot, the tokens that the step should check."""
+        """Have the proposer fill `drafts`. Returns, by slot, the draft tokens to verify."""
         spare = max(0, self._max_rows - num_requests)
         for index, draft in enumerate(reversed(drafts)):
             draft.room = min(draft.room, (spare + index) // len(drafts))
@@ -53,42 +55,43 @@ class Policy:
     def learn(
         self,
         drafts: list[Draft],
-        drawn: Mapping[int, list[int]],
+        sampled: Mapping[int, list[int]],
         layout: StepLayout,
         seconds: float,
         drafting_seconds: float,
     ) -> None:
-        """From a step that only decoded. `drafts` is empty if the proposer was not asked."""
+        """Record a decode-only step. `drafts` is empty if the proposer was skipped."""
 
     def note_rate(self, num_rows: int, seconds: float) -> None:
-        """From any step."""
+        """Record the time of any step, prefill included."""
 
     def _extend(self, drafts: list[Draft]) -> list[Draft]:
-        """Returns those that may grow further."""
+        """Run one proposer pass. Returns the drafts that may grow further."""
         before = [len(draft.token_ids) for draft in drafts]
         self._proposer.extend(drafts)
         return [d for d, n in zip(drafts, before, strict=True) if n < len(d.token_ids) < d.room]
 
 
-class AdaptivePolicy(Policy):
-    """A draft token is worth the chance that it and all before it are right. It costs a row.
+class AdaptivePolicy(DraftPolicy):
+    """Weighs each draft token's probability of acceptance against the cost of one more row.
 
-    Estimates may be wrong, so an account is kept too, of the time that drafting has really saved.
-    While that is overdrawn there are no drafts. Times are in plain steps of the same requests.
+    Estimates may be wrong, so `_credit` also tracks the time that drafting has really saved, and
+    drafting pauses while it is negative. Times are in plain steps: steps of the same requests
+    without draft tokens.
     """
 
     clock = staticmethod(time.perf_counter)
 
     def __init__(self, proposer: Proposer, info: EngineInfo) -> None:
         super().__init__(proposer, info)
-        self._overlaps = info.max_steps_in_flight > 1  # which a step that asks for drafts cannot
+        self._overlaps = info.max_steps_in_flight > 1  # a step that drafts loses this overlap
         self._costs = StepCosts()
         self._credit = MAX_CREDIT
-        self._outlooks: dict[int, tuple[NDArray, float, int]] = {}  # by requests
+        self._outlooks: dict[int, tuple[NDArray, float, int]] = {}  # by number of requests
         self._forget()
 
     def _forget(self) -> None:
-        self._chances = Chances()
+        self._acceptance = AcceptanceRates()
         self._pass_costs: deque[float] = deque(maxlen=9)
         self._idle_steps = 0
 
@@ -99,19 +102,19 @@ class AdaptivePolicy(Policy):
         return 0
 
     def draft(self, drafts: list[Draft], num_requests: int) -> dict[int, list[int]]:
-        if not drafts or not self.lookahead(num_requests):  # it was given for another batch
+        if not drafts or not self.lookahead(num_requests):  # room was for another batch size
             return {}
         proposer, plain = self._proposer, self._costs.plain_seconds(num_requests)
         costs, gain, num_extra_rows = self._outlook(num_requests)
-        # Catching up must pay before the request ends. What has run long will likely run on.
-        saving = (1 - 1 / gain) / num_requests  # on each of its tokens
+        # Catching up the draft KV must pay off before the request is expected to end.
+        saving = (1 - 1 / gain) / num_requests  # per output token of one request
         row_cost = proposer.relative_cost * self._costs.row_seconds / plain
         backlogs = {draft: proposer.backlog(draft) for draft in drafts}
         growing = [d for d in drafts if backlogs[d] * row_cost <= saving * _tokens_ahead(d)]
         is_behind, spent = any(backlogs[draft] for draft in growing), 0.0
         trial = growing[:num_extra_rows]
         if is_behind and num_requests + len(trial) > self._costs.most_rows(num_requests):
-            # First see what such a step costs, for which any tokens will do.
+            # Before catching up, time a step of this size. Dummy draft tokens suffice for that.
             return {draft.slot: [0] for draft in trial}
 
         while growing:
@@ -124,23 +127,23 @@ class AdaptivePolicy(Policy):
         tokens = [(draft.slot, token_id) for draft in drafts for token_id in draft.token_ids]
         chosen: dict[int, list[int]] = {}
         if tokens:
-            worths = [worth for draft in drafts for worth in self._chances.worths(draft)]
-            for index in _best_rows(worths, num_requests, costs + spent)[1]:
+            probs = [prob for draft in drafts for prob in self._acceptance.accept_probs(draft)]
+            for index in _best_rows(probs, num_requests, costs + spent)[1]:
                 chosen.setdefault(tokens[index][0], []).append(tokens[index][1])
         return chosen
 
     def learn(
         self,
         drafts: list[Draft],
-        drawn: Mapping[int, list[int]],
+        sampled: Mapping[int, list[int]],
         layout: StepLayout,
         seconds: float,
         drafting_seconds: float,
     ) -> None:
-        for draft in drafts:  # also from a first token that got no row, which is a probe for free
-            self._chances.learn(draft, drawn.get(draft.slot, []))
+        for draft in drafts:  # even an unverified first draft token can be compared with the sample
+            self._acceptance.learn(draft, sampled.get(draft.slot, []))
         self._idle_steps = 0 if any(d.token_ids for d in drafts) else self._idle_steps + 1
-        if self._idle_steps > MEMORY_STEPS:  # so that it tries again
+        if self._idle_steps > MEMORY_STEPS:  # reset the estimates, so that drafting is retried
             self._forget()
 
         num_requests, num_rows = len(layout.slots), layout.num_tokens
@@ -151,9 +154,9 @@ class AdaptivePolicy(Policy):
             self._costs.record(num_requests, num_rows, seconds)
         if drafts and (plain := self._costs.plain_seconds(num_requests)):
             cost = (drafting_seconds + (plain if is_plain else seconds)) / plain
-            gain = sum(map(len, drawn.values())) / num_requests - cost
-            self._credit += max(gain, -1)  # more than that is a stall, or catching up
-        # Luck evens out over a batch, so a loss there is believed sooner.
+            gain = sum(map(len, sampled.values())) / num_requests - cost
+            self._credit += max(gain, -1)  # a larger loss is a one-off stall or catch-up
+        # Acceptance varies less in a larger batch, so a smaller loss there pauses drafting.
         self._credit = min(self._credit + ALLOWANCE, max(1, MAX_CREDIT / math.sqrt(num_requests)))
 
     def note_rate(self, num_rows: int, seconds: float) -> None:
@@ -163,10 +166,12 @@ class AdaptivePolicy(Policy):
         return statistics.median_low(self._pass_costs or [self._proposer.relative_cost])
 
     def _outlook(self, num_requests: int) -> tuple[NDArray, float, int]:
-        """The costs by extra rows. For drafts of one token, the speed-up and the rows it takes."""
+        """Step costs by extra rows, and the speedup and rows used with one-token drafts."""
         if num_requests not in self._outlooks:
             costs = self._costs.by_extra_rows(num_requests, self._max_rows)
-            chance = self._chances.mean if self._proposer.relative_cost else _HOPE
+            chance = (
+                self._acceptance.mean if self._proposer.relative_cost else _OPTIMISTIC_ACCEPTANCE
+            )
             rate, best = _best_rows(
                 [chance] * num_requests, num_requests, costs + self._pass_cost()
             )
@@ -176,19 +181,19 @@ class AdaptivePolicy(Policy):
     def _worth_a_pass(
         self, growing: list[Draft], drafts: list[Draft], num_requests: int, costs: NDArray
     ) -> list[Draft]:
-        """Those whose next token would get a row, if all those rows would pay for the pass."""
-        worths = {draft: self._chances.worths(draft) for draft in drafts}
-        known = [worth for each in worths.values() for worth in each]
-        hoped = [worths[draft][-1] * self._chances.mean for draft in growing]
+        """The drafts whose next token would be verified, or none if another pass does not pay."""
+        probs = {draft: self._acceptance.accept_probs(draft) for draft in drafts}
+        known = [prob for each in probs.values() for prob in each]
+        hoped = [probs[draft][-1] * self._acceptance.mean for draft in growing]
         rate, best = _best_rows(hoped + known, num_requests, costs + self._pass_cost())
         if rate <= _best_rows(known, num_requests, costs)[0]:
             return []
         return [growing[index] for index in sorted(best) if index < len(growing)]
 
 
-def _best_rows(worths: list[float], num_requests: int, costs: NDArray) -> tuple[float, NDArray]:
-    """The highest rate, and the indices of the tokens that reach it, the worthiest first."""
-    values = np.array(worths)
+def _best_rows(probs: list[float], num_requests: int, costs: NDArray) -> tuple[float, NDArray]:
+    """The best tokens per unit cost, and the draft tokens that reach it, likeliest first."""
+    values = np.array(probs)
     order = np.argsort(-values, kind="stable")[: len(costs) - 1]
     rates = np.cumsum([num_requests, *values[order]]) / costs[: len(order) + 1]
     count = rates.argmax()
@@ -196,6 +201,7 @@ def _best_rows(worths: list[float], num_requests: int, costs: NDArray) -> tuple[
 
 
 def _tokens_ahead(draft: Draft) -> int:
+    """The expected remaining output. A request that has run long will likely run on."""
     request = draft.request
     done = len(draft.context) - len(request.prompt_token_ids)
     return min((request.params.max_tokens or 0) - done, max(done, HORIZON))

@@ -1,4 +1,4 @@
-"""Proposer: whatever guesses tokens. A wrong guess costs time, and cannot change an answer."""
+"""Proposer: the interface for drafting tokens. A rejected draft costs time, never correctness."""
 
 from __future__ import annotations
 
@@ -22,19 +22,19 @@ __all__ = ["Draft", "Proposer"]
 
 @dataclass(eq=False)
 class Draft:
-    """The guess at one request's next tokens. Public."""
+    """The draft tokens of one request. Public."""
 
     slot: int
     request: EngineCoreRequest
     context: list[int]  # the prompt and the output; the model has computed all but the last token
-    room: int  # the most tokens that it may have. Their KV blocks are in the slot's tables.
+    room: int  # the maximum number of draft tokens; their KV blocks are already allocated
     token_ids: list[int] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)
 
     def add(self, token_id: int, confidence: float = 1.0) -> None:
-        """`confidence`, from 0 to 1, need only be higher for tokens that are more often right.
+        """Append a token. `confidence` (0 to 1) need only rank tokens by acceptance rate.
 
-        A token that cannot be drawn ends the draft, and so does one that nothing can follow.
+        An EOS token or an id outside the vocabulary ends the draft, and is not appended.
         """
         request = self.request
         if token_id in request.eos_token_ids or not 0 <= token_id < request.vocab_size:
@@ -54,9 +54,9 @@ class Draft:
 
 
 class Proposer(abc.ABC):
-    """Made once the target, `runner.model`, is built. Only `extend` must be given. Public."""
+    """Created after the target, `runner.model`, is built. Only `extend` is required. Public."""
 
-    relative_cost = 0.0  # of a call of `extend`, as a share of a step; a guess, until it is timed
+    relative_cost = 0.0  # one `extend` call as a fraction of a step; used until it is timed
     kv_modules: Sequence[nn.Module] = ()  # their attention layers join the target's KV cache
 
     def __init__(self, runner: Runner) -> None:
@@ -65,38 +65,38 @@ class Proposer(abc.ABC):
 
     @abc.abstractmethod
     def extend(self, drafts: list[Draft]) -> None:
-        """Add a token to each, or several if they cost no more. One that gets none is complete.
+        """Add a token to each draft, or several at no extra cost. A draft that gets none is done.
 
-        It is called just before the step that checks them, and again while more seem to pay.
+        Called just before the step that verifies the drafts, and again while more seem to pay off.
         """
 
     def backlog(self, draft: Draft) -> float:
-        """The tokens that it must catch up on to begin this draft; infinite if it cannot."""
+        """The tokens to compute before this draft can begin; infinite if it is impossible."""
         return 0
 
     def observe(self, layout: StepLayout, last_rows: NDArray[np.integer]) -> None:  # noqa: B027
-        """After every step, drafts or not, once its draws are in `runner.inputs.history`.
+        """Called after every step, once its sampled tokens are in `runner.inputs.history`.
 
-        `last_rows` has each request's last row that stays: those after it were wrong drafts.
+        `last_rows` has each request's last accepted row. Later rows were rejected draft tokens.
         """
 
     def admit(self, admitted: AdmittedRequest) -> None: ...  # noqa: B027
 
     def release(self, slot: int) -> None: ...  # noqa: B027
 
-    # Start-up, in the order of the calls, and sleep.
+    # Start-up hooks, in the order in which they are called, and then sleep mode.
 
     def plan_kv_cache(self, spec: KVCacheSpec) -> KVCacheSpec:
-        """The target's needs, and its own."""
+        """Return the target's KV cache spec, extended with the proposer's own needs."""
         return spec
 
     def load_weights(self) -> None: ...  # noqa: B027
 
     def initialize(self) -> None:  # noqa: B027
-        """`runner.info` and `runner.inputs` are there. On a GPU it is called twice."""
+        """Called once `runner.info` and `runner.inputs` exist. On a GPU it is called twice."""
 
     def capture_graphs(self) -> None: ...  # noqa: B027
 
     def sleep(self) -> tuple[list[Tensor], list[Tensor]]:
-        """Drop the graphs. Returns its weights, which come back, and its KV, which does not."""
+        """Drop the graphs. Returns (weights to restore on wake-up, KV tensors to discard)."""
         return [], []

@@ -56,4 +56,4 @@ class Runner(Protocol):
         """A function that runs `forward` on the inputs of a step."""
 
     def graphed(self, forward: _Forward) -> Callable[[StepLayout], Tensor]:
-        """Like `eager`, but it replays a captured graph."""
+        """Like `eager`, but the function replays a captured graph."""

@@ -1,1 +1,1 @@
-"""`minivllm bench`: a user of the engine, and of any OpenAI-compatible server."""
+"""`minivllm bench`: benchmarks of the engine, and of any OpenAI-compatible server."""

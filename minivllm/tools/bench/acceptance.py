@@ -9,11 +9,11 @@ from typing import Any
 
 _PREFIX = "vllm:spec_decode_num_"
 _SAMPLE = re.compile(rf"^{_PREFIX}(\w+)_total(\{{.*\}})? (\d[\d.e+]*)$", re.MULTILINE)
-Counts = Counter[str | int]  # by the rest of a metric's name, and by a position in the draft
+Counts = Counter[str | int]  # keyed by metric name suffix, or by draft position
 
 
 def counts_in_text(text: str) -> Counts:
-    """Of a /metrics page, summed over its engines."""
+    """The speculative decoding counters of a /metrics page, summed over its engines."""
     counts = Counts()
     for name, labels, value in _SAMPLE.findall(text):
         position = re.search(r'position="(\d+)"', labels)
@@ -32,7 +32,7 @@ def counts_in_metrics(metrics: Iterable[Any]) -> Counts:
 
 
 def acceptance(counts: Counts) -> dict[str, Any]:
-    """Under vLLM's keys. Empty if there were no drafts."""
+    """Acceptance statistics under vLLM's result keys. Empty if there were no drafts."""
     drafts, drafted, accepted = counts["drafts"], counts["draft_tokens"], counts["accepted_tokens"]
     if not drafts or not drafted:
         return {}

@@ -11,7 +11,7 @@ from minivllm.config.options.option import check_options
 
 
 def parse(kind: str, argv: Sequence[str], groups: dict[str, type], **defaults: Any) -> list[Any]:
-    """A checked instance of each class in `groups`, whose keys are the headings in the help."""
+    """A validated instance of each class in `groups`, whose keys are the headings in the help."""
     parser = FlagParser(prog=f"minivllm bench {kind}", usage="%(prog)s [flags]")
     for title, cls in groups.items():
         add_flags(parser, cls, title)

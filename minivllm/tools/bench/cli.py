@@ -10,9 +10,9 @@ _HELP = """\
 usage: minivllm bench KIND [flags]
 
 kinds:
-  latency       Time one batch in this process, again and again.
+  latency       Time one batch in this process, repeatedly.
   throughput    Time many prompts in this process, all given at once.
-  serve         Load a running OpenAI-compatible server.
+  serve         Load-test a running OpenAI-compatible server.
   sweep         Find the highest request rate at which a server meets a latency goal.
 
 `minivllm bench KIND --help` lists a kind's flags."""

@@ -1,4 +1,4 @@
-"""Talks to an OpenAI-compatible server, and notes when each piece of a stream arrives."""
+"""Streams from an OpenAI-compatible server, and records when each chunk arrives."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ _NETWORK_ERRORS = (aiohttp.ClientError, asyncio.TimeoutError, OSError)
 
 @dataclass
 class Reply:
-    """One request's fate. Times are those of `time.perf_counter`."""
+    """One request's outcome and timings. Times are `time.perf_counter` readings."""
 
     start: float
     end: float = 0.0
-    arrivals: list[float] = field(default_factory=list)  # of each chunk that carries output
+    arrivals: list[float] = field(default_factory=list)  # time of each chunk with output
     pieces: list[str] = field(default_factory=list)
     input_len: int | None = None  # by the server's count, if it gives one
     output_len: int | None = None
@@ -30,8 +30,8 @@ class Reply:
     error: str = ""
 
 
-# Only what we read is decoded, since the server may share our cores. Typed structs also turn
-# whatever else a server may send into one kind of error.
+# Decode only the fields that are used, since the server may share the client's CPU cores. Typed
+# structs also turn any malformed chunk into one kind of error.
 class _Delta(msgspec.Struct):
     role: str | None = None
     content: str | None = None
@@ -71,7 +71,7 @@ _CHUNK = msgspec.json.Decoder(_Chunk)
 
 class Client:
     def __init__(self, headers: dict[str, str], timeout: float, insecure: bool) -> None:
-        # We drop idle connections before servers do: reusing one as it closes fails a request.
+        # Drop idle connections before the server does: reusing one as it closes fails a request.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2, ssl=not insecure)
         self.session = aiohttp.ClientSession(
             connector=connector,
@@ -83,9 +83,9 @@ class Client:
     async def stream(
         self, url: str, body: dict[str, Any], headers: dict[str, str], reply: Reply | None = None
     ) -> Reply:
-        """Send one request. A failure is noted in the reply, and never raised.
+        """Send one request. A failure is recorded in the reply, and never raised.
 
-        Pass a `reply` to watch it fill.
+        Pass a `reply` to observe it while the stream is in progress.
         """
         data = msgspec.json.encode(body)
         reply = reply or Reply(start=time.perf_counter())
@@ -102,16 +102,16 @@ class Client:
         return reply
 
     async def read_page(self, url: str) -> str:
-        """Empty if the server has no such page."""
+        """The text at `url`, or '' if the request fails."""
         timeout = aiohttp.ClientTimeout(total=5)
         with contextlib.suppress(*_NETWORK_ERRORS):
             async with self.session.get(url, timeout=timeout, allow_redirects=False) as reply:
                 return await reply.text(errors="replace") if reply.status == 200 else ""
         return ""
 
-    async def list_models(self, url: str, patience: float) -> list[ModelCard]:
-        """Waits `patience` seconds for the server to start. Empty if it keeps no list."""
-        deadline, timeout = time.monotonic() + patience, aiohttp.ClientTimeout(total=30)
+    async def list_models(self, url: str, wait_seconds: float) -> list[ModelCard]:
+        """Retries for `wait_seconds` while the server starts. Empty if it has no model list."""
+        deadline, timeout = time.monotonic() + wait_seconds, aiohttp.ClientTimeout(total=30)
         while True:
             try:
                 async with self.session.get(url, timeout=timeout, allow_redirects=False) as reply:
@@ -176,8 +176,8 @@ def _note_chunk(data: bytes, now: float, reply: Reply) -> None:
     text = choice.text or delta.content or delta.reasoning or delta.reasoning_content or ""
     if choice.finish_reason in ("error", "abort"):
         reply.error = f"The server ended the request with finish reason {choice.finish_reason}."
-    # A token may have no text. But a chunk that only names the role, or only closes a stream,
-    # is no token: it would flatter the time to the first token, or the gaps.
+    # A token may have no text. But a chunk that only names the role, or only closes the stream, is
+    # not a token: counting it would understate TTFT or inter-token latency.
     if text or not (reply.arrivals if choice.finish_reason else delta.role):
         reply.arrivals.append(now)
         reply.pieces.append(text)

@@ -1,4 +1,4 @@
-"""Reads a data set's file: JSON Lines or one JSON array, in any Unicode encoding."""
+"""Reads a dataset file: JSON Lines or one JSON array, in any Unicode encoding."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 from minivllm.protocol.errors import ConfigError
 
 _T = TypeVar("_T")
-# Files that were joined end to end have byte order marks inside.
+# Concatenated files may have byte order marks between records.
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 
 
 def read_records(path: str, convert: Callable[[dict[str, Any]], _T]) -> list[_T]:
-    """`convert` of each object in the file. Its ValueError is reported with the object's line."""
+    """Apply `convert` to each JSON object. Its ValueError is reported with the line number."""
     text = _read_text(path)
     decoder, records = json.JSONDecoder(), []
 
@@ -46,7 +46,7 @@ def read_records(path: str, convert: Callable[[dict[str, Any]], _T]) -> list[_T]
             raise refusal(position, error) from error
         position = skip_gap(after)
     if not records:
-        raise ConfigError(f"The data set {path} is empty. Give a file with at least one record.")
+        raise ConfigError(f"The dataset {path} is empty. Give a file with at least one record.")
     return records
 
 

@@ -1,4 +1,4 @@
-"""The requests of a benchmark: random words, repeated prefixes, ShareGPT or the user's prompts."""
+"""Benchmark datasets: random words, repeated prefixes, ShareGPT or the user's prompts."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _NAMES = ("random", "prefix_repetition", "sharegpt", "custom")
 
 @dataclass(kw_only=True)
 class DatasetArgs:
-    """A field that starts with a data set's name belongs to that data set alone."""
+    """A field that starts with a dataset's name applies only to that dataset."""
 
     dataset_name: str | None = option(
         None,
@@ -30,17 +30,17 @@ class DatasetArgs:
     dataset_path: str | None = option(None, "The file of sharegpt or custom: JSON or JSON Lines.")
     num_prompts: int = option(1000, "How many requests to make.", minimum=1)
     input_len: int | None = option(None, "Short for --random-input-len.", minimum=1)
-    output_len: int | None = option(None, "The output length of any data set.", minimum=1)
+    output_len: int | None = option(None, "The output length of any dataset.", minimum=1)
     no_oversample: bool = option(False, "Make fewer requests, rather than repeat a file's prompts.")
     disable_shuffle: bool = option(False, "Keep the order of the file, or of the prefixes.")
     skip_chat_template: bool = option(False, "Send custom prompts as they are.")
 
     random_input_len: int = option(1024, "Prompt tokens, after the prefix.", minimum=1)
     random_output_len: int = option(128, "Output tokens.", minimum=1)
-    random_range_ratio: float = option(0.0, "Lengths vary by this share, up and down.")
+    random_range_ratio: float = option(0.0, "Lengths vary by this fraction, up and down.")
     random_prefix_len: int = option(0, "Tokens shared by all prompts.", "--prefix-len", minimum=0)
     prefix_repetition_prefix_len: int = option(256, "Tokens of each shared prefix.", minimum=0)
-    prefix_repetition_suffix_len: int = option(256, "Tokens of a prompt's own.", minimum=1)
+    prefix_repetition_suffix_len: int = option(256, "Tokens after the prefix.", minimum=1)
     prefix_repetition_num_prefixes: int = option(10, "How many prefixes there are.", minimum=1)
     prefix_repetition_output_len: int = option(128, "Output tokens.", minimum=1)
     sharegpt_output_len: int | None = option(
@@ -48,27 +48,27 @@ class DatasetArgs:
     )
     custom_output_len: int = option(256, 'Output tokens; -1 reads each record\'s "output_tokens".')
 
-    hf_name: str | None = absent("Hugging Face data sets")
-    hf_subset: str | None = absent("Hugging Face data sets")
-    hf_split: str | None = absent("Hugging Face data sets")
-    hf_output_len: int | None = absent("Hugging Face data sets")
-    sonnet_input_len: int | None = absent("the sonnet data set")
-    sonnet_output_len: int | None = absent("the sonnet data set")
-    sonnet_prefix_len: int | None = absent("the sonnet data set")
-    spec_bench_output_len: int | None = absent("the spec_bench data set")
-    spec_bench_category: str | None = absent("the spec_bench data set")
+    hf_name: str | None = absent("Hugging Face datasets")
+    hf_subset: str | None = absent("Hugging Face datasets")
+    hf_split: str | None = absent("Hugging Face datasets")
+    hf_output_len: int | None = absent("Hugging Face datasets")
+    sonnet_input_len: int | None = absent("the sonnet dataset")
+    sonnet_output_len: int | None = absent("the sonnet dataset")
+    sonnet_prefix_len: int | None = absent("the sonnet dataset")
+    spec_bench_output_len: int | None = absent("the spec_bench dataset")
+    spec_bench_category: str | None = absent("the spec_bench dataset")
     random_batch_size: int = absent("embedding benchmarks", 1)
 
 
 @dataclass(frozen=True)
-class Sample:
+class SampleRequest:
     text: str | None  # None without a tokenizer
     token_ids: list[int]
     output_len: int
 
 
 class Dataset:
-    """Checks the flags and reads the file at once, before a model or a tokenizer is loaded."""
+    """Validates the flags and reads the file up front, before a model or tokenizer is loaded."""
 
     def __init__(self, args: DatasetArgs, seed: int | None, *, has_tokenizer: bool) -> None:
         self.name = _choose_dataset(args)
@@ -81,7 +81,7 @@ class Dataset:
             convert = _first_exchange if self.name == "sharegpt" else self._custom_record
             self.records = read_records(args.dataset_path, convert)
 
-    def sample(self, words: Words, *, for_chat: bool = False) -> list[Sample]:
+    def sample(self, words: Words, *, for_chat: bool = False) -> list[SampleRequest]:
         """`for_chat` says that the server will apply the chat template."""
         if self.name == "random":
             return self._random(words)
@@ -93,7 +93,7 @@ class Dataset:
             return self._enough(self._sharegpt(words.tokenizer))
         return self._enough(self._custom(words.tokenizer, for_chat))
 
-    def _random(self, words: Words) -> list[Sample]:
+    def _random(self, words: Words) -> list[SampleRequest]:
         args, rng = self.args, self.rng
 
         def vary(length: int) -> int:
@@ -107,7 +107,7 @@ class Dataset:
             for _ in range(args.num_prompts)
         ]
 
-    def _prefix_repetition(self, words: Words) -> list[Sample]:
+    def _prefix_repetition(self, words: Words) -> list[SampleRequest]:
         args, samples = self.args, []
         count = args.prefix_repetition_num_prefixes
         prefixes = [words.draw(self.rng, args.prefix_repetition_prefix_len) for _ in range(count)]
@@ -119,16 +119,16 @@ class Dataset:
             self.rng.shuffle(samples)
         return samples
 
-    def _sharegpt(self, tokenizer: Any) -> Iterator[Sample]:
-        """The limits are vLLM's, so that both tools see the same spread of lengths."""
+    def _sharegpt(self, tokenizer: Any) -> Iterator[SampleRequest]:
+        """Filters by length as vLLM does, so that both tools see the same length distribution."""
         fixed_len = self.args.sharegpt_output_len
         for prompt, reply in filter(None, self.records):
             ids = tokenizer.encode(prompt, verbose=False)
             length = fixed_len or len(tokenizer.encode(reply, verbose=False))
             if 4 <= len(ids) <= min(1024, 2048 - length) and (fixed_len or length >= 4):
-                yield Sample(prompt, ids, length)
+                yield SampleRequest(prompt, ids, length)
 
-    def _custom(self, tokenizer: Any, for_chat: bool) -> Iterator[Sample]:
+    def _custom(self, tokenizer: Any, for_chat: bool) -> Iterator[SampleRequest]:
         if for_chat and self.args.skip_chat_template:
             raise ConfigError("A chat endpoint applies its template. Use --backend openai.")
         is_plain = for_chat or self.args.skip_chat_template
@@ -141,7 +141,7 @@ class Dataset:
                     chat, add_generation_prompt=True, tokenize=False
                 )
             ids = tokenizer.encode(text, add_special_tokens=is_plain, verbose=False)
-            yield Sample(text, ids, output_len)
+            yield SampleRequest(text, ids, output_len)
 
     def _custom_record(self, record: dict[str, Any]) -> tuple[str, int]:
         prompt, length = field_of(record, "prompt", str), self.args.custom_output_len
@@ -151,7 +151,7 @@ class Dataset:
             raise ValueError(f'"output_tokens" must be at least 1, got {length}.')
         return prompt, length
 
-    def _enough(self, usable: Iterator[Sample]) -> list[Sample]:
+    def _enough(self, usable: Iterator[SampleRequest]) -> list[SampleRequest]:
         wanted, path = self.args.num_prompts, self.args.dataset_path
         samples = [sample for _, sample in zip(range(wanted), usable, strict=False)]
         if not samples:
@@ -170,7 +170,7 @@ class Dataset:
 
 
 class Words:
-    """Random prompts of an exact length, also after a server has tokenized their text again."""
+    """Random prompts of an exact token count, even after a server re-tokenizes their text."""
 
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
         self.tokenizer, self.vocab_size = tokenizer, vocab_size
@@ -179,20 +179,20 @@ class Words:
     def draw(self, rng: random.Random, count: int) -> list[int]:
         return rng.choices(self._ids, k=count)
 
-    def sample(self, ids: list[int], output_len: int) -> Sample:
+    def sample(self, ids: list[int], output_len: int) -> SampleRequest:
         if self.tokenizer is None:
-            return Sample(None, ids, output_len)
+            return SampleRequest(None, ids, output_len)
         text = self.tokenizer.decode(ids)
-        return Sample(text, self.tokenizer.encode(text, verbose=False), output_len)
+        return SampleRequest(text, self.tokenizer.encode(text, verbose=False), output_len)
 
-    def warmups(self, like: Sample, count: int) -> list[Sample]:
-        """Requests of the same size that leave nothing of use in a prefix cache."""
+    def warmups(self, like: SampleRequest, count: int) -> list[SampleRequest]:
+        """Requests as long as `like`, but random, so that they do not warm the prefix cache."""
         rng, length = random.Random(), max(1, len(like.token_ids) - self.num_added_tokens)
         return [self.sample(self.draw(rng, length), like.output_len) for _ in range(count)]
 
     @functools.cached_property
     def _ids(self) -> list[int]:
-        """Tokens that are a space and a word: unlike others, they never merge with a neighbour."""
+        """Ids of tokens that are a space plus a word, which never merge when re-tokenized."""
         tokenizer = self.tokenizer
         if tokenizer is None:
             return list(range(self.vocab_size))
@@ -213,10 +213,10 @@ def _choose_dataset(args: DatasetArgs) -> str:
     name = args.dataset_name or ("sharegpt" if args.dataset_path else "random")
     if name not in _NAMES:
         raise ConfigError(
-            f"minivllm does not support the data set {name!r}. Choose from {', '.join(_NAMES)}."
+            f"minivllm does not support the dataset {name!r}. Choose from {', '.join(_NAMES)}."
         )
     if name in ("sharegpt", "custom") and not args.dataset_path:
-        raise ConfigError(f"The data set {name} needs its file. Pass --dataset-path.")
+        raise ConfigError(f"The dataset {name} needs its file. Pass --dataset-path.")
     if name not in ("sharegpt", "custom") and args.dataset_path:
         raise ConfigError(
             f"{name} reads no --dataset-path. Pass --dataset-name sharegpt or custom."
@@ -226,13 +226,13 @@ def _choose_dataset(args: DatasetArgs) -> str:
         owner = "random" if field.name == "input_len" else owner
         if owner != name and getattr(args, field.name) != field.default:
             raise ConfigError(
-                f"{flag(field.name)} belongs to the data set {owner}, not {name}. Leave it out."
+                f"{flag(field.name)} belongs to the dataset {owner}, not {name}. Leave it out."
             )
     return name
 
 
 def _settle_lengths(args: DatasetArgs, name: str) -> DatasetArgs:
-    """Check the lengths, and move --input-len and --output-len to the data set's own fields."""
+    """Validate the lengths, and copy --input-len and --output-len to the dataset's fields."""
     if not 0 <= args.random_range_ratio < 1:
         raise ConfigError(
             f"--random-range-ratio must be at least 0 and below 1, got {args.random_range_ratio}."

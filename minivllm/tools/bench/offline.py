@@ -17,7 +17,7 @@ from minivllm.protocol.lora import LoRARequest
 from minivllm.protocol.sampling_params import SamplingParams
 from minivllm.tools.bench.acceptance import acceptance, counts_in_metrics, print_acceptance
 from minivllm.tools.bench.arguments import parse
-from minivllm.tools.bench.datasets import Dataset, DatasetArgs, Sample, Words
+from minivllm.tools.bench.datasets import Dataset, DatasetArgs, SampleRequest, Words
 from minivllm.tools.bench.results import ResultFile
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ _PERCENTILES = (10, 25, 50, 75, 90, 99)
 @dataclass(kw_only=True)
 class OfflineArgs:
     n: int = option(1, "Outputs for each prompt.", minimum=1)
-    disable_detokenize: bool = option(False, "Leave the making of text out of the time.")
+    disable_detokenize: bool = option(False, "Exclude detokenization from the timing.")
     disable_tqdm: bool = option(False, "Show no progress bar.")
     output_json: str | None = option(None, "Save the result in this file.")
     profile: bool = absent("profiling from a benchmark", False)
@@ -49,9 +49,9 @@ class LatencyArgs(OfflineArgs):
 class ThroughputArgs(OfflineArgs):
     num_warmups: int = option(0, "Random prompts that run first, and are not timed.", minimum=0)
     lora_path: str | None = option(None, "A LoRA adapter for all requests. Implies --enable-lora.")
-    backend: str = absent("this back end", "vllm", "minivllm")
+    backend: str = absent("this backend", "vllm", "minivllm")
     async_engine: bool = absent("benchmarks of AsyncLLM", False)
-    hf_max_batch_size: int | None = absent("the hf back end")
+    hf_max_batch_size: int | None = absent("the hf backend")
 
 
 def latency(argv: Sequence[str]) -> int:
@@ -93,7 +93,7 @@ def latency(argv: Sequence[str]) -> int:
 
 
 def throughput(argv: Sequence[str]) -> int:
-    groups = {"benchmark": ThroughputArgs, "data set": DatasetArgs, "engine": EngineArgs}
+    groups = {"benchmark": ThroughputArgs, "dataset": DatasetArgs, "engine": EngineArgs}
     args, dataset_args, engine_args = parse("throughput", argv, groups)
     has_tokenizer = not engine_args.skip_tokenizer_init
     dataset = Dataset(dataset_args, engine_args.seed, has_tokenizer=has_tokenizer)
@@ -154,7 +154,7 @@ def _load(engine_args: EngineArgs) -> LLM:
 
 def _time(
     llm: LLM,
-    samples: list[Sample],
+    samples: list[SampleRequest],
     args: OfflineArgs,
     use_tqdm: bool = False,
     lora: LoRARequest | None = None,

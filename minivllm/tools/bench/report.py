@@ -1,4 +1,4 @@
-"""Turns the replies of `bench serve` into vLLM's figures, and prints them as vLLM does."""
+"""Computes vLLM's metrics from the replies of `bench serve`, and prints them as vLLM does."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def meets(reply: Reply, goals: dict[str, float]) -> bool:
 
 
 def details(replies: list[Reply]) -> dict[str, list[Any]]:
-    """An entry for each request, in seconds."""
+    """Per-request lists for --save-detailed. Times are in seconds."""
     return {
         "input_lens": [reply.input_len for reply in replies],
         "output_lens": [0 if reply.error else reply.output_len for reply in replies],

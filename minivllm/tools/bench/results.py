@@ -8,20 +8,20 @@ from typing import Any
 
 from minivllm.output_file import OutputFile
 
-# Rises when a key goes or changes its meaning. New keys leave it as it is.
+# Increment when a key is removed or changes its meaning, but not for a new key.
 FORMAT_VERSION = 1
-_OURS = rb'\A\{"format_version": \d+, "'
-# Appending loses nothing, so it also takes a file of vLLM's results, which it knows by their keys.
-_APPENDABLE = _OURS + rb'|\A\{.*"completed": '
+_SIGNATURE = rb'\A\{"format_version": \d+, "'
+# Appending overwrites nothing, so a vLLM result file, recognized by its keys, is accepted too.
+_APPENDABLE = _SIGNATURE + rb'|\A\{.*"completed": '
 
 
 class ResultFile:
-    """Made before the benchmark runs, so that a bad path costs no run."""
+    """Created before the benchmark runs, so that a bad path fails early."""
 
     def __init__(
         self, path: str | Path, flag: str, *, append: bool = False, is_default_name: bool = False
     ) -> None:
-        signature = _APPENDABLE if append else None if is_default_name else _OURS
+        signature = _APPENDABLE if append else None if is_default_name else _SIGNATURE
         self.output = OutputFile(path, flag, signature, make_folder=True)
         self._append = append
 

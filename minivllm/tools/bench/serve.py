@@ -1,4 +1,4 @@
-"""`bench serve`: sends a data set to a running server at a chosen rate, and reports."""
+"""`bench serve`: sends a dataset to a running server at a chosen rate, and reports."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from minivllm.server.http.listener import allow_many_connections
 from minivllm.tools.bench import report
 from minivllm.tools.bench.acceptance import Counts, acceptance, counts_in_text, print_acceptance
 from minivllm.tools.bench.arguments import parse
-from minivllm.tools.bench.datasets import Dataset, DatasetArgs, Sample, Words
+from minivllm.tools.bench.datasets import Dataset, DatasetArgs, SampleRequest, Words
 from minivllm.tools.bench.results import ResultFile
 from minivllm.tools.bench.serve_args import ServeArgs
 
@@ -31,8 +31,8 @@ _SMALLEST_VOCABULARY = 256  # without a tokenizer, random ids stay below this
 
 def main(argv: Sequence[str]) -> int:
     """The exit status is 1 if any request failed."""
-    args, dataset_args = parse("serve", argv, {"benchmark": ServeArgs, "data set": DatasetArgs})
-    load = Load(args, dataset_args)
+    args, dataset_args = parse("serve", argv, {"benchmark": ServeArgs, "dataset": DatasetArgs})
+    load = LoadGenerator(args, dataset_args)
     limit = f"-concurrency{args.max_concurrency}" if args.max_concurrency else ""
     result_file = load.result_file(f"{args.request_rate}qps{limit}")
     result, replies = load.run(args, load.sample(dataset_args.num_prompts))
@@ -43,8 +43,8 @@ def main(argv: Sequence[str]) -> int:
     return 1 if result["failed"] else 0
 
 
-class Load:
-    """A server and a data set, ready for any number of runs. Making it checks the flags."""
+class LoadGenerator:
+    """A load generator for one server and dataset. The constructor validates the flags."""
 
     def __init__(self, args: ServeArgs, dataset_args: DatasetArgs) -> None:
         args.check()
@@ -62,12 +62,14 @@ class Load:
         tokenizer = _load_tokenizer(self._args.tokenizer or self.model, self._args)
         return Words(tokenizer, len(tokenizer))
 
-    def sample(self, count: int) -> list[Sample]:
-        """Each call draws anew."""
+    def sample(self, count: int) -> list[SampleRequest]:
+        """Sample `count` requests. Each call gives a fresh sample."""
         self._dataset.args = replace(self._dataset.args, num_prompts=count)
         return self._dataset.sample(self._words, for_chat=self._args.is_chat)
 
-    def run(self, args: ServeArgs, samples: list[Sample]) -> tuple[dict[str, Any], list[Reply]]:
+    def run(
+        self, args: ServeArgs, samples: list[SampleRequest]
+    ) -> tuple[dict[str, Any], list[Reply]]:
         import uvloop
 
         warmups, tokenizer = (
@@ -110,27 +112,30 @@ class Load:
         )
 
     def save(self, file: ResultFile, result: dict[str, Any]) -> None:
-        further_keys = self._args.further_keys()
-        for key in further_keys.keys() & {*result, "format_version"}:
+        metadata_keys = self._args.metadata_keys()
+        for key in metadata_keys.keys() & {*result, "format_version"}:
             print(f"The result has its own {key}, so that --metadata is saved as metadata_{key}.")
-            further_keys[f"metadata_{key}"] = further_keys.pop(key)
-        file.save(result | further_keys)
+            metadata_keys[f"metadata_{key}"] = metadata_keys.pop(key)
+        file.save(result | metadata_keys)
 
 
 def arrival_times(count: int, rate: float, burstiness: float, seed: int) -> list[float]:
     """Seconds from the start. The gaps follow a gamma distribution whose shape is `burstiness`."""
-    rng = random.Random(f"arrivals {seed}")  # not the prompts' sequence
+    rng = random.Random(f"arrivals {seed}")  # independent of the prompts' RNG
     is_even = math.isinf(burstiness)
     gaps = [1.0 if is_even else rng.gammavariate(burstiness, 1) for _ in range(count)]
-    # Stretched to the exact rate, or the luck of the draw would show in the throughput.
+    # Rescale to the exact rate, so that sampling noise does not show in the throughput.
     total = sum(gaps) or 1.0
     return [elapsed / total * count / rate for elapsed in itertools.accumulate(gaps)]
 
 
 async def _measure(
-    args: ServeArgs, fields: dict[str, Any], warmups: list[Sample], samples: list[Sample]
+    args: ServeArgs,
+    fields: dict[str, Any],
+    warmups: list[SampleRequest],
+    samples: list[SampleRequest],
 ) -> tuple[list[Reply], float, Counts]:
-    """The replies in the samples' order, the seconds until the last ended, and the drafts."""
+    """Returns the replies in sample order, the total seconds, and the draft token counters."""
     from tqdm import tqdm
 
     allow_many_connections()  # each request in flight is an open file
@@ -140,11 +145,11 @@ async def _measure(
     rng = random.Random(f"adapters {args.seed}")
     slots = asyncio.Semaphore(args.max_concurrency or len(warmups) + len(samples))
 
-    async def send(sample: Sample, number: object, progress: Any = None) -> Reply:
+    async def send(sample: SampleRequest, number: object, progress: Any = None) -> Reply:
         prefix = args.request_id_prefix
         headers = {"X-Request-Id": f"{prefix}{number}"} if prefix else {}
         adapter = {"model": rng.choice(args.lora_modules)} if args.lora_modules else {}
-        async with slots:  # as in vLLM, a request's clock starts once it has a slot
+        async with slots:  # as in vLLM, latency excludes the wait for the semaphore
             body = _prompt_fields(sample, args) | fields | adapter
             reply = await client.stream(url, body, headers)
         if progress is not None:
@@ -168,7 +173,7 @@ async def _measure(
         return replies, duration, counts_in_text(after) - counts_in_text(before)
 
 
-def _prompt_fields(sample: Sample, args: ServeArgs) -> dict[str, Any]:
+def _prompt_fields(sample: SampleRequest, args: ServeArgs) -> dict[str, Any]:
     if args.is_chat:
         messages = [{"role": "user", "content": sample.text}]
         return {"messages": messages, "max_completion_tokens": sample.output_len}
@@ -182,7 +187,7 @@ def _connect(args: ServeArgs) -> Client:
 
 
 async def _find_model(args: ServeArgs) -> tuple[str, str]:
-    """The model's source, which has its tokenizer, and its name in requests."""
+    """Returns (the path or hub id to load the tokenizer from, the model name for requests)."""
     (_, url), client = args.urls(), _connect(args)
     async with client.session:
         cards = await client.list_models(url, args.ready_check_timeout_sec)
@@ -208,8 +213,10 @@ def _load_tokenizer(name: str, args: ServeArgs) -> Any:
         ) from error
 
 
-def _count_missing_tokens(replies: list[Reply], samples: list[Sample], tokenizer: Any) -> None:
-    """Some servers report no usage."""
+def _count_missing_tokens(
+    replies: list[Reply], samples: list[SampleRequest], tokenizer: Any
+) -> None:
+    """Count tokens on the client, for servers that report no usage."""
     for reply, sample in zip(replies, samples, strict=True):
         if reply.input_len is None:
             reply.input_len = len(sample.token_ids)

@@ -1,4 +1,4 @@
-"""The flags of `bench serve`, and what follows from them."""
+"""The flags of `bench serve`, and the values derived from them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class ServeArgs:
     port: int = option(8000, "The server's port.", minimum=1)
     endpoint: str | None = option(None, "Default: /v1/completions or /v1/chat/completions.")
     api_key: str | None = option(None, CLIENT_KEY_HELP)
-    header: list[str] | None = option(None, "Further HTTP headers, each as NAME=VALUE.")
+    header: list[str] | None = option(None, "Extra HTTP headers, each as NAME=VALUE.")
     insecure: bool = option(False, "Do not check the server's TLS certificate.")
     ready_check_timeout_sec: float = option(0, "Seconds to wait for the server.", minimum=0)
     request_timeout_sec: float = option(21600, "Seconds until a request counts as failed.")
@@ -41,11 +41,11 @@ class ServeArgs:
     request_rate: float = option(math.inf, "Requests per second; inf sends all at once.")
     burstiness: float = option(1.0, "1 is a Poisson process; less is burstier, inf is even.")
     max_concurrency: int | None = option(None, "The most requests in flight.", minimum=1)
-    num_warmups: int = option(0, "Random requests that go first, and are not timed.", minimum=0)
+    num_warmups: int = option(0, "Random warm-up requests, which are not timed.", minimum=0)
     seed: int = option(0, "Seeds the prompts and their arrival times.")
     request_id_prefix: str | None = option(None, "Send this and a number as X-Request-Id.")
 
-    ignore_eos: bool | None = option(None, "Generate past EOS. Default: with the random data set.")
+    ignore_eos: bool | None = option(None, "Generate past EOS. Default: with the random dataset.")
     temperature: float | None = option(None, _UNSET)
     top_p: float | None = option(None, _UNSET)
     top_k: int | None = option(None, _UNSET)
@@ -54,12 +54,12 @@ class ServeArgs:
     presence_penalty: float | None = option(None, _UNSET)
     repetition_penalty: float | None = option(None, _UNSET)
     logprobs: int | None = option(None, "Ask for this many logprobs per token.", minimum=0)
-    extra_body: dict[str, Any] | None = option(None, "Further fields of each request.")
+    extra_body: dict[str, Any] | None = option(None, "Extra fields of each request.")
 
     percentile_metrics: str = option("ttft,tpot,itl", "What to print: ttft, tpot, itl and e2el.")
     metric_percentiles: str = option("99", "The percentiles to report, such as 50,90,99.")
     goodput: list[str] | None = option(
-        None, "A good request's limits in milliseconds, such as ttft:500 tpot:50 e2el:9000."
+        None, "Latency SLOs for goodput in milliseconds, such as ttft:500 tpot:50 e2el:9000."
     )
     lora_modules: list[str] | None = option(
         None, "Names of the server's LoRA adapters. Each request takes one of them at random."
@@ -70,8 +70,8 @@ class ServeArgs:
     append_result: bool = option(False, "Add a line to the file, and do not replace it.")
     result_dir: str | None = option(None, "The result's folder. Default: the current one.")
     result_filename: str | None = option(None, "Default: made of label, load, model and time.")
-    metadata: list[str] | None = option(None, "Further keys of the result, each as KEY=VALUE.")
-    label: str | None = option(None, "Names the run in the result. Default: the back end.")
+    metadata: list[str] | None = option(None, "Extra keys of the result, each as KEY=VALUE.")
+    label: str | None = option(None, "Names the run in the result. Default: the backend.")
 
     tokenizer_mode: str = absent("this tokenizer mode", "auto", "hf")
     use_beam_search: bool = absent("beam search in this benchmark", False)
@@ -83,10 +83,10 @@ class ServeArgs:
     plot_dataset_stats: bool = absent("plots of a benchmark", False)
 
     def check(self) -> None:
-        """What the flags' types leave open."""
+        """Validate what the flags' types cannot express."""
         if self.backend not in ("openai", "vllm", "openai-chat"):
             raise ConfigError(
-                f"minivllm does not support the back end {self.backend!r}. Choose openai or "
+                f"minivllm does not support the backend {self.backend!r}. Choose openai or "
                 "openai-chat, which suit any OpenAI-compatible server."
             )
         if self.endpoint and self.is_chat != self.endpoint.rstrip("/").endswith("chat/completions"):
@@ -102,15 +102,15 @@ class ServeArgs:
         for name, value in (self.extra_body or {}).items():
             if name in _SAMPLING_FIELDS and self.sampling_fields().get(name, value) != value:
                 raise ConfigError(f"{flag(name)} and --extra-body.{name} differ. Give only one.")
-        for read in (self.printed_metrics, self.percentiles, self.goals, self.further_keys):
-            read()  # each checks its own flag
+        for read in (self.printed_metrics, self.percentiles, self.goals, self.metadata_keys):
+            read()  # each method validates the flag that it parses
 
     @property
     def is_chat(self) -> bool:
         return self.backend == "openai-chat"
 
     def urls(self) -> tuple[str, str]:
-        """Of the endpoint, and of the list of models beside it."""
+        """The URLs of the completion endpoint and of the model list."""
         if self.base_url and (self.host, self.port) != (ServeArgs.host, ServeArgs.port):
             raise ConfigError("--base-url replaces --host and --port. Give one or the other.")
         host = f"[{self.host.strip('[]')}]" if self.host.count(":") > 1 else self.host
@@ -127,7 +127,7 @@ class ServeArgs:
         path = self.endpoint or ("/v1/chat/completions" if self.is_chat else "/v1/completions")
         path = "/" + path.strip("/")
         if path.startswith("/v1/"):
-            base = base.removesuffix("/v1")  # as OpenAI's clients want it
+            base = base.removesuffix("/v1")  # OpenAI clients' base URLs already end in /v1
         return base + path, base + re.sub("(/chat)?/[^/]*$", "/models", path, count=1)
 
     def headers(self) -> dict[str, str]:
@@ -172,7 +172,7 @@ class ServeArgs:
             )
         return goals
 
-    def further_keys(self) -> dict[str, str]:
+    def metadata_keys(self) -> dict[str, str]:
         return _pairs("--metadata", self.metadata, "=")
 
 
@@ -187,7 +187,7 @@ def _pairs(name: str, items: list[str] | None, separator: str) -> dict[str, str]
 
 
 def _number(text: str) -> float:
-    """NaN, which lies in no range, if the text is not a number."""
+    """Parse a float. Returns NaN, which fails every range check, for any other text."""
     try:
         return float(text)
     except ValueError:

@@ -14,7 +14,7 @@ from minivllm.protocol.errors import ConfigError
 from minivllm.tools.bench import report
 from minivllm.tools.bench.arguments import parse
 from minivllm.tools.bench.datasets import DatasetArgs
-from minivllm.tools.bench.serve import Load
+from minivllm.tools.bench.serve import LoadGenerator
 from minivllm.tools.bench.serve_args import ServeArgs
 from minivllm.tools.bench.sweep_plot import Plot
 
@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from minivllm.tools.bench.client import Reply
 
 _Run = dict[str, Any]
-_NUM_ALONE = 3  # requests that go first, one by one
-_MAX_HALVINGS = 3  # each run would take twice as long, with requests that hardly ever meet
-_MAX_LAG = 0.1  # of the time in which a run's requests were sent
+_NUM_ALONE = 3  # requests sent one at a time first, to choose the starting rate
+_MAX_HALVINGS = 3  # each doubles the run time, and requests hardly overlap by then
+_MAX_LAG = 0.1  # allowed latency growth, as a fraction of the run's sending time
 
 
 @dataclass(kw_only=True)
@@ -56,16 +56,16 @@ def main(argv: Sequence[str]) -> int:
     """The exit status is 1 if no rate met the goal."""
     if argv and not argv[0].startswith("-"):
         raise ConfigError(
-            f"bench sweep has no subcommand {argv[0]!r}. Unlike vLLM's, it loads a server that "
-            "runs already: minivllm bench sweep --goodput ttft:500 tpot:50"
+            f"bench sweep has no subcommand {argv[0]!r}. Unlike vLLM's, it tests a server that "
+            "is running: minivllm bench sweep --goodput ttft:500 tpot:50"
         )
-    groups = {"sweep": SweepArgs, "benchmark": ServeArgs, "data set": DatasetArgs}
+    groups = {"sweep": SweepArgs, "benchmark": ServeArgs, "dataset": DatasetArgs}
     sweep, args, dataset_args = parse("sweep", argv, groups, num_prompts=30)
     sweep.check(args)
     percentiles = sorted({50, sweep.attainment, *args.percentiles()})
     args.metric_percentiles = ",".join(map(str, percentiles))
     plot = sweep.plot and Plot(sweep.plot)
-    load = Load(args, dataset_args)
+    load = LoadGenerator(args, dataset_args)
     result_file = load.result_file("sweep")
     if result_file:
         require_distinct({"--result-filename": result_file.output.path, "--plot": sweep.plot})
@@ -95,8 +95,8 @@ def main(argv: Sequence[str]) -> int:
     return 0 if best else 1
 
 
-def _first_rate(load: Load, args: ServeArgs) -> float | None:
-    """One at which requests just begin to overlap. None if the goal is out of reach."""
+def _first_rate(load: LoadGenerator, args: ServeArgs) -> float | None:
+    """The starting rate, at which requests just overlap. None if the goal is out of reach."""
     alone = replace(args, request_rate=math.inf, max_concurrency=1)
     result, replies = load.run(alone, load.sample(_NUM_ALONE))
     if not result["completed"]:
@@ -111,7 +111,7 @@ def _first_rate(load: Load, args: ServeArgs) -> float | None:
 
 
 def judge(replies: list[Reply], goals: dict[str, float], attainment: float) -> dict[str, Any]:
-    """A short run can meet a goal while its queue grows, so a rising latency fails it too."""
+    """A short run can meet the goal while its queue grows, so rising latency also fails it."""
     percent = 100 * sum(report.meets(reply, goals) for reply in replies) / len(replies)
     good, keeps_up = [reply for reply in replies if not reply.error], True
     if third := len(good) // 3:

@@ -10,11 +10,11 @@ from minivllm.output_file import OutputFile
 from minivllm.protocol.errors import ConfigError
 from minivllm.tools.bench.report import METRICS
 
-_TITLE = "Plot of minivllm bench sweep"  # in the metadata, where it marks the file as ours
+_TITLE = "Plot of minivllm bench sweep"  # metadata that marks a file as safe to overwrite
 
 
 class Plot:
-    """Made before the sweep, so that a bad path or a missing library costs no run."""
+    """Created before the sweep, so that a bad path or a missing library fails early."""
 
     def __init__(self, path: str) -> None:
         if Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):

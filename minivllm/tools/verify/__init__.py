@@ -1,1 +1,1 @@
-"""`minivllm verify`: runs a checkpoint here and in transformers, and compares the two."""
+"""`minivllm verify`: runs a checkpoint in minivllm and in transformers, and compares them."""

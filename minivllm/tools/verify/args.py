@@ -11,7 +11,7 @@ from minivllm.config.options.option import option
 class VerifyArgs:
     prompt: str | None = option(None, "The text to compare on. Default: prose and code.")
     prompt_len: int = option(
-        384, "Tokens of the longest prompt. A short text goes on in shuffled words.", minimum=2
+        384, "Tokens of the longest prompt. A short text is padded with random words.", minimum=2
     )
     max_tokens: int = option(16, "Tokens to generate after each prompt.", minimum=1)
     reference: str | None = option(
@@ -19,4 +19,4 @@ class VerifyArgs:
         "The checkpoint that transformers runs, as it is stored, such as the original of a "
         "quantized one. Default: the model, with --hf-overrides.",
     )
-    tolerance: float = option(1, "Multiplies every limit.", minimum=0)
+    tolerance: float = option(1, "Multiplies every error limit.", minimum=0)

@@ -17,7 +17,7 @@ def main(argv: Sequence[str]) -> int:
     parser = FlagParser(
         prog="minivllm verify",
         usage="minivllm verify MODEL [flags]",
-        description="Run a checkpoint here and in transformers. The status is 1 if they differ.",
+        description="Compare a checkpoint in minivllm and transformers. Exits 1 if they differ.",
     )
     parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="The same as --model.")
     add_flags(parser, VerifyArgs, "comparison")

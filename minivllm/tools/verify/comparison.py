@@ -1,4 +1,4 @@
-"""Runs both sides, judges their differences by the precision in use, and prints the report."""
+"""Runs minivllm and transformers, compares them within the precision's limits, and reports."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ from minivllm.tools.verify.reference import Reference, choose_dtype
 
 
 class Limits(NamedTuple):
-    """What rounding alone can explain. docs/verify.md has the errors that were measured."""
+    """The errors that rounding alone can explain. docs/verify.md has the measured ones."""
 
-    logprob: float  # the mean difference
-    layer: float  # see layer_errors
+    logprob: float  # the mean absolute difference
+    layer: float  # the relative error that `layer_errors` returns
 
 
 LIMITS = {  # from the finest precision to the coarsest
@@ -64,14 +64,14 @@ def verify(args: VerifyArgs, engine_args: EngineArgs) -> bool:
     options |= _EAGER | {"max_model_len": length}
     precision, notes = _precision(config, theirs, dtype), []
     traces = {"Layers": (_trace(options, longest), precision)}
-    # Wide limits could hide a wrong rotary base, so the layers also run without that rounding.
-    unrounded: dict[str, Any] = options | {"kv_cache_dtype": "auto"}
+    # Quantization's wide limits could hide a wrong rotary base, so also compare unquantized.
+    unquantized: dict[str, Any] = options | {"kv_cache_dtype": "auto"}
     if not ours.hf_fields.get("quantization_config"):
-        unrounded["quantization"] = None
-    finer = _precision(EngineArgs(**unrounded).create_engine_config(), theirs, dtype)
+        unquantized["quantization"] = None
+    finer = _precision(EngineArgs(**unquantized).create_engine_config(), theirs, dtype)
     if finer != precision:
         try:
-            traces["Unquantized"] = (_trace(unrounded, longest), finer)
+            traces["Unquantized"] = (_trace(unquantized, longest), finer)
         except ConfigError as error:
             notes.append(f"Without quantization the model does not start: {error}")
 
@@ -87,11 +87,11 @@ def verify(args: VerifyArgs, engine_args: EngineArgs) -> bool:
 
     notes.append(reference.note)
     if theirs.hf_overrides:
-        notes.append("Both sides got the overrides. To keep them from one, pass --reference MODEL.")
+        notes.append("Both sides got the overrides. To exempt one, pass --reference MODEL.")
     if len(longest) <= (window := max(w or 0 for w in windows)) < length:
         notes.append(f"No prompt outgrew the sliding window. Pass --prompt-len {window + 256}.")
     if all(level in ("fp8", "int4") for _, level in traces.values()):
-        notes.append("Limits this wide can hide a fault as large as a wrong rotary base.")
+        notes.append("Limits this wide can hide a bug as large as a wrong rotary base.")
     print("", *(f"Note: {note}" for note in notes if note), sep="\n")
     if diverged:
         print(f"MISMATCH: the first to diverge is {diverged}.")
@@ -141,13 +141,13 @@ def _trace(options: dict[str, Any], token_ids: list[int]) -> dict[str, Tensor]:
 
 
 def _precision(config: VllmConfig, reference: ModelConfig, reference_dtype: str) -> str:
-    """The coarsest rounding that one side has and the other lacks."""
+    """The lowest precision that the two sides do not share, which selects the limits."""
     model = config.model_config
     used = [model.dtype, reference_dtype, model.quantization]
     if config.cache_config.cache_dtype != "auto":
         used.append("fp8")
     if stored := model.hf_fields.get("quantization_config"):
-        # Against the same weights, what is left is the rounding of activations.
+        # If both sides load the same quantized weights, only activation quantization differs.
         used.append("int8" if reference.hf_fields.get("quantization_config") == stored else "int4")
     return max((name for name in used if name in LIMITS), key=list(LIMITS).index)
 
@@ -172,7 +172,7 @@ def _report_tokens(results: list[RequestOutput], reference: Reference, limit: fl
         best = [max(entry.items(), key=lambda item: item[1].logprob)[0] for entry in entries]
         logits, rows = reference.logits(tokens[:-1]), torch.arange(len(entries))
         difference = (logits[rows, tokens[1:]] - logits.logsumexp(-1) - ours).abs()
-        loss = logits.amax(-1) - logits[rows, best]  # by their logprobs, of taking our choice
+        loss = logits.amax(-1) - logits[rows, best]  # the reference's logit gap to our argmax
         table = torch.stack([difference, loss])
         parts["Prompt"].append(table[:, :count])
         parts["Generated"].append(table[:, count:])
@@ -183,14 +183,15 @@ def _report_tokens(results: list[RequestOutput], reference: Reference, limit: fl
         agree &= is_near
         print(
             f"{name + ':':14}the likeliest token agrees at {(loss == 0).sum()} of {len(loss)} "
-            f"places; logprobs differ by {difference.mean():.2g} on average (limit {limit:.2g}), "
-            f"{difference.max():.2g} at most{'' if is_near else '  <- too far'}"
+            f"positions; logprobs differ by {difference.mean():.2g} on average "
+            f"(limit {limit:.2g}), {difference.max():.2g} at most"
+            f"{'' if is_near else '  <- too far'}"
         )
     return agree
 
 
 def _report_layers(title: str, errors: dict[str, float], limit: float) -> str | None:
-    """Returns the first that diverges."""
+    """Print a summary of the layer errors. Returns the first layer that diverges, if any."""
     if not errors:
         print(f"{title + ':':14}not compared, as the models have no list of layers in common")
         return None

@@ -1,4 +1,4 @@
-"""Compares layer by layer. Each of transformers' layers gets our input, so errors do not add up."""
+"""Compares layer by layer. Each reference layer gets minivllm's input, so errors don't add up."""
 
 from __future__ import annotations
 
@@ -19,17 +19,17 @@ def record_streams(llm: LLM, token_ids: list[int]) -> dict[str, Tensor]:
     """The residual stream after the embedding and after each layer. `llm` must run eagerly."""
     llm.apply_model(_watch_layers)
     llm.generate({"prompt_token_ids": token_ids}, SamplingParams(max_tokens=1), use_tqdm=False)
-    # Each stage of a pipeline has run its own layers. Tensor-parallel ranks have the same streams.
+    # Merge the pipeline stages' layers. Tensor-parallel ranks all have the same streams.
     return {name: x for streams in llm.apply_model(_streams_of) for name, x in streams.items()}
 
 
 def _watch_layers(model: nn.Module) -> None:
-    """This and the next run in each worker, which may be another process."""
+    """Install recording hooks. Like `_streams_of`, this runs in each worker's process."""
     chunks: dict[str, list[Tensor]] = {}
     vars(model)["recorded_chunks"] = chunks
 
     def keep(name: str, values: Any) -> None:
-        """Our layers pass on x and the stream that it will join; transformers', the stream."""
+        """Record the residual stream: x + residual in native layers, x alone in transformers'."""
         x, *rest = values if isinstance(values, tuple | list) else [values]
         residual = rest[0] if x.ndim == 2 and rest and isinstance(rest[0], Tensor) else 0
         chunks.setdefault(name, []).append((x.float() + residual).cpu())
@@ -54,7 +54,7 @@ def _streams_of(model: nn.Module) -> dict[str, Tensor]:
 def layer_errors(
     reference: Reference, token_ids: list[int], streams: dict[str, Tensor]
 ) -> dict[str, float]:
-    """For each stream, the distance to transformers' over its size, averaged over tokens."""
+    """Each stream's relative L2 error against transformers, averaged over tokens."""
     lists = (
         m
         for m in reference.model.base_model.get_decoder().modules()

@@ -34,7 +34,7 @@ still climbed the stairs every evening at dusk, and wrote the weather in a book 
 
 
 def make_prompts(tokenizer: Any, vocab_size: int, text: str | None, length: int) -> list[list[int]]:
-    """A long one and two short ones, so that steps mix prefill and decode."""
+    """One long prompt and two short ones, so that steps mix prefill and decode."""
     rng, text = random.Random(0), text if text and text.strip() else _TEXT
     if tokenizer is None:
         ids = [rng.randrange(vocab_size) for _ in range(length)]

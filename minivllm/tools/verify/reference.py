@@ -1,4 +1,4 @@
-"""Reference: the checkpoint in transformers, on the CPU, as exactly as memory allows."""
+"""Reference: the checkpoint in transformers, on the CPU, in float32 if memory allows."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from minivllm.worker import host
 
 
 def choose_dtype(config: ModelConfig) -> str:
-    """float32 if that fits, with a fifth to spare."""
+    """float32 if the weights fit in host memory with 20% to spare, else bfloat16."""
     weights = build_model(config, Kernels(torch.device("meta"), torch.float32)).weights()
     count, (_, available) = sum(math.prod(w.shape) for w in weights.values()), host.memory_bytes()
     if 2.4 * count > available:
@@ -51,7 +51,7 @@ class Reference:
     def _load(self, config: ModelConfig, dtype: str) -> Any:
         theirs, source = read_config(config), config.source
         load = model_class(theirs, must_be_named=False).from_pretrained
-        # Only its eager attention applies Gemma 2's cap.
+        # Only transformers' eager attention applies Gemma 2's soft cap.
         options = {"config": theirs, "dtype": dtype, "attn_implementation": "eager"}
         where = {"revision": source.revision, "cache_dir": source.download_dir}
         try:
@@ -62,8 +62,8 @@ class Reference:
         from minivllm.loading.loader import float_tensors
 
         self.note = (
-            "transformers cannot unpack this format here, so it got the weights as we unpack "
-            "them. To check the unpacking too, pass the original model as --reference."
+            "transformers cannot dequantize this format here, so it got the weights as minivllm "
+            "dequantizes them. To check that too, pass the original model as --reference."
         )
         del theirs.quantization_config
         return load(None, state_dict=dict(float_tensors(config)), **options)

@@ -1,1 +1,1 @@
-"""What a model takes beside token ids: LoRA adapters, images and audio."""
+"""Model inputs other than token ids: LoRA adapters, images and audio."""

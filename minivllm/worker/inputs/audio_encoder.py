@@ -1,4 +1,4 @@
-"""AudioEncoder: runs an encoder-decoder model's encoder into the KV blocks of its requests."""
+"""AudioEncoder: runs an encoder-decoder model's encoder, and writes the cross-attention KV."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from minivllm.protocol.step import KVCacheSpec, SchedulerOutput
 
 
 class AudioEncoder:
-    """It keeps the block tables of cross attention. The encoder runs eagerly, a clip at a time."""
+    """Owns the cross-attention block tables. The encoder runs eagerly, one clip at a time."""
 
     def __init__(self, model: Any, spec: KVCacheSpec, num_slots: int, transfer: Transfer) -> None:
         self._model, self._spec, self._transfer = model, spec, transfer
@@ -35,7 +35,7 @@ class AudioEncoder:
                 self._encode(slot, clip.arrays["features"].numpy())
 
     def warm_up(self) -> None:
-        """While no block holds anything of use."""
+        """Encode a dummy clip. This overwrites KV, so call it only while the cache is empty."""
         self._encode(0, np.zeros(self._model.features_shape, np.float32))
 
     def _encode(self, slot: int, features: NDArray[np.float32]) -> None:
@@ -43,7 +43,13 @@ class AudioEncoder:
         indices = np.arange(count, dtype=np.int32)
         places = self._host_tables[slot, indices // size] * size + indices % size
         zeros = np.zeros(count, np.int32)
-        columns = indices, zeros, np.array([0, count], np.int32), np.array([slot], np.int32), places
+        columns = (
+            indices,
+            zeros,
+            np.array([0, count], np.int32),
+            np.array([slot], np.int32),
+            places,
+        )
         ids, positions, query_start, slots, mapping = self._transfer.upload_all(*columns)
         requests = query_start, self._lengths[:1], slots, self._tables
         batch = ForwardBatch(ids, positions, *requests, mapping[None], count)

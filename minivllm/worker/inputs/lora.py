@@ -1,7 +1,7 @@
-"""LoRASlots: the adapters on the device, and which tokens of a step take which.
+"""LoRASlots: the adapters on the device, and the mapping from a step's tokens to adapters.
 
-The scheduler decides where each adapter lies. Slots and tiles have fixed addresses, so one graph
-serves every mix of adapters.
+The scheduler assigns each adapter its slot. Slots and tiles (groups of tokens that share an
+adapter) have fixed addresses, so one captured graph serves every mix of adapters.
 """
 
 from __future__ import annotations
@@ -27,15 +27,15 @@ from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError
 from minivllm.protocol.lora import ENTRY_WORDS, RANK_STEP, TILE_TOKENS, padded, table_bytes
 from minivllm.protocol.step import SchedulerOutput
-from minivllm.worker.inputs.lora_share import AdapterShare, Cut
+from minivllm.worker.inputs.lora_share import AdapterShard, ShardSpec
 
-_BASE = -1  # in place of a slot
-_Piece = tuple[int, Callable[[Tensor], None]]  # its length in words, and what writes it
+_BASE = -1  # the adapter slot of a request that uses the base model
+_Piece = tuple[int, Callable[[Tensor], None]]  # (length in words, function that copies it)
 
 
 class _Target(NamedTuple):
     layer: Linear
-    parts: dict[str, Cut]  # the checkpoint's layers that it is made of
+    parts: dict[str, ShardSpec]  # the checkpoint layers fused into this one
     is_head: bool = False
 
     @classmethod
@@ -44,12 +44,14 @@ class _Target(NamedTuple):
         if not isinstance(layer, Embedding):
             parts = zip(layer.parts(path).items(), layer.rows, strict=True)
             return cls(
-                layer, {name: Cut(depth, n, layer.columns, rows) for (name, n), rows in parts}
+                layer, {name: ShardSpec(depth, n, layer.columns, rows) for (name, n), rows in parts}
             )
         is_head = path.rpartition(".")[2] in ("lm_head", "embed_out")
         depth, width = (depth, width) if is_head else (width, depth)
         return cls(
-            layer, {path: Cut(depth, width, range(depth), [range(width)] * layer.is_held)}, is_head
+            layer,
+            {path: ShardSpec(depth, width, range(depth), [range(width)] * layer.is_held)},
+            is_head,
         )
 
 
@@ -67,9 +69,9 @@ class LoRASlots:
         self.targets = {name: (cut.depth, cut.width) for name, cut in cuts.items()}
         sizes = [cut.own_size for cut in cuts.values()]
         is_whole = sizes == list(self.targets.values())
-        self._share = None if is_whole else AdapterShare([*cuts.values()], self._dtype.itemsize)
+        self._shard = None if is_whole else AdapterShard([*cuts.values()], self._dtype.itemsize)
         self._head: tuple[Embedding, LoRALayer] | None = None
-        self._with_head: set[str] = set()  # the adapters that change it
+        self._with_head: set[str] = set()  # digests of the adapters that target the LM head
         self._is_cold = True
         self._num_tiles = 0
         self._on_host: dict[str, dict[int, _Piece]] = {}  # by digest, then by first word
@@ -79,24 +81,24 @@ class LoRASlots:
         self.num_bytes = config.max_loras * self._slot_bytes
 
     def prepare(self, step: SchedulerOutput, layout: StepLayout) -> None:
-        """Fill the slots that have changed hands, and sort the step's tokens into tiles."""
+        """Load adapters into reassigned slots, and group the step's tokens into tiles."""
         for admitted in step.admitted:
             self._slot_of_request[admitted.slot] = _BASE
         for request, slot, digest in step.adapters:
             self._slot_of_request[request] = slot
             if self._digests[slot] != digest:
-                self._digests[slot] = None  # in case Ctrl-C cuts this short
+                self._digests[slot] = None  # invalid until the copy ends, in case of Ctrl-C
                 for start, (length, write) in self._on_host[digest].items():
                     write(self._words[slot, start : start + length])
                 self._digests[slot] = digest
         slots = self._slot_of_request[layout.slots].repeat(np.diff(layout.query_start))
-        tiles = make_tiles(slots, 1 + self._num_tiles)  # enough to clear the last step's
-        self._num_tiles = len(tiles) - 1  # until they are cleared
+        tiles = make_tiles(slots, 1 + self._num_tiles)  # also overwrites the last step's tiles
+        self._num_tiles = len(tiles) - 1  # an upper bound, in case the write is interrupted
         self._transfer.write(self._tiles[: len(tiles)], tiles)
         self._num_tiles = int(np.count_nonzero(tiles[:, 1]))
 
     def prepare_head(self, requests: np.ndarray) -> None:
-        """For the logits of rows of these requests. They are in no graph, so they can skip it."""
+        """Set up the LM head's LoRA for rows of these request slots, or skip it if unused."""
         if self._head is None:
             return
         layer, lora = self._head
@@ -108,9 +110,9 @@ class LoRASlots:
         self._is_cold = False
 
     def add(self, digest: str, start: int, pieces: Iterable[Any]) -> None:
-        """Keep the bytes of a packed adapter from `start` on. A piece may come twice."""
-        if self._share:
-            pieces = () if digest in self._on_host else self._share.add(digest, start, pieces)
+        """Store a packed adapter's bytes from offset `start`. A piece may be sent twice."""
+        if self._shard:
+            pieces = () if digest in self._on_host else self._shard.add(digest, start, pieces)
             start = 0
         for piece in pieces:
             words = np.frombuffer(piece, np.int32)
@@ -124,13 +126,13 @@ class LoRASlots:
         for digest in digests:
             self._on_host.pop(digest, None)
             self._with_head.discard(digest)
-            if self._share:
-                self._share.arriving.pop(digest, None)
+            if self._shard:
+                self._shard.arriving.pop(digest, None)
 
     def allocate(self, info: EngineInfo) -> None:
-        """On a CPU, a slot takes memory only as far as adapters have filled it."""
+        """Allocate the slots. On a CPU, pages are committed only as adapters fill them."""
         num_slots, transfer = self._config.max_loras, self._transfer
-        if not hasattr(self, "_words"):  # a GPU's trial run has allocated them already
+        if not hasattr(self, "_words"):  # on a GPU, the profiling run has allocated them
             try:
                 words = transfer.zeros((self.num_bytes // 4 + 16,))
             except (MemoryError, torch.OutOfMemoryError) as error:

@@ -1,4 +1,4 @@
-"""AdapterShare: cuts packed adapters (protocol/lora.py) down to the matrices that a rank holds."""
+"""AdapterShard: slices packed adapters (protocol/lora.py) to one parallel rank's shard."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import numpy as np
 from minivllm.protocol.lora import ENTRY_WORDS, PANEL, padded, table_bytes
 
 
-class Cut(NamedTuple):
-    """One target's whole size, and the inputs and outputs of it that are here."""
+class ShardSpec(NamedTuple):
+    """A LoRA target's full size, and the input columns and output rows on this rank."""
 
     depth: int
     width: int
@@ -23,14 +23,14 @@ class Cut(NamedTuple):
         return len(self.columns) if self.rows else 0, sum(map(len, self.rows))
 
 
-class AdapterShare:
-    def __init__(self, cuts: Sequence[Cut], itemsize: int) -> None:
+class AdapterShard:
+    def __init__(self, cuts: Sequence[ShardSpec], itemsize: int) -> None:
         self._cuts, self._itemsize = cuts, itemsize
         self._table_bytes = table_bytes(len(cuts))
         self.arriving: dict[str, bytearray] = {}  # by digest
 
     def add(self, digest: str, start: int, pieces: Iterable[Any]) -> list[np.ndarray]:
-        """No piece until the adapter is all here, and then its share as one."""
+        """Buffer the pieces. Returns [] until the adapter is complete, and then [its shard]."""
         data = self.arriving.setdefault(digest, bytearray())
         for piece in map(bytes, pieces):
             data[start : start + len(piece)] = piece
@@ -42,9 +42,9 @@ class AdapterShare:
         elements = sum(rank * (padded(cut.depth) + padded(cut.width)) for rank, cut in pairs)
         if len(data) < self._table_bytes + elements * self._itemsize:
             return []
-        return [self._share(table, np.frombuffer(self.arriving.pop(digest), f"u{self._itemsize}"))]
+        return [self._shard(table, np.frombuffer(self.arriving.pop(digest), f"u{self._itemsize}"))]
 
-    def _share(self, table: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    def _shard(self, table: np.ndarray, whole: np.ndarray) -> np.ndarray:
         chunks, end = [table], self._table_bytes // self._itemsize
         for entry, cut in zip(table, self._cuts, strict=False):
             rank, start = int(entry[0]) * bool(cut.rows), int(entry[1]) * PANEL

@@ -1,7 +1,7 @@
-"""MediaInputs: runs the image encoder, and puts its results among a step's token embeddings.
+"""MediaInputs: runs the vision encoder, and merges its output into a step's token embeddings.
 
-The embeddings are then looked up before the forward pass, into a buffer that graphs read. So a
-graph is the same with images and without.
+Token embeddings are looked up before the forward pass, into a buffer that captured graphs read. So
+the same graph serves steps with and without images.
 """
 
 from __future__ import annotations
@@ -32,7 +32,9 @@ logger = logging.getLogger(__name__)
 def takes_media(config: VllmConfig, model: CausalLM) -> bool:
     options = config.model_config.multimodal_config
     if options.enable_prompt_embeds and type(model).embed_input_ids is CausalLM.embed_input_ids:
-        raise ConfigError(f"{type(model).__name__} cannot honour --enable-prompt-embeds. Drop it.")
+        raise ConfigError(
+            f"{type(model).__name__} does not support --enable-prompt-embeds. Drop it."
+        )
     if not options.enable_prompt_embeds and not options.max_images:
         return False
     if model.mrope_section and getattr(config.speculative_config, "method", "") == "eagle3":
@@ -44,7 +46,7 @@ def takes_media(config: VllmConfig, model: CausalLM) -> bool:
 
 
 def media_bytes(config: VllmConfig, model: CausalLM, dtype: torch.dtype) -> int:
-    """To set aside for the encoder's largest run and for its cached results."""
+    """The memory to reserve for the vision encoder's largest run and the encoder cache."""
     if not config.model_config.multimodal_config.max_images:
         return 0
     tokens = min(config.model_config.max_model_len, CACHE_TOKENS)
@@ -62,15 +64,15 @@ class MediaInputs:
         info: EngineInfo,
     ) -> None:
         self._model, self._transfer, self._inputs = model, transfer, inputs
-        self._is_first_stage = kernels.ranks.is_first_stage  # the others need only the positions
+        self._is_first_stage = kernels.ranks.is_first_stage  # later stages need only positions
         if self._is_first_stage:
             shape = (info.max_num_batched_tokens, model.shape.hidden_size)
             self._embeds = torch.zeros(shape, dtype=kernels.dtype, device=kernels.device)
             inputs.embeds = self._embeds
         self._mrope = MRope(model, transfer, info) if model.mrope_section else None
         self._media: dict[int, Sequence[MediaItem]] = {}  # by slot
-        self._ends = np.zeros(info.max_num_seqs, np.int32)  # by slot, of its last item
-        self._encodings: dict[bytes, Tensor | str] = {}  # by digest; or why there is none
+        self._ends = np.zeros(info.max_num_seqs, np.int32)  # by slot: where its last item ends
+        self._encodings: dict[bytes, Tensor | str] = {}  # by digest: the output, or an error
         self._errors: dict[int, str] = {}  # of the last step, by slot
 
     def admit(self, admitted: AdmittedRequest) -> None:
@@ -111,18 +113,18 @@ class MediaInputs:
         if not item.cost:
             rows.copy_(self._transfer.upload(item.arrays["embeds"].numpy()[part]))
         elif isinstance(found := self._encodings[item.digest], str):
-            # Another request of this step may share these blocks, and must not get an answer.
+            # NaN also fails any other request in this step that shares these KV blocks.
             rows.fill_(torch.nan)
             self._errors[slot] = found
         else:
             rows.copy_(found[part])
 
     def _encode(self, item: MediaItem) -> Tensor | str:
-        """One at a time, so that the result does not depend on the other requests."""
+        """Encode one image at a time, so that the result does not depend on the batch."""
         try:
             arrays = {name: self._transfer.upload(a.numpy()) for name, a in item.arrays.items()}
             rows = self._model.embed_image(arrays)
             return rows.view(item.length, self._embeds.shape[1]).to(self._embeds.dtype)
-        except Exception as error:  # most likely a lack of memory
+        except Exception as error:  # most likely out of memory
             logger.warning("The image encoder failed: %r", error)
             return f"The image encoder failed: {error!s:.300}"

@@ -1,8 +1,8 @@
-"""MRope: rotary positions with three axes (time, row, column), on kernels that know only one.
+"""MRope: rotary positions with three axes (time, row, column), on kernels that take only one.
 
-Kernels look a token's angles up in a table, by its position. Text has the same position on every
-axis, so after the last image it needs only a shift. For the tokens before that, the table has a
-spare row for each of a step's tokens, which is put together from the axes' rows.
+The kernels look up a token's angles in the cos/sin table by its position. Text has the same
+position on every axis, so after the last image it needs only a shift. For earlier tokens, the table
+has a spare row per token of the step, which is assembled from the three axes' rows.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class MRope:
         spare = rotary.cos_sin.new_zeros(info.max_num_batched_tokens, rotary.cos_sin.shape[1])
         self._table = rotary.cos_sin = torch.cat([rotary.cos_sin, spare])
         axes = np.tile(np.repeat([0, 1, 2], model.mrope_section), 2)
-        self._axes = transfer.upload(axes)  # of the table's columns
+        self._axes = transfer.upload(axes)  # the axis of each table column
         self._shifts = np.zeros(info.max_num_seqs, np.int32)  # by slot
         self._positions: dict[int, np.ndarray] = {}  # by slot: [tokens to the last item's end, 3]
 
@@ -40,7 +40,7 @@ class MRope:
             rows, columns = item.arrays["grid"].numpy()
             grid = np.indices((1, rows, columns)).reshape(3, -1).T
             positions[item.start : item.end] = item.start + shift + grid
-            saved = item.length - max(rows, columns)  # an image takes as many as its longer side
+            saved = item.length - max(rows, columns)  # an image spans max(rows, columns) positions
             positions[item.end :] -= saved
             shift -= saved
         self._positions[slot], self._shifts[slot] = positions, shift
@@ -50,7 +50,7 @@ class MRope:
             positions += self._transfer.upload(shifts.repeat(np.diff(layout.query_start)))
 
     def place(self, positions: Tensor, row: int, slot: int, start: int, end: int) -> None:
-        """For a request's tokens from `start` to `end`, which begin at this row of the step."""
+        """Point a request's tokens `start` to `end`, at `row` of the step, to spare table rows."""
         first, count = self._first_spare + row, end - start
         index = self._transfer.upload(self._positions[slot][start:end]).index_select(1, self._axes)
         self._table[first : first + count] = self._table.gather(0, index)

@@ -1,8 +1,8 @@
-"""WorkerKVConnector: keeps a runner's KV blocks in host memory and in a folder, and loads them.
+"""WorkerKVConnector: offloads a runner's KV blocks to host memory and disk, and loads them back.
 
-It stands between the executor and the runner. The step's thread only copies blocks out of the
-cache and into it, in the device's order. Other threads wait for the device, for the disk, and for
-the link to another instance.
+The connector sits between the executor and the runner. The step's thread only enqueues copies to
+and from the KV cache, in device order. Background threads wait for the device, the disk and the
+network link to another instance.
 """
 
 from __future__ import annotations
@@ -35,16 +35,16 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-LOAD_BYTES = 128 << 20  # the most that is read ahead, and so the most that one step copies in
-BACKLOG_BYTES = 1 << 30  # while more than this waits for the disk, further blocks are not written
-OFFER_BYTES = 4 << 30  # without kv_buffer_size, what a producer holds, or else one whole request
-TOUCH_SECONDS = 5.0  # a file's time is renewed at most this often
-PATIENCE_SECONDS = 10.0  # a disk that takes longer over one answer has missed
+LOAD_BYTES = 128 << 20  # the read-ahead limit, and so the most that one step loads
+BACKLOG_BYTES = 1 << 30  # while more than this is queued for the disk, new writes are skipped
+OFFER_BYTES = 4 << 30  # default kv_buffer_size of a producer; raised to fit one whole request
+TOUCH_SECONDS = 5.0  # a block file's mtime is refreshed at most this often
+PATIENCE_SECONDS = 10.0  # a disk lookup or read that takes longer counts as a miss
 IDLE_SECONDS = 0.002  # a step with nothing to compute waits this long for the disk
 
 
 class WorkerKVConnector:
-    """A block's name is the identity of the weights and settings, followed by its key."""
+    """Stores each block under a name: a digest of the weights and settings, then its cache key."""
 
     def __init__(self, runner: ModelRunner, weights: WeightStore, rank: int) -> None:
         options = runner.config.kv_transfer_config
@@ -55,14 +55,14 @@ class WorkerKVConnector:
         self._block_bytes = size = self._block_shape.numel()
         host_bytes, root = extra["cpu_bytes_to_use"], extra["shared_storage_path"]
         self._host_blocks = host_bytes // parallel.world_size // size
-        self._host: OrderedDict[bytes, Future[Block]] = OrderedDict()  # the next to go is first
+        self._host: OrderedDict[bytes, Future[Block]] = OrderedDict()  # in eviction order
         self._unwritten: dict[bytes, Future[Block]] = {}
         self._copier, self._writer, self._finder, self._readers = (
             ThreadPoolExecutor(count, "kv") for count in (1, 1, 1, 4)
         )
         self._source = self._target = None
         self._settings = settings_of(runner, rank) if root or options.link else {}
-        self._identity, self._identified = b"", ""  # the second is that of the weights
+        self._identity, self._identified = b"", ""  # name prefix; the weights identity it covers
         if root:
             is_writer = options.kv_role != "kv_consumer"
             folder = KVFolder(root, extra["max_disk_bytes"], size, is_writer=is_writer)
@@ -78,7 +78,7 @@ class WorkerKVConnector:
         self._pulled: dict[int, dict[bytes, Block]] = {}  # by lookup_id, then by key
         self._link = self._open_link(options.link) if options.link else None
         if facts := self._identify():
-            facts.result()  # or the first prompts would be recomputed
+            facts.result()  # wait for the weights' hash, or the first prompts would be recomputed
         places = [f"{format_bytes(host_bytes)} of host memory"] * bool(host_bytes)
         places += [f"{format_bytes(extra['max_disk_bytes'])} in {root}"] * bool(root)
         if places:
@@ -116,7 +116,7 @@ class WorkerKVConnector:
         self._writer.submit(int).result()
 
     def clear(self) -> None:
-        """Forget what these weights and settings have stored."""
+        """Delete all blocks stored under the current weights and settings."""
         self._identify()
         self._host.clear()
         if self._link:
@@ -125,7 +125,7 @@ class WorkerKVConnector:
             self._writer.submit(self._target.clear, self._identity).result()
 
     def distrust_weights(self) -> None:
-        """They may be changed unseen, so blocks from before and after must not meet."""
+        """Switch to a unique identity: a caller may now modify the weights without notice."""
         self._settings = self._settings | {"weights handed out": f"#{uuid.uuid4().hex}"}
         self._identified = ""
 
@@ -163,18 +163,18 @@ class WorkerKVConnector:
             if self._target:
                 removed = self._writer.submit(self._target.remove, self._identity + key)
                 self._finder.submit(removed.result)  # no later lookup may find it
-        for block, key in transfers.loads:  # before the evictions, which could push them out
+        for block, key in transfers.loads:  # first, as saving evictions could displace them
             name = self._identity + key
             pulled = next((each[key] for each in self._pulled.values() if key in each), None)
             kept = self._host.get(name) or self._unwritten.get(name)
             self._unread.append((block, key, kept if pulled is None else pulled))
-            if name in self._host:  # the device will have it, and give it back when it is evicted
+            if name in self._host:  # it is about to be on the device, so evict the host copy first
                 self._host.move_to_end(name, last=False)
         self._save(transfers.evicted, are_evicted=True)
         for lookup_id in transfers.settled:
             self._pulled.pop(lookup_id, None)
         for lookup in transfers.lookups:
-            if lookup.source and self._link:  # outside the queue, where a slow peer would hold all
+            if lookup.source and self._link:  # not queued, or a slow peer would block other lookups
                 self._pulls[self._link.pull(lookup)] = lookup
             else:
                 self._look_up(lookup, {})
@@ -185,7 +185,7 @@ class WorkerKVConnector:
         self._lookups.append((lookup.lookup_id, found, time.monotonic() + PATIENCE_SECONDS))
 
     def _identify(self) -> Future[Facts] | None:
-        """Another machine has other files, so over the link the weights count by their content."""
+        """Refresh the identity if the weights changed. The link compares them by content hash."""
         settings, state = self._settings, self._weights.state
         if state.identity == self._identified:
             return None
@@ -240,10 +240,10 @@ class WorkerKVConnector:
             lookup = self._pulls.pop(pull)
             self._pulled[lookup.lookup_id] = pull.result()
             self._look_up(lookup, pull.result())
-        while self._lookups and self._is_over(*self._lookups[0][1:]):
+        while self._lookups and self._is_done_or_timed_out(*self._lookups[0][1:]):
             lookup_id, found, _ = self._lookups.popleft()
             report.found[lookup_id] = _result(found) or []
-        while self._reads and self._is_over(*self._reads[0][1:]):
+        while self._reads and self._is_done_or_timed_out(*self._reads[0][1:]):
             (block, key), read, _ = self._reads.popleft()
             if copy_to := _result(read):
                 copy_to(cache[:, block])
@@ -257,8 +257,8 @@ class WorkerKVConnector:
             read = self._readers.submit(self._read, self._identity + key, data)
             self._reads.append(((block, key), read, time.monotonic() + PATIENCE_SECONDS))
 
-    def _is_over(self, task: Future[Any], deadline: float) -> bool:
-        """While the disk hangs, nobody waits for it."""
+    def _is_done_or_timed_out(self, task: Future[Any], deadline: float) -> bool:
+        """Whether a disk task is done or timed out. While one hangs, the rest time out at once."""
         if task.done() or (self._hung and not self._hung.done()):
             return True
         if self._source and time.monotonic() > deadline:
@@ -269,7 +269,7 @@ class WorkerKVConnector:
     def _cache(self) -> Tensor:
         return self._runner.kv_cache.view(torch.uint8)
 
-    # These run in other threads.
+    # The methods below run on background threads.
 
     def _find(self, lookup: KVLookup, identity: bytes, pulled: Container[bytes]) -> list[bytes]:
         def has(key: bytes) -> bool:
@@ -279,7 +279,7 @@ class WorkerKVConnector:
             return folder is not None and (name in self._unwritten or folder.has(name))
 
         found = [*itertools.takewhile(has, lookup.chain), *filter(has, lookup.others)]
-        if self._target:  # somebody may have deleted files that we wrote
+        if self._target:  # another process may have deleted files that this worker wrote
             for key in {*lookup.chain, *lookup.others}.difference(found):
                 self._target.last_used.pop(identity + key, None)
         return found

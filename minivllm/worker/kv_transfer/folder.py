@@ -1,7 +1,7 @@
-"""KVFolder: KV blocks as files, in a bounded folder that several engines may share.
+"""KVFolder: KV blocks as files, in a size-limited folder that several engines may share.
 
-Nothing is locked or synced. A file appears whole, by a rename, and is checked whenever it is read.
-So whatever a crash, a power cut or another engine does to it, the worst is a miss.
+There are no locks and no fsync. A file is created by an atomic rename, and its checksum is verified
+on every read. So a crash, a power cut or another engine can at worst cause a cache miss.
 """
 
 from __future__ import annotations
@@ -27,19 +27,19 @@ FORMAT_VERSION = 1
 # The magic, the version, the data's length, the name (identity, then key) and the data's XXH3-128.
 HEADER = struct.Struct("<8sIQ50s16s")
 RETRY_SECONDS = 5.0  # after a failed write
-_OURS = re.compile(r"([0-9a-f]{100})\.(kv|\w+\.tmp)")
+_BLOCK_FILE = re.compile(r"([0-9a-f]{100})\.(kv|\w+\.tmp)")
 
 
 class KVFolder:
-    """Any thread may read, and one writes. A file's time is that of its last use."""
+    """Any thread may read, and one writes. A file's mtime is its last use, for LRU eviction."""
 
     def __init__(self, root: str, max_bytes: int, block_bytes: int, *, is_writer: bool) -> None:
         self.path = Path(root, f"minivllm-kv-{os.getuid()}")
         self.is_writer = is_writer
-        self.last_used: dict[bytes, float] = {}  # by name, of the files that we believe are there
+        self.last_used: dict[bytes, float] = {}  # by block name, for the files believed to exist
         self._max_bytes = max_bytes
         self._file_bytes = HEADER.size + block_bytes
-        self._room = 0  # bytes that may be written before the files are counted again
+        self._room = 0  # bytes that may be written before the folder is scanned again
         self._retry_time = 0.0
         self._warnings: dict[str, float] = {}
 
@@ -47,22 +47,22 @@ class KVFolder:
         return os.access(self._file(name), os.R_OK)
 
     def read(self, name: bytes) -> Block | None:
-        content = np.empty(self._file_bytes + 1, np.uint8)  # one more shows a file that is too long
+        content = np.empty(self._file_bytes + 1, np.uint8)  # +1 detects a file that is too long
         try:
-            with open(self._file(name), "rb", opener=_open_plainly) as file:
+            with open(self._file(name), "rb", opener=_open_nofollow) as file:
                 size = file.readinto(content.data)
-                is_ours = os.fstat(file.fileno()).st_uid == os.getuid()
+                is_own_file = os.fstat(file.fileno()).st_uid == os.getuid()
         except FileNotFoundError:
             pass
         except OSError as error:
             self.warn(f"Cannot read a KV block in {self.path} ({error.strerror}). Recomputing it.")
         else:
             header, data = content[: HEADER.size].tobytes(), content[HEADER.size : -1]
-            if is_ours and size == self._file_bytes and header == block_header(name, data):
+            if is_own_file and size == self._file_bytes and header == block_header(name, data):
                 self.last_used.setdefault(name, 0)
                 return data
             self.warn(f"A KV block in {self.path} is damaged or foreign. Recomputing it.")
-            if is_ours and self.is_writer:
+            if is_own_file and self.is_writer:
                 self.remove(name)
         self.last_used.pop(name, None)
         return None
@@ -94,7 +94,7 @@ class KVFolder:
                 _remove(unfinished)
 
     def make_room(self) -> bool:
-        """Other engines write too, so the files are counted after each sixteenth of the bound."""
+        """Evict LRU files. Other engines write too, so rescan after each 1/16 of the limit."""
         if self._room >= self._file_bytes and os.path.isdir(self.path):
             return True
         if time.monotonic() < self._retry_time:
@@ -131,19 +131,19 @@ class KVFolder:
                     _remove(self.path / filename)
 
     def warn(self, message: str) -> None:
-        """Each at most once a minute."""
+        """Log a warning, at most once a minute for each distinct message."""
         if (now := time.monotonic()) >= self._warnings.get(message, now):
             self._warnings[message] = now + 60
             logger.warning("%s", message)
 
     def _list(self) -> list[tuple[int, int, str]]:
-        """The time, size and name of each file of ours, finished or not."""
+        """The (mtime, size, name) of each block file, temporary files included."""
         files = []
         with os.scandir(self.path) as entries:
             for entry in entries:
                 with contextlib.suppress(FileNotFoundError):
                     facts = entry.stat(follow_symlinks=False)
-                    if _OURS.fullmatch(entry.name) and stat.S_ISREG(facts.st_mode):
+                    if _BLOCK_FILE.fullmatch(entry.name) and stat.S_ISREG(facts.st_mode):
                         files.append((facts.st_mtime_ns, facts.st_size, entry.name))
         return files
 
@@ -163,8 +163,8 @@ def block_header(name: bytes, data: Block) -> bytes:
     return HEADER.pack(b"MVLLM-KV", FORMAT_VERSION, data.nbytes, name, checksum)
 
 
-def _open_plainly(path: str, flags: int) -> int:
-    """Follows no link, and waits for no pipe."""
+def _open_nofollow(path: str, flags: int) -> int:
+    """Open without following a symlink or blocking on a FIFO."""
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 

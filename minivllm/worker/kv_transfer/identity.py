@@ -1,4 +1,4 @@
-"""All that decides the bits of a KV block, for blocks that leave the process."""
+"""Identifies everything that determines a KV block's bits, for blocks that leave the process."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from minivllm.protocol.errors import ConfigError
 from minivllm.worker.model_runner import ModelRunner
 from minivllm.worker.weights.store import weights_identity
 
-Facts = dict[str, str]  # by their names in the log. A long one is # and its digest.
+Facts = dict[str, str]  # by the name shown in the log; a long value is "#" plus its digest
 
 
 def settings_of(runner: ModelRunner, rank: int) -> Facts:
-    """Our code counts by its content, so no change of the arithmetic can forget to say so."""
+    """The settings that affect KV bits. Source code is hashed too, so no change can be missed."""
     config, model, length = runner.config, runner.model, runner.info.max_model_len
     options, parallel = config.model_config, config.parallel_config
     libraries = ["torch", "numpy", "triton", "flash_attn"][: 4 if runner.is_asynchronous else 2]
@@ -45,18 +45,18 @@ def settings_of(runner: ModelRunner, rank: int) -> Facts:
         "block size": config.cache_config.block_size,
         "KV layout": (runner.kv_cache_spec.windows, runner.kv_cache[:, 0].shape, sys.byteorder),
         "libraries": [getattr(sys.modules.get(name), "__version__", None) for name in libraries],
-        # The context's length counts only where it changes the frequencies, or may.
-        "rotary frequencies": [(frequencies.tolist(), gain) for frequencies, gain in rotaries],
+        # max_model_len counts only where it changes, or may change, the rotary frequencies.
+        "rotary frequencies": [(frequencies.tolist(), scale) for frequencies, scale in rotaries],
         "context length": type(model).set_max_length is CausalLM.set_max_length or length,
         "EAGLE-3 head": None,
     }
     speculative = config.speculative_config
     if speculative and speculative.method == "eagle3" and (head := speculative.draft_model_config):
         content = content_identity(head, weights_identity(head))
-        facts["EAGLE-3 head"] = content, head.hf_fields, head.quantization  # it is in our blocks
+        facts["EAGLE-3 head"] = content, head.hf_fields, head.quantization  # shares the KV blocks
     code = hashlib.sha256()
     files = sorted([*PACKAGE.rglob("*.py"), *CUDA_SOURCES.glob("*.*")])
-    # The C++ of one instruction set, and a model's class from outside the package.
+    # Also hash the C++ extension for this instruction set, and an out-of-tree model's file.
     for module in (getattr(runner.kernels, "module", None), sys.modules[type(model).__module__]):
         files.append(Path(getattr(module, "__file__", None) or ""))
     for file in filter(Path.is_file, files):
@@ -67,9 +67,10 @@ def settings_of(runner: ModelRunner, rank: int) -> Facts:
 
 
 def content_identity(config: ModelConfig, identity: str) -> str:
-    """Of the weights that were loaded with this identity: the same for each copy of their files.
+    """A content hash of the weights loaded under `identity`, equal for all copies of the files.
 
-    If they did not come from the files as they are now, it is the identity, which no copy has.
+    If the loaded weights did not come from the files as they are now, returns `identity` itself,
+    which matches no other copy.
     """
     with contextlib.suppress(OSError, ConfigError):
         if config.load_format != "dummy" and weights_identity(config) == identity:

@@ -121,11 +121,11 @@ def test_bad_files_are_refused_with_line_and_cause(sample, content, message):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"dataset_name": "burstgpt"}, "data set 'burstgpt'"),
+        ({"dataset_name": "burstgpt"}, "dataset 'burstgpt'"),
         ({"dataset_name": "custom"}, "Pass --dataset-path"),
         ({"dataset_name": "random", "dataset_path": "x"}, "reads no --dataset-path"),
         ({"dataset_path": "missing.json"}, "Cannot read --dataset-path"),
-        ({"dataset_path": "x", "input_len": 5}, "--input-len belongs to the data set random"),
+        ({"dataset_path": "x", "input_len": 5}, "--input-len belongs to the dataset random"),
         ({"custom_output_len": 5}, "--custom-output-len belongs"),
         ({"output_len": 5, "random_output_len": 6}, "differ"),
         ({"random_range_ratio": 1.0}, "below 1"),

@@ -57,7 +57,7 @@ def test_throughput_counts_input_and_every_output(bench, capsys, flags):
         ("latency --profile", "profiling"),
         ("latency --num-iters 0", "--num-iters must be at least 1"),
         ("throughput --backend hf", "--backend is 'hf'"),
-        ("throughput --dataset-name hf", "data set 'hf'"),
+        ("throughput --dataset-name hf", "dataset 'hf'"),
         ("startup", "no benchmark 'startup'"),
     ],
 )

@@ -186,7 +186,7 @@ def test_nothing_listens(bench):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--backend tgi", "back end 'tgi'"),
+        ("--backend tgi", "backend 'tgi'"),
         ("--endpoint /v1/chat/completions", "does not fit --backend openai"),
         ("--request-rate 0", "--request-rate must be above 0"),
         ("--burstiness nan", "--burstiness must be above 0"),
