@@ -1,9 +1,9 @@
-// Attention over the paged cache, for prefill and decode alike. Reference: paged_attention.
+// Paged attention for both prefill and decode. Reference: paged_attention in reference.py.
 //
-// A row is one query head of one token; the rows that share a KV head are multiplied together.
-// Keys are cut into segments at fixed positions. A segment gives each row a Partial, and these are
-// folded from left to right. So a row's bits depend neither on the other rows, nor on whether one
-// thread did all its segments, nor on whether other requests read a segment with it (cascade.h).
+// A row is one query head of one token; rows that share a KV head go through the same matmuls. Keys
+// are cut into segments at fixed positions. Each segment gives a row an online softmax state
+// (Partial), and the states are merged left to right. So a row's result is bit-identical whatever
+// the other rows, however its segments are split among threads, and with or without cascade.h.
 #pragma once
 
 #include <vector>
@@ -15,14 +15,14 @@ constexpr int64_t kSegmentPages = kSegment / kPageTokens;
 
 struct AttentionBatch {
   const int32_t *query_start, *seq_lens, *slots, *block_table;
-  int64_t table_stride, num_kv_heads, window;  // a window of 0 is none
-  float scale, soft_cap;                       // so is a cap of 0
-  bool is_causal = true;                       // if not, every query stands at the last key
+  int64_t table_stride, num_kv_heads, window;  // a sliding window of 0 is disabled
+  float scale, soft_cap;                       // a soft cap of 0 is disabled
+  bool is_causal = true;                       // if false, every query sees all keys
   bool cascades = true;
 };
 
-// Softmax so far, in powers of 2: 16 floats with the largest score and the sum of the weights,
-// then the weighted sum of the values.
+// One row's online softmax state, in base 2: a header of 16 floats with the running max and the sum
+// of the weights, then the accumulator (the weighted sum of the values).
 struct Partial {
   float* data;
 
@@ -34,13 +34,14 @@ struct Partial {
   void clear() const { total() = 0; }
 
   void fold(Partial next, int64_t width) const {
-    if (next.total() == 0) return;  // the row sees none of that segment
+    if (next.total() == 0) return;  // that segment is fully masked for this row
     if (total() == 0) return (void)std::memcpy(data, next.data, floats(width) * sizeof(float));
     float top = std::max(largest(), next.largest());
-    Vec ours = exp2(splat(largest() - top)), theirs = exp2(splat(next.largest() - top));
+    Vec own_scale = exp2(splat(largest() - top)), next_scale = exp2(splat(next.largest() - top));
     for (int64_t d = 0; d < width; d += kLanes)
-      store(values() + d, mul_add(load(values() + d), ours, load(next.values() + d) * theirs));
-    total() = total() * ours[0] + next.total() * theirs[0];
+      store(values() + d,
+            mul_add(load(values() + d), own_scale, load(next.values() + d) * next_scale));
+    total() = total() * own_scale[0] + next.total() * next_scale[0];
     largest() = top;
   }
 };
@@ -57,14 +58,14 @@ class Attention {
         width_(cache.width()),
         partial_floats_(Partial::floats(width_)) {}
 
-  // Returns how many reads of a segment were saved, as requests read it together.
+  // Returns the number of segment reads that cascade attention saved.
   int64_t run(ThreadPool& pool, int64_t num_tokens) const {
     const std::vector<Task> tasks = plan(num_tokens);
     const Task *begin = tasks.data(), *end = &tasks.back();
     int64_t saved = 0, kept_floats = 0;
     for (const Task& task : tasks) saved += task.shared;
 
-    // A bundle too large to share out evenly becomes a job for each segment, folded afterwards.
+    // Split-KV: a bundle of tasks too large to balance becomes one job per segment, merged later.
     const int64_t fair = pool.size() == 1 ? kAll : work(begin, end) / (8 * pool.size());
     std::vector<Job> jobs;
     std::vector<std::pair<const Task*, size_t>> split;  // a task, and its bundle's first job
@@ -106,27 +107,27 @@ class Attention {
   using A = Operand<T>;
   static constexpr int64_t kAll = std::numeric_limits<int64_t>::max();
 
-  // Some consecutive tokens of one request, against one KV head. It leaves its first `shared`
-  // segments to the tasks before it in its bundle.
+  // Consecutive tokens of one request, against one KV head. Its first `shared` segments are a
+  // common prefix, which earlier tasks of its bundle compute for it.
   struct Task {
     const int32_t* blocks;
     int64_t head, first_token, first_position, first_row, rows, shared, first_segment, end_segment;
   };
 
-  // What one thread does at a time: all the segments of some tasks, or one segment.
+  // One thread's unit of work: all the segments of some tasks, or a single segment.
   struct Job {
     const Task *first, *end;
     int64_t first_segment, end_segment;
-    int64_t place;  // for its Partials, or -1 if it writes the output
+    int64_t place;  // offset at which its Partials are kept, or -1 if it writes the output
   };
 
-  // The pages that a task reads in one segment. Keys count from the segment's start.
+  // The KV pages that a task reads in one segment. Key indices are relative to the segment.
   template <class S>
   struct Pages {
     S* pages[kSegmentPages];
     int64_t start, first_page, end_page;
 
-    // A tile of keys may reach past the ends, where any page will do.
+    // A key tile may overrun the valid pages. Those keys are masked, so any valid page will do.
     Pages& padded() {
       std::fill(pages, pages + first_page, pages[first_page]);
       std::fill(pages + end_page, pages + kSegmentPages, pages[end_page - 1]);
@@ -135,17 +136,17 @@ class Attention {
   };
   using Segment = Pages<T>;
 
-  // On AVX2 it pays to turn a segment into floats once, for this many full tiles, and not in each.
+  // On AVX2, a segment used by at least kTilesToWiden full tiles is converted to float32 only once.
   static constexpr bool kWidens = kLanes == 8 && !std::is_same_v<T, float>;
   static constexpr int64_t kTilesToWiden = 6;
 
-  // The last task only marks the end.
+  // Cuts the batch into tasks. The last task is a sentinel.
   std::vector<Task> plan(int64_t num_tokens) const {
     const int32_t *starts = batch_.query_start, *lengths = batch_.seq_lens;
     auto position = [&](int64_t s, int64_t token) {
       return lengths[s] - (batch_.is_causal ? starts[s + 1] - token : 1);
     };
-    std::vector<Reader> readers;
+    std::vector<SegmentReader> readers;
     for (int64_t s = 0; starts[s] < num_tokens; s++)
       if (starts[s] < starts[s + 1] && lengths[s])
         readers.push_back(
@@ -158,7 +159,8 @@ class Attention {
     std::vector<Task> tasks;
     int64_t rows = 0;
     for (auto first = readers.begin(), end = first; first < readers.end(); first = end) {
-      end = std::find_if(first + 1, readers.end(), [](Reader& reader) { return !reader.shared; });
+      end = std::find_if(first + 1, readers.end(),
+                         [](SegmentReader& reader) { return !reader.shared; });
       for (int64_t head = 0; head < batch_.num_kv_heads; head++)
         for (auto reader = first; reader < end; reader++)
           for (int64_t s = reader->request, token = starts[s]; token < starts[s + 1];
@@ -174,7 +176,7 @@ class Attention {
     return tasks;
   }
 
-  // The end of the tasks that read segment s with this one.
+  // One past the last task that shares segment s with `task`.
   static const Task* end_of_readers(const Task* task, int64_t s) {
     while (task[1].shared > s) task++;
     return task + 1;
@@ -187,7 +189,7 @@ class Attention {
     return total;
   }
 
-  // Leaves the job's Partials in `keep`, or if that is null, writes its output.
+  // Runs a job. Stores its Partials in `keep` or, if that is null, writes the final output.
   void attend(const Job& job, const Job* next_job, float* keep, Scratch& scratch) const {
     const int64_t rows = rows_between(job.first, job.end);
     const int64_t gathered_floats = is_paged() ? 0 : kSegment * 2 * width_;
@@ -227,7 +229,8 @@ class Attention {
     }
   }
 
-  // Folds a segment into `count` rows. If they are more than the task's own, all see all of it.
+  // Merges a segment into the states of `count` rows. If other tasks' rows are among them, the
+  // segment is a shared prefix and needs no causal mask.
   void add_segment(float* folded, const A* queries, int64_t count, const Task& task,
                    const Segment& segment, const Segment& upcoming, float* memory) const {
     float *scores = memory, *fresh = memory + 2 * kTileRows * kSegment;
@@ -237,10 +240,10 @@ class Attention {
     const bool widens = kWidens && count - passes * (kTileRows - 1) >= kTilesToWiden;
     Pages<float> wide{};
     for (int64_t p = 0; p < passes; p++) {
-      if (widens && p == 1)  // the first pass has fetched it
+      if (widens && p == 1)  // pass 0 has brought the segment into the CPU cache
         wide = widen(segment, fresh + kTileRows * partial_floats_);
       const int64_t first = count * p / passes, rows = count * (p + 1) / passes - first;
-      // The keys that each row sees, and that any of them does.
+      // Row r sees the keys from[r] to to[r]; begin to end covers the keys of all rows.
       int64_t from[kTileRows] = {}, to[kTileRows] = {};
       int64_t position = task.first_position + advance * (first / group_), head = first % group_;
       for (int64_t r = 0; r < rows; r++, head++) {
@@ -268,7 +271,7 @@ class Attention {
     }
   }
 
-  // scores [Rows][kSegment] = queries * keys. Meanwhile the same pages' values are fetched.
+  // scores [Rows][kSegment] = queries * keys. Also prefetches the values of the same pages.
   template <int Rows, class S>
   __attribute__((noinline)) void score(float* scores, const A* queries, const Pages<S>& segment,
                                        int64_t begin, int64_t end) const {
@@ -290,8 +293,8 @@ class Attention {
     }
   }
 
-  // The weights for the keys from `begin` to `end`, of which row r sees from[r] to to[r]. The rows
-  // go side by side, as one alone would wait on its own results.
+  // Softmax weights for the keys `begin` to `end`, of which row r sees from[r] to to[r]. The rows
+  // are interleaved to hide instruction latency, as each row alone is one dependency chain.
   template <int Rows>
   __attribute__((noinline)) void softmax(float* fresh, A* weights, float* scores, int64_t begin,
                                          int64_t end, const int64_t* from,
@@ -328,8 +331,8 @@ class Attention {
     for (int64_t i = std::max(begin, to / kLanes * kLanes); i < end; i += kLanes) hide_unseen(i);
   }
 
-  // The values of `fresh`, from dimension d on = weights * values. Meanwhile the keys of the
-  // upcoming segment are fetched.
+  // Computes the accumulators of `fresh` as weights * values, for a tile of dimensions from d. Also
+  // prefetches the keys of the upcoming segment.
   template <int Rows, int Vecs, class S>
   __attribute__((noinline)) void weigh(float* fresh, const A* weights, const Pages<S>& segment,
                                        const Segment& upcoming, int64_t begin, int64_t end,
@@ -367,7 +370,7 @@ class Attention {
     }
   }
 
-  // Whether pages start at multiples of 16 positions, and can be read where they lie.
+  // Whether KV blocks hold whole 16-token pages, which can then be read in place.
   bool is_paged() const { return cache_.block_size % kPageTokens == 0; }
 
   Segment bounds(const Task& task, int64_t s) const {
@@ -390,7 +393,7 @@ class Attention {
     return segment.padded();
   }
 
-  // Other block sizes pay for a copy into whole pages, and get the same bits.
+  // For other block sizes: copies a segment into whole pages, which gives bit-identical results.
   Segment gather(const Task& task, int64_t s, T* memory) const {
     Segment segment = bounds(task, s);
     for (int64_t page = segment.first_page; page < segment.end_page; page++) {
@@ -409,7 +412,7 @@ class Attention {
     return segment.padded();
   }
 
-  // The same numbers in the layout for floats, whose products are summed in the same order.
+  // Converts a segment to float32 pages. The summation order, and so the result, is unchanged.
   Pages<float> widen(const Segment& segment, float* memory) const {
     Pages<float> wide{{}, segment.start, segment.first_page, segment.end_page};
     const int64_t half_page = cache_.half_page();

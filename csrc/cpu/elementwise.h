@@ -1,12 +1,12 @@
 // Norms and activations. Each has a reference of the same name in reference.py.
-// All are bound by memory: they compute in float32 and round once, at the store.
+// All are memory-bound. They compute in float32 and round once, at the store.
 #pragma once
 
 #include <cmath>
 
 #include "thread_pool.h"
 
-// A tensor [T, heads, D] whose heads are adjacent, and whose tokens may be further apart.
+// A view [T, heads, D] in which a token's heads are contiguous, and tokens have any stride.
 template <class T>
 struct Heads {
   T* data;
@@ -36,7 +36,7 @@ void rms_norm(ThreadPool& pool, T* out, Heads<const T> x, const float* weight, f
   });
 }
 
-// `sum` gains x, or starts as x.
+// sum += x, or sum = x if `starts`.
 template <class T>
 void accumulate(float* sum, bool starts, const T* x, int64_t N) {
   for (int64_t i = 0; i < N; i += kLanes) {
@@ -45,7 +45,7 @@ void accumulate(float* sum, bool starts, const T* x, int64_t N) {
   }
 }
 
-// `residual` [M, N] gains x, or starts as x.
+// Adds x to `residual` [M, N] (or sets it to x, if `starts`), and writes its RMSNorm to `out`.
 template <class T>
 void add_rms_norm(ThreadPool& pool, T* out, float* residual, bool starts, Heads<const T> x,
                   const float* weight, float eps, int64_t M) {
@@ -56,7 +56,7 @@ void add_rms_norm(ThreadPool& pool, T* out, float* residual, bool starts, Heads<
   });
 }
 
-// Likewise. With `replaces`, the norm then takes the sum's place in `residual`.
+// As add_rms_norm, for LayerNorm. With `replaces` (post-norm), the output also goes to `residual`.
 template <class T>
 void add_layer_norm(ThreadPool& pool, T* out, float* residual, bool starts, Heads<const T> x,
                     const float* weight, const float* bias, float eps, bool replaces, int64_t M) {
@@ -107,7 +107,7 @@ void write_sum(ThreadPool& pool, Heads<T> out, Heads<const T> x, const float* re
   });
 }
 
-// x has two heads: the gate, then what it gates.
+// out = silu(gate) * up. x is viewed as two heads: gate, then up.
 template <class T>
 void silu_and_mul(ThreadPool& pool, T* out, Heads<const T> x, int64_t M) {
   const int64_t N = x.D;
@@ -119,9 +119,9 @@ void silu_and_mul(ThreadPool& pool, T* out, Heads<const T> x, int64_t M) {
   });
 }
 
-enum class Activation { kSilu, kGelu, kGeluTanh, kRelu };  // as ACTIVATIONS in types.py
+enum class Activation { kSilu, kGelu, kGeluTanh, kRelu };  // order of ACTIVATIONS in types.py
 
-// The standard normal distribution function, by Abramowitz and Stegun's 7.1.26. Good to 2e-7.
+// The standard normal CDF, by Abramowitz and Stegun's formula 7.1.26. The error is within 2e-7.
 ALWAYS_INLINE Vec normal_cdf(Vec x) {
   const Vec t = 1.f / mul_add(abs(x), splat(0.3275911f * 0.70710678f), splat(1));
   static constexpr float kTerms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
@@ -139,13 +139,13 @@ ALWAYS_INLINE Vec activated(Vec x, Activation kind) {
   return x * sigmoid(kind == Activation::kGeluTanh ? y : x);
 }
 
-// If x has a second head, the first gates it.
+// Activates x's first head. If x has a second head (a gated MLP), multiplies the result by it.
 template <class T>
 void activate(ThreadPool& pool, T* out, Heads<const T> x, Activation kind, int64_t M) {
   const int64_t N = x.D;
   pool.for_each_row(M, 2 * N, [&](int64_t m) {
     int64_t i = 0;
-    if (kind == Activation::kGelu && x.count == 1) {  // an encoder's, so it gets a loop of its own
+    if (kind == Activation::kGelu && x.count == 1) {  // fast path for encoders' ungated GELU
       const T* from = x.at(m, 0);
       for (T* to = out + m * N; i + kLanes <= N; i += kLanes)
         store(to + i, activated(load(from + i), Activation::kGelu));

@@ -1,9 +1,8 @@
-// Mixtures of experts. References: route and experts in reference.py.
+// Mixture of experts (MoE). References: route and experts in reference.py.
 //
-// A pair is a token and one of its experts. Pairs are sorted by expert, so that each of the two
-// products is one grouped `linear`, in any format of weights, and reads an expert's weights once.
-// A token's results are added in the order of its experts' ids, so it has the same bits in any
-// batch.
+// A pair is a token and one of its experts. Pairs are sorted by expert, so each of the two
+// projections is one grouped matmul, in any weight format, which reads an expert's weights once. A
+// token's results are summed in the order of expert ids, which keeps the layer batch-invariant.
 #pragma once
 
 #include <numeric>
@@ -11,7 +10,7 @@
 #include "elementwise.h"
 #include "product.h"
 
-// ids and weights are [M, top_k], and logits [M, E].
+// Picks each token's top_k experts from logits [M, E]. Writes ids and softmax weights [M, top_k].
 inline void route(ThreadPool& pool, int32_t* ids, float* weights, const float* logits, int64_t E,
                   int64_t top_k, bool normalizes, int64_t M) {
   pool.for_each_row(M, 8 * E, [&](int64_t m) {
@@ -30,8 +29,8 @@ inline void route(ThreadPool& pool, int32_t* ids, float* weights, const float* l
   });
 }
 
-// The pairs of a step, sorted by expert and then by token. Those with the expert -1, which
-// another rank holds, come first.
+// The (token, expert) pairs of a step, sorted by expert and then by token. Pairs whose expert is on
+// another rank (id -1) come first, and `elsewhere` counts them.
 struct Routing {
   struct Pair {
     int32_t token, expert;
@@ -39,7 +38,7 @@ struct Routing {
   };
   int64_t E, top_k, M, elsewhere;
   std::vector<Pair> pairs;
-  std::vector<int32_t> places;  // [M, top_k]: where a token's pairs are, in rising order
+  std::vector<int32_t> places;  // [M, top_k]: each token's indices into `pairs`, ascending
 
   Routing(const int32_t* ids, const float* weights, int64_t E, int64_t top_k, int64_t M)
       : E(E), top_k(top_k), M(M), pairs(M * top_k), places(M * top_k) {
@@ -56,8 +55,8 @@ struct Routing {
 template <class T>
 class Experts {
  public:
-  // gate_up and down each take a function, and call it with their matrix. The orders are null, or
-  // [E, K]: the input that each column of an expert's weights multiplies.
+  // gate_up and down each take a callback, and call it with their matrix. The orders are null, or
+  // the act-order [E, K]: the input index that each column of an expert's weights multiplies.
   template <class WithMatrix>
   void run(ThreadPool& pool, T* out, Heads<const T> x, const Routing& routing, WithMatrix gate_up,
            WithMatrix down, const int32_t* gate_up_orders, const int32_t* down_orders) {
@@ -76,7 +75,7 @@ class Experts {
         arrange(input + r * H, x.at(wave[r].token, 0), H, gate_up_orders, wave[r].expert);
       });
 
-      const Products<T> gated = multiply<T>(pool, input, wave, routing.E, gate_up);
+      const GroupedOutput<T> gated = multiply<T>(pool, input, wave, routing.E, gate_up);
       const int64_t inner = gated.N / 2;
       input = input_.get<T>(rows * inner);
       pool.for_each_row(rows, gated.N, [&](int64_t r) {
@@ -88,7 +87,7 @@ class Experts {
         arrange(input + r * inner, gate, inner, down_orders, wave[r].expert);
       });
 
-      const Products<float> results = multiply<float>(pool, input, wave, routing.E, down);
+      const GroupedOutput<float> results = multiply<float>(pool, input, wave, routing.E, down);
       pool.for_each_row(routing.M, H * ceil_div(rows, routing.M), [&](int64_t m) {
         for (int64_t j = 0; j < routing.top_k; j++) {
           const int64_t r = routing.places[m * routing.top_k + j] - first;
@@ -107,17 +106,17 @@ class Experts {
   }
 
  private:
-  static constexpr int64_t kWave = 1024;  // pairs at a time, which bounds the memory in between
+  static constexpr int64_t kWave = 1024;  // pairs per round, which bounds the scratch memory
 
   static void arrange(T* to, const T* row, int64_t K, const int32_t* orders, int64_t expert) {
     if (!orders) std::copy_n(row, K, to);
     for (int64_t k = 0; orders && k < K; k++) to[k] = row[orders[expert * K + k]];
   }
 
-  // An expert's N outputs need not start at a panel's edge. Then it is given a window of whole
-  // panels around them, and what that computes of its neighbours goes unread.
+  // An expert's N outputs need not start at a panel boundary. The matmul then covers the whole
+  // panels around them, and the outputs that belong to neighboring experts are ignored.
   template <class Out>
-  struct Products {
+  struct GroupedOutput {
     Out* data;
     int64_t N, panels, all_panels;
 
@@ -130,9 +129,9 @@ class Experts {
   };
 
   template <class Out, class WithMatrix>
-  Products<Out> multiply(ThreadPool& pool, const T* input, std::span<const Routing::Pair> wave,
-                         int64_t E, WithMatrix with_matrix) {
-    Products<Out> products;
+  GroupedOutput<Out> multiply(ThreadPool& pool, const T* input, std::span<const Routing::Pair> wave,
+                              int64_t E, WithMatrix with_matrix) {
+    GroupedOutput<Out> products;
     with_matrix([&](auto w) {
       const int64_t N = w.N / E, rows = wave.size();
       const int64_t panels = std::min(ceil_div(N, kTileCols) + (N % kTileCols > 0), w.panels());

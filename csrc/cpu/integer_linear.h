@@ -1,27 +1,27 @@
-// Multiplying by an IntegerMatrix. Reference: linear in reference.py, on the rounded weights.
+// Matmul with an IntegerMatrix. Reference: linear in reference.py, on the dequantized weights.
 //
-// Each row of the input is mixed and rounded to 8 bits, in the same groups as the weights. A
-// group's products are summed exactly in integers, and the groups are added in float32 in the order
-// of K. So here too a row has the same bits in any batch.
+// Each input row is Hadamard-transformed and quantized to int8, in the same groups as the weights.
+// A group's dot product is exact in integers, and the groups are accumulated in float32 in the
+// order of K, so this matmul is batch-invariant.
 #pragma once
 
 #include "integer_matrix.h"
 
-// With AVX2, 4-bit codes are multiplied as they are, in two instructions where bytes take four.
-// Elsewhere they are expanded to bytes first. The sums are the same.
+// AVX2 multiplies 4-bit codes directly, in two instructions where bytes take four. Other
+// instruction sets expand the codes to bytes first. Both ways give identical sums.
 constexpr bool kMultipliesCodes = kLanes == 8;
 
-// Fewer rows than with floats, where a product of bytes or expanding codes takes registers too.
+// Tiles have fewer rows than for floats where byte dot products or code expansion need registers.
 template <int WeightBits>
 constexpr int kIntegerTileRows = kLanes == 8       ? (WeightBits == 8 ? 4 : kTileRows)
                                  : WeightBits == 8 ? kTileRows
                                                    : (kLanes == 16 ? 4 : 2);
 
-// A rounded row of the input is, for each group, this and then its signed bytes. Where codes are
-// multiplied, the total of each run of those bytes follows, as int32.
+// A quantized input row stores, per group, this header and then the int8 values. If 4-bit codes are
+// multiplied directly, an int32 sum for each run of kRun values follows.
 struct InputGroup {
   float scale;
-  int32_t start;  // the sum starts here, which cancels kByteOffset
+  int32_t start;  // the accumulator's initial value, which cancels kByteOffset
 };
 
 constexpr int64_t bytes_of_totals(int64_t bits, int64_t group) {
@@ -29,11 +29,11 @@ constexpr int64_t bytes_of_totals(int64_t bits, int64_t group) {
 }
 
 template <class T>
-void round_input(char* out, const T* x, int64_t K, int64_t bits, int64_t group) {
+void quantize_input(char* out, const T* x, int64_t K, int64_t bits, int64_t group) {
   Vec values[kMaxGroup / kLanes];
   for (int64_t k = 0; k < K; k += group) {
-    load_mixed(values, x + k, K - k, group);
-    // As integers, sizes keep their order and NaN is the largest, so it reaches the scale.
+    load_hadamard(values, x + k, K - k, group);
+    // Compare magnitudes as integers: the order is kept, and a NaN propagates to the scale.
     IntVec sizes{}, total{};
     auto larger = [](IntVec a, IntVec b) { return a > b ? a : b; };
     for (int64_t i = 0; i < group / kLanes; i++) sizes = larger(sizes, (IntVec)abs(values[i]));
@@ -52,7 +52,7 @@ void round_input(char* out, const T* x, int64_t K, int64_t bits, int64_t group) 
   }
 }
 
-// Turns the 4-bit codes of one run of a panel into bytes.
+// Expands the 4-bit codes of one run (kRun weights per row) of a panel to bytes.
 class Expander {
  public:
   ALWAYS_INLINE explicit Expander(const char* run) {
@@ -63,7 +63,7 @@ class Expander {
     }
   }
 
-  // The low or the high nibbles of the v-th vector in a row of words.
+  // Expands the low (half 0) or high (half 1) nibbles of the v-th vector in a row of words.
   ALWAYS_INLINE Bits operator()(const char* words, int v, int half) const {
     const Bits codes = read<Bits>(words + v * sizeof(Bits)) >> 4 * half & 0x0f0f0f0f;
     return (Bits)((Bytes)((Words)codes * spacing_[v]) + lowest_[v]);
@@ -75,7 +75,7 @@ class Expander {
   Bytes lowest_[kTileVecs];
 };
 
-// Many rows share the work of expanding codes, by doing it once, into the 8-bit layout.
+// Expands 4-bit steps to the 8-bit layout once, so that many input rows share that work.
 inline void expand_steps(char* out, const char* in, int64_t steps, int64_t group) {
   using W = IntegerMatrix;
   for (; steps; steps--) {
@@ -91,7 +91,7 @@ inline void expand_steps(char* out, const char* in, int64_t steps, int64_t group
   }
 }
 
-// Reads the same place in some panels, which lie `apart` bytes from each other, as one wide panel.
+// Views Count panels, `apart` bytes from each other, as one wide panel.
 template <int Count>
 struct Panels {
   static constexpr int kVecs = Count * kTileVecs;
@@ -108,8 +108,8 @@ struct Panels {
   }
 };
 
-// dots += x * one run, as spacing * (x * codes) + lowest * (the total of x). In each half of a
-// lane, the products with codes add up to at most 16 * 15 * 127, which 16 bits hold.
+// dots += x . (one run of 4-bit weights), as spacing * (x . codes) + lowest * sum(x). Each 16-bit
+// half of a SIMD lane accumulates at most 16 * 15 * 127, so it cannot overflow.
 template <int Prefetches, int Rows, int Vecs, class P>
 ALWAYS_INLINE void add_run_of_codes(IntVec (&dots)[Rows][Vecs], const char* x, const char* total,
                                     int64_t x_stride, const char* run, P panels,
@@ -127,7 +127,7 @@ ALWAYS_INLINE void add_run_of_codes(IntVec (&dots)[Rows][Vecs], const char* x, c
       UNROLL for (int v = 0; v < Vecs; v++) pairs[r][v] =
           dot_byte_pairs(pairs[r][v], codes[v], input);
     }
-    asm volatile("" ::: "memory");  // read the words again, as registers are few
+    asm volatile("" ::: "memory");  // force a reload of the words, to save registers
   }
   UNROLL for (int v = 0; v < Vecs; v++) {
     const Bits levels = load_halves(panels.vector(run, v, 2));
@@ -139,8 +139,8 @@ ALWAYS_INLINE void add_run_of_codes(IntVec (&dots)[Rows][Vecs], const char* x, c
   }
 }
 
-// sums [Rows][kTileCols] += x * some steps of a panel. It prefetches once per row of words and
-// once per header. A lone row may take several panels, whose sums then follow each other.
+// sums [Rows][kTileCols] += x * `steps` steps of a panel. Prefetches once per row of words and once
+// per header. A single row may take several panels, whose sums are then stored consecutively.
 template <int WeightBits, int Rows, int Prefetches, class P = Panels<1>>
 __attribute__((noinline)) void multiply_integers(float* sums, const char* x, int64_t x_stride,
                                                  const char* b, int64_t steps, int64_t group,
@@ -187,7 +187,7 @@ __attribute__((noinline)) void multiply_integers(float* sums, const char* x, int
     } while (x < end);
     x = run_total;  // the end of the group
 
-    // Hidden from GCC, which would keep second copies of the sums and of each row's address.
+    // Optimization barrier: GCC would keep second copies of the sums and of each row's address.
     asm volatile("" : "+r"(sums), "+r"(input) : : "memory");
     Vec scales[kVecs];
     UNROLL for (int v = 0; v < kVecs; v++) scales[v] =
@@ -208,11 +208,11 @@ constexpr int64_t advances_per_step(int64_t bits, int64_t group) {
   return 1 + group / kRun * (bits == 8 ? 8 : 5);
 }
 
-// Where no row shares its matrix with another, as in linear.h. Each task takes a panel from either
-// half of the matrix, so a thread reads two long streams.
+// GEMV path, for one input row per matrix, as in linear.h. Each task takes one panel from each half
+// of the matrix, so a thread reads two long memory streams.
 template <int WeightBits, class T, class Out>
-void multiply_lone_rows(ThreadPool& pool, const Result<T, Out>& result, const char* x,
-                        int64_t x_stride, IntegerMatrix w, InputRows M) {
+void gemv(ThreadPool& pool, const Result<T, Out>& result, const char* x, int64_t x_stride,
+          IntegerMatrix w, InputRows M) {
   constexpr int64_t kLead = 1024;
   const int64_t half = ceil_div(w.panels(), 2), step_bytes = w.step_bytes(WeightBits);
   const int64_t length = w.steps() * step_bytes;
@@ -241,15 +241,15 @@ void linear(ThreadPool& pool, Result<T, Out> result, const T* input, int64_t inp
   const int64_t x_stride = round_up(w.steps() * input_step, 64);
   char* x = pool.shared.get<char>(M * x_stride);
   pool.for_each_row(M, 2 * w.K, [&](int64_t m) {
-    round_input(x + m * x_stride, input + m * input_stride, w.K, w.bits, w.group);
+    quantize_input(x + m * x_stride, input + m * input_stride, w.K, w.bits, w.group);
   });
 
   if constexpr (kLanes == 8)
     if (M.most == 1)
-      return w.bits == 8 ? multiply_lone_rows<8>(pool, result, x, x_stride, w, M)
-                         : multiply_lone_rows<4>(pool, result, x, x_stride, w, M);
+      return w.bits == 8 ? gemv<8>(pool, result, x, x_stride, w, M)
+                         : gemv<4>(pool, result, x, x_stride, w, M);
 
-  auto multiply = [&]<int WeightBits>(const Stretch& s, const char* weights) {
+  auto multiply = [&]<int WeightBits>(const KSlice& s, const char* weights) {
     const int64_t advances = s.steps * advances_per_step(WeightBits, w.group);
     auto pass = [&]<int Rows, int Prefetches>(int64_t r, Prefetcher next) {
       const char* rows = x + (s.first_row + r) * x_stride + s.first_step * input_step;
@@ -262,13 +262,13 @@ void linear(ThreadPool& pool, Result<T, Out> result, const T* input, int64_t inp
   auto expands_for = [&](int64_t rows) {
     return w.bits == 4 && !kMultipliesCodes && rows > 2 * kIntegerTileRows<4>;
   };
-  auto body = [&](const Stretch& s, char* expanded) {
+  auto body = [&](const KSlice& s, char* expanded) {
     const bool expands = expands_for(s.rows);
     if (s.is_first) std::memset(s.sums, 0, s.rows * kTileCols * sizeof(float));
     if (w.bits == 4 && !expands) return multiply.template operator()<4>(s, s.weights);
     if (expands) expand_steps(expanded, s.weights, s.steps, w.group);
     multiply.template operator()<8>(s, expands ? expanded : s.weights);
   };
-  for_each_stretch(pool, M, w.data, w.panels(), w.steps(), w.step_bytes(w.bits),
+  for_each_k_slice(pool, M, w.data, w.panels(), w.steps(), w.step_bytes(w.bits),
                    expands_for(M.most) ? w.step_bytes(8) : 0, body);
 }

@@ -1,4 +1,4 @@
-// Weights rounded to 8 or 4 bits: their layout, the rounding, and reading rows back.
+// Weights quantized at load time to 8 or 4 bits: layout, quantization and dequantization.
 //
 // Each row is cut along K into groups, and a weight is its group's scale times a signed byte. A
 // step of a panel (see product.h) is one group of its kTileCols rows: the scales in fp16, then
@@ -6,19 +6,19 @@
 //   4 bits  for each run of 32 weights, [kTileCols] pairs of bytes (spacing, lowest), then
 //           [4][kTileCols] words, with four codes in the low nibbles and the next four in the high.
 //           A code stands for the byte code * spacing + lowest.
-// Bytes are stored plus kByteOffset, and what is rounded is not the row itself, but its `mix`.
+// Bytes are stored plus kByteOffset. Rows are Hadamard-transformed before they are quantized.
 #pragma once
 
 #include "product.h"
 
-constexpr int64_t kMixSize = 64, kRun = 32, kMaxGroup = 256;
+constexpr int64_t kHadamardSize = 64, kRun = 32, kMaxGroup = 256;
 constexpr int kByteOffset = kHasByteDot ? 128 : 0;
 
-// The Hadamard transform of kMixSize values, which is its own inverse. Done to the weights and to
-// the input, it leaves their product as it is, and spreads an outlier over its neighbours. Without
-// it, outliers set the scales, and the error in logprobs is over twice as large at 8 bits.
-ALWAYS_INLINE void mix(Vec* values) {
-  constexpr int kVecs = kMixSize / kLanes;
+// The Hadamard transform of kHadamardSize values; it is its own inverse. Applied to both weights
+// and input, it preserves their dot product and spreads an outlier over its neighbors. Without it,
+// outliers set the scales, and the error in logprobs is over twice as large at 8 bits.
+ALWAYS_INLINE void hadamard(Vec* values) {
+  constexpr int kVecs = kHadamardSize / kLanes;
   UNROLL for (int i = 0; i < kVecs; i++) {
     values[i] *= 0.125f;
     UNROLL for (int distance = 1; distance < kLanes; distance *= 2) {
@@ -33,20 +33,21 @@ ALWAYS_INLINE void mix(Vec* values) {
   }
 }
 
-// The mix of one group of a row, of which only `count` values may exist.
+// Loads one group of a row, zero-padded after `count` values, and applies the Hadamard transform.
 template <class T>
-ALWAYS_INLINE void load_mixed(Vec* out, const T* row, int64_t count, int64_t group) {
-  for (int64_t k = 0; k < group; k += kMixSize) {
-    Vec values[kMixSize / kLanes];
-    if (k + kMixSize <= count) {
-      UNROLL for (int i = 0; i < kMixSize / kLanes; i++) values[i] = load(row + k + i * kLanes);
+ALWAYS_INLINE void load_hadamard(Vec* out, const T* row, int64_t count, int64_t group) {
+  for (int64_t k = 0; k < group; k += kHadamardSize) {
+    Vec values[kHadamardSize / kLanes];
+    if (k + kHadamardSize <= count) {
+      UNROLL for (int i = 0; i < kHadamardSize / kLanes; i++) values[i] =
+          load(row + k + i * kLanes);
     } else {
-      T padded[kMixSize] = {};
+      T padded[kHadamardSize] = {};
       if (k < count) std::copy(row + k, row + count, padded);
-      UNROLL for (int i = 0; i < kMixSize / kLanes; i++) values[i] = load(padded + i * kLanes);
+      UNROLL for (int i = 0; i < kHadamardSize / kLanes; i++) values[i] = load(padded + i * kLanes);
     }
-    mix(values);
-    UNROLL for (int i = 0; i < kMixSize / kLanes; i++) out[k / kLanes + i] = values[i];
+    hadamard(values);
+    UNROLL for (int i = 0; i < kHadamardSize / kLanes; i++) out[k / kLanes + i] = values[i];
   }
 }
 
@@ -54,12 +55,12 @@ struct IntegerMatrix {
   static constexpr int64_t kHeaderBytes = 2 * kTileCols, kWordBytes = 4 * kTileCols;
   char* data;
   int64_t N, K, bits;
-  int64_t group = largest_group(round_up(K, kMixSize));
+  int64_t group = largest_group(round_up(K, kHadamardSize));
 
-  // Each group ends in arithmetic on floats, so long ones are faster.
+  // Prefers long groups, which are faster because each group ends with float arithmetic.
   static int64_t largest_group(int64_t length) {
     int64_t group = kMaxGroup;
-    while (length % group) group -= kMixSize;
+    while (length % group) group -= kHadamardSize;
     return group;
   }
   static int64_t run_bytes(int64_t bits) {
@@ -87,7 +88,7 @@ struct IntegerMatrix {
   }
 };
 
-// The bytes that a run's codes stand for, with a row in each lane.
+// A run's quantization levels (code * spacing + lowest), with one matrix row in each SIMD lane.
 struct Levels {
   Vec spacing, lowest;
   float last_code;
@@ -98,8 +99,8 @@ struct Levels {
   }
 };
 
-// With 16 levels, spanning the extremes exactly is seldom best. Tries the spacings near that span,
-// and for each, moves the levels by their mean error. The values lie within -127 to 127.
+// Fits 16 levels to a run of values in [-127, 127]. Spanning min to max exactly is seldom best, so
+// this tries nearby spacings, and shifts the levels of each by their mean error.
 inline Levels fit_levels(const Vec* values) {
   Vec low = values[0], high = values[0], least_error = splat(kInfinity);
   for (int k = 1; k < kRun; k++) low = min(low, values[k]), high = max(high, values[k]);
@@ -129,15 +130,15 @@ inline Levels fit_levels(const Vec* values) {
   return best;
 }
 
-// Rounds one group of up to kLanes rows, which lie in the lanes of `values`.
+// Quantizes one group of up to kLanes rows. Each row is in one SIMD lane of `values`.
 inline void write_group(const IntegerMatrix& w, const IntegerMatrix::Group* groups, int64_t lanes,
                         Vec* values) {
   auto integers = [](Vec x) { return (Bits) __builtin_convertvector(x, IntVec); };
-  Vec largest{}, broken{};  // NaN if a weight is not finite: the scale carries that to the logits
+  Vec largest{}, broken{};  // `broken` is NaN for a non-finite weight, and poisons the scale
   for (int64_t k = 0; k < w.group; k++)
     largest = max(largest, abs(values[k])), broken += values[k] * 0.f;
   fp16 scales[kLanes];
-  store(scales, largest / 127 + 0x1p-24f + broken);  // upwards, where fp16 is coarse
+  store(scales, largest / 127 + 0x1p-24f + broken);  // the offset rounds tiny fp16 scales up
   const Vec inverse_scale = 1 / load(scales);
   for (int64_t k = 0; k < w.group; k++) values[k] *= inverse_scale;
   for (int lane = 0; lane < lanes; lane++) write(groups[lane].scale(), scales[lane]);
@@ -163,13 +164,13 @@ template <class T>
 void write_rows(ThreadPool& pool, IntegerMatrix w, int64_t first, const T* rows, int64_t count) {
   pool.for_each(ceil_div(count, kLanes), [&](int64_t task, Scratch&) {
     const int64_t row = task * kLanes, lanes = std::min<int64_t>(kLanes, count - row);
-    Vec values[kMaxGroup] = {}, mixed[kMaxGroup / kLanes];
+    Vec values[kMaxGroup] = {}, transformed[kMaxGroup / kLanes];
     IntegerMatrix::Group groups[kLanes];
     for (int64_t step = 0, k = 0; k < w.K; step++, k += w.group) {
       for (int lane = 0; lane < lanes; lane++) {
-        load_mixed(mixed, rows + (row + lane) * w.K + k, w.K - k, w.group);
+        load_hadamard(transformed, rows + (row + lane) * w.K + k, w.K - k, w.group);
         for (int64_t i = 0; i < w.group; i++)
-          write((float*)(values + i) + lane, read<float>((float*)mixed + i));
+          write((float*)(values + i) + lane, read<float>((float*)transformed + i));
         groups[lane] = w.at(first + row + lane, step);
       }
       write_group(w, groups, lanes, values);
@@ -192,7 +193,7 @@ void embedding(ThreadPool& pool, T* out, const int32_t* token_ids, IntegerMatrix
           byte = (byte >> (i & 4) & 15) * group.levels(run)[0] + group.levels(run)[1];
         values[i] = scale * int8_t(byte - kByteOffset);
       }
-      load_mixed(row, values, w.group, w.group);
+      load_hadamard(row, values, w.group, w.group);
       convert(out + m * w.K + k, (const float*)row, std::min(w.group, w.K - k));
     }
   });

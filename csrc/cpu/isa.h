@@ -1,4 +1,4 @@
-// Vectors of floats, and the number formats that they load and store.
+// SIMD vectors of floats, with loads and stores for float32, bf16 and fp16.
 // This is the only file that names intrinsics; the rest use GCC's and Clang's vector operators.
 #pragma once
 
@@ -18,7 +18,7 @@
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
-// A register tile is kTileRows by kTileVecs accumulators, with room left for the operands.
+// A register tile is kTileRows by kTileVecs accumulators, which leaves registers for the operands.
 #if defined(__AVX512F__)
 constexpr int kLanes = 16, kTileRows = 6, kTileVecs = 4;
 #elif defined(__AVX2__)
@@ -94,7 +94,7 @@ ALWAYS_INLINE Vec mul_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// In each lane, sum + the dot product of two pairs of bf16. Only where kHasBf16Dot.
+// Per SIMD lane: sum + the dot product of two bf16 pairs. Requires kHasBf16Dot.
 template <class Pairs>
 ALWAYS_INLINE Vec dot_pairs(Vec sum, [[maybe_unused]] Pairs a, [[maybe_unused]] Pairs b) {
 #if defined(__AVX512BF16__)
@@ -107,8 +107,8 @@ ALWAYS_INLINE Vec dot_pairs(Vec sum, [[maybe_unused]] Pairs a, [[maybe_unused]] 
 #endif
 }
 
-// In each lane, sum + the dot product of four bytes. Those of x are signed, and above -128. Those
-// of w are unsigned where kHasByteDot, and signed elsewhere.
+// Per SIMD lane: sum + the dot product of four bytes. The bytes of x are signed and above -128. The
+// bytes of w are unsigned if kHasByteDot, and signed otherwise.
 ALWAYS_INLINE IntVec dot_quads(IntVec sum, Bits w, Bits x) {
 #if defined(__AVX512VNNI__)
   // With the intrinsic, GCC 12 copies every sum to another register and back.
@@ -136,21 +136,21 @@ ALWAYS_INLINE IntVec dot_quads(IntVec sum, Bits w, Bits x) {
 #endif
 }
 
-// In each half of a lane, sum + the dot product of two bytes, unsigned in w and signed in x. Only
-// with AVX2.
+// Per 16-bit half of a SIMD lane: sum + the dot product of two bytes, unsigned in w and signed in
+// x. Requires AVX2.
 template <class Bytes>
 ALWAYS_INLINE Shorts dot_byte_pairs(Shorts sum, [[maybe_unused]] Bytes w,
                                     [[maybe_unused]] Bytes x) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   sum += (Shorts)_mm256_maddubs_epi16((__m256i)w, (__m256i)x);
-  asm("" : "+v"(sum));  // as in dot_shorts
+  asm("" : "+v"(sum));  // optimization barrier, as in dot_shorts
 #else
   static_assert(sizeof(Bytes) == 0);
 #endif
   return sum;
 }
 
-// In each lane, sum + the dot product of two signed 16-bit integers.
+// Per SIMD lane: sum + the dot product of two signed 16-bit integers.
 ALWAYS_INLINE IntVec dot_shorts(IntVec sum, Bits w, Bits x) {
 #if defined(__AVX512VNNI__)
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
@@ -161,7 +161,7 @@ ALWAYS_INLINE IntVec dot_shorts(IntVec sum, Bits w, Bits x) {
 #else
   sum += (IntVec)_mm256_madd_epi16((__m256i)w, (__m256i)x);
 #endif
-  asm("" : "+v"(sum));  // or GCC regroups a run of these sums, and spills the products
+  asm("" : "+v"(sum));  // keeps GCC from reassociating these sums, which spills registers
   return sum;
 #elif defined(__x86_64__)
   return sum + (IntVec)_mm_madd_epi16((__m128i)w, (__m128i)x);
@@ -174,7 +174,7 @@ ALWAYS_INLINE IntVec dot_shorts(IntVec sum, Bits w, Bits x) {
 #endif
 }
 
-// Both give b if either is NaN.
+// max and min return b if either argument is NaN.
 ALWAYS_INLINE Vec max(Vec a, Vec b) {
 #if defined(__AVX512F__)
   return _mm512_maskz_max_ps(0xffff, a, b);
@@ -192,7 +192,7 @@ ALWAYS_INLINE Vec abs(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
 ALWAYS_INLINE Vec round_to_integer(Vec x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
 ALWAYS_INLINE IntVec nearest_byte(Vec x) { return (IntVec)((Bits)(x + 0x1.8p23f) << 24) >> 24; }
 
-// Whether a comparison held in any lane.
+// Whether a comparison's mask is set in any SIMD lane.
 ALWAYS_INLINE bool any(IntVec mask) {
 #if defined(__AVX512F__)
   return _mm512_movepi32_mask((__m512i)mask);
@@ -203,7 +203,7 @@ ALWAYS_INLINE bool any(IntVec mask) {
 #endif
 }
 
-// Each lane trades places with the one whose index differs in the bit `distance`.
+// Butterfly shuffle: lane i receives the value of lane i ^ distance.
 template <class V>
 ALWAYS_INLINE V swap_lanes(V v, int distance) {
 #if defined(__clang__)
@@ -215,7 +215,7 @@ ALWAYS_INLINE V swap_lanes(V v, int distance) {
 #endif
 }
 
-// Combines the lanes in a fixed order, half against half.
+// Horizontal reduction of the SIMD lanes, in a fixed (butterfly) order.
 template <class V, class Combine>
 ALWAYS_INLINE auto reduce(V v, Combine combine) {
   UNROLL for (int distance = kLanes / 2; distance; distance /= 2) v =
@@ -232,8 +232,8 @@ ALWAYS_INLINE float max_lane(Vec v) {
   return reduce(v, [](Vec a, Vec b) { return max(a, b); });
 }
 
-// 2^x, for x up to 128. Exactly 1 at 0, and exactly 0 from -127 down to -infinity. Good to 2e-7,
-// or to 1.1e-4 if the result will be rounded to bf16 anyway.
+// 2^x, for x up to 128. Exactly 1 at 0, and exactly 0 from -127 down to -infinity. The relative
+// error is 2e-7, or 1.1e-4 if Result is bf16, which is rounded more coarsely anyway.
 template <class Result = float>
 ALWAYS_INLINE Vec exp2(Vec x) {
   constexpr float kRounder = 0x1.8p23f + 127;  // leaves round(x) + 127 in the low bits
@@ -306,10 +306,10 @@ ALWAYS_INLINE void store(fp16* to, Vec v) {
 #endif
 }
 
-// The low byte of each lane.
+// Stores the low byte of each SIMD lane.
 ALWAYS_INLINE void store_bytes(char* to, IntVec v) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-  // GCC 12 would move the lanes one by one.
+  // With the generic conversion below, GCC 12 moves the lanes one by one.
   const Bits quads = (Bits)_mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
   write(to, quads[0]), write(to + 4, quads[4]);
 #else
@@ -318,7 +318,7 @@ ALWAYS_INLINE void store_bytes(char* to, IntVec v) {
 #endif
 }
 
-// For the end of a row: only the first `count` elements exist. The other lanes load as `rest`.
+// Partial load for the tail of a row: reads `count` elements, and fills other lanes with `rest`.
 template <class T>
 ALWAYS_INLINE Vec load(const T* from, int64_t count, float rest = 0) {
   if (count >= kLanes) [[likely]]
@@ -342,7 +342,7 @@ ALWAYS_INLINE void convert(To* to, const From* from, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i), count - i);
 }
 
-// Into the second-level cache. The address need not be valid.
+// Prefetches into the L2 cache. The address need not be valid.
 ALWAYS_INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void*)address, 0, 2); }
 
 ALWAYS_INLINE void pause_briefly() {

@@ -1,7 +1,7 @@
 // The layout of the paged KV cache, and writing to it. Reference: rotate_and_cache.
 //
-// A block holds, for each KV head, pages of 16 tokens. A page is its keys, then its values, each
-// laid out as the right-hand matrix of its product (see tile.h):
+// A block holds, for each KV head, pages of 16 tokens. A page stores its keys, then its values,
+// each laid out as the right operand of its attention matmul (see tile.h):
 //   keys   [D / depth][16 tokens][depth]
 //   values [16 tokens / depth][D, padded to 16][depth]
 #pragma once
@@ -32,10 +32,10 @@ struct KVCache {
   }
 };
 
-// cos_sin holds `half` cosines, then as many sines.
+// Applies RoPE to one head. cos_sin holds `half` cosines, then as many sines.
 template <class T>
 void rotate(T* out, const T* x, const float* cos_sin, int64_t half, int64_t D) {
-  // A model with learned positions has one pair that stands still, and part of a vector is slow.
+  // Skip the one identity pair of a model without RoPE, since partial vector loads are slow.
   if (half == 1 && cos_sin[0] == 1 && cos_sin[1] == 0) half = 0;
   for (int64_t i = 0; i < half; i += kLanes) {
     int64_t left = half - i;
@@ -62,7 +62,7 @@ void rotate_and_cache(ThreadPool& pool, T* q_out, Heads<const T> q, Heads<const 
       if (slot_mapping[m] < 0) continue;
 
       const int64_t offset = slot_mapping[m] % cache.block_size, token = offset % kPageTokens;
-      // Values are read in pairs of tokens, and 0 * NaN is NaN: clear a partner not yet written.
+      // bf16 values are read in token pairs, and 0 * NaN is NaN, so zero a pair's unwritten half.
       const bool lacks_partner = kDepth<T> == 2 && token % 2 == 0 &&
                                  (m + 1 == M || slot_mapping[m + 1] != slot_mapping[m] + 1);
       for (int64_t head = 0; head < k.count; head++) {

@@ -1,4 +1,4 @@
-// Weights in a float format: packing them, multiplying by them, and reading rows back.
+// Unquantized (float32, bf16 or fp16) weights: packing, matmul and embedding lookup.
 // References: write_rows, linear, logits and embedding in reference.py.
 //
 // A step of a panel (see product.h) is [kTileCols][depth], padded with zeros.
@@ -29,13 +29,13 @@ void copy_row(T* to, int64_t to_stride, const T* from, int64_t from_stride, int6
 
 template <class T>
 void write_rows(ThreadPool& pool, Matrix<T> w, int64_t first, const T* rows, int64_t count) {
-  // Sixteen rows by a short stretch of K at a time, so that whole cache lines are written.
-  constexpr int64_t kRows = 16, kStretch = 64;
+  // Copy sixteen rows by a short slice of K at a time, so that whole cache lines are written.
+  constexpr int64_t kRows = 16, kSliceLength = 64;
   pool.for_each(ceil_div(count, kRows), [&](int64_t task, Scratch&) {
-    for (int64_t k = 0; k < w.K; k += kStretch)
+    for (int64_t k = 0; k < w.K; k += kSliceLength)
       for (int64_t i = task * kRows; i < std::min(count, (task + 1) * kRows); i++)
         copy_row(w.row(first + i) + k * kTileCols, w.kStep, rows + i * w.K + k, kDepth<T>,
-                 std::min(kStretch, w.K - k));
+                 std::min(kSliceLength, w.K - k));
   });
 }
 
@@ -46,9 +46,9 @@ void embedding(ThreadPool& pool, T* out, const int32_t* token_ids, Matrix<T> w, 
   });
 }
 
-// Rows of the block from `row` on, whose input is x, against a stretch.
+// The microkernel: multiplies Rows input rows x, from `row` of the block, by one K slice.
 template <int Rows, int Prefetches, class T, class Out>
-__attribute__((noinline)) void multiply_floats(const Result<T, Out>& result, const Stretch& s,
+__attribute__((noinline)) void multiply_floats(const Result<T, Out>& result, const KSlice& s,
                                                int64_t row, const Operand<T>* x, int64_t x_stride,
                                                Prefetcher prefetcher) {
   float* sums = s.sums + row * kTileCols;
@@ -72,12 +72,12 @@ __attribute__((noinline)) void multiply_floats(const Result<T, Out>& result, con
   if (s.is_last) result.write(s, row, Rows);
 }
 
-// Where no row shares its matrix with another. With AVX2, a panel gives a lone row just two sums,
-// which wait for each other, and one stream of memory. So each task takes a panel from each third
-// of the matrix, and a thread reads three long streams.
+// GEMV path, for one input row per matrix. With AVX2, one panel gives a row only two accumulators,
+// too few to hide latency, and one memory stream. So each task takes a panel from each third of the
+// matrix, and a thread reads three long streams.
 template <class T, class Out>
-void multiply_lone_rows(ThreadPool& pool, const Result<T, Out>& result, const Operand<T>* input,
-                        int64_t input_stride, Matrix<T> w, InputRows M) {
+void gemv(ThreadPool& pool, const Result<T, Out>& result, const Operand<T>* input,
+          int64_t input_stride, Matrix<T> w, InputRows M) {
   constexpr int64_t kPanels = 3, kStep = Matrix<T>::kStep, kLead = 768;
   const int64_t panels = w.panels(), tasks = ceil_div(panels, kPanels), length = w.steps() * kStep;
   pool.for_each(M * tasks, [&](int64_t task, Scratch&) {
@@ -120,13 +120,13 @@ void linear(ThreadPool& pool, Result<T, Out> result, const T* input, int64_t inp
   }
 
   if constexpr (kLanes == 8)
-    if (M.most == 1) return multiply_lone_rows(pool, result, x, x_stride, w, M);
+    if (M.most == 1) return gemv(pool, result, x, x_stride, w, M);
 
-  auto body = [&](const Stretch& s, char*) {
+  auto body = [&](const KSlice& s, char*) {
     s.for_each_pass<kTileRows>(s.steps, [&]<int Rows, int Prefetches>(int64_t r, Prefetcher next) {
       const A* rows = x + (s.first_row + r) * x_stride + s.first_step * kDepth<T>;
       multiply_floats<Rows, Prefetches>(result, s, r, rows, x_stride, next);
     });
   };
-  for_each_stretch(pool, M, w.data, w.panels(), w.steps(), w.kStep * sizeof(T), 0, body);
+  for_each_k_slice(pool, M, w.data, w.panels(), w.steps(), w.kStep * sizeof(T), 0, body);
 }

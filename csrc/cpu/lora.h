@@ -1,8 +1,8 @@
-// Low-rank updates, with an adapter for each token: out += scale * (x A^T) B^T.
-// Reference: add_lora in reference.py. The layout of a slot is in protocol/lora.py.
+// Multi-LoRA, with an adapter for each token: out += scale * (x A^T) B^T.
+// Reference: add_lora in reference.py. The layout of an adapter slot is in protocol/lora.py.
 //
-// Tokens come in tiles that share an adapter. Every sum has a fixed order whatever the tile, so a
-// token has the same bits in any batch.
+// Tokens are grouped into tiles that share an adapter. Every sum has a fixed order whatever the
+// tile, so the kernels are batch-invariant.
 #pragma once
 
 #include "thread_pool.h"
@@ -11,7 +11,7 @@
 constexpr int kLoraPanel = 64, kLoraRankStep = 4, kLoraTileTokens = 16;
 
 struct LoraTile {
-  int32_t slot, count, tokens[kLoraTileTokens];  // the first with a count of 0 ends the list
+  int32_t slot, count, tokens[kLoraTileTokens];  // a tile with a count of 0 ends the list
 
   int rows(int64_t M) const { return std::lower_bound(tokens, tokens + count, M) - tokens; }
 };
@@ -22,7 +22,7 @@ struct LoraEntry {
   int32_t padding;
 };
 
-// One linear layer, whose output may be several parts side by side, each with matrices of its own.
+// The adapters of one linear layer. Each part of a fused output (q, k, v) has its own A and B.
 template <class T>
 struct LoraLayer {
   const T* data;  // [slots, slot_stride]
@@ -37,7 +37,7 @@ struct LoraLayer {
   int64_t a_stride() const { return round_up(K, kLoraPanel); }
 };
 
-// hidden[r][0 to kLoraRankStep) = scale * the dot products of x[r] with that many rows of A.
+// hidden[r][j] = scale * dot(x[r], row j of A), for j below kLoraRankStep.
 template <int Rows, class T>
 __attribute__((noinline)) void shrink(float* hidden, int64_t hidden_stride, const T* const* x,
                                       const T* a, int64_t a_stride, int64_t K, float scale) {
@@ -59,7 +59,7 @@ __attribute__((noinline)) void shrink(float* hidden, int64_t hidden_stride, cons
       add(row, k, [](const T* p) { return read<Bits>(p); }, pairs);
     } else if constexpr (std::is_same_v<T, bf16>) {
       add(row, k, [](const T* p) { return (Vec)(read<Bits>(p) << 16); }, floats);
-      asm volatile("" ::: "memory");  // as in Tile::multiply
+      asm volatile("" ::: "memory");  // saves registers, as in Tile::multiply
       add(row, k, [](const T* p) { return (Vec)(read<Bits>(p) & ~0xffffu); }, floats);
     } else {
       add(row, k, [](const T* p) { return load(p); }, floats);
@@ -68,7 +68,7 @@ __attribute__((noinline)) void shrink(float* hidden, int64_t hidden_stride, cons
 
   const T* rows[Rows];
   std::copy_n(x, Rows, rows);
-  uintptr_t next = uintptr_t(a + kLoraRankStep * a_stride);  // the next task's
+  uintptr_t next = uintptr_t(a + kLoraRankStep * a_stride);  // prefetch the next task's rows of A
   constexpr int kBytes = kLoraRankStep * kStep * sizeof(T);
   int64_t k = 0;
   for (; k + kStep <= K; k += kStep, next += kBytes) {
@@ -85,7 +85,7 @@ __attribute__((noinline)) void shrink(float* hidden, int64_t hidden_stride, cons
   });
 }
 
-// out[r][first to last) += hidden[r] * B, where `first` starts a panel.
+// out[r][first to last) += hidden[r] * B. `first` must be at a panel boundary.
 template <int Rows, class T, class Out>
 __attribute__((noinline)) void expand(Out* const* out, const float* hidden, int64_t hidden_stride,
                                       const T* b, int64_t rank, int64_t first, int64_t last) {
@@ -111,7 +111,7 @@ __attribute__((noinline)) void expand(Out* const* out, const float* hidden, int6
   }
 }
 
-// Calls pass<Rows>(the first of them) for even shares of `count` rows.
+// Splits `count` rows evenly into passes of up to MaxRows, and calls pass<Rows>(first row) on each.
 template <int MaxRows, class Pass>
 ALWAYS_INLINE void in_passes(int count, Pass pass) {
   for (int row = 0, left = ceil_div(count, MaxRows); left; left--) {
@@ -135,7 +135,7 @@ void add_lora(ThreadPool& pool, Out* out, const T* x, int64_t x_stride, const in
   if (!max_rank) return;
   float* hidden = pool.shared.get<float>(num_tiles * w.parts * kLoraTileTokens * max_rank);
 
-  // Calls body(tile, part, its hidden rows, i) for each i below `count`.
+  // Calls body(tile, part, their hidden rows, i) in parallel, for each tile, part and i < count.
   auto for_each_part = [&](int64_t count, auto body) {
     pool.for_each(num_tiles * w.parts * count, [&](int64_t task, Scratch&) {
       const int64_t pair = task / count;

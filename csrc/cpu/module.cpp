@@ -1,5 +1,5 @@
-// The Python module. It takes addresses, not tensors, so it does not depend on torch's version;
-// minivllm/kernels/cpu.py is its only caller, and checks what it passes.
+// The Python extension module. It takes raw addresses, not tensors, so it works with any torch
+// version. minivllm/kernels/cpu.py is its only caller, and validates the arguments.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/tuple.h>
 
@@ -19,7 +19,7 @@ namespace nb = nanobind;
 namespace {
 
 using Address = uintptr_t;
-// data, N, K, an IntegerMatrix's bits or 0, and a QuantizedMatrix's code, group or 0, and order
+// (data, N, K, an IntegerMatrix's bits or 0, then a QuantizedMatrix's code, group or 0, and order)
 using MatrixArg = std::tuple<Address, int64_t, int64_t, int64_t, int, int64_t, Address>;
 using HeadsArg = std::tuple<Address, int64_t, int64_t, int64_t>;  // data, token stride, count, D
 using CacheArg = std::tuple<Address, int64_t, int64_t, int64_t>;  // data, stride, block size, D
@@ -30,21 +30,21 @@ T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
-// A view of memory, from the tuple that describes it.
+// Builds a typed view (Heads, KVCache, LoraLayer) from the tuple that Python passes.
 template <class View, class Arg>
 View view(const Arg& arg) {
   return std::apply(
       [](Address data, auto... sizes) { return View{decltype(View::data)(data), sizes...}; }, arg);
 }
 
-// Calls use(the matrix), for the formats whose rows are written and read back here.
+// Calls use(matrix) with a Matrix or IntegerMatrix: the formats with write_rows and embedding.
 template <class T, class Use>
 auto with_rows(const MatrixArg& arg, Use use) {
   const auto [data, N, K, bits, code, group, order] = arg;
   return bits ? use(IntegerMatrix{at<char>(data), N, K, bits}) : use(Matrix<T>{at<T>(data), N, K});
 }
 
-// Calls use(the matrix), in whichever format it has.
+// Calls use(matrix) with the matrix type that matches the weights' format.
 template <class T, class Use>
 auto with_matrix(const MatrixArg& arg, Use use) {
   const auto [data, N, K, bits, code, group, order] = arg;
@@ -58,8 +58,8 @@ struct Recording {
   std::vector<Call> calls;
 };
 
-// The kernels for one number format. Those of the forward pass run at once, or while a recording
-// is open, are only added to it.
+// The kernels for one dtype. A forward-pass kernel runs immediately or, during graph capture, is
+// only appended to the open Recording.
 template <class T>
 class Kernels {
  public:
@@ -250,7 +250,7 @@ class Kernels {
     });
   }
 
-  int64_t saved_reads = 0;  // of one KV head's segment, by cascade attention
+  int64_t saved_reads = 0;  // reads of one KV head's segment that cascade attention saved
 
  private:
   void submit(int64_t rows, Call call) {
@@ -303,7 +303,7 @@ void bind(nb::module_& module, const char* name) {
 
 #define DEFINE_MODULE(name) NB_MODULE(name, module)
 DEFINE_MODULE(MODULE_NAME) {
-  nb::set_leak_warnings(false);  // an engine that lives until exit is no leak
+  nb::set_leak_warnings(false);  // an engine may live until the interpreter exits
   module.def("processor_has", processor_has);
   module.attr("PAGE_TOKENS") = kPageTokens;
   module.attr("PANEL_ROWS") = kTileCols;

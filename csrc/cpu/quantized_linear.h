@@ -1,11 +1,11 @@
-// Multiplying by a checkpoint's own codes. Reference: linear in reference.py; see quantized.py.
+// Matmul with a checkpoint's quantized weights. Reference: linear in reference.py.
 //
 // A step of a panel (see product.h) is one group of its kTileCols rows: a header for each, then
 //   integers  [words][kTileCols] of 32 bits. A word has the even k in its low half, and the odd
 //             ones in its high half, so a shift and a mask give a pair of neighbours.
 //   fp8       [group / 2][kTileCols] pairs of bytes.
-// cpu_memory.py writes it. The groups are added in float32 in the order of K, so a row has the same
-// bits in any batch.
+// cpu_memory.py writes this layout from the rows of quantized.py. The groups are accumulated in
+// float32 in the order of K, so this matmul is batch-invariant.
 #pragma once
 
 #include "product.h"
@@ -18,7 +18,7 @@ struct QuantizedMatrix {
   int64_t N, K;
   Code code;
   int64_t group;
-  const int32_t* order;  // null, or the input that each column multiplies
+  const int32_t* order;  // null, or the act-order: the input index that each column multiplies
 
   int64_t words() const { return group / (code == Code::kInt4 ? 8 : 4); }
   int64_t step_bytes() const { return (1 + words()) * kWordBytes; }
@@ -26,16 +26,16 @@ struct QuantizedMatrix {
   int64_t panels() const { return ceil_div(N, kTileCols); }
 };
 
-// For integer weights, a row of the input is for each group this, and then its 16-bit integers.
-// With 8 bits, one outlier would leave its group few levels: the weights are fixed, so the two
-// cannot be mixed as in integer_matrix.h. With 16, the error is below that of a bf16 result.
+// For integer weights, an input row is quantized to int16: per group, this header, then the values.
+// With int8, one outlier would leave its group few levels, and a checkpoint's weights rule out the
+// Hadamard transform of integer_matrix.h. With int16, the error is below that of a bf16 result.
 struct ShortGroup {
   float scale;
   int32_t total;
 };
 
-ALWAYS_INLINE void round_to_shorts(char* out, const float* x, int64_t group) {
-  // As integers, sizes keep their order and NaN is the largest, so it reaches the scale.
+ALWAYS_INLINE void quantize_to_int16(char* out, const float* x, int64_t group) {
+  // Compare magnitudes as integers: the order is kept, and a NaN propagates to the scale.
   IntVec sizes{}, total{};
   auto larger = [](IntVec a, IntVec b) { return a > b ? a : b; };
   for (int64_t k = 0; k < group; k += kLanes) sizes = larger(sizes, (IntVec)abs(load(x + k)));
@@ -49,7 +49,7 @@ ALWAYS_INLINE void round_to_shorts(char* out, const float* x, int64_t group) {
   write(out, ShortGroup{largest * (1.f / 32767), sum_lanes(total)});
 }
 
-// sums [Rows][kTileCols] += x * some steps of a panel. It prefetches once per row of words.
+// sums [Rows][kTileCols] += x * `steps` steps of a panel. Prefetches once per row of words.
 template <int CodeBits, int Rows, int Prefetches>
 __attribute__((noinline)) void multiply_codes(float* sums, const char* x, int64_t x_stride,
                                               const char* b, int64_t steps, int64_t group,
@@ -75,13 +75,13 @@ __attribute__((noinline)) void multiply_codes(float* sums, const char* x, int64_
           UNROLL for (int v = 0; v < kTileVecs; v++) dots[r][v] =
               dot_shorts(dots[r][v], codes[v], inputs);
         }
-        // Keeps GCC from gathering the pairs' products first, for which registers are too few.
+        // Keeps GCC from computing the products of all pairs first, which would spill registers.
         if (Rows > 1) asm volatile("" ::: "memory");
       }
       b += QuantizedMatrix::kWordBytes;
     } while (x < end);
 
-    asm volatile("" : "+r"(sums), "+r"(input) : : "memory");  // as in multiply_integers
+    asm volatile("" : "+r"(sums), "+r"(input) : : "memory");  // barrier, as in multiply_integers
     UNROLL for (int v = 0; v < kTileVecs; v++) {
       const Bits both = read<Bits>(header + v * sizeof(Bits));
       const Vec scale = (Vec)(both & ~0xffu);
@@ -96,8 +96,8 @@ __attribute__((noinline)) void multiply_codes(float* sums, const char* x, int64_
   }
 }
 
-// The same for fp8, on an input of floats. A group's even and odd k are summed apart, so that a
-// few rows, which do both at once, need not wait for each addition.
+// As multiply_codes, for fp8 weights and float input. A group's even and odd k have separate
+// accumulators, so that a tile of few rows can run both at once and hide the latency of the adds.
 template <int Rows, int Prefetches>
 __attribute__((noinline)) void multiply_fp8(float* sums, const float* x, int64_t x_stride,
                                             const char* b, int64_t steps, int64_t group,
@@ -133,7 +133,8 @@ void linear(ThreadPool& pool, Result<T, Out> result, const T* input, int64_t inp
             QuantizedMatrix w, InputRows M) {
   const bool is_fp8 = w.code == Code::kFp8;
   const int64_t input_step = is_fp8 ? 4 * w.group : sizeof(ShortGroup) + 2 * w.group;
-  const int64_t x_stride = round_up(w.steps() * input_step, 128) + 64;  // no power of two
+  // The stride is not a power of two, which would cause cache set conflicts.
+  const int64_t x_stride = round_up(w.steps() * input_step, 128) + 64;
   char* x = pool.shared.get<char>(M * x_stride);
   pool.for_each_row(M, w.K, [&](int64_t m) {
     const T* row = input + m * input_stride;
@@ -146,11 +147,11 @@ void linear(ThreadPool& pool, Result<T, Out> result, const T* input, int64_t inp
       float spare[w.kMaxGroup], *values = is_fp8 ? (float*)out : spare;
       convert(values, w.order ? gathered : row + k, count);
       std::fill(values + count, values + w.group, 0.f);
-      if (!is_fp8) round_to_shorts(out, values, w.group);
+      if (!is_fp8) quantize_to_int16(out, values, w.group);
     }
   });
 
-  auto body = [&](const Stretch& s, char*) {
+  auto body = [&](const KSlice& s, char*) {
     if (s.is_first) std::memset(s.sums, 0, s.rows * kTileCols * sizeof(float));
     const char* rows = x + s.first_row * x_stride + s.first_step * input_step;
     const int64_t advances = s.steps * (1 + w.words());
@@ -164,10 +165,10 @@ void linear(ThreadPool& pool, Result<T, Out> result, const T* input, int64_t inp
            : multiply_codes<8, Rows, Prefetches>)(s.sums + r * kTileCols, rows + r * x_stride,
                                                   x_stride, s.weights, s.steps, w.group, next);
     };
-    // One row less for integers, whose mask and products take registers too.
+    // Integer tiles have one row fewer, as their mask and products also need registers.
     is_fp8 ? s.for_each_pass<kTileRows>(advances, floats)
            : s.for_each_pass<std::max(kTileRows - 1, 2)>(advances, integers);
     if (s.is_last) result.write(s, 0, s.rows);
   };
-  for_each_stretch(pool, M, w.data, w.panels(), w.steps(), w.step_bytes(), 0, body);
+  for_each_k_slice(pool, M, w.data, w.panels(), w.steps(), w.step_bytes(), 0, body);
 }

@@ -1,5 +1,5 @@
-// From a row of logits to a token and its logprobs, with no sort of the vocabulary.
-// References: apply_penalties, apply_masks, sample and logprobs in reference.py; noise.py.
+// Sampling, logprobs, penalties and token masks on a row of logits, without sorting the vocabulary.
+// References: apply_penalties, apply_masks, sample and logprobs in reference.py; gumbel.py.
 #pragma once
 
 #include <bit>
@@ -33,10 +33,11 @@ class Logits {
       store(weights + i, weight);
       total += weight;
     });
-    // The winner among all is also the winner of the nucleus, if it lies inside. If it does not,
-    // neither does any token as unlikely, so run the same race again without them.
+    // Top-p by rejection: a Gumbel-max winner inside the nucleus is also the nucleus's winner. If
+    // it is outside, so is every token that is no likelier, so drop them and retry on the same
+    // noise.
     for (float above = -kInfinity;;) {
-      const int32_t winner = race(weights, above, key);
+      const int32_t winner = gumbel_max(weights, above, key);
       above = data_[winner];
       if (top_p >= 1 || above == largest_) return winner;
       Vec likelier{};
@@ -45,7 +46,7 @@ class Logits {
     }
   }
 
-  // Fills ids and logprobs [1 + k] with the token, then the k likeliest. Returns the token's rank.
+  // Fills ids and logprobs [1 + k] with `token`, then the top k tokens. Returns the token's rank.
   int32_t logprobs(int32_t token, int64_t k, int32_t* ids, float* logprobs,
                    Scratch& scratch) const {
     ids[0] = token;
@@ -84,8 +85,8 @@ class Logits {
     return std::find(data_ + i, data_ + size_, largest_) - data_;
   }
 
-  // A value that the k largest logits reach, and no other but their ties. Found by bisection over
-  // the floats, as integers in the same order.
+  // The top-k threshold: a value that only the k largest logits and their ties reach. Found by
+  // bisection over float bit patterns, mapped to integers of the same order.
   float kth_largest(int64_t k) const {
     auto reorder = [](int32_t bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; };
     auto value = [&](int64_t order) { return std::bit_cast<float>(reorder(order)); };
@@ -102,9 +103,9 @@ class Logits {
     return value(low);
   }
 
-  // Gumbel-max as a race: the largest weight / time wins, where time = -log(1 - uniform).
+  // Gumbel-max as an exponential race: the largest weight / time wins; time = -log(1 - uniform).
   // As time >= uniform, nearly all tokens are ruled out before any logarithm is taken.
-  int32_t race(const float* weights, float above, uint64_t key) const {
+  int32_t gumbel_max(const float* weights, float above, uint64_t key) const {
     auto mix = [](Bits x) {
       x = (x ^ x >> 16) * 0x21f0aaadu;
       x = (x ^ x >> 15) * 0x735a2d97u;
@@ -129,7 +130,7 @@ class Logits {
 
   const float* data_;
   int64_t size_;
-  float largest_;  // NaN if any logit is
+  float largest_;  // the max logit, or NaN if any logit is NaN
 };
 
 // `tokens` is the request's prompt, then its output.
@@ -149,7 +150,7 @@ inline void apply_penalties(float* logits, int64_t vocab_size, const int32_t* to
   }
 }
 
-// Token i stays if bit i % 32 of word i / 32 is set. Tokens past the last word do not.
+// Sets logit i to -inf unless bit i % 32 of word i / 32 is set. Missing words count as 0.
 inline void apply_mask(float* logits, int64_t vocab_size, const int32_t* words, int64_t num_words) {
   for (int64_t start = 0; start < vocab_size; start += 32) {
     const uint32_t word = start / 32 < num_words ? words[start / 32] : 0;

@@ -1,7 +1,7 @@
 // The threads that run the kernels, and their scratch memory.
 //
-// The caller works too, and waits only for threads that hold a task. So when another process has
-// one of our cores, the other threads take over its share. Idle threads spin briefly, then sleep.
+// The calling thread also works, and waits only for threads that hold a task. If another process
+// takes a core, the other threads steal that thread's share. Idle threads spin briefly, then sleep.
 #pragma once
 
 #include <unistd.h>
@@ -15,7 +15,7 @@
 
 #include "isa.h"
 
-// Memory that is kept between calls. Its content is lost when it grows.
+// A scratch buffer that is reused between calls. Its contents are lost when it grows.
 class Scratch {
  public:
   template <class T>
@@ -48,13 +48,14 @@ class ThreadPool {
     if (getpid() == owner_)
       stop();
     else
-      new auto(std::move(threads_));  // a fork has none of them: joining one could wait for ever
+      // A forked child has none of these threads, so joining could hang. Leak them instead.
+      new auto(std::move(threads_));
   }
 
   int size() const { return shares_.size(); }
 
-  // Calls task(i, the thread's scratch) for each i below count. A thread takes its own share in
-  // order, so that it can prefetch for the next task, and then helps with the others' shares.
+  // Calls task(i, the thread's scratch) for each i below count. A thread runs its own share in
+  // order, so that it can prefetch for the next task, and then steals from the other shares.
   template <class Task>
   void for_each(int64_t count, const Task& task) {
     if (count <= 1 || size() == 1) {
@@ -69,11 +70,11 @@ class ThreadPool {
     }
     open_job();
     work(0);
-    job_++;  // closed: a thread that arrives from now on leaves at once
+    job_++;  // close the job: a worker that wakes from now on skips it
     for (uint32_t busy; (busy = busy_);) wait_for_change(busy_, busy, kCallerPatience);
   }
 
-  // Calls row(i) for each i below count, with threads only if there is enough to share.
+  // Calls row(i) for each i below count, in parallel only if there is enough work.
   template <class Row>
   void for_each_row(int64_t count, int64_t elements_per_row, const Row& row) {
     int64_t rows_per_task = ceil_div(8192, elements_per_row);
@@ -83,12 +84,12 @@ class ThreadPool {
     });
   }
 
-  Scratch shared;  // for what one job leaves to the next within a kernel
+  Scratch shared;  // passes data from one parallel loop of a kernel to the next
 
  private:
   using Clock = std::chrono::steady_clock;
-  // A worker stays awake across the Python between two steps. The caller sleeps sooner: the
-  // thread that it waits for may have lost its core, and can then move to the caller's.
+  // Spin times before sleeping. A worker spins through the Python code between two steps. The
+  // caller sleeps sooner, to free its core for a worker that may have been descheduled.
   static constexpr std::chrono::microseconds kWorkerPatience{1000}, kCallerPatience{300};
 
   struct alignas(128) Share {
@@ -119,7 +120,7 @@ class ThreadPool {
     }
   }
 
-  // An exception would unwind the caller's stack while other threads still use it.
+  // noexcept, because an exception would unwind the caller's stack while workers still use it.
   void work(int id) noexcept {
     for (int step = 0; step < size(); step++) {
       Share& share = shares_[(id + step) % size()];

@@ -1,17 +1,17 @@
-// The inner loop of every matrix product here: the weights', and both of attention's.
+// The register tile at the core of every CPU matmul: linear layers, and attention's QK^T and PV.
 //
-// Each output is one sum in the order of k, whatever the tile's shape. That is why a row has the
-// same bits in any batch.
+// Each output is one accumulator, summed in the order of k whatever the tile's shape. That makes
+// the matmuls batch-invariant.
 #pragma once
 
 #include "isa.h"
 
-// A step of the loop covers kDepth values of k. In the right-hand matrix they lie side by side:
+// One step of the inner loop covers kDepth values of k, which are adjacent in the right operand:
 // [k / kDepth][column][kDepth].
 template <class T>
 constexpr int kDepth = std::is_same_v<T, bf16> ? 2 : 1;
 
-// The type in which the left-hand matrix must come, row by row.
+// The element type of the left operand, which is row-major.
 template <class T>
 using Operand = std::conditional_t<kHasBf16Dot && std::is_same_v<T, bf16>, bf16, float>;
 
@@ -38,7 +38,7 @@ struct Tile {
       }
     } else if constexpr (std::is_same_v<T, bf16>) {
       add_products(a, row_stride, [&](int v) { return (Vec)(read<Bits>(column(v)) << 16); });
-      // Read the pairs again: keeping them would push sums out of the registers.
+      // Force a reload of the bf16 pairs: keeping them in registers would spill the accumulators.
       asm volatile("" ::: "memory");
       add_products(a + 1, row_stride,
                    [&](int v) { return (Vec)(read<Bits>(column(v)) & ~0xffffu); });
@@ -67,7 +67,7 @@ ALWAYS_INLINE void with_constant(int64_t count, Body body) {
   body.template operator()<Max>();
 }
 
-// A right-hand matrix, as floats [k][column]. The columns come in whole vectors.
+// Converts a packed right operand to float32 [k][column]. `columns` is a multiple of kLanes.
 template <class T>
 void widen_matrix(float* to, const T* from, int64_t depth, int64_t columns) {
   for (int64_t k = 0; k < depth; k += kDepth<T>)

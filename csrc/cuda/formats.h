@@ -1,11 +1,11 @@
-// The number formats of queries and of the cache, and their conversions to and from float.
-// NVRTC comes without cuda_fp16.h and its kin, so nothing is included.
+// The dtypes of queries and of the KV cache, and their conversions to and from float.
+// NVRTC ships without cuda_fp16.h and similar headers, so nothing is included.
 #pragma once
 
-// What a thread holds of one key or value: one 16-byte load, in a 16-bit format.
+// Elements of a key or value per thread: one 16-byte load in a 16-bit dtype.
 constexpr int kVector = 8;
 
-#ifdef __CUDA_ARCH__  // the emulator in the tests brings its own
+#ifdef __CUDA_ARCH__  // the tests' CPU emulator defines its own versions
 __device__ inline float half_to_float(unsigned short bits) {
   float x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
@@ -18,14 +18,14 @@ __device__ inline unsigned short float_to_half(float x) {
   return bits;
 }
 
-// exp2f without its care for denormal results, which weigh nothing in a softmax.
+// exp2f that flushes denormal results to zero, as they are negligible in a softmax.
 __device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 #endif
 
-// Each format's `widen` takes a word with the number in its top bits, and zeros below.
+// Each format's `widen` converts to float. It takes the number in a word's top bits, zeros below.
 
 struct Float32 {
   using Bits = unsigned;
@@ -48,7 +48,7 @@ struct BFloat16 {
   }
 };
 
-// Both 8-bit formats are decoded from their bytes, so they need no card with FP8.
+// Both fp8 formats are decoded from raw bytes, so the GPU needs no FP8 instructions.
 
 struct Float8E5M2 {  // the upper half of a float16
   using Bits = unsigned char;
@@ -57,8 +57,8 @@ struct Float8E5M2 {  // the upper half of a float16
 
 struct Float8E4M3 {
   using Bits = unsigned char;
-  // Line the exponent up with the low end of a float's, and mend the bias. Subnormals come out
-  // right too. The pattern for NaN reads as 480.
+  // Align the exponent with the low end of a float32's exponent, then correct the bias. This also
+  // handles subnormals. The NaN bit pattern reads as 480.
   __device__ static float widen(unsigned top) {
     return __uint_as_float(static_cast<int>(top) >> 4 & 0x87F00000u) * 0x1p120f;
   }

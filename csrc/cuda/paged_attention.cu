@@ -1,4 +1,4 @@
-// Attention of one new token per request over the paged cache. Reference: paged_attention in
+// Paged decode attention: one new token per request. Reference: paged_attention in
 // minivllm/kernels/reference.py. minivllm/kernels/cuda compiles and launches it, and defines:
 //   QUERY_FORMAT, CACHE_FORMAT  types of formats.h
 //   HEAD_DIM, BLOCK_SIZE        a multiple of kVector up to 256; tokens in a block of the cache
@@ -6,9 +6,9 @@
 //   THREADS, MIN_PARTITION      threads per block; the fewest keys that are worth a partition
 //   SOFT_CAP                    whether scores are capped
 //
-// Bound by memory. A thread block reads each key and value once, straight into registers, and uses
-// it for all its query heads. A *team* of neighbouring threads spans one key, so its loads are
-// contiguous. Each team runs an online softmax over its own keys; teams meet only at the end.
+// The kernel is memory-bound. A thread block loads each key and value once, into registers, for all
+// its query heads. A *team* of adjacent threads spans one key, so its loads are coalesced. Each
+// team runs an online softmax over its own keys, and the teams' states are merged at the end.
 #include "formats.h"
 
 using Query = QUERY_FORMAT;
@@ -24,7 +24,7 @@ struct Arguments {
   const int* slots;          // [S]
   const int* block_table;    // [slots, table_stride]
   float* partial_out;        // [S, heads, partitions, D]
-  float* partial_lse;        // [S, heads, partitions]: log2 of the sum of a partition's weights
+  float* partial_lse;        // [S, heads, partitions]: each partition's log-sum-exp, in base 2
   long long q_token_stride, q_head_stride, block_stride, table_stride;
   int num_heads, num_kv_heads, num_partitions, window;
   float scale, soft_cap;
@@ -36,16 +36,16 @@ __device__ constexpr int round_up_to_power_of_2(int n) {
 
 constexpr int kTeamSize = round_up_to_power_of_2(HEAD_DIM / kVector);
 constexpr int kTeams = THREADS / kTeamSize;
-// Keys that a team loads before it uses any: enough bytes in flight to hide the memory's latency.
+// Keys that a team loads before it uses any: enough bytes in flight to hide memory latency.
 constexpr int kKeys = sizeof(Cache::Bits) == 4 ? 2 : 4;
 constexpr int kKeysPerRound = kTeams * kKeys;
 constexpr float kLog2E = 1.4426950408889634f;
-// Where a running maximum starts. It is finite, so that a team with no keys makes no NaN.
+// The initial running max. It is finite, so that a team with no keys gives no NaN.
 constexpr float kLowest = -1e30f;
 constexpr float kMasked = -3e38f;
 
-// The keys that a request's token sees, cut into partitions. The grid knows only shapes, so that a
-// graph can replay it; how many of its partitions have work is decided here, from the length.
+// A request's visible keys, cut into split-KV partitions. The grid depends only on shapes, so that
+// a CUDA graph can replay it; the sequence length decides here how many partitions have work.
 struct Partitions {
   int begin, end, length, count;
 
@@ -58,7 +58,7 @@ struct Partitions {
   }
 };
 
-// One thread's part of its team's softmax, for one query head. Scores are in units of log2.
+// One thread's part of its team's online softmax state, for one query head. Scores are in base 2.
 struct Softmax {
   float peak = kLowest, total = 0, weighted[kVector] = {};
 };
@@ -69,11 +69,11 @@ __device__ inline float team_sum(float x) {
   return x;
 }
 
-// Folds the keys [begin, end) into this thread's `softmax`.
+// Adds the keys [begin, end) to this thread's online softmax state.
 __device__ inline void attend(const Arguments& a, int request, int first_head, int begin, int end,
                               Softmax (&softmax)[HEADS]) {
   const int team = threadIdx.x / kTeamSize;
-  // If the head size is no power of 2, spare threads repeat dimension 0 with a query of zeros.
+  // If the head size is not a power of 2, spare threads reread dimension 0 with a zero query.
   const bool is_spare = threadIdx.x % kTeamSize * kVector >= HEAD_DIM;
   const int dim = is_spare ? 0 : threadIdx.x % kTeamSize * kVector;
 
@@ -96,7 +96,7 @@ __device__ inline void attend(const Arguments& a, int request, int first_head, i
     Vector<Cache> keys[kKeys], values[kKeys];
 #pragma unroll
     for (int k = 0; k < kKeys; ++k) {
-      // Past the end, read the last key again: what lies beyond it may be NaN, or not be there.
+      // Past the end, reread the last key: later slots may hold NaN, or have no block allocated.
       const unsigned position = min(round + k * kTeams + team, end - 1);
       const Cache::Bits* key = cache + table[position / BLOCK_SIZE] * a.block_stride +
                                position % BLOCK_SIZE * token_stride;
@@ -140,7 +140,7 @@ __device__ inline void attend(const Arguments& a, int request, int first_head, i
   }
 }
 
-// Joins the teams' softmaxes, and calls store(head, dim, output, log2 of the sum of weights).
+// Merges the teams' softmax states, and calls store(head, dim, output, base-2 log-sum-exp).
 template <class Store>
 __device__ inline void join_teams(const Softmax (&softmax)[HEADS], Store store) {
   __shared__ float peaks[HEADS][kTeams], totals[HEADS][kTeams];
@@ -172,12 +172,12 @@ __device__ inline Query::Bits* output_of(const Arguments& a, int request, int he
   return a.out + (static_cast<long long>(a.query_start[request]) * a.num_heads + head) * HEAD_DIM;
 }
 
-// Where a head's first partition lies in partial_lse.
+// The index of a head's first partition in partial_lse.
 __device__ inline long long partials_of(const Arguments& a, int request, int head) {
   return (static_cast<long long>(request) * a.num_heads + head) * a.num_partitions;
 }
 
-// Grid: (heads / HEADS, S). For batches that fill the card as they are.
+// Grid: (heads / HEADS, S). For batches that fill the GPU without split-KV.
 extern "C" __global__ void __launch_bounds__(THREADS) decode_single_pass(const Arguments a) {
   const int first_head = blockIdx.x * HEADS, request = blockIdx.y;
   const Partitions keys(a, request);
@@ -189,7 +189,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode_single_pass(const A
   });
 }
 
-// Grid: (heads / HEADS, S, partitions). For a few long contexts; merge_partitions follows.
+// Grid: (heads / HEADS, S, partitions). Split-KV for a few long contexts; merge_partitions follows.
 extern "C" __global__ void __launch_bounds__(THREADS) decode_partitioned(const Arguments a) {
   const int first_head = blockIdx.x * HEADS, request = blockIdx.y, partition = blockIdx.z;
   const Partitions keys(a, request);
@@ -204,7 +204,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode_partitioned(const A
   });
 }
 
-// Grid: (heads, S).
+// Grid: (heads, S). Combines the partitions' outputs, weighted by their log-sum-exps.
 extern "C" __global__ void __launch_bounds__(THREADS) merge_partitions(const Arguments a) {
   const int head = blockIdx.x, request = blockIdx.y;
   const int count = Partitions(a, request).count;

@@ -1,4 +1,4 @@
-// Rotating, caching and attending, step by step as the engine does.
+// Tests RoPE, KV cache writes and paged attention, step by step as the engine calls them.
 #include "attention.h"
 
 #include "check.h"
@@ -12,7 +12,7 @@ struct Layer {
   float scale() const { return 1 / std::sqrt(float(D)); }
 };
 
-// Only the tokens from `first_query` on attend. Those before are a cached prefix.
+// Only the tokens from `first_query` on are queries. The earlier ones are a cached prefix.
 struct Request {
   int32_t first_query, length;
 };
@@ -22,7 +22,7 @@ constexpr int32_t kNumRequests = std::size(kRequests), kMaxLength = 530;
 template <class T>
 using PerRequest = std::vector<std::vector<T>>;
 
-// A cache that starts as NaN, with its blocks in random order.
+// A minimal engine whose KV cache starts as NaN, with its blocks in random order.
 template <class T>
 class Engine {
  public:
@@ -47,7 +47,7 @@ class Engine {
     cache_.data = memory_.data();
   }
 
-  // Steps of up to `chunk` tokens from each of up to `batch_size` requests.
+  // Runs steps of up to `chunk` tokens from each of up to `batch_size` requests.
   void run(int32_t chunk, size_t batch_size) {
     for (int32_t r = 0; r < kNumRequests; r++)
       if (kRequests[r].first_query) step({r}, kRequests[r].first_query, false);
@@ -65,7 +65,7 @@ class Engine {
   void step(Ints slots, int32_t chunk, bool attends) {
     const int64_t stride = layer_.token_stride(), D = layer_.D, size = cache_.block_size;
     Ints query_start{0}, seq_lens, positions, slot_mapping;
-    Ints table(table_.size(), 1 << 30);  // a block that no query sees may belong to another
+    Ints table(table_.size(), 1 << 30);  // blocks that no query sees get invalid ids
     std::vector<T> qkv;
     for (int32_t r : slots) {
       const int32_t start = computed_[r], end = std::min(start + chunk, kRequests[r].length);
@@ -80,7 +80,7 @@ class Engine {
       query_start.push_back(positions.size()), seq_lens.push_back(computed_[r] = end);
     }
     const int64_t tokens = positions.size(), width = layer_.heads * D;
-    // A token of padding, which must stay out of the cache.
+    // Add a padding token, which must not be written to the cache.
     positions.push_back(0), slot_mapping.push_back(-1), append(qkv, nans<T>(stride));
     for (Ints* ints : {&query_start, &seq_lens, &positions, &slot_mapping}) ints->shrink_to_fit();
     qkv.shrink_to_fit();
@@ -194,12 +194,12 @@ void test_layer(Layer layer) {
   }
 }
 
-// Requests whose tables begin alike, on a cache of random numbers.
+// Cascade attention must be bit-identical to plain attention on requests that share prefixes.
 template <class T>
 void test_cascade(int64_t block_size, int threads, int32_t copies) {
   CASE("%s, cascade, blocks of %ld, %d threads, %d copies", kName<T>, block_size, threads, copies);
   constexpr int64_t kHeads = 6, kKvHeads = 2, D = 10;
-  // Length, new tokens, the request that it starts like, and for how many tokens.
+  // Length, new tokens, the request whose prefix it shares, and the length of that prefix.
   constexpr int32_t kTree[][4] = {{540, 1, 0, 0},   {270, 2, 1, 0}, {531, 4, 0, 520},
                                   {262, 1, 1, 260}, {20, 20, 4, 0}, {513, 1, 0, 270}};
   const int64_t stride = ceil_div(540, block_size);

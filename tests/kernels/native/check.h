@@ -1,5 +1,5 @@
-// What the test programs share. Buffers are vectors of exactly the needed size, and each call gets
-// a new pool, whose scratch is then no larger than it asks for. So a sanitizer sees any overrun.
+// Helpers for the test programs. Buffers have exactly the needed size, and each call gets a new
+// thread pool with minimal scratch, so a sanitizer detects any overrun.
 #pragma once
 
 #include <cmath>
@@ -21,14 +21,14 @@ inline char current_case[200];
   std::_Exit(1);
 }
 
-// Scratch starts as NaN, so that using what was never written spoils the result.
+// Fills scratch memory with NaN, so that reading uninitialized scratch corrupts the result.
 void* operator new[](size_t size, std::align_val_t alignment) {
   void* memory = size >> 40 ? nullptr : std::aligned_alloc(size_t(alignment), size);
   return memory ? std::memset(memory, 0xff, size) : throw std::bad_alloc();
 }
 void operator delete[](void* memory, std::align_val_t) noexcept { std::free(memory); }
 
-// The number formats, by their definitions and with none of the code under test.
+// Reference implementations of the dtypes, which use none of the code under test.
 template <class T>
 constexpr int kFractionBits = sizeof(T) == 4            ? 23
                               : std::is_same_v<T, bf16> ? 7
@@ -40,7 +40,7 @@ constexpr const char* kName = sizeof(T) == 4            ? "float"
                               : std::is_same_v<T, bf16> ? "bf16"
                                                         : "fp16";
 
-// Calls test<T>() for each format. Fewer formats build sooner.
+// Calls test<T>() for each dtype in FORMATS. Defining fewer shortens the build.
 #ifndef FORMATS
 #define FORMATS float, bf16, fp16
 #endif
@@ -66,7 +66,7 @@ Doubles widen(const std::vector<T>& values) {
   return wide;
 }
 
-// Towards zero, for making inputs.
+// Converts a float to T, rounding toward zero. Used to make test inputs.
 template <class T>
 T narrow(float x) {
   const uint32_t bits = std::bit_cast<uint32_t>(x), size = bits & 0x7fffffff;
@@ -84,7 +84,7 @@ inline uint64_t random_bits() {
   return state;
 }
 
-// Bell-shaped, with a variance of 1.
+// Approximately normal values with a variance of 1.
 template <class T>
 std::vector<T> random_values(int64_t count) {
   std::vector<T> values(count);
@@ -113,7 +113,7 @@ bool same_bits(const std::vector<T>& a, const std::vector<T>& b) {
   return a.size() == b.size() && !std::memcmp(a.data(), b.data(), a.size() * sizeof(T));
 }
 
-// Within one rounding to T, and `slack`.
+// Whether `actual` is within one rounding error of T, plus `slack`, of `expected`.
 template <class T>
 bool is_near(T actual, double expected, double slack) {
   const double value = widen(actual);

@@ -1,4 +1,4 @@
-// The number formats, the exponential, the norms and the activation.
+// Tests dtype conversions, exp2, the norms and the activations.
 #include "elementwise.h"
 
 #include "check.h"
@@ -10,7 +10,7 @@ uint16_t stored(float x) {
   return out.bits;
 }
 
-// Every value of a 16-bit format, and the floats around its midpoint with the next.
+// Checks every value of a 16-bit dtype, and the rounding around each midpoint between values.
 template <class T>
 void test_conversions() {
   CASE("%s conversions", kName<T>);
@@ -25,7 +25,7 @@ void test_conversions() {
       continue;
     }
     CHECK(std::bit_cast<uint32_t>(loaded[i]) == std::bit_cast<uint32_t>(x));
-    if (kHasBf16Dot && std::abs(x) < 0x1p-126f) continue;  // that instruction flushes subnormals
+    if (kHasBf16Dot && std::abs(x) < 0x1p-126f) continue;  // AVX512-BF16 flushes subnormals
     CHECK(stored<T>(x) == i);
     if (std::isinf(x)) continue;
     const double next = widen(all[i + 1]);
@@ -81,13 +81,13 @@ void test_rows(int64_t M, int64_t N) {
   };
   run(3, 0, M);
 
-  const Doubles exact = widen(x), gains = widen(weight), sums = widen(residual);
+  const Doubles exact = widen(x), norm_weights = widen(weight), sums = widen(residual);
   for (int64_t m = 0; m < M; m++) {
     const double *a = &exact[m * stride], *b = a + N;
-    check_norm(&normed[m * 2 * N], a, gains, kEps);
-    check_norm(&normed[m * 2 * N + N], b, gains, kEps);
-    check_norm(&started[m * N], a, gains, kEps);
-    check_norm(&added[m * N], &sums[m * N], gains, kEps);
+    check_norm(&normed[m * 2 * N], a, norm_weights, kEps);
+    check_norm(&normed[m * 2 * N + N], b, norm_weights, kEps);
+    check_norm(&started[m * N], a, norm_weights, kEps);
+    check_norm(&added[m * N], &sums[m * N], norm_weights, kEps);
     for (int64_t i = 0; i < N; i++) {
       CHECK(is_near(residual[m * N + i], a[i] + b[i], 0));
       CHECK(is_near(gated[m * N + i], a[i] / (1 + std::exp(-a[i])) * b[i], 1e-5));

@@ -1,12 +1,12 @@
-// write_rows, embedding and linear, for weights in floats, 8 bits and 4 bits.
+// Tests write_rows, embedding and linear, for float, 8-bit and 4-bit weights.
 #include "linear.h"
 
 #include "check.h"
 #include "integer_linear.h"
 
-constexpr int64_t kGap = 3;  // between the rows of an input
+constexpr int64_t kGap = 3;  // padding elements between the rows of an input
 
-// Written whole, and again backwards in uneven pieces, as a fused matrix is loaded.
+// Packs the matrix whole, then backwards in uneven chunks as for a fused layer. Both must match.
 template <class T, class W>
 auto pack(W w, const std::vector<T>& rows) {
   using Element = std::remove_pointer_t<decltype(w.data)>;
@@ -45,10 +45,10 @@ std::vector<Out> multiply(W w, const std::vector<T>& x, const T* bias, int threa
   return out;
 }
 
-// `tolerance` is a share of the size that such an output has on average.
+// `tolerance` is relative to the expected magnitude of an output: the norm of its input row.
 template <class Out>
-void check_product(const std::vector<Out>& out, const Doubles& x, const Doubles& weights,
-                   const Doubles& bias, int64_t K, double tolerance) {
+void check_matmul(const std::vector<Out>& out, const Doubles& x, const Doubles& weights,
+                  const Doubles& bias, int64_t K, double tolerance) {
   const int64_t M = x.size() / K, N = weights.size() / K;
   auto dot = [K](const double* a, const double* b) {
     double sum = 0;
@@ -68,8 +68,8 @@ void check_linear(W w, const Doubles& weights, const std::vector<T>& x, double t
   const int64_t N = w.N, K = w.K, M = x.size() / K;
   const std::vector<T> bias = random_values<T>(N), out = multiply<T>(w, x, bias.data(), 1);
   const std::vector<float> logits = multiply<float, T>(w, x, nullptr, 1);
-  check_product(out, widen(x), weights, widen(bias), K, tolerance);
-  check_product(logits, widen(x), weights, Doubles(N), K, tolerance);
+  check_matmul(out, widen(x), weights, widen(bias), K, tolerance);
+  check_matmul(logits, widen(x), weights, Doubles(N), K, tolerance);
 
   CHECK(same_bits(out, multiply<T>(w, x, bias.data(), 3)));
   for (int64_t rows : {1, 2, 3, 4, 5, 6, 7, 9, 13, 25}) {
@@ -108,16 +108,16 @@ void test_integers(int64_t M, int64_t N, int64_t K, int64_t bits) {
     CHECK(is_near(embedded[i], rounded[i], 1e-7));
   }
   CHECK(std::sqrt(error / size) < (bits == 8 ? 0.008 : 0.09));
-  check_linear(w, rounded, random_values<T>(M * K), 0.04);  // the input is rounded too
+  check_linear(w, rounded, random_values<T>(M * K), 0.04);  // the input is quantized too
 
-  // A lone 1 mixes to the largest bytes, with nothing lost. So here the product must be exact.
+  // A single 1 per Hadamard block quantizes without loss, so here the matmul must be exact.
   std::vector<T> x(M * K);
   for (int64_t m = 0; m < M; m++)
-    for (int64_t k = 0; k < K; k += kMixSize)
-      x[m * K + k + random_bits() % std::min(kMixSize, K - k)] = narrow<T>(m % 2 ? -1 : 1);
-  check_product(multiply<float, T>(w, x, nullptr, 2), widen(x), rounded, Doubles(N), K, 3e-5);
+    for (int64_t k = 0; k < K; k += kHadamardSize)
+      x[m * K + k + random_bits() % std::min(kHadamardSize, K - k)] = narrow<T>(m % 2 ? -1 : 1);
+  check_matmul(multiply<float, T>(w, x, nullptr, 2), widen(x), rounded, Doubles(N), K, 3e-5);
 
-  // Integers cannot hold NaN, yet it must reach the outputs that depend on it, and no others.
+  // Integers cannot hold NaN, yet a NaN must reach the outputs that depend on it, and no others.
   rows.back() = x.front() = nans<T>(1)[0];
   packed = pack(w, rows), w.data = packed.data();
   const std::vector<float> out = multiply<float, T>(w, x, nullptr, 1);
@@ -125,7 +125,7 @@ void test_integers(int64_t M, int64_t N, int64_t K, int64_t bits) {
 }
 
 int main() {
-  // M, N, K: tiny, odd, whole tiles, two blocks of rows, and several stretches of K.
+  // M, N, K: tiny, odd, whole tiles, two blocks of rows, and several K slices.
   constexpr int64_t kShapes[][3] = {{1, 1, 1},     {7, 5, 3},    {26, 70, 97}, {14, 64, 256},
                                     {197, 66, 18}, {10, 9, 384}, {7, 2, 22001}};
   for_each_format([&]<class T>() {

@@ -1,4 +1,4 @@
-// Low-rank updates, on two slots of which the second leaves a part alone.
+// Tests LoRA with two adapter slots. The second adapter has rank 0 for one part of the output.
 #include "lora.h"
 
 #include "check.h"
@@ -23,7 +23,7 @@ void test_layer(int64_t K, int32_t first_width, int32_t second_width) {
           rank * (a_stride / kLoraPanel + ceil_div(bounds[part + 1] - bounds[part], kLoraPanel));
     }
 
-  // The last token has no adapter, and the last tile names one that does not exist.
+  // The last token has no adapter, and the second tile lists a token beyond the input.
   std::vector<LoraTile> tiles = {{0, 16, {}}, {1, 4, {16, 17, 18, M}}, {}};
   for (int m = 0; m < 16; m++) tiles[0].tokens[m] = m;
   const std::vector<T> x = random_values<T>(M * K), before = random_values<T>(M * N);

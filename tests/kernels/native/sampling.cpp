@@ -1,4 +1,4 @@
-// Sampling, logprobs and penalties, against versions that sort the vocabulary.
+// Tests sampling, logprobs and penalties against references that sort the vocabulary.
 #include "sampling.h"
 
 #include "check.h"
@@ -12,7 +12,7 @@ Ints likeliest_first(const Floats& logits) {
   return order;
 }
 
-// As in noise.py.
+// Gumbel noise, as in minivllm/kernels/gumbel.py.
 double gumbel(uint64_t key, uint32_t token) {
   auto mix = [](uint32_t x) {
     x = (x ^ x >> 16) * 0x21f0aaad;
@@ -23,7 +23,7 @@ double gumbel(uint64_t key, uint32_t token) {
   return -std::log(-std::log1p(-((bits >> 1) + 0.5) * 0x1p-31));
 }
 
-// The filters keep or drop equal logits together.
+// The reference sampler. Top-k, top-p and min-p keep or drop tied logits together.
 int32_t sample_exactly(const Floats& logits, Ints order, double temperature, size_t top_k,
                        double top_p, double min_p, uint64_t key) {
   const double largest = logits[order[0]];

@@ -1,4 +1,4 @@
-"""The C++ kernels where Python cannot take them: on aarch64, and under the sanitizers."""
+"""Runs the C++ kernels' standalone test programs: on emulated aarch64, and under sanitizers."""
 
 import importlib.util
 import os
@@ -46,7 +46,7 @@ def test_program_passes(name, program, tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
 
 
-# A statement to put at the start of rms_norm, and what must then be reported.
+# Faults to inject: a statement for the start of rms_norm, and the error that it must cause.
 FAULTS = {
     "wrong": ("eps *= 2;", "failed: is_near"),
     "batch": ("if (M == 1) eps *= 1.0001f;", "failed: same_bits"),
@@ -84,9 +84,9 @@ def test_planted_faults_are_found(name, faults, tmp_path):
 
 @pytest.mark.full
 def test_module_cross_compiles(tmp_path):
-    """With this machine's Python headers, so it is checked but not linked."""
+    """This uses the host's Python headers, so the module is compiled but not linked."""
     nanobind = importlib.util.find_spec("nanobind") or pytest.skip("needs nanobind")
-    # Debian's pyconfig.h only forwards to one for the architecture.
+    # Debian's pyconfig.h only includes an architecture-specific one.
     configs = Path("/usr/include") / (sysconfig.get_config_var("MULTIARCH") or "none")
     (tmp_path / "aarch64-linux-gnu").symlink_to(configs)
     folders = Path(nanobind.origin).parent / "include", sysconfig.get_path("include"), tmp_path

@@ -28,7 +28,7 @@ def test_kernel_tests_pass_under_sanitizers(tmp_path):
         shutil.copytree(ROOT / folder, tree / folder, ignore=shutil.ignore_patterns("*.so"))
     shutil.copy(ROOT / "pyproject.toml", tree)
 
-    # The best instruction set, and the portable module, which chooses among them.
+    # Build the best instruction set, and the portable module, which detects the CPU's features.
     modules = sorted({f"_cpu_{isa}" for isa in (runnable_isas()[0], "portable")})
     settings = {
         "CMAKE_CXX_COMPILER": "g++",
@@ -40,14 +40,14 @@ def test_kernel_tests_pass_under_sanitizers(tmp_path):
     run("cmake", "-S", ROOT, "-B", build, *(f"-D{k}={v}" for k, v in settings.items()))
     run("cmake", "--build", build, "--target", *modules)
 
-    # Python is not instrumented, so the runtime must be loaded first, and its leaks are not ours.
+    # Python is not instrumented, so preload the ASan runtime, and ignore Python's own leaks.
     libraries = (run("g++", f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so"))
     env = os.environ | {
         "LD_PRELOAD": " ".join(libraries),
         "ASAN_OPTIONS": "detect_leaks=0",
         "PYTHONPATH": str(tree),
     }
-    # -S, as the import hook of an editable install would lead back to the ordinary modules.
+    # Use -S, or an editable install's import hook would load the uninstrumented modules.
     env["PYTHONPATH"] += os.pathsep + os.pathsep.join(path for path in sys.path if path)
     isas = " or ".join(module.removeprefix("_cpu_") for module in modules)
     script = (

@@ -1,4 +1,4 @@
-// The thread pool. Tasks use plain memory, so the thread sanitizer sees any missing ordering.
+// Tests the thread pool. Tasks use non-atomic memory, so TSan detects any missing synchronization.
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -16,7 +16,7 @@ void test_each_task_runs_once(ThreadPool& pool, int64_t count) {
   CHECK(runs == Ints(count, 2));
 }
 
-// No task ends until all have begun, so a thread that misses its wake-up hangs this.
+// No task ends until all have begun, so the test hangs if a thread misses its wake-up.
 void test_all_threads_take_part(ThreadPool& pool, std::chrono::milliseconds workers_delay) {
   std::atomic<int> arrived = 0;
   Ints done(pool.size());
@@ -43,7 +43,7 @@ void test_scratch_outlives_a_failed_allocation() {
   }
 }
 
-// The child has none of the pool's threads, and its own new ones get their ids.
+// A forked child has none of the pool's threads, and its new threads reuse their ids.
 void test_a_fork_uses_and_drops_the_pool() {
   CASE("fork");
   auto inherited = std::make_unique<ThreadPool>(3);
@@ -74,7 +74,7 @@ int main() {
       for (int64_t count : {0, 1, 2, 3, 7, 8, 9, 100}) test_each_task_runs_once(pool, count);
       test_all_threads_take_part(pool, 0ms);
       std::this_thread::sleep_for(5ms);       // the workers fall asleep
-      test_all_threads_take_part(pool, 5ms);  // and now the caller does
+      test_all_threads_take_part(pool, 5ms);  // the caller falls asleep too
       ThreadPool unused(threads), used_once(threads);
       test_each_task_runs_once(used_once, 2);
     }

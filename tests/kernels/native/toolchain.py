@@ -30,7 +30,7 @@ def project_flags(isa):
 
 
 def runnable_isas():
-    """Best first."""
+    """The instruction sets that this machine can run, best first."""
     return available_isas() or ["portable"]
 
 
@@ -62,7 +62,7 @@ class Toolchain:
 
 
 def aarch64(architecture="armv8-a", cpu="cortex-a53"):
-    """The emulated processor has no more than the architecture promises."""
+    """Cross-compile and run in QEMU, on a CPU that has only the architecture's base features."""
     flags = f"-static -march={architecture}"
     return Toolchain("aarch64-linux-gnu-g++", flags, launcher=("qemu-aarch64", "-cpu", cpu))
 
