@@ -1,6 +1,6 @@
-"""Collectives: what the ranks of a tensor-parallel group compute together.
+"""Collectives: all-reduce and all-gather over a tensor-parallel group.
 
-Each is a torch op, so that torch.compile and the recorders of graphs see it as one launch.
+Each is a custom torch op, so that torch.compile and graph capture see it as one launch.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from minivllm.kernels.triton.op import op
 
-# An op takes no objects, so it names its group by a number.
+# A torch op cannot take Python objects, so it refers to its group by an integer handle.
 _BY_HANDLE: weakref.WeakValueDictionary[int, Collectives] = weakref.WeakValueDictionary()
 _handles = itertools.count()
 
@@ -39,7 +39,7 @@ class Collectives:
 @op("x")
 def sum_ranks(x: Tensor, handle: int, in_order: bool) -> None:
     ranks = _BY_HANDLE[handle]
-    if not in_order:  # a ring starts each part of x at another rank, so a sum depends on its place
+    if not in_order:  # ring all-reduce: the order of a sum depends on the element's offset in x
         ranks.group.allreduce([x]).wait()
         return
     first, *others = ranks.from_all(x)

@@ -19,19 +19,19 @@ from minivllm.kernels.cpu_memory import map_pages
 
 
 class NotCapturableError(Exception):
-    """The forward pass computes something outside our kernels, which a replay would skip."""
+    """The forward pass calls a torch op outside the C++ kernels, which a replay would skip."""
 
 
 class NativeGraph:
-    """`forward` runs once, on inputs of the largest size, and computes nothing.
+    """The CPU counterpart of a CUDA graph. Capture runs `forward` once and computes nothing.
 
-    Every call has one row per token, so a replay can use just the first rows of each buffer.
-    A step in torch, such as a sum over ranks, ends one recording, and the next begins after it.
+    Its inputs have the maximum size. Every call has one row per token, so a replay uses a prefix of
+    each buffer. A torch call, such as an all-reduce, ends one recording and starts the next.
     """
 
     def __init__(self, kernels: CpuKernels, forward: Callable[[], Tensor]) -> None:
         self._kernels = kernels
-        self._recording = kernels.module.Recording()  # the last
+        self._recording = kernels.module.Recording()  # the calls after the last torch call
         self._pieces: list[tuple[Any, Callable[..., None], list[Tensor]]] = []
         guard = _ViewsOnly()
         self._buffers = _Buffers(guard)
@@ -59,7 +59,7 @@ class NativeGraph:
 
 
 class _Buffers:
-    """Hands a buffer out again once its tensor is gone, so that all layers share a few."""
+    """Reuses a buffer once its tensor is freed, so that all layers share a few buffers."""
 
     def __init__(self, guard: _ViewsOnly) -> None:
         self._guard = guard
@@ -71,7 +71,7 @@ class _Buffers:
         free = self._free[size]
         self._guard.is_active = False
         buffer = free.pop() if free else map_pages(size, torch.uint8, huge=True).numpy()
-        lease = buffer[:]  # lives as long as the tensor or any view of it
+        lease = buffer[:]  # this view lives as long as the tensor or any view of the tensor
         weakref.finalize(lease, free.append, buffer).atexit = False
         tensor = torch.from_numpy(lease).view(dtype).view(shape)
         self._by_address[tensor.data_ptr()] = torch.from_numpy(buffer)
@@ -79,7 +79,7 @@ class _Buffers:
         return tensor
 
     def alias(self, x: Tensor) -> Tensor:
-        """The same memory, which may still be handed out again."""
+        """A view of x's memory that does not keep its buffer from being reused."""
         if (buffer := self._by_address.get(x.untyped_storage().data_ptr())) is None:
             return x
         return buffer.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
@@ -90,7 +90,7 @@ class _ViewsOnly(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import the compiler, which takes a second
+        return False  # True would import torch._dynamo, which takes a second
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.is_active and not op.is_view:

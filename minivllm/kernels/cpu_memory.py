@@ -1,4 +1,4 @@
-"""Where the C++ back end keeps its matrices, and how a quantized one is laid out."""
+"""Allocates the C++ backend's weight matrices, and packs quantized weights into them."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from minivllm.kernels.quantized import STEP, QuantizedRows, pad
 from minivllm.kernels.types import Matrix, Scheme
 
 _HUGE_PAGE = 2 << 20
-_CODES = ("int4", "int8", "fp8")  # as in quantized_linear.h
+_CODES = ("int4", "int8", "fp8")  # in the order of `enum class Code` in quantized_linear.h
 
 
 class MatrixStore:
-    """Matrices lie end to end on huge pages, in the order that a step reads them."""
+    """Allocates matrices back to back on huge pages, in the order that a step reads them."""
 
     def __init__(self, matrix_bytes: Callable[[tuple[int, ...]], int], panel_rows: int) -> None:
         self._matrix_bytes = matrix_bytes
@@ -48,7 +48,7 @@ class MatrixStore:
         if rows.scheme.code == "fp8":
             words = words.view(torch.int16)
             codes = codes.view(torch.int16).view(len(panels), steps, -1, height)
-        else:  # the even codes to the low half
+        else:  # move the codes of even columns to the low half of each word
             for shift, mask in [(4, 0x00F000F0), (8, 0x0000FF00)][rows.scheme.bits == 8 :]:
                 difference = (words >> shift ^ words) & mask
                 words = words ^ difference ^ difference << shift
@@ -64,19 +64,19 @@ class MatrixStore:
         return data[:wanted]
 
     def _panels(self, scheme: Scheme, rows: int, columns: int) -> tuple[int, int, int, int]:
-        """The shape of a quantized matrix's words, before its order. See quantized_linear.h."""
+        """The shape of a packed matrix, without its column order. See quantized_linear.h."""
         group, height = _group(scheme, columns), self._panel_rows
         return -(-rows // height), -(-columns // group), 1 + group * scheme.bits // 32, height
 
 
 def map_pages(count: int, dtype: torch.dtype, *, huge: bool) -> Tensor:
-    """Zeros that take no memory until they are written, and return it to the system when freed."""
+    """A zero tensor whose pages are committed on first write, and unmapped when it is freed."""
     size = count * dtype.itemsize
     pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     everything = torch.frombuffer(pages, dtype=torch.uint8)
     start = -everything.data_ptr() % _HUGE_PAGE
     if huge and size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # a kernel built without them
+        with contextlib.suppress(OSError):  # the OS may lack transparent huge pages
             pages.madvise(mmap.MADV_HUGEPAGE, start, size // _HUGE_PAGE * _HUGE_PAGE)
     return everything[start : start + size].view(dtype)
 
@@ -86,12 +86,12 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def _group(scheme: Scheme, columns: int) -> int:
-    """A scale for a whole row is repeated, in the groups that need least padding."""
+    """The group size. A per-channel scale is repeated in groups of the size that pads least."""
     return scheme.group or (STEP if -columns % STEP < STEP // 2 else STEP // 2)
 
 
 def describe(matrix: Matrix) -> tuple[int, ...]:
-    """As the kernels take it."""
+    """The matrix as the tuple that the C++ kernels take: `MatrixArg` in module.cpp."""
     data, columns, quantized = matrix.data, matrix.in_features, (0, 0, 0)
     if scheme := matrix.scheme:
         order = data.data_ptr() + data.nbytes - 4 * columns if scheme.is_ordered else 0

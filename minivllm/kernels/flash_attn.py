@@ -1,4 +1,4 @@
-"""FlashAttnKernels: the Triton back end, with attention from the package flash-attn (version 2)."""
+"""FlashAttnKernels: the Triton backend, with attention from the flash-attn 2 package."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from minivllm.kernels.types import AttentionSpec, ForwardBatch, KVCache
 from minivllm.protocol.errors import ConfigError
 
 BLOCK_SIZE_MULTIPLE = 256
-_OLDEST_VERSION = (2, 6)  # the first with a soft cap
+_OLDEST_VERSION = (2, 6)  # the first version that supports a logit soft cap
 
 
 class FlashAttnKernels(TritonKernels):
@@ -29,8 +29,8 @@ class FlashAttnKernels(TritonKernels):
         batch_invariant: bool = False,
     ) -> None:
         if gpu.capability < 80:
-            card = f"the {gpu.name} has {gpu.capability / 10}"
-            raise _refusal(f"needs compute capability 8.0, and {card}", backend="reference")
+            found = f"the {gpu.name} has {gpu.capability / 10}"
+            raise _refusal(f"needs compute capability 8.0, and {found}", backend="reference")
         if dtype not in (torch.float16, torch.bfloat16):
             raise _refusal("computes only in float16 and bfloat16", "Pass --dtype bfloat16")
         if kv_cache_dtype != "auto":
@@ -45,7 +45,7 @@ class FlashAttnKernels(TritonKernels):
     def check_attention(self, spec: AttentionSpec, block_size: int) -> None:
         if spec.head_dim % 8 or spec.head_dim > 256:
             sizes = "head sizes that are multiples of 8, up to 256"
-            raise _refusal(f"serves {sizes}, and the model's is {spec.head_dim}")
+            raise _refusal(f"supports {sizes}, and the model's is {spec.head_dim}")
         if block_size % BLOCK_SIZE_MULTIPLE:
             raise _refusal(
                 f"needs blocks of a multiple of {BLOCK_SIZE_MULTIPLE} tokens, not {block_size}",
@@ -79,7 +79,7 @@ def flash_attn_paged_attention(
     soft_cap: float,
     is_causal: bool,
 ) -> None:
-    """flash-attn's tiles never straddle a block, so it reads none that no query can see."""
+    """flash-attn's tiles never straddle a KV block, so it reads no block that no query sees."""
     import flash_attn
 
     keys, values = cache.unbind(1)
@@ -101,7 +101,7 @@ def flash_attn_paged_attention(
             values,
             cu_seqlens_q=query_start,
             cu_seqlens_k=functional.pad(seq_lens.cumsum(0, dtype=torch.int32), (1, 0)),
-            max_seqlen_q=max(max_query_len, 2),  # at 1 it would take each row for a request
+            max_seqlen_q=max(max_query_len, 2),  # at 1, flash-attn takes each row for a request
             max_seqlen_k=block_table.shape[1] * keys.shape[1],
             **common,
         )
@@ -115,15 +115,15 @@ def _check_package() -> None:
     except ImportError as error:
         if error.name == "flash_attn":
             raise _refusal("needs the package flash-attn", install) from error
-        # Its compiled part fits only the torch that it was built with.
+        # flash-attn's extension loads only with the torch version that it was built for.
         raise _refusal(
             f"cannot load flash-attn ({error})", "Build it again for this torch"
         ) from error
-    # The package flash-attn-4 takes the same name, and has neither a version nor these functions.
+    # flash-attn-4 has the same import name, but has no __version__ and lacks these functions.
     version = getattr(flash_attn, "__version__", "0.0")
     found = tuple(map(int, version.split(".")[:2]))
     if found < _OLDEST_VERSION or not hasattr(flash_attn, "flash_attn_with_kvcache"):
-        raise _refusal("needs flash-attn 2, from 2.6 on, and finds another", install)
+        raise _refusal("needs flash-attn 2, from 2.6 on, but another version is installed", install)
 
 
 def _check_device(device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""GpuSpec: the facts about a card that decide tiles and grids."""
+"""GpuSpec: the properties of a GPU that decide tile sizes and launch grids."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ class GpuSpec:
     shared_memory: int  # the most bytes that one thread block may ask for
 
 
-# A card of each supported generation, for checks that run without one.
+# One GPU of each supported generation, for checks that run without a GPU.
 GPUS = {
     80: GpuSpec("A100", 80, 108, 163 << 10),
     86: GpuSpec("RTX 3090", 86, 82, 99 << 10),

@@ -1,7 +1,7 @@
-"""The noise of a draw: a hash of (seed, choice index, position, token id), and nothing else.
+"""Gumbel noise for sampling, as a hash of (seed, choice index, position, token id).
 
-So a draw depends on no state, and is the same in any batch, after preemption and on any device.
-The host folds the first three into a 64-bit key for each row; kernels mix in the token id.
+Sampling is thus stateless: the noise is the same in any batch, after preemption and on any device.
+The host hashes the first three into a 64-bit key for each row; kernels mix in the token id.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ def gumbel(keys: Tensor, vocab_size: int) -> Tensor:
     token_ids = torch.arange(vocab_size, device=keys.device)
     bits = _mix32(token_ids ^ (keys & _LOW)[:, None])
     bits = _mix32((bits + (keys >> 32 & _LOW)[:, None]) & _LOW)
-    # A rare token wins when `uniform` is tiny, and near 0 a float keeps all 31 bits.
+    # A rare token is sampled only when `uniform` is tiny, where float32 keeps all 31 bits.
     uniform = (((bits >> 1).float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
     return -torch.log(-torch.log1p(-uniform))
 

@@ -1,7 +1,7 @@
-"""Quantized weights between a checkpoint and a back end, and the layout of torch and Triton.
+"""The intermediate form of quantized weights, and their packed layout for torch and Triton.
 
-A weight is (its code - its group's zero) * its group's scale. A format's reader gives
-QuantizedRows, and a back end stores them, so neither knows of the other.
+A weight is (its code - its group's zero point) * its group's scale. Each checkpoint format is read
+into QuantizedRows, which each backend stores, so formats and backends are independent.
 """
 
 from __future__ import annotations
@@ -15,20 +15,20 @@ from torch.nn import functional
 
 from minivllm.kernels.types import Matrix, Scheme
 
-STEP = 128  # the largest group; here, rows are padded to a multiple of it
-COUNTERS = 1024
+STEP = 128  # the largest group size; this file's layout pads rows to a multiple of it
+COUNTERS = 1024  # split-K arrival counters stored after each matrix
 
 
 @dataclass(frozen=True)
 class QuantizedRows:
-    """Some rows [n, width] of a matrix."""
+    """A slice of n rows of a quantized weight matrix, [n, width]."""
 
     scheme: Scheme
     width: int
     words: Tensor  # int32 [n, width * bits / 32]: the codes in order, from the lowest bits up
     scales: Tensor  # float32 [n, groups]
-    zeros: Tensor  # int32 [n, groups], within the codes' range; 0 for fp8
-    order: Tensor | None = None  # [width]: the input that each column multiplies
+    zeros: Tensor  # int32 [n, groups]: zero points, within the codes' range; 0 for fp8
+    order: Tensor | None = None  # [width]: act-order, the input index that each column multiplies
 
     def __len__(self) -> int:
         return len(self.words)
@@ -40,7 +40,7 @@ class QuantizedRows:
 
     @classmethod
     def round(cls, rows: Tensor, scheme: Scheme, order: Tensor | None = None) -> QuantizedRows:
-        """To the nearest code. A weight that is not finite leaves its group's scale so."""
+        """Quantize by round-to-nearest. A non-finite weight gives a non-finite scale."""
         width, group = rows.shape[1], scheme.group or rows.shape[1]
         x = pad(rows if order is None else rows[:, order], group).float().unflatten(1, (-1, group))
         low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
@@ -56,7 +56,7 @@ class QuantizedRows:
         return cls(scheme, width, words, scales[..., 0], zeros[..., 0].int(), order)
 
     def floats(self) -> Tensor:
-        """float32 [n, width], with the columns in the order of the inputs."""
+        """Dequantize to float32 [n, width], with the columns back in input order."""
         codes = unpack(self.words, self.scheme.bits)[:, : self.width]
         values = codes.view(_FP8 if self.scheme.code == "fp8" else torch.int8).float()
         groups = torch.arange(self.width, device=codes.device) // (self.scheme.group or self.width)
@@ -64,9 +64,9 @@ class QuantizedRows:
         return values if self.order is None else values[:, self.order.argsort()]
 
     def headers(self) -> Tensor:
-        """int32 [n, groups]: the scale's bits, of which an integer code's zero takes the last 8.
+        """int32 [n, groups]: each float32 scale, with the integer zero point in its low 8 bits.
 
-        That leaves a scale of fp16 or bf16 as it is.
+        A scale that came from fp16 or bf16 does not use those bits, so it stays exact.
         """
         bits = self.scales.contiguous().view(torch.int32)
         return bits if self.scheme.code == "fp8" else bits & ~0xFF | self.zeros & 0xFF
@@ -76,7 +76,7 @@ _FP8 = torch.float8_e4m3fn
 
 
 def scheme_from(scheme: Scheme, start: int) -> Scheme | None:
-    """For the columns from `start` on: smaller groups if it is within one, or None if none fit."""
+    """The scheme of a shard from column `start`. Groups shrink to align; None if they cannot."""
     if not scheme.group:
         return None if start % 8 else scheme
     return None if start % 32 else replace(scheme, group=math.gcd(scheme.group, start))
@@ -99,12 +99,12 @@ def pack(codes: Tensor, bits: int) -> Tensor:
     return pairs.contiguous().view(-1).view(torch.int32).view(len(codes), -1)
 
 
-# The layout of torch and Triton, for a matrix [N, K], is these in one run of int32:
+# For torch and Triton, a quantized matrix [N, K] is one int32 buffer that holds, in order:
 #   codes    8 bits: [N, padded K] bytes.
-#            4 bits: [steps, N, 32] int16, whose j-th nibbles are 32 neighbours in the step.
+#            4 bits: [steps, N, 32] int16; nibble j holds columns 32j to 32j + 31 of the step.
 #   headers  [groups, N]
-#   order    [K], if the scheme has one
-#   counters for the programs that share a sum; zeros between products
+#   order    [K], if the scheme has an act-order
+#   counters for the programs of a split-K matmul; all zero between matmuls
 
 
 def stored_words(scheme: Scheme, height: int, width: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""StepLayout: the host's view of a step, beside the device's ForwardBatch."""
+"""StepLayout: the host-side counterpart of the device's ForwardBatch."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class StepLayout:
-    """Where a step's requests lie among its tokens, on the host."""
+    """How a step's flat token array divides among its S requests, as NumPy arrays."""
 
     slots: NDArray[np.int32]  # [S]
     query_start: NDArray[np.int32]  # [S + 1]
     seq_lens: NDArray[np.int32]  # [S]
-    samples: NDArray[np.bool_]  # [S]
+    samples: NDArray[np.bool_]  # [S]: whether the request samples a token in this step
     num_tokens: int
     max_query_len: int
     has_drafts: bool = False
 
     def draws(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-        """The slot and the position of each token to draw. With drafts, one follows every row."""
+        """The slot and position of each token to sample. With drafts, every row samples one."""
         if not self.has_drafts:
             return self.slots[self.samples], self.seq_lens[self.samples]
         counts = np.diff(self.query_start)

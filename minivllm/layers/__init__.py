@@ -1,1 +1,1 @@
-"""The pieces that models are made of. Each holds its weights and calls the kernels."""
+"""The layers that models are built from. Each holds its weights and calls the kernels."""

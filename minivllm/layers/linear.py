@@ -1,4 +1,4 @@
-"""Linear layers and embeddings: a matrix in the layout that the kernels want."""
+"""Linear and embedding layers, whose weight matrix is stored in the backend's layout."""
 
 from __future__ import annotations
 
@@ -16,17 +16,17 @@ from minivllm.layers.weights import Weight, WeightedLayer
 
 
 class Linear(WeightedLayer):
-    """`outputs` is a width, or the names and widths of the checkpoint's layers that it fuses.
+    """`outputs` is the output width, or the names and widths of the checkpoint layers to fuse.
 
-    `transposed` is for a checkpoint that holds the matrix as [in, out], as GPT-2's does, and
-    `stored_fused` for one that holds the named parts as one matrix, under this layer's name.
-    Sizes are the whole model's. A rank may hold only some `rows` of each part, or some `columns`.
+    `transposed`: the checkpoint stores the matrix as [in, out], as GPT-2's does.
+    `stored_fused`: the checkpoint stores the named parts as one matrix, under this layer's name.
+    Sizes are unsharded. `rows` (of each part) and `columns` select a tensor-parallel rank's shard.
     """
 
-    lora: LoRALayer | None = None  # given by the runner, with --enable-lora
-    is_exact = False  # whether it stays in floats in a quantized model
+    lora: LoRALayer | None = None  # set by the runner, with --enable-lora
+    is_exact = False  # if True, the layer is left unquantized in a quantized model
     takes_lora = True
-    _order: Tensor | None = None  # of the matrix's columns, if a checkpoint gave one
+    _order: Tensor | None = None  # the columns' act-order, if the checkpoint has one
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Linear(WeightedLayer):
         self.keep(spans, columns or range(in_features))
 
     def keep(self, rows: list[list[range]], columns: range) -> None:
-        """Hold only these columns, and these rows of each of the checkpoint's layers."""
+        """Set this rank's shard: these columns, and these rows of each checkpoint layer."""
         self.rows, self.columns = rows, columns
         self._height = sum(len(span) for spans in rows for span in spans)
         self.is_held, self.bias = self._height > 0, None
@@ -64,7 +64,7 @@ class Linear(WeightedLayer):
 
     @functools.cached_property
     def matrix(self) -> Matrix:
-        """In a model, `allocate` comes first: the layout depends on the layer's name."""
+        """An unquantized matrix by default. In a model, `allocate` sets it first, with a scheme."""
         return self._new_matrix(None)
 
     def allocate(self, scheme: Scheme | None) -> None:
@@ -74,7 +74,7 @@ class Linear(WeightedLayer):
         return self._adapted(self.kernels.linear(x, self.matrix, self.bias), x, self.lora)
 
     def parts(self, path: str) -> dict[str, int]:
-        """The names and widths of the checkpoint's layers, for a layer that has this path."""
+        """The names and widths of the checkpoint layers fused into this layer, given its path."""
         parent, dot, name = path.rpartition(".")
         parts = {name: self.outputs} if isinstance(self.outputs, int) else self.outputs
         return {f"{parent}{dot}{part}": width for part, width in parts.items()}
@@ -105,7 +105,7 @@ class Linear(WeightedLayer):
         return self.kernels.new_matrix(*shape, scheme, is_exact=self.is_exact)
 
     def _write_bias(self, first: int, spans: list[range], start: int, values: Tensor) -> None:
-        """Of ranks whose results are added up, only the first has a bias."""
+        """Load the bias. In a row-parallel layer only the first rank does, so it is added once."""
         assert self.bias is not None
         for place, own in _overlaps(spans, start, len(values)) if not self.columns.start else ():
             self.bias[first + place :][: own.stop - own.start].copy_(values[own])
@@ -113,7 +113,7 @@ class Linear(WeightedLayer):
     def _write_share(
         self, first: int, spans: list[range], start: int, rows: Tensor | QuantizedRows
     ) -> None:
-        """Quantized rows for a quantized matrix have been read in its columns alone."""
+        """Load this rank's shard. Rows that stay quantized arrive already cut to its columns."""
         columns = slice(self.columns.start, self.columns.stop)
         for place, own in _overlaps(spans, start, len(rows)):
             part = rows[own]
@@ -122,7 +122,7 @@ class Linear(WeightedLayer):
             self._write(first, place, part[:, columns] if isinstance(part, Tensor) else part)
 
     def _write(self, first: int, start: int, rows: Tensor | QuantizedRows) -> None:
-        """Rounds the rows, if they are floats and the matrix is quantized."""
+        """Store rows in the matrix, quantizing float rows if the matrix is quantized."""
         if not (scheme := self.matrix.scheme):
             assert isinstance(rows, Tensor)
             return self.kernels.write_rows(self.matrix, first + start, rows)
@@ -135,12 +135,12 @@ class Linear(WeightedLayer):
 
 
 class Embedding(Linear):
-    """A matrix with a row per token. A tied model reads it both ways, and stores it once.
+    """A token embedding, also used as the LM head. Tied weights are stored once.
 
-    Tensor-parallel ranks hold some of the tokens each. An adapter is applied to the whole result.
+    Tensor parallelism shards the vocabulary. A LoRA adapter is applied to the combined result.
     """
 
-    head_lora: LoRALayer | None = None  # for the next logits
+    head_lora: LoRALayer | None = None  # the LoRA adapters for the next call of `logits`
 
     def __init__(self, kernels: Kernels, vocab_size: int, hidden_size: int) -> None:
         shares = kernels.ranks.divide(vocab_size)
@@ -174,14 +174,14 @@ class Embedding(Linear):
         x.masked_fill_((rows + self._first_id != token_ids)[:, None], 0)
 
     def _new_matrix(self, scheme: Scheme | None) -> Matrix:
-        """With a scheme, it gives only logits."""
+        """A matrix with a quantization scheme supports `logits` only, and no lookup."""
         if scheme:
             return super()._new_matrix(scheme)
         return self.kernels.new_embedding(self._height, self.in_features)
 
 
 def _overlaps(spans: list[range], start: int, count: int) -> Iterator[tuple[int, slice]]:
-    """Which of `count` rows from `start` lie in the spans, and where if those lie end to end."""
+    """Yield (offset in the shard, slice of the chunk) where a chunk of rows overlaps each span."""
     place = 0
     for span in spans:
         low, high = max(span.start, start), min(span.stop, start + count)

@@ -1,4 +1,4 @@
-"""The sparse feed-forward block: a router sends each token through a few of many gated MLPs."""
+"""The mixture-of-experts (MoE) block: a router sends each token to top_k of many gated MLPs."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from minivllm.kernels.types import Routing, Scheme
 from minivllm.layers.linear import Linear
 from minivllm.protocol.errors import ConfigError
 
-Part = tuple[int, slice]  # of a tensor that holds all experts: which one, and which of its rows
+Part = tuple[int, slice]  # (expert, rows) within a tensor that stacks all experts
 _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 class SparseMLP(nn.Module):
-    """With `normalize`, the weights of a token's `top_k` experts add up to 1.
+    """An MoE layer. With `normalize`, the routing weights of a token's `top_k` experts sum to 1.
 
-    Tensor-parallel ranks hold a part of every expert's inside, or some of the experts whole.
+    A rank holds a shard of each expert's intermediate size or, if expert-parallel, whole experts.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class SparseMLP(nn.Module):
         if top_k > num_experts:
             raise ConfigError(
                 f"The model's num_experts_per_tok is {top_k}, but it has only {num_experts} "
-                "experts. Mend config.json."
+                "experts. Fix config.json."
             )
         self.kernels, self.top_k, self.normalize = kernels, top_k, normalize
         self.gate = Router(kernels, hidden_size, num_experts, bias=False)
@@ -70,7 +70,7 @@ class SparseMLP(nn.Module):
 
 
 class Router(Linear):
-    """Its scores are float32, since 16 bits would tie experts that the model tells apart."""
+    """The MoE gate. Its logits are float32, since 16 bits would create ties between experts."""
 
     is_exact = True
     takes_lora = False
@@ -80,7 +80,7 @@ class Router(Linear):
 
 
 class ExpertStack(Linear):
-    """One projection of every expert. It is loaded and quantized like any fused layer."""
+    """One projection of all experts in one matrix, loaded and quantized like any fused layer."""
 
     takes_lora = False
 
@@ -94,14 +94,14 @@ class ExpertStack(Linear):
         rows: range,
         columns: range,
     ) -> None:
-        """It keeps these rows and columns of each of the `held` experts."""
+        """This rank keeps the given rows and columns of each expert in `held`."""
         parts = {
             f"experts.{e}.{name}": n for e in range(num_experts) for name, n in outputs.items()
         }
         own = [rows if e in held else range(0) for e in range(num_experts) for _ in outputs]
         super().__init__(kernels, in_features, parts, bias=False, rows=own, columns=columns)
         self.num_experts = len(held)
-        # A matrix has one activation order, and experts have one each. So those are kept apart.
+        # A Matrix has one act-order, but each expert has its own, so they are stored here.
         self.orders: Tensor | None = None
 
     def allocate(self, scheme: Scheme | None) -> None:
@@ -109,7 +109,7 @@ class ExpertStack(Linear):
             if len(self.columns) < self.in_features:
                 raise ConfigError(
                     "The experts are quantized in activation order, so --tensor-parallel-size "
-                    "cannot cut them. Pass --enable-expert-parallel, which keeps each whole."
+                    "cannot shard them. Pass --enable-expert-parallel, which keeps each whole."
                 )
             order = torch.arange(self.in_features, dtype=torch.int32, device=self.kernels.device)
             self.orders, scheme = (
@@ -131,9 +131,9 @@ class ExpertStack(Linear):
 
 
 def unstack(name: str, shape: Sequence[int]) -> Iterator[tuple[str, tuple[int, ...], Part | None]]:
-    """The names, shapes and places of the weights in a tensor, which is mostly just one.
+    """Yield (name, shape, part) for each weight in a checkpoint tensor; usually there is one.
 
-    But transformers 5 keeps all of a layer's experts in two tensors, [experts, out, in].
+    transformers 5 stacks all of a layer's experts in two tensors, [experts, out, in].
     """
     layer, _, stack = name.rpartition(".experts.")
     if stack not in _STACKS or len(shape) != 3:

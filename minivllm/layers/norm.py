@@ -10,7 +10,7 @@ from minivllm.layers.weights import Weight, WeightedLayer, vector_weight
 
 
 class RMSNorm(WeightedLayer):
-    """The gain is `offset` plus what the checkpoint holds. Gemma's offset is 1."""
+    """The norm weight is the checkpoint's value plus `offset`, which is 1 for Gemma."""
 
     def __init__(self, kernels: Kernels, size: int, eps: float, offset: float = 0) -> None:
         super().__init__()
@@ -23,7 +23,7 @@ class RMSNorm(WeightedLayer):
         return self.kernels.rms_norm(x, self.weight, self.eps)
 
     def add(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Add x to the residual stream. Returns its norm, and the stream."""
+        """Add x to the residual stream. Returns the normalized sum and the new residual."""
         return self.kernels.add_rms_norm(x, residual, self.weight, self.eps)
 
     def weights(self, path: str) -> dict[str, Weight]:
@@ -44,9 +44,9 @@ class LayerNorm(WeightedLayer):
     def add(
         self, x: Tensor, residual: Tensor | None, *, replaces: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """As RMSNorm's. `replaces` is for a norm after the block, whose result is the stream."""
+        """As `RMSNorm.add`. With `replaces` (post-norm), the output becomes the new residual."""
         return self.kernels.add_layer_norm(x, residual, self.weight, self.bias, self.eps, replaces)
 
     def weights(self, path: str) -> dict[str, Weight]:
-        gain = vector_weight(self.weight, is_gain=True)
-        return {f"{path}.weight": gain, f"{path}.bias": vector_weight(self.bias)}
+        norm_weight = vector_weight(self.weight, is_gain=True)
+        return {f"{path}.weight": norm_weight, f"{path}.bias": vector_weight(self.bias)}

@@ -1,4 +1,4 @@
-"""The linear layers around a part that tensor-parallel ranks divide: heads, or an MLP's inside."""
+"""Tensor-parallel linear layers: the sharded QKV projection and the row-parallel output."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from minivllm.layers.linear import Linear
 
 
 class QKVLinear(Linear):
-    """Gives this rank's heads. Where KV heads are fewer than ranks, several hold the same one."""
+    """Projects to this rank's heads. With fewer KV heads than ranks, KV heads are replicated."""
 
     def __init__(
         self,
@@ -23,7 +23,7 @@ class QKVLinear(Linear):
         dim: int,
         **options: Any,
     ) -> None:
-        """`heads` are the model's, for queries and for KV. The options are Linear's."""
+        """`heads` is the unsharded (query heads, KV heads). `options` go to Linear."""
         (num_heads, num_kv_heads), ranks = heads, kernels.ranks
         check_heads(ranks.tp_size, num_heads, num_kv_heads)
         q, group = ranks.share(num_heads, unit=1), num_heads // num_kv_heads
@@ -36,12 +36,12 @@ class QKVLinear(Linear):
 
 
 class RowParallelLinear(Linear):
-    """Takes this rank's share of the inputs, and gives the whole result on every rank."""
+    """Takes this rank's shard of the input features, and all-reduces the output."""
 
     def __init__(
         self, kernels: Kernels, in_features: int, outputs: int, unit: int = 0, **options: bool
     ) -> None:
-        """`unit` is that of `Ranks.divide`. The options are Linear's."""
+        """Shards are cut at multiples of `unit` (see `Ranks.divide`). `options` go to Linear."""
         ranks = self._ranks = kernels.ranks
         shares = ranks.divide(in_features, unit)
         self._in_widths, self._out_widths = [*map(len, shares)], list[int]()
@@ -49,7 +49,7 @@ class RowParallelLinear(Linear):
         super().__init__(kernels, in_features, outputs, rows=None, columns=columns, **options)
 
     def allocate(self, scheme: Scheme | None) -> None:
-        """In activation order a group's inputs lie on all ranks, so the outputs are divided."""
+        """Act-order spreads a quantization group over all ranks, so shard the outputs instead."""
         if scheme and scheme.is_ordered and self._ranks.tp_size > 1 and self.is_held:
             self._out_widths = [*map(len, self._ranks.divide(self.out_features))]
             self.keep([[self._ranks.share(self.out_features)]], range(self.in_features))

@@ -1,7 +1,7 @@
-"""Rotary position embedding: the table of cosines and sines, for each kind of scaling.
+"""Rotary position embedding (RoPE): the cos/sin table, for each type of RoPE scaling.
 
 Frequencies are fixed at load, from max_model_len. transformers changes the dynamic and LongRoPE
-ones as a sequence grows, which would make a cached key depend on the requests beside it.
+frequencies as a sequence grows, which would make a cached key depend on the rest of the batch.
 """
 
 from __future__ import annotations
@@ -19,11 +19,11 @@ from minivllm.protocol.errors import ConfigError
 
 Frequencies = NDArray[np.float32]
 Settings = dict[str, Any]  # rope_parameters, with the model's max_position_embeddings
-Scaled = tuple[Frequencies, float]  # and the gain of the cosines and sines
+Scaled = tuple[Frequencies, float]  # the frequencies, and mscale: the factor on the cos/sin table
 
 
 class Rotary(nn.Module):
-    """Shared by the layers that turn alike. With no settings, it turns nothing."""
+    """A cos/sin table, shared by layers with equal RoPE settings. None means no rotation."""
 
     cos_sin: torch.Tensor  # [positions, rotary_dim]: the cosines, then the sines
 
@@ -33,18 +33,18 @@ class Rotary(nn.Module):
         self.head_dim = head_dim
         self.settings = settings
         if head_dim % 2:
-            raise ConfigError(f"Attention works on pairs, so head_dim cannot be {head_dim}.")
-        self.frequencies(1)  # faulty settings are refused before weights load
+            raise ConfigError(f"Attention kernels need an even head_dim, got {head_dim}.")
+        self.frequencies(1)  # validate the settings before the weights load
 
     def set_max_length(self, length: int) -> None:
-        frequencies, gain = self.frequencies(length)
+        frequencies, mscale = self.frequencies(length)
         angles = np.outer(np.arange(length, dtype=np.float32), frequencies.astype(np.float32))
-        table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * np.float32(gain)
+        table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * np.float32(mscale)
         self.cos_sin = torch.from_numpy(table).to(self.device)
 
     def frequencies(self, length: int) -> Scaled:
         settings = self.settings
-        if settings is None:  # one pair that stands still, so that kernels have no second case
+        if settings is None:  # one pair with frequency 0, so that kernels need no case without RoPE
             return np.zeros(1, np.float32), 1
         kind = str(settings["rope_type"])
         if kind not in _SCALINGS:
@@ -54,20 +54,22 @@ class Rotary(nn.Module):
         try:
             dim = int(self.head_dim * settings.get("partial_rotary_factor", 1))
             if dim % 2 or not 0 < dim <= self.head_dim:
-                raise ValueError(f"partial_rotary_factor turns {dim} of {self.head_dim} dimensions")
+                raise ValueError(
+                    f"partial_rotary_factor rotates {dim} of {self.head_dim} dimensions"
+                )
             settings = {"rope_theta": 10000} | settings
             with np.errstate(divide="raise", invalid="raise"):
                 return _SCALINGS[kind](_plain(settings["rope_theta"], dim), settings, length)
         except (KeyError, TypeError, ValueError, ArithmeticError) as error:
             shown = {k: v for k, v in settings.items() if not isinstance(v, list)}
             raise ConfigError(
-                f"The rotary settings {shown} lack or misstate a field: {error}. "
-                "Mend config.json, or pass --hf-overrides."
+                f"The rotary settings {shown} have a missing or invalid field: {error}. "
+                "Fix config.json, or pass --hf-overrides."
             ) from error
 
 
 def _plain(theta: float, dim: int) -> Frequencies:
-    """In float32, as the model was trained: exact angles would be further from its own."""
+    """Unscaled inverse frequencies. float32 matches training better than exact values would."""
     exponents = np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim)
     return np.reciprocal(np.float32(_positive(theta)) ** exponents)
 
@@ -79,14 +81,14 @@ def _positive(number: float) -> float:
 
 
 def _dynamic(plain: Frequencies, s: Settings, length: int) -> Scaled:
-    """Past the trained length, raise the base."""
+    """Dynamic NTK scaling: past the trained context length, raise the base (rope_theta)."""
     dim, factor = 2 * len(plain), _positive(s["factor"])
     stretch = factor * max(length / s["max_position_embeddings"], 1) - (factor - 1)
     return _plain(s["rope_theta"] * stretch ** (dim / (dim - 2)), dim), 1
 
 
 def _llama3(plain: Frequencies, s: Settings, length: int) -> Scaled:
-    """Slow the dimensions that turned only a few times in the original context."""
+    """Llama 3 scaling: lower the frequencies that rotate few times in the original context."""
     turns = plain * (s["original_max_position_embeddings"] / (2 * math.pi))
     low, high = s["low_freq_factor"], s["high_freq_factor"]
     kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns >= low
@@ -94,7 +96,7 @@ def _llama3(plain: Frequencies, s: Settings, length: int) -> Scaled:
 
 
 def _yarn(plain: Frequencies, s: Settings, length: int) -> Scaled:
-    """As llama3, with the ramp over the pairs' indices, and with sharper attention."""
+    """YaRN: like Llama 3 scaling, but ramps over the pair index and scales up attention scores."""
     factor, original = _stretch(s), s["original_max_position_embeddings"]
     first, last = (
         len(plain) * math.log(original / (2 * math.pi * turns), s["rope_theta"])
@@ -106,21 +108,21 @@ def _yarn(plain: Frequencies, s: Settings, length: int) -> Scaled:
     slowed = np.clip((np.arange(len(plain)) - first) / (last - first or 0.001), 0, 1)
 
     growth = 0.1 * math.log(max(factor, 1))
-    gain = 1 + growth
+    mscale = 1 + growth
     if s.get("mscale") and s.get("mscale_all_dim"):
-        gain = (1 + s["mscale"] * growth) / (1 + s["mscale_all_dim"] * growth)
-    return plain * (1 - slowed + slowed / factor), _positive(s.get("attention_factor") or gain)
+        mscale = (1 + s["mscale"] * growth) / (1 + s["mscale_all_dim"] * growth)
+    return plain * (1 - slowed + slowed / factor), _positive(s.get("attention_factor") or mscale)
 
 
 def _longrope(plain: Frequencies, s: Settings, length: int) -> Scaled:
-    """A learned factor for each pair: one set for the original context, and one for more."""
+    """LongRoPE: a learned factor per pair, with one set each for short and long contexts."""
     original = s["original_max_position_embeddings"]
     short, long = (np.array(s[name], np.float32) for name in ("short_factor", "long_factor"))
     if not short.shape == long.shape == plain.shape or not np.all(np.minimum(short, long) > 0):
         raise ValueError(f"short_factor and long_factor need {len(plain)} positive numbers each")
-    gain = math.sqrt(1 + math.log(max(_stretch(s), 1), original))
+    mscale = math.sqrt(1 + math.log(max(_stretch(s), 1), original))
     return plain / (long if length > original else short), _positive(
-        s.get("attention_factor") or gain
+        s.get("attention_factor") or mscale
     )
 
 

@@ -1,4 +1,4 @@
-"""Stage: the part of a decoder that one rank of a pipeline runs. Alone, that is all of it."""
+"""Stage: the decoder layers that one pipeline-parallel rank runs; all, without a pipeline."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from minivllm.layers.linear import Embedding, Linear
 
 
 class Stage:
-    """Other stages' layers stay in the model, with no weights and no KV.
+    """The layers of other pipeline stages stay in the model, without weights or KV cache.
 
-    So every rank checks a checkpoint, an update or an adapter against the whole model, and all
-    find the same KV groups.
+    So every rank validates a checkpoint, a weight update or an adapter against the whole model, and
+    all ranks find the same KV cache groups.
     """
 
     def __init__(self, kernels: Kernels, layers: nn.ModuleList, hidden_size: int) -> None:
@@ -31,7 +31,7 @@ class Stage:
         return list(self._all)[self._start : self._stop]
 
     def resume(self, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
-        """The inputs of its first layer: nothing to add, and the stream of the stage before."""
+        """The (x, residual) for this stage's first layer: zeros, and the previous stage's sum."""
         assert batch.stream is not None
         return self._zeros.expand(batch.stream.shape[0], -1), batch.stream
 
@@ -39,7 +39,7 @@ class Stage:
         return normed if self.is_last else stream
 
     def trim(self, model: nn.Module, *, has_logits: bool) -> None:
-        """Before the matrices are allocated, give up those that other stages use."""
+        """Drop the matrices that only other stages use. Call this before they are allocated."""
         own = self.layers
         others = {part for layer in self._all if layer not in own for part in layer.modules()}
         paths = list(model.named_modules(remove_duplicate=False))

@@ -1,4 +1,4 @@
-"""How a layer says which checkpoint tensors it needs, and where they go."""
+"""How a layer declares the checkpoint tensors that it needs, and how to load each."""
 
 from __future__ import annotations
 
@@ -12,20 +12,20 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class Weight:
-    """One tensor of a checkpoint. A matrix's rows come as a Tensor, or as QuantizedRows."""
+    """One checkpoint tensor. A matrix's rows are passed to `write` as a Tensor or QuantizedRows."""
 
     shape: tuple[int, ...]
-    write: Callable[[int, Any], None]  # stores some of its rows, given the first one's index
-    is_gain: bool = False  # multiplies its input, so its neutral value is 1
-    transposed: bool = False  # the checkpoint holds a matrix the other way round
+    write: Callable[[int, Any], None]  # write(index of the first row, rows) stores a chunk
+    is_gain: bool = False  # a norm weight: dummy loading initializes it near 1
+    transposed: bool = False  # the checkpoint stores the matrix as [in, out]
     is_integer: bool = False
-    spans: Sequence[range] | None = None  # the rows that `write` keeps, if it may drop some
+    spans: Sequence[range] | None = None  # the rows that this rank keeps; None for all
 
 
 class WeightedLayer(nn.Module, abc.ABC):
     @abc.abstractmethod
     def weights(self, path: str) -> dict[str, Weight]:
-        """By checkpoint name, for a layer that has this dotted path in its model."""
+        """The layer's weights by checkpoint name, given its dotted path in the model."""
 
 
 def vector_weight(vector: Tensor, *, is_gain: bool = False) -> Weight:

@@ -153,7 +153,7 @@ def test_the_old_spellings_of_phi3_and_gemma(tmp_path):
         ("gemma2", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("phi3", {"rope_scaling": LONGROPE | {"long_factor": [1.0]}}, "6 positive numbers"),
-        ("phi3", {"partial_rotary_factor": 0.2}, "turns 3 of 16"),
+        ("phi3", {"partial_rotary_factor": 0.2}, "rotates 3 of 16"),
         ("qwen2", {"rope_scaling": YARN | {"factor": 0}}, "0 is not a positive"),
         ("qwen2", {"rope_theta": -1}, "-1 is not a positive"),
     ],

@@ -1,4 +1,4 @@
-"""The launcher of csrc/cuda/paged_attention.cu: picks a variant, a grid and the arguments."""
+"""Launches csrc/cuda/paged_attention.cu: picks the variant, the grid and the arguments."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from minivllm.kernels.triton.op import cdiv, op
 
 KERNELS = ("decode_single_pass", "decode_partitioned", "merge_partitions")
 _THREADS = 128
-_MAX_HEADS_PER_BLOCK = 8  # each takes about 20 registers of every thread
-_BLOCKS_PER_SM = 8  # the grid to aim for: about twice what an SM runs at once
-_MIN_PARTITION = 128  # keys
+_MAX_HEADS_PER_BLOCK = 8  # each query head takes about 20 registers per thread
+_BLOCKS_PER_SM = 8  # target grid size: about twice the thread blocks that an SM runs at once
+_MIN_PARTITION = 128  # the fewest keys in a split-KV partition
 _MAX_PARTITIONS = 64
 _NO_WINDOW = 1 << 30
 _FORMATS = {
@@ -29,7 +29,7 @@ _FORMATS = {
 
 
 class Variant(NamedTuple):
-    """All that is fixed at compile time. None of it depends on the batch."""
+    """The kernel's compile-time parameters. None of them depends on the batch."""
 
     dtype: torch.dtype
     kv_dtype: torch.dtype
@@ -59,7 +59,7 @@ class Variant(NamedTuple):
 
 
 class _Arguments(ctypes.Structure):
-    """`Arguments` of paged_attention.cu, field for field."""
+    """Mirrors `struct Arguments` of paged_attention.cu, field for field."""
 
     _fields_ = [
         (name, kind)
@@ -94,7 +94,7 @@ def cuda_paged_attention(
     capability: int,
     num_sms: int,
 ) -> None:
-    """For steps in which no request has more than one token. 0 turns window or soft_cap off."""
+    """Decode attention, for one token per request. A window or soft_cap of 0 is disabled."""
     _, num_heads, head_dim = q.shape
     _, _, block_size, num_kv_heads, _ = cache.shape
     num_seqs, window = len(seq_lens), min(window or _NO_WINDOW, _NO_WINDOW)
@@ -131,7 +131,7 @@ def cuda_paged_attention(
     if partitions == 1:
         module.launch("decode_single_pass", (head_blocks, num_seqs, 1), _THREADS, arguments)
         return
-    # Freed on return, which is safe: torch hands memory on only to later work on this stream.
+    # Safe to free on return: torch's allocator reuses memory only for later work on this stream.
     partial_out = q.new_empty((num_seqs, num_heads, partitions, head_dim), dtype=torch.float32)
     partial_lse = q.new_empty((num_seqs, num_heads, partitions), dtype=torch.float32)
     arguments.partial_out, arguments.partial_lse = partial_out.data_ptr(), partial_lse.data_ptr()

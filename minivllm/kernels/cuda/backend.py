@@ -1,4 +1,4 @@
-"""CudaKernels: the Triton back end, with decode steps' attention in CUDA C++."""
+"""CudaKernels: the Triton backend, with decode attention in CUDA C++."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from minivllm.protocol.errors import ConfigError
 
 
 class CudaKernels(TritonKernels):
-    """A step in which any request has several tokens, or which cascades, goes to the Triton kernel.
+    """Falls back to Triton if a request has several new tokens, or for cascade attention.
 
-    A request's only query sees all its keys, whether the layer is causal or not.
+    A decode query sees all of its request's keys, so the CUDA kernel needs no causal mask.
     """
 
     name = "triton, with CUDA decode attention"
@@ -31,13 +31,13 @@ class CudaKernels(TritonKernels):
     ) -> None:
         if batch_invariant:
             raise ConfigError(
-                "--attention-backend cuda is not batch-invariant: the size of the batch decides "
-                "how it partitions a context. Pass --attention-backend triton."
+                "--attention-backend cuda is not batch-invariant: the batch size decides how "
+                "it splits a context into partitions. Pass --attention-backend triton."
             )
         super().__init__(device, dtype, gpu, kv_cache_dtype=kv_cache_dtype)
 
     def check_attention(self, spec: AttentionSpec, block_size: int) -> None:
-        """Also compiles the layer's variant, so that no step has to."""
+        """Validate the layer and compile its kernel variant now, so that no step compiles."""
         super().check_attention(spec, block_size)
         if spec.head_dim % 8 or spec.head_dim > 256:
             raise ConfigError(

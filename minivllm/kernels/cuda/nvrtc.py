@@ -1,6 +1,6 @@
 """Compiles a file of csrc/cuda with NVRTC, and launches its kernels on torch's current stream.
 
-Both go through NVIDIA's cuda-bindings, which comes with every CUDA build of torch, as NVRTC does.
+Both use NVIDIA's cuda-bindings. That package and NVRTC come with every CUDA build of torch.
 """
 
 from __future__ import annotations
@@ -19,11 +19,11 @@ from minivllm.protocol.errors import ConfigError
 
 class Binary(NamedTuple):
     cubin: bytes
-    log: str  # the assembler's account of each kernel's registers, spills and shared memory
+    log: str  # ptxas's report of each kernel's registers, spills and shared memory
 
 
 def compile_source(name: str, defines: Mapping[str, object], capability: int) -> Binary:
-    """Machine code for one card. This needs neither a card nor a driver."""
+    """Compile to a cubin for one compute capability. This needs no GPU and no driver."""
     try:
         major, minor = _checked(*nvrtc.nvrtcVersion())
     except (RuntimeError, OSError) as error:
@@ -33,11 +33,11 @@ def compile_source(name: str, defines: Mapping[str, object], capability: int) ->
         ) from error
     if capability not in _checked(*nvrtc.nvrtcGetSupportedArchs())[0]:
         raise ConfigError(
-            f"NVRTC {major}.{minor} cannot compile for this card (sm_{capability}). Install a "
-            "build of torch that supports the card, or pass --attention-backend triton."
+            f"NVRTC {major}.{minor} cannot compile for this GPU (sm_{capability}). Install a "
+            "build of torch that supports the GPU, or pass --attention-backend triton."
         )
     if not (folder := CUDA_SOURCES).is_dir():
-        raise ConfigError(f"The CUDA sources are missing from {folder}. Install minivllm again.")
+        raise ConfigError(f"The CUDA sources are missing from {folder}. Reinstall minivllm.")
     options = [f"--gpu-architecture=sm_{capability}", "--std=c++17", "--ptxas-options=--verbose"]
     options += [f"--include-path={folder}", *(f"-D{k}={v}" for k, v in defines.items())]
     source = (folder / name).read_bytes()
@@ -54,17 +54,17 @@ def compile_source(name: str, defines: Mapping[str, object], capability: int) ->
 
 
 class Module:
-    """A binary's kernels, loaded on one device. Each takes one struct, by value."""
+    """A cubin's kernels, loaded on one device. Each kernel takes one struct, by value."""
 
     def __init__(self, cubin: bytes, kernels: Sequence[str], device: torch.device) -> None:
         self._device = device
         index = _device_index(device)
         _checked(*driver.cuInit(0))
         (handle,) = _checked(*driver.cuDeviceGet(index))
-        (self._context,) = _checked(*driver.cuDevicePrimaryCtxRetain(handle))  # torch's own
+        (self._context,) = _checked(*driver.cuDevicePrimaryCtxRetain(handle))  # shared with torch
         with self._in_context():
             (module,) = _checked(*driver.cuModuleLoadData(cubin))
-            # All at once: the driver loads a kernel when it is looked up, which a capture forbids.
+            # Look up all kernels now: a lookup loads the kernel, which graph capture forbids.
             self._kernels = {
                 name: _checked(*driver.cuModuleGetFunction(module, name.encode()))[0]
                 for name in kernels
@@ -73,7 +73,7 @@ class Module:
     def launch(
         self, kernel: str, grid: tuple[int, int, int], threads: int, arguments: ctypes.Structure
     ) -> None:
-        """The driver copies `arguments` before it returns, also into a graph under capture."""
+        """`arguments` is copied before this returns, even during CUDA graph capture."""
         stream = torch.cuda.current_stream(self._device).cuda_stream
         parameters = ((arguments,), (None,))  # values and types; a Structure is its own type
         with self._in_context():
@@ -84,7 +84,7 @@ class Module:
 
     @contextmanager
     def _in_context(self) -> Iterator[None]:
-        """A thread has no context until torch happens to give it one."""
+        """Make the CUDA context current: a thread has none until torch happens to set it."""
         _checked(*driver.cuCtxPushCurrent(self._context))
         try:
             yield
@@ -102,7 +102,7 @@ def _device_index(device: torch.device) -> int:
 
 
 def _checked(status: Any, *results: Any) -> tuple[Any, ...]:
-    """Every call of cuda-bindings returns a status, 0 for success, and then its results."""
+    """Unpack the (status, *results) of a cuda-bindings call. Raises unless the status is 0."""
     if status != 0:
         raise RuntimeError(f"A CUDA call failed with {status.name}")
     return results

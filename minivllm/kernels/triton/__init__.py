@@ -1,1 +1,1 @@
-"""The Triton kernels, a file for each job. `backend.TritonKernels` is the way in."""
+"""The Triton kernels, one file per operation. `backend.TritonKernels` is the entry point."""

@@ -1,4 +1,4 @@
-"""The gate of the feed-forward block."""
+"""silu_and_mul: the SwiGLU activation of the gated MLP."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minivllm.kernels.triton.chain import is_chained, take_turn
+from minivllm.kernels.triton.chain import pdl_trigger_and_wait, use_pdl
 from minivllm.kernels.triton.op import cdiv, op, power_of_2
 
-_TILE = 1024  # elements: one 16-byte load for each thread
+_TILE = 1024  # elements per program: one 16-byte load for each thread
 
 
 @op("out")
@@ -20,7 +20,7 @@ def triton_silu_and_mul(out: Tensor, x: Tensor) -> None:
     grid = cdiv(tokens, rows), cdiv(size, width)
     _silu_and_mul[grid](
         out, x, tokens, x.stride(0), size, rows, width,
-        enable_fp_fusion=False, launch_pdl=is_chained(x),
+        enable_fp_fusion=False, launch_pdl=use_pdl(x),
     )  # fmt: skip
 
 
@@ -29,7 +29,7 @@ def _silu_and_mul(
     out_ptr: tl.tensor, x_ptr: tl.tensor, tokens: int, token_stride: int,
     SIZE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn()
+    pdl_trigger_and_wait()
     token = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     i = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
     live = (token < tokens) & (i < SIZE)

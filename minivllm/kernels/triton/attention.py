@@ -1,12 +1,12 @@
-"""Paged attention: one kernel for prefill and decode, and a small one that merges split KV.
+"""Paged attention: one kernel for prefill and decode, and a small one that merges split-KV parts.
 
-A program takes a tile of rows. A row is a token and a query head, and the rows of a tile share a
+A program computes a tile of rows. A row is one query head of one token. The rows of a tile share a
 request and a KV head, so each key is loaded once for all of them.
 
-Keys are cut into segments, each of which gives (max, sum, accumulator). Where a tile has more than
-its share of the step's keys, several programs take a segment each and `_merge` combines them. In
-batch-invariant mode segments lie at fixed positions and are folded from left to right, by the
-tile's only program or by `_merge`, to the same bits.
+Keys are cut into segments, each of which gives an online softmax state (max, sum, accumulator). If
+a tile has more than its share of the step's keys, several programs take a segment each (split-KV)
+and `_merge` combines them. In batch-invariant mode segments lie at fixed positions and are merged
+left to right, so the tile's only program and `_merge` give bit-identical results.
 """
 
 from __future__ import annotations
@@ -18,19 +18,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minivllm.kernels.triton.chain import is_chained, take_turn
+from minivllm.kernels.triton.chain import pdl_trigger_and_wait, use_pdl
 from minivllm.kernels.triton.fp8 import as_stored, decode
 from minivllm.kernels.triton.op import cdiv, op, power_of_2
 from minivllm.kernels.triton.splits import MAX_SPLITS, assignment
 from minivllm.kernels.triton.tiles import Tile
 
-INVARIANT_SEGMENT = 512  # keys
+INVARIANT_SEGMENT = 512  # keys per segment in batch-invariant mode
 _MAX_PARTS_BYTES = 64 << 20
-_PROGRAMS_PER_SM = 2  # what splitting aims for: enough loads in flight to use the bandwidth
+_PROGRAMS_PER_SM = 2  # split-KV target: enough loads in flight to saturate memory bandwidth
 _MERGES_PER_TILE = 8
 _NO_LIMIT = 1 << 30
 _LOG2_E = tl.constexpr(math.log2(math.e))
-# The max of no scores. It is finite, so that a row that sees no key yet makes no NaN.
+# The initial running max. It is finite, so that a row that has seen no key yet gives no NaN.
 _LOWEST = tl.constexpr(-1e30)
 
 
@@ -54,9 +54,9 @@ def triton_paged_attention(
     native_fp8: bool,
     batch_invariant: bool,
 ) -> None:
-    """`tiles` is the short Tile and then the long one. A window or soft cap of 0 is none.
+    """`tiles` holds the fields of the short Tile, then the long. A window or cap of 0 is off.
 
-    log_sums [T, heads] gets log2 of each row's sum of weights, to combine it with other keys'.
+    log_sums [T, heads] receives each row's log-sum-exp in base 2, for cascade attention to merge.
     """
     num_tokens, heads, head_dim = q.shape
     _, _, block_size, kv_heads, _ = cache.shape
@@ -67,10 +67,10 @@ def triton_paged_attention(
     context = block_table.shape[1] * block_size
 
     def launch(tile: Tile, skipped: int) -> None:
-        """Serves the requests of more than `skipped` tokens; with -1, those that fit one tile."""
+        """Run the requests with over `skipped` new tokens; with -1, those that fit one tile."""
         packed = min(group, tile.rows)  # query heads in a tile
         tokens = tile.rows // packed
-        rows = min(max_query_len, tokens) * packed  # the most that are in use
+        rows = min(max_query_len, tokens) * packed  # the most rows of a tile that can be in use
         per_tile = kv_heads * cdiv(group, packed)
         programs = per_tile * num_seqs
         if skipped >= 0:  # the full tiles, and a partly filled one for each request
@@ -87,14 +87,14 @@ def triton_paged_attention(
             if splits < 2 or programs * rows * segments * width * 4 > _MAX_PARTS_BYTES:
                 splits = 1
             grid, merged = (programs, splits), programs if splits > 1 else 0
-        # Each row and segment has an accumulator, then its max and sum, padded for alignment.
+        # Per row and segment: the accumulator, then the max and the sum, padded for alignment.
         shape = (owners, rows, segments, width + 4) if merged else (1,)
         parts = torch.empty(shape, dtype=torch.float32, device=q.device)
         common = (out, log_sums, parts, query_start, seq_lens, num_seqs, skipped, window, splits)
         sizes = (rows, segments, kv_heads, group, head_dim, width, segment, is_causal)
-        # With fusion the compiler could round the fold differently in the two kernels.
-        options = {"enable_fp_fusion": not batch_invariant, "launch_pdl": is_chained(q)}
-        # Left to itself, ptxas makes these spill to save a few registers.
+        # With FMA fusion, `_attention` and `_merge` could round the same merge differently.
+        options = {"enable_fp_fusion": not batch_invariant, "launch_pdl": use_pdl(q)}
+        # Without maxnreg=255, ptxas spills in these variants to save a few registers.
         is_tight = batch_invariant or (fp8 and not native_fp8)
         _attention[grid](
             *common, *sizes, q, cache, block_table, slots, block_table.stride(0), *q.stride()[:2],
@@ -118,7 +118,7 @@ def triton_paged_attention(
         launch(long, short_tokens)
 
 
-# What changes from step to step. Triton would compile again for a 1, or for another alignment.
+# Arguments that vary by step. Triton would otherwise recompile for a 1, or for a new alignment.
 _PER_STEP = ["query_start_ptr", "seq_lens_ptr", "num_seqs", "skipped", "window", "splits"]
 _PER_STEP += ["part_rows", "part_segments"]
 
@@ -136,7 +136,7 @@ def _attention(
     BLOCK_STRIDE: tl.constexpr, BLOCK_SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     CAPPED: tl.constexpr, FP8: tl.constexpr, NATIVE_FP8: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn()
+    pdl_trigger_and_wait()
     row, d = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
     seq, tile, heads, split, splits, owner, first_part = assignment(
         query_start_ptr, seq_lens_ptr, num_seqs, skipped, window, splits, KV_HEADS, GROUP, ROWS,
@@ -157,8 +157,8 @@ def _attention(
     q = tl.load(q_ptr + d, live[:, None] & (d < HEAD_DIM), 0.0)
     cache_ptr += kv_head * HEAD_DIM
 
-    # A tile of many rows is bound by arithmetic. It takes the keys that all its rows see without
-    # masks, and the rest in narrower steps, which leaves registers for the masks.
+    # A prefill tile is compute-bound. Keys that all its rows see are processed without masks,
+    # and the rest in smaller key tiles, which leaves registers for the masks.
     IS_PREFILL: tl.constexpr = ROWS >= 64 and not SEGMENT
     MASKED_KEYS: tl.constexpr = 32 if IS_PREFILL and KEYS > 32 else KEYS
     top, total, acc = _empty(ROWS, WIDTH)
@@ -182,7 +182,7 @@ def _attention(
             soft_cap, KV_HEADS, HEAD_DIM, BLOCK_STRIDE, BLOCK_SIZE, MASKED_KEYS, CAPPED, FP8,
             NATIVE_FP8, MASKED=True,
         )  # fmt: skip
-        # Found again, which costs less than the registers that would hold them through the loops.
+        # Recomputing these indices is cheaper than holding them in registers through the loops.
         _, token, head, live, _, _, _ = _locate(
             seq, tile, heads, row, query_start_ptr, seq_lens_ptr, skipped, GROUP, ROWS, CAUSAL
         )
@@ -212,16 +212,16 @@ def _attend(
     BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr, CAPPED: tl.constexpr, FP8: tl.constexpr,
     NATIVE_FP8: tl.constexpr, MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Online softmax, in base 2: adds the keys start:stop to a max, a sum and an accumulator."""
+    """Online softmax in base 2: add the keys start:stop to a (max, sum, accumulator) state."""
     top, total, acc = state
     d = tl.arange(0, q.shape[1])[None, :]
     to_base_2 = (soft_cap if CAPPED else scale) * _LOG2_E
     for first_key in range(start, stop, KEYS):
         key = first_key + tl.arange(0, KEYS)
-        # Blocks behind the window may be gone, and places past the end may hold NaN.
+        # Blocks before the sliding window may be freed, and slots past the end may hold NaN.
         exists = (key >= begin) & (key < stop) if MASKED else tl.full((KEYS,), 1, tl.int1)
         index, offset = key // BLOCK_SIZE, key % BLOCK_SIZE
-        if KEYS % BLOCK_SIZE == 0:  # a step starts at a block, so less changes from step to step
+        if KEYS % BLOCK_SIZE == 0:  # key tiles start at a block, so the offsets are loop-invariant
             index = first_key // BLOCK_SIZE + tl.arange(0, KEYS) // BLOCK_SIZE
             offset = tl.arange(0, KEYS) % BLOCK_SIZE
         block = tl.load(table_ptr + index, exists, 0).to(tl.int64)
@@ -232,7 +232,8 @@ def _attend(
         if CAPPED:
             scores = 2 / (1 + tl.exp(scores * (-2 * scale / soft_cap))) - 1  # tanh
         if MASKED:
-            distance = (position[:, None] - key[None, :]).to(tl.uint32)  # huge for a later key
+            # The unsigned distance wraps around for a key after the query, which masks that key.
+            distance = (position[:, None] - key[None, :]).to(tl.uint32)
             scores = tl.where(distance < window.to(tl.uint32), scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1) * to_base_2)
         weights = tl.exp2(scores * to_base_2 - new_top[:, None])
@@ -252,8 +253,8 @@ def _merge(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
     SEGMENT: tl.constexpr, CAUSAL: tl.constexpr, tile_rows: int, tile_keys: int,
 ) -> None:  # fmt: skip
-    """A program combines the segments of some of a tile's rows."""
-    take_turn()
+    """Merge the split-KV partial results. Each program handles some of a tile's rows."""
+    pdl_trigger_and_wait()
     seq, tile, heads, split, splits, owner, first_part = assignment(
         query_start_ptr, seq_lens_ptr, num_seqs, skipped, window, splits, KV_HEADS, GROUP,
         tile_rows, tile_keys, BY_LENGTH=not SEGMENT, IS_MERGE=True,
@@ -309,7 +310,7 @@ def _locate(
     seq_lens_ptr: tl.tensor, skipped: int, GROUP: tl.constexpr, tile_rows: int,
     CAUSAL: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """What a tile's rows are. `end` is 0 if the request is padding, or for the other launch."""
+    """Map a tile's rows to tokens and heads. `end` is 0 if this launch skips the request."""
     packed = tl.minimum(GROUP, tile_rows)
     tokens, slices = tile_rows // packed, (GROUP + packed - 1) // packed
     kv_head, member = heads // slices, heads % slices * packed + row % packed
@@ -323,7 +324,7 @@ def _locate(
     end = tl.where(served, tl.minimum(first_position + tokens, seq_len), 0)
     position = first_position + row // packed
     live = (position < end) & (member < GROUP)
-    if not CAUSAL:  # every row stands at the last key
+    if not CAUSAL:  # treat every query as being at the last position, so that it sees all keys
         end, first_position = tl.where(served, seq_len, 0), seq_len - 1
         live = (end > 0) & (row // packed < tl.minimum(count - offset, tokens)) & (member < GROUP)
         position = first_position + 0 * row
@@ -335,7 +336,7 @@ def _locate(
 def _segments(
     begin: int, end: int, splits: int, keys: int, SEGMENT: tl.constexpr
 ) -> tuple[int, int, int]:
-    """Where the first segment starts, the length of each, and their number."""
+    """Return the first segment's start, the segment length and the number of segments."""
     if SEGMENT:
         origin, length = begin // SEGMENT * SEGMENT, SEGMENT
     else:
@@ -355,7 +356,7 @@ def _fold(
     top: tl.tensor, total: tl.tensor, acc: tl.tensor,
     part_top: tl.tensor, part_total: tl.tensor, part_acc: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """A segment of which a row sees nothing leaves that row's bits as they are."""
+    """Merge two online softmax states. A fully masked segment leaves a row bit-identical."""
     new_top = tl.maximum(top, part_top)
     old, new = tl.exp2(top - new_top), tl.exp2(part_top - new_top)
     return new_top, total * old + part_total * new, acc * old[:, None] + part_acc * new[:, None]
@@ -363,4 +364,4 @@ def _fold(
 
 @triton.jit
 def _normalised(total: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    return acc * (1 / tl.where(total == 0, 1.0, total))[:, None]  # only spare rows have no keys
+    return acc * (1 / tl.where(total == 0, 1.0, total))[:, None]  # padding rows sum to 0

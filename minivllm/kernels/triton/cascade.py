@@ -1,8 +1,8 @@
-"""Cascade attention: a group of requests attends to its shared prefix together.
+"""Cascade attention: a group of requests attends to its shared prefix in one pass.
 
-Both halves run on the ordinary kernel. For the prefix, the group is one request whose queries all
-see every key. For the rest, each request's block table starts after the prefix; keys are cached
-rotated, so their places do not matter. The halves are then weighed by their sums of weights.
+Prefix and suffix both run on the ordinary attention kernel. For the prefix, the group acts as one
+non-causal request. For the suffix, each request's block table starts after the prefix; keys are
+cached after RoPE, so the shift does not matter. The two outputs are merged by their log-sum-exps.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minivllm.kernels.triton.chain import is_chained, take_turn
+from minivllm.kernels.triton.chain import pdl_trigger_and_wait, use_pdl
 from minivllm.kernels.triton.op import cdiv, op, power_of_2
 from minivllm.kernels.triton.tiles import AttentionTiles
 from minivllm.kernels.types import AttentionSpec, ForwardBatch, KVCache
@@ -40,7 +40,7 @@ def cascade_attention(
     )
     whole, long_tiles = replace(spec, is_causal=False), tiles._replace(short=tiles.long)
     shared = attend(queries, cache, groups, whole, long_tiles, shared_sums)
-    tables = batch.block_tables.flatten(1)[..., None]  # a row starts at every entry
+    tables = batch.block_tables.flatten(1)[..., None]  # so that any entry can start a table
     rests = replace(batch, seq_lens=p.rest_lens, slots=p.rest_starts, block_tables=tables)
     out = attend(q, cache, rests, spec, tiles, own_sums)
     triton_add_prefixes(out, own_sums, shared, shared_sums, p.tokens, p.query_start[-1:])
@@ -51,11 +51,11 @@ def cascade_attention(
 def triton_add_prefixes(
     out: Tensor, sums: Tensor, shared: Tensor, shared_sums: Tensor, tokens: Tensor, count: Tensor
 ) -> None:
-    """The first `count` rows of `shared` belong to these tokens of `out`. Sums are log2."""
+    """Merge the first `count` rows of `shared` into `out[tokens]`. Sums are base-2 log-sum-exp."""
     num_tokens, heads, head_dim = shared.shape
     _add_prefixes[num_tokens, cdiv(heads, _HEADS_PER_PROGRAM)](
         out, sums, shared, shared_sums, tokens, count, heads, head_dim, power_of_2(head_dim),
-        _HEADS_PER_PROGRAM, launch_pdl=is_chained(out),
+        _HEADS_PER_PROGRAM, launch_pdl=use_pdl(out),
     )  # fmt: skip
 
 
@@ -65,18 +65,18 @@ def _add_prefixes(
     tokens_ptr: tl.tensor, count_ptr: tl.tensor, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn()
+    pdl_trigger_and_wait()
     i = tl.program_id(0)
     if i < tl.load(count_ptr):
         head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
         d = tl.arange(0, WIDTH)[None, :]
-        ours = tl.load(tokens_ptr + i).to(tl.int64) * HEADS + head
-        theirs = i.to(tl.int64) * HEADS + head
+        own_index = tl.load(tokens_ptr + i).to(tl.int64) * HEADS + head
+        shared_index = i.to(tl.int64) * HEADS + head
         live = (head < HEADS) & (d < HEAD_DIM)
-        own_sum = tl.load(sums_ptr + ours, head < HEADS, 0.0)
-        shared_sum = tl.load(shared_sums_ptr + theirs, head < HEADS, 0.0)
+        own_sum = tl.load(sums_ptr + own_index, head < HEADS, 0.0)
+        shared_sum = tl.load(shared_sums_ptr + shared_index, head < HEADS, 0.0)
         top = tl.maximum(own_sum, shared_sum)
         a, b = tl.exp2(own_sum - top), tl.exp2(shared_sum - top)
-        own = tl.load(out_ptr + ours * HEAD_DIM + d, live, 0.0).to(tl.float32)
-        shared = tl.load(shared_ptr + theirs * HEAD_DIM + d, live, 0.0).to(tl.float32)
-        tl.store(out_ptr + ours * HEAD_DIM + d, (own * a + shared * b) * (1 / (a + b)), live)
+        own = tl.load(out_ptr + own_index * HEAD_DIM + d, live, 0.0).to(tl.float32)
+        shared = tl.load(shared_ptr + shared_index * HEAD_DIM + d, live, 0.0).to(tl.float32)
+        tl.store(out_ptr + own_index * HEAD_DIM + d, (own * a + shared * b) * (1 / (a + b)), live)

@@ -1,8 +1,8 @@
-"""Lets a kernel start while the one before it ends: programmatic dependent launch, from sm_90 on.
+"""Programmatic dependent launch (PDL, sm_90 and later): start a kernel while the previous ends.
 
-A decode step is hundreds of kernels of a few microseconds, and the gaps between them add up. A
-chained kernel is launched with `launch_pdl=is_chained(tensor)`, and every one of its programs calls
-`take_turn` before it reads or writes memory.
+A decode step is hundreds of kernels of a few microseconds, and the gaps between them add up. To use
+PDL, launch with `launch_pdl=use_pdl(tensor)`. Every program must then call `pdl_wait` or
+`pdl_trigger_and_wait` before it reads or writes memory.
 """
 
 from __future__ import annotations
@@ -19,30 +19,30 @@ from triton.language.target_info import cuda_capability_geq
 _IS_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
-def is_chained(tensor: Tensor) -> bool:
-    return tensor.is_cuda and _can_chain(tensor.device.index)
+def use_pdl(tensor: Tensor) -> bool:
+    return tensor.is_cuda and _has_pdl(tensor.device.index)
 
 
 @functools.cache
-def _can_chain(device: int) -> bool:
+def _has_pdl(device: int) -> bool:
     return torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 @triton.jit
-def take_turn() -> None:
-    """For a short kernel: the next may get ready at once."""
-    release_next()
-    await_previous()
+def pdl_trigger_and_wait() -> None:
+    """For short kernels: let the next kernel launch at once, then wait for the previous one."""
+    pdl_trigger()
+    pdl_wait()
 
 
 @triton.jit
-def await_previous() -> None:
+def pdl_wait() -> None:
     if _IS_COMPILED and cuda_capability_geq(9):
         cuda.gdc_wait()
 
 
 @triton.jit
-def release_next() -> None:
-    """Once all programs have called this or ended, the next kernel runs up to its own wait."""
+def pdl_trigger() -> None:
+    """Once all programs have called this or exited, the next kernel runs up to its `pdl_wait`."""
     if _IS_COMPILED and cuda_capability_geq(9):
         cuda.gdc_launch_dependents()

@@ -1,8 +1,8 @@
-"""Mixtures of experts: routing, and grouped products that the host never waits for.
+"""Mixture of experts (MoE): routing and grouped matmuls, with no host synchronization.
 
-A pair is a token and one of its experts, numbered token * top_k + choice. Each expert lists its
-pairs, and a program multiplies a tile of one list by that expert's weights. The grid has room for
-the worst routing, so it depends on the number of tokens alone, and spare programs leave at once.
+A pair is a token and one of its experts, numbered token * top_k + choice. Each expert has a list of
+its pairs, and a program multiplies a tile of one list by that expert's weights. The grid is sized
+for the worst-case routing, so it depends only on the token count; unused programs exit at once.
 """
 
 from __future__ import annotations
@@ -14,25 +14,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minivllm.kernels.triton.chain import await_previous, is_chained, release_next, take_turn
+from minivllm.kernels.triton.chain import pdl_trigger, pdl_trigger_and_wait, pdl_wait, use_pdl
 from minivllm.kernels.triton.op import cdiv, op, power_of_2
-from minivllm.kernels.triton.quantized import layout_arguments, product
+from minivllm.kernels.triton.quantized import layout_arguments, matmul_tile
 
 
-class _Tile(NamedTuple):
-    rows: int  # pairs
+class _ExpertTile(NamedTuple):
+    rows: int  # (token, expert) pairs
     columns: int
-    depth_bytes: int  # of float weights
+    depth_bytes: int  # the tile's extent along K, in bytes; for unquantized weights only
     warps: int
     stages: int
 
 
-# For a few pairs an expert, for many, and for any number: with one compiled kernel, a token's
-# bits never change.
-_FLOATS = _Tile(16, 64, 256, 4, 4), _Tile(128, 128, 128, 8, 3), _Tile(64, 64, 128, 4, 4)
-_CODES = _Tile(16, 64, 0, 4, 4), _Tile(64, 128, 0, 8, 3), _Tile(32, 64, 0, 4, 3)
-_FLOAT32 = _Tile(16, 32, 128, 4, 1)
-_BAND = 8  # row tiles that run together, so that the weights they share are still in L2
+# Tiles for few pairs per expert, for many, and for batch-invariant mode, where one compiled kernel
+# must handle every batch.
+_FLOATS = (
+    _ExpertTile(16, 64, 256, 4, 4),
+    _ExpertTile(128, 128, 128, 8, 3),
+    _ExpertTile(64, 64, 128, 4, 4),
+)
+_CODES = _ExpertTile(16, 64, 0, 4, 4), _ExpertTile(64, 128, 0, 8, 3), _ExpertTile(32, 64, 0, 4, 3)
+_FLOAT32 = _ExpertTile(16, 32, 128, 4, 1)
+_BAND = 8  # row tiles scheduled together, so that the weights they share are still in L2
 
 
 @op("ids", "weights")
@@ -42,17 +46,17 @@ def triton_route(ids: Tensor, weights: Tensor, logits: Tensor, normalize: bool) 
     rows = max(512 // width, 1)
     _route[(cdiv(tokens, rows),)](
         ids, weights, logits, tokens, experts, ids.shape[1], normalize, rows, width,
-        enable_fp_fusion=False, launch_pdl=is_chained(ids),
+        enable_fp_fusion=False, launch_pdl=use_pdl(ids),
     )  # fmt: skip
 
 
 @op("lists", "counts")
 def triton_list_pairs(lists: Tensor, counts: Tensor, ids: Tensor) -> None:
-    """lists is [experts, tokens], which is enough, as no token chooses an expert twice."""
+    """List each expert's pairs. [experts, tokens] suffices: no token picks an expert twice."""
     (tokens, top_k), width = ids.shape, power_of_2(ids.shape[1])
     _list_pairs[(len(counts),)](
         lists, counts, ids, tokens, top_k, min(4096 // width, 512), width,
-        num_warps=8, launch_pdl=is_chained(ids),
+        num_warps=8, launch_pdl=use_pdl(ids),
     )  # fmt: skip
 
 
@@ -61,10 +65,10 @@ def triton_grouped_linear(
     out: Tensor, x: Tensor, data: Tensor, weights: Tensor | None, lists: Tensor, counts: Tensor,
     ids: Tensor, orders: Tensor | None, code: str, group: int, capability: int, invariant: bool,
 ) -> None:  # fmt: skip
-    """out has a row for each pair, and x one for each pair or for each token.
+    """Grouped matmul. `out` has a row per (token, expert) pair; x has one per pair or per token.
 
-    The product is scaled by the routing's `weights`, or without them goes through the gate.
-    `code` and `group` are those of the matrix's scheme, if it has one.
+    The result is scaled by the routing `weights` or, if those are None, goes through silu_and_mul.
+    `code` and `group` come from the matrix's quantization scheme, if it has one.
     """
     (tokens, top_k), (pairs, width), experts = ids.shape, out.shape, len(counts)
     depth, pairs_per_row = x.shape[1], 1 if len(x) == pairs else top_k
@@ -76,7 +80,7 @@ def triton_grouped_linear(
         pairs_per_row = 1
 
     few, many, fixed = _CODES if code else _FLOATS
-    if code and capability < 90:  # there, the wider tile's codes spill from the registers
+    if code and capability < 90:  # before sm_90, the large tile spills registers when quantized
         many = fixed
     tile = fixed if invariant else few if pairs <= few.rows * experts else many
     tile = _FLOAT32 if x.dtype == torch.float32 else tile
@@ -87,8 +91,8 @@ def triton_grouped_linear(
         experts, power_of_2(experts), pairs_per_row, tile.rows, tile.columns,
         tile.depth_bytes // x.itemsize, _BAND, tile.stages,
         *layout_arguments(code, group, capability),
-        num_warps=tile.warps, num_stages=tile.stages, launch_pdl=is_chained(x),
-        maxnreg=255,  # left to itself, ptxas spills to save a few registers
+        num_warps=tile.warps, num_stages=tile.stages, launch_pdl=use_pdl(x),
+        maxnreg=255,  # otherwise ptxas spills to save a few registers
     )  # fmt: skip
 
 
@@ -97,7 +101,7 @@ def triton_add_choices(out: Tensor, results: Tensor, ids: Tensor) -> None:
     (tokens, size), top_k = out.shape, ids.shape[1]
     width = min(power_of_2(size), 1024)
     _add_choices[(cdiv(tokens, 1024 // width), cdiv(size, width))](
-        out, results, ids, tokens, size, top_k, 1024 // width, width, launch_pdl=is_chained(out)
+        out, results, ids, tokens, size, top_k, 1024 // width, width, launch_pdl=use_pdl(out)
     )
 
 
@@ -107,13 +111,13 @@ def _route(
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn()
+    pdl_trigger_and_wait()
     token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     expert = tl.arange(0, WIDTH)[None, :]
     live = (token < tokens) & (expert < EXPERTS)
     logits = tl.load(logits_ptr + token * EXPERTS + expert, live, -float("inf"))
-    scores = tl.where(logits == logits, logits, -float("inf"))  # a graph's padding may be NaN
-    choice = tl.full((ROWS, WIDTH), TOP_K, tl.int32)  # TOP_K stands for not chosen
+    scores = tl.where(logits == logits, logits, -float("inf"))  # CUDA graph padding may be NaN
+    choice = tl.full((ROWS, WIDTH), TOP_K, tl.int32)  # TOP_K means not chosen
     for i in range(TOP_K):
         free = choice == TOP_K
         best = tl.max(tl.where(free, scores, -float("inf")), 1)[:, None]
@@ -132,7 +136,7 @@ def _list_pairs(
     lists_ptr: tl.tensor, counts_ptr: tl.tensor, ids_ptr: tl.tensor, tokens: int,
     TOP_K: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn()
+    pdl_trigger_and_wait()
     expert, choice, count = tl.program_id(0), tl.arange(0, WIDTH)[None, :], 0
     for start in range(0, tokens, ROWS):
         token = start + tl.arange(0, ROWS)[:, None]
@@ -166,7 +170,7 @@ def _grouped_linear(
     BAND: tl.constexpr, STAGES: tl.constexpr, CODE: tl.constexpr, GROUP: tl.constexpr,
     HAS_FP8: tl.constexpr, HAS_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_previous()
+    pdl_wait()
     per_band = BAND * tl.cdiv(N, COLUMNS)
     first, within = tl.program_id(0) // per_band * BAND, tl.program_id(0) % per_band
     band = tl.minimum(row_tiles - first, BAND)
@@ -183,7 +187,7 @@ def _grouped_linear(
     pair = tl.load(lists_ptr + expert * tokens + place, live, 0)
 
     column = column_tile * COLUMNS + tl.arange(0, COLUMNS)
-    if weights_ptr is None:  # each gate beside what it gates
+    if weights_ptr is None:  # interleave gate and up columns, so that one tile holds both
         column = column // 2 + column % 2 * (N // 2)
     column = expert * N + tl.minimum(column, N - 1)
     x_ptr += (pair // PAIRS_PER_ROW).to(tl.int64) * x_stride
@@ -197,11 +201,11 @@ def _grouped_linear(
             x = tl.load(x_ptr[None, :] + inner, live[None, :] & (inner < K), 0.0)
             total = tl.dot(matrix, x, total, input_precision="tf32x3")
     else:
-        total = product(
+        total = matmul_tile(
             x_ptr, live, data_ptr, column, EXPERTS * N, K, 0, tl.cdiv(K, 128),
             CODE, GROUP, HAS_FP8, HAS_PTX, STAGES,
         )  # fmt: skip
-    release_next()
+    pdl_trigger()
 
     if weights_ptr is None:
         gate, up = tl.split(tl.reshape(total.T, (ROWS, COLUMNS // 2, 2)))
@@ -228,7 +232,7 @@ def _add_choices(
     out_ptr: tl.tensor, results_ptr: tl.tensor, ids_ptr: tl.tensor, tokens: int,
     SIZE: tl.constexpr, TOP_K: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn()
+    pdl_trigger_and_wait()
     token = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     i = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
     live = (token < tokens) & (i < SIZE)

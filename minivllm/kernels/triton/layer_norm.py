@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minivllm.kernels.triton.chain import is_chained, take_turn
+from minivllm.kernels.triton.chain import pdl_trigger_and_wait, use_pdl
 from minivllm.kernels.triton.op import op, power_of_2
 
 
@@ -15,12 +15,12 @@ def triton_layer_norm(
     out: Tensor, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float,
     add: bool, replaces: bool,
 ) -> None:  # fmt: skip
-    """`residual` becomes x, or with `add` grows by x. With `replaces`, it ends as the norm."""
+    """Set `residual` to x, or with `add` add x to it. With `replaces`, it ends as the output."""
     tokens, size = x.shape
     width = power_of_2(size)
     _layer_norm[(tokens,)](
         out, x, residual, weight, bias, eps, x.stride(0), size, width, add, replaces,
-        num_warps=min(max(width // 256, 1), 16), enable_fp_fusion=False, launch_pdl=is_chained(x),
+        num_warps=min(max(width // 256, 1), 16), enable_fp_fusion=False, launch_pdl=use_pdl(x),
     )  # fmt: skip
 
 
@@ -30,7 +30,7 @@ def _layer_norm(
     bias_ptr: tl.tensor, eps: float, token_stride: int,
     SIZE: tl.constexpr, WIDTH: tl.constexpr, ADD: tl.constexpr, REPLACES: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn()
+    pdl_trigger_and_wait()
     token, i = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     live, place = i < SIZE, token * SIZE + i
     x = tl.load(x_ptr + token * token_stride + i, live, 0.0).to(tl.float32)

@@ -1,4 +1,4 @@
-"""Logprobs, ranks and the likeliest tokens, from one pass over the logits and no copy of them."""
+"""Logprobs, ranks and the top-k tokens, in one pass over the logits and without copying them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from minivllm.kernels.triton.vocabulary import (
     score_of,
 )
 
-MAX_SELECTED = 128  # the kernel finds the likeliest tokens one by one; for more, a sort is quicker
+MAX_SELECTED = 128  # the kernel selects top tokens one at a time; above this, a sort is faster
 
 
 @op("ids", "logprobs", "ranks")
@@ -80,7 +80,7 @@ def _logprobs(
     tl.store(ids_ptr, token_id)
     tl.store(logprobs_ptr, given - top - log_sum)
 
-    # Take the best of the chunks' best, and let the runner-up of its chunk stand in for it.
+    # Select the top tokens: take the best chunk maximum, then replace it by that chunk's next best.
     for place in range(1, selected + 1):
         entry = tl.max(best)
         tl.store(ids_ptr + place, id_of(entry))

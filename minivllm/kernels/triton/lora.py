@@ -1,8 +1,8 @@
-"""Low-rank updates, with an adapter for each token. The layout of a slot is in protocol/lora.py.
+"""Multi-LoRA shrink and expand, with an adapter per token. protocol/lora.py has the slot layout.
 
-The grids depend only on the number of tokens, so a graph serves any mix of adapters: a program
-whose tile is empty returns at once. How a sum is split depends only on the layer, so a token has
-the same bits in any batch.
+The grids depend only on the token count, so one CUDA graph handles any mix of adapters: a program
+whose tile is empty returns at once. The split-K factor depends only on the layer, so the kernels
+are batch-invariant.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minivllm.kernels.triton.chain import is_chained, take_turn
+from minivllm.kernels.triton.chain import pdl_trigger_and_wait, use_pdl
 from minivllm.kernels.triton.op import cdiv, op
 from minivllm.protocol.lora import ENTRY_WORDS, PANEL, TILE_TOKENS, padded
 
@@ -23,7 +23,7 @@ _ROWS, _PANEL, _ENTRY = map(tl.constexpr, (TILE_TOKENS, PANEL, ENTRY_WORDS))
 
 
 def hidden_shape(depth: int, parts: int, max_rank: int) -> tuple[int, int, int]:
-    """A token's x A^T, as sums over shares of the input: a few tiles alone leave a card idle."""
+    """Shape of a token's x A^T: (parts, K splits, rank). Split-K fills the GPU on few tiles."""
     return parts, max(1, min(8, depth // 512)), padded(max_rank, _RANKS)
 
 
@@ -38,11 +38,11 @@ def triton_add_lora(
     sizes = (depth, parts, splits, max_rank, _RANKS)
     _lora_shrink[num_tiles, parts * max_rank // _RANKS, splits](
         x, x.stride(0), *layer, *sizes, _DEPTH_BYTES // data.itemsize, x.ndim == 1,
-        num_warps=4, num_stages=3, maxnreg=255, enable_fp_fusion=False, launch_pdl=is_chained(x),
+        num_warps=4, num_stages=3, maxnreg=255, enable_fp_fusion=False, launch_pdl=use_pdl(x),
     )  # fmt: skip
     _lora_expand[num_tiles, cdiv(max(widths), _COLUMNS), parts](
         out, out.stride(0), bounds, *layer, *sizes, _COLUMNS, math.gcd(8, *widths),
-        num_warps=4, num_stages=1, maxnreg=255, enable_fp_fusion=False, launch_pdl=is_chained(x),
+        num_warps=4, num_stages=1, maxnreg=255, enable_fp_fusion=False, launch_pdl=use_pdl(x),
     )  # fmt: skip
 
 
@@ -51,8 +51,8 @@ def _find(
     data_ptr: tl.tensor, words_ptr: tl.tensor, tiles_ptr: tl.tensor, tokens: tl.tensor,
     slot_stride: tl.tensor, entry: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """The program's tokens and which of them exist; its rank, or 0 for no work; A; the scale."""
-    take_turn()  # both kernels call this before they touch memory
+    """Return the tile's tokens, their mask, the LoRA rank (0 if no work), A and the scale."""
+    pdl_trigger_and_wait()  # both kernels call `_find` before they touch memory
     tiles_ptr += tl.program_id(0) * (2 + _ROWS)
     slot, count = tl.load(tiles_ptr).to(tl.int64), tl.load(tiles_ptr + 1)
     row = tl.arange(0, _ROWS)[:, None]
@@ -108,7 +108,7 @@ def _lora_expand(
     token, live, rank, a_ptr, scale = _find(
         data_ptr, words_ptr, tiles_ptr, tokens, slot_stride, first_entry + part
     )
-    # Rounding changes neither, but lets the compiler use wide loads and stores.
+    # The bounds are already multiples of ALIGN. Rounding lets the compiler vectorize accesses.
     start = tl.load(bounds_ptr + part) // ALIGN * ALIGN
     width = tl.load(bounds_ptr + part + 1) // ALIGN * ALIGN - start
     if (rank > 0) & (first_column < width):

@@ -1,4 +1,4 @@
-"""Forbids the tokens whose bit is not set, without reading the logits."""
+"""Applies token bitmasks: sets a logit to -inf if its bit is 0, without reading the logits."""
 
 from __future__ import annotations
 

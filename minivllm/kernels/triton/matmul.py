@@ -1,7 +1,7 @@
-"""The batch-invariant matrix product.
+"""The batch-invariant matmul.
 
-cuBLAS picks its tiles, and whether to split the inner sum, by the number of rows. Here one
-compiled kernel serves every batch, and each sum runs from left to right in one program.
+cuBLAS picks its tiles, and whether to use split-K, by the number of rows. Here one compiled kernel
+handles every batch, and one program accumulates each output in the order of K.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from minivllm.kernels.triton.op import cdiv, op
 
 _ROWS, _COLUMNS = 64, 64
 _DEPTH_BYTES = 128
-_BAND = 16  # row tiles that run together, so that the weights they share are still in L2
+_BAND = 16  # row tiles scheduled together, so that the weights they share are still in L2
 
 
 @op("out")
@@ -25,7 +25,7 @@ def triton_linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -
         out, x, weight, bias, tokens, x.stride(0), width, depth,
         _ROWS, _COLUMNS, _DEPTH_BYTES // x.itemsize, _BAND, num_warps=4, num_stages=4,
         enable_fp_fusion=False,
-        maxnreg=255,  # left to itself, ptxas spills to save a few registers
+        maxnreg=255,  # otherwise ptxas spills to save a few registers
     )  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""RMSNorm: of a token, of each of its heads, or fused with the add to the residual stream."""
+"""RMSNorm, per token or per head, optionally fused with the residual add."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minivllm.kernels.triton.chain import is_chained, take_turn
+from minivllm.kernels.triton.chain import pdl_trigger_and_wait, use_pdl
 from minivllm.kernels.triton.op import cdiv, op, power_of_2
 
 
@@ -14,16 +14,16 @@ from minivllm.kernels.triton.op import cdiv, op, power_of_2
 def triton_rms_norm(
     out: Tensor, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, add: bool
 ) -> None:
-    """x is [T, N] or [T, heads, N]. `residual` becomes x, or with `add` grows by x."""
+    """x is [T, N] or [T, heads, N]. Set `residual` to x, or with `add` add x to it."""
     size = x.shape[-1]
     heads = x.shape[1] if x.ndim == 3 else 1
-    # The tile depends on N alone, and so does the order of a row's sum.
+    # The tile depends only on N, so the order of a row's sum is batch-invariant.
     width = power_of_2(size)
     rows = max(1024 // width, 1)
     _rms_norm[(cdiv(len(x) * heads, rows),)](
         out, x, residual, weight, eps, len(x), x.stride(0), x.stride(1) if heads > 1 else 0,
         heads, size, rows, width, add,
-        num_warps=min(rows * width // 256, 16), enable_fp_fusion=False, launch_pdl=is_chained(x),
+        num_warps=min(rows * width // 256, 16), enable_fp_fusion=False, launch_pdl=use_pdl(x),
     )  # fmt: skip
 
 
@@ -33,7 +33,7 @@ def _rms_norm(
     eps: float, tokens: int, token_stride: int, HEAD_STRIDE: tl.constexpr, HEADS: tl.constexpr,
     SIZE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, ADD: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn()
+    pdl_trigger_and_wait()
     row, i = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     live = (row < tokens * HEADS) & (i < SIZE)
     place = row.to(tl.int64) * SIZE + i

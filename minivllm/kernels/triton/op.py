@@ -1,4 +1,4 @@
-"""Makes a launch a torch op, which graph recorders and torch.compile can see."""
+"""Registers a kernel launcher as a custom torch op, visible to graph capture and torch.compile."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ _LIBRARY = torch.library.Library("minivllm", "FRAGMENT")
 
 
 def op(*mutates: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
-    """Register a function as minivllm::<its name>. It only writes to the arguments named here.
+    """Register a function as minivllm::<its name>. It may write only the arguments in `mutates`.
 
-    The caller allocates the results, so tracing has nothing to compute. Whatever depends on the
-    batch's shape is decided inside the op, where it cannot make torch.compile trace again.
+    The caller allocates the outputs, so tracing has nothing to compute. Whatever depends on the
+    batch's shape is decided inside the op, where it cannot make torch.compile recompile.
     """
 
     def register(launch: Callable[P, None]) -> Callable[P, None]:
@@ -30,7 +30,7 @@ def op(*mutates: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
     return register
 
 
-# Triton's own two are wrapped for use inside kernels, which makes each call cost microseconds.
+# triton.cdiv and triton.next_power_of_2 are wrapped for kernels, and cost microseconds per call.
 
 
 def cdiv(a: int, b: int) -> int:
@@ -38,5 +38,5 @@ def cdiv(a: int, b: int) -> int:
 
 
 def power_of_2(n: int) -> int:
-    """The smallest one that is at least n."""
+    """The smallest power of 2 that is at least n."""
     return 1 << (n - 1).bit_length()

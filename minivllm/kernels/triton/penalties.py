@@ -1,4 +1,4 @@
-"""Repetition, frequency and presence penalties, touching only the tokens that a request has."""
+"""Repetition, frequency and presence penalties, applied only to tokens in a request's history."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from minivllm.kernels.triton.op import op
 
-MAX_PROGRAMS = 64  # each has a counter for every token of the vocabulary
+MAX_PROGRAMS = 64  # bounds scratch memory: each program needs a counter per vocabulary token
 _BLOCK = 1024
 
 
@@ -41,7 +41,7 @@ def _penalise(
     history_stride: int, slots_ptr: tl.tensor, prompt_lens_ptr: tl.tensor, seq_lens_ptr: tl.tensor,
     repetition_ptr: tl.tensor, frequency_ptr: tl.tensor, presence_ptr: tl.tensor,
 ) -> None:  # fmt: skip
-    """A counter is twice a token's count in the output, plus 1 once its logit has been changed."""
+    """A token's counter is twice its count in the output, plus 1 once its logit is penalized."""
     counters_ptr += tl.program_id(0) * VOCAB
     for p in range(tl.program_id(0), num_rows, tl.num_programs(0)):
         row_ptr = logits_ptr + tl.load(rows_ptr + p).to(tl.int64) * stride
@@ -49,7 +49,7 @@ def _penalise(
         prompt_len, seq_len = tl.load(prompt_lens_ptr + p), tl.load(seq_lens_ptr + p)
         repetition = tl.load(repetition_ptr + p)
         frequency, presence = tl.load(frequency_ptr + p), tl.load(presence_ptr + p)
-        first = tl.where(repetition == 1, prompt_len, 0)  # only repetition looks at the prompt
+        first = tl.where(repetition == 1, prompt_len, 0)  # the other penalties ignore the prompt
 
         for start in range(first, seq_len, BLOCK):
             i = start + tl.arange(0, BLOCK)
@@ -64,7 +64,7 @@ def _penalise(
             i = start + tl.arange(0, BLOCK)
             ids = tl.load(tokens_ptr + i, i < seq_len, 0)
             counter = tl.atomic_or(counters_ptr + ids, 1, i < seq_len, sem="relaxed")
-            mine = (i < seq_len) & (counter % 2 == 0)  # of a token's occurrences, exactly one
+            mine = (i < seq_len) & (counter % 2 == 0)  # true for one occurrence of each token
             x = tl.load(row_ptr + ids, mine, 0.0)
             x = tl.where(x > 0, x / repetition, x * repetition)
             x -= tl.where(counter > 0, (counter // 2) * frequency + presence, 0.0)

@@ -1,4 +1,4 @@
-"""The activations other than Llama's, and the cap on logits."""
+"""Elementwise activations (GELU, ReLU, SiLU; optionally gated), and the logit soft cap."""
 
 from __future__ import annotations
 
@@ -6,19 +6,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minivllm.kernels.triton.chain import is_chained, take_turn
+from minivllm.kernels.triton.chain import pdl_trigger_and_wait, use_pdl
 from minivllm.kernels.triton.op import cdiv, op
 
-_TILE = 1024  # elements: one 16-byte load for each thread
+_TILE = 1024  # elements per program: one 16-byte load for each thread
 
 
 @op("out")
 def triton_activate(out: Tensor, x: Tensor, kind: str) -> None:
-    """If x is twice as wide as `out`, its first half gates the second."""
+    """If x is twice as wide as `out`, the activated first half multiplies the second half."""
     tokens, size = out.shape
     _activate[tokens, cdiv(size, _TILE)](
         out, x, x.stride(0), size, _TILE, kind, x.shape[1] > size,
-        enable_fp_fusion=False, launch_pdl=is_chained(x),
+        enable_fp_fusion=False, launch_pdl=use_pdl(x),
     )  # fmt: skip
 
 
@@ -33,7 +33,7 @@ def _activate(
     out_ptr: tl.tensor, x_ptr: tl.tensor, token_stride: int,
     SIZE: tl.constexpr, TILE: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn()
+    pdl_trigger_and_wait()
     token, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     x = tl.load(x_ptr + token * token_stride + i, i < SIZE).to(tl.float32)
     if KIND == "relu":

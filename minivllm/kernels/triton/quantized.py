@@ -1,8 +1,8 @@
-"""Products with quantized weights, in the layout of kernels/quantized.py.
+"""Matmuls with quantized weights, in the layout of kernels/quantized.py.
 
-A few tokens are bound by the weights' bytes: codes are widened in registers, exactly, and a
-group's scale multiplies its sum. Many tokens are bound by arithmetic: they are rounded to 8 bits
-where the scheme allows it, and otherwise the matrix is widened once, for cuBLAS.
+Few tokens are memory-bound: codes are converted exactly to floats in registers, and each group's
+scale multiplies its partial sum. Many tokens are compute-bound: the activations are quantized to 8
+bits (W8A8) if the scheme allows, and otherwise the matrix is dequantized once, for cuBLAS.
 """
 
 from __future__ import annotations
@@ -15,34 +15,34 @@ import triton.language as tl
 from torch import Tensor
 
 from minivllm.kernels.quantized import COUNTERS, STEP, stored_words
-from minivllm.kernels.triton.chain import await_previous, is_chained, release_next, take_turn
+from minivllm.kernels.triton.chain import pdl_trigger, pdl_trigger_and_wait, pdl_wait, use_pdl
 from minivllm.kernels.triton.fp8 import decode, encode
 from minivllm.kernels.triton.op import cdiv, op, power_of_2
 from minivllm.kernels.types import Scheme
 
-ROUNDS_ABOVE, WIDENS_ABOVE = 32, 256  # tokens
+QUANTIZE_ABOVE, DEQUANTIZE_ABOVE = 32, 256  # token counts, for the inputs and for the weights
 
 
-class Tile(NamedTuple):
+class MatmulTile(NamedTuple):
     rows: int  # tokens
     columns: int
     warps: int
     stages: int
-    programs: int  # K is split until each SM has about this many
+    programs: int  # split-K target: programs per SM, or 0 for no split
 
 
-def choose_tile(tokens: int, itemsize: int, invariant: bool) -> Tile:
+def choose_tile(tokens: int, itemsize: int, invariant: bool) -> MatmulTile:
     if itemsize == 4:
-        return Tile(16, 32, 4, 1, 0 if invariant else 2)
+        return MatmulTile(16, 32, 4, 1, 0 if invariant else 2)
     if invariant:
-        return Tile(32, 64, 4, 3, 0)
+        return MatmulTile(32, 64, 4, 3, 0)
     if tokens <= 32:
-        return Tile(16 if tokens <= 16 else 32, 64, 4, 4, 4)
-    return Tile(64, 128, 8, 3, 1)
+        return MatmulTile(16 if tokens <= 16 else 32, 64, 4, 4, 4)
+    return MatmulTile(64, 128, 8, 3, 1)
 
 
 def layout_arguments(code: str, group: int, capability: int) -> tuple[str, int, bool, bool]:
-    """The last arguments of `product`."""
+    """The CODE, GROUP, HAS_FP8 and HAS_PTX arguments of `matmul_tile`."""
     return code, group, capability >= 89, not triton.knobs.runtime.interpret
 
 
@@ -60,14 +60,19 @@ def triton_quantized_linear(
     num_sms: int,
     invariant: bool,
 ) -> None:
-    """out [T, N] = x [T, K] @ the weights.T + bias."""
+    """out [T, N] = x [T, K] @ dequantized weights [N, K].T + bias."""
     (tokens, depth), width = x.shape, out.shape[1]
     layout, steps = layout_arguments(code, group, capability), cdiv(depth, STEP)
     if is_ordered:
         x = x.index_select(1, data[-depth - COUNTERS : -COUNTERS])
     x_scales, is_free = None, not invariant and x.itemsize == 2 and out.dtype == x.dtype
-    if is_free and rounds_inputs and tokens > ROUNDS_ABOVE and (code != "fp8" or capability >= 89):
-        x, x_scales = _rounded(x, steps * STEP, code)
+    if (
+        is_free
+        and rounds_inputs
+        and tokens > QUANTIZE_ABOVE
+        and (code != "fp8" or capability >= 89)
+    ):
+        x, x_scales = _quantize_inputs(x, steps * STEP, code)
         if (code, group, capability, out.dtype, width % 16) == ("fp8", 0, 90, torch.bfloat16, 0):
             codes, scales, *_ = data.split(stored_words(Scheme("fp8"), width, depth))
             weight = codes.view(torch.float8_e4m3fn).view(width, -1)
@@ -76,9 +81,9 @@ def triton_quantized_linear(
                 out_dtype=out.dtype, use_fast_accum=True, out=out,
             )  # fmt: skip
             return
-    elif is_free and tokens > WIDENS_ABOVE:
+    elif is_free and tokens > DEQUANTIZE_ABOVE:
         weight = x.new_empty(width, depth)
-        _widen[(steps, cdiv(width, 32))](weight, data, width, depth, 32, *layout[:3])
+        _dequantize[(steps, cdiv(width, 32))](weight, data, width, depth, 32, *layout[:3])
         if bias is None:
             torch.mm(x, weight.T, out=out)
         else:
@@ -94,17 +99,17 @@ def triton_quantized_linear(
     _quantized_linear[(tiles, splits)](
         out, x, x_scales, data, bias, parts, data[-COUNTERS:], tokens, x.stride(0), width,
         x.shape[1], length, tile.rows, tile.columns, tile.stages, *layout,
-        num_warps=tile.warps, num_stages=tile.stages, maxnreg=255, launch_pdl=is_chained(x),
+        num_warps=tile.warps, num_stages=tile.stages, maxnreg=255, launch_pdl=use_pdl(x),
     )  # fmt: skip
 
 
-def _rounded(x: Tensor, padded: int, code: str) -> tuple[Tensor, Tensor]:
+def _quantize_inputs(x: Tensor, padded: int, code: str) -> tuple[Tensor, Tensor]:
     out = x.new_empty(len(x), padded, dtype=torch.int8)
     scales = x.new_empty(len(x), 1, dtype=torch.float32)
     block = min(power_of_2(padded), 4096)
-    _round_rows[(len(x),)](
+    _quantize_rows[(len(x),)](
         out, scales, x, x.stride(0), x.shape[1], padded, block, code,
-        num_warps=8, launch_pdl=is_chained(x),
+        num_warps=8, launch_pdl=use_pdl(x),
     )  # fmt: skip
     return out, scales
 
@@ -131,19 +136,19 @@ def _quantized_linear(
     HAS_FP8: tl.constexpr,
     HAS_PTX: tl.constexpr,
 ) -> None:
-    """The last program of a tile to finish adds the parts of K, always in the same order."""
-    await_previous()
+    """Split-K matmul. A tile's last program to finish adds the partial sums, in a fixed order."""
+    pdl_wait()
     tile, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     row_tiles = tl.cdiv(tokens, ROWS)
     row = (tile % row_tiles * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     column = tile // row_tiles * COLUMNS + tl.arange(0, COLUMNS)
     first = split * length
-    total = product(
+    total = matmul_tile(
         x_ptr + row * token_stride, row < tokens, data_ptr, column, width, depth,
         first, tl.minimum(first + length, tl.cdiv(depth, 128)), CODE, GROUP, HAS_FP8, HAS_PTX,
         STAGES,
     )  # fmt: skip
-    release_next()
+    pdl_trigger()
     place = row[None, :] * width + column[:, None]
     exists = (row < tokens)[None, :] & (column < width)[:, None]
     is_last = splits == 1
@@ -167,7 +172,7 @@ def _quantized_linear(
 
 
 @triton.jit
-def product(
+def matmul_tile(
     x_ptrs: tl.tensor,
     is_live: tl.tensor,
     data_ptr: tl.tensor,
@@ -182,10 +187,10 @@ def product(
     HAS_PTX: tl.constexpr,
     STAGES: tl.constexpr = None,
 ) -> tl.tensor:
-    """float32 [columns, rows]: some of the matrix's `height` rows, times the live rows of x.
+    """Multiply the matrix's rows `column` by the live rows of x, giving float32 [columns, rows].
 
-    It covers the steps from `first` to before `last`. An x of bytes holds codes like the weights'.
-    The weights are the left operand, which tensor cores take from registers.
+    Covers the steps first:last of 128 along K. An int8 x holds codes of the weights' type.
+    The weights are the left operand, which tensor cores read from registers.
     """
     DTYPE: tl.constexpr = x_ptrs.dtype.element_ty
     SPAN: tl.constexpr = 32 if CODE == "int4" or tl.float32 == DTYPE else GROUP if GROUP else 128
@@ -194,7 +199,7 @@ def product(
     total = tl.zeros((column.shape[0], x_ptrs.shape[0]), tl.float32)
     dot = tl.zeros(total.shape, SUM)
     scale, zero = _header(data_ptr, column, height, depth, 0, CODE)
-    for step in tl.range(first, last, num_stages=STAGES):  # which loads the scales ahead too
+    for step in tl.range(first, last, num_stages=STAGES):  # pipelines the scale loads too
         for k in tl.static_range(0, 128, SPAN):
             start = step * 128 + k
             if GROUP and k % max(GROUP, 1) == 0:
@@ -227,7 +232,7 @@ def _header(
     group: tl.tensor,
     CODE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The scales and the zeros."""
+    """Load one group's scales and zero points."""
     words = tl.cdiv(depth, 128) * (16 if CODE == "int4" else 32)
     bits = tl.load(data_ptr + tl.cast(words + group, tl.int64) * height + column)
     return (bits if CODE == "fp8" else bits & ~0xFF).to(tl.float32, bitcast=True), bits << 24 >> 24
@@ -244,7 +249,7 @@ def _codes(
     SPAN: tl.constexpr,
     CODE: tl.constexpr,
 ) -> tl.tensor:
-    """[columns, SPAN], from K on in the step. With 4 bits, a step's four loads are the same one."""
+    """Load codes [columns, SPAN] from offset K of a step. int4 gives the step's packed words."""
     column, k = column.to(tl.int64)[:, None], tl.arange(0, SPAN)[None, :]
     if CODE == "int4":
         place = (tl.cast(step, tl.int64) * height + column) * 32 + k
@@ -265,13 +270,13 @@ def _values(
     HAS_FP8: tl.constexpr,
     HAS_PTX: tl.constexpr,
 ) -> tl.tensor:
-    """The codes less their zeros, which every float type holds exactly."""
+    """Subtract the zero points from the codes. Every float type represents the result exactly."""
     if CODE == "fp8":
         values = decode(codes, 3, HAS_FP8).to(DTYPE)
     elif CODE == "int8":
         values = codes.to(DTYPE) - zero.to(DTYPE)
     elif HAS_PTX and tl.float32 != DTYPE:
-        # Two at a time. In the last bits of the float BASE, a code adds itself to it.
+        # Convert two codes at once: ORing a code into the low bits of float BASE gives BASE + code.
         BASE: tl.constexpr = 128 if tl.bfloat16 == DTYPE else 1024
         offset = (-BASE - zero).to(DTYPE)
         values = tl.inline_asm_elementwise(
@@ -293,7 +298,7 @@ def _two_nibbles(shift: int, is_bf16: bool) -> str:
 
 
 @triton.jit
-def _widen(
+def _dequantize(
     out_ptr: tl.tensor,
     data_ptr: tl.tensor,
     height: tl.tensor,
@@ -318,7 +323,7 @@ def _widen(
 
 
 @triton.jit
-def _round_rows(
+def _quantize_rows(
     out_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     x_ptr: tl.tensor,
@@ -328,11 +333,11 @@ def _round_rows(
     BLOCK: tl.constexpr,
     CODE: tl.constexpr,
 ) -> None:
-    """To int8 or fp8, with a scale for each token."""
-    take_turn()
+    """Quantize activations to int8 or fp8, with a dynamic per-token scale."""
+    pdl_trigger_and_wait()
     token, k = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     x_ptr += token * token_stride + k
-    sizes = tl.zeros((BLOCK,), tl.int32)  # as integers, so that NaN is the largest
+    sizes = tl.zeros((BLOCK,), tl.int32)  # magnitudes as integer bits, so that NaN is the max
     for start in range(0, depth, BLOCK):
         x = tl.load(x_ptr + start, start + k < depth, 0.0).to(tl.float32)
         sizes = tl.maximum(sizes, tl.abs(x).to(tl.int32, bitcast=True))

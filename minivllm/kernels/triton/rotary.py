@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minivllm.kernels.triton.chain import is_chained, take_turn
+from minivllm.kernels.triton.chain import pdl_trigger_and_wait, use_pdl
 from minivllm.kernels.triton.fp8 import as_stored, encode
 from minivllm.kernels.triton.op import cdiv, op, power_of_2
 
@@ -33,7 +33,7 @@ def triton_rotate_and_cache(
         out, q, k, v, cos_sin, cache, positions, slot_mapping, tokens,
         *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], cache.stride(0), block_size,
         heads, kv_heads, head_dim, cos_sin.shape[1], rows, width, fp8, enable_fp_fusion=False,
-        launch_pdl=is_chained(q),
+        launch_pdl=use_pdl(q),
     )  # fmt: skip
 
 
@@ -47,8 +47,8 @@ def _rotate_and_cache(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, ROTARY_DIM: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, FP8: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A row is one head of one token. The first programs take q, and the others k and v."""
-    take_turn()
+    """A row is one head of one token. The first programs handle q, and the rest k and v."""
+    pdl_trigger_and_wait()
     d = tl.arange(0, WIDTH)[None, :]
     kv_program = tl.program_id(0) - (tokens * HEADS + ROWS - 1) // ROWS
     if kv_program < 0:

@@ -1,4 +1,4 @@
-"""The draw: the largest scaled logit plus Gumbel noise, among the tokens that are kept."""
+"""Gumbel-max sampling: argmax of logit / temperature + Gumbel noise, after top-k, top-p, min-p."""
 
 from __future__ import annotations
 
@@ -37,15 +37,15 @@ def triton_sample(
 ) -> None:
     chunks = Chunks.of(logits.shape[1])
     grid = len(logits), chunks.number
-    best = drawn = logits.new_empty(grid, dtype=torch.int64)  # an entry for each chunk
+    best = sampled = logits.new_empty(grid, dtype=torch.int64)  # a packed (score, id) per chunk
     _best_of_chunks[grid](best, logits, logits.stride(0), *chunks[:3], **LAUNCH)
     if not all_greedy:
         limits = find_limits(logits, best, temperature, top_k, top_p, min_p)
-        drawn = torch.empty_like(best)
-        _draw_in_chunks[grid](
-            drawn, best, limits, logits, logits.stride(0), temperature, keys, *chunks, **LAUNCH
+        sampled = torch.empty_like(best)
+        _sample_in_chunks[grid](
+            sampled, best, limits, logits, logits.stride(0), temperature, keys, *chunks, **LAUNCH
         )
-    _pick[(len(logits),)](out, drawn, best, *chunks[2:], num_warps=1, enable_fp_fusion=False)
+    _pick[(len(logits),)](out, sampled, best, *chunks[2:], num_warps=1, enable_fp_fusion=False)
 
 
 @triton.jit
@@ -59,8 +59,8 @@ def _best_of_chunks(
 
 
 @triton.jit(do_not_specialize=["temperature_ptr", "keys_ptr"])
-def _draw_in_chunks(
-    drawn_ptr: tl.tensor, best_ptr: tl.tensor, limits_ptr: tl.tensor, logits_ptr: tl.tensor,
+def _sample_in_chunks(
+    sampled_ptr: tl.tensor, best_ptr: tl.tensor, limits_ptr: tl.tensor, logits_ptr: tl.tensor,
     stride: int, temperature_ptr: tl.tensor, keys_ptr: tl.tensor,
     VOCAB: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -69,33 +69,33 @@ def _draw_in_chunks(
     temperature, limit = tl.load(temperature_ptr + row), tl.load(limits_ptr + row)
     entry = tl.load(best_ptr + row * CHUNKS + chunk)
     if temperature > 0:
-        if top - score_of(entry) <= limit:  # after top-k or top-p, few chunks keep anything
+        if top - score_of(entry) <= limit:  # after top-k or top-p, most chunks have no token left
             logits, ids = load_chunk(logits_ptr, row, stride, chunk, VOCAB, CHUNK)
             scores = scaled(top - logits, temperature) + gumbel(tl.load(keys_ptr + row), ids)
             entry = tl.max(tl.where(top - logits <= limit, entries_of(scores, ids), NO_ENTRY))
         else:
             entry = tl.full((), NO_ENTRY, tl.int64)
-    tl.store(drawn_ptr + row * CHUNKS + chunk, entry)
+    tl.store(sampled_ptr + row * CHUNKS + chunk, entry)
 
 
 @triton.jit(do_not_specialize=["out_ptr"])
 def _pick(
-    out_ptr: tl.tensor, drawn_ptr: tl.tensor, best_ptr: tl.tensor,
+    out_ptr: tl.tensor, sampled_ptr: tl.tensor, best_ptr: tl.tensor,
     CHUNKS: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0)
     top = score_of(tl.max(load_entries(best_ptr, row, CHUNKS, SPAN)))
-    token_id = id_of(tl.max(load_entries(drawn_ptr, row, CHUNKS, SPAN)))
+    token_id = id_of(tl.max(load_entries(sampled_ptr, row, CHUNKS, SPAN)))
     tl.store(out_ptr + row, tl.where(tl.abs(top) < float("inf"), token_id, _NO_TOKEN))
 
 
 @triton.jit
 def gumbel(key: tl.tensor, ids: tl.tensor) -> tl.tensor:
-    """noise.gumbel, for one row."""
+    """Gumbel noise for one row; mirrors `gumbel` in kernels/gumbel.py."""
     bits = _mix32(ids.to(tl.uint32) ^ key.to(tl.uint32))
     bits = _mix32(tl.add(bits, (key >> 32).to(tl.uint32), sanitize_overflow=False))
     uniform = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
-    # -log1p(-uniform), which Triton lacks. The ratio undoes the rounding of the difference.
+    # Triton lacks log1p(-uniform). The ratio below cancels the rounding error of 1 - uniform.
     rest = 1 - uniform
     return -tl.log(uniform * tl.where(rest == 1, 1.0, tl.log(rest) / (rest - 1)))
 

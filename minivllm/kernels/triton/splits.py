@@ -1,11 +1,11 @@
-"""Which tile an attention program takes, and which part of the tile's keys.
+"""Split-KV scheduling: maps each attention program to a tile, and to a part of that tile's keys.
 
-By length: the grid has a program for each tile, and `splits` spare ones for each KV head. A tile
-gets a spare one for each time that its keys exceed an even share of the step's. So one long context
-among short ones does not finish last, and the grid, which a CUDA graph fixes, does not depend on
-the lengths.
+By default the grid has a program for each tile, plus `splits` spare programs for each KV head. A
+tile gets one spare for each time that its keys exceed an even share of the step's keys. So one long
+context among short ones does not finish last, and the grid, which a CUDA graph fixes, does not
+depend on the lengths.
 
-Evenly, in batch-invariant mode: the grid is [tiles, splits].
+In batch-invariant mode all tiles are split equally: the grid is [tiles, splits].
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 
 MAX_SPLITS = tl.constexpr(32)
-_REQUESTS = tl.constexpr(256)  # that are looked at together
-_LEAST_LONG_SHARE = tl.constexpr(8)  # steps; a long tile's partial results are large
+_REQUESTS = tl.constexpr(256)  # requests scanned per loop iteration
+_LEAST_LONG_SHARE = tl.constexpr(8)  # min key tiles per prefill split, whose partials are large
 
 
 @triton.jit
@@ -24,13 +24,14 @@ def assignment(
     splits: int, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, tile_rows: int, tile_keys: int,
     BY_LENGTH: tl.constexpr, IS_MERGE: tl.constexpr,
 ) -> tuple[int, ...]:  # fmt: skip
-    """The request, its tile and its heads; which of how many splits; and the row and the first
-    place of the partial results. A merge runs as split 1. An idle program gets split MAX_SPLITS.
+    """Return the program's request, tile, heads, split, split count, and partials' row and offset.
+
+    A merge program runs as split 1. An idle program gets split MAX_SPLITS.
     """
     packed = tl.minimum(GROUP, tile_rows)
     tokens, per_tile = tile_rows // packed, KV_HEADS * tl.cdiv(GROUP, packed)
     step = (query_start_ptr, seq_lens_ptr, num_seqs, skipped, window, tokens, tile_keys)
-    # Backwards, so that spare programs and a prompt's last tiles, with the most keys, start first.
+    # Reversed, so that spare programs and a prompt's last tiles, with the most keys, start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     index, heads = program // per_tile, program % per_tile
 
@@ -45,7 +46,7 @@ def assignment(
             total += tl.sum(tiles * steps)
         share = tl.maximum(tl.cdiv(total, splits), tl.where(skipped < 0, 1, _LEAST_LONG_SHARE))
 
-    # Requests take their programs in turn. Short tiles lie at their request's index.
+    # Programs go to requests in order. An unsplit short tile's index is its request's index.
     seq, within, first_part, is_idle = index, 0, 0, index < 0
     if is_spare | (skipped >= 0) | (_work(index, *step)[1] > share):
         seq, within, taken = 0, index, 0
@@ -75,7 +76,7 @@ def _work(
     s: tl.tensor, query_start_ptr: tl.tensor, seq_lens_ptr: tl.tensor, num_seqs: int, skipped: int,
     window: int, tokens: int, tile_keys: int,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """The tiles of request s in this launch, and about how many steps of keys each takes."""
+    """Return request s's query tiles in this launch, and about how many key tiles each reads."""
     exists = s < num_seqs
     count = tl.load(query_start_ptr + s + 1, exists, 0) - tl.load(query_start_ptr + s, exists, 0)
     keys = tl.minimum(tl.load(seq_lens_ptr + s, exists, 0), window)

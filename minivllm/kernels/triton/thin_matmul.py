@@ -1,7 +1,7 @@
-"""The matrix product for a few tokens, which is bound by reading the weights.
+"""The matmul for small batches (skinny GEMM), which is bound by reading the weights.
 
-A program streams a band of weight rows from end to end, so no sum is split and no second kernel
-runs. On an H100 that takes up to 20% less time than cuBLAS, and it joins the chain of launches.
+A program streams a band of weight rows over all of K, so there is no split-K and no second kernel.
+On an H100 that takes up to 20% less time than cuBLAS, and it supports PDL (see chain.py).
 """
 
 from __future__ import annotations
@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minivllm.kernels.triton.chain import await_previous, is_chained, release_next
+from minivllm.kernels.triton.chain import pdl_trigger, pdl_wait, use_pdl
 from minivllm.kernels.triton.op import cdiv, op
 
-THIN_TOKENS = 32  # at 64, cuBLAS is as fast
-_WIDE = (64, 128, 4, 5)  # rows of a band, depth of a step, warps, stages
-_NARROW = (16, 512, 2, 3)  # where wide bands would leave half the SMs idle
+THIN_TOKENS = 32  # the largest batch for this kernel; at 64 tokens cuBLAS is as fast
+_WIDE = (64, 128, 4, 5)  # weight rows per program, K per iteration, warps, stages
+_NARROW = (16, 512, 2, 3)  # used where _WIDE would leave half the SMs idle
 
 
 @op("out")
@@ -31,7 +31,7 @@ def triton_thin_linear(
     band, step, warps, stages = _WIDE if 2 * width > _WIDE[0] * num_sms else _NARROW
     _thin_linear[(cdiv(width, band),)](
         out, x, weight, bias, tokens, x.stride(0), width, depth, THIN_TOKENS, band, step,
-        num_warps=warps, num_stages=stages, launch_pdl=is_chained(x),
+        num_warps=warps, num_stages=stages, launch_pdl=use_pdl(x),
     )  # fmt: skip
 
 
@@ -41,8 +41,8 @@ def _thin_linear(
     tokens: int, token_stride: int, width: int, depth: int,
     TOKENS: tl.constexpr, BAND: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The weights are the left operand, since matrix instructions want its side the longer."""
-    await_previous()
+    """The weights are the left operand, as tensor core instructions favor a long left side."""
+    pdl_wait()
     row = (tl.program_id(0) * BAND + tl.arange(0, BAND))[:, None]
     token, k = tl.arange(0, TOKENS)[None, :], tl.arange(0, STEP)
     weight_ptr += tl.minimum(row, width - 1).to(tl.int64) * depth + k[None, :]
@@ -52,7 +52,7 @@ def _thin_linear(
         weight = tl.load(weight_ptr + start, start + k[None, :] < depth, 0.0)
         x = tl.load(x_ptr + start, (token < tokens) & (start + k[:, None] < depth), 0.0)
         total = tl.dot(weight, x, total)
-    release_next()  # only now: a kernel that waits takes up room on the SMs
+    pdl_trigger()  # not earlier: the next kernel would occupy SMs while it waits
     if bias_ptr is not None:
         total += tl.load(bias_ptr + row, row < width).to(tl.float32)
     tl.store(out_ptr + token * width + row, total, (token < tokens) & (row < width))

@@ -1,4 +1,4 @@
-"""Tile sizes for each card. Nothing is tuned at run time, so a start is quick and repeatable."""
+"""Attention tile sizes for each GPU. There is no autotuning, so startup is fast and repeatable."""
 
 from __future__ import annotations
 
@@ -12,25 +12,25 @@ MAX_HEAD_DIM = 512
 
 
 class Tile(NamedTuple):
-    """What one program of the attention kernel takes at a time."""
+    """The tile shape and launch options of the attention kernel."""
 
-    rows: int  # pairs of a token and a query head
+    rows: int  # (token, query head) pairs
     keys: int
     warps: int
-    stages: int  # of the pipeline that loads ahead
-    registers: int = 0  # the most for a thread; 0 leaves it to the compiler
+    stages: int  # software pipeline stages (Triton's num_stages)
+    registers: int = 0  # max registers per thread; 0 leaves it to the compiler
 
 
 class AttentionTiles(NamedTuple):
-    short: Tile  # for requests whose new tokens fit in one such tile: decodes, and drafts
-    long: Tile  # for the others
+    short: Tile  # for requests whose new tokens fit in one such tile: decode and draft verification
+    long: Tile  # for all other requests: prefill
 
 
-# Tables are by the largest head size that an entry serves. What shaped them:
-# - A key's address is itself loaded, from the block table, and that halves the pipeline's reach.
+# Each table is keyed by the largest head size that an entry handles. Two constraints shaped them:
+# - A key's address is itself loaded from the block table, which halves the pipeline's lookahead.
 #   It takes 5 stages to load one tile of keys while computing on another.
-# - Before sm_90, warps share out the rows only if they are no fewer than the head size.
-_ANY_CARD = {  # fits the 99 KiB of shared memory of sm_86 and sm_89
+# - Before sm_90, a tile's rows are divided among warps only if rows >= the head size.
+_ANY_GPU = {  # fits the 99 KiB of shared memory of sm_86 and sm_89
     64: AttentionTiles(Tile(16, 64, 4, 5), Tile(128, 64, 8, 5)),
     128: AttentionTiles(Tile(16, 32, 4, 5), Tile(128, 64, 8, 5)),
     256: AttentionTiles(Tile(16, 32, 4, 5), Tile(64, 32, 8, 3)),
@@ -41,11 +41,11 @@ _A100 = {
     256: AttentionTiles(Tile(16, 32, 4, 5), Tile(64, 32, 8, 5)),
 }
 _H100_UNLIMITED = _A100 | {256: AttentionTiles(Tile(16, 32, 4, 5), Tile(128, 32, 8, 5))}
-# Measured. Two long tiles share an SM, so that one multiplies while the other takes its softmax.
+# Measured on an H100. Two long tiles share an SM, so one's matmul overlaps the other's softmax.
 _H100 = _H100_UNLIMITED | {128: AttentionTiles(Tile(16, 32, 2, 5), Tile(128, 64, 8, 3, 128))}
 _B200 = _A100 | {64: AttentionTiles(Tile(16, 128, 4, 5), Tile(128, 64, 8, 5, 255))}
 _BY_CAPABILITY = {80: _A100, 90: _H100, 100: _B200}
-# One tile for prefill and decode, so that one compiled kernel computes both.
+# Batch-invariant mode uses one tile for prefill and decode, so one compiled kernel computes both.
 _INVARIANT = {64: Tile(32, 64, 8, 5), 128: Tile(32, 64, 8, 5), 256: Tile(16, 32, 4, 5)}
 _FLOAT32 = Tile(16, 32, 8, 1)
 _LARGE_HEADS = Tile(16, 16, 8, 1)
@@ -61,10 +61,12 @@ def attention_tiles(
         return AttentionTiles(_FLOAT32, _FLOAT32)
     if batch_invariant:
         return AttentionTiles(_INVARIANT[size], _INVARIANT[size])
-    table = _BY_CAPABILITY.get(gpu.capability, _ANY_CARD)
+    table = _BY_CAPABILITY.get(gpu.capability, _ANY_GPU)
     short, long = table[size]
-    if table is _H100 and (kv_dtype.itemsize == 1 or head_dim < size):  # these take more registers
+    # fp8 KV or padded heads need more registers
+    if table is _H100 and (kv_dtype.itemsize == 1 or head_dim < size):
         return _H100_UNLIMITED[size]
-    if kv_dtype.itemsize == 1 and table is not _B200:  # there, decoded keys stay in registers
+    # Except on the B200, dequantized fp8 keys stay in registers, so use a smaller key tile.
+    if kv_dtype.itemsize == 1 and table is not _B200:
         long = long._replace(keys=32)
     return AttentionTiles(short, long)

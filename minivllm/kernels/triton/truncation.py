@@ -1,12 +1,12 @@
 """min-p, top-k and top-p, without sorting the vocabulary.
 
-A token's gap is how far its logit lies below the row's best. Each option keeps the tokens up to
-some gap, so all three come down to one limit for each row. For top-k and top-p it is found in
-three steps, of which only the last is serial and, as a rule, reads only a few hundred tokens:
+A token's gap is the row's max logit minus its own. Each option keeps the tokens up to some gap, so
+all three reduce to one limit per row. For top-k and top-p the limit is found in three steps, of
+which only the last is serial, and it usually reads only a few hundred tokens:
 
-1. Count each chunk's tokens by coarse levels of gap.
-2. From the counts, take a level that surely holds all that is kept, and copy the tokens up to it.
-3. Bisect on those candidates, or on the whole row if they are too many to copy.
+1. Build a histogram of gaps for each chunk of the vocabulary. Its bins are called levels.
+2. From the counts, find a level that bounds all kept tokens, and copy the tokens up to it.
+3. Bisect over those candidates, or over the whole row if there are too many to copy.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from torch import Tensor
 from minivllm.kernels.triton.vocabulary import LAUNCH, Chunks, load_chunk, load_entries, score_of
 
 MAX_CANDIDATES = 16384
-_LEVELS = tl.constexpr(64)  # the last one takes every larger gap
+_LEVELS = tl.constexpr(64)  # histogram bins; the last one takes every larger gap
 _LEVEL_GAP = tl.constexpr(0.5)
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 _OPTIONS = ["temperature_ptr", "top_k_ptr", "top_p_ptr", "min_p_ptr"]
@@ -28,7 +28,7 @@ _OPTIONS = ["temperature_ptr", "top_k_ptr", "top_p_ptr", "min_p_ptr"]
 def find_limits(
     logits: Tensor, best: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
 ) -> Tensor:
-    """The largest gap that each row keeps. `best` holds the best entry of each chunk."""
+    """Return the largest gap that each row keeps. `best` holds each chunk's max entry."""
     chunks = Chunks.of(logits.shape[1])
     rows, room = len(logits), min(MAX_CANDIDATES, chunks.number * chunks.size)
     grid = rows, chunks.number
@@ -68,7 +68,7 @@ def _copy_candidates(
     VOCAB: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, SPAN: tl.constexpr,
     counts_ptr: tl.tensor, candidates_ptr: tl.tensor, plans_ptr: tl.tensor, ROOM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A row's plan is its number of candidates, and their last level."""
+    """Compact the candidate logits. A row's plan is (number of candidates, their last level)."""
     row, chunk = tl.program_id(0), tl.program_id(1)
     truncates, top, temperature, top_k, top_p, limit = _row_options(
         best_ptr, temperature_ptr, top_k_ptr, top_p_ptr, min_p_ptr, VOCAB, CHUNKS, SPAN
@@ -81,7 +81,7 @@ def _copy_candidates(
     if top_k > 0:
         last = tl.sum((tl.cumsum(counts) < top_k).to(tl.int32))
     else:
-        # No token outweighs the start of its level, which bounds the mass from each level on.
+        # A level's smallest gap bounds its tokens' probabilities, and so the mass of each tail.
         tails = tl.cumsum(counts * tl.exp(scaled(level * _LEVEL_GAP, temperature)), reverse=True)
         spare = (1 - top_p) * _total(masses_ptr, CHUNKS, SPAN)
         last = tl.sum(((tails > spare) & (level > 0)).to(tl.int32))
@@ -117,7 +117,7 @@ def _find_limits(
         source = candidates_ptr + row * ROOM
         if number > ROOM:
             source, number = logits_ptr + row.to(tl.int64) * stride, tl.full((), VOCAB, tl.int32)
-        # Gaps are never negative, so their bits are integers in the same order.
+        # Gaps are never negative, so their float bits compare as integers in the same order.
         high = limit.to(tl.int32, bitcast=True)
         if last < _LEVELS - 1:
             high = tl.minimum(high, ((last + 1) * _LEVEL_GAP).to(tl.int32, bitcast=True) - 1)
@@ -136,10 +136,10 @@ def _bisect(
     source: tl.tensor, number: int, top: float, temperature: float | None, high: int,
     target: float, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The smallest gap up to which the tokens weigh `target`, or else `high`. In bits."""
+    """The float bits of the smallest gap whose tokens reach mass `target`, or else `high`."""
     low = high * 0
     while low < high:
-        # Both bounds move to gaps that occur, so the rounds are about log2 of the tokens.
+        # Both bounds snap to gaps that occur, so this takes about log2(tokens) iterations.
         middle = low + (high - low) // 2
         weight, below, above = _weigh(source, number, top, temperature, middle, BLOCK)
         low = tl.where(weight >= target, low, above)
@@ -152,7 +152,7 @@ def _weigh(
     source: tl.tensor, number: int, top: float, temperature: float | None, limit: int,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """The mass up to a gap (without a temperature, the count), and the nearest gap on each side."""
+    """The mass (count, if no temperature) up to gap `limit`, and the nearest gap on each side."""
     weight, below = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
     above = tl.full((BLOCK,), _INFINITY_BITS, tl.int32)
     for start in range(0, number, BLOCK):
@@ -173,7 +173,7 @@ def _row_options(
     best_ptr: tl.tensor, temperature_ptr: tl.tensor, top_k_ptr: tl.tensor, top_p_ptr: tl.tensor,
     min_p_ptr: tl.tensor, VOCAB: tl.constexpr, CHUNKS: tl.constexpr, SPAN: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Whether top-k or top-p applies, the best logit, the options, and min-p as a limit."""
+    """Return whether top-k or top-p applies, the max logit, the options, and min-p as a gap."""
     row = tl.program_id(0)
     top = score_of(tl.max(load_entries(best_ptr, row, CHUNKS, SPAN)))
     temperature, top_k = tl.load(temperature_ptr + row), tl.load(top_k_ptr + row)
@@ -185,7 +185,7 @@ def _row_options(
 
 @triton.jit
 def scaled(gaps: tl.tensor, temperature: float) -> tl.tensor:
-    """The logit over the temperature, with the best at 0."""
+    """(logit - max logit) / temperature, from a token's gap."""
     return gaps * (-1 / tl.maximum(temperature, 1e-30))
 
 

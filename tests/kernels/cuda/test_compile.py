@@ -81,7 +81,7 @@ def test_a_compile_error_shows_the_log(edit_source):
 
 
 def test_a_card_that_nvrtc_does_not_know_is_refused():
-    with pytest.raises(ConfigError, match=r"cannot compile for this card \(sm_990\)"):
+    with pytest.raises(ConfigError, match=r"cannot compile for this GPU \(sm_990\)"):
         LLAMA.compile(990)
 
 
