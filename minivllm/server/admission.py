@@ -27,8 +27,9 @@ SMALL_WORK = 4096  # below this it takes a millisecond or two, and a thread woul
 _HUGE_WORK = 2**18  # from this on, one job at a time, so that the others need not wait for a thread
 _TURN_SECONDS = 0.005
 _LONG_SALT = 4096  # characters
-# Other requests never cut off the output of one that holds less than this share of the memory.
-_SAFE_SHARE = 1 / 64
+# When the memory budget is full, a running request that holds less than _SMALL_SHARE of it may
+# still grow its output. All such requests together may exceed the budget by _MAX_OVERDRAFT of it.
+_SMALL_SHARE, _MAX_OVERDRAFT = 1 / 64, 1 / 8
 _LARGE_SHARE = 1 / 16  # after a request that held this much, freed memory goes back to the system
 
 # A ledger is 64-bit words: whether the server drains, then these three for each API server.
@@ -149,10 +150,13 @@ class Ticket:
 
     def charge_output(self, num_bytes: int) -> None:
         """Like `charge`, but an output of ordinary size goes on while the server is full."""
-        if self._num_bytes + num_bytes > self.args.max_queued_bytes * _SAFE_SHARE:
-            self.charge(num_bytes, "max_tokens")
-        else:
-            self._keep(num_bytes)
+        limit = self.args.max_queued_bytes
+        with self._all.lock:
+            is_small = self._num_bytes + num_bytes <= limit * _SMALL_SHARE
+            if is_small and self._all.total(_BYTES) + num_bytes <= limit * (1 + _MAX_OVERDRAFT):
+                self._keep(num_bytes)
+            else:
+                self.charge(num_bytes, "max_tokens")
 
     @contextmanager
     def borrow(self, num_bytes: int, param: str | None = None) -> Iterator[None]:

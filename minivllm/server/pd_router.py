@@ -49,6 +49,7 @@ _SERVED = re.compile(
 )
 _PER_HOP = {"connection", "content-length", "content-encoding", "accept-encoding", "expect", "host"}
 _PER_HOP |= {"keep-alive", "proxy-authorization", "te", "trailer", "transfer-encoding", "upgrade"}
+_PER_HOP |= {"http2-settings"}
 _BROKEN = (aiohttp.ClientError, asyncio.TimeoutError)
 
 

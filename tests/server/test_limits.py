@@ -147,6 +147,18 @@ def test_a_full_server_cuts_off_no_output_of_ordinary_size():
         small.charge_output(1)
 
 
+def test_all_outputs_together_overdraw_the_budget_by_an_eighth_at_most():
+    admission = Admission(ServerArgs(max_queued_bytes=6400))
+    large, last, *others = (Ticket(admission, contextlib.ExitStack(), {}) for _ in range(10))
+    large.charge(6400)
+    for small in others:
+        small.charge_output(100)
+    with pytest.raises(Refusal, match="429"):
+        last.charge_output(1)
+    large.charge(-100)
+    last.charge_output(100)
+
+
 def test_memory_stays_charged_while_a_thread_outlives_its_request():
     admission, began, may_end = Admission(ServerArgs(max_queued_bytes=1000)), Event(), Event()
     other = Ticket(admission, contextlib.ExitStack(), {})

@@ -97,6 +97,27 @@ async def test_the_two_requests_and_their_balance(client, p0, p1, d0, d1):
 
 
 @routed
+async def test_an_offer_to_upgrade_keeps_the_body(client, p0, p1, d0, d1):
+    """`curl --http2` sends these headers. The body may come with them or after them."""
+    async with client.get("/health") as reply:
+        reader, writer = await asyncio.open_connection("127.0.0.1", reply.url.port)
+    head = b"POST /v1/embeddings HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    head += b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
+    sized, chunked = b"Content-Length: 8\r\n\r\n", b"Transfer-Encoding: chunked\r\n\r\n"
+    for first, second in [
+        (sized + b'{"a": 1}', b""),
+        (sized, b'{"a": 1}'),
+        (chunked + b'8\r\n{"a": 1}\r\n', b"0\r\n\r\n"),
+    ]:
+        writer.write(head + first)
+        await asyncio.sleep(0.05)
+        writer.write(second)
+        assert (await reader.readuntil(b"}}")).startswith(b"HTTP/1.1 200 ")
+    writer.close()
+    assert d0.bodies + d1.bodies == [{"a": 1}] * 3
+
+
+@routed
 async def test_a_foreign_host_name_reaches_no_instance(client, p0, p1, d0, d1):
     async with client.post("/v1/completions", json={}, headers={"Host": "page.test"}) as reply:
         assert (reply.status, p0.bodies + p1.bodies + d0.bodies + d1.bodies) == (403, [])

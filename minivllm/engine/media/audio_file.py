@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import itertools
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import av
@@ -29,8 +29,14 @@ _ALLOWED = {
 }
 
 
-def decode(data: bytes, max_seconds: float) -> NDArray[np.int16]:
-    """Raises RequestError. The file's content decides its format, and never its name."""
+def decode(
+    data: bytes, max_seconds: float, charge: Callable[[int], None] = lambda num_bytes: None
+) -> NDArray[np.int16]:
+    """Raises RequestError. The format is detected from the content, never from the file name.
+
+    A small file can decode to a large array, so `charge` is called with the size of each block
+    before the block is stored, and may raise to stop the decoding.
+    """
     if not data:
         raise _unreadable("it is empty")
     try:
@@ -38,20 +44,23 @@ def decode(data: bytes, max_seconds: float) -> NDArray[np.int16]:
             for _ in _packets(container, max_seconds):  # far quicker than decoding them
                 pass
         with _opened(data) as container:
-            samples = _converted(_frames(container, max_seconds), "s16")
+            pcm = bytearray()
+            for block in _mono_blocks(_frames(container, max_seconds), "s16"):
+                charge(block.nbytes)
+                pcm += block.data
     except RequestError:
         raise
     except (av.FFmpegError, OSError, ValueError, OverflowError):
         raise _unreadable("it is damaged, or of another kind") from None
-    if not len(samples):
+    if not pcm:
         raise _unreadable("it holds no sound")
-    return samples
+    return np.frombuffer(pcm, np.int16)
 
 
 def resample(samples: NDArray[np.float32], rate: int) -> NDArray[np.float32]:
     frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples[None]), "flt", "mono")
     frame.sample_rate = rate
-    return _converted([frame], "flt")
+    return np.frombuffer(b"".join(_mono_blocks([frame], "flt")), np.float32)
 
 
 def _opened(data: bytes) -> Any:
@@ -90,9 +99,9 @@ def _frames(container: Any, max_seconds: float) -> Iterator[av.AudioFrame]:
             yield frame
 
 
-def _converted(frames: Iterable[av.AudioFrame], kind: str) -> NDArray[Any]:
-    """Files that were joined may change their rate or channels on the way."""
-    data, dtype = bytearray(), np.int16 if kind == "s16" else np.float32
+def _mono_blocks(frames: Iterable[av.AudioFrame], kind: str) -> Iterator[NDArray[Any]]:
+    """Resample and downmix. Concatenated files may change their rate or channels midway."""
+    dtype = np.int16 if kind == "s16" else np.float32
     for _, run in itertools.groupby(
         frames, lambda f: (f.format.name, f.layout.name, f.sample_rate)
     ):
@@ -102,8 +111,7 @@ def _converted(frames: Iterable[av.AudioFrame], kind: str) -> NDArray[Any]:
             for converted in resampler.resample(frame):
                 block = converted.to_ndarray().reshape(converted.samples, -1)
                 downmix = downmix or Downmix(block.shape[1])
-                data += downmix(block).astype(dtype).data
-    return np.frombuffer(data, dtype)
+                yield downmix(block).astype(dtype)
 
 
 def _check_length(seconds: float, max_seconds: float) -> None:

@@ -30,6 +30,8 @@ _FOREIGN_IDS = (
     "LangChain, give OpenAIEmbeddings check_embedding_ctx_length=False. If the ids are this "
     'model\'s own, add "model_token_ids": true, or start the server with --model-token-ids.'
 )
+# These only affect how messages are rendered. Beside `input` they would be silently ignored.
+_CONVERSATION_ONLY = sorted(Conversation.model_fields.keys() - {"model", "add_special_tokens"})
 
 
 class PoolingBody(QueuedBody):
@@ -186,8 +188,8 @@ class _Job:
         given: Any = body.input
         if (given is not None) == bool(body.messages) or given == []:
             raise RequestError("Give either input or messages, and not an empty list.", "input")
-        for name in ("chat_template", "chat_template_kwargs", "tools", "documents"):
-            if given is not None and getattr(body, name):
+        for name in _CONVERSATION_ONLY:
+            if given is not None and getattr(body, name) not in (None, False, "", "none", [], {}):
                 raise RequestError(f"{name} goes with messages, and not with input.", name)
         is_one = given is None or isinstance(given, str) or isinstance(given[0], int)
         field = "messages" if given is None else "input"

@@ -10,6 +10,7 @@ import math
 import zlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -80,13 +81,14 @@ class Transcription:
         language = self._language_code(language) if language else None
         self._prompt = [*self._previous_text(prompt), speech.start]
         size = max(len(data), SMALL_WORK)
-        self._samples = await ticket.run(lambda: decode(data, ticket.args.max_audio_seconds), size)
+        charge, max_seconds = partial(ticket.charge, param="file"), ticket.args.max_audio_seconds
+        self._samples = await ticket.run(lambda: decode(data, max_seconds, charge), size)
         self.duration = len(self._samples) / SAMPLE_RATE
         pieces = await ticket.run(lambda: cut_at_pauses(self._samples, self._features.window), size)
         self._is_timed |= len(self._samples) > self._features.window
         at_once = max(1, min(len(pieces), PIECES_AT_ONCE, ticket.args.max_num_queued_reqs))
         ticket.hold_places(at_once)
-        ticket.charge(self._samples.nbytes + at_once * 8 * self._features.window, "file")
+        charge(at_once * 8 * self._features.window)
         if language is None and speech.is_multilingual and pieces:
             language = await self._detect_language(pieces[0])
         self.language = language or "en"

@@ -170,6 +170,9 @@ def test_a_fitted_conversation_can_be_continued(renderer):
 def test_text_outside_the_content_is_kept_or_refused(renderer):
     refused = {"role": "assistant", "content": None, "refusal": "No."}
     assert renderer.chat_text([refused], chat_template=PLAIN) == "[assistant: No.]"
+    for content in ("A", [{"type": "text", "text": "A"}]):
+        both = refused | {"content": content}
+        assert renderer.chat_text([both], chat_template=PLAIN) == "[assistant: A\nNo.]"
     called = {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}
     with pytest.raises(RequestError, match=r"messages\[0\] has function_call"):
         renderer.chat_text([called], chat_template=PLAIN)

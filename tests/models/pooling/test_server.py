@@ -147,6 +147,17 @@ def test_a_bad_request_is_a_400_that_says_why(server, route, body, message):
     assert message in reply.json()["error"]["message"]
 
 
+@pytest.mark.parametrize("route", ["/v1/embeddings", "/pooling"])
+def test_a_field_of_conversations_is_refused_beside_input(server, route):
+    fields = {"mm_processor_kwargs": {"x": 1}, "tool_choice": "auto", "reasoning_effort": "low"}
+    fields |= dict.fromkeys(["enable_thinking", "add_generation_prompt"], True)
+    fields |= {"continue_final_message": True, "tools": [{}], "documents": [{}]}
+    for name, value in fields.items():
+        assert refusal(server.post(route, {"input": "a", name: value}))["param"] == name
+    unset = {"mm_processor_kwargs": {}, "add_generation_prompt": False, "tool_choice": "none"}
+    assert server.post(route, {"input": "a"} | unset).status_code == 200
+
+
 def test_a_rerankers_template_and_the_operators_word_on_token_ids(tmp_path, saved):
     model = save(tmp_path, "BertForSequenceClassification", num_labels=1)
     with serve(tmp_path, "--chat-template", PAIR_TEMPLATE) as reranker:

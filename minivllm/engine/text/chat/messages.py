@@ -29,8 +29,10 @@ def read_message(message: Any, where: str, images: list[Any] | None) -> dict[str
         raise RequestError(
             f"{where} has function_call, the forerunner of tool_calls. Send tool_calls.", "messages"
         )
-    content = plain.get("content") or plain.get("refusal") or plain.get("content", "")
+    content = plain.get("content", "")
     parts = content if isinstance(content, list | tuple) else [content]
+    if refusal := plain.get("refusal"):  # templates render only the content
+        parts = [*parts, refusal] if content else [refusal]
     texts = (_part_text(part, f"{where}.content", images) for part in parts)
     runs = itertools.groupby(texts, IMAGE_MARK.__eq__)
     plain["content"] = "".join(("" if are_images else "\n").join(run) for are_images, run in runs)

@@ -29,6 +29,17 @@ def test_every_kind_of_file_gives_its_sound(kind):
     assert samples.std() > 500
 
 
+def test_samples_are_charged_block_by_block_and_a_refusal_stops_the_decoding():
+    data, charged = encoded(np.zeros(60 * 16000, "i2"), "flac", "flac", 16000, "mono"), []
+    assert decode(data, 100, charged.append).nbytes == sum(charged) > 50 * len(data)
+    assert max(charged) <= 2 * 16000
+
+    charge = mock.Mock(side_effect=[None, RequestError("No room.")])
+    with pytest.raises(RequestError, match="No room"):
+        decode(data, 100, charge)
+    assert charge.call_count == 2
+
+
 def test_a_browsers_recording_has_no_stated_length():
     data = encoded(tone(3), *KINDS["webm"], live="1")
     assert len(decode(data, 10)) == pytest.approx(48000, abs=1200)
