@@ -1,5 +1,6 @@
 """A file that cannot be downloaded is never taken for one that the model does not have."""
 
+import functools
 import json
 import multiprocessing
 import shutil
@@ -13,10 +14,13 @@ import pytest
 from packaging.version import Version
 from tokenizers import Tokenizer, models
 
+from minivllm.cli.batch.job import Job
 from minivllm.config import EngineArgs, ModelConfig
 from minivllm.config.checkpoint.source import ModelSource
+from minivllm.config.options.server_args import ServerArgs
 from minivllm.engine.text.tokenizer import get_tokenizer, torch_hidden
 from minivllm.protocol.errors import ConfigError
+from minivllm.protocol.lora import LoRARequest
 from tests.config.mock_hub import HANG_UP, MockHub
 
 MODEL = "owner/model"
@@ -80,6 +84,12 @@ def read_adapter(cache):
     model = SimpleNamespace(source=ModelSource(MODEL, None, cache))
     fields, weights = _locate("owner/adapter", model)
     return fields["r"], weights.read_text()
+
+
+def job_id(cache, model=MODEL, adapter=None, **options):
+    args = EngineArgs(model, download_dir=cache, load_format="dummy", **options)
+    adapters = [LoRARequest("a", 1, adapter)] if adapter else []
+    return Job.identify(ServerArgs(), args, args.create_engine_config(), adapters).id
 
 
 def download_all(cache):
@@ -170,6 +180,59 @@ def test_a_cached_model_starts_in_an_outage(hub, run, tmp_path, first, status):
     assert run(read_config) == RIGHT_CONFIG
     assert run(read_tokenizer) == ([2, 3], "<end>", TEMPLATES["default"])
     assert run(read_index) is None
+
+
+@pytest.mark.parametrize("is_offline", [True, False], ids=["offline", "outage"])
+@pytest.mark.parametrize("has_tokenizer_json", [True, False])
+def test_a_batch_that_starts_without_the_hub_resumes_with_it(
+    hub, run, tmp_path, is_offline, has_tokenizer_json
+):
+    """Serving a model leaves some of its files out of the cache, such as a spare vocab.json."""
+    if has_tokenizer_json:
+        backend = Tokenizer(models.BPE(TOKENIZER["vocab.json"], [("a", "b")]))
+        backend.save(str(tmp_path / "model/tokenizer.json"))
+    write(tmp_path / "model", {"tokenizer_notes.md": "Unused."})
+    run(read_config)
+    run(read_tokenizer)
+    hub.faults = {"": 503}
+    without_hub = run(job_id, is_offline)
+    hub.faults = {}
+    assert run(job_id) == without_hub == job_id(None, str(tmp_path / "model"))
+
+    write(tmp_path / "model", {"README.md": "A new commit."})
+    assert run(job_id) == without_hub
+    write(tmp_path / "model", {"tokenizer.json" if has_tokenizer_json else "merges.txt": "other"})
+    assert run(job_id) != without_hub
+
+
+def test_a_batch_does_not_start_without_a_file_that_decides_its_answers(hub, run, tmp_path):
+    write(tmp_path / "adapter", {"adapter_config.json": {}, "adapter_model.safetensors": "one"})
+    with_adapter = functools.partial(job_id, adapter="owner/adapter")
+    for name in ("chat_template.jinja", "adapter_model.safetensors"):
+        shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+        hub.faults = {name: 503}
+        with pytest.raises(ConfigError, match=f"Cannot get {name}"):
+            run(with_adapter)
+    hub.faults = {}
+    assert run(with_adapter) == job_id(None, str(tmp_path / "model"), str(tmp_path / "adapter"))
+
+
+@pytest.mark.parametrize("name", ["tokenization_own.py", "spiece.model"])
+@pytest.mark.parametrize("is_local", [True, False])
+def test_tokenizer_files_of_other_names_count_for_a_batch(hub, run, tmp_path, name, is_local):
+    folder, is_code = tmp_path / "model", name.endswith(".py")
+    if is_code:
+        write(folder, {"tokenizer_config.json": {"auto_map": ["tokenization_own.Own", None]}})
+    else:
+        (folder / "vocab.json").unlink()
+        (folder / "merges.txt").unlink()
+    model = str(folder) if is_local else MODEL
+    identify = functools.partial(job_id, model=model, trust_remote_code=is_code)
+    write(folder, {name: "one"})
+    before = run(identify)
+    assert run(identify, is_offline=True) == before
+    write(folder, {name: "two"})
+    assert run(identify) != before
 
 
 def test_what_the_cache_does_not_know_is_absent_only_in_offline_mode(hub, run):

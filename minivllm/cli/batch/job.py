@@ -11,14 +11,19 @@ import dataclasses
 import inspect
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from minivllm.cli.batch.requests import digest
 from minivllm.config import EngineArgs, ModelConfig, VllmConfig
-from minivllm.config.checkpoint.content import hash_files, weight_files
+from minivllm.config.checkpoint.content import (
+    VOCABULARY_FILES,
+    hash_files,
+    tokenizer_files,
+    weight_files,
+)
 from minivllm.config.checkpoint.source import ModelSource
 from minivllm.config.options.option import options_of
 from minivllm.config.options.server_args import ServerArgs
@@ -26,11 +31,8 @@ from minivllm.config.sampling import load_logits_processors
 from minivllm.protocol.errors import ConfigError
 from minivllm.protocol.lora import LoRARequest
 
-_TOKENIZER_FILES = (
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
-    *("*.model", "*.tiktoken", "tekken.json", "*processor_config.json"),
-    *("chat_template.*", "additional_chat_templates/*"),
-)
+# What a tokenizer with its own code, or with an unusual vocabulary file, may read from its folder.
+_OTHER_TOKENIZER_FILES = ("*.py", "tokenizer*", "vocab.*", "*.model", "*.tiktoken")
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 # These count by what they resolve to, so that two spellings of one setting are the same job.
 _RESOLVED_OPTIONS = frozenset(
@@ -66,21 +68,14 @@ class Job:
         config: VllmConfig,
         adapters: Sequence[LoRARequest],
     ) -> Job:
-        model, files = config.model_config, _Files()
+        model, files = config.model_config, _FileHasher()
         weights = {
             "model": files.weights(model),
-            "adapters": {
-                adapter.lora_name: files.matching(adapter.lora_path, None, model, _ADAPTER_FILES)
-                for adapter in adapters
-            },
+            "adapters": {each.lora_name: files.adapter(each.lora_path, model) for each in adapters},
         }
-        text: dict[str, Any] = {}
-        if not model.skip_tokenizer_init:
-            patterns = _TOKENIZER_FILES + (("*.py",) if model.trust_remote_code else ())
-            text = files.matching(model.tokenizer, model.tokenizer_revision, model, patterns)
-            if model.multimodal_config.max_images:  # its processor is read from the model
-                source = model.source
-                text["processor"] = files.matching(source.name, source.revision, model, patterns)
+        text = {} if model.skip_tokenizer_init else files.tokenizer(model)
+        if model.multimodal_config.max_images:
+            text["processor"] = files.image_processor(model.source)
         if args.chat_template:
             from minivllm.engine.text.renderer import load_chat_template
 
@@ -113,39 +108,61 @@ class Job:
                 )
 
 
-class _Files:
-    """Hashes files, and remembers which."""
+class _FileHasher:
+    """Hashes the files that decide answers, and keeps a stamp of each local one.
+
+    It fetches the same files by name as the engine does. What else is in the hub's cache, and
+    whether the hub can be reached, therefore cannot change a job's id.
+    """
 
     def __init__(self) -> None:
         self.stamps: dict[Path, tuple[int, int] | None] = {}
 
-    def watch(self, paths: list[Path], is_local: bool) -> list[Path]:
+    def watch(self, paths: Iterable[Path], is_local: bool) -> None:
         if is_local:
             self.stamps |= {path: _stamp(path) for path in paths}
-        return paths
 
     def weights(self, model: ModelConfig) -> list[str]:
-        configs = map(model.source.fetch, ("config.json", "generation_config.json"))
-        self.watch(
-            list(filter(None, configs)), model.source.is_local
-        )  # `_resolved` has their content
+        source = model.source
+        # `_resolved` covers the content of these two files.
+        configs = source.fetch_all(["config.json", "generation_config.json"])
+        self.watch(configs.values(), source.is_local)
         if model.load_format == "dummy":
             return []
         folders = [layer.folder for layer in model.pooling.head] if model.pooling else []
-        heads = (model.source.fetch(f"{folder}/model.safetensors") for folder in folders if folder)
-        paths = [*weight_files(model.source), *filter(None, heads)]
-        return hash_files(self.watch(paths, model.source.is_local))
+        heads = source.fetch_all(f"{folder}/model.safetensors" for folder in folders if folder)
+        paths = [*weight_files(source), *heads.values()]
+        self.watch(paths, source.is_local)
+        return hash_files(paths)
 
-    def matching(
-        self, name: str, revision: str | None, model: ModelConfig, patterns: tuple[str, ...]
-    ) -> dict[str, Any]:
-        """The hashes of the files in a folder or a hub repository, by their names."""
-        folder = Path(name).expanduser()
-        if not (is_local := folder.is_dir()):
-            folder = _download(ModelSource(name, revision, model.source.download_dir), patterns)
-        paths = sorted({path for each in patterns for path in folder.glob(each) if path.is_file()})
-        hashes = hash_files(self.watch(paths, is_local))
-        return {str(p.relative_to(folder)): h for p, h in zip(paths, hashes, strict=True)}
+    def adapter(self, name: str, model: ModelConfig) -> dict[str, Any]:
+        source = ModelSource.named(name, None, model.source.download_dir)
+        return self._hash(source, source.fetch_all(_ADAPTER_FILES))
+
+    def tokenizer(self, model: ModelConfig) -> dict[str, Any]:
+        where = model.tokenizer, model.tokenizer_revision, model.source.download_dir
+        source, files = tokenizer_files(ModelSource.named(*where))
+        files.pop("config.json", None)  # it counts among the settings
+        configs = map(source.read_json, ("tokenizer_config.json", "config.json"))
+        runs_code = model.trust_remote_code and any(c and c.get("auto_map") for c in configs)
+        reads_others = runs_code or not files.keys() & {"tokenizer.json", *VOCABULARY_FILES}
+        if not source.is_local:
+            # Listing a repository needs the network, so its commit stands for the other files.
+            return self._hash(source, files) | ({"commit": source.revision} if reads_others else {})
+        folder, patterns = Path(source.name), _OTHER_TOKENIZER_FILES if reads_others else ()
+        for pattern in ("additional_chat_templates/*", *patterns):
+            files |= {str(p.relative_to(folder)): p for p in folder.glob(pattern) if p.is_file()}
+        return self._hash(source, files)
+
+    def image_processor(self, source: ModelSource) -> dict[str, Any]:
+        names = ["chat_template.json", "processor_config.json"]
+        if not (source.read_json("processor_config.json") or {}).get("image_processor"):
+            names.append("preprocessor_config.json")
+        return self._hash(source, source.fetch_all(names))
+
+    def _hash(self, source: ModelSource, files: dict[str, Path]) -> dict[str, Any]:
+        self.watch(files.values(), source.is_local)
+        return dict(zip(files, hash_files(files.values()), strict=True))
 
 
 def _options(args: Any) -> dict[str, Any]:
@@ -218,20 +235,6 @@ def _format_1_id(values: dict[str, Any]) -> str:
     folder = os.path.expanduser(values["model"])
     job["model"] = os.path.realpath(folder) if os.path.isdir(folder) else values["model"]
     return digest(job)[:8]
-
-
-def _download(source: ModelSource, patterns: tuple[str, ...]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    where: dict[str, Any] = {"revision": source.revision, "cache_dir": source.download_dir}
-    try:
-        return Path(snapshot_download(source.name, allow_patterns=list(patterns), **where))
-    except Exception as error:  # the hub and its HTTP client each raise their own
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise ConfigError(
-            f"Cannot get the files of {source.name!r}, which is not a folder here. Check the name "
-            f"and the network. Hugging Face said: {cause}"
-        ) from error
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

@@ -1,4 +1,4 @@
-"""Identifies a model's files by their content, so that a copy in another place is the same."""
+"""Lists the files that make up a model, and hashes them, so that a copy elsewhere matches."""
 
 from __future__ import annotations
 
@@ -10,6 +10,17 @@ import xxhash
 
 from minivllm.config.checkpoint.source import ModelSource
 from minivllm.protocol.errors import ConfigError
+
+_TOKENIZER_SETTINGS = (
+    "tokenizer_config.json",
+    "config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+# transformers builds the vocabulary from these files only if there is no tokenizer.json.
+VOCABULARY_FILES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "tekken.json")
 
 
 def weight_files(source: ModelSource) -> list[Path]:
@@ -34,6 +45,21 @@ def weight_files(source: ModelSource) -> list[Path]:
         more = f" and {len(missing) - 1} more" if missing[1:] else ""
         raise ConfigError(f"{source.name} lacks {missing[0]}{more}. Fetch the model again.")
     return [shard for shard in shards if shard]
+
+
+def tokenizer_files(source: ModelSource) -> tuple[ModelSource, dict[str, Path]]:
+    """The source pinned to one commit, and by name the files that transformers reads from it.
+
+    Each file is fetched by name, so a failed download raises and never passes for a missing file.
+    """
+    files = {}
+    for name in _TOKENIZER_SETTINGS:
+        if file := source.fetch(name):
+            source, files[name] = source.pinned_to(file), file
+    files |= source.fetch_all([TOOL_TEMPLATE, "tokenizer.json"])
+    if "tokenizer.json" not in files:
+        files |= source.fetch_all(VOCABULARY_FILES)
+    return source, files
 
 
 def hash_files(paths: Iterable[Path]) -> list[str]:

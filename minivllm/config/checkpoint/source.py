@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,12 @@ class ModelSource:
     name: str  # a folder, or a repository on the hub
     revision: str | None = None
     download_dir: str | None = None
+
+    @classmethod
+    def named(cls, name: str, revision: str | None, download_dir: str | None) -> ModelSource:
+        """The folder of this name if it exists, and otherwise the hub repository."""
+        path = Path(name).expanduser()
+        return cls(str(path.resolve()) if path.is_dir() else name, revision, download_dir)
 
     @classmethod
     def locate(cls, name: str, revision: str | None, download_dir: str | None) -> ModelSource:
@@ -32,7 +39,7 @@ class ModelSource:
                 f"There is no folder {name}. Give a folder with a checkpoint, or a Hugging Face "
                 "name such as HuggingFaceTB/SmolLM2-135M-Instruct."
             )
-        source = cls(str(path.resolve()) if path.is_dir() else name, revision, download_dir)
+        source = cls.named(name, revision, download_dir)
         config = source.fetch("config.json")
         if config is None and source.fetch("adapter_config.json"):
             base = (source.read_json("adapter_config.json") or {}).get("base_model_name_or_path")
@@ -78,6 +85,10 @@ class ModelSource:
                 "set HF_TOKEN. If the cache holds the whole model, set HF_HUB_OFFLINE=1. "
                 f"Hugging Face said: {cause}"
             ) from error
+
+    def fetch_all(self, filenames: Iterable[str]) -> dict[str, Path]:
+        """By name, each of these files that the model has."""
+        return {name: path for name in filenames if (path := self.fetch(name))}
 
     def _download(self, filename: str) -> Path | None:
         import huggingface_hub as hub
