@@ -1,9 +1,9 @@
-"""AdapterSlots: the Resource of the few places where the workers can apply a LoRA adapter.
+"""AdapterSlots: the Resource of the --max-loras slots in which the workers hold LoRA adapters.
 
-A request whose adapter has no slot steps out of the queue, so that it holds up nobody else. It
-also closes one slot: requests that arrive for that slot's adapter from then on step out too. So
-the slot drains, all come back, and the best rank takes it. A backlog is served adapter by adapter
-in full batches, and yet no request starves.
+A request whose adapter has no slot is deferred, so that it does not block the queue. It also
+closes one slot: later requests for the adapter in that slot are deferred too. So the slot drains,
+all deferred requests return, and the first in priority takes it. A backlog is thus served in full
+batches, adapter by adapter, and no request starves.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from collections.abc import Reversible
 from dataclasses import dataclass, field
 
 from minivllm.core.request import Request
+from minivllm.core.resource import Resource
 from minivllm.protocol.step import SchedulerOutput
 
 
@@ -20,28 +21,30 @@ from minivllm.protocol.step import SchedulerOutput
 class _Slot:
     index: int
     users: set[Request] = field(default_factory=set)
-    waiter: Request | None = None  # the request that closed it
-    last_arrival: int = 0  # before it was closed
+    waiter: Request | None = None  # the request that closed this slot
+    last_arrival: int = 0  # the arrival number of the newest request when the slot was closed
 
     def is_closed_to(self, request: Request) -> bool:
         waiter = self.waiter
-        return waiter is not None and request.rank[:2] > (waiter.rank[0], self.last_arrival)
+        if waiter is None:
+            return False
+        return request.priority_key[:2] > (waiter.priority_key[0], self.last_arrival)
 
     def longest_wait(self) -> int:
         return max(user.max_num_tokens - user.num_computed_tokens for user in self.users)
 
 
-class AdapterSlots:
+class AdapterSlots(Resource):
     """An idle slot keeps its adapter, and the one that has been idle longest is taken first."""
 
-    def __init__(self, num_slots: int) -> None:
+    def __init__(self, num_slots: int, requests: Reversible[Request]) -> None:
+        self._requests = requests  # all unfinished requests, oldest first
         self._num_slots = num_slots
         self._slots: OrderedDict[str, _Slot] = OrderedDict()  # by the adapter's digest
-        self._aside: set[Request] = set()
-        self.returning: list[Request] = []  # for the scheduler to queue again
+        self._deferred: set[Request] = set()
+        self._resumed: list[Request] = []
 
-    def sets_aside(self, request: Request, requests: Reversible[Request]) -> bool:
-        """Whether it leaves the queue for now. `requests` are all open ones, oldest first."""
+    def defers_before_lookup(self, request: Request) -> bool:
         adapter = request.spec.adapter
         if adapter is None:
             return False
@@ -56,9 +59,14 @@ class AdapterSlots:
             if still_open and not any(s.waiter and s.waiter.spec.adapter == adapter for s in slots):
                 slot = min(still_open, key=_Slot.longest_wait)
                 slot.waiter = request
-                slot.last_arrival = max(request.rank[1], next(reversed(requests)).rank[1])
-        self._aside.add(request)
+                newest = next(reversed(self._requests))
+                slot.last_arrival = max(request.priority_key[1], newest.priority_key[1])
+        self._deferred.add(request)
         return True
+
+    def take_resumed(self) -> list[Request]:
+        resumed, self._resumed = self._resumed, []
+        return resumed
 
     def fit(self, request: Request, num_new_tokens: int) -> int:
         adapter, slots = request.spec.adapter, self._slots
@@ -86,8 +94,8 @@ class AdapterSlots:
             if not slot.users:
                 self._slots.move_to_end(adapter)
                 self._open(list(self._slots.values()))
-        else:  # it was aborted while it waited, or did not fit
-            self._aside.discard(request)
+        else:  # the request was aborted while it waited, or did not fit
+            self._deferred.discard(request)
             if closed := [slot for slot in self._slots.values() if slot.waiter is request]:
                 self._open(closed)
 
@@ -97,5 +105,5 @@ class AdapterSlots:
     def _open(self, slots: list[_Slot]) -> None:
         for slot in slots:
             slot.waiter = None
-        self.returning += self._aside
-        self._aside.clear()
+        self._resumed += self._deferred
+        self._deferred.clear()

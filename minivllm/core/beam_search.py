@@ -207,8 +207,8 @@ class BeamSearches:
             parent_id=None if parent is None else spec.request_id,  # keeps it out of hit statistics
         )
         # A beam inherits its parent's priority key, so the search keeps its place in the queue.
-        rank = None if parent is None else (*parent.rank[:2], index)
-        request = self._scheduler.add_request(one_token, rank)
+        key = None if parent is None else (*parent.priority_key[:2], index)
+        request = self._scheduler.add_request(one_token, key)
         if parent is not None:
             request.block_hashes = parent.block_hashes[:]
             if cursor := self._constraints.cursors.get(parent):

@@ -1,4 +1,4 @@
-"""BlockPool: which KV blocks are held, which are free, and which free ones are worth keeping."""
+"""BlockPool: allocates KV blocks, counts their references, and evicts cached ones in LRU order."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ class BlockPool:
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
         self.ref_counts = [0] * num_blocks
-        # A stack, so that pages already touched are used again before new ones are.
+        # Free blocks with nothing cached. A stack, so that touched memory pages are reused first.
         self._empty = list(reversed(range(num_blocks)))
-        # Free, but still in the cache. The least recently used comes first.
+        # Free blocks that are still in the prefix cache. The least recently used comes first.
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._num_touched = 0  # no block from here on has been used
         self._block_of: dict[bytes, int] = {}
@@ -31,19 +31,24 @@ class BlockPool:
         return 1 - self.num_free_blocks / self.num_blocks
 
     def get_new_block(self) -> int:
+        """Take an empty block, or else evict the least recently used one."""
         if self._empty:
             block = self._empty.pop()
             self._num_touched = max(self._num_touched, block + 1)
         else:
-            block, _ = self._evictable.popitem(last=False)
-            key = self._key_of.pop(block)
-            del self._block_of[key]
-            self.on_evict(block, key)
+            block = self._evict()
         self.ref_counts[block] = 1
         return block
 
+    def _evict(self) -> int:
+        block, _ = self._evictable.popitem(last=False)
+        key = self._key_of.pop(block)
+        del self._block_of[key]
+        self.on_evict(block, key)
+        return block
+
     def touch(self, block: int) -> None:
-        """Hold a block that is cached or that another request holds."""
+        """Add a reference to a cached or shared block, which protects it from eviction."""
         if self.ref_counts[block] == 0:
             del self._evictable[block]
         self.ref_counts[block] += 1
@@ -61,13 +66,13 @@ class BlockPool:
         return self._block_of.get(key)
 
     def cache_block(self, block: int, key: bytes) -> None:
-        """Offer a block for reuse. Of two with the same content, the first is kept."""
+        """Add a block to the prefix cache, unless one with the same content is there."""
         if key not in self._block_of:
             self._block_of[key] = block
             self._key_of[block] = key
 
     def forget(self, key: bytes) -> None:
-        """Nobody will ask for it again, so its block need not push out one that is of use."""
+        """Take a block out of the prefix cache, so that it is reused before any is evicted."""
         if (block := self._block_of.pop(key, None)) is not None:
             del self._key_of[block]
             if block in self._evictable:

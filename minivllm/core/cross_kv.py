@@ -1,4 +1,4 @@
-"""CrossKV: the Resource of the blocks that hold the keys and values of a request's audio."""
+"""CrossKV: the Resource of the cross-attention blocks, with the KV of a request's audio."""
 
 from __future__ import annotations
 
@@ -6,15 +6,16 @@ import hashlib
 
 from minivllm.core.block_pool import BlockPool
 from minivllm.core.request import Request, Status
+from minivllm.core.resource import Resource
 from minivllm.protocol.step import KVCacheSpec, SchedulerOutput
 
 
-class CrossKV:
-    """A request takes its whole table when it is admitted. KVCacheManager sees to the room.
+class CrossKV(Resource):
+    """A request gets its whole block table at admission. KVCacheManager checks that there is room.
 
-    The blocks are cached by the audio's digest. So the choices and beams of a request, its return
-    after preemption, and other requests about the same audio all spare the encoder. Of other
-    clips, a step takes as many as its token budget holds, and at least one.
+    The blocks are cached by the audio's hash, so other choices, beams, a resumed request and other
+    requests for the same audio all skip the encoder. A step encodes as many new clips as its token
+    budget holds, and at least one.
     """
 
     def __init__(self, pool: BlockPool, spec: KVCacheSpec, token_budget: int) -> None:
@@ -27,12 +28,10 @@ class CrossKV:
         self._encoding = [each for each in self._encoding if each.status is Status.ADMITTED]
         if request in self._tables or len(self._encoding) < self._clips_per_step:
             return num_new_tokens
-        return (
-            0 if None in map(self._pool.get_cached_block, self._keys(request)) else num_new_tokens
-        )
+        is_cached = None not in map(self._pool.get_cached_block, self._keys(request))
+        return num_new_tokens if is_cached else 0
 
     def acquire(self, request: Request, num_new_tokens: int, step: SchedulerOutput) -> int:
-        """It comes before the pool's other users, which could evict what `fit` found."""
         if request not in self._tables:
             table, is_whole = self._tables.setdefault(request, []), True
             for key in self._keys(request):
@@ -43,7 +42,8 @@ class CrossKV:
                     self._pool.touch(block)
                 table.append(block)
             step.cross_tables.append((request.slot, table, is_whole))
-            self._encoding += [] if is_whole else [request]
+            if not is_whole:
+                self._encoding.append(request)
         return request.max_num_tokens
 
     def release(self, request: Request, step: SchedulerOutput) -> None:

@@ -1,28 +1,27 @@
-"""EncoderBudget: the Resource of a step's encoder work, and the ledger of the workers' results."""
+"""EncoderBudget: the Resource that limits a step's vision encoder work, and tracks its cache."""
 
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Sequence
 
 from minivllm.core.request import Request
-from minivllm.core.resource import LATER
+from minivllm.core.resource import LATER, Resource
 from minivllm.protocol.media import CACHE_TOKENS, MediaItem, overlapping
 from minivllm.protocol.step import SchedulerOutput
 
 
-class EncoderBudget:
-    """An item is encoded in the first step that reaches it, so a prefix hit spares that too.
+class EncoderBudget(Resource):
+    """A media item is encoded in the first step that reaches it, so a prefix hit skips that too.
 
-    A step's first item always fits, whatever it costs. Without `may_split`, so do all of its
-    request's. Items with no place in the prompt are not its business.
+    A step's first item always fits, whatever it costs. Without `may_split`, so do all items of
+    that request. Items with no tokens in the prompt, such as Whisper's audio, are not counted.
     """
 
     def __init__(self, budget: int, *, may_split: bool) -> None:
         self._budget, self._may_split = budget, may_split
         self._spent = 0  # in the step that is being scheduled
         self._cached: OrderedDict[bytes, int] = OrderedDict()  # lengths, least recently used first
-        self._midway: dict[Request, bytes] = {}  # the item in which its last chunk ended
+        self._midway: dict[Request, bytes] = {}  # the item in which a request's last chunk ended
 
     def fit(self, request: Request, num_new_tokens: int) -> int:
         if not request.spec.media or not num_new_tokens:
@@ -68,10 +67,12 @@ class EncoderBudget:
             size -= self._cached.pop(digest)
         step.kept_encodings = list(self._cached)
 
-    def forget(self, media: Sequence[MediaItem] | None = None) -> None:
-        """These items, or all, are encoded anew when they are next needed."""
-        for digest in list(self._cached) if media is None else [item.digest for item in media]:
-            self._cached.pop(digest, None)
+    def invalidate(self, request: Request) -> None:
+        for item in request.spec.media:
+            self._cached.pop(item.digest, None)
+
+    def reset(self) -> None:
+        self._cached.clear()
 
     def _reached(self, request: Request, num_new_tokens: int) -> list[MediaItem]:
         media, start = request.spec.media, request.num_computed_tokens

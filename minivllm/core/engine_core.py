@@ -26,7 +26,7 @@ class EngineCore:
         self.reset()
 
     def step(self) -> EngineCoreOutputs:
-        """Start the next forward pass, and settle the oldest step in flight."""
+        """Start the next forward pass, and collect the results of the oldest step in flight."""
         began, depth = time.monotonic(), self.info.max_steps_in_flight
         outputs: list[EngineCoreOutput] = []
         for spec, cursor in self.constraints.take_compiled(is_idle=not self.scheduler.requests):
@@ -40,22 +40,22 @@ class EngineCore:
                 scheduled, holders, is_settled=not self.in_flight
             )
             self.executor.execute_model(scheduled)  # on a GPU, returns at once
-        # Before sampling, so that what constrains this draw may depend on the previous token.
+        # Before sampling, since this step's grammar masks depend on the previous step's tokens.
         if self.in_flight and (scheduled is None or len(self.in_flight) == depth - 1):
-            outputs = self._settle_oldest_step()
+            outputs = self._finish_oldest_step()
         if scheduled is not None:
             masks, refusals = get_masks()
             self.in_flight.append((scheduled, self.executor.sample_tokens(masks), refusals))
-            # Drafts follow the newest tokens, so steps overlap only while none are wanted.
+            # Drafting needs the newest tokens, so steps do not overlap while speculating.
             if depth == 1 or self._lookahead:
                 while self.in_flight:
-                    outputs += self._settle_oldest_step()
+                    outputs += self._finish_oldest_step()
         stats = self.scheduler.take_stats()
         stats.num_waiting += len(self.constraints.held)
         now = time.monotonic()
         return EngineCoreOutputs(outputs, stats, now, now - began)
 
-    def _settle_oldest_step(self) -> list[EngineCoreOutput]:
+    def _finish_oldest_step(self) -> list[EngineCoreOutput]:
         scheduled, wait, refusals = self.in_flight.popleft()
         result = wait()
         result.refusals |= refusals
@@ -74,23 +74,17 @@ class EngineCore:
         return self.scheduler.add_request(request)
 
     def abort_requests(self, request_ids: Iterable[str]) -> None:
-        """Ids that are unknown or already finished are passed over."""
+        """Ids that are unknown or already finished are ignored."""
         for request_id in request_ids:
             self.constraints.abort(request_id)
             self.beam_searches.abort(request_id)
             self.scheduler.finish_request(request_id)
 
     def has_work(self) -> bool:
-        is_open = self.scheduler.requests or self.in_flight or self.constraints.held
-        return bool(is_open) or self.scheduler.connector.has_work()
+        return bool(self.in_flight or self.constraints.held) or self.scheduler.has_work()
 
     def reset_prefix_cache(self) -> bool:
-        """False, and nothing is done, while running requests hold blocks."""
-        if not self.scheduler.running:
-            self.scheduler.connector.cancel()
-        if was_reset := self.scheduler.kv_cache.reset_prefix_cache():
-            self.scheduler.encoder.forget()
-        return was_reset
+        return self.scheduler.reset_prefix_cache()
 
     def describe_blocks(self) -> dict[str, Any]:
         return self.scheduler.kv_cache.block_pool.describe()
@@ -100,11 +94,11 @@ class EngineCore:
         self.executor.collective_rpc("add_lora", (digest, start, pieces), {})
 
     def remove_loras(self, digests: Sequence[str]) -> None:
-        """No open request has one of these."""
+        """Free these adapters on the workers. No unfinished request may use them."""
         self.executor.collective_rpc("remove_loras", (digests,), {})
 
     def reset(self) -> None:
-        """Forget every request and cached block. This mends a call that was cut short.
+        """Forget every request and cached block. This recovers from an interrupted call.
 
         Workers need no reset: admitting a request overwrites all that its slot held.
         """
@@ -112,7 +106,7 @@ class EngineCore:
         self.constraints.reset()
         self._lookahead = 0
         self.beam_searches = BeamSearches(self.scheduler, self.constraints)
-        # Each with the errors of its grammars, by slot.
+        # The steps that the workers are running, each with its grammar errors by slot.
         self.in_flight: deque[tuple[SchedulerOutput, PendingOutput, dict[int, str]]] = deque()
 
     def shutdown(self) -> None:

@@ -1,4 +1,4 @@
-"""KVCacheManager: gives each request its block tables, and finds blocks that it can share."""
+"""KVCacheManager: paged KV cache and prefix caching. It gives each request its block tables."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from minivllm.core.block_pool import BlockPool
 from minivllm.core.request import Request, Status
+from minivllm.core.resource import Resource
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.media import media_key
 from minivllm.protocol.step import NO_BLOCK, KVCacheSpec, SchedulerOutput
@@ -19,12 +20,12 @@ Tables = list[list[int]]  # a block table for each KV group
 @dataclass(slots=True)
 class _Allocation:
     tables: Tables
-    num_offered_blocks: int = 0  # the leading blocks that the cache has already been offered
-    num_writable_tokens: int = 0  # up to here it needs no new block; 0 before its first step
+    num_cached_blocks: int = 0  # the leading blocks that are already in the prefix cache
+    num_writable_tokens: int = 0  # the allocated blocks' capacity; 0 before the first step
 
 
-class KVCacheManager:
-    """A Resource. A block enters the cache once the step that fills it is scheduled.
+class KVCacheManager(Resource):
+    """A block enters the prefix cache as soon as the step that fills it is scheduled.
 
     That is safe, since a scheduled step always runs, and each layer writes the KV of the whole
     step before it attends. So requests that arrive together compute a common prefix once.
@@ -42,7 +43,7 @@ class KVCacheManager:
         self.on_forget: Callable[[bytes], object] = lambda key: None
 
     def get_computed_blocks(self, request: Request, parent: Request | None) -> int:
-        """Start a waiting request on all the KV that it can share. Returns how many tokens."""
+        """Give a waiting request the longest prefix that is cached. Returns its tokens."""
         num_tokens, tables = max(
             self._cached_prefix(request), self._prompt_of(parent, request), key=lambda hit: hit[0]
         )
@@ -69,7 +70,7 @@ class KVCacheManager:
         return num_new_tokens if needed <= self.block_pool.num_free_blocks else 0
 
     def blocks_to_admit(self, request: Request) -> int:
-        """Admit only what fits whole. A prompt that ran out half-way would be wasted work."""
+        """New blocks for all of the prompt, since a prefill that stopped half-way is wasted."""
         tables = self._allocations[request].tables
         held = sum(len(table) - table.count(NO_BLOCK) for table in tables)
         if request.num_computed_tokens % self.block_size:
@@ -81,10 +82,10 @@ class KVCacheManager:
         end = request.num_computed_tokens + num_new_tokens
         if end > allocation.num_writable_tokens:
             self.allocate_slots(request, allocation, end, step)
-        if end // self.block_size > allocation.num_offered_blocks:
+        if end // self.block_size > allocation.num_cached_blocks:
             self._cache_full_blocks(request, allocation, end)
-        next_offer = (allocation.num_offered_blocks + 1) * self.block_size
-        return min(allocation.num_writable_tokens, next_offer - 1)
+        next_full = (allocation.num_cached_blocks + 1) * self.block_size
+        return min(allocation.num_writable_tokens, next_full - 1)
 
     def release(self, request: Request, step: SchedulerOutput) -> None:
         allocation = self._allocations.pop(request, None)
@@ -95,31 +96,33 @@ class KVCacheManager:
             keys = self._partial_keys(request, request.num_computed_tokens)
             for key, table in zip(keys, allocation.tables, strict=False):
                 self.block_pool.cache_block(table[-1], key)
-        # The end first: it is evicted before the beginning, without which it is of no use.
+        # Free the last block first, so that a prefix is evicted from its end.
         for blocks in reversed(list(zip(*allocation.tables, strict=True))):
             for block in blocks:
                 if block != NO_BLOCK:
                     self.block_pool.free_block(block)
 
     def forget_partial_block(self, beam: Request) -> None:
-        """Once the beams that grow from this finished one have copied it."""
+        """Uncache a finished beam's last block, after the beams that extend it have copied it."""
         for key in self._partial_keys(beam, beam.max_num_tokens - 1):
             self.block_pool.forget(key)
 
+    def invalidate(self, request: Request) -> None:
+        """If an encoder failed, the blocks that were computed from its output are wrong."""
+        if request.spec.media:
+            self.forget(request)
+
     def forget(self, request: Request) -> None:
-        """Take the request's blocks out of the cache, since their content may be wrong."""
+        """Take the request's blocks out of the prefix cache."""
         for index in range(len(request.block_hashes)):
             for group in range(len(self.spec.windows)):
                 self.block_pool.forget(key := self._key(request, index, group))
                 self.on_forget(key)
 
-    def reset_prefix_cache(self) -> bool:
-        return self.block_pool.reset_prefix_cache()
-
     def allocate_slots(
         self, request: Request, allocation: _Allocation, end: int, step: SchedulerOutput
     ) -> None:
-        """Make the positions up to `end` the request's own to write."""
+        """Allocate blocks for the positions up to `end`. A shared partial block is copied."""
         pool = self.block_pool
         length = -(-end // self.block_size)
         is_first_step = not allocation.num_writable_tokens
@@ -134,7 +137,7 @@ class KVCacheManager:
         allocation.num_writable_tokens = length * self.block_size
 
     def missing_keys(self, request: Request) -> tuple[list[bytes], list[bytes]]:
-        """Of the blocks that could lengthen its cached prefix: with full attention, and not."""
+        """The keys of the uncached prompt blocks: those of full attention, and the sliding ones."""
         size, pool = self.block_size, self.block_pool
         full: list[bytes] = []
         sliding: list[bytes] = []
@@ -145,11 +148,11 @@ class KVCacheManager:
         return full, sliding
 
     def prefix_with(self, request: Request, keys: Container[bytes]) -> int:
-        """The tokens that it would find cached, if the blocks with these keys were too."""
+        """The length of the prefix cache hit, if the blocks with these keys were cached too."""
         return self._cached_prefix(request, keys)[0]
 
     def visible_keys(self, request: Request, num_tokens: int) -> list[bytes]:
-        """Of the full blocks that the token after the first `num_tokens` can see, in order."""
+        """The keys of the full blocks that the token at position `num_tokens` attends to."""
         starts = [self._first_visible_block(g, num_tokens) for g in range(len(self.spec.windows))]
         return [
             self._key(request, index, group)
@@ -163,7 +166,7 @@ class KVCacheManager:
         return request.max_reusable_tokens // self.block_size if is_cached else 0
 
     def _cached_prefix(self, request: Request, also: Container[bytes] = ()) -> tuple[int, Tables]:
-        """The longest run of whole blocks after which every group has all that it can see."""
+        """The longest prefix for which each KV group has all blocks inside its window cached."""
         found: Tables = [[] for _ in self.spec.windows]
         last_missing = [-1] * len(found)
         length = 0
@@ -194,7 +197,7 @@ class KVCacheManager:
     def _with_partial_block(
         self, beam: Request, num_tokens: int, tables: Tables
     ) -> tuple[int, Tables]:
-        """A cached prefix, and after it what the beam's parent has left, if that is still there."""
+        """Extend a cached prefix by the partial block of the beam's parent, if it is cached."""
         end, pool = beam.max_reusable_tokens, self.block_pool
         # The copy needs a block beside its source, which a pool for just one request may lack.
         most = self.spec.blocks_for(beam.num_tokens, self.max_step_tokens) + len(tables)
@@ -206,7 +209,7 @@ class KVCacheManager:
         return num_tokens, tables
 
     def _partial_keys(self, request: Request, end: int) -> list[bytes]:
-        """By group, of the block that the first `end` tokens fill in part, if there is one."""
+        """The keys, by KV group, of the partial block in which the first `end` tokens end."""
         index, count = divmod(end, self.block_size)
         before = self._key(request, index - 1, 0) if index else _root_hash(request)
         digest = hashlib.sha256(b"partial" + before + _content(request, end - count, end)).digest()
@@ -220,7 +223,7 @@ class KVCacheManager:
 
     def _first_visible_block(self, group: int, position: int) -> int:
         window = self.spec.windows[group]
-        position -= self.spec.lookahead  # which could not be computed before this token was known
+        position -= self.spec.lookahead  # an EAGLE head's KV lags behind by this many tokens
         return 0 if window is None else max(0, position - window + 1) // self.block_size
 
     def _free_blocks_behind_windows(self, request: Request, allocation: _Allocation) -> None:
@@ -232,16 +235,16 @@ class KVCacheManager:
                 index -= 1
 
     def _cache_full_blocks(self, request: Request, allocation: _Allocation, end: int) -> None:
-        known = len(request.token_ids) - self.spec.lookahead  # the rest is still in flight
+        known = len(request.token_ids) - self.spec.lookahead  # later tokens are still in flight
         length = min(end, known) // self.block_size
         if self.enable_caching or request.is_beam:
-            for index in range(allocation.num_offered_blocks, length):
+            for index in range(allocation.num_cached_blocks, length):
                 for group, table in enumerate(allocation.tables):
                     if table[index] != NO_BLOCK:
                         key = self._key(request, index, group)
                         self.block_pool.cache_block(table[index], key)
                         self.on_full_block(key)
-        allocation.num_offered_blocks = max(allocation.num_offered_blocks, length)
+        allocation.num_cached_blocks = max(allocation.num_cached_blocks, length)
 
     def _key(self, request: Request, index: int, group: int) -> bytes:
         """A block's hash covers the one before it, so it stands for the whole prefix."""

@@ -1,12 +1,12 @@
 """KVConnector, the scheduler's side: refills the prefix cache from what the workers have stored.
 
-A request that is about to be admitted, and lacks part of its prefix, steps out of the queue. The
-workers look its blocks up, and load those that they have into free blocks, which then enter the
-prefix cache. The request comes back and finds them there. So a block that fails to load is a miss
-like any other, and an abort has nothing to undo: the blocks belong to the fetch.
+A request that is about to be admitted, and lacks part of its prefix, is deferred. The workers look
+its blocks up, and load those that they have into free blocks, which then enter the prefix cache.
+The request returns to the queue and finds them there. So a block that fails to load is an ordinary
+cache miss, and an abort has nothing to undo, since the fetch owns the blocks.
 
-A prefill instance has its workers copy a prompt's blocks out as they are filled, and holds nothing
-in the pool. To a decode instance, that is one more place where a lookup may find them.
+A prefill instance offers a prompt's blocks: its workers copy them out as they are filled, so no
+block stays held. A decode instance treats the prefill instance as one more place to look.
 """
 
 from __future__ import annotations
@@ -19,68 +19,65 @@ from weakref import WeakKeyDictionary
 from minivllm.config import VllmConfig
 from minivllm.core.kv_cache_manager import KVCacheManager
 from minivllm.core.request import Request, Status
-from minivllm.core.resource import Slots
+from minivllm.core.resource import Resource, Slots
 from minivllm.protocol.core import SchedulerStats
-from minivllm.protocol.kv_transfer import Blocks, KVLookup, KVReport, KVTransfers
-from minivllm.protocol.step import SchedulerOutput
+from minivllm.protocol.kv_transfer import Blocks, KVLookup, KVTransfers
+from minivllm.protocol.step import ModelRunnerOutput, SchedulerOutput
 
 MAX_REPULLS = 4
-STEP_OFFER_BYTES = 256 << 20  # the most of cached prefixes that one step copies out
+STEP_OFFER_BYTES = 256 << 20  # the most already cached KV that one step offers
 
 
 @dataclass(slots=True)
 class _Fetch:
     request: Request
-    num_local_tokens: int  # that the prefix cache had
-    num_reserved: int  # free blocks that those who overtake it must leave
-    held: list[int] = field(default_factory=list)  # the blocks of its prefix
-    answers: list[list[bytes]] = field(default_factory=list)  # to its lookup, one for each worker
-    awaited: list[bytes] | None = None  # the keys being loaded, once all have answered, or offered
+    num_local_tokens: int  # the prefix cache hit before the fetch
+    num_reserved: int  # free blocks that later requests must leave for this one
+    held: list[int] = field(default_factory=list)  # the request's cached prefix, kept from eviction
+    answers: list[list[bytes]] = field(default_factory=list)  # the keys found, by worker
+    awaited: list[bytes] | None = None  # the keys being loaded or offered; None during the lookup
 
 
-class KVConnector:
-    """A Resource, which keeps a slot and blocks free for each request that has stepped out."""
+class KVConnector(Resource):
+    """Keeps a slot and enough blocks free for each request that it has deferred."""
 
     def __init__(self, config: VllmConfig, kv_cache: KVCacheManager, slots: Slots) -> None:
         self._kv_cache, self._pool, self._slots = kv_cache, kv_cache.block_pool, slots
-        self.returning: list[Request] = []  # for the scheduler to queue again
+        self._resumed: list[Request] = []
         self._lookup_ids = itertools.count()
         self._fetches: dict[int, _Fetch] = {}  # by lookup_id
         self._loading: dict[bytes, tuple[int, list[bool]]] = {}  # a block, and the workers' answers
-        # Its length when it last asked. It asks again only if it has grown, so every request ends.
+        # A request's length at its last lookup. Only growth allows another, so none loops forever.
         self._asked: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
         self._restored: WeakKeyDictionary[Request, range] = WeakKeyDictionary()  # positions
         self._repulls: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
-        self._used: dict[bytes, None] = {}
+        self._used: dict[bytes, None] = {}  # keys to write to the folder, or to touch there
         self._unoffered: WeakKeyDictionary[Request, set[bytes]] = WeakKeyDictionary()
-        self._offers: Blocks = []  # that the next step fills, held until it is sent
-        self._backlog: dict[bytes, None] = {}  # offers that were cached, and leave a few at a time
+        self._offers: Blocks = []  # blocks that the next step fills; held until it is sent
+        self._backlog: dict[bytes, None] = {}  # cached blocks to offer, a few in each step
         self._offers_per_step = max(1, STEP_OFFER_BYTES // kv_cache.spec.bytes_per_block)
-        self._addresses: list[str] = []
-        self._next = KVTransfers()
-        self._num_workers = 0
-        self._may_load = self._shares = self._receives = False
-        if options := config.kv_transfer_config:
-            extra, role = options.kv_connector_extra_config, options.kv_role
-            self._num_workers = config.parallel_config.world_size
-            has_folder = bool(extra["shared_storage_path"])
-            self._may_load = (has_folder and role != "kv_producer") or extra["cpu_bytes_to_use"] > 0
-            self._shares = has_folder and role != "kv_consumer"
-            self._receives = bool(options.link and options.link.receives)
-            self._addresses = [""] * self._num_workers
-            self._next.cancels = True  # the workers may have served another scheduler
-            self._pool.on_evict = lambda block, key: self._next.evicted.append((block, key))
-            kv_cache.on_forget = lambda key: self._next.dropped.append(key)
-            if self._shares:
-                kv_cache.on_full_block = self._used.setdefault
+        # Cancels first, as the workers may still have transfers of a scheduler that was reset.
+        self._next = KVTransfers(cancels=True)
+        options = config.kv_transfer_config
+        assert options is not None
+        extra, role = options.kv_connector_extra_config, options.kv_role
+        self._num_workers = config.parallel_config.world_size
+        has_folder = bool(extra["shared_storage_path"])
+        self._may_load = (has_folder and role != "kv_producer") or extra["cpu_bytes_to_use"] > 0
+        self._shares = has_folder and role != "kv_consumer"
+        self._receives = bool(options.link and options.link.receives)
+        self._addresses = [""] * self._num_workers
+        self._pool.on_evict = lambda block, key: self._next.evicted.append((block, key))
+        kv_cache.on_forget = lambda key: self._next.dropped.append(key)
+        if self._shares:
+            kv_cache.on_full_block = self._used.setdefault
 
-    def sets_aside(self, request: Request) -> bool:
-        """Whether a request that fits, and has its cached prefix, leaves the queue for now."""
+    def defers_after_lookup(self, request: Request) -> bool:
         spec, length = request.spec, len(request.token_ids)
         source = (
             spec.kv_source if length == request.num_prompt_tokens and not spec.parent_id else []
         )
-        # In a full pool, running requests may grow into what it pulled before it has its turn.
+        # In a full pool, pulled blocks may be evicted before their request is admitted.
         is_lost = request.num_computed_tokens < self._restored.get(request, range(0)).stop
         if source and is_lost and (count := self._repulls.get(request, 0)) < MAX_REPULLS:
             self._repulls[request] = count + 1
@@ -89,14 +86,18 @@ class KVConnector:
             chain, others = self._kv_cache.missing_keys(request)
             if chain or others:
                 self._asked[request] = length
-                self._next.lookups.append(KVLookup(self._step_out(request), chain, others, source))
+                self._next.lookups.append(KVLookup(self._defer(request), chain, others, source))
                 return True
         if spec.offers_kv and (keys := self._new_offers(request, request.num_computed_tokens)):
             self._backlog.update(dict.fromkeys(keys))
-            if len(self._backlog) > self._offers_per_step:  # its reply must not overtake them
-                self._step_out(request, keys)
+            if len(self._backlog) > self._offers_per_step:  # send the blocks before the reply
+                self._defer(request, keys)
                 return True
         return False
+
+    def take_resumed(self) -> list[Request]:
+        resumed, self._resumed = self._resumed, []
+        return resumed
 
     def fit(self, request: Request, num_new_tokens: int) -> int:
         if not self._fetches or request.status is not Status.WAITING:
@@ -111,18 +112,16 @@ class KVConnector:
             self._used.update(dict.fromkeys(keys))
         if request.spec.offers_kv and request.first:
             keys = self._new_offers(request, request.num_computed_tokens + num_new_tokens)
-            for block, key in self._cached(keys):  # which may be an older copy, that nobody holds
+            for block, key in self._cached(keys):  # possibly an older copy that no request holds
                 self._pool.touch(block)
                 self._offers.append((block, key))
-            request.first.kv_source = self._addresses  # the first step's reports fill it
+            request.first.kv_source = self._addresses  # filled in by the first step's reports
         return request.max_num_tokens
 
-    def release(self, request: Request, step: SchedulerOutput) -> None:
-        pass
-
-    def count_hits(self, request: Request, num_cached_tokens: int, stats: SchedulerStats) -> None:
-        """At its first admission. What was loaded for it is no hit of the prefix cache."""
-        if self._may_load or self._receives:
+    def count_hits(self, request: Request, stats: SchedulerStats) -> None:
+        """Loaded tokens count as hits of the external cache, and not of the prefix cache."""
+        if request.first and (self._may_load or self._receives):
+            num_cached_tokens = request.first.num_cached_tokens
             span = self._restored.get(request, range(0))
             hits = len(range(span.start, min(span.stop, num_cached_tokens)))
             stats.prefix_cache_hits -= hits
@@ -133,11 +132,9 @@ class KVConnector:
         unsent = self._used or self._next.evicted or self._next.dropped or self._next.settled
         return bool(self._fetches or self._loading or unsent or self._offers or self._backlog)
 
-    def send(self, step: SchedulerOutput | None) -> SchedulerOutput | None:
-        """Add the transfers to a step. If there is none, they get one that computes nothing."""
-        if not self.has_work() and not (step and self._next.cancels):
-            return step
-        step = step or SchedulerOutput()
+    def end_step(self, step: SchedulerOutput) -> None:
+        if not self.has_work() and not self._next.cancels:
+            return
         step.kv_transfers, self._next = self._next, KVTransfers()
         due = list(itertools.islice(self._backlog, self._offers_per_step))
         for key in due:
@@ -147,10 +144,10 @@ class KVConnector:
         self._free([block for block, _ in self._offers])
         self._used.clear()
         self._offers.clear()
-        return step
 
-    def update(self, reports: list[KVReport]) -> None:
-        """Answers to what was cancelled are passed over."""
+    def update(self, result: ModelRunnerOutput) -> None:
+        """Apply the workers' reports. Reports of cancelled lookups and loads are ignored."""
+        reports = result.kv_reports
         for report in reports:
             for rank, address in report.addresses.items():
                 self._addresses[rank] = address
@@ -175,8 +172,8 @@ class KVConnector:
             ):
                 self._end(lookup_id)
 
-    def cancel(self) -> None:
-        """Give every block back. A worker writes to one only in a step, and the next says stop."""
+    def reset(self) -> None:
+        """Free every block. Workers write blocks only in a step, and the next step cancels that."""
         for lookup_id in list(self._fetches):
             self._end(lookup_id)
         self._free([block for block, _ in self._loading.values()])
@@ -184,10 +181,10 @@ class KVConnector:
             each.clear()
         self._unoffered.clear()
         self._backlog.clear()
-        # What was evicted is not kept: the weights that made it may be gone.
-        self._next = KVTransfers(self._num_workers > 0, self._next.dropped)
+        # Evicted blocks are not offloaded, since the weights that computed them may have changed.
+        self._next = KVTransfers(True, self._next.dropped)
 
-    def _step_out(self, request: Request, awaited: list[bytes] | None = None) -> int:
+    def _defer(self, request: Request, awaited: list[bytes] | None = None) -> int:
         kv_cache, num_tokens = self._kv_cache, request.num_computed_tokens
         fetch = _Fetch(request, num_tokens, kv_cache.blocks_to_admit(request), awaited=awaited)
         fetch.held = self._hold(kv_cache.visible_keys(request, num_tokens))
@@ -195,7 +192,7 @@ class KVConnector:
         return lookup_id
 
     def _new_offers(self, request: Request, num_tokens: int) -> list[bytes]:
-        """Of the blocks that the decoder will want, those within `num_tokens` that are new."""
+        """Of the blocks that the decode instance needs, the new ones within `num_tokens`."""
         kv_cache, size = self._kv_cache, self._kv_cache.block_size
         end = (request.num_prompt_tokens - 1) // size * size  # the last token gives the logits
         if request not in self._unoffered and not request.spec.parent_id:
@@ -221,7 +218,7 @@ class KVConnector:
         fetch.held = self._hold(keys)
         wanted = [key for key in keys if self._block_of(key) is None]
         if len(wanted) > pool.num_free_blocks:
-            if self._slots.num_free < len(self._slots.holders):  # those that run have grown
+            if self._slots.num_free < len(self._slots.holders):  # running requests took the room
                 del self._asked[request]
             return
         for key in wanted:
@@ -240,7 +237,7 @@ class KVConnector:
         fetch = self._fetches.pop(lookup_id)
         self._free(fetch.held)
         if fetch.request.status is not Status.FINISHED:
-            self.returning.append(fetch.request)
+            self._resumed.append(fetch.request)
 
     def _block_of(self, key: bytes) -> int | None:
         """Requests with a common prefix share its load."""

@@ -1,6 +1,6 @@
-"""Pipeline: spreads the running requests over the steps in flight, so that each stage has one.
+"""Pipeline: splits the running requests into microbatches, so that every pipeline stage is busy.
 
-A token is drawn on the last stage and embedded on the first. So a request that decodes is in one
+A token is sampled on the last stage and embedded on the first. So a decoding request is in one
 step at a time, while the chunks of a prompt may follow each other through the stages.
 """
 
@@ -9,41 +9,33 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from minivllm.core.request import Request
+from minivllm.core.resource import Resource, Slots
 from minivllm.protocol.step import SchedulerOutput
 
 
-class Turns:
-    """With one stage, every running request is in every step."""
-
-    def take(self, running: list[Request]) -> Iterable[Request]:
-        """Those that the next step may take. The list may lose its end meanwhile."""
-        return running
-
-    def end_step(self, step: SchedulerOutput, holders: list[Request | None]) -> None:
-        pass
-
-
-class Pipeline(Turns):
-    def __init__(self, depth: int) -> None:
-        self._depth = depth
+class Pipeline(Resource):
+    def __init__(self, depth: int, slots: Slots) -> None:
+        self._depth, self._slots = depth, slots
         self._num_steps = 0
 
-    def take(self, running: list[Request]) -> Iterator[Request]:
-        # Over `depth` steps, these shares add up to all of them.
-        share = max(1, (len(running) + self._num_steps % self._depth) // self._depth)
+    def select(self, running: Iterable[Request]) -> Iterator[Request]:
+        # Over `depth` steps, these shares add up to all running requests.
+        num_running = len(self._slots.holders) - self._slots.num_free
+        share = max(1, (num_running + self._num_steps % self._depth) // self._depth)
         for request in running:
             if request.num_tokens > len(request.token_ids):
-                continue  # its newest token is in flight
+                continue  # a step in flight is still sampling the request's newest token
             if request.num_computed_tokens + 1 < request.num_tokens:
                 yield request
             elif share:
                 share -= 1
                 yield request
 
-    def end_step(self, step: SchedulerOutput, holders: list[Request | None]) -> None:
-        self._num_steps += 1
+    def end_step(self, step: SchedulerOutput) -> None:
+        if step.slots:
+            self._num_steps += 1
         spans = zip(step.slots, step.num_computed_tokens, step.num_new_tokens, strict=True)
         for slot, start, count in spans:
-            request = holders[slot]
+            request = self._slots.holders[slot]
             assert request is not None
             step.last_token_ids.append(request.token_ids[start + count - 1])

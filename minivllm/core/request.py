@@ -10,7 +10,7 @@ NO_SLOT = -1
 
 
 class Status(enum.Enum):
-    FORKING = enum.auto()  # waits for its parent to compute the prompt that they share
+    FORKING = enum.auto()  # a choice of n > 1, waiting for choice 0 to compute their prompt
     WAITING = enum.auto()
     ADMITTED = enum.auto()  # in the step that is being scheduled
     RUNNING = enum.auto()
@@ -20,28 +20,29 @@ class Status(enum.Enum):
 class Request:
     """There is no prefill or decode phase: steps bring `num_computed_tokens` up to `num_tokens`."""
 
-    def __init__(self, spec: EngineCoreRequest, rank: tuple[int, ...]) -> None:
+    def __init__(self, spec: EngineCoreRequest, priority_key: tuple[int, ...]) -> None:
         assert spec.params.max_tokens is not None
         self.spec = spec
-        self.rank = rank  # (priority, arrival[, beam]); the lowest goes first, and gives way last
+        # (priority, arrival[, beam]). The lowest is scheduled first, and preempted last.
+        self.priority_key = priority_key
         self.status = Status.WAITING
         self.slot = NO_SLOT
         self.is_beam = spec.params.use_beam_search
         self.token_ids = spec.prompt_token_ids + spec.output_token_ids
         self.num_prompt_tokens = len(spec.prompt_token_ids)
         self.max_num_tokens = self.num_prompt_tokens + spec.params.max_tokens
-        # Both advance when a step is scheduled, so they count the steps in flight.
+        # Both counters advance when a step is scheduled, so they include the steps in flight.
         self.num_tokens = len(self.token_ids)
         self.num_computed_tokens = 0
-        self.num_covered_tokens = 0  # up to here, no resource needs to hear of its steps
+        self.num_reserved_tokens = 0  # below this length, `fit` and `acquire` are skipped
         self.block_hashes: list[bytes] = []  # filled by the KV cache manager as it needs them
-        self.forks: list[Request] = []
+        self.forks: list[Request] = []  # the FORKING requests that wait for this one
         self.first: FirstOutput | None = None  # set at the first admission
         wants_logprobs = spec.params.prompt_logprobs is not None and not spec.output_token_ids
         self.prompt_logprobs: list[TokenLogprobs] | None = [] if wants_logprobs else None
 
     def __lt__(self, other: Request) -> bool:
-        return self.rank < other.rank
+        return self.priority_key < other.priority_key
 
     @property
     def prompt_logprobs_from(self) -> int | None:
@@ -52,7 +53,7 @@ class Request:
 
     @property
     def max_reusable_tokens(self) -> int:
-        """A cache holds no logits, so a token whose logits are needed must be computed."""
+        """The longest usable prefix cache hit. A token whose logits are needed is recomputed."""
         if self.spec.pooling and self.spec.pooling.reads_every_token:
             return 0
         return (self.prompt_logprobs_from or self.num_tokens) - 1

@@ -1,4 +1,8 @@
-"""Scheduler: spends each step's token budget on the requests, best rank first."""
+"""Scheduler: continuous batching. It spends each step's token budget on requests, by priority.
+
+There is no prefill or decode phase. Each step gives a request some of the tokens that it has not
+computed yet: a chunk of its prompt, or the one token that it sampled last.
+"""
 
 from __future__ import annotations
 
@@ -7,16 +11,13 @@ import heapq
 import itertools
 import time
 from collections import OrderedDict
+from collections.abc import Iterable
 
 from minivllm.config import VllmConfig
-from minivllm.core.adapter_slots import AdapterSlots
-from minivllm.core.cross_kv import CrossKV
-from minivllm.core.encoder_budget import EncoderBudget
+from minivllm.core.create_resources import create_resources
 from minivllm.core.kv_cache_manager import KVCacheManager
-from minivllm.core.kv_connector import KVConnector
-from minivllm.core.pipeline import Pipeline, Turns
 from minivllm.core.request import Request, Status
-from minivllm.core.resource import LATER, Resource, Slots
+from minivllm.core.resource import LATER, Slots
 from minivllm.protocol.core import (
     EngineCoreOutput,
     EngineCoreRequest,
@@ -40,34 +41,20 @@ class Scheduler:
         self.kv_cache = KVCacheManager(
             kv_cache_spec, info, enable_caching=config.cache_config.enable_prefix_caching
         )
-        self.resources: list[Resource] = [self.slots, self.kv_cache]
-        if kv_cache_spec.cross_blocks:
-            cross = CrossKV(self.kv_cache.block_pool, kv_cache_spec, self.token_budget)
-            self.resources.insert(1, cross)
-        self.adapters = AdapterSlots(config.lora_config.max_loras if config.lora_config else 0)
-        if config.lora_config:
-            self.resources.append(self.adapters)
-        self.connector = KVConnector(config, self.kv_cache, self.slots)
-        if config.kv_transfer_config:
-            self.resources.append(self.connector)
-        self.encoder = EncoderBudget(
-            self.token_budget, may_split=self.config.enable_chunked_prefill
-        )
-        self.resources.append(self.encoder)
-        has_stages = config.parallel_config.pipeline_parallel_size > 1
-        self.turns = Pipeline(info.max_steps_in_flight) if has_stages else Turns()
-
-        # All that have not finished. A plain dict is slow to find its oldest after many deletions.
+        # All unfinished requests. A plain dict is slow to find its oldest after many deletions.
         self.requests: OrderedDict[str, Request] = OrderedDict()
-        self.running: list[Request] = []  # sorted by rank
+        self.running: list[Request] = []  # sorted by priority key
         self.waiting: list[Request] = []  # a heap; aborted requests stay until they reach the top
+        self.resources = create_resources(
+            config, info, self.slots, self.kv_cache, self.requests.values()
+        )
         self._arrivals = itertools.count()
         self._overtakes = 0
-        self._step = SchedulerOutput()  # the next one; gathers releases until it is sent
+        self._step = SchedulerOutput()  # the next step, which collects releases until it is sent
         self._stats = SchedulerStats()
 
     def schedule(self, lookahead: int = 0) -> SchedulerOutput | None:
-        """The next step, or None if nothing can run until a step in flight settles."""
+        """The next step, or None if nothing can run until a step in flight returns."""
         if self._overtakes >= MAX_OVERTAKES and self.requests:
             self._promote_oldest()
         num_running = len(self.running)
@@ -75,25 +62,32 @@ class Scheduler:
         if len(self.running) == num_running:  # after a preemption there is no room to spare
             self._admit_waiting(budget)
         if lookahead:
-            self._make_room_for_drafts(lookahead)
-        if not self._step.slots:
-            return self.connector.send(None)
-        step, self._step = self._step, SchedulerOutput()
-        self.encoder.end_step(step)
-        self.turns.end_step(step, self.slots.holders)
+            self._reserve_lookahead(lookahead)
+        if self._step.slots:
+            step, self._step = self._step, SchedulerOutput()
+        elif any(resource.has_work() for resource in self.resources):
+            step = SchedulerOutput()  # a step with no forward pass
+        else:
+            return None
+        for resource in self.resources:
+            resource.end_step(step)
         self._advance(step)
-        return self.connector.send(step)
+        return step
 
     def _schedule_running(self, budget: int) -> int:
+        """Give tokens to the running requests. Returns the budget that is left."""
+        selected: Iterable[Request] = self.running
+        for resource in self.resources:
+            selected = resource.select(selected)
         # Preemption shortens the list from its end, so a victim is never already in the step.
-        for request in self.turns.take(self.running):
+        for request in selected:
             if request.num_tokens >= request.max_num_tokens:
-                continue  # its last token is in flight
+                continue  # a step in flight is sampling the request's last token
             wanted = min(request.num_tokens - request.num_computed_tokens, self.max_chunk, budget)
             if not wanted:
                 break
             granted = wanted
-            if request.num_computed_tokens + wanted > request.num_covered_tokens:
+            if request.num_computed_tokens + wanted > request.num_reserved_tokens:
                 while not (granted := self._fit(request, wanted)):
                     victim = self.running.pop()
                     self._preempt(victim)
@@ -107,17 +101,19 @@ class Scheduler:
         return budget
 
     def _admit_waiting(self, budget: int) -> None:
-        for returning in (self.adapters.returning, self.connector.returning):
-            while returning:
-                heapq.heappush(self.waiting, returning.pop())
+        """Start waiting requests, in order, until one does not fit."""
+        resources = self.resources
+        for resource in resources:
+            for request in resource.take_resumed():
+                heapq.heappush(self.waiting, request)
         while budget and self.waiting:
             request = self.waiting[0]
             if request.status is Status.FINISHED:
                 heapq.heappop(self.waiting)
                 continue
-            if not self.slots.fit(request, 1):  # spares the search of the cache
+            if not self.slots.num_free:  # checked first, to save the prefix cache lookup
                 return
-            if self.adapters.sets_aside(request, self.requests.values()):
+            if any(resource.defers_before_lookup(request) for resource in resources):
                 heapq.heappop(self.waiting)
                 continue
             parent = self.requests.get(request.spec.parent_id or "")
@@ -126,24 +122,26 @@ class Scheduler:
             granted = self._fit(request, min(missing, self.max_chunk, budget))
             if granted <= 0 or (granted < missing and not self.config.enable_chunked_prefill):
                 self._release(request)
-                return  # nobody overtakes, so a long prompt cannot starve
+                return  # shorter prompts may not overtake, so a long prompt cannot starve
             heapq.heappop(self.waiting)
-            if self.connector.sets_aside(request):
+            if any(resource.defers_after_lookup(request) for resource in resources):
                 self._release(request)
                 continue
             bisect.insort(self.running, request)
             request.status = Status.ADMITTED
-            self._overtakes += request < next(iter(self.requests.values()))
+            if request < next(iter(self.requests.values())):
+                self._overtakes += 1
             if request.first is None:
                 self._note_first_admission(request)
             self._acquire(request, granted)
             self._grant(request, granted)
             budget -= granted
 
-    def _make_room_for_drafts(self, lookahead: int) -> None:
-        """Only if the step has no prompt to compute, and only from what is free.
+    def _reserve_lookahead(self, lookahead: int) -> None:
+        """In a step that only decodes, reserve room for more tokens, without preempting.
 
-        Drafts are not among a request's tokens, so no block that holds one can be cached.
+        The workers fill this room with guesses. A guess is not among a request's tokens until it
+        is accepted, so no block that holds one can be cached, and nothing is ever rolled back.
         """
         step = self._step
         if step.admitted or not all(step.samples) or sum(step.num_new_tokens) > len(step.slots):
@@ -155,18 +153,19 @@ class Scheduler:
             room = min(most, request.max_num_tokens - request.num_tokens - 1)
             if room <= 0 or request.num_tokens == request.num_prompt_tokens:
                 continue
-            if request.num_tokens + room > request.num_covered_tokens:
+            if request.num_tokens + room > request.num_reserved_tokens:
                 if self._fit(request, 1 + room) <= room:
                     continue
                 self._acquire(request, 1 + room)
             step.draft_rooms[slot] = room
 
     def _promote_oldest(self) -> None:
-        """Every request becomes the oldest in time, so none starves."""
+        """Move the oldest request to the front, so that no priority can starve a request."""
         oldest = next(iter(self.requests.values()))
-        oldest.rank, self._overtakes = (_BEST_PRIORITY, *oldest.rank[1:]), 0
+        oldest.priority_key = (_BEST_PRIORITY, *oldest.priority_key[1:])
+        self._overtakes = 0
         self.running.sort()
-        # Aborted requests of a poor rank might never reach the top.
+        # Also drop aborted requests, which may never reach the top if their priority is low.
         self.waiting = sorted(r for r in self.waiting if r.status is not Status.FINISHED)
 
     def _fit(self, request: Request, num_new_tokens: int) -> int:
@@ -175,7 +174,7 @@ class Scheduler:
         return num_new_tokens
 
     def _acquire(self, request: Request, num_new_tokens: int) -> None:
-        request.num_covered_tokens = min(
+        request.num_reserved_tokens = min(
             [resource.acquire(request, num_new_tokens, self._step) for resource in self.resources]
         )
 
@@ -203,22 +202,23 @@ class Scheduler:
     def update_from_output(
         self, step: SchedulerOutput, result: ModelRunnerOutput
     ) -> list[EngineCoreOutput]:
+        """Append the sampled tokens to their requests, and finish the requests that are done."""
         outputs = []
         for slot, draft in step.drafts.items():
             self._stats.drafts.append((len(draft), len(result.token_ids.get(slot, ())[1:])))
             self._stats.num_step_tokens += len(draft)
-        self.connector.update(result.kv_reports)
+        for resource in self.resources:
+            resource.update(result)
         for slot, epoch in zip(step.slots, step.epochs, strict=True):
             request = self.slots.holders[slot]
             if request is None or epoch != self.slots.epochs[slot]:
-                continue  # it ended, or was preempted and will draw the same token again
+                continue  # aborted, or preempted and due to sample the same token again
             if request.prompt_logprobs is not None:
                 request.prompt_logprobs += result.prompt_logprobs.get(slot, ())
             if slot in result.errors:
                 error = result.errors[slot]
-                if request.spec.media:  # what a failed encoder left is of no use to others
-                    self.encoder.forget(request.spec.media)
-                    self.kv_cache.forget(request)
+                for resource in self.resources:
+                    resource.invalidate(request)
                 output = EngineCoreOutput(request.spec.request_id, [], "error", error=error)
             elif slot in result.refusals:
                 output = EngineCoreOutput(request.spec.request_id, [], "error")
@@ -246,18 +246,18 @@ class Scheduler:
             output.finish_reason, output.stop_reason = request.append(token_id)
             if output.finish_reason:
                 break
-        if num_accepted := len(output.token_ids) - 1:  # drafts count once they prove right
+        if num_accepted := len(output.token_ids) - 1:  # accepted lookahead tokens
             request.num_tokens += num_accepted
             request.num_computed_tokens += num_accepted
         if request.slot in result.logprobs:
             output.logprobs = result.logprobs[request.slot][: len(output.token_ids)]
         return output
 
-    def add_request(self, spec: EngineCoreRequest, rank: tuple[int, ...] | None = None) -> Request:
+    def add_request(self, spec: EngineCoreRequest, key: tuple[int, ...] | None = None) -> Request:
         """Queue a request: a new one, or one that resumes with its output so far."""
         priority = spec.priority if self.config.policy == "priority" else 0
-        rank = rank or (priority, next(self._arrivals))
-        request = self.requests[spec.request_id] = Request(spec, rank)
+        key = key or (priority, next(self._arrivals))
+        request = self.requests[spec.request_id] = Request(spec, key)
         parent = self.requests.get(spec.parent_id or "")
         if parent is not None and parent.num_tokens == parent.num_prompt_tokens:
             request.status = Status.FORKING
@@ -267,7 +267,7 @@ class Scheduler:
         return request
 
     def finish_request(self, request_id: str) -> None:
-        """The one way out, from any state and for any reason. Safe to call twice."""
+        """Remove a finished or aborted request, and free what it holds. Safe to call twice."""
         request = self.requests.pop(request_id, None)
         if request is None:
             return
@@ -277,12 +277,23 @@ class Scheduler:
         self._release(request)
         self._queue_forks(request)
 
+    def has_work(self) -> bool:
+        return bool(self.requests) or any(resource.has_work() for resource in self.resources)
+
+    def reset_prefix_cache(self) -> bool:
+        """Returns False, and does nothing, while running requests hold blocks."""
+        if self.running:
+            return False
+        for resource in self.resources:
+            resource.reset()
+        return self.kv_cache.block_pool.reset_prefix_cache()
+
     def preempt_all(self) -> None:
         while self.running:
             self._preempt(self.running.pop())
 
     def _preempt(self, request: Request) -> None:
-        """It comes back like a new request, with its output so far as part of the prompt."""
+        """Preemption by recomputation: the request waits again, and keeps only its tokens."""
         self._release(request)
         request.status = Status.WAITING
         request.num_tokens = len(request.token_ids)
@@ -307,7 +318,8 @@ class Scheduler:
         if self.kv_cache.enable_caching and request.spec.parent_id is None:
             self._stats.prefix_cache_queries += request.num_prompt_tokens
             self._stats.prefix_cache_hits += num_cached_tokens
-            self.connector.count_hits(request, num_cached_tokens, self._stats)
+            for resource in self.resources:
+                resource.count_hits(request, self._stats)
 
     def take_stats(self) -> SchedulerStats:
         stats, self._stats = self._stats, SchedulerStats()

@@ -6,6 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from minivllm.core.kv_connector import KVConnector
 from minivllm.protocol.step import NO_BLOCK, KVCacheSpec
 from tests.core.fake import EOS, POISON, Harness, expected_output
 
@@ -84,9 +85,10 @@ class Core(RuleBasedStateMachine):
     def every_block_is_free_or_held(self):
         manager, pool = self.engine.core.scheduler.kv_cache, self.engine.pool
         held = Counter(b for a in manager._allocations.values() for t in a.tables for b in t)
-        connector = self.engine.core.scheduler.connector
-        held.update(block for fetch in connector._fetches.values() for block in fetch.held)
-        held.update(block for block, _ in connector._loading.values())
+        for connector in self.engine.core.scheduler.resources:
+            if isinstance(connector, KVConnector):
+                held.update(block for fetch in connector._fetches.values() for block in fetch.held)
+                held.update(block for block, _ in connector._loading.values())
         del held[NO_BLOCK]
         assert pool.ref_counts == [held[block] for block in range(pool.num_blocks)]
         assert pool.num_free_blocks == pool.num_blocks - len(held)

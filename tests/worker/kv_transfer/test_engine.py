@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from minivllm import SamplingParams
+from minivllm.core.resource import Resource
 from minivllm.kernels.cpu import available_isas
 from minivllm.worker.kv_transfer import connector as kv_connector
 from minivllm.worker.kv_transfer import identity as kv_identity
@@ -291,9 +292,9 @@ def test_a_long_prefix_is_loaded_a_little_in_each_step(model, expected, tmp_path
     llm, counts = start(model, tmp_path), []
     answer(llm)
     assert llm.reset_prefix_cache()
-    connector = llm.llm_engine._core.scheduler.connector
-    update = connector.update
-    connector.update = lambda all: (counts.extend(len(r.loaded) for r in all), update(all))
+    observer = Resource()
+    observer.update = lambda result: counts.extend(len(r.loaded) for r in result.kv_reports)
+    llm.llm_engine._core.scheduler.resources.insert(0, observer)
 
     assert answer(llm) == (expected, 96)
     assert (sum(counts), max(counts) <= 2) == (6, True)

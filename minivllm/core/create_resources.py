@@ -1,0 +1,39 @@
+"""Chooses the resources that the scheduler must consult for a config."""
+
+from __future__ import annotations
+
+from collections.abc import Reversible
+
+from minivllm.config import VllmConfig
+from minivllm.core.adapter_slots import AdapterSlots
+from minivllm.core.cross_kv import CrossKV
+from minivllm.core.encoder_budget import EncoderBudget
+from minivllm.core.kv_cache_manager import KVCacheManager
+from minivllm.core.kv_connector import KVConnector
+from minivllm.core.pipeline import Pipeline
+from minivllm.core.request import Request
+from minivllm.core.resource import Resource, Slots
+from minivllm.protocol.core import EngineInfo
+
+
+def create_resources(
+    config: VllmConfig,
+    info: EngineInfo,
+    slots: Slots,
+    kv_cache: KVCacheManager,
+    requests: Reversible[Request],
+) -> list[Resource]:
+    """`requests` is a live view of the unfinished requests, oldest first."""
+    budget = info.max_num_batched_tokens
+    resources: list[Resource] = [slots]
+    if kv_cache.spec.cross_blocks:  # before kv_cache, which could evict the blocks that it found
+        resources.append(CrossKV(kv_cache.block_pool, kv_cache.spec, budget))
+    resources.append(kv_cache)
+    if config.lora_config:
+        resources.append(AdapterSlots(config.lora_config.max_loras, requests))
+    if config.kv_transfer_config:
+        resources.append(KVConnector(config, kv_cache, slots))
+    if config.parallel_config.pipeline_parallel_size > 1:
+        resources.append(Pipeline(info.max_steps_in_flight, slots))
+    may_split = config.scheduler_config.enable_chunked_prefill
+    return [*resources, EncoderBudget(budget, may_split=may_split)]  # last, as it may say LATER
