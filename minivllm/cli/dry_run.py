@@ -10,8 +10,7 @@ import contextlib
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
-from unittest.mock import Mock
+from typing import Any, cast
 
 import torch
 
@@ -31,6 +30,18 @@ from minivllm.worker.selection import create_runner
 from minivllm.worker.share import check_machine, common_capacity, default_threads, ranks_of
 
 _WORTHWHILE = 1.1  # a flag must gain this factor to be named
+
+
+class _NoOpGroup:
+    """A process group for one rank that profiles its memory with no other rank running."""
+
+    def allreduce(self, *arguments: object) -> _NoOpGroup:
+        return self
+
+    allgather = broadcast = allreduce
+
+    def wait(self) -> None:
+        pass
 
 
 def dry_run(config: VllmConfig, adapters: Sequence[LoRARequest] = ()) -> int:
@@ -69,7 +80,9 @@ def dry_run(config: VllmConfig, adapters: Sequence[LoRARequest] = ()) -> int:
         verdict = f"It would not start. {error}"
     else:
         rows["Device"] = f"{info.device_name}, kernels: {info.kernels}"
-        size = format_bytes(info.kv_cache_bytes) + " on a worker" * (parallel.world_size > 1)
+        size = format_bytes(info.kv_cache_bytes)
+        if parallel.world_size > 1:
+            size += " on a worker"
         rows["KV cache"] = f"{info.kv_cache_tokens:,} tokens ({size})"
         rows["At once"] = _requests(info)
         rows["A step"] = f"up to {info.max_num_batched_tokens:,} tokens"
@@ -95,7 +108,7 @@ def plan(config: VllmConfig) -> EngineInfo:
 
 
 def _stages(config: VllmConfig) -> Iterator[VllmConfig]:
-    """The first rank of each stands for the others, as none has a larger share."""
+    """The config of each pipeline stage's first rank, which has the largest shard."""
     parallel = config.parallel_config
     local = 1 if parallel.distributed_executor_backend == "ray" else parallel.world_size
     for rank in range(0, parallel.world_size, parallel.tensor_parallel_size):
@@ -109,8 +122,8 @@ def _plan_worker(config: VllmConfig) -> EngineInfo:
         config = replace(config, device_config=replace(device, num_threads=default_threads(config)))
     runner = create_runner(config)
     runner.kernels.ranks = ranks = ranks_of(config.parallel_config)
-    if ranks.tp_size > 1:  # a GPU measures made-up steps, whose collectives must do nothing
-        runner.kernels.ranks = replace(ranks, tp_group=Mock())
+    if ranks.tp_size > 1:
+        runner.kernels.ranks = replace(ranks, tp_group=cast(Any, _NoOpGroup()))
     try:
         runner.check_room_for_weights(runner.count_weight_bytes())
         runner.set_model(runner.build_model())
@@ -140,7 +153,7 @@ def _requests(info: EngineInfo) -> str:
 
 def _advice(config: VllmConfig, base: EngineInfo | None) -> Iterator[tuple[str, str]]:
     for flag, variant in _variants(config, base):
-        with contextlib.suppress(ConfigError), _quiet():  # also if this device lacks the feature
+        with contextlib.suppress(ConfigError), _quiet():  # skips flags that this device lacks
             info = plan(variant)
             if (
                 base is None

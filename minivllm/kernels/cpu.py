@@ -1,4 +1,4 @@
-"""The C++ back end in csrc/cpu: gives its kernels their outputs, and the addresses of both."""
+"""The C++ back end in csrc/cpu: allocates each kernel's outputs, and passes it raw addresses."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def why_missing() -> tuple[str, str]:
 class CpuKernels(Kernels):
     """A row's result has the same bits whatever the other rows, and on any number of threads."""
 
-    cascades = True  # they find shared prefixes themselves: see cascade.h
+    cascades = True  # the C++ attention finds shared prefixes itself: see cascade.h
 
     def __init__(
         self,

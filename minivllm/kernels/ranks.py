@@ -1,4 +1,4 @@
-"""Ranks: a worker's place among those that share a model. Layers find it in `kernels.ranks`."""
+"""Ranks: a worker's tensor-parallel and pipeline-parallel rank. Layers read `kernels.ranks`."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Ranks:
-    """The default is a worker alone. Without its groups, a model can be built and not run."""
+    """The default is a single worker. Without process groups, a model can be built but not run."""
 
     tp_rank: int = 0
     tp_size: int = 1
     pp_rank: int = 0
     pp_size: int = 1
-    splits_experts: bool = False  # whole experts go to ranks, and not a part of each
-    layer_partition: tuple[int, ...] = ()  # the layers of each stage; none is nearly even
+    splits_experts: bool = False  # expert parallelism: each rank holds whole experts
+    layer_partition: tuple[int, ...] = ()  # layers per pipeline stage; empty splits them evenly
     tp_group: ProcessGroup | None = None
-    pp_group: ProcessGroup | None = None  # those with this tp_rank, by stage
+    pp_group: ProcessGroup | None = None  # the workers with this tp_rank, one per stage
 
     @property
     def is_first_stage(self) -> bool:
@@ -45,11 +45,10 @@ class Ranks:
         return Collectives(self.tp_group, self.tp_size)
 
     def divide(self, size: int, unit: int = 0) -> list[range]:
-        """Each tensor-parallel rank's part of `size`, cut at multiples of `unit`; the first is
-        the largest.
+        """Each tensor-parallel rank's shard of `size`, cut at multiples of `unit`, largest first.
 
-        With no unit, the cuts spare the groups of quantized weights: the large ones if that
-        costs under a tenth in balance, and those of 32 if there are enough of them.
+        With no unit, the cuts avoid splitting quantization groups: those of 128 or 64 if the
+        shards then differ by under 10%, and else those of 32 if there are enough of them.
         """
         count = self.tp_size
         for step in (unit,) if unit else (128, 64, 32, 8, 1):

@@ -35,7 +35,7 @@ NO_TOKEN = -1  # sampled from a row that holds NaN or +inf, or nothing but -inf
 
 
 def truncated(logits: Tensor, rows: SamplingRows) -> Tensor:
-    """The scaled logits less their largest, and -inf where min-p, top-k or top-p drops a token."""
+    """The scaled logits minus their maximum, and -inf where min-p, top-k or top-p drops a token."""
     scale = torch.where(rows.temperature == 0, 1.0, rows.temperature)
     x = (logits - logits.amax(-1, keepdim=True)) / scale[:, None]
     x = x.masked_fill(x < rows.min_p.log()[:, None], -torch.inf)
@@ -55,13 +55,14 @@ class Kernels:
     """Activations may be views with gaps between rows; their last dimension is contiguous."""
 
     name = "reference (torch)"
-    rounds_weights = False  # whether it honours --quantization in `write_rows`, in its own way
-    cascades = False  # whether requests may read a shared prefix together
-    batch_invariant = False  # as asked for on a GPU, where it costs speed
-    ranks = Ranks()  # given by the worker, before the model is built
+    rounds_weights = False  # whether `write_rows` applies --quantization itself
+    cascades = False  # whether cascade attention is used for shared prefixes
+    batch_invariant = False  # --batch-invariant, which is opt-in on a GPU as it costs speed
+    ranks = Ranks()  # set by the worker, before the model is built
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
+        self.matrix_device = device  # "meta" while a model is built for --cpu-offload-gb
         self.dtype = dtype
         self.kv_dtype = dtype
 
@@ -75,23 +76,23 @@ class Kernels:
         *,
         is_exact: bool = False,
     ) -> Matrix:
-        """Room for `write_rows`, or with a scheme for `write_quantized`.
+        """Allocate a matrix for `write_rows`, or with a scheme for `write_quantized`.
 
-        `rounds_weights` spares an exact one.
+        With `is_exact`, it is never quantized.
         """
         if scheme:
             size = sum(quantized.stored_words(scheme, out_features, in_features))
-            data = torch.zeros(size, dtype=torch.int32, device=self.device)
+            data = torch.zeros(size, dtype=torch.int32, device=self.matrix_device)
             return Matrix(data, out_features, in_features, scheme=scheme)
-        data = torch.empty(out_features, in_features, dtype=self.dtype, device=self.device)
+        data = torch.empty(out_features, in_features, dtype=self.dtype, device=self.matrix_device)
         return Matrix(data, out_features, in_features)
 
     def rounding(self, quantization: str | None) -> contextlib.AbstractContextManager[None]:
-        """Within this, new matrices are for another model, with this --quantization."""
+        """Within this context, new matrices get this --quantization. It is for draft models."""
         return contextlib.nullcontext()
 
     def new_embedding(self, vocab_size: int, hidden_size: int) -> Matrix:
-        """Room for a matrix with a row per token."""
+        """Allocate an embedding table or an LM head."""
         return self.new_matrix(vocab_size, hidden_size)
 
     def write_rows(self, matrix: Matrix, start: int, rows: Tensor) -> None:
@@ -102,17 +103,17 @@ class Kernels:
         quantized.store(matrix, start, rows)
 
     def dense(self, matrix: Matrix) -> Tensor:
-        """[out_features, in_features] in the model's type. Not for the C++ kernels' matrices."""
+        """Dequantize to [out_features, in_features]. Not for the C++ kernels' packed matrices."""
         return quantized.fetch(matrix).floats().to(self.dtype) if matrix.scheme else matrix.data
 
     # The forward pass
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Room for a result. A graph on the CPU puts its own function here while it records."""
+        """Allocate an output tensor, in a way that a CPU graph can record."""
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def with_torch(self, step: Callable[..., None], *tensors: Tensor) -> None:
-        """Run torch code that works in place on a row per token, so that a replay runs it too."""
+        """Run in-place torch code on tensors [T, ...], in a way that a CPU graph can replay."""
         step(*tensors)
 
     def embedding(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
@@ -169,7 +170,7 @@ class Kernels:
         eps: float,
         replaces: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """Like `add_rms_norm`. With `replaces`, the norm becomes the stream, as in BERT."""
+        """Like `add_rms_norm`. With `replaces`, the norm becomes the residual, as in BERT."""
         residual = x.float() if residual is None else residual + x
         norm = functional.layer_norm(residual, weight.shape, weight, bias, eps)
         return norm.to(self.dtype, copy=True), norm if replaces else residual
@@ -183,7 +184,7 @@ class Kernels:
         out.copy_(x if residual is None else residual + x)
 
     def join(self, *parts: Tensor) -> Tensor:
-        """Tensors [T, N] of one width, side by side."""
+        """Concatenate tensors [T, N] of equal width along the last dimension."""
         return torch.cat(parts, dim=1)
 
     def activate(self, x: Tensor, kind: str, gated: bool = False) -> Tensor:
@@ -202,16 +203,16 @@ class Kernels:
         gate, up = x.float().chunk(2, dim=-1)
         return (functional.silu(gate) * up).to(self.dtype)
 
-    # Among the tensor-parallel ranks, which all get the same bits
+    # Tensor-parallel collectives. Every rank gets the same bits.
 
     def sum_ranks(self, x: Tensor) -> Tensor:
-        """In place."""
+        """All-reduce, in place."""
         in_order = self.batch_invariant or self.device.type == "cpu"
         self.with_torch(functools.partial(self.ranks.collectives.sum, in_order=in_order), x)
         return x
 
     def gather_ranks(self, x: Tensor, widths: list[int]) -> Tensor:
-        """Each rank's [T, its width], side by side."""
+        """All-gather: concatenate each rank's [T, its width] along the last dimension."""
         out = self.allocate((x.shape[0], sum(widths)), x.dtype)
         self.with_torch(functools.partial(self.ranks.collectives.gather, widths=widths), out, x)
         return out
@@ -219,7 +220,7 @@ class Kernels:
     # Mixtures of experts
 
     def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
-        """From float32 [T, experts]. Among equal scores the lowest id wins.
+        """Top-k routing from float32 [T, experts]. Among equal scores the lowest id wins.
 
         The weights are a softmax over all experts, or with `normalize` over the chosen ones.
         """
@@ -247,7 +248,7 @@ class Kernels:
         def multiply(rows: Tensor, which: int, expert: int) -> Tensor:
             if (order := orders[which]) is not None:
                 rows = rows[:, order[expert]]
-            return rows @ stacks[which][expert].to(x.device).T  # it may be offloaded
+            return rows @ stacks[which][expert].to(x.device).T  # `to` fetches offloaded experts
 
         out = torch.zeros_like(x, dtype=torch.float32)
         for expert in routing.ids[routing.ids >= 0].unique().tolist():
@@ -262,7 +263,7 @@ class Kernels:
         """Raise a ConfigError that says why, if this back end cannot serve such a layer."""
 
     def kv_block_shape(self, spec: AttentionSpec, block_size: int) -> tuple[int, ...]:
-        """One layer's part of a block."""
+        """The shape of one layer's keys and values in one KV block."""
         return (2, block_size, spec.num_kv_heads, spec.head_dim)
 
     def new_kv_cache(self, num_layers: int, num_blocks: int, shape: tuple[int, ...]) -> Tensor:
@@ -274,7 +275,7 @@ class Kernels:
     ) -> Tensor:
         """Rotate q [T, heads, D] and k [T, kv_heads, D], cache k and v, and return the new q.
 
-        cos_sin is float32 [positions, rotary_dim]: the cosines, then the sines. Dimension i turns
+        cos_sin is float32 [positions, rotary_dim]: the cosines, then the sines. Dimension i pairs
         with i + rotary_dim / 2, and those from rotary_dim on stay as they are.
         """
         cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
@@ -352,7 +353,7 @@ class Kernels:
         """One int32 token id per row, or NO_TOKEN. Among equal scores the lowest id wins.
 
         Temperature, min-p, top-k and top-p apply in that order, and each keeps tied tokens
-        together. The draw is the largest scaled logit plus Gumbel noise.
+        together. The sample is the argmax of the scaled logits plus Gumbel noise.
         """
         best, token_ids = logits.max(-1)
         if not rows.all_greedy:

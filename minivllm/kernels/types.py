@@ -6,6 +6,7 @@ of logits, V the vocabulary and D the head size. Indices are int32 unless marked
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -13,22 +14,22 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class SharedPrefixes:
-    """P groups of requests, each of which may read its first keys once. It is only a hint.
+    """For cascade attention: P groups of requests that share a prefix. Kernels may ignore it.
 
     A padding group has no tokens and a length of 0.
     """
 
-    tokens: Tensor  # places among the T; group p has tokens[query_start[p]:query_start[p + 1]]
+    tokens: Tensor  # indices into T; group p has tokens[query_start[p]:query_start[p + 1]]
     query_start: Tensor  # [P + 1]
     lengths: Tensor  # [P]; whole blocks, all before the step's own tokens
-    slots: Tensor  # [P]; of any member
+    slots: Tensor  # [P]; the slot of any request in the group
     rest_lens: Tensor  # [S]; seq_lens, less the prefix
     rest_starts: Tensor  # [S]; where the blocks after the prefix begin, in the flattened table
 
 
 @dataclass(frozen=True)
 class ForwardBatch:
-    """One step's requests, laid end to end.
+    """The attention metadata and inputs of one step, with all requests' tokens concatenated.
 
     A graph may pad it. A padding token has slot_mapping -1 and belongs to no request, and its
     outputs are undefined. A padding request has no tokens (query_start repeats) and seq_lens 0.
@@ -42,23 +43,25 @@ class ForwardBatch:
     block_tables: Tensor  # [G, slots, blocks]; entries that no query can see hold anything
     slot_mapping: Tensor  # [G, T]; where each token's KV goes: block * block_size + offset
     max_query_len: int  # no request has more tokens in this step; 1 is a pure decode
-    embeds: Tensor | None = None  # [T, hidden], in place of those of the token ids
+    embeds: Tensor | None = None  # [T, hidden]; used instead of the token ids' embeddings
     prefixes: SharedPrefixes | None = None  # for causal layers with no window
-    stream: Tensor | None = None  # float32 [T, hidden], from the stage before; it is overwritten
+    stream: Tensor | None = None  # float32 [T, hidden], the previous pipeline stage's output
+    # Called instead of Kernels.paged_attention. A piecewise capture ends its CUDA graph here.
+    attention_hook: Callable[[Tensor, KVCache, ForwardBatch, AttentionSpec], Tensor] | None = None
 
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """The arithmetic of one attention layer."""
+    """The shape and the options of one attention layer."""
 
     num_heads: int
     num_kv_heads: int
     head_dim: int
     scale: float
-    window: int | None = None  # a token sees itself and the window - 1 before it
+    window: int | None = None  # sliding window: a token sees itself and window - 1 before it
     soft_cap: float | None = None  # scores become cap * tanh(score / cap)
-    # If not, each query sees all of its request's seq_lens keys, which may be fewer than the
-    # queries. With no keys its output is undefined.
+    # If False, each query sees all of its request's seq_lens keys, which may be fewer than the
+    # queries. With no keys, the output is undefined.
     is_causal: bool = True
 
     def __post_init__(self) -> None:
@@ -67,17 +70,17 @@ class AttentionSpec:
 
 @dataclass(frozen=True)
 class KVCache:
-    """One layer's keys and values. Places not yet written may hold anything, even NaN."""
+    """One layer's keys and values. Slots not yet written may hold anything, even NaN."""
 
     data: Tensor  # [blocks, *Kernels.kv_block_shape(...)]
     block_size: int
-    group: int  # which block table and slot mapping it follows
+    group: int  # the layer's KV group, which selects the block table and slot mapping
 
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 
-# For --quantization on the C++ kernels: the bits of the layers' weights, and of the matrices with a
-# row per token. Those keep 8, since their errors go straight into the logits.
+# For --quantization on the C++ kernels: the bits of the linear layers, and of the embedding and
+# LM head. Those two keep 8 bits, since their errors go straight into the logits.
 QUANTIZATIONS = {"int8": (8, 8), "int4": (4, 8)}
 BYTES_PER_WEIGHT = {8: 1.01, 4: 0.575}  # with the scales
 
@@ -88,8 +91,8 @@ class Scheme:
 
     code: str  # "int4" (0 to 15), "int8" (signed) or "fp8" (e4m3)
     group: int = 0  # weights in a row that share a scale: 32, 64 or 128, or 0 for all of them
-    is_ordered: bool = False  # the columns are in an order of their own
-    rounds_inputs: bool = False  # inputs may be rounded to the weights' code, where that is faster
+    is_ordered: bool = False  # the columns are permuted, as with GPTQ's act-order
+    rounds_inputs: bool = False  # activations may be quantized too, where that is faster
 
     @property
     def bits(self) -> int:
@@ -103,23 +106,24 @@ class Matrix:
     data: Tensor
     out_features: int
     in_features: int
-    bits: int = 0  # of weights that the C++ kernels round themselves
-    scheme: Scheme | None = None  # with neither, the weights are floats in the model's type
+    bits: int = 0  # 4 or 8, if the C++ kernels quantize the weights on loading
+    scheme: Scheme | None = None  # with neither bits nor scheme, floats in the model's dtype
+    is_offloaded: bool = False  # the data is in pinned host memory (--cpu-offload-gb)
 
 
 @dataclass(frozen=True)
 class Routing:
     """The experts that each token goes to, likeliest first."""
 
-    # [T, top_k]. `route` gives distinct ones in range, even if the scores were NaN. `experts`
-    # also takes -1, for one that another rank holds.
+    # [T, top_k]. `route` gives distinct valid ids, even if the scores were NaN. `experts`
+    # also takes -1, for an expert that another rank holds.
     ids: Tensor
     weights: Tensor  # [T, top_k], float32
     num_experts: int
 
 
-# For each of a mixture's two matrices, None or [experts, in_features]: the input that each column
-# of an expert's weights multiplies.
+# For each of an MoE layer's two matrices, None or its column permutation [experts, in_features]:
+# the index of the input that each column of an expert's weights multiplies.
 Orders = tuple[Tensor | None, Tensor | None]
 
 
@@ -128,25 +132,25 @@ class LoRALayer:
     """One linear layer's share of the adapters' slots. Each part of its output has its own A, B."""
 
     data: Tensor  # [adapter slots, elements], laid out as protocol/lora.py says
-    first_entry: int  # of its parts, in a slot's table
+    first_entry: int  # where this layer's parts begin in an adapter slot's table
     depth: int  # K
-    widths: list[int]  # of the parts
+    widths: list[int]  # output features of each fused part
     bounds: Tensor  # [parts + 1]: 0 and the running sums of the widths
     max_rank: int
     # [tiles, 2 + TILE_TOKENS]: an adapter slot, a count, and that many tokens in ascending order.
-    # Empty tiles come last, and there is at least one. Tokens beyond the input are passed over.
+    # Empty tiles come last, and there is at least one. Tokens beyond the input are skipped.
     tiles: Tensor
 
 
 @dataclass(frozen=True)
 class SamplingRows:
-    """How to draw from each row of logits. Every tensor is [R]."""
+    """The sampling parameters of each row of logits. Every tensor is [R]."""
 
     temperature: Tensor  # float32; 0 is greedy
     top_k: Tensor  # 0 is off
     top_p: Tensor  # float32; 1 is off
     min_p: Tensor  # float32; 0 is off
-    keys: Tensor  # int64; see noise.py
+    keys: Tensor  # int64; the seeds of the Gumbel noise, see gumbel.py
     all_greedy: bool  # known on the host, so that a back end can skip work without waiting
 
 
@@ -154,11 +158,11 @@ class SamplingRows:
 class PenaltyRows:
     """The rows of logits that have penalties. Every tensor but `history` is [P]."""
 
-    rows: Tensor  # of the logits, each at most once
+    rows: Tensor  # indices into the logits, without repeats
     history: Tensor  # [slots, max_model_len]: each slot's prompt, then its output
     slots: Tensor
     prompt_lens: Tensor
-    seq_lens: Tensor  # how much of the history precedes the token being drawn
+    seq_lens: Tensor  # how much of the history precedes the token being sampled
     repetition: Tensor  # float32
     frequency: Tensor  # float32
     presence: Tensor  # float32

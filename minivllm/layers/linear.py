@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -71,7 +72,10 @@ class Linear(WeightedLayer):
         self.matrix = self._new_matrix(scheme and scheme_from(scheme, self.columns.start))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._adapted(self.kernels.linear(x, self.matrix, self.bias), x, self.lora)
+        matrix = self.matrix
+        if matrix.is_offloaded:  # a CUDA graph captures this copy like any other work
+            matrix = replace(matrix, data=matrix.data.to(x.device, non_blocking=True, copy=True))
+        return self._adapted(self.kernels.linear(x, matrix, self.bias), x, self.lora)
 
     def parts(self, path: str) -> dict[str, int]:
         """The names and widths of the checkpoint layers fused into this layer, given its path."""

@@ -1,4 +1,4 @@
-"""From a config's architecture to its model class."""
+"""Builds the model for a config, with its weights allocated but not loaded."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 def build_model(config: ModelConfig, kernels: Kernels) -> CausalLM:
-    """The model, with room for this rank's share of its weights."""
+    """The model, with memory for this rank's shard of its weights."""
     ranks = kernels.ranks
     kernels.ranks = Ranks() if config.is_replicated else ranks
     try:
@@ -38,7 +38,7 @@ def build_model(config: ModelConfig, kernels: Kernels) -> CausalLM:
 
 
 def _divide(model: CausalLM, config: ModelConfig, ranks: Ranks) -> None:
-    """The layers have taken their tensor-parallel shares, if they are of the kinds that can."""
+    """Check that the model can be sharded, and drop the layers of other pipeline stages."""
     lacks = None
     if ranks.tp_size > 1 and not any(isinstance(m, RowParallelLinear) for m in model.modules()):
         lacks = "RowParallelLinear, so --tensor-parallel-size"
@@ -87,7 +87,7 @@ def _from_transformers(config: ModelConfig, kernels: Kernels) -> CausalLM:
 
 
 def weight_bytes(config: ModelConfig, kernels: Kernels | None = None) -> int:
-    """The memory that a rank's weights will take on these kernels, found without taking any."""
+    """The memory that a rank's weights will take on these kernels, found on the meta device."""
     dtype = getattr(torch, config.dtype)
     meta = Kernels(torch.device("meta"), dtype)
     meta.ranks = (kernels or meta).ranks

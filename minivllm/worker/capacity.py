@@ -1,4 +1,4 @@
-"""From the memory that a device has left, to the sizes that the engine will run with."""
+"""Sizes the KV cache and the batch limits from a device's free memory."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def plan_capacity(runner: ModelRunner) -> EngineInfo:
-    """Whatever is admitted can then finish alone in the pool, so every request ends."""
+    """One request of max_model_len must fit in the KV cache, so that every request can finish."""
     config, spec = runner.config, runner.kv_cache_spec
     if config.kv_transfer_config:
         _check_offload(runner, config.kv_transfer_config.kv_connector_extra_config)
@@ -86,7 +86,7 @@ def _check_offload(runner: ModelRunner, sizes: dict[str, Any]) -> None:
     from minivllm.worker.kv_transfer.folder import HEADER
 
     parallel, host_bytes = runner.config.parallel_config, sizes["cpu_bytes_to_use"]
-    # Without a draft model's layers.
+    # The size of a block on all workers, without a draft model's layers.
     block_bytes = runner.kv_layout.spec.bytes_per_block * parallel.world_size
     if host_bytes > (available := host.memory_bytes()[1]):
         raise ConfigError(

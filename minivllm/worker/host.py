@@ -1,4 +1,4 @@
-"""What this process may really use of the machine, inside a container too."""
+"""The memory and cores that this process may use, within a container's limits too."""
 
 from __future__ import annotations
 

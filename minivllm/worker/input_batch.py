@@ -1,7 +1,7 @@
 """InputBatch: each slot's tokens and block tables, and the model's inputs built from them.
 
-The host knows where every token stands, but not what the newest ones are: those stay on the
-device, so building a step never waits for the one before it.
+This is the persistent batch. The host knows every token's position, but the newest token ids stay
+on the device, so building a step never waits for the previous step.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ from minivllm.protocol.step import AdmittedRequest, KVCacheSpec, SchedulerOutput
 
 
 class InputBatch:
-    embeds: Tensor | None = None  # MediaInputs makes and fills it
-    stream: Tensor | None = None  # float32: what the stage before has sent
+    embeds: Tensor | None = None  # input embeddings; allocated and filled by MediaInputs
+    stream: Tensor | None = None  # float32: the hidden states from the previous pipeline stage
 
     def __init__(self, info: EngineInfo, spec: KVCacheSpec, transfer: Transfer) -> None:
         self._transfer = transfer
@@ -45,7 +45,7 @@ class InputBatch:
         self.clear()
 
     def clear(self) -> None:
-        """Until the next step, all is padding."""
+        """Reset the inputs to padding, on which a graph can be captured safely."""
         self._host_buffer[:] = 0
         self._host_fields[-1][:] = -1
         self._transfer.write(self._buffer, self._host_buffer)
@@ -55,9 +55,9 @@ class InputBatch:
         self._transfer.write(self.history[admitted.slot, : len(token_ids)], token_ids)
 
     def prepare(self, step: SchedulerOutput, shift: int = 0) -> StepLayout:
-        """Fill the model's inputs. All that follows the step's own entries is valid padding.
+        """Fill the model's inputs. The rest of each buffer is set to valid padding.
 
-        Each position gets the token that stands `shift` places after it.
+        Position p gets the token at p + shift, as an EAGLE head needs.
         """
         self.add_blocks(step.new_blocks)
         slots = np.array(step.slots, np.int32)
@@ -110,7 +110,7 @@ class InputBatch:
     def append_tokens(
         self, slots: NDArray[np.int32], positions: NDArray[np.int32], token_ids: Tensor
     ) -> None:
-        # A failed draw may be fed to one more step before the scheduler hears of it.
+        # A failed sample (-1) may be fed to one more step before the scheduler ends the request.
         self._flat_history.index_copy_(0, self._places(slots, positions), token_ids.clamp(min=0))
 
     def _places(self, slots: NDArray[np.int32], positions: NDArray[np.integer]) -> Tensor:

@@ -17,7 +17,7 @@ class KVCacheLayout:
     """Every group has the same number of layers, so any block can serve any group.
 
     The i-th layers of all groups share one tensor, in which each reads only its own blocks. A
-    layer with smaller heads than the others uses the start of its part. The groups are the whole
+    layer with smaller heads than the others uses the start of a block. The groups are the whole
     model's on every stage of a pipeline, and a stage spreads its own layers over them.
     """
 
@@ -49,7 +49,7 @@ class KVCacheLayout:
         )
 
     def allocate(self, num_blocks: int) -> Tensor:
-        """The whole cache, [layers per group, blocks, ...]. Each layer is handed its part."""
+        """The whole cache, [layers per group, blocks, ...]. Each layer gets a view of it."""
         cache = self._kernels.new_kv_cache(self._depth, num_blocks, self._shape)
         for group, layers in [*enumerate(self._groups), (0, self._cross)]:
             for layer, data in zip(layers, cache, strict=False):

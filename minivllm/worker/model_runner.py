@@ -38,7 +38,7 @@ from minivllm.worker.pooler import Pooler
 if TYPE_CHECKING:
     from minivllm.spec_decode.drafter import Drafter
 
-BLOCKS_PER_COPY = 16  # bounds the memory that they pass through
+BLOCKS_PER_COPY = 16  # bounds the temporary memory of copy-on-write
 
 
 class KVCacheRoom(NamedTuple):
@@ -48,23 +48,23 @@ class KVCacheRoom(NamedTuple):
 
 
 class SlotPart(Protocol):
-    """Whatever keeps something for each running request."""
+    """A part of the runner with state for each running request, such as the sampler."""
 
     def admit(self, admitted: AdmittedRequest) -> None:
-        """Overwrites all that the slot held, since a core that is reset releases nothing."""
+        """Must overwrite all of the slot's state: after a core reset, `release` is not called."""
 
     def release(self, slot: int) -> None: ...
 
 
 class InputPart(Protocol):
-    """Whatever gives the model more than tokens: adapters, images, audio or token types."""
+    """A part of the runner that prepares other inputs: adapters, images, audio or token types."""
 
     def prepare(self, step: SchedulerOutput, layout: StepLayout) -> Reader | None:
-        """Fill its inputs for the step. The result adds the requests that failed to the output."""
+        """Fill the inputs for the step. Returns a callback that reports failed requests."""
 
 
 class Stepper(Protocol):
-    """The runner, or something around it."""
+    """The runner, or a wrapper around it: the KV connector or a pipeline stage."""
 
     def execute_model(self, step: SchedulerOutput) -> None: ...
 
@@ -95,6 +95,7 @@ class ModelRunner(abc.ABC):
 
     @torch.inference_mode()
     def execute_model(self, step: SchedulerOutput) -> None:
+        """Apply the step's changes to the persistent batch, and launch the forward pass."""
         for slot in step.released:
             for part in self.parts:
                 part.release(slot)
@@ -114,12 +115,13 @@ class ModelRunner(abc.ABC):
 
     @torch.inference_mode()
     def sample_tokens(self, masks: TokenMasks | None = None) -> PendingOutput:
+        """Launch sampling. Calling the result waits for the device, and copies to the host."""
         layout, hidden = self.executed
         del self.executed
         readers: list[Reader] = []
         if self.kernels.ranks.is_last_stage:
             pooler = self.pooler
-            readers = pooler.pool(hidden, layout) if pooler else self._draw(layout, hidden, masks)
+            readers = pooler.pool(hidden, layout) if pooler else self._sample(layout, hidden, masks)
         readers += filter(None, self._failures)
 
         def wait() -> ModelRunnerOutput:
@@ -130,7 +132,7 @@ class ModelRunner(abc.ABC):
 
         return self.drafter.verify(layout, wait) if self.drafter else wait
 
-    def _draw(self, layout: StepLayout, hidden: Tensor, masks: TokenMasks | None) -> list[Reader]:
+    def _sample(self, layout: StepLayout, hidden: Tensor, masks: TokenMasks | None) -> list[Reader]:
         readers = self.prompt_logprobs.compute(
             self.compute_logits, hidden, layout.slots, layout.query_start, layout.seq_lens
         )
@@ -158,10 +160,10 @@ class ModelRunner(abc.ABC):
 
     @abc.abstractmethod
     def graphed(self, forward: Callable[[ForwardBatch], Tensor]) -> Callable[[StepLayout], Tensor]:
-        """Like `eager`, but captured as the model is. For another model on the same inputs."""
+        """Like `eager`, but it replays a captured graph. This is for draft models."""
 
     def compute_logits(self, hidden: Tensor, slots: np.ndarray | int) -> Tensor:
-        """`slots` has the request of each row, or of all."""
+        """`slots` has the slot of each row's request, or one slot for all rows."""
         if self.adapters:
             self.adapters.prepare_head(np.broadcast_to(slots, len(hidden)))
         return self.model.compute_logits(hidden)
@@ -185,7 +187,7 @@ class ModelRunner(abc.ABC):
         return build_model(self.config.model_config, self.kernels)
 
     def set_model(self, model: CausalLM) -> None:
-        """Its weights are not loaded yet, so a model that cannot be served fails early."""
+        """Called before the weights load, so that a model that cannot be served fails early."""
         self.model = model
         if self.config.speculative_config:
             from minivllm.spec_decode.drafter import Drafter
@@ -210,7 +212,7 @@ class ModelRunner(abc.ABC):
 
     @torch.inference_mode()
     def initialize(self, info: EngineInfo) -> None:
-        """Allocate all that steps use, at addresses that stay fixed."""
+        """Allocate the KV cache and the input buffers, at fixed addresses for graph replay."""
         self.info = info
         self.model.set_max_length(info.max_model_len)
         self.kv_cache = self.kv_layout.allocate(info.num_blocks)
@@ -246,7 +248,7 @@ class ModelRunner(abc.ABC):
 
     @abc.abstractmethod
     def release_graphs(self) -> None:
-        """For sleep. Also hands the memory of freed tensors back to the system."""
+        """For sleep mode. Also returns the memory of freed tensors to the system."""
 
     def shutdown(self) -> None:
         vars(self).clear()

@@ -1,4 +1,4 @@
-"""PipelineStage: one worker's part of a pipeline. It stands between the executor and the runner."""
+"""PipelineStage: wraps the runner, and passes hidden states from one pipeline stage to the next."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class PipelineStage:
         assert ranks.pp_group is not None
         if count and inputs.stream is not None:
             ranks.pp_group.recv([inputs.stream[:count]], ranks.pp_rank - 1, 0).wait()
-        elif count:  # the first stage hears from the scheduler what the last one drew
+        elif count:  # the first stage gets the sampled tokens from the scheduler
             ends = np.add(step.num_computed_tokens, step.num_new_tokens, dtype=np.int32) - 1
             token_ids = runner.transfer.upload(np.array(step.last_token_ids, np.int32))
             inputs.append_tokens(np.array(step.slots, np.int32), ends, token_ids)

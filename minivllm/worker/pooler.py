@@ -1,4 +1,4 @@
-"""Pooler: stands in for the sampler, and turns a prompt's hidden states into its vector.
+"""Pooler: replaces the sampler in pooling models. It turns hidden states into an embedding.
 
 A prompt is reduced alone and whole, so its bits depend neither on the batch nor on its chunks.
 """
@@ -72,7 +72,7 @@ class Pooler:
         self._open.pop(slot, None)
 
     def prepare(self, step: SchedulerOutput, layout: StepLayout) -> None:
-        """Give an encoder the inputs that only it takes."""
+        """Fill the position ids and token type ids of a BERT encoder."""
         if self._encoder:
             whole: list[Any] = [self._open[slot].table_rows for slot in layout.slots.tolist()]
             counts = np.diff(layout.query_start).tolist()
@@ -81,14 +81,14 @@ class Pooler:
                 self._transfer.write(target[: len(values)], values)
 
     def pool(self, hidden: Tensor, layout: StepLayout) -> list[Reader]:
-        """For the requests that this step completes."""
+        """Pool the requests whose last chunk is in this step."""
         readers, vectors, owners = [], [], {}
         parts = hidden[: layout.num_tokens].split(np.diff(layout.query_start).tolist())
         for slot, x, is_last in zip(layout.slots.tolist(), parts, layout.samples, strict=True):
             held = self._open[slot]
             if not is_last:
                 if held.pooling.reads_every_token:
-                    held.chunks.append(x.clone())  # the next step overwrites it
+                    held.chunks.append(x.clone())  # the next step overwrites `hidden`
                 continue
             x, held.chunks = torch.cat([*held.chunks, x]) if held.chunks else x, []
             if not held.pooling.is_per_token:

@@ -28,7 +28,7 @@ GPU_BACKENDS = {
 
 
 def create_runner(config: VllmConfig) -> ModelRunner:
-    """GPU kernels on the CPU are a rehearsal: the GPU's runner, on a stand-in for the card."""
+    """A GPU back end without a GPU selects GPUModelRunner on a simulated GPU, for tests."""
     options = config.device_config
     wants_cpu = options.wants_cpu
     if not wants_cpu and CudaDevice.is_available():

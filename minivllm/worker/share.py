@@ -1,4 +1,4 @@
-"""How workers divide a machine, and agree on what they can hold. Its import needs no torch."""
+"""Divides a machine's GPUs and cores among workers. Importing this does not import torch."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 def ranks_of(parallel: ParallelConfig) -> Ranks:
-    """Without their groups."""
+    """A worker's ranks, without the process groups."""
     tp_size, pp_size = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
     pp_rank, tp_rank = divmod(parallel.rank, tp_size)
     return Ranks(
@@ -33,7 +33,7 @@ def ranks_of(parallel: ParallelConfig) -> Ranks:
 
 
 def count_gpus(config: VllmConfig) -> int:
-    """Those that workers on this machine would use."""
+    """The number of GPUs that workers on this machine may use."""
     if config.device_config.wants_cpu:
         return 0
     try:
@@ -46,7 +46,7 @@ def count_gpus(config: VllmConfig) -> int:
 
 
 def check_machine(config: VllmConfig) -> None:
-    """For the workers of this engine and of the other local replicas."""
+    """Check that this machine has devices for the workers of all its replicas."""
     parallel = config.parallel_config
     replicas, gpus = parallel.data_parallel_size_local, count_gpus(config)
     wanted = replicas * parallel.world_size
@@ -63,7 +63,7 @@ def check_machine(config: VllmConfig) -> None:
 
 
 def sizes_that_fit(config: VllmConfig, num_devices: int) -> str:
-    """The flags that the model allows, and that use the most of these devices."""
+    """The -tp and -pp flags that the model allows, and that use the most devices."""
     for world in range(num_devices, 0, -1):
         found = []
         for tp in (n for n in range(world, 0, -1) if world % n == 0):
@@ -81,12 +81,12 @@ def default_threads(config: VllmConfig) -> int:
 
 
 def take_share(config: VllmConfig, gpu: int, num_threads: int | None = None) -> VllmConfig:
-    """Keep this process to its GPU, or to its cores. Returns the config with its threads."""
+    """Pin this process to its GPU or its cores. Returns the config with its thread count."""
     index, count = config.parallel_config.machine_share
     has_gpu, threads = count_gpus(config) > 0, config.device_config.num_threads or num_threads
     if threads is None:
         threads, cores = default_threads(config), host.cores()
-        # Under a quota, other containers would crowd onto the same first cores.
+        # No pinning under a cgroup quota: every container would pick the same first cores.
         if not has_gpu and 1 < count <= len(cores) == host.usable_cores():
             own = cores[index * threads : (index + 1) * threads]
             os.sched_setaffinity(0, [cpu for core in own for cpu in core])
@@ -99,7 +99,7 @@ def take_share(config: VllmConfig, gpu: int, num_threads: int | None = None) -> 
 
 
 def common_capacity(plans: Sequence[EngineInfo]) -> EngineInfo:
-    """One block table serves all workers, so the least of each size holds for all."""
+    """One block table serves all workers, so all use the smallest of each size."""
     if len(devices := {info.device for info in plans}) > 1:
         raise ConfigError(f"The workers have {' and '.join(sorted(devices))}. Pass --device.")
     return replace(

@@ -43,10 +43,10 @@ class Worker:
         self.vllm_config = config
         self._extension_methods = self._extend(config.parallel_config.worker_extension_cls)
         model_config = config.model_config
-        self.runner = self.model_runner = create_runner(config)  # the second is vLLM's name
+        self.runner = self.model_runner = create_runner(config)  # `model_runner` is vLLM's name
         self.runner.kernels.ranks = ranks or Ranks()
         self.device = self.runner.kernels.device
-        size = self.runner.count_weight_bytes()  # refuses before any download
+        size = self.runner.count_weight_bytes()  # from the config, so we fail before downloading
         self.runner.check_room_for_weights(size)
         self.runner.set_model(self.runner.build_model())
         self._weights = WeightStore(self.runner.model, model_config, self.device)
@@ -132,7 +132,7 @@ class Worker:
     def wake_up(self, tags: frozenset[str]) -> None:
         self._sleeper.wake_up(tags)
         if not any(map(self._sleeper.is_asleep, ("weights", "kv_cache"))):
-            self._weights.settle()
+            self._weights.reload_discarded()
 
     def reload_weights(self, weights_path: str | os.PathLike[str] | None = None) -> None:
         self._awake_weights().reload(None if weights_path is None else os.fspath(weights_path))
@@ -152,7 +152,7 @@ class Worker:
         self._awake_weights().write(tensors)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
-        """One at a time, for extensions that receive them so. Returns their names."""
+        """Write named tensors one at a time, as worker extensions do. Returns their names."""
         names = set()
         for name, tensor in weights:
             self.write_weights({name: tensor})
@@ -160,7 +160,7 @@ class Worker:
         return names
 
     def get_model(self) -> CausalLM:
-        self._awake_weights().settle()
+        self._awake_weights().reload_discarded()
         if self._connector:
             self._connector.distrust_weights()
         return self.runner.model

@@ -46,9 +46,10 @@ from minivllm.protocol.errors import ConfigError
 
 
 class TritonKernels(Kernels):
-    """Matrix products are left to cuBLAS, unless they are thin, quantized or batch-invariant."""
+    """Matmuls are left to cuBLAS, unless they are thin, quantized or batch-invariant."""
 
     name = "triton"
+    fixed_tiles: AttentionTiles | None = None  # used instead of the table, when tuning
 
     def __init__(
         self,
@@ -81,32 +82,32 @@ class TritonKernels(Kernels):
         self.gpu = gpu
         self.kv_dtype = KV_DTYPES.get(kv_cache_dtype, dtype)
         self.batch_invariant = batch_invariant
-        self.cascades = not batch_invariant  # it cuts keys where the batch's prefixes end
-        # Only where it has been measured against cuBLAS.
-        self.has_thin_product = (device.type, gpu.capability, dtype.itemsize) == ("cuda", 90, 2)
+        self.cascades = not batch_invariant  # cascade attention's splits depend on the batch
+        # The matmul for few tokens is used only where it was measured to beat cuBLAS.
+        self.has_thin_matmul = (device.type, gpu.capability, dtype.itemsize) == ("cuda", 90, 2)
 
     # The forward pass
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-        if not self._has_own_product(x, matrix):
+        if not self._has_own_matmul(x, matrix):
             return super().linear(x, matrix, bias)
-        return self._own_product(x, matrix, bias, x.dtype)
+        return self._own_matmul(x, matrix, bias, x.dtype)
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         """Never rounded to 16 bits, which would tie tokens that the model tells apart."""
-        if self._has_own_product(x, matrix):
-            return self._own_product(x, matrix, None, torch.float32)
+        if self._has_own_matmul(x, matrix):
+            return self._own_matmul(x, matrix, None, torch.float32)
         if x.is_cpu or x.dtype == torch.float32:  # torch has out_dtype only on GPUs
             return torch.mm(x.float(), matrix.data.float().T)
         return torch.mm(x, matrix.data.T, out_dtype=torch.float32)
 
-    def _has_own_product(self, x: Tensor, matrix: Matrix) -> bool:
+    def _has_own_matmul(self, x: Tensor, matrix: Matrix) -> bool:
         if matrix.scheme or self.batch_invariant:
             return True
-        # A traced step serves any number of tokens, so there the op looks at the number.
-        return self.has_thin_product and (torch.compiler.is_compiling() or len(x) <= THIN_TOKENS)
+        # A compiled step serves any number of tokens, so there the op decides at run time.
+        return self.has_thin_matmul and (torch.compiler.is_compiling() or len(x) <= THIN_TOKENS)
 
-    def _own_product(
+    def _own_matmul(
         self, x: Tensor, matrix: Matrix, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         out = x.new_empty(x.shape[0], matrix.out_features, dtype=dtype)
@@ -196,8 +197,8 @@ class TritonKernels(Kernels):
         )
         triton_list_pairs(lists, counts, ids)
         widths = down.in_features, gate_up.in_features
-        products = zip((gate_up, down), widths, (None, routing.weights), orders, strict=True)
-        for matrix, width, weights, order in products:
+        matmuls = zip((gate_up, down), widths, (None, routing.weights), orders, strict=True)
+        for matrix, width, weights, order in matmuls:
             source, x = x, x.new_empty(tokens * top_k, width)
             code, group = (matrix.scheme.code, matrix.scheme.group) if matrix.scheme else ("", 0)
             triton_grouped_linear(
@@ -217,8 +218,7 @@ class TritonKernels(Kernels):
             )
 
     def attention_tiles(self, spec: AttentionSpec) -> AttentionTiles:
-        """Override this to try other tiles."""
-        return attention_tiles(
+        return self.fixed_tiles or attention_tiles(
             self.gpu, self.dtype, self.kv_dtype, spec.head_dim, self.batch_invariant
         )
 

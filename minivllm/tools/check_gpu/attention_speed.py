@@ -18,7 +18,7 @@ from minivllm.tools.check_gpu.stage import BLOCK_SIZES, Skip, Stage, attention_s
 
 @dataclass(frozen=True)
 class _Step:
-    """Requests of one length, which either decode one token or bring all of theirs."""
+    """A batch of requests of one length, which all decode or all prefill."""
 
     stage: Stage
     requests: int
@@ -128,11 +128,10 @@ def sweep_tiles(stage: Stage) -> None:
         changes = [change for change in changes if kind == "short" or change != {"warps": 2}]
         others = (base._replace(registers=0, **change) for change in changes)
         for tile in dict.fromkeys([base, *others]):
-            tiles = usual._replace(**{kind: tile})
-            kernels.attention_tiles = lambda spec, tiles=tiles: tiles  # type: ignore[method-assign,misc]
+            kernels.fixed_tiles = usual._replace(**{kind: tile})
             with stage.row(f"{step}: {tile}") as row:
                 row.note = "in use" if tile == base else ""
                 try:
                     step.describe(row, step.time(kernels, BLOCK_SIZES["triton"]))
                 except OutOfResources as error:
-                    raise Skip(f"needs more {error.name} than the card has") from error
+                    raise Skip(f"needs more {error.name} than the GPU has") from error

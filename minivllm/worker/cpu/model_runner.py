@@ -1,4 +1,4 @@
-"""CPUModelRunner: shares memory with the rest of the machine, and replays a native recording."""
+"""CPUModelRunner: sizes the KV cache from free RAM, and replays recorded C++ calls."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class CPUModelRunner(ModelRunner):
         self._graph = None
 
     def default_batch_limits(self) -> tuple[int, int]:
-        # A longer step stalls streams, and gains little. docs/performance.md has the trade.
+        # A longer step stalls streams, and gains little. docs/performance.md has the figures.
         return 256, 2048 if self.config.scheduler_config.offline else 256
 
     def check_room_for_weights(self, weight_bytes: int) -> None:
@@ -81,7 +81,7 @@ class CPUModelRunner(ModelRunner):
 
     def kv_cache_room(self, max_num_seqs: int, step_tokens: int, one_request: int) -> KVCacheRoom:
         total, available = self._memory_bytes()
-        available = min(available, self._left_by_weights)  # a dry run has not loaded them
+        available = min(available, self._left_by_weights)  # a dry run has not loaded the weights
         available -= self.adapters.num_bytes if self.adapters else 0
         # Logits in float32, twice if raw logprobs are wanted, and a layer's activations.
         shape = self.model.shape
@@ -103,7 +103,7 @@ class CPUModelRunner(ModelRunner):
         return KVCacheRoom(size, available, remedy)
 
     def _memory_bytes(self) -> tuple[int, int]:
-        """This worker's part. What other replicas have loaded is no longer among the available."""
+        """This worker's share of the total and of the available memory."""
         parallel, (total, available) = self.config.parallel_config, host.memory_bytes()
         total //= parallel.machine_share[1]
         return total, min(total, available // parallel.local_world_size)

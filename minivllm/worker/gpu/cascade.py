@@ -1,4 +1,4 @@
-"""Cascade: finds the prefixes that a step's requests should read together, for the GPU kernels.
+"""Cascade: plans cascade attention, in which requests read a shared prefix's KV only once.
 
 Requests that hold the same block have the same tokens up to its end. So one block in every
 UNIT tokens is enough to compare them.
@@ -20,9 +20,9 @@ from minivllm.worker.input_batch import InputBatch
 
 UNIT = 256  # tokens; a prefix is a multiple of it, rounded up to blocks
 LEAST_GROUP = 4
-MOST_NEW_TOKENS = 16  # a prompt fills tiles by itself
-# Estimates. A group's prefix costs as much as two requests' reads, and a layer's further launches
-# about half as much as this many bytes.
+MOST_NEW_TOKENS = 16  # a longer prefill chunk fills attention tiles without help
+# Estimated costs: reading a prefix for a group takes as long as for two single requests, and the
+# extra launches of a layer about as long as reading half of LEAST_SAVED_BYTES.
 READS_PER_GROUP = 2
 LEAST_SAVED_BYTES = 128 << 20
 
@@ -108,7 +108,7 @@ class Cascade:
         return replace(batch, prefixes=SharedPrefixes(*views))
 
     def graph_sizes(self, decode_sizes: list[int]) -> list[int]:
-        """Every third one, as padding costs less here than capturing them all would at start-up."""
+        """Every third decode size: the padding costs less than capturing them all at start-up."""
         return sorted(filter(self._can_pay, decode_sizes[::-3]))
 
     def warm_up(self, forward: Callable[[ForwardBatch], object]) -> None:

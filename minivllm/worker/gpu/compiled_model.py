@@ -18,7 +18,7 @@ from minivllm.layers.attention import Attention
 from minivllm.models.causal_lm import CausalLM
 from minivllm.protocol.errors import ConfigError
 
-OPAQUE_NAMESPACE = "minivllm_opaque"  # of ops that only hide Python from the compiler
+OPAQUE_NAMESPACE = "minivllm_opaque"  # for custom ops that only hide Python from the compiler
 
 
 class CompiledModel:
@@ -33,13 +33,13 @@ class CompiledModel:
         self._layers = [module for module in model.modules() if isinstance(module, Attention)]
         op = self._define_op()
         for index, layer in enumerate(self._layers):
-            layer.forward = functools.partial(_call_op, op, index)  # type: ignore[method-assign]
+            layer.opaque_op = functools.partial(_call_op, op, index)
         # torch keeps at most eight compilations for one code object, so each model gets its own.
         forward = types.FunctionType(_forward.__code__.replace(), globals())
         self._forward = torch.compile(forward, backend=backend, fullgraph=True, dynamic=False)
 
     def compile(self, batches: Iterable[ForwardBatch], cache_dir: str) -> None:
-        """One token is a case of its own, so give such a batch and a larger one."""
+        """Give a batch of one token and a larger one, since torch specializes on size 1."""
         try:
             os.makedirs(cache_dir, exist_ok=True)
         except OSError as error:
@@ -47,7 +47,7 @@ class CompiledModel:
                 f"Cannot keep compiled code in {cache_dir}: {error.strerror}. "
                 "Choose another folder with -cc.cache_dir."
             ) from error
-        variable = "TORCHINDUCTOR_CACHE_DIR"  # torch has no other way to be told
+        variable = "TORCHINDUCTOR_CACHE_DIR"  # Inductor has no argument for this
         before, os.environ[variable] = os.environ.get(variable), cache_dir
         try:
             for batch in batches:
@@ -65,19 +65,18 @@ class CompiledModel:
         return self._forward(self._model, batch)
 
     def _define_op(self) -> Any:
-        """The name is part of the key of the cache on disk, so it is the first that is free."""
+        """The op takes the first free name, since its name is part of Inductor's cache key."""
         ops, owner = getattr(torch.ops, OPAQUE_NAMESPACE), weakref.proxy(self)
         name = next(name for i in itertools.count() if not hasattr(ops, name := f"attention_{i}"))
 
         def attend(q: Tensor, k: Tensor, v: Tensor, index: int) -> Tensor:
-            layer = owner._layers[index]
-            return type(layer).forward(layer, q, k, v, owner._batch)
+            return owner._layers[index].run(q, k, v, owner._batch)
 
         def fake(q: Tensor, k: Tensor, v: Tensor, index: int) -> Tensor:
             return q.new_empty(q.shape[0], q.shape[1] * q.shape[2])
 
         library = torch.library.Library(OPAQUE_NAMESPACE, "FRAGMENT")
-        weakref.finalize(self, library._destroy).atexit = False  # which frees the name
+        weakref.finalize(self, library._destroy).atexit = False  # frees the op's name
         library.define(f"{name}(Tensor q, Tensor k, Tensor v, int index) -> Tensor")
         library.impl(name, attend, "CompositeExplicitAutograd")
         torch.library.register_fake(f"{OPAQUE_NAMESPACE}::{name}", fake, lib=library)
@@ -88,5 +87,5 @@ def _forward(model: CausalLM, batch: ForwardBatch) -> Tensor:
     return model(batch)
 
 
-def _call_op(op: Any, index: int, q: Tensor, k: Tensor, v: Tensor, batch: ForwardBatch) -> Tensor:
+def _call_op(op: Any, index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return op(q, k, v, index)

@@ -1,4 +1,4 @@
-"""CudaDevice: every call that the GPU runner makes to CUDA. rehearsal.py has a stand-in."""
+"""CudaDevice: every call that the GPU runner makes to CUDA. See also simulated_device.py."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from minivllm.kernels.gpu import GpuSpec
 class CudaDevice:
     """Steps run in order on the current stream. Only capture uses another."""
 
-    is_rehearsal = False
+    is_simulated = False
 
     @staticmethod
     def is_available() -> bool:
@@ -23,15 +23,17 @@ class CudaDevice:
 
     def __init__(self) -> None:
         self.device = torch.device("cuda", torch.cuda.current_device())
-        card = torch.cuda.get_device_properties(self.device)
+        properties = torch.cuda.get_device_properties(self.device)
         self.spec = GpuSpec(
-            name=card.name,
-            capability=10 * card.major + card.minor,
-            num_sms=card.multi_processor_count,
-            shared_memory=card.shared_memory_per_block_optin,  # type: ignore[attr-defined]
+            name=properties.name,
+            capability=10 * properties.major + properties.minor,
+            num_sms=properties.multi_processor_count,
+            shared_memory=properties.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         )
-        self._capture_stream = torch.cuda.Stream(self.device)  # one, as each keeps a workspace
-        self._graph: torch.cuda.CUDAGraph | None = None  # the one being captured
+        self._capture_stream = torch.cuda.Stream(
+            self.device
+        )  # one only: each gets a cuBLAS workspace
+        self._graph: torch.cuda.CUDAGraph | None = None  # the graph being captured
 
     def selected(self) -> contextlib.AbstractContextManager[object]:
         """Kernels launch on the current device, which the caller's thread may have changed."""
@@ -40,14 +42,14 @@ class CudaDevice:
     # Memory
 
     def memory_bytes(self) -> tuple[int, int]:
-        """The total and the free memory, once torch has given back what it only caches."""
+        """The total and the free memory, after emptying torch's cache."""
         torch.cuda.synchronize(self.device)
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self.device)
         return total, free
 
     def dry_run(self, run: Callable[[], object]) -> int:
-        """Run work whose results nobody reads. Returns the most bytes that its tensors held."""
+        """Run warm-up or profiling work. Returns its peak memory in bytes."""
         self.memory_bytes()
         torch.cuda.reset_peak_memory_stats(self.device)
         before = torch.cuda.memory_allocated(self.device)
@@ -58,7 +60,7 @@ class CudaDevice:
     # Copies
 
     def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Host memory. Once it is dropped, torch reuses it, but not before its copies have run."""
+        """Pinned host memory. torch reuses a freed buffer only after its copies have run."""
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
@@ -85,14 +87,14 @@ class CudaDevice:
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
-        """Around all captures and their warm-up, which gives cuBLAS a workspace for this stream.
+        """Wraps all captures and their warm-up, which gives cuBLAS a workspace for this stream.
 
-        The default stream cannot be captured, and a collection that destroyed an older graph
-        would spoil the capture.
+        The default stream cannot be captured. Garbage collection is off, since destroying an
+        older graph would invalidate the capture.
         """
         gc.collect()
         self.memory_bytes()
-        self._pool = torch.cuda.graph_pool_handle()  # one whose graphs are gone cannot be reused
+        self._pool = torch.cuda.graph_pool_handle()  # a pool cannot outlive its graphs
         was_collecting = gc.isenabled()
         gc.disable()
         try:
@@ -100,7 +102,9 @@ class CudaDevice:
                 try:
                     yield
                 finally:
-                    if self._graph is not None:  # cut short by an error, which is the one to show
+                    if (
+                        self._graph is not None
+                    ):  # the capture failed: end it, but raise the first error
                         with contextlib.suppress(RuntimeError):
                             self.end_graph()
         finally:

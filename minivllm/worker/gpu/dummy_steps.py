@@ -1,4 +1,4 @@
-"""Made-up steps that take the most memory that real ones can, and reach each kind of kernel."""
+"""Dummy steps for memory profiling and warm-up: worst cases that reach every kind of kernel."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from minivllm.worker.model_runner import BLOCKS_PER_COPY
 def dummy_steps(
     info: EngineInfo, vocab_size: int, max_logprobs: int, *, with_drafts: bool = False
 ) -> Iterator[SchedulerOutput]:
-    """They bring no blocks, so fresh block tables send all their KV to block 0."""
+    """The steps allocate no blocks, so the zeroed block tables send all their KV to block 0."""
     most = vocab_size if max_logprobs < 0 else min(max_logprobs, vocab_size)
     longest = info.max_model_len - 1
     seqs = min(info.max_num_seqs, info.max_num_batched_tokens)
@@ -52,7 +52,7 @@ def dummy_steps(
         counts = enumerate(checked.num_new_tokens)
         checked.add_drafts({slot: [0] * (count - 1) for slot, count in counts if count > 1})
         yield checked
-    for count in (128, 32):  # quantized products have kernels for the sizes in between
+    for count in (128, 32):  # quantized matmuls have kernels for the sizes in between
         if count < tokens:
             yield step(min(count, seqs), count, is_plain=True)
     yield step(1, 1, is_plain=True)

@@ -21,17 +21,17 @@ Replay = Callable[[], None]
 
 @dataclass(frozen=True)
 class GraphSizes:
-    """In tokens, ascending. A step takes the first that holds it, and runs eagerly if none does."""
+    """Capture sizes in tokens, ascending. A step is padded to the next, or else runs eagerly."""
 
     decode: list[int]  # full graphs, for steps with one token per request
-    mixed: list[int]  # for any step
-    is_piecewise: bool  # whether the mixed ones leave attention out
+    mixed: list[int]  # graphs for steps with prefill tokens too
+    is_piecewise: bool  # whether attention runs eagerly between the pieces of a mixed graph
 
     @classmethod
     def plan(cls, config: CompilationConfig, max_num_seqs: int, step_tokens: int) -> GraphSizes:
         mode = config.cudagraph_mode or CUDAGraphMode.FULL_AND_PIECEWISE
         sizes = config.cudagraph_capture_sizes
-        # Beyond some hundred tokens, the device takes longer than Python does to launch.
+        # Beyond a few hundred tokens, the GPU's work hides Python's launch overhead.
         limit = config.max_cudagraph_capture_size or max(sizes or [512, max_num_seqs])
         limit = min(limit, step_tokens)
         if not sizes:
@@ -63,10 +63,10 @@ class _Piece:
 
 
 class StepGraphs:
-    """What outlives a graph is copied to a buffer that all sizes share.
+    """A tensor that outlives its graph is copied to a buffer that all capture sizes share.
 
-    So nothing holds on to the pool, which is then as large as the largest graph needs. Logits
-    stay outside: they are launched while the graph still runs, and only for the true rows.
+    So the graphs' memory pool is only as large as the largest graph needs. The LM head is not
+    captured: it is launched while the graph still runs, and only for the unpadded rows.
     """
 
     def __init__(
@@ -87,7 +87,7 @@ class StepGraphs:
         wanted += [(size, True, True) for size in self._cascade_sizes]
         wanted += [(size, False, False) for size in sizes.mixed]
         with gpu.capturing():
-            for key in sorted(wanted, reverse=True):  # smaller ones fit in the gaps
+            for key in sorted(wanted, reverse=True):  # smaller graphs reuse the larger ones' memory
                 size, is_decode, cascades = key
                 num_seqs = min(size, len(inputs.history))
                 batch = inputs.batch(size, num_seqs, 1 if is_decode else size)
@@ -125,7 +125,7 @@ class StepGraphs:
     def _capture(
         self, forward: Callable[[ForwardBatch], Tensor], batch: ForwardBatch, is_piecewise: bool
     ) -> tuple[list[_Piece], Replay, Tensor]:
-        gpu, kernels, attend = self._gpu, self._kernels, self._kernels.paged_attention
+        gpu, attend = self._gpu, self._kernels.paged_attention
         pieces: list[_Piece] = []
         tables = batch.block_tables
 
@@ -140,16 +140,12 @@ class StepGraphs:
             gpu.begin_graph()
             return out
 
-        try:
-            # Kernels are compiled and buffers are made in this first run, outside of any graph.
-            kernels.paged_attention = warm_up if is_piecewise else attend  # type: ignore[method-assign]
-            hidden = self._buffer("hidden", forward(batch))
-            kernels.paged_attention = cut if is_piecewise else attend  # type: ignore[method-assign]
-            gpu.begin_graph()
-            hidden.copy_(forward(batch))
-            return pieces, gpu.end_graph(), hidden
-        finally:
-            del kernels.paged_attention
+        # Kernels are compiled and buffers are made in this first run, outside of any graph.
+        first = replace(batch, attention_hook=warm_up if is_piecewise else None)
+        hidden = self._buffer("hidden", forward(first))
+        gpu.begin_graph()
+        hidden.copy_(forward(replace(batch, attention_hook=cut if is_piecewise else None)))
+        return pieces, gpu.end_graph(), hidden
 
     def _buffer(self, role: str, like: Tensor) -> Tensor:
         key = (role, like.dtype, *like.shape[1:])

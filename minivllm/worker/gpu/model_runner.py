@@ -1,4 +1,4 @@
-"""GPUModelRunner: has a share of a card to itself, replays CUDA graphs, and never waits."""
+"""GPUModelRunner: profiles GPU memory, replays CUDA graphs, and never syncs in a step."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class GPUModelRunner(ModelRunner):
         self._total, self._free_at_start = gpu.memory_bytes()
         self._share = config.cache_config.gpu_memory_utilization or DEFAULT_UTILIZATION
         self._compilation = config.compilation_config
-        if type(kernels) is Kernels:  # its attention reads lengths on the host
+        if type(kernels) is Kernels:  # the reference attention syncs to read lengths
             if self._compilation.cudagraph_mode not in (None, CUDAGraphMode.NONE):
                 raise ConfigError(
                     "The reference kernels cannot run in CUDA graphs. Pass "
@@ -113,7 +113,7 @@ class GPUModelRunner(ModelRunner):
             self._compilation = replace(self._compilation, cudagraph_mode=CUDAGraphMode.NONE)
 
     def default_batch_limits(self) -> tuple[int, int]:
-        if self.gpu.is_rehearsal and self._total < 4 << 30:
+        if self.gpu.is_simulated and self._total < 4 << 30:
             return 16, 128  # the interpreter is slow
         seqs, tokens = (1024, 8192) if self._total >= 70 << 30 else (256, 2048)
         return seqs, 2 * tokens if self.config.scheduler_config.offline else tokens
@@ -124,7 +124,7 @@ class GPUModelRunner(ModelRunner):
         # Buffers grow with the context, which cannot be longer than the cache.
         length = self.config.model_config.max_model_len
         length = max(2, min(length, length * free // one_request))
-        if group := self.kernels.ranks.tp_group:  # their trials must have the same collectives
+        if group := self.kernels.ranks.tp_group:  # all ranks must profile the same step sizes
             least = torch.tensor([length, max_num_seqs, step_tokens], device="cpu")
             group.allreduce(least, torch.distributed.ReduceOp.MIN).wait()
             length, max_num_seqs, step_tokens = least.tolist()
@@ -142,7 +142,7 @@ class GPUModelRunner(ModelRunner):
         reserved = steps + self._graph_bytes + DRIVER_BYTES
         reserved += media_bytes(self.config, self.model, self.kernels.dtype)
         remedy = "raise --gpu-memory-utilization, lower --max-num-seqs, or pass --cpu-offload-gb"
-        free -= steps // 2  # the gaps between torch's blocks, which the share does not count
+        free -= steps // 2  # for fragmentation in torch's allocator
         if self._free_at_start < self._share * self._total:
             logger.warning(
                 "Only %s of the GPU was free, which is less than --gpu-memory-utilization %s "
@@ -192,7 +192,7 @@ class GPUModelRunner(ModelRunner):
         gpu = self.gpu
         super().shutdown()
         gc.collect()
-        gpu.memory_bytes()  # hands it all back to the driver
+        gpu.memory_bytes()  # empties torch's cache
 
     def _check_fits(self, weight_bytes: int) -> None:
         room = min(int(self._share * self._total), self._free_at_start)
@@ -242,8 +242,8 @@ class GPUModelRunner(ModelRunner):
 
     def _compile(self, *, has_graphs: bool) -> CompiledModel:
         backend = self._compilation.backend
-        if backend == "inductor" and has_graphs and self.gpu.is_rehearsal:
-            logger.info("A rehearsal cannot record generated code, so this one only traces.")
+        if backend == "inductor" and has_graphs and self.gpu.is_simulated:
+            logger.info("A simulated GPU cannot capture generated code, so this only traces.")
             backend = "eager"
         compiled, most = CompiledModel(self.model, backend), self.info.max_num_batched_tokens
         batches = [self.inputs.batch(tokens, 1, tokens) for tokens in (most, 1)]

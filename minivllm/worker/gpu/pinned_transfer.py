@@ -1,4 +1,4 @@
-"""PinnedTransfer: copies between the host and a GPU that make neither wait."""
+"""PinnedTransfer: async copies between the host and a GPU, through pinned memory."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _DTYPES = {
 
 
 class PinnedTransfer(Transfer):
-    """A copy runs long after it is queued, so each has a buffer of its own, written once."""
+    """A copy runs long after it is queued, so each has its own buffer, written only once."""
 
     def __init__(self, gpu: CudaDevice) -> None:
         self._gpu = gpu
@@ -34,7 +34,7 @@ class PinnedTransfer(Transfer):
         return target
 
     def upload_all(self, *arrays: NDArray[Any]) -> list[Tensor]:
-        # Each starts on 16 bytes, since Triton compiles a kernel anew for another alignment.
+        # Each array is aligned to 16 bytes, since Triton recompiles a kernel for another alignment.
         starts = [0, *itertools.accumulate(-(-array.nbytes // 16) * 16 for array in arrays)]
         staged = self._gpu.pinned((starts[-1],), torch.uint8)
         host = staged.numpy()

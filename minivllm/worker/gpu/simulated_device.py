@@ -1,7 +1,7 @@
-"""RehearsalDevice: a stand-in for a card, on which the GPU runner's own code runs on the CPU.
+"""RehearsalDevice: a simulated GPU, on which GPUModelRunner runs unchanged on the CPU.
 
-It is strict where a card would be silently wrong. A graph replays the same ops on the same
-memory, with the numbers that it saw. A copy is under way until a later event is waited for.
+It exposes bugs that a real GPU would hide. A graph replays the same ops on the same memory, with
+the Python numbers seen at capture. An async copy completes only when a later event is waited for.
 """
 
 from __future__ import annotations
@@ -25,25 +25,25 @@ from minivllm.worker.gpu.compiled_model import OPAQUE_NAMESPACE
 from minivllm.worker.gpu.cuda_device import CudaDevice
 
 Tape = list[tuple[Any, Any, Any, Any]]  # op, args, kwargs, result
-_SMALL_CARD = replace(GPUS[90], num_sms=2)  # the interpreter runs one program at a time
+_SMALL_GPU = replace(GPUS[90], num_sms=2)  # the interpreter runs one program at a time
 
 
-class RehearsalError(RuntimeError):
-    """On a card, this would have stalled the host or given a wrong result."""
+class SimulationError(RuntimeError):
+    """On a GPU, this would have stalled the host or given a wrong result."""
 
 
 class RehearsalDevice(CudaDevice):
     """On the device "meta" it computes nothing, but still measures a model of any size."""
 
-    is_rehearsal = True
+    is_simulated = True
 
     def __init__(
-        self, spec: GpuSpec = _SMALL_CARD, memory: int = 2 << 30, device: str = "cpu"
+        self, spec: GpuSpec = _SMALL_GPU, memory: int = 2 << 30, device: str = "cpu"
     ) -> None:
         self.device = torch.device(device)
-        self.spec = replace(spec, name=f"stand-in for the {spec.name}")
+        self.spec = replace(spec, name=f"simulated {spec.name}")
         self._memory = memory
-        self._copies: deque[tuple[int, Callable[[], None]]] = deque()  # (number, how it ends)
+        self._copies: deque[tuple[int, Callable[[], None]]] = deque()  # (number, completion)
         self._num_copies = 0
         self._finishing = threading.Lock()  # any thread may wait for an event
         self._recorder = _Recorder()
@@ -68,7 +68,7 @@ class RehearsalDevice(CudaDevice):
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         if not _is_on_host(target) and not _is_on_host(source):
-            raise RehearsalError("A copy waits for the device unless its host side is pinned.")
+            raise SimulationError("A copy waits for the device unless its host side is pinned.")
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             sent = torch.zeros_like(target) if source.is_meta else source.clone()
             target.fill_(-7) if _is_on_host(target) else target.copy_(sent)
@@ -77,7 +77,7 @@ class RehearsalDevice(CudaDevice):
             if _is_on_host(target):
                 target.copy_(sent)
             elif source.numpy().tobytes() != sent.numpy().tobytes():
-                raise RehearsalError("A pinned buffer was written again before its copy had run.")
+                raise SimulationError("A pinned buffer was written again before its copy had run.")
 
         self._num_copies += 1
         self._copies.append((self._num_copies, finish))
@@ -133,7 +133,7 @@ class _Mode(TorchDispatchMode):
 
 
 class _Recorder(_Mode):
-    """Counts memory, and fills the tape if it has one. Our kernels are skipped and give zeros."""
+    """Measures peak memory, and records ops during a capture. Our kernels are skipped."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -157,7 +157,7 @@ class _Recorder(_Mode):
         else:
             result = op(*args, **kwargs)
         if "empty" in op.name() and result.dtype == torch.int32:
-            result.zero_()  # a skipped kernel leaves token ids as they are, and a head embeds them
+            result.zero_()  # a skipped kernel would leave garbage ids for a draft head to embed
         if self.tape is not None and Tag.inplace_view not in op.tags:
             self.tape.append((op, *call, tree_map_only(Tensor, Tensor.detach, result)))
         self._count(result, {id(x.untyped_storage()) for x in inputs})
@@ -178,18 +178,18 @@ class _NoSyncingOps(_Mode):
             syncs = any(index is not None and index.dtype is torch.bool for index in args[1])
         else:
             syncs = Tag.data_dependent_output in op.tags or Tag.dynamic_output_shape in op.tags
-        # lift_fresh is a tensor made from the host's data, which a card gets by a blocking copy.
+        # lift_fresh is a tensor made from the host's data, which a GPU gets by a blocking copy.
         if syncs or name in ("lift_fresh", "is_nonzero"):
-            raise RehearsalError(f"{op} makes the host wait for the device.")
+            raise SimulationError(f"{op} makes the host wait for the device.")
         return op(*args, **(kwargs or {}))
 
 
 class _NoSyncingFunctions(TorchFunctionMode):
-    """What never reaches the dispatcher on a CPU, or has no tag there."""
+    """Catches the host syncs that never reach the dispatcher on a CPU, or have no tag there."""
 
     NAMES = ("tolist", "numpy", "cpu", "tensor", "as_tensor", "__array__", "repeat_interleave")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in self.NAMES and not (args and _is_on_host(args[0])):
-            raise RehearsalError(f"{func.__name__} makes the host wait for the device.")
+            raise SimulationError(f"{func.__name__} makes the host wait for the device.")
         return func(*args, **(kwargs or {}))

@@ -1,7 +1,7 @@
-"""Sleeper: gives the memory of the weights and of the KV cache back, and takes it again.
+"""Sleeper: sleep mode. It frees the memory of the weights and KV cache, and allocates it again.
 
-On a CPU the tensors keep their addresses, and only their pages go. On a GPU their storage is
-freed, and comes back elsewhere. Graphs hold addresses and buffers, so they are captured again.
+On a CPU the tensors keep their addresses, and only their pages are freed. On a GPU their storage is
+freed and moves on waking. Graphs hold addresses and buffers, so they are captured again.
 """
 
 from __future__ import annotations
@@ -15,13 +15,12 @@ from torch import Tensor
 
 from minivllm.layers.linear import Linear
 from minivllm.worker.model_runner import ModelRunner
-from minivllm.worker.weights.offload import HostMatrix
 
 
 @dataclass
 class _Freed:
-    data: Tensor  # all the bytes of a storage, which now has none
-    saved: Tensor | None  # on the host
+    data: Tensor  # a byte view of the whole storage, which has been resized to 0
+    saved: Tensor | None  # a copy of the content in host memory
 
 
 class Sleeper:
@@ -37,17 +36,17 @@ class Sleeper:
     def sleep(self, *, keep_weights: bool) -> None:
         runner = self._runner
         layers = (module for module in runner.model.modules() if isinstance(module, Linear))
-        weights = [each.matrix.data for each in layers if not isinstance(each.matrix, HostMatrix)]
+        weights = [each.matrix.data for each in layers if not each.matrix.is_offloaded]
         self._has_graphs = False
         draft_weights, draft_kv = runner.drafter.proposer.sleep() if runner.drafter else ([], [])
         self._release("kv_cache", [runner.kv_cache, *draft_kv], keep=False)
         self._release("weights", weights, keep=keep_weights)
-        self._release("draft", draft_weights, keep=True)  # no update brings those back
+        self._release("draft", draft_weights, keep=True)  # a weight update cannot restore a draft's
         runner.release_graphs()
 
     @torch.inference_mode()
     def wake_up(self, tags: frozenset[str]) -> None:
-        """If memory runs out half-way, it can be called again."""
+        """Safe to call again after running out of memory half-way."""
         for tag in (tags | {"draft"} if "weights" in tags else tags) & self._freed.keys():
             while freed := self._freed[tag]:
                 data, saved = freed[-1].data, freed[-1].saved
@@ -62,7 +61,7 @@ class Sleeper:
 
     def _release(self, tag: str, tensors: list[Tensor], *, keep: bool) -> None:
         freed = self._freed.setdefault(tag, [])
-        if not self._runner.is_asynchronous:  # a CPU, whose memory is the host's already
+        if not self._runner.is_asynchronous:  # on a CPU, there is nowhere to offload to
             if not keep:
                 _drop_pages(tensors)
             return
@@ -71,12 +70,13 @@ class Sleeper:
                 data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
                 freed.append(_Freed(data, data.to("cpu", copy=True) if keep else None))
                 storage.resize_(0)
-        for each in freed if not keep else ():
-            each.saved = None
+        if not keep:
+            for each in freed:
+                each.saved = None
 
 
 def _drop_pages(tensors: list[Tensor]) -> None:
-    """They read as zeros afterwards. A page that holds anything else too stays as it is."""
+    """Return the tensors' pages to the OS, so they read as zeros. Shared pages are kept."""
     spans: list[list[int]] = []
     for tensor in sorted(tensors, key=Tensor.data_ptr):
         last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))

@@ -1,4 +1,4 @@
-"""WeightStore: fills a model in place, from a folder or from tensors, and knows what it holds.
+"""WeightStore: loads and updates a model's weights in place, and tracks which ones it holds.
 
 A weight counts as missing from before its first byte is written until after its last. So an
 update that is cut short stops the engine, and never leaves it running on a mixture.
@@ -30,7 +30,7 @@ from minivllm.protocol.errors import ConfigError, RequestError
 
 logger = logging.getLogger(__name__)
 
-# Parts of the names of config fields that a trainer may change, and that no step reads.
+# Substrings of the config.json fields that a trainer may change, as inference ignores them.
 _FREE_FIELDS = ("version", "_path", "dtype", "use_cache", "token_id", "drop", "initializer", "loss")
 
 
@@ -38,11 +38,11 @@ class WeightStore:
     def __init__(self, model: CausalLM, config: ModelConfig, device: torch.device) -> None:
         self._model, self._config, self._device = model, config, device
         self._settings = _settings(config)
-        self._needs_folder = False  # its weights were dropped, and are read again when needed
+        self._needs_folder = False  # set by sleep level 2: the weights must be read again
         self.state = WeightState(_load(model, config))
 
     def reload(self, path: str | None) -> None:
-        """From this folder, or again from the present one."""
+        """Load all weights from `path`, or with None again from the current checkpoint."""
         folder = self.state.folder or self._config.source.name
         if path is not None:
             folder = str(Path(path).expanduser().resolve())
@@ -64,7 +64,7 @@ class WeightStore:
         self.state = WeightState(_load(self._model, config), folder)
 
     def expect(self, shapes: Shapes) -> None:
-        """Check an update that comes in several writes, before the first."""
+        """Validate the names and shapes of an update in several writes, before the first write."""
         blanks = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
         self._mark_missing(frozenset(self._matched(blanks)))
 
@@ -72,7 +72,7 @@ class WeightStore:
     def write(self, tensors: Mapping[str, Tensor]) -> None:
         matched = self._matched(tensors)
         self._mark_missing(names := frozenset(matched))
-        self.settle()
+        self.reload_discarded()
         for name, tensor in matched.items():
             step = max(1, CHUNK_ELEMENTS // math.prod(tensor.shape[1:]))
             for start in range(0, len(tensor), step):
@@ -84,8 +84,8 @@ class WeightStore:
     def discard(self) -> None:
         self.state, self._needs_folder = self.state.without_tensors(), True
 
-    def settle(self) -> None:
-        """Read what `discard` dropped. It is put off, as new weights usually come first."""
+    def reload_discarded(self) -> None:
+        """Reload the weights that `discard` dropped. This is lazy, as an update usually follows."""
         if not self._needs_folder or self._weights.keys() <= self.state.missing:
             self._needs_folder = False
             return
@@ -106,7 +106,7 @@ class WeightStore:
         self.state = replace(state, identity=uuid.uuid4().hex, missing=state.missing | names)
 
     def _matched(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """By our names and in our shapes."""
+        """Validate an update's tensors, and return them in the model's names and layouts."""
         matched: dict[str, Tensor] = {}
         for name, tensor in _with_experts_apart(tensors):
             if (own := self._model.own_name(name)) is None:
@@ -141,7 +141,7 @@ def _with_experts_apart(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Te
 
 
 def _load(model: CausalLM, config: ModelConfig) -> str:
-    """Returns the identity of the weights. If their files changed meanwhile, it equals no other."""
+    """Returns the identity of the weights, or a random one if their files changed meanwhile."""
     before = weights_identity(config)
     load_weights(model, config)
     return before if weights_identity(config) == before else uuid.uuid4().hex

@@ -21,7 +21,7 @@ from minivllm.tools.check_gpu import (
 from minivllm.tools.check_gpu.report import Row
 from minivllm.tools.check_gpu.stage import Failure, Stage
 from minivllm.worker.gpu import graphs
-from minivllm.worker.gpu.simulated_device import RehearsalError
+from minivllm.worker.gpu.simulated_device import SimulationError
 from tests.kernels.triton import fake_flash_attn as flash_attn_stand_in
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
@@ -97,7 +97,7 @@ def test_a_wrong_model_is_caught(model, monkeypatch):
 @pytest.mark.full
 def test_a_wait_for_the_device_is_caught(stage, model, monkeypatch):
     spoil(monkeypatch, TritonKernels, "sample", lambda tokens, *_: tokens.cpu())
-    with pytest.raises(RehearsalError, match="wait for the device"):
+    with pytest.raises(SimulationError, match="wait for the device"):
         engine_checks.check_no_sync(stage, model)
 
 

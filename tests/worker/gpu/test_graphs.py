@@ -11,7 +11,7 @@ from minivllm.config import CompilationConfig, CUDAGraphMode
 from minivllm.layers.mlp import GatedMLP
 from minivllm.models.llama import LlamaLayer, LlamaModel
 from minivllm.worker.gpu.graphs import GraphSizes, StepGraphs
-from minivllm.worker.gpu.simulated_device import RehearsalError
+from minivllm.worker.gpu.simulated_device import SimulationError
 from minivllm.worker.input_batch import InputBatch
 from tests.generation import bits, generate, load, random_prompt
 from tests.worker.gpu.simulate import mixed_answers, rehearse, save_windowed
@@ -150,7 +150,7 @@ def test_a_fault_that_only_graphs_suffer_from_is_caught(model, eager, monkeypatc
 def test_a_model_that_waits_for_the_device_cannot_be_captured(model, monkeypatch):
     forward = GatedMLP.forward
     monkeypatch.setattr(GatedMLP, "forward", lambda self, x: forward(self, x) * x.max().item())
-    with pytest.raises(RehearsalError, match="wait for the device"):
+    with pytest.raises(SimulationError, match="wait for the device"):
         with_graphs(model)
 
 

@@ -19,7 +19,6 @@ from minivllm.worker import selection, worker
 from minivllm.worker.gpu import model_runner as gpu_model_runner
 from minivllm.worker.gpu.simulated_device import RehearsalDevice
 from minivllm.worker.weights import store as weight_store
-from minivllm.worker.weights.offload import HostMatrix
 from tests.checkpoints import LLAMA_8B
 from tests.worker.gpu.simulate import (
     PlainKernels,
@@ -137,7 +136,7 @@ def test_offloaded_weights_give_the_same_bits_in_graphs(model, kib, num_on_host)
     sizes = {"cudagraph_capture_sizes": [4, 16]}
     llm = rehearse(model, Picky, cpu_offload_gb=kib / 2**20, compilation_config=sizes)
     layers = [m for m in runner_of(llm).model.modules() if isinstance(m, Linear)]
-    on_host = [layer for layer in layers if isinstance(layer.matrix, HostMatrix)]
+    on_host = [layer for layer in layers if layer.matrix.is_offloaded]
     assert len(on_host) == num_on_host
     assert not any(isinstance(layer, Embedding) for layer in on_host)
     with runner_of(llm).gpu.forbid_syncs():

@@ -10,7 +10,7 @@ from benchmarks.free_model import write_free_model
 from minivllm import SamplingParams
 from minivllm.core.resource import Slots
 from minivllm.worker.gpu.pinned_transfer import PinnedTransfer
-from minivllm.worker.gpu.simulated_device import RehearsalDevice, RehearsalError
+from minivllm.worker.gpu.simulated_device import RehearsalDevice, SimulationError
 from minivllm.worker.input_batch import InputBatch
 from tests.generation import bits, generate, load, random_prompt
 from tests.test_invariance import spy_on_preemption
@@ -73,7 +73,7 @@ def test_a_planted_sync_is_caught(llm, monkeypatch, sync):
         return sample(self, logits, rows)
 
     monkeypatch.setattr(PlainKernels, "sample", syncing)
-    with pytest.raises(RehearsalError, match="wait"), runner_of(llm).gpu.forbid_syncs():
+    with pytest.raises(SimulationError, match="wait"), runner_of(llm).gpu.forbid_syncs():
         generate(llm, [[1, 2]], SHORT)
 
 
@@ -108,7 +108,7 @@ def test_reusing_a_pinned_buffer_is_caught(model, monkeypatch):
         return buffers.setdefault((*shape, dtype), pinned(self, shape, dtype))
 
     monkeypatch.setattr(RehearsalDevice, "pinned", one_per_shape)
-    with pytest.raises(RehearsalError, match="written again before its copy had run"):
+    with pytest.raises(SimulationError, match="written again before its copy had run"):
         generate(llm, [[1, 2]], SHORT)
 
 
