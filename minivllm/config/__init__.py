@@ -5,8 +5,8 @@ from minivllm.config.compilation import CompilationConfig, CompilationMode, CUDA
 from minivllm.config.engine_args import EngineArgs
 from minivllm.config.kv_transfer import KVTransferConfig
 from minivllm.config.model import ModelConfig
+from minivllm.config.options.json_keys import PoolerConfig, StructuredOutputsConfig
 from minivllm.config.parallel import ParallelConfig
-from minivllm.config.pooling import PoolerConfig
 from minivllm.config.resolved import (
     CacheConfig,
     DeviceConfig,
@@ -14,7 +14,6 @@ from minivllm.config.resolved import (
     SchedulerConfig,
     VllmConfig,
 )
-from minivllm.config.sampling import StructuredOutputsConfig
 
 __all__ = [
     "AsyncEngineArgs",

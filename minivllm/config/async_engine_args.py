@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import InitVar, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import Any
 
 from minivllm.config.engine_args import EngineArgs
@@ -51,14 +51,6 @@ class AsyncEngineArgs(ReplicaArgs, EngineArgs):
     otlp_traces_endpoint: str | None = operational(
         None, "An OpenTelemetry collector that gets a span for each request."
     )
-
-    disable_log_requests: InitVar[bool | None] = None  # the old spelling
-
-    def __post_init__(self, disable_log_requests: bool | None) -> None:
-        if disable_log_requests and self.enable_log_requests:
-            raise ConfigError("enable_log_requests contradicts disable_log_requests. Give one.")
-        if disable_log_requests is not None:
-            self.enable_log_requests = not disable_log_requests
 
     def create_engine_config(
         self, usage_context: Any = None, *, offline: bool = False

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import logging
-import math
 import os
 from dataclasses import dataclass
 from typing import Any, TypeVar, get_args
@@ -14,15 +13,24 @@ from minivllm.config.compilation import CompilationConfig, CUDAGraphMode
 from minivllm.config.kv_transfer import KVTransferConfig
 from minivllm.config.model import ModelConfig
 from minivllm.config.options import conflicts
-from minivllm.config.options.engine_options import Backend, EngineOptions, VllmBackend
+from minivllm.config.options.engine_options import EngineOptions
+from minivllm.config.options.json_keys import (
+    AttentionKeys,
+    Backend,
+    StructuredOutputsConfig,
+    VllmBackend,
+)
 from minivllm.config.options.option import (
     check_options,
+    checked_keys,
     flag,
     from_environment,
     is_switched_on,
+    options_of,
+    plain_value,
+    warn_ignored,
 )
 from minivllm.config.parallel import ParallelConfig
-from minivllm.config.pooling import PoolerConfig
 from minivllm.config.reasoning import reasoning_markers
 from minivllm.config.resolved import (
     CacheConfig,
@@ -31,7 +39,6 @@ from minivllm.config.resolved import (
     SchedulerConfig,
     VllmConfig,
 )
-from minivllm.config.sampling import StructuredOutputsConfig
 from minivllm.config.speculative import SpeculativeConfig, with_short_flags
 from minivllm.protocol.errors import ConfigError
 
@@ -60,23 +67,22 @@ class EngineArgs(EngineOptions):
     ) -> VllmConfig:
         """Check the options and read the model's config. Imports no torch, loads no weights.
 
-        `offline` prefers throughput to even gaps between tokens. `usage_context` is vLLM's label
-        for its usage reports, of which we send none.
+        `offline` prefers throughput to a steady inter-token latency. `usage_context` is unused:
+        it labels vLLM's usage reports, and minivllm sends none.
         """
         args = self._with_plain_values()
-        if unused := check_options(args):
-            logger.warning("Ignoring %s: nothing to tune here.", ", ".join(unused))
+        warn_ignored(check_options(args))
         values = conflicts.values_in(args, lambda name: getattr(type(args), name))
         for _, problem in conflicts.without_effect(values):
             raise ConfigError(problem)
-        # Scripts set these whether or not they use an adapter, and a request for one is refused.
+        # Only a warning: scripts set the LoRA sizes even when they use no adapter.
         sizes = ("max_loras", "max_lora_rank", "max_cpu_loras", "lora_dtype")
         if not args.enable_lora and (unused := [flag(name) for name in sizes if values(name)]):
             logger.warning("Ignoring %s: --enable-lora is off.", ", ".join(unused))
         args.speculative_config = with_short_flags(args)
         if args.gpu_memory_utilization is not None and not 0 < args.gpu_memory_utilization <= 1:
             raise ConfigError(
-                "--gpu-memory-utilization is a share, above 0 and at most 1, "
+                "--gpu-memory-utilization is a fraction, above 0 and at most 1, "
                 f"got {args.gpu_memory_utilization}."
             )
         if args.enable_chunked_prefill is False and args.long_prefill_token_threshold:
@@ -84,11 +90,9 @@ class EngineArgs(EngineOptions):
                 "--long-prefill-token-threshold cuts prompts into chunks. "
                 "Leave it out, or pass --enable-chunked-prefill."
             )
-        if not math.isfinite(args.cpu_offload_gb):
-            raise ConfigError(f"--cpu-offload-gb must be a size, got {args.cpu_offload_gb}.")
-        if args.optimization_level not in (None, 0, 1, 2, 3):
-            raise ConfigError(f"-O must be 0, 1, 2 or 3, got {args.optimization_level}.")
-        reasoning_markers(args.reasoning_parser)  # refuses an unknown name
+        structured_outputs = args._structured_outputs_config()
+        reasoning_parser = structured_outputs.reasoning_parser or args.reasoning_parser
+        reasoning_markers(reasoning_parser)  # refuses an unknown name
         compilation = CompilationConfig.from_options(
             args.compilation_config, args.optimization_level, args.enforce_eager
         )
@@ -115,7 +119,7 @@ class EngineArgs(EngineOptions):
                 long_prefill_token_threshold=args.long_prefill_token_threshold,
                 policy=args.scheduling_policy,
                 async_scheduling=args.async_scheduling,
-                offline=offline or model.pooling is not None,  # no stream waits for a step
+                offline=offline or model.pooling is not None,  # pooling streams no tokens
             ),
             device_config=DeviceConfig(
                 device=args.device,
@@ -132,10 +136,8 @@ class EngineArgs(EngineOptions):
             speculative_config=SpeculativeConfig.from_args(args, model),
             log_stats=not args.disable_log_stats,
             trace=args.trace,
-            reasoning_parser=args.reasoning_parser,
-            structured_outputs_config=StructuredOutputsConfig.from_option(
-                args.structured_outputs_config
-            ),
+            reasoning_parser=reasoning_parser,
+            structured_outputs_config=structured_outputs,
             logits_processors=tuple(args.logits_processors or ()),
             logprobs_mode=args.logprobs_mode,
             kv_transfer_config=KVTransferConfig.from_options(
@@ -159,58 +161,51 @@ class EngineArgs(EngineOptions):
                 f"--lora-dtype is {self.lora_dtype}, but adapters run in the model's {dtype}. "
                 f"Leave it out, or pass --dtype {self.lora_dtype}."
             )
-        in_a_step = self.max_loras or 1
-        on_the_host = self.max_cpu_loras or max(8, in_a_step)
-        if on_the_host < in_a_step:
+        max_loras = self.max_loras or 1
+        max_cpu_loras = self.max_cpu_loras or max(8, max_loras)
+        if max_cpu_loras < max_loras:
             raise ConfigError(
-                f"--max-cpu-loras must be at least --max-loras ({in_a_step}), got {on_the_host}."
+                f"--max-cpu-loras must be at least --max-loras ({max_loras}), got {max_cpu_loras}."
             )
-        return LoRAConfig(in_a_step, self.max_lora_rank or 16, on_the_host)
+        return LoRAConfig(max_loras, self.max_lora_rank or 16, max_cpu_loras)
 
     def _backend(self) -> str:
-        """By our name, from whichever of the three places has one."""
-        keys = dict(self.attention_config or {})
-        in_config = _lowercase_name(keys.pop("backend", None))
-        if keys:
-            raise ConfigError(f"--attention-config takes only the key backend, got {keys}.")
-        given = {self.attention_backend, in_config} - {"auto"}
-        if len(set(map(_our_backend_name, given))) > 1:
+        """From --attention-backend, --attention-config or VLLM_ATTENTION_BACKEND."""
+        keys = checked_keys(AttentionKeys, self.attention_config, "--attention-config")
+        given = set(map(_our_backend_name, (self.attention_backend, *keys.values()))) - {"auto"}
+        if len(given) > 1:
             raise ConfigError("Give --attention-backend or --attention-config.backend, not both.")
-        place = "--attention-config.backend" if given else "The variable VLLM_ATTENTION_BACKEND"
         name = given.pop() if given else _lowercase_name(from_environment("ATTENTION_BACKEND"))
         if name not in get_args(Backend) + get_args(VllmBackend):
             raise ConfigError(
-                f"{place} must be one of {', '.join(get_args(Backend))}, got {name!r}."
+                "The variable VLLM_ATTENTION_BACKEND must be one of "
+                f"{', '.join(get_args(Backend))}, got {name!r}."
             )
         return _our_backend_name(name)
 
+    def _structured_outputs_config(self) -> StructuredOutputsConfig:
+        given, name = self.structured_outputs_config, "--structured-outputs-config"
+        config = StructuredOutputsConfig(**checked_keys(StructuredOutputsConfig, given, name))
+        if len({self.reasoning_parser, config.reasoning_parser} - {None, ""}) > 1:
+            raise ConfigError(
+                f"--reasoning-parser is {self.reasoning_parser!r}, and "
+                f"{name}.reasoning_parser is {config.reasoning_parser!r}. Give only one."
+            )
+        if config.backend not in ("auto", "guidance"):
+            logger.warning("Structured output runs on llguidance, not on %s.", config.backend)
+        return config
+
     def _with_plain_values(self: _Self) -> _Self:
-        """Scripts pass paths, torch dtypes and NumPy numbers where the flags have text."""
-        changes: dict[str, Any] = {"dtype": str(self.dtype).removeprefix("torch.")}
-        changes["attention_backend"] = _lowercase_name(self.attention_backend)
-        if isinstance(self.compilation_config, CompilationConfig):
-            changes["compilation_config"] = vars(self.compilation_config)
-        for name in ("pooler_config", "override_pooler_config", "kv_transfer_config"):
-            if isinstance(getattr(self, name), PoolerConfig | KVTransferConfig):
-                changes[name] = vars(getattr(self, name))
-        structured: Any = self.structured_outputs_config
-        if isinstance(structured, StructuredOutputsConfig):
-            structured = changes["structured_outputs_config"] = vars(structured)
-        if isinstance(structured, dict) and (parser := structured.get("reasoning_parser")):
-            if self.reasoning_parser and self.reasoning_parser != parser:
-                raise ConfigError(
-                    f"--reasoning-parser is {self.reasoning_parser!r}, and "
-                    f"--structured-outputs-config.reasoning_parser is {parser!r}. Give only one."
-                )
-            changes["reasoning_parser"] = parser
-        if self.block_size is None:  # vLLM's own default
-            changes["block_size"] = EngineArgs.block_size
-        for field in dataclasses.fields(self):
+        """A copy with the values that flags would give, for the objects that scripts pass."""
+        changes: dict[str, Any] = {}
+        for field, _, spec in options_of(self.__class__):
             value = getattr(self, field.name)
-            if isinstance(value, os.PathLike):
-                changes[field.name] = os.fspath(value)
-            elif type(value).__module__ == "numpy":
-                changes[field.name] = value.tolist()
+            is_config_object = spec.keys and isinstance(value, spec.keys)
+            changes[field.name] = vars(value) if is_config_object else plain_value(value)
+        changes["dtype"] = str(self.dtype).removeprefix("torch.")
+        changes["attention_backend"] = _lowercase_name(self.attention_backend)
+        if self.block_size is None:  # vLLM's default
+            changes["block_size"] = EngineArgs.block_size
         return dataclasses.replace(self, **changes)
 
 
@@ -219,12 +214,12 @@ def _our_backend_name(name: str) -> str:
 
 
 def _lowercase_name(value: Any) -> str:
-    """Of a string, or of a member of an enum."""
+    """The name in a string or an enum member, in lower case."""
     return str(getattr(value, "name", value) or "auto").lower()
 
 
 def _number_in(variable: str, text: str | None) -> float:
-    """0 when the variable is unset."""
+    """The number in an environment variable, or 0 if it is unset."""
     try:
         if 0 <= (number := float(text or 0)) < 2**31:
             return number

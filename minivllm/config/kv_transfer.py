@@ -1,95 +1,119 @@
-"""KVTransferConfig: where KV blocks are kept beyond the device's cache, in vLLM's spellings."""
+"""KVTransferConfig: KV offload to host memory or disk, and KV transfer between instances."""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import logging
 import math
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from minivllm.config.options.api_key import is_loopback
-from minivllm.config.options.option import from_environment
+from minivllm.config.options.option import absent, checked_keys, from_environment, ignored, option
 from minivllm.config.options.secret import cluster_secret
 from minivllm.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
+_Connector = Literal[
+    "OffloadingConnector",
+    "SimpleCPUOffloadConnector",
+    "SharedStorageConnector",
+    "ExampleConnector",
+    "NixlConnector",
+    "MultiConnector",
+]
 _FOLDER_CONNECTORS = ("SharedStorageConnector", "ExampleConnector")
-_LINK, _SEVERAL = "NixlConnector", "MultiConnector"
-_DEFAULT_DISK_BYTES = 16 << 30
-# vLLM's keys that we take only with the values that describe what we do.
-_FIXED: dict[str, tuple[Any, ...]] = {
-    "kv_connector": (*_CONNECTORS, *_FOLDER_CONNECTORS, _LINK, _SEVERAL),
-    "kv_role": ("kv_both", "kv_producer", "kv_consumer"),
-    "kv_load_failure_policy": ("recompute",),
-    "kv_buffer_device": ("cpu",),
-    "kv_parallel_size": (1,),
-    "enable_permute_local_kv": (False,),
+_NIXL, _MULTI = "NixlConnector", "MultiConnector"
+_FLAG, _EXTRA = "--kv-transfer-config", "kv_connector_extra_config"
+_BYTES = {"minimum": 0, "maximum": 2**63 - 1}
+_SECONDS = {"minimum": 0.001, "maximum": 10**6}
+# The keys, at either level, that only one connector reads.
+_CONNECTOR_OF = {
+    **dict.fromkeys(("kv_ip", "kv_port", "kv_buffer_size"), _NIXL),
+    **dict.fromkeys(("kv_lease_duration", "kv_transfer_timeout"), _NIXL),
+    "enforce_handshake_compat": _NIXL,
+    "connectors": _MULTI,
 }
-_FIXED_EXTRA: dict[str, tuple[Any, ...]] = {
-    "spec_name": ("CPUOffloadingSpec", "TieringOffloadingSpec"),
-    "eviction_policy": ("lru",),
-    "offload_prompt_only": (False,),
-}
-# These tune vLLM's own copies, and change neither an answer nor what is kept where.
-_IGNORED_EXTRA = ("block_size", "blocks_per_chunk")
-_IGNORED_IN_TIER = ("n_read_threads", "n_write_threads")
-_IGNORED_IN_LINK = ("backends", "num_threads")
-_LINK_KEYS = ", kv_ip, kv_port, kv_buffer_size"
-_LINK_EXTRA = ", kv_lease_duration, kv_transfer_timeout, enforce_handshake_compat"
+
+
+@dataclass(frozen=True)
+class TierKeys:
+    """The keys of one item of secondary_tiers."""
+
+    type: Literal["fs"] | None = option(None, "The kind of tier: a folder.")
+    root_dir: str | None = option(None, "Same as shared_storage_path.")
+
+    n_read_threads: Any = ignored()
+    n_write_threads: Any = ignored()
+
+
+@dataclass(frozen=True)
+class ExtraKeys:
+    """The keys of kv_connector_extra_config."""
+
+    cpu_bytes_to_use: float | None = option(None, "--kv-offloading-size, in bytes.", **_BYTES)
+    shared_storage_path: str | None = option(None, "The folder to which KV blocks are offloaded.")
+    secondary_tiers: list[dict[str, Any]] | None = option(
+        None, "vLLM's other way to name that folder, as a list of one tier.", keys=TierKeys
+    )
+    max_disk_bytes: float = option(
+        16 << 30, "The most bytes in that folder. vLLM lacks this key.", **_BYTES
+    )
+    kv_lease_duration: float = option(
+        120,
+        "Seconds for which a producer keeps blocks. Also VLLM_NIXL_ABORT_REQUEST_TIMEOUT.",
+        **_SECONDS,
+    )
+    kv_transfer_timeout: float = option(
+        10, "Seconds that a consumer may take to pull a prompt. vLLM lacks this key.", **_SECONDS
+    )
+    enforce_handshake_compat: bool = option(
+        True, "Take blocks only from the same hardware and library versions."
+    )
+    connectors: list[dict[str, Any]] | None = option(
+        None, "For MultiConnector: the configs of a NixlConnector and of an offload connector."
+    )
+
+    spec_name: str = absent("this offloading spec", "CPUOffloadingSpec", "TieringOffloadingSpec")
+    eviction_policy: str = absent("this eviction policy", "lru")
+    offload_prompt_only: bool = absent("offloading only prompts", False)
+
+    backends: Any = ignored()
+    block_size: Any = ignored()
+    blocks_per_chunk: Any = ignored()
+    num_threads: Any = ignored()
 
 
 @dataclass(frozen=True)
 class KVLinkConfig:
-    """The network between prefill and decode instances. docs/disaggregated-prefill.md has more."""
+    """The network link between prefill and decode instances."""
 
     sends: bool
     receives: bool
     host: str
-    port: int  # of the first worker on a machine, or 0 for free ones
+    port: int  # of the first worker on a machine; 0 picks free ports
     buffer_bytes: int  # 0 is the default, which depends on the model
     lease_seconds: float
     timeout_seconds: float
     is_strict: bool
 
     @classmethod
-    def take_from(cls, keys: dict[str, Any], extra: dict[str, Any]) -> KVLinkConfig:
-        """Removes what it reads. The rest is about offload."""
-
-        def take(place: dict[str, Any], name: str, variable: str, default: float, most: int) -> Any:
-            value: Any = place.pop(name, None)
-            if value is None:
-                if not variable or (value := from_environment(variable)) is None:
-                    return default
-                name = f"VLLM_{variable}"
-            with contextlib.suppress(TypeError, ValueError):
-                if 0 < float(value) < most:
-                    return float(value)
-            _refuse(f"{name} must be a number between 0 and {most:,}, got {value!r}.")
-
-        role = keys.pop("kv_role", "kv_both")
-        _check_fixed({"kv_role": role}, _FIXED, "")
-        if keys.get("kv_buffer_device") == "cuda":
-            logger.warning("Ignoring kv_buffer_device: KV blocks travel through host memory.")
-            del keys["kv_buffer_device"]
-        strict = extra.pop("enforce_handshake_compat", True)
-        if not isinstance(strict, bool):
-            _refuse(f"enforce_handshake_compat must be true or false, got {strict!r}.")
+    def from_keys(cls, keys: dict[str, Any], extra: ExtraKeys) -> KVLinkConfig:
         link = cls(
-            role != "kv_consumer",
-            role != "kv_producer",
-            str(keys.pop("kv_ip", "") or from_environment("NIXL_SIDE_CHANNEL_HOST") or "127.0.0.1"),
-            int(take(keys, "kv_port", "NIXL_SIDE_CHANNEL_PORT", 0, 2**16)),
-            _size(keys.pop("kv_buffer_size", 0), "kv_buffer_size"),
-            take(extra, "kv_lease_duration", "NIXL_ABORT_REQUEST_TIMEOUT", 120, 10**6),
-            take(extra, "kv_transfer_timeout", "", 10, 10**6),
-            strict,
+            sends=keys.get("kv_role") != "kv_consumer",
+            receives=keys.get("kv_role") != "kv_producer",
+            host=keys.get("kv_ip") or from_environment("NIXL_SIDE_CHANNEL_HOST") or "127.0.0.1",
+            port=keys.get("kv_port", 0),
+            buffer_bytes=math.ceil(keys.get("kv_buffer_size", 0)),
+            lease_seconds=extra.kv_lease_duration,
+            timeout_seconds=extra.kv_transfer_timeout,
+            is_strict=extra.enforce_handshake_compat,
         )
-        link.secret()  # so that its lack is reported before the model loads
+        link.secret()  # reports a missing secret before the model loads
         return link
 
     def secret(self) -> bytes:
@@ -98,110 +122,137 @@ class KVLinkConfig:
 
 @dataclass(frozen=True)
 class KVTransferConfig:
-    """The keys of `kv_transfer_config`. docs/kv-offload.md says which are refused. Public."""
+    """The keys of --kv-transfer-config. Public."""
 
-    kv_connector: str | None = None
-    kv_role: str | None = None
-    kv_connector_extra_config: dict[str, Any] = field(default_factory=dict)
-    engine_id: str | None = None  # a label
-    kv_load_failure_policy: str | None = None
-    kv_buffer_device: str | None = None
-    kv_buffer_size: float | None = None
-    kv_rank: int | None = None
-    kv_parallel_size: int | None = None
-    kv_ip: str | None = None
-    kv_port: int | None = None
-    kv_connector_module_path: str | None = None
-    enable_permute_local_kv: bool | None = None
-    link: KVLinkConfig | None = None  # no key: `from_options` fills it, and kv_role is the folder's
+    kv_connector: _Connector | None = option(
+        None,
+        "NixlConnector transfers KV between instances, the first four offload it, and "
+        "MultiConnector does both. Default: OffloadingConnector.",
+    )
+    kv_role: Literal["kv_both", "kv_producer", "kv_consumer"] | None = option(
+        None, "A producer only writes or sends blocks, a consumer only reads. Default: kv_both."
+    )
+    kv_connector_extra_config: dict[str, Any] = option({}, "More keys.", keys=ExtraKeys)
+    engine_id: str | int | None = option(None, "Any label.")
+    kv_load_failure_policy: str | None = absent("this policy for failed loads", None, "recompute")
+    kv_buffer_device: Literal["cpu", "cuda"] | None = option(
+        None, "Has no effect: KV blocks travel through host memory."
+    )
+    kv_buffer_size: float | None = option(
+        None, "The bytes of host memory in which a producer keeps blocks for consumers.", **_BYTES
+    )
+    kv_rank: int | None = absent("fixed ranks of instances")
+    kv_parallel_size: int | None = absent("fixed ranks of instances", None, 1)
+    kv_ip: str | None = option(
+        None, "Where a producer listens. Default: VLLM_NIXL_SIDE_CHANNEL_HOST, or 127.0.0.1."
+    )
+    kv_port: int | None = option(
+        None,
+        "The first of a producer's ports. Default: VLLM_NIXL_SIDE_CHANNEL_PORT, or free ports.",
+        minimum=1,
+        maximum=65535,
+    )
+    kv_connector_module_path: str | None = absent("connectors from other packages")
+    enable_permute_local_kv: bool | None = absent("permuting the KV layout", None, False)
+    # Not a key: `from_options` sets it for a NixlConnector, and kv_role then applies to the folder.
+    link: KVLinkConfig | None = None
 
     @classmethod
     def from_options(
         cls, given: dict[str, Any] | None, host_gib: float | None
     ) -> KVTransferConfig | None:
-        """With exactly the three extra keys that the engine reads. None if nothing is asked for."""
-        keys = {name: value for name, value in (given or {}).items() if value not in (None, {})}
-        if not keys and not host_gib:
+        """None if neither offload nor transfer is asked for.
+
+        The result's extra config has exactly the three keys that the engine reads.
+        """
+        given = {name: value for name, value in (given or {}).items() if value not in (None, {})}
+        if not given and not host_gib:
             return None
-        extra = keys.pop("kv_connector_extra_config", {})
-        if not isinstance(extra, dict):
-            _refuse(f"kv_connector_extra_config must be a JSON object, got {extra!r}.")
-        label = keys.pop("engine_id", None)
-        link = None
-        if keys.get("kv_connector") == _LINK:
-            link = KVLinkConfig.take_from(keys, extra := _without(extra, _IGNORED_IN_LINK))
-        _check_fixed(keys, _FIXED, "engine_id, kv_connector_extra_config" + _LINK_KEYS * bool(link))
-        if keys.get("kv_connector") == _SEVERAL:
-            return cls._from_both(extra, host_gib)
-        extra = _without(extra, _IGNORED_EXTRA)
-        host = _size(extra.pop("cpu_bytes_to_use", 0), "cpu_bytes_to_use")
-        has_bound = "max_disk_bytes" in extra
-        disk = _size(extra.pop("max_disk_bytes", _DEFAULT_DISK_BYTES), "max_disk_bytes")
-        folder = _folder(extra.pop("shared_storage_path", None), extra.pop("secondary_tiers", []))
-        own = "cpu_bytes_to_use, shared_storage_path, secondary_tiers, max_disk_bytes"
-        _check_fixed(extra, _FIXED_EXTRA, own + _LINK_EXTRA * bool(link))
-        from_flag = _size((host_gib or 0) * 2**30, "--kv-offloading-size")
-        if host and from_flag and host != from_flag:
-            _refuse(
-                f"cpu_bytes_to_use is {host:,}, and --kv-offloading-size asks for {from_flag:,} "
-                "bytes. Give only one."
-            )
-        host = host or from_flag
-        name, role = keys.get("kv_connector", _CONNECTORS[0]), keys.get("kv_role", "kv_both")
+        if given.get("kv_connector") == _NIXL:
+            given = _with_link_variables(given)
+        keys = checked_keys(cls, given, _FLAG)
+        name, extra_keys = keys.get("kv_connector", "OffloadingConnector"), keys.get(_EXTRA, {})
+        for key in (*keys, *extra_keys):
+            if _CONNECTOR_OF.get(key, name) != name:
+                _refuse(f"{key} is not supported by {name}, only by {_CONNECTOR_OF[key]}.")
+        if keys.get("kv_buffer_device") == "cuda":
+            logger.warning("Ignoring kv_buffer_device: KV blocks travel through host memory.")
+        if name == _MULTI:
+            return cls._from_multi_connector(extra_keys, host_gib)
+
+        extra, role, link = ExtraKeys(**extra_keys), keys.get("kv_role", "kv_both"), None
+        if name == _NIXL:
+            role, link = "kv_both", KVLinkConfig.from_keys(keys, extra)
+        host, folder = _host_bytes(extra, host_gib), _folder(extra)
+        has_bound = "max_disk_bytes" in extra_keys
         if not folder and (has_bound or role != "kv_both" or name in _FOLDER_CONNECTORS):
-            needy = "max_disk_bytes" if has_bound else name if role == "kv_both" else role
-            _refuse(f"{needy} needs a folder. Add shared_storage_path to the extra config.")
+            cause = "max_disk_bytes" if has_bound else name if role == "kv_both" else role
+            _refuse(f"{cause} needs a folder. Add shared_storage_path to the extra config.")
         if not folder and not host and not link:
             _refuse("blocks have nowhere to go. Add cpu_bytes_to_use or shared_storage_path.")
-        extra = {"cpu_bytes_to_use": host, "shared_storage_path": folder, "max_disk_bytes": disk}
-        return cls(name, role, extra, None if label is None else str(label), link=link)
+        offload = {
+            "cpu_bytes_to_use": host,
+            "shared_storage_path": folder,
+            "max_disk_bytes": math.ceil(extra.max_disk_bytes),
+        }
+        return cls(name, role, offload, keys.get("engine_id"), link=link)
 
     @classmethod
-    def _from_both(cls, extra: dict[str, Any], host_gib: float | None) -> KVTransferConfig:
+    def _from_multi_connector(
+        cls, extra: dict[str, Any], host_gib: float | None
+    ) -> KVTransferConfig:
         match extra:
-            case {"connectors": [dict(), dict()] as members} if len(extra) == 1:
-                members = sorted(members, key=lambda keys: keys.get("kv_connector") == _LINK)
+            case {"connectors": [_, _] as members} if len(extra) == 1:
+                members = sorted(members, key=lambda keys: keys.get("kv_connector") == _NIXL)
                 store, sender = map(cls.from_options, members, (host_gib, None))
                 if store and not store.link and sender and sender.link:
-                    own = sender.kv_connector_extra_config
-                    if not own["cpu_bytes_to_use"] and not own["shared_storage_path"]:
+                    offload = sender.kv_connector_extra_config
+                    if not offload["cpu_bytes_to_use"] and not offload["shared_storage_path"]:
                         return replace(store, link=sender.link)
-        _refuse(f'{_SEVERAL} needs "connectors": a plain {_LINK}, and one for offload.')
+        _refuse(f'{_MULTI} needs "connectors": a plain {_NIXL}, and one for offload.')
 
 
-def _without(keys: dict[Any, Any], ignored: tuple[str, ...]) -> dict[Any, Any]:
-    if unused := [name for name in ignored if name in keys]:
-        logger.warning("Ignoring %s of --kv-transfer-config: nothing to tune.", ", ".join(unused))
-    return {name: value for name, value in keys.items() if name not in ignored}
+def _with_link_variables(given: dict[str, Any]) -> dict[str, Any]:
+    """Fill in a NixlConnector's keys from vLLM's variables, and parse numbers given as text."""
+
+    def number(keys: dict[str, Any], key: str, variable: str | None = None) -> dict[str, Any]:
+        value = keys.get(key)
+        if value is None and variable and (value := from_environment(variable)):
+            logger.info("Taking %s from the variable VLLM_%s.", key, variable)
+        with contextlib.suppress(TypeError, ValueError):
+            value = json.loads(value)  # type: ignore[arg-type]
+        return keys | {key: value}
+
+    if isinstance(extra := given.get(_EXTRA, {}), dict):
+        extra = number(extra, "kv_lease_duration", "NIXL_ABORT_REQUEST_TIMEOUT")
+        extra = number(extra, "kv_transfer_timeout")
+    return number(given, "kv_port", "NIXL_SIDE_CHANNEL_PORT") | {_EXTRA: extra}
 
 
-def _check_fixed(keys: dict[Any, Any], fixed: dict[str, tuple[Any, ...]], others: str) -> None:
-    for name, value in keys.items():
-        if name not in fixed:
-            _refuse(f"{name} is not supported. The keys there are {', '.join([others, *fixed])}.")
-        if value not in fixed[name]:
-            _refuse(f"{name} must be {' or '.join(map(repr, fixed[name]))}, got {value!r}.")
+def _host_bytes(extra: ExtraKeys, host_gib: float | None) -> int:
+    from_key = math.ceil(extra.cpu_bytes_to_use or 0)
+    from_flag = math.ceil((host_gib or 0) * 2**30)
+    if from_key and from_flag and from_key != from_flag:
+        _refuse(
+            f"cpu_bytes_to_use is {from_key:,}, and --kv-offloading-size asks for {from_flag:,} "
+            "bytes. Give only one."
+        )
+    return from_key or from_flag
 
 
-def _size(value: Any, name: str) -> int:
-    if type(value) not in (int, float) or not 0 <= value < 2**63:
-        raise ConfigError(f"{name} must be a size: a number from 0 up, with no unit.")
-    return math.ceil(value)
-
-
-def _folder(path: Any, tiers: Any) -> str | None:
-    match tiers:
-        case [{"type": "fs", "root_dir": root, **others}] if path is None:
-            _check_fixed(_without(others, _IGNORED_IN_TIER), {}, "type, root_dir")
+def _folder(extra: ExtraKeys) -> str | None:
+    path = extra.shared_storage_path
+    match extra.secondary_tiers:
+        case [{"type": "fs", "root_dir": root}] if path is None:
             path = root
-        case _ if tiers:
+        case tiers if tiers:
             _refuse(
                 'secondary_tiers must be [{"type": "fs", "root_dir": FOLDER}], with no '
                 f"shared_storage_path beside it, got {tiers!r}."
             )
     if path is None:
         return None
-    if not isinstance(path, str | os.PathLike) or not path or "\0" in str(path):
+    if not path or "\0" in path:
         _refuse(f"the folder must be a path, got {path!r}.")
     path = os.path.abspath(os.path.expanduser(path))
     for part in (path, *Path(path).parents):
@@ -210,5 +261,5 @@ def _folder(path: Any, tiers: Any) -> str | None:
     return path
 
 
-def _refuse(fault: str) -> NoReturn:
-    raise ConfigError(f"In --kv-transfer-config, {fault}")
+def _refuse(cause: str) -> NoReturn:
+    raise ConfigError(f"In {_FLAG}, {cause}")

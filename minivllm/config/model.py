@@ -19,7 +19,8 @@ from minivllm.config.checkpoint.source import ModelSource
 from minivllm.config.model_registry import find_model_class
 from minivllm.config.multimodal import MultiModalConfig
 from minivllm.config.options.engine_options import EngineOptions
-from minivllm.config.options.option import is_switched_on
+from minivllm.config.options.json_keys import GenerationKeys
+from minivllm.config.options.option import checked_keys, is_switched_on
 from minivllm.config.pooling import PoolingConfig
 from minivllm.config.speech import SpeechConfig
 from minivllm.config.tasks import require_task
@@ -30,18 +31,6 @@ logger = logging.getLogger(__name__)
 
 _DTYPES = {"half": "float16", "float": "float32"}
 _OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # by model_type
-# generation_config.json's name -> SamplingParams' name
-_SAMPLING_DEFAULTS = {
-    "temperature": "temperature",
-    "top_p": "top_p",
-    "top_k": "top_k",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "presence_penalty": "presence_penalty",
-    "frequency_penalty": "frequency_penalty",
-    "max_new_tokens": "max_tokens",
-    "max_tokens": "max_tokens",
-}
 
 
 @dataclass(frozen=True)
@@ -229,21 +218,18 @@ def _sampling_defaults(args: EngineOptions, generation: dict[str, Any]) -> dict[
             )
         generation = found
     overrides = args.override_generation_config or {}
-    if unknown := sorted(set(overrides) - set(_SAMPLING_DEFAULTS)):
-        raise ConfigError(
-            f"--override-generation-config cannot set {', '.join(unknown)}. "
-            f"It takes {', '.join(_SAMPLING_DEFAULTS)}."
-        )
+    overrides = overrides | checked_keys(GenerationKeys, overrides, "--override-generation-config")
     new, total = overrides.get("max_new_tokens"), overrides.get("max_tokens")
     if None not in (new, total) and new != total:
         raise ConfigError(
             f"In --override-generation-config, max_new_tokens is {new} but max_tokens is {total}. "
             "They are one setting, so give only one."
         )
+    known = vars(GenerationKeys())
     defaults = {
-        _SAMPLING_DEFAULTS[name]: value
-        for name, value in (generation | overrides).items()
-        if name in _SAMPLING_DEFAULTS and value is not None
+        "max_tokens" if name == "max_new_tokens" else name: value
+        for name, value in (generation | overrides).items()  # a null override removes a default
+        if name in known and value is not None
     }
     try:
         SamplingParams(**defaults)

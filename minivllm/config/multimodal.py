@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from minivllm.config.options.engine_options import EngineOptions
+from minivllm.config.options.json_keys import MediaCountKeys, MediaLimitKeys
+from minivllm.config.options.option import checked_keys
 from minivllm.protocol.errors import ConfigError
 
 _SEEING = (
@@ -31,13 +33,9 @@ class MultiModalConfig:
 
     @classmethod
     def from_args(cls, args: EngineOptions, model_class: str | None) -> MultiModalConfig:
-        limits = {"image": 999} | (args.limit_mm_per_prompt or {})
-        for kind, given in limits.items():
-            limits[kind] = count = given.get("count", 999) if isinstance(given, dict) else given
-            if kind not in ("image", "video", "audio") or type(count) is not int or count < 0:
-                raise ConfigError(
-                    f'--limit-mm-per-prompt takes counts, like {{"image": 4}}, got {kind}: {given}.'
-                )
+        limits = checked_keys(MediaLimitKeys, args.limit_mm_per_prompt, "--limit-mm-per-prompt")
+        limit = limits.get("image", {})
+        max_images = MediaCountKeys(**limit).count if isinstance(limit, dict) else limit
         sees = (model_class or "").removeprefix("minivllm.models.") in _SEEING
         sees = sees and not args.skip_tokenizer_init
         if args.mm_processor_kwargs and not sees:
@@ -54,10 +52,8 @@ class MultiModalConfig:
                     "--allowed-media-domains takes hosts with no scheme, port or path, such as "
                     f"example.com, *.example.com or *, got {name!r}."
                 )
-        if not (0 < args.image_fetch_timeout < 10**9 and args.mm_processor_cache_gb < 10**9):
-            raise ConfigError("--image-fetch-timeout or --mm-processor-cache-gb is out of range.")
         return cls(
-            max_images=limits["image"] if sees else 0,
+            max_images=max_images if sees else 0,
             processor_kwargs=args.mm_processor_kwargs or {},
             processor_cache_bytes=int(args.mm_processor_cache_gb * 2**30),
             allowed_local_path=path or None,

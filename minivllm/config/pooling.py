@@ -14,7 +14,8 @@ from minivllm.config.checkpoint.sentence_transformers import Dense, SentenceFile
 from minivllm.config.checkpoint.source import ModelSource
 from minivllm.config.model_registry import find_model_class
 from minivllm.config.options.engine_options import EngineOptions
-from minivllm.config.options.option import flag
+from minivllm.config.options.json_keys import PoolerConfig
+from minivllm.config.options.option import checked_keys, flag
 from minivllm.protocol.errors import ConfigError, RequestError
 from minivllm.protocol.pooling import PoolingParams
 
@@ -22,21 +23,6 @@ _ENCODERS = ("Bert", "Roberta", "XLMRoberta", "Camembert")
 _ARCHITECTURE = re.compile(r"(\w+?)((?:Text)?Model|For(?:Sequence|Token)Classification|For\w+LM)")
 _MODES = {"CLS": "cls", "LAST": "lasttoken", "MEAN": "mean", "MAX": "max"}
 _TASKS = {"embedding": "embed", "score": "classify", "reward": "classify"}  # by their other names
-
-
-@dataclass
-class PoolerConfig:
-    """The keys of `pooler_config`, which replace what the checkpoint says. Public."""
-
-    pooling_type: str | None = None  # CLS, LAST, MEAN, MAX, or ALL for a vector per token
-    seq_pooling_type: str | None = None
-    tok_pooling_type: str | None = None
-    task: str | None = None  # this and the rest are defaults for PoolingParams
-    dimensions: int | None = None
-    use_activation: bool | None = None
-    normalize: bool | None = None
-    activation: bool | None = None
-    softmax: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -139,24 +125,17 @@ class PoolingConfig:
         )
 
     def _with_options(self, given: dict[str, Any]) -> PoolingConfig:
-        keys, known = dict(given), vars(PoolerConfig())
-        if unknown := sorted(keys.keys() - known.keys()):
-            raise ConfigError(
-                f"minivllm does not support {unknown[0]} in --pooler-config. "
-                f"Its keys are {', '.join(known)}."
-            )
+        keys = dict(given)
         modes, task, chosen = self.modes, self.tasks[0], None
         for name in ("pooling_type", "seq_pooling_type", "tok_pooling_type"):
-            if (kind := str(keys.pop(name, "")).upper()) == "ALL":
+            if (kind := keys.pop(name, None)) == "ALL":
                 task = next(each for each in self.tasks if each.startswith("token_"))
-            elif kind in _MODES:
+            elif kind:
                 if chosen and modes != (_MODES[kind],):
                     raise ConfigError(
                         f"In --pooler-config, {chosen} contradicts {name} {kind}. Give only one."
                     )
                 modes, chosen = (_MODES[kind],), f"{name} {kind}"
-            elif kind:
-                raise ConfigError(f"{name} must be ALL, {', '.join(_MODES)}, got {kind!r}.")
         try:
             params = PoolingParams(**keys)
         except RequestError as error:
@@ -197,13 +176,11 @@ def _check_task_flags(args: EngineOptions) -> None:
 
 
 def _pooler_keys(args: EngineOptions) -> dict[str, Any]:
-    """The keys of --pooler-config and of its older name together."""
-    new, old = (
-        {key: value for key, value in (given or {}).items() if value is not None}
-        for given in (args.pooler_config, args.override_pooler_config)
-    )
+    """The keys of --pooler-config and --override-pooler-config together."""
+    new = checked_keys(PoolerConfig, args.pooler_config, "--pooler-config")
+    old = checked_keys(PoolerConfig, args.override_pooler_config, "--override-pooler-config")
     for key in sorted(new.keys() & old.keys()):
-        if str(new[key]).lower() != str(old[key]).lower():
+        if new[key] != old[key]:
             raise ConfigError(
                 f"--pooler-config sets {key} to {new[key]!r}, but --override-pooler-config sets it "
                 f"to {old[key]!r}. Give only one."

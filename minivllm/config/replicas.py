@@ -57,7 +57,11 @@ class ReplicaArgs:
         None, "Where the front end listens for headless engines. Default: 127.0.0.1.", "-dpa"
     )
     data_parallel_rpc_port: int | None = operational(
-        None, f"The port for that. Default: {ReplicaConfig.rpc_port}.", "-dpp", minimum=1
+        None,
+        f"The port on that address. Default: {ReplicaConfig.rpc_port}.",
+        "-dpp",
+        minimum=1,
+        maximum=65535,
     )
     data_parallel_join_timeout: float = operational(
         ReplicaConfig.join_timeout, "Seconds that either end of that link waits for the other."
@@ -81,8 +85,6 @@ class ReplicaArgs:
                 f"would run rank {last}. Raise it, or lower --data-parallel-size-local or "
                 "--data-parallel-start-rank."
             )
-        if config.rpc_port > 65535:
-            raise ConfigError(f"--data-parallel-rpc-port is at most 65535, got {config.rpc_port}.")
         if not 0 < config.join_timeout < math.inf:
             raise ConfigError("--data-parallel-join-timeout must be above 0 seconds.")
         return config

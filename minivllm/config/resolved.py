@@ -12,8 +12,8 @@ from typing import Any
 from minivllm.config.compilation import CompilationConfig
 from minivllm.config.kv_transfer import KVTransferConfig
 from minivllm.config.model import ModelConfig
+from minivllm.config.options.json_keys import StructuredOutputsConfig
 from minivllm.config.parallel import ParallelConfig
-from minivllm.config.sampling import StructuredOutputsConfig
 from minivllm.config.sharding import check_parallel_sizes
 from minivllm.config.speculative import SpeculativeConfig
 from minivllm.protocol.core import EngineInfo

@@ -111,7 +111,7 @@ def test_a_wrong_flag_gets_one_line(capsys, line, expected):
     [
         (["--tool-server", "demo"], "the server runs yet .--tool-server"),
         (["--api-key", ""], "--api-key is empty"),
-        (["--client-timeout", "nan"], "--client-timeout must be a finite"),
+        (["--client-timeout", "nan"], "--client-timeout must be at most"),
         (["--port", "70000"], "--port must be at most"),
         (["--ssl-keyfile", "key.pem"], "needs --ssl-certfile"),
     ],

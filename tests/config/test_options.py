@@ -3,13 +3,20 @@
 import json
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 import torch
 
 from minivllm import SamplingParams
-from minivllm.config import AsyncEngineArgs, EngineArgs
-from minivllm.config.options.option import is_switched_on
+from minivllm.config import (
+    AsyncEngineArgs,
+    CompilationConfig,
+    CompilationMode,
+    EngineArgs,
+    VllmConfig,
+)
+from minivllm.config.options.option import flag, is_switched_on, options_of
 from minivllm.protocol.errors import ConfigError, RequestError
 
 
@@ -129,11 +136,45 @@ def test_sampling_params_are_normalised():
     assert (params.logit_bias, params.bad_words, params.stop_token_ids) == ({7: 100}, [], [])
 
 
-def test_old_and_unset_values_of_vllm_scripts(model):
-    for disabled in (False, True):
-        args = AsyncEngineArgs(model, disable_log_requests=disabled, block_size=None)
-        config = args.create_engine_config()
-        assert (config.enable_log_requests, config.cache_config.block_size) == (not disabled, 16)
+def test_unset_values_of_vllm_scripts(model):
+    config = AsyncEngineArgs(model, block_size=None).create_engine_config()
+    assert config.cache_config.block_size == 16
+
+
+JSON_OPTIONS = {field.name: spec.keys for field, _, spec in options_of(EngineArgs) if spec.keys}
+
+
+@pytest.mark.parametrize("name", JSON_OPTIONS)
+def test_every_key_of_a_json_option_is_checked(model, name):
+    for field, _, spec in options_of(JSON_OPTIONS[name]):
+        if spec.status == "ignored":
+            continue
+        with pytest.raises(ConfigError, match=rf"{flag(name)}\.{field.name} (must be|is) "):
+            model_config(model, **{name: {field.name: b"wrong"}})
+        if spec.status == "supported":
+            with pytest.raises(ConfigError, match=rf"no key .* Did you mean {field.name}\?"):
+                model_config(model, **{name: {f"{field.name}s": 1}})
+
+
+def test_keys_as_scripts_pass_them(model, monkeypatch, tmp_path, log):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # for the secret of the KV link
+    monkeypatch.setenv("VLLM_NIXL_ABORT_REQUEST_TIMEOUT", "7.5")
+    config = EngineArgs(
+        model,
+        compilation_config=CompilationConfig(level=3, cache_dir=model, custom_ops=["all"]),
+        speculative_config={"method": "[ngram]", "num_speculative_tokens": np.int64(3)},
+        kv_transfer_config={"kv_connector": "NixlConnector", "kv_port": "14579"},
+        limit_mm_per_prompt={"image": {"count": 2, "width": 512}},
+        override_generation_config={"temperature": None},
+    ).create_engine_config()
+    compiled = CompilationConfig(CompilationMode.VLLM_COMPILE, cache_dir=str(model))
+    speculation, link = config.speculative_config, config.kv_transfer_config.link
+    assert config.compilation_config == compiled
+    assert (speculation.method, speculation.num_speculative_tokens) == ("ngram", 3)
+    assert (link.port, link.lease_seconds) == (14579, 7.5)
+    assert config.model_config.sampling_defaults == {"max_tokens": 5}
+    assert "Ignoring custom_ops of --compilation-config" in log.text
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(config), type=VllmConfig) == config
 
 
 @pytest.mark.parametrize(("text", "is_on"), [("TRUE", True), ("1", True), ("False", False)])

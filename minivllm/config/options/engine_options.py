@@ -5,16 +5,27 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
+from minivllm.config.compilation import CompilationConfig
+from minivllm.config.kv_transfer import KVTransferConfig
+from minivllm.config.options.json_keys import (
+    AttentionKeys,
+    Backend,
+    GenerationKeys,
+    MediaLimitKeys,
+    PoolerConfig,
+    SpeculativeKeys,
+    StructuredOutputsConfig,
+    VllmBackend,
+)
 from minivllm.config.options.option import operational, option
 from minivllm.config.options.vllm_only import VllmOnlyArgs
 from minivllm.config.parallel import ParallelArgs
 
-Backend = Literal["auto", "triton", "cuda", "flash_attn", "cpu", "reference"]
+_GIB = {"minimum": 0, "maximum": 10**9}
 _LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 _Task = Literal[
     "auto", "generate", "transcription", "embed", "embedding", "classify", "score", "reward"
 ]
-VllmBackend = Literal["triton_attn", "cpu_attn"]
 
 
 @dataclass
@@ -43,8 +54,8 @@ class EngineOptions(ParallelArgs, VllmOnlyArgs):
         | None
     ) = option(
         None,
-        "fp8, int8 and int4 round an ordinary checkpoint while it loads. A quantized one is "
-        "recognised without this flag, which must then name its format.",
+        "fp8, int8 and int4 quantize an unquantized checkpoint while it loads. A quantized "
+        "checkpoint is recognised without this flag; if given, the flag must name its format.",
         "-q",
     )
     max_model_len: int | Literal["auto"] | None = option(
@@ -57,47 +68,49 @@ class EngineOptions(ParallelArgs, VllmOnlyArgs):
     )
     model_impl: Literal["auto", "minivllm", "vllm", "transformers"] = option(
         "auto",
-        "Whose code computes the model. auto is ours where we have the architecture, and else "
-        "that of transformers. vllm means minivllm.",
+        "Which implementation runs the model. auto is minivllm's if it has the architecture, and "
+        "otherwise that of transformers. vllm means minivllm.",
     )
     hf_overrides: dict[str, Any] | None = option(None, "Fields that replace those of config.json.")
-    rope_scaling: dict[str, Any] | None = option(None, "Short for that field of --hf-overrides.")
-    rope_theta: float | None = option(None, "Short for that field of --hf-overrides.")
+    rope_scaling: dict[str, Any] | None = option(None, "Short for --hf-overrides.rope_scaling.")
+    rope_theta: float | None = option(None, "Short for --hf-overrides.rope_theta.")
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
     runner: Literal["auto", "generate", "pooling"] = option(
-        "auto", "pooling gives vectors in place of text. auto goes by the model. See pooling.md."
+        "auto", "pooling returns embeddings or scores in place of text. auto goes by the model."
     )
     convert: Literal["auto", "none", "embed", "classify", "reward"] = option(
-        "auto", "What to pool for. auto is what the checkpoint was saved for."
+        "auto", "The task of a pooling model. auto is what the checkpoint was saved for."
     )
     task: _Task = option("auto", "The older form of --runner and --convert.")
     pooler_config: dict[str, Any] | None = option(
-        None, "Replaces the checkpoint's pooling and normalisation. See pooling.md for the keys."
+        None, "Overrides the checkpoint's pooling and normalization.", keys=PoolerConfig
     )
-    override_pooler_config: dict[str, Any] | None = option(None, "Its older name.")
+    override_pooler_config: dict[str, Any] | None = option(
+        None, "Same as --pooler-config.", keys=PoolerConfig
+    )
 
-    seed: int | None = option(0, "Seeds the requests that bring no seed. None is random.")
+    seed: int | None = option(0, "The seed for requests that have none. None is random.")
     generation_config: str = option(
         "auto",
         "Where sampling defaults come from: auto (the model's generation_config.json), "
         "vllm (neutral values) or a folder.",
     )
     override_generation_config: dict[str, Any] | None = option(
-        None, "Sampling defaults that replace those of the generation config."
+        None, "Sampling defaults that override the generation config.", keys=GenerationKeys
     )
     max_logprobs: int = operational(20, "The most logprobs per token; -1 is no limit.", minimum=-1)
     reasoning_parser: str | None = option(
         None,
-        "How the model marks its thinking: qwen3, deepseek_r1, deepseek_v3, glm45, olmo3, "
+        "How the model marks its reasoning: qwen3, deepseek_r1, deepseek_v3, glm45, olmo3, "
         "mistral, seed_oss or none. Default: from the chat template.",
     )
     logprobs_mode: _LogprobsMode = option(
         "raw_logprobs",
-        "What the logprobs of an output are: the model's own, or those that its token was drawn "
-        "from after all sampling options; normalised, or as logits.",
+        "Whether logprobs are reported before (raw) or after (processed) the sampling parameters "
+        "apply, and whether as log-probabilities or as logits.",
     )
     structured_outputs_config: dict[str, Any] | None = option(
-        None, "Defaults for structured output. See structured-output.md for the keys."
+        None, "Defaults for structured output.", keys=StructuredOutputsConfig
     )
     logits_processors: list[str | type] | None = option(
         None, "Classes that may change the logits of every request, each as module:Class."
@@ -105,7 +118,7 @@ class EngineOptions(ParallelArgs, VllmOnlyArgs):
 
     gpu_memory_utilization: float | None = operational(
         None,
-        "The share of the device's memory that the engine may fill. Default: 0.92 on a GPU; "
+        "The fraction of the device's memory that the engine may fill. Default: 0.92 on a GPU; "
         "on a CPU, the weights and a quarter of what is then available.",
     )
     kv_cache_memory_bytes: int | None = operational(
@@ -115,22 +128,23 @@ class EngineOptions(ParallelArgs, VllmOnlyArgs):
         None, "The exact number of KV blocks, on any device.", minimum=1
     )
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"] = option(
-        "auto", "auto is --dtype. fp8 holds twice the tokens, less exactly. For the GPU kernels."
+        "auto", "auto is --dtype. fp8 holds twice the tokens at lower precision, on a GPU only."
     )
     cpu_offload_gb: float = operational(
-        0, "GiB of weights to keep on the host, and copy to the GPU in every step.", minimum=0
+        0, "GiB of weights to keep on the host, and copy to the GPU in every step.", **_GIB
     )
     block_size: int = operational(
         16, "Tokens per KV block. Multiples of 16 are fastest.", minimum=1
     )
     enable_prefix_caching: bool | None = operational(True, "Reuse the KV of prefixes seen before.")
     kv_offloading_size: float | None = operational(
-        None, "GiB of host memory for the blocks that the prefix cache evicts.", minimum=0
+        None, "GiB of host memory for the blocks that the prefix cache evicts.", **_GIB
     )
     kv_transfer_config: dict[str, Any] | None = operational(
         None,
-        "Keep KV blocks in host memory or a folder (kv-offload.md), or pass them between "
-        "instances (disaggregated-prefill.md).",
+        "Offload KV blocks to host memory or a folder, or transfer them between instances for "
+        "disaggregated prefill.",
+        keys=KVTransferConfig,
     )
 
     max_num_seqs: int | None = operational(
@@ -143,7 +157,7 @@ class EngineOptions(ParallelArgs, VllmOnlyArgs):
         minimum=1,
     )
     enable_chunked_prefill: bool | None = operational(
-        True, "Spread long prompts over several steps."
+        True, "Spread the prefill of a long prompt over several steps."
     )
     long_prefill_token_threshold: int = operational(
         0, "The most tokens that one request gets in a step; 0 is no limit.", minimum=0
@@ -156,9 +170,10 @@ class EngineOptions(ParallelArgs, VllmOnlyArgs):
     )
     speculative_config: dict[str, Any] | None = operational(
         None,
-        "Guess tokens cheaply, and check several in one step. The output stays the same. "
-        "See speculative-decoding.md for the keys.",
+        "Speculative decoding: draft tokens cheaply, and verify several in one step. The output "
+        "stays the same.",
         "-sc",
+        keys=SpeculativeKeys,
     )
     spec_method: str | None = operational(None, "Short for --speculative-config.method.")
     spec_model: str | None = operational(None, "Short for --speculative-config.model.")
@@ -166,7 +181,7 @@ class EngineOptions(ParallelArgs, VllmOnlyArgs):
         None, "Short for --speculative-config.num_speculative_tokens.", minimum=1
     )
 
-    enable_lora: bool = option(False, "Let requests name a LoRA adapter. See lora.md.")
+    enable_lora: bool = option(False, "Let requests name a LoRA adapter.")
     max_loras: int | None = operational(1, "The most adapters in one step.", minimum=1)
     max_lora_rank: int | None = operational(
         16, "The highest rank that an adapter may have.", minimum=1
@@ -179,48 +194,50 @@ class EngineOptions(ParallelArgs, VllmOnlyArgs):
     )
 
     limit_mm_per_prompt: dict[str, Any] | None = operational(
-        None, 'The most images in a prompt, as {"image": 4}. Default: 999. See images.md.'
+        None, 'The most images in a prompt, as {"image": 4}. Default: 999.', keys=MediaLimitKeys
     )
-    mm_processor_kwargs: dict[str, Any] | None = option(None, "How images are resized and cut.")
+    mm_processor_kwargs: dict[str, Any] | None = option(None, "How images are resized and tiled.")
     mm_processor_cache_gb: float = operational(
-        0.25, "GiB of resized images to keep, for files that come again.", minimum=0
+        0.25, "GiB of resized images to cache, for files that are sent again.", **_GIB
     )
     allowed_local_media_path: str | None = operational(
-        None, "The folder that file: URLs may lead into."
+        None, "The folder that file: URLs may point into."
     )
     allowed_media_domains: list[str] | None = operational(
         None, "Hosts to fetch images from; * is any with a public address. Default: none."
     )
-    image_fetch_timeout: float = operational(10, "Seconds that fetching an image may take.")
+    image_fetch_timeout: float = operational(
+        10, "Seconds that fetching an image may take.", minimum=0.001, maximum=10**9
+    )
     max_image_bytes: int = operational(2**25, "The most bytes in an image's file.", minimum=1)
     max_image_pixels: int = operational(
-        2**26, "The most pixels in an image, as it comes.", minimum=1
+        2**26, "The most pixels in an image, before resizing.", minimum=1
     )
     enable_prompt_embeds: bool = operational(False, "Let a prompt be given as its embeddings.")
 
-    device: Literal["auto", "cpu", "cuda"] = option("auto", "auto is cuda where there is one.")
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "auto is cuda if there is a GPU.")
     attention_backend: Backend | VllmBackend = option(
         "auto",
-        "The kernels. auto is VLLM_ATTENTION_BACKEND, or else triton on a GPU and cpu (our C++) "
-        "on a CPU. reference is plain torch, and slow.",
+        "The kernels. auto is VLLM_ATTENTION_BACKEND, or else triton on a GPU and cpu (the C++ "
+        "kernels) on a CPU. reference is plain torch, and slow.",
     )
     attention_config: dict[str, Any] | None = option(
-        None, "Its one key, backend, is vLLM's other way to say --attention-backend.", "-ac"
+        None, "vLLM's other way to choose the attention back end.", "-ac", keys=AttentionKeys
     )
     batch_invariant: bool = option(
         False,
-        "Give a request the same bits in any batch, which costs speed on a GPU. The C++ kernels "
-        "always do. Also VLLM_BATCH_INVARIANT=1.",
+        "Make a request's output bit-identical in any batch, which costs speed on a GPU. The C++ "
+        "kernels are always batch-invariant. Also VLLM_BATCH_INVARIANT=1.",
     )
     disable_cascade_attn: bool | None = operational(
-        False, "Let each request read a prefix that it shares with others by itself."
+        False, "Turn off cascade attention, which reads a shared prefix once for all requests."
     )
     cpu_isa: Literal["auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable"] = option(
         "auto", "The instruction set of the C++ kernels. auto is the best that the processor has."
     )
     num_threads: int | None = operational(
         None,
-        "Threads of the C++ kernels. Default: OMP_NUM_THREADS, or the cores that we may use.",
+        "Threads of the C++ kernels. Default: OMP_NUM_THREADS, or the available cores.",
         minimum=1,
     )
     enforce_eager: bool = operational(False, "Call each kernel from Python, and replay no graphs.")
@@ -229,9 +246,11 @@ class EngineOptions(ParallelArgs, VllmOnlyArgs):
         "0: no graphs. 1: torch.compile and piecewise graphs. 2 and 3: full graphs too. "
         "Default: all graphs, and no torch.compile.",
         "-O",
+        minimum=0,
+        maximum=3,
     )
     compilation_config: dict[str, Any] | int | None = operational(
-        None, "Graphs and torch.compile in detail. See gpu.md for the keys.", "-cc"
+        None, "CUDA graphs and torch.compile in detail.", "-cc", keys=CompilationConfig
     )
     enable_sleep_mode: bool = operational(False, "Not needed: sleep works with it or without.")
     trace: str | None = operational(

@@ -6,6 +6,7 @@ import argparse
 import copy
 import dataclasses
 import difflib
+import enum
 import functools
 import json
 import logging
@@ -266,6 +267,8 @@ def placeholder(kind: Any) -> str:
     origin = typing.get_origin(first)
     if origin is Literal:
         return "{" + ",".join(map(str, typing.get_args(first))) + "}"
+    if isinstance(first, enum.EnumType):
+        return "{" + ",".join(first.__members__) + "}"
     if origin is list:
         return placeholder(typing.get_args(first)[0])
     return {int: "N", float: "X", dict: "JSON"}.get(origin or first, "TEXT")

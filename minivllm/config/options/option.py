@@ -1,9 +1,15 @@
-"""How an option is declared and checked. Flags, YAML keys and the docs derive from these fields."""
+"""How an option is declared and checked. Flags, YAML keys and the docs derive from these fields.
+
+The keys of a JSON option, such as --speculative-config, are declared and checked in the same way.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import difflib
+import enum
 import functools
+import logging
 import numbers
 import os
 import types
@@ -12,37 +18,49 @@ from typing import Any, Literal
 
 from minivllm.protocol.errors import ConfigError
 
+logger = logging.getLogger(__name__)
+
 _QUANTIZED = ("fp8", "int8", "int4", "awq", "gptq")
+_TYPE_NAMES = {
+    int: "an integer",
+    float: "a number",
+    bool: "true or false",
+    str: "a string",
+    dict: "a JSON object",
+    list: "a list",
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Option:
-    """What a field says of itself, beyond its name, type and default."""
+    """The declaration of an option, beyond the name, type and default of its field."""
 
     help: str
     aliases: tuple[str, ...] = ()  # other flags, with their dashes
-    minimum: float | None = None
-    # "absent": a vLLM feature that we lack, refused unless its value is among `neutral`.
+    minimum: float | None = None  # both bounds are inclusive, and apply to each item of a list
+    maximum: float | None = None
+    keys: type | None = None  # for a JSON option, the dataclass that declares its keys
+    # "absent": a vLLM feature that minivllm lacks, refused unless its value is among `neutral`.
     # "ignored": tunes vLLM's internals and cannot change an answer, so it only gets a warning.
     status: Literal["supported", "absent", "ignored"] = "supported"
     neutral: tuple[Any, ...] = ()
-    changes_answers: bool = True  # if so, run-batch keeps results of different values apart
+    changes_answers: bool = True  # if so, run-batch does not resume with another value
 
 
-def option(default: Any, help: str, *aliases: str, minimum: float | None = None) -> Any:
-    return _field(default, Option(help, aliases, minimum))
+def option(default: Any, help: str, *aliases: str, **rules: Any) -> Any:
+    """Declare a dataclass field as an option. `rules` are `minimum`, `maximum` and `keys`."""
+    return _field(default, Option(help, aliases, **rules))
 
 
-def operational(default: Any, help: str, *aliases: str, minimum: float | None = None) -> Any:
+def operational(default: Any, help: str, *aliases: str, **rules: Any) -> Any:
     """An option that changes no answer: only speed, memory, logs, or which requests are refused."""
-    return _field(default, Option(help, aliases, minimum, changes_answers=False))
+    return option(default, help, *aliases, changes_answers=False, **rules)
 
 
 def absent(feature: str, *neutral: Any, aliases: tuple[str, ...] = ()) -> Any:
-    """The first neutral value is the default; None is always neutral."""
-    return _field(
-        neutral[0] if neutral else None, Option(feature, aliases, None, "absent", neutral)
-    )
+    """An option of vLLM's that is refused, unless it is None or has one of the neutral values."""
+    spec = Option(feature, aliases, status="absent", neutral=neutral)
+    return _field(neutral[0] if neutral else None, spec)
 
 
 def ignored() -> Any:
@@ -50,6 +68,8 @@ def ignored() -> Any:
 
 
 def _field(default: Any, spec: Option) -> Any:
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=default.copy, metadata={"option": spec})
     return dataclasses.field(default=default, metadata={"option": spec})
 
 
@@ -57,7 +77,8 @@ def _field(default: Any, spec: Option) -> Any:
 def options_of(cls: type) -> list[tuple[dataclasses.Field[Any], Any, Option]]:
     """Each option of a dataclass: its field, its resolved type and its declaration."""
     hints = typing.get_type_hints(cls)
-    return [(f, hints[f.name], f.metadata["option"]) for f in dataclasses.fields(cls)]
+    fields = (field for field in dataclasses.fields(cls) if "option" in field.metadata)
+    return [(field, hints[field.name], field.metadata["option"]) for field in fields]
 
 
 def flag(name: str) -> str:
@@ -65,24 +86,81 @@ def flag(name: str) -> str:
 
 
 def check_options(args: Any) -> list[str]:
-    """Refuse wrong types, low values and absent features. Returns the ignored flags in use."""
+    """Refuse wrong types, values out of bounds and absent features.
+
+    Returns the ignored flags that are set.
+    """
     unused = []
     for field, kind, spec in options_of(type(args)):  # type: ignore[arg-type]
         name, value = flag(field.name), getattr(args, field.name)
-        if spec.status == "ignored":
-            unused += [name] if value is not None else []
-        elif spec.status == "absent":
-            if value is not None and value not in spec.neutral:
-                raise ConfigError(
-                    f"minivllm does not support {spec.help} yet ({name} is {value!r}). "
-                    f"Leave {name} out."
-                )
-        elif not _has_type(value, kind):
-            hint = wrong_value_hint(name, value)
-            raise ConfigError(f"{name} must be {describe_type(kind)}, got {value!r}.{hint}")
-        elif spec.minimum is not None and isinstance(value, int | float) and value < spec.minimum:
-            raise ConfigError(f"{name} must be at least {spec.minimum}, got {value}.")
+        if spec.status != "ignored":
+            _check_value(name, value, kind, spec)
+        elif value is not None:
+            unused.append(name)
     return unused
+
+
+def checked_keys(cls: type, given: dict[str, Any] | None, name: str) -> dict[str, Any]:
+    """Validate the JSON option `name` against `cls`, and return the supported keys that are set.
+
+    A null counts as not set. Ignored keys get a warning.
+    """
+    declared = {field.name: (kind, spec) for field, kind, spec in options_of(cls)}
+    supported = [key for key, (_, spec) in declared.items() if spec.status == "supported"]
+    keys, unused = {}, []
+    for key, raw in (given or {}).items():
+        if raw is None:
+            continue
+        if key not in declared:
+            close = difflib.get_close_matches(str(key), supported, n=1, cutoff=0.7)
+            hint = f" Did you mean {close[0]}?" if close else ""
+            raise ConfigError(f"{name} has no key {key!r}.{hint} It takes {', '.join(supported)}.")
+        kind, spec = declared[key]
+        if spec.status == "ignored":
+            unused.append(key)
+            continue
+        value, path = _as_choice(plain_value(raw), kind), f"{name}.{key}"
+        _check_value(path, value, kind, spec)
+        if spec.keys and isinstance(value, list):
+            value = [checked_keys(spec.keys, item, path) for item in value]
+        elif spec.keys and isinstance(value, dict):
+            value = checked_keys(spec.keys, value, path)
+        if spec.status == "supported":
+            keys[key] = value
+    warn_ignored(unused, name)
+    return keys
+
+
+def warn_ignored(names: list[str], json_option: str = "") -> None:
+    if names:
+        where = f" of {json_option}" if json_option else ""
+        logger.warning("Ignoring %s%s: nothing to tune here.", ", ".join(names), where)
+
+
+def plain_value(value: Any) -> Any:
+    """Scripts pass paths and NumPy numbers where the flags have strings and Python numbers."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if type(value).__module__ == "numpy" else value
+
+
+def _check_value(name: str, value: Any, kind: Any, spec: Option) -> None:
+    if spec.status == "absent":
+        if value is not None and value not in spec.neutral:
+            raise ConfigError(
+                f"minivllm does not support {spec.help} yet ({name} is {value!r}). "
+                f"Leave {name} out."
+            )
+        return
+    if not _has_type(value, kind):
+        hint = wrong_value_hint(name, value)
+        raise ConfigError(f"{name} must be {describe_type(kind)}, got {value!r}.{hint}")
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, int | float):
+            if spec.minimum is not None and item < spec.minimum:
+                raise ConfigError(f"{name} must be at least {spec.minimum}, got {item}.")
+            if spec.maximum is not None and not item <= spec.maximum:  # also refuses NaN
+                raise ConfigError(f"{name} must be at most {spec.maximum}, got {item}.")
 
 
 def alternatives(kind: Any) -> tuple[Any, ...]:
@@ -92,14 +170,17 @@ def alternatives(kind: Any) -> tuple[Any, ...]:
 
 
 def describe_type(kind: Any) -> str:
-    words = {int: "an integer", float: "a number", bool: "true or false", str: "a string"}
-    words |= {dict: "a JSON object", list: "a list"}
     parts: list[str] = []
     for member in alternatives(kind):
-        if typing.get_origin(member) is Literal:
+        origin = typing.get_origin(member) or member
+        if origin is Literal:
             parts += map(repr, typing.get_args(member))
-        elif member is not type(None):
-            parts.append(words[typing.get_origin(member) or member])
+        elif isinstance(member, enum.EnumType):
+            parts += member.__members__
+        elif origin is list and (items := describe_type(typing.get_args(member)[0])):
+            parts.append(f"a list in which each item is {items}")
+        elif origin in _TYPE_NAMES:
+            parts.append(_TYPE_NAMES[origin])
     return " or ".join(parts)
 
 
@@ -121,8 +202,22 @@ def _has_type(value: Any, kind: Any) -> bool:
     return False
 
 
+def _as_choice(value: Any, kind: Any) -> Any:
+    """The declared choice that `value` names in any letter case, or else `value` itself."""
+    choices: dict[str, Any] = {}
+    for member in alternatives(kind):
+        if typing.get_origin(member) is Literal:
+            choices |= {str(choice).lower(): choice for choice in typing.get_args(member)}
+        elif isinstance(member, enum.EnumType):
+            for name, choice in dict[str, Any](member.__members__).items():
+                choices[name.lower()] = choices[str(choice.value)] = choice
+        elif member is bool:
+            choices |= {"0": False, "1": True}
+    return choices.get(str(getattr(value, "name", value)).lower(), value)
+
+
 def wrong_value_hint(name: str, value: Any) -> str:
-    """For a value that belongs to another option."""
+    """A hint for a value that belongs to another option."""
     if name == "--dtype" and (kind := str(value).lower().removeprefix("torch.")) in _QUANTIZED:
         return f" For {kind} weights, pass --quantization {kind}."
     return ""

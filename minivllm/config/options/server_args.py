@@ -19,6 +19,7 @@ from minivllm.config.options.option import (
     operational,
     option,
     options_of,
+    warn_ignored,
 )
 from minivllm.protocol.errors import ConfigError
 
@@ -48,7 +49,9 @@ class ServerArgs:
         False, "Only say whether the model fits and what would run at once. Loads no weights."
     )
     host: str = operational("127.0.0.1", "The address to listen on. 0.0.0.0 admits other machines.")
-    port: int = operational(8000, "The port to listen on; 0 picks a free one.", minimum=0)
+    port: int = operational(
+        8000, "The port to listen on; 0 picks a free one.", minimum=0, maximum=65535
+    )
     uds: str | None = operational(None, "A Unix socket to listen on, in place of host and port.")
     grpc: bool = operational(False, "Serve the gRPC service VllmEngine there, in place of HTTP.")
     api_server_count: int = operational(
@@ -146,9 +149,13 @@ class ServerArgs:
         120,
         "Seconds that a client may take to send a request, or go without reading its reply.",
         minimum=0.1,
+        maximum=10**9,
     )
     shutdown_timeout: float = operational(
-        25, "Seconds that open requests get to finish after Ctrl-C or SIGTERM.", minimum=0
+        25,
+        "Seconds that open requests get to finish after Ctrl-C or SIGTERM.",
+        minimum=0,
+        maximum=10**9,
     )
     uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = (
         operational("info", "How much the HTTP layer logs. At info, it logs a line per request.")
@@ -188,17 +195,11 @@ class ServerArgs:
         return server_args
 
     def validate(self) -> None:
-        if unused := check_options(self):
-            logger.warning("Ignoring %s: nothing to tune here.", ", ".join(unused))
-        for name in ("client_timeout", "shutdown_timeout"):
-            if not getattr(self, name) <= 10**9:  # also NaN
-                raise ConfigError(f"{flag(name)} must be a finite number of seconds.")
+        warn_ignored(check_options(self))
         if self.headless:
             self._validate_headless()
         if self.grpc:
             self._validate_grpc()
-        if self.port > 65535:
-            raise ConfigError(f"--port must be at most 65535, got {self.port}.")
         # An unset shell variable must not leave the server open.
         if self.api_key is not None:
             for key in self.api_key or [""]:

@@ -118,7 +118,7 @@ def test_every_setting_of_sentence_transformers_is_followed(tmp_path):
         ([("Normalize", {}), ("Pooling", {})], {}, "in this order"),
         ([("Pooling", {"pooling_mode": "cls"}), ("Dense", {})], {}, "in_features"),
         ([], {"pooler_config": {"step_tag_id": 3}}, "step_tag_id"),
-        ([], {"pooler_config": {"pooling_type": "STEP"}}, "must be ALL, CLS"),
+        ([], {"pooler_config": {"pooling_type": "STEP"}}, "must be 'ALL' or 'CLS'"),
         ([], {"runner": "generate"}, "asks to generate"),
         ([], {"max_num_batched_tokens": 32}, "in one step"),
         ([], {"hf_overrides": {"position_embedding_type": "alibi"}}, "alibi"),

@@ -376,13 +376,13 @@ def test_vllms_variables_and_a_busy_port(model, start, monkeypatch, log):
     ("config", "message"),
     [
         (nixl("prefill"), "kv_role must be"),
-        (nixl(keys={"kv_port": 70000}), "kv_port must be a number between"),
-        (nixl(keys={"kv_buffer_size": "1G"}), "kv_buffer_size must be a size"),
-        (nixl(keys={"kv_rank": 0}), "kv_rank is not supported"),
+        (nixl(keys={"kv_port": 70000}), "kv_port must be at most 65535"),
+        (nixl(keys={"kv_buffer_size": "1G"}), "kv_buffer_size must be a number"),
+        (nixl(keys={"kv_rank": 0}), "not support .*kv_rank is 0"),
         (nixl(kv_transfer_timeout="long"), "kv_transfer_timeout must be a number"),
-        (nixl(kv_lease_duration=0), "kv_lease_duration must be a number"),
+        (nixl(kv_lease_duration=0), "kv_lease_duration must be at least"),
         (nixl(enforce_handshake_compat="no"), "must be true or false"),
-        (nixl(bidirectional_kv_xfer=True), "bidirectional_kv_xfer is not supported"),
+        (nixl(bidirectional_kv_xfer=True), "no key 'bidirectional_kv_xfer'"),
         ({"kv_connector": "MultiConnector"}, 'needs "connectors"'),
     ],
 )
