@@ -1,6 +1,6 @@
 """ModelConfig: what config.json, generation_config.json and the options say of the model.
 
-The files are read as plain JSON, so our own models start without importing transformers.
+The files are read as plain JSON, so built-in models start without importing transformers.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from minivllm.config.checkpoint.hf_overrides import read_overrides
 from minivllm.config.checkpoint.hf_quantization import find_quantization
 from minivllm.config.checkpoint.remote_code import check_auto_map
 from minivllm.config.checkpoint.source import ModelSource
+from minivllm.config.family import family_of_config
 from minivllm.config.model_registry import find_model_class
 from minivllm.config.multimodal import MultiModalConfig
 from minivllm.config.options.engine_options import EngineOptions
@@ -30,7 +31,6 @@ from minivllm.protocol.sampling_params import SamplingParams
 logger = logging.getLogger(__name__)
 
 _DTYPES = {"half": "float16", "float": "float32"}
-_OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # by model_type
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class ModelConfig:
     quantization: str | None  # as asked for, or else the checkpoint's
     load_format: str
     max_model_len: int
-    max_model_len_may_shrink: bool  # the user gave none, so memory may decide
+    max_model_len_may_shrink: bool  # the user gave no length, so it may shrink to fit memory
     hf_fields: dict[str, Any]  # config.json with the overrides; see hf_fields.py
     hf_overrides: dict[str, Any]
     model_impl: str
@@ -59,7 +59,7 @@ class ModelConfig:
     multimodal_config: MultiModalConfig = MultiModalConfig()
     pooling: PoolingConfig | None = None
     speech: SpeechConfig | None = None
-    is_replicated: bool = False  # every tensor-parallel rank holds all of it
+    is_replicated: bool = False  # every tensor-parallel rank holds the whole model
 
     @classmethod
     def from_args(cls, args: EngineOptions) -> ModelConfig:
@@ -139,11 +139,11 @@ class ModelConfig:
 
     @property
     def is_encoder(self) -> bool:
-        """Whether a token sees those after it. Then prompts are computed whole, and not cached."""
+        """Whether attention is bidirectional. That rules out chunked prefill and caching."""
         return bool(self.pooling and self.pooling.is_encoder)
 
     def require_task(self, *tasks: str) -> None:
-        """Raises a RequestError that says what the model can do, unless it is one of these."""
+        """Raise a RequestError that lists the supported tasks, unless one of `tasks` is."""
         require_task(self.supported_tasks, *tasks)
 
     def with_weights_from(self, folder: str | None) -> ModelConfig:
@@ -165,7 +165,7 @@ class ModelConfig:
 
 
 def _dtype(asked: str, fields: dict[str, Any]) -> str:
-    overflows = fields.get("model_type") in _OVERFLOW_IN_FLOAT16
+    overflows = family_of_config(fields).overflows_in_float16
     if asked != "auto":
         if overflows and asked in ("half", "float16"):
             logger.warning("This model can overflow in float16. Prefer bfloat16 or float32.")

@@ -10,52 +10,24 @@ import sys
 import types
 from typing import Any, ClassVar
 
+from minivllm.config.family import families_by_architecture, family_of_config
 from minivllm.protocol.errors import ConfigError
 
 ENTRY_POINT_GROUP = "minivllm.models"
-_SCRIPT = "__minivllm_script__"  # the user's __main__, when the core's process imports it
-
-# architecture -> its class in minivllm.models, and the model_type of a config that names none
-_BUILT_IN = {
-    "LlamaForCausalLM": ("llama:LlamaForCausalLM", "llama"),
-    "LLaMAForCausalLM": ("llama:LlamaForCausalLM", None),
-    "MistralForCausalLM": ("mistral:MistralForCausalLM", "mistral"),
-    "Qwen2ForCausalLM": ("qwen2:Qwen2ForCausalLM", "qwen2"),
-    "Qwen3ForCausalLM": ("qwen3:Qwen3ForCausalLM", "qwen3"),
-    "MixtralForCausalLM": ("mixtral:MixtralForCausalLM", "mixtral"),
-    "Qwen3MoeForCausalLM": ("qwen3_moe:Qwen3MoeForCausalLM", "qwen3_moe"),
-    "GemmaForCausalLM": ("gemma:GemmaForCausalLM", "gemma"),
-    "Gemma2ForCausalLM": ("gemma:Gemma2ForCausalLM", "gemma2"),
-    "Gemma3ForCausalLM": ("gemma:Gemma3ForCausalLM", "gemma3_text"),
-    "Gemma3ForConditionalGeneration": ("gemma:Gemma3ForCausalLM", "gemma3"),
-    "Idefics3ForConditionalGeneration": ("idefics3:Idefics3ForConditionalGeneration", "idefics3"),
-    "SmolVLMForConditionalGeneration": ("idefics3:Idefics3ForConditionalGeneration", "smolvlm"),
-    "Qwen2_5_VLForConditionalGeneration": (
-        "qwen2_5_vl:Qwen2_5_VLForConditionalGeneration",
-        "qwen2_5_vl",
-    ),
-    "Phi3ForCausalLM": ("phi3:Phi3ForCausalLM", "phi3"),
-    "GPT2LMHeadModel": ("gpt2:GPT2LMHeadModel", "gpt2"),
-    # pooling.py leads the other architectures of these families here.
-    "BertModel": ("bert:BertModel", None),
-    "RobertaModel": ("bert:BertModel", None),
-    "XLMRobertaModel": ("bert:BertModel", None),
-    "CamembertModel": ("bert:BertModel", None),
-    "WhisperForConditionalGeneration": ("whisper:WhisperForConditionalGeneration", "whisper"),
-}
+_SCRIPT = "__minivllm_script__"  # the name of the user's main script in the engine core's process
 
 
 class ModelRegistry:
     """Adds architectures from outside the package. Public; see docs/adding-a-model.md."""
 
     _registered: ClassVar[dict[str, str]] = {}
-    _classes: ClassVar[dict[str, type]] = {}  # by their path, which need not be importable here
+    _classes: ClassVar[dict[str, type]] = {}  # by their path, which need not be importable
 
     @classmethod
     def register_model(cls, model_arch: str, model_cls: type | str) -> None:
         """Serve configs that name `model_arch` with a subclass of CausalLM, or "module:Class".
 
-        It holds for engines made afterwards, and goes before our own models and entry points.
+        This applies to engines made afterwards, and overrides built-in models and entry points.
         """
         if not isinstance(model_arch, str):
             raise TypeError(f"model_arch must be a name, got {model_arch!r}.")
@@ -73,21 +45,22 @@ class ModelRegistry:
 
     @classmethod
     def get_supported_archs(cls) -> list[str]:
-        """Those with a class of their own. The transformers back end serves many more."""
-        return list(_BUILT_IN | _entry_points() | cls._registered)
+        """The architectures that have a model class. The transformers back end serves many more."""
+        return list(families_by_architecture() | _entry_points() | cls._registered)
 
 
 def find_model_class(fields: dict[str, Any]) -> str | None:
-    """As "module:Class", which can be sent to the core's process."""
+    """The model's class as "module:Class", which can be sent to the engine core's process."""
     if getattr(sys.modules.get(_SCRIPT), "_is_importing", False):
         raise ConfigError("it started an engine again")
-    names = fields.get("architectures") or [
-        name for name, (_, kind) in _BUILT_IN.items() if kind and kind == fields.get("model_type")
-    ]
+    built_in = families_by_architecture()
+    names = fields.get("architectures")
+    if not names:  # the model_type then implies the family's generating architecture
+        family = family_of_config(fields)
+        names = [name for name, each in built_in.items() if each is family and not each.is_encoder]
     if not isinstance(names, list):
         raise ConfigError(f"The model's architectures must be a list of names, got {names!r}.")
-    paths = {name: f"minivllm.models.{path}" for name, (path, _) in _BUILT_IN.items()}
-    paths |= ModelRegistry._registered
+    paths = {name: each.class_path for name, each in built_in.items()} | ModelRegistry._registered
     for name in map(str, names):
         if path := paths.get(name) or _entry_points().get(name):
             return path
@@ -111,14 +84,14 @@ def load_model_class(path: str) -> Any:
 
 
 def _entry_points() -> dict[str, str]:
-    """Read only for an architecture that we lack, since the search takes a while."""
+    """Model classes of installed plugins. The search is slow, so built-in models skip it."""
     from importlib.metadata import entry_points
 
     return {plugin.name: plugin.value for plugin in entry_points(group=ENTRY_POINT_GROUP)}
 
 
 def _import_script(file: str) -> Any:
-    """Under another name, as multiprocessing does, so that its guarded part does not run."""
+    """Import the main script under another name, so that its `__main__` block does not run."""
     if _SCRIPT not in sys.modules:
         loader = importlib.machinery.SourceFileLoader(_SCRIPT, file)
         script: Any = types.ModuleType(_SCRIPT)

@@ -6,15 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from minivllm.config.family import family_of_class
 from minivllm.config.options.engine_options import EngineOptions
 from minivllm.config.options.json_keys import MediaCountKeys, MediaLimitKeys
 from minivllm.config.options.option import checked_keys
 from minivllm.protocol.errors import ConfigError
-
-_SEEING = (
-    "idefics3:Idefics3ForConditionalGeneration",
-    "qwen2_5_vl:Qwen2_5_VLForConditionalGeneration",
-)
 
 
 @dataclass(frozen=True)
@@ -22,6 +18,7 @@ class MultiModalConfig:
     """EngineOptions documents the fields."""
 
     max_images: int = 0  # in a prompt; 0 if the model takes none
+    image_processor: str | None = None  # the name of a class in engine/media/processors.py
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
     processor_cache_bytes: int = 2**28
     allowed_local_path: str | None = None
@@ -36,13 +33,14 @@ class MultiModalConfig:
         limits = checked_keys(MediaLimitKeys, args.limit_mm_per_prompt, "--limit-mm-per-prompt")
         limit = limits.get("image", {})
         max_images = MediaCountKeys(**limit).count if isinstance(limit, dict) else limit
-        sees = (model_class or "").removeprefix("minivllm.models.") in _SEEING
-        sees = sees and not args.skip_tokenizer_init
-        if args.mm_processor_kwargs and not sees:
+        processor = family_of_class(model_class).image_processor
+        if args.skip_tokenizer_init:  # images are placed by their placeholder tokens
+            processor = None
+        if args.mm_processor_kwargs and not processor:
             raise ConfigError("--mm-processor-kwargs is for a model that takes images. Drop it.")
         path = args.allowed_local_media_path
         if path and not Path(path := str(Path(path).expanduser().resolve())).is_dir():
-            raise ConfigError(f"--allowed-local-media-path must be a folder, and {path} is none.")
+            raise ConfigError(f"--allowed-local-media-path must be a folder, and {path} is not.")
         domains = [
             name.lower().strip("[]").rstrip(".") for name in args.allowed_media_domains or ()
         ]
@@ -53,7 +51,8 @@ class MultiModalConfig:
                     f"example.com, *.example.com or *, got {name!r}."
                 )
         return cls(
-            max_images=max_images if sees else 0,
+            max_images=max_images if processor else 0,
+            image_processor=processor,
             processor_kwargs=args.mm_processor_kwargs or {},
             processor_cache_bytes=int(args.mm_processor_cache_gb * 2**30),
             allowed_local_path=path or None,

@@ -12,6 +12,7 @@ from typing import Any
 from minivllm.config.checkpoint.hf_fields import Fields
 from minivllm.config.checkpoint.sentence_transformers import Dense, SentenceFiles
 from minivllm.config.checkpoint.source import ModelSource
+from minivllm.config.family import Family, families_by_architecture
 from minivllm.config.model_registry import find_model_class
 from minivllm.config.options.engine_options import EngineOptions
 from minivllm.config.options.json_keys import PoolerConfig
@@ -19,18 +20,17 @@ from minivllm.config.options.option import checked_keys, flag
 from minivllm.protocol.errors import ConfigError, RequestError
 from minivllm.protocol.pooling import PoolingParams
 
-_ENCODERS = ("Bert", "Roberta", "XLMRoberta", "Camembert")
 _ARCHITECTURE = re.compile(r"(\w+?)((?:Text)?Model|For(?:Sequence|Token)Classification|For\w+LM)")
 _MODES = {"CLS": "cls", "LAST": "lasttoken", "MEAN": "mean", "MAX": "max"}
-_TASKS = {"embedding": "embed", "score": "classify", "reward": "classify"}  # by their other names
+_TASKS = {"embedding": "embed", "score": "classify", "reward": "classify"}  # vLLM's other names
 
 
 @dataclass(frozen=True)
 class PoolingConfig:
     tasks: tuple[str, ...]  # the first is the default
     model_class: str
-    is_encoder: bool  # its tokens see those after them, so a prompt is computed whole
-    modes: tuple[str, ...]  # by sentence-transformers' names; their results are joined
+    is_encoder: bool  # attention is bidirectional, so a prompt is computed in one step
+    modes: tuple[str, ...]  # by sentence-transformers' names; their results are concatenated
     head: tuple[Dense, ...]
     activation: str  # the last step, under `use_activation`
     use_activation: bool = True
@@ -38,7 +38,7 @@ class PoolingConfig:
     labels: list[str] = field(default_factory=list)
     max_length: int | None = None  # the default of max_model_len
     lowercases: bool = False
-    prompt: str = ""  # goes before every text
+    prompt: str = ""  # prepended to every text
 
     @classmethod
     def find(cls, args: EngineOptions, source: ModelSource, fields: Fields) -> PoolingConfig | None:
@@ -49,11 +49,14 @@ class PoolingConfig:
         asked &= {"embed", "classify"}
         names = fields.get("architectures")
         match = _ARCHITECTURE.fullmatch(str(names[0])) if names and type(names) is list else None
-        family, kind = match.groups() if match else ("", "")
-        is_encoder = family in _ENCODERS and kind != "ForCausalLM"
+        # Such as Qwen3 and ForSequenceClassification, which runs on the class of Qwen3ForCausalLM.
+        prefix, kind = match.groups() if match else ("", "")
+        built_in = families_by_architecture()
+        encoders = [name.removesuffix("Model") for name in built_in if built_in[name].is_encoder]
+        is_encoder = prefix in encoders and kind != "ForCausalLM"
         own = find_model_class(fields)
-        related = [f"{family}Model"] if is_encoder else [f"{family}ForCausalLM"]
-        related.append(f"{family}LMHeadModel")
+        related = [f"{prefix}Model"] if is_encoder else [f"{prefix}ForCausalLM"]
+        related.append(f"{prefix}LMHeadModel")
         model_class = own or (find_model_class({"architectures": related}) if match else None)
         has_no_text = is_encoder or (model_class and not own and not kind.endswith("LM"))
         if args.runner == "generate" or args.task in ("generate", "transcription"):
@@ -73,7 +76,7 @@ class PoolingConfig:
         if model_class is None or args.model_impl == "transformers":
             raise ConfigError(
                 f"minivllm cannot pool with {names or fields.get('model_type')} on the "
-                f"transformers back end. Choose one of the encoders {', '.join(_ENCODERS)}, or a "
+                f"transformers back end. Choose one of the encoders {', '.join(encoders)}, or a "
                 "decoder that has a class of its own (docs/models.md), and leave --model-impl out."
             )
         if "ForConditionalGeneration" in str(names):
@@ -91,11 +94,12 @@ class PoolingConfig:
             lowercases=files.lowercases, prompt=files.prompt,
         )  # fmt: skip
         if "classify" in asked or (not asked and not files.modes and "Classification" in kind):
+            family = next((built_in[name] for name in related if name in built_in), Family(""))
             config = config._as_classifier(family, kind, fields, files)
         return config._with_options(given)
 
     def _as_classifier(
-        self, family: str, kind: str, fields: Fields, files: SentenceFiles
+        self, family: Family, kind: str, fields: Fields, files: SentenceFiles
     ) -> PoolingConfig:
         if fields.get("classifier_from_token"):
             raise ConfigError("minivllm does not support classifier_from_token. Convert the model.")
@@ -103,16 +107,12 @@ class PoolingConfig:
         count = fields.get("num_labels") or len(names) or 2
         width, tasks = fields.get("hidden_size", 0), ["classify", "token_classify", "score"]
         if kind == "ForTokenClassification":
-            last = "classifier" if self.is_encoder or family == "GPT2" else "score"
-            head, tasks = [Dense(last, width, count)], tasks[1:2]
-        elif self.is_encoder:
-            is_bert = family == "Bert"
-            head = [
-                Dense("pooler.dense" if is_bert else "classifier.dense", width, width, "tanh"),
-                Dense("classifier" if is_bert else "classifier.out_proj", width, count),
-            ]
+            head, tasks = [Dense(family.token_classifier, width, count)], tasks[1:2]
+        elif family.classifier_hidden:
+            hidden = Dense(family.classifier_hidden, width, width, "tanh")
+            head = [hidden, Dense(family.classifier, width, count)]
         else:
-            head = [Dense("score", width, count, has_bias=False)]
+            head = [Dense(family.classifier, width, count, has_bias=False)]
         problems = {"regression": "identity", "multi_label_classification": "sigmoid"}
         usual = problems.get(fields.get("problem_type", ""), "softmax" if count > 1 else "sigmoid")
         return replace(
@@ -152,7 +152,7 @@ class PoolingConfig:
         )
 
     def width(self, task: str, hidden_size: int) -> int:
-        """Of a vector of this task, before `dimensions` cuts it."""
+        """The length of this task's vectors, before `dimensions` truncates them."""
         if task == "token_embed":
             return hidden_size
         return self.head[-1].outputs if self.head else hidden_size * len(self.modes)

@@ -1,4 +1,4 @@
-"""The parallel sizes that a model can satisfy, judged from its config alone."""
+"""Checks tensor- and pipeline-parallel sizes against a model, from its config alone."""
 
 from __future__ import annotations
 
@@ -6,22 +6,22 @@ import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from minivllm.config.family import family_of_class
 from minivllm.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
     from minivllm.config.model import ModelConfig
     from minivllm.config.parallel import ParallelConfig
 
-_WHOLE = ("minivllm.models.bert:", "minivllm.models.whisper:")
-
 
 def check_parallel_sizes(
     model: ModelConfig, parallel: ParallelConfig, partition: Sequence[int] = ()
 ) -> None:
-    """Fields that are missing or faulty pass, since the model names them when it is built."""
+    """Missing or invalid fields of config.json pass here: building the model reports them."""
     tp_size, pp_size = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
     counts = {name: n for name, n in model.hf_fields.items() if isinstance(n, int) and n > 0}
-    if parallel.world_size > 1 and (not model.model_class or model.model_class.startswith(_WHOLE)):
+    is_shardable = model.model_class and family_of_class(model.model_class).is_shardable
+    if parallel.world_size > 1 and not is_shardable:
         kind = "is no plain decoder" if model.model_class else "runs on the transformers back end"
         raise ConfigError(
             f"{model.model} {kind}, so --tensor-parallel-size and --pipeline-parallel-size must "
@@ -43,7 +43,7 @@ def check_parallel_sizes(
 
 
 def check_heads(tp_size: int, heads: int, kv_heads: int, experts: int | None = None) -> None:
-    """Each rank takes as many heads, and with them whole KV heads or a copy of one."""
+    """Every rank needs the same number of query heads, and whole KV heads or a replica of one."""
     sizes = [
         n
         for n in range(1, min(heads, experts or heads) + 1)
@@ -59,7 +59,10 @@ def check_heads(tp_size: int, heads: int, kv_heads: int, experts: int | None = N
 
 
 def stage_layers(layers: int, pp_size: int, partition: Sequence[int] = ()) -> list[range]:
-    """Spare layers go to the middle stages first, as the ends hold the embedding and the head."""
+    """Each pipeline stage's layers.
+
+    Spare layers go to the middle stages first, as the ends hold the embedding and the LM head.
+    """
     if pp_size > layers:
         raise ConfigError(
             f"--pipeline-parallel-size {pp_size} is more than the model's {layers} layers. "

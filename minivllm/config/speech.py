@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from minivllm.config.family import family_of_config
 from minivllm.config.model_registry import find_model_class
 from minivllm.config.options.engine_options import EngineOptions
 from minivllm.config.options.option import flag
@@ -16,10 +17,10 @@ _MULTILINGUAL_VOCAB_SIZE = 51865
 
 @dataclass(frozen=True)
 class SpeechConfig:
-    """Every Whisper vocabulary ends alike, so one id gives those around it.
+    """Every Whisper vocabulary ends with the same special tokens, so two ids give all the others.
 
-    After text come the end, the start, the languages, translate, transcribe, an unused token,
-    previous text, no speech, no timestamps, and the timestamps.
+    Their order is: end of text, start of transcript, the languages, translate, transcribe, an
+    unused token, previous text, no speech, no timestamps, and the timestamps.
     """
 
     num_mel_bins: int
@@ -35,8 +36,8 @@ class SpeechConfig:
     def read(
         cls, args: EngineOptions, fields: dict[str, Any], generation: dict[str, Any]
     ) -> SpeechConfig | None:
-        """None for a model of another kind."""
-        if fields.get("model_type") != "whisper":
+        """None for a model that does not transcribe speech."""
+        if not family_of_config(fields).is_speech:
             if args.task == "transcription":
                 raise ConfigError("--task transcription needs a Whisper model. Leave it out.")
             return None

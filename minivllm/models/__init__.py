@@ -1,1 +1,1 @@
-"""A file per architecture, the registry that finds them, and the loader that fills them."""
+"""A file for each model family, and the table of them in families.py. Imports no torch itself."""

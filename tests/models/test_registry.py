@@ -6,8 +6,13 @@ import subprocess
 import sys
 
 import pytest
+from transformers import CONFIG_MAPPING
 
 from minivllm import ModelRegistry
+from minivllm.config.family import families_by_architecture
+from minivllm.config.model_registry import find_model_class, load_model_class
+from minivllm.engine.media import processors
+from minivllm.models.causal_lm import CausalLM
 from minivllm.models.llama import LlamaForCausalLM
 from minivllm.protocol.errors import ConfigError
 from tests import ROOT
@@ -106,6 +111,24 @@ def test_a_class_of_the_main_script_reaches_the_cores_process(granite, tmp_path,
     (script := tmp_path / "serve.py").write_text(EXAMPLE + SCRIPT + start)
     result = subprocess.run([sys.executable, script, granite], capture_output=True, text=True)
     assert expected in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("name", families_by_architecture())
+def test_each_entry_of_the_table_names_a_class(name):
+    family = families_by_architecture()[name]
+    model_class = load_model_class(find_model_class({"architectures": [name]}))
+    assert bool(family.image_processor) == (model_class.embed_image is not CausalLM.embed_image)
+    assert not family.image_processor or hasattr(processors, family.image_processor)
+    assert family.model_type in CONFIG_MAPPING
+
+
+def test_reading_a_config_imports_neither_torch_nor_a_model(granite):
+    code = (
+        "import sys, minivllm; minivllm.EngineArgs(sys.argv[1]).create_engine_config()\n"
+        "print([m for m in sys.modules if m.startswith(('torch', 'transf', 'minivllm.models.'))])"
+    )
+    result = subprocess.run([sys.executable, "-c", code, granite], capture_output=True, text=True)
+    assert result.stdout == "['minivllm.models.families']\n"
 
 
 def test_what_is_no_model_class_is_named(tmp_path):

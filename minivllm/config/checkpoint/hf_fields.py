@@ -1,10 +1,11 @@
-"""Brings config.json into one spelling, whichever architecture or transformers wrote it."""
+"""Normalizes config.json, whose field names vary by architecture and transformers version."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
+from minivllm.config.family import family_of_config
 from minivllm.protocol.errors import ConfigError
 
 Fields = dict[str, Any]
@@ -18,24 +19,11 @@ ALIASES = {
     "max_seq_len": "max_position_embeddings",
     "max_target_positions": "max_position_embeddings",
 }
-# What transformers assumes where a published config is silent.
-_GEMMA2 = {"num_attention_heads": 8, "num_key_value_heads": 4, "sliding_window": 4096}
-_GEMMA3 = _GEMMA2 | {"vocab_size": 262_208, "max_position_embeddings": 131_072}
-_LLAMA = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
-_DEFAULTS: dict[str, Fields] = {
-    "gemma2": _GEMMA2 | {"attn_logit_softcapping": 50, "final_logit_softcapping": 30},
-    "gemma3": _GEMMA3,
-    "gemma3_text": _GEMMA3,
-    "gpt2": {"max_position_embeddings": 1024},
-    "idefics3": _LLAMA,
-    "smolvlm": _LLAMA,
-    "qwen2_5_vl": {"rms_norm_eps": 1e-5},
-    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
-    "phi3": {"original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5},
-}
-# In a model with several parts, these describe the whole.
+# "su" is LongRoPE's earlier name. M-RoPE is recognised by mrope_section, not by its type.
+_ROPE_TYPE_ALIASES = {"su": "longrope", "mrope": "default"}
+# In a multimodal config, the outer value of these fields overrides the one in text_config.
 _OUTER = ("architectures", "model_type", "dtype", "torch_dtype", "eos_token_id")
-# A null in one of these turns something off, or derives a size. Elsewhere it means "not set".
+# A null in one of these fields turns something off, or derives a size. Elsewhere it means "not set".
 _MEANINGFUL_NULLS = (
     "attn_logit_softcapping",
     "final_logit_softcapping",
@@ -49,10 +37,9 @@ _MEANINGFUL_NULLS = (
 
 
 def read_fields(stored: Fields, overrides: Fields) -> Fields:
-    """The text model's fields at the top, and all its rotary settings in rope_parameters."""
+    """Merge the overrides, flatten text_config, and put all rotary settings in rope_parameters."""
     stored, overrides = _flat(stored), _flat(overrides)
-    model_type = str((stored | overrides).get("model_type"))
-    fields = _DEFAULTS.get(model_type, {}) | _without_nulls(stored | overrides)
+    fields = family_of_config(stored | overrides).defaults | _without_nulls(stored | overrides)
     if vision := _object(fields, "vision_config"):
         fields["vision_config"] = _without_nulls(vision)
     rope: Fields = {}
@@ -70,7 +57,7 @@ def read_fields(stored: Fields, overrides: Fields) -> Fields:
 
 
 def context_lengths(fields: Fields) -> tuple[int, int]:
-    """The default of max_model_len, and the most that the model was made for. As in vLLM."""
+    """The default of max_model_len, and the longest context that the model supports, as in vLLM."""
     length, rope = fields.get("max_position_embeddings") or 2048, fields["rope_parameters"]
     original = rope.get("original_max_position_embeddings", length)
     for name, value in ("", length), ("original_", original):
@@ -78,25 +65,25 @@ def context_lengths(fields: Fields) -> tuple[int, int]:
             raise ConfigError(f"The model's {name}max_position_embeddings cannot be {value!r}.")
     length -= first_position(fields)
     factor, longest = rope.get("factor"), length
-    is_counted = str(fields.get("model_type")).startswith("gemma3")
-    if isinstance(factor, int | float) and math.isfinite(factor) and not is_counted:
+    is_scaled = family_of_config(fields).length_includes_rope_scaling
+    if isinstance(factor, int | float) and math.isfinite(factor) and not is_scaled:
         base = {"linear": length, "dynamic": length, "yarn": original}.get(rope["rope_type"], 0)
         longest = max(length, int(base * factor))
-    # These two change their frequencies past the original length. We fix the frequencies at those
-    # for max_model_len, so a longer default would change the answers to short prompts too.
+    # Dynamic and LongRoPE scaling change their frequencies past the original length. minivllm pins
+    # the frequencies for max_model_len, so a longer default would change short prompts' answers.
     unscaled: dict[str, int] = {"dynamic": length, "longrope": min(original, length)}
     return unscaled.get(rope["rope_type"], longest), longest
 
 
 def first_position(fields: Fields) -> int:
-    """The row of a table of positions that the first token takes."""
-    if fields.get("model_type") not in ("roberta", "xlm-roberta", "camembert"):
+    """The row of the position embedding that the first token takes."""
+    if not family_of_config(fields).positions_follow_padding:
         return 0
     return 2 if fields.get("pad_token_id") is None else fields["pad_token_id"] + 1
 
 
 def _without_nulls(fields: Fields) -> Fields:
-    """Without the nulls that only say that a field is not set, so that its default applies."""
+    """Drop the nulls that only say that a field is not set, so that its default applies."""
     return {k: v for k, v in fields.items() if v is not None or k in _MEANINGFUL_NULLS}
 
 
@@ -111,13 +98,11 @@ def _flat(fields: Fields) -> Fields:
 
 
 def _completed(rope: Fields, fields: Fields) -> Fields:
-    """With its type, and the lengths that this type reads."""
+    """The rotary settings with their rope_type, and the context lengths that this type needs."""
     rope = _without_nulls(rope)
     old_kind = rope.pop("type", None)
     kind = str(rope.get("rope_type") or old_kind or "default")
-    if kind == "su" or (kind, fields.get("model_type")) == ("yarn", "phi3"):
-        kind = "longrope"  # under its earlier names
-    kind = "default" if kind == "mrope" else kind  # mrope_section tells of that
+    kind = (_ROPE_TYPE_ALIASES | family_of_config(fields).rope_type_aliases).get(kind, kind)
     trained, original = fields.get("max_position_embeddings"), "original_max_position_embeddings"
     if kind in ("dynamic", "yarn", "longrope"):
         rope["max_position_embeddings"] = trained or 2048

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from minivllm.config.checkpoint.hf_fields import Fields
+from minivllm.config.family import MODELS_PACKAGE, family_of_config
 from minivllm.protocol.errors import ConfigError
 
-# Their repositories hold a copy of transformers' classes, from before transformers had them.
-_KNOWN_COPIES = ("phi3",)
 _POOLING_CLASSES = (
     "AutoModel",
     "AutoModelForSequenceClassification",
@@ -17,17 +16,17 @@ _POOLING_CLASSES = (
 def check_auto_map(fields: Fields, model_class: str | None, *, is_pooling: bool) -> None:
     """config.json's auto_map names the classes that transformers loads with trust_remote_code.
 
-    A generator whose class has the name of its architecture is taken for a copy of that one, as
-    many were published before transformers had them. The name proves nothing for a pooling model:
-    gte-Qwen2 and stella have a Qwen2Model of their own, whose attention is bidirectional.
+    A generating class that is named after its architecture counts as a copy of transformers' class,
+    since many were published before transformers had it. The name proves nothing for a pooling
+    model: gte-Qwen2 and stella have a Qwen2Model of their own, whose attention is bidirectional.
     """
-    if model_class and not model_class.startswith("minivllm.models."):
-        return  # the user registered a class for it
+    if model_class and not model_class.startswith(f"{MODELS_PACKAGE}."):
+        return  # the user registered a class for this architecture
     auto_map = fields.get("auto_map")
     if not isinstance(auto_map, dict):
         return
     classes = {k: str(v) for k, v in auto_map.items() if v and k.startswith("AutoModel")}
-    is_copy = fields.get("model_type") in _KNOWN_COPIES
+    is_copy = family_of_config(fields).auto_map_is_copy
     own = [classes[k] for k in _POOLING_CLASSES if k in classes and is_pooling and not is_copy]
     # The class that generates. Some repositories list it only under AutoModel.
     generator = classes.get("AutoModelForCausalLM") or classes.get("AutoModel")

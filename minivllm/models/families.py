@@ -1,0 +1,94 @@
+"""The table of model families. To add one, write its class in this folder and list it here.
+
+An entry holds the facts that are needed before the class can be imported: the API server reads
+this file, and never imports torch. config/family.py explains each field.
+"""
+
+from functools import partial
+
+from minivllm.config.family import Family
+
+_LLAMA_SIZES = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
+_GEMMA2_SIZES = {"num_attention_heads": 8, "num_key_value_heads": 4, "sliding_window": 4096}
+
+# Relatives that share a class and its facts.
+_gemma3 = partial(
+    Family,
+    model_class="gemma:Gemma3ForCausalLM",
+    defaults=_GEMMA2_SIZES | {"vocab_size": 262_208, "max_position_embeddings": 131_072},
+    length_includes_rope_scaling=True,
+    overflows_in_float16=True,
+)
+_idefics3 = partial(
+    Family,
+    model_class="idefics3:Idefics3ForConditionalGeneration",
+    defaults=_LLAMA_SIZES,
+    image_processor="Idefics3Processor",
+)
+_encoder = partial(
+    Family,
+    model_class="bert:BertModel",
+    is_encoder=True,
+    is_shardable=False,
+    token_classifier="classifier",
+)
+_roberta = partial(
+    _encoder,
+    positions_follow_padding=True,
+    classifier_hidden="classifier.dense",
+    classifier="classifier.out_proj",
+)
+
+FAMILIES = (
+    Family("llama", "llama:LlamaForCausalLM", ("LlamaForCausalLM", "LLaMAForCausalLM")),
+    Family(
+        "mistral",
+        "mistral:MistralForCausalLM",
+        defaults={"num_key_value_heads": 8, "sliding_window": 4096},
+    ),
+    Family("qwen2", "qwen2:Qwen2ForCausalLM"),
+    Family("qwen3", "qwen3:Qwen3ForCausalLM"),
+    Family("mixtral", "mixtral:MixtralForCausalLM"),
+    Family("qwen3_moe", "qwen3_moe:Qwen3MoeForCausalLM"),
+    Family("gemma", "gemma:GemmaForCausalLM"),
+    Family(
+        "gemma2",
+        "gemma:Gemma2ForCausalLM",
+        defaults=_GEMMA2_SIZES | {"attn_logit_softcapping": 50, "final_logit_softcapping": 30},
+        overflows_in_float16=True,
+    ),
+    _gemma3("gemma3_text"),
+    _gemma3("gemma3", architectures=("Gemma3ForConditionalGeneration",)),
+    _idefics3("idefics3"),
+    _idefics3("smolvlm", architectures=("SmolVLMForConditionalGeneration",)),
+    Family(
+        "qwen2_5_vl",
+        "qwen2_5_vl:Qwen2_5_VLForConditionalGeneration",
+        defaults={"rms_norm_eps": 1e-5},
+        image_processor="Qwen2VLProcessor",
+    ),
+    Family(
+        "phi3",
+        "phi3:Phi3ForCausalLM",
+        defaults={"original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5},
+        rope_type_aliases={"yarn": "longrope"},
+        auto_map_is_copy=True,
+    ),
+    Family(
+        "gpt2",
+        "gpt2:GPT2LMHeadModel",
+        defaults={"max_position_embeddings": 1024},
+        token_classifier="classifier",
+    ),
+    _encoder("bert", classifier_hidden="pooler.dense", classifier="classifier"),
+    _roberta("roberta", architectures=("RobertaModel",)),
+    _roberta("xlm-roberta", architectures=("XLMRobertaModel",)),
+    _roberta("camembert", architectures=("CamembertModel",)),
+    Family(
+        "whisper", "whisper:WhisperForConditionalGeneration", is_speech=True, is_shardable=False
+    ),
+    # These have no class here. Their facts apply on the transformers back end.
+    Family("glm4", overflows_in_float16=True),
+    Family("gemma3n", length_includes_rope_scaling=True),
+    Family("gemma3n_text", length_includes_rope_scaling=True),
+)
