@@ -18,9 +18,9 @@ class Entry:
     where: str  # file and line
     key: str  # as written
     flag: str  # as on the command line
-    value: Any  # as YAML reads it
-    # As written, one per item of a list, so that the key 007 and the name 1.10 stay what they are.
-    # None if the value is null.
+    value: Any  # as parsed by YAML
+    # The value's text, one for each item of a list, so that an API key 007 or a model name 1.10 is
+    # not read as a number. None if the value is null.
     texts: list[str] | None
 
 
@@ -35,7 +35,8 @@ _Loader.add_implicit_resolver(
 
 def read_flag_file(path: str) -> list[Entry]:
     text = _read_text(path)
-    if not text.strip():  # as a failed download or template leaves it; it may have held the API key
+    # A failed download or template leaves an empty file, and the server would start without a key.
+    if not text.strip():
         raise ConfigError(f"The --config file {path} is empty. Fill it, or leave --config out.")
     try:
         return _entries(path, _Loader(text))
@@ -44,13 +45,7 @@ def read_flag_file(path: str) -> list[Entry]:
         marks = [mark for mark in (error.context_mark, error.problem_mark) if mark]
         lines = " to ".join(str(line + 1) for line in sorted({mark.line for mark in marks}))
         cause = ", ".join(part for part in (error.context, error.problem) if part)
-        hint = " Indent with spaces, not tabs." if r"'\t'" in cause else ""
-        if "'`'" in cause:
-            hint += " Remove the ``` lines, which belong to Markdown."
-        if "\xa0" in text:
-            line = text.count("\n", 0, text.index("\xa0")) + 1
-            hint += f" Line {line} has a no-break space; type a plain one."
-        raise ConfigError(f"{path}, line {lines}: not valid YAML: {cause}.{hint}") from error
+        raise ConfigError(f"{path}, line {lines}: not valid YAML: {cause}.") from error
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ConfigError(
@@ -102,9 +97,4 @@ def _text(loader: _Loader, node: yaml.Node) -> str:
         return json.dumps(loader.construct_object(node, deep=True), default=str)
     if variable := re.search(r"\$\{\w[^{}]*\}|\$\([A-Z_]\w*\)|\A\$[A-Z_][A-Z_0-9]*\Z", node.value):
         raise ValueError(f"variables such as {variable[0]} are not filled in; write the value")
-    if node.style:  # quoted, or a block
-        return node.value
-    text = node.value.strip()  # YAML itself keeps a pasted no-break space
-    if text.startswith(("“", "‘", "„")):
-        raise ValueError('it is in curly quotes; use " instead')
-    return text
+    return node.value if node.style else node.value.strip()  # a style is quotes, or a block
