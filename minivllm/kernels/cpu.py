@@ -9,6 +9,7 @@ import importlib.util
 import math
 from collections.abc import Callable, Iterator
 from types import ModuleType
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -72,10 +73,19 @@ def why_missing() -> tuple[str, str]:
     )
 
 
+class Recorder(Protocol):
+    """The graph that is being captured. It owns the outputs, and records calls into torch."""
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
+
+    def with_torch(self, step: Callable[..., None], *tensors: Tensor) -> None: ...
+
+
 class CpuKernels(Kernels):
     """A row's result has the same bits whatever the other rows, and on any number of threads."""
 
     cascades = True  # the C++ attention finds shared prefixes itself: see cascade.h
+    recorder: Recorder | None = None
 
     def __init__(
         self,
@@ -125,6 +135,12 @@ class CpuKernels(Kernels):
 
     def write_quantized(self, matrix: Matrix, start: int, rows: QuantizedRows) -> None:
         self._matrices.write_quantized(matrix, start, rows)
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return (self.recorder or super()).allocate(shape, dtype)
+
+    def with_torch(self, step: Callable[..., None], *tensors: Tensor) -> None:
+        (self.recorder or super()).with_torch(step, *tensors)
 
     def embedding(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
         out = self.allocate((len(token_ids), matrix.in_features), self.dtype)

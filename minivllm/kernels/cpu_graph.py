@@ -35,14 +35,14 @@ class NativeGraph:
         self._pieces: list[tuple[Any, Callable[..., None], list[Tensor]]] = []
         guard = _ViewsOnly()
         self._buffers = _Buffers(guard)
-        vars(kernels).update(allocate=self._buffers.allocate, with_torch=self._cut)
+        kernels.recorder = self
         kernels.native.record_into(self._recording)
         try:
             with guard:
                 self._output = forward()
         finally:
             kernels.native.record_into(None)
-            del kernels.allocate, kernels.with_torch
+            kernels.recorder = None
 
     def replay(self, num_tokens: int) -> Tensor:
         assert num_tokens <= len(self._output)
@@ -52,7 +52,10 @@ class NativeGraph:
         self._kernels.native.replay(self._recording, num_tokens)
         return self._output
 
-    def _cut(self, step: Callable[..., None], *tensors: Tensor) -> None:
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self._buffers.allocate(shape, dtype)
+
+    def with_torch(self, step: Callable[..., None], *tensors: Tensor) -> None:
         self._pieces.append((self._recording, step, [*map(self._buffers.alias, tensors)]))
         self._recording = self._kernels.module.Recording()
         self._kernels.native.record_into(self._recording)
