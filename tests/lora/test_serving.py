@@ -122,7 +122,7 @@ def test_bad_loads_are_400s(server, chatty, tmp_path):
 
 
 def test_the_routes_are_closed_by_default(engine, loras):
-    client = TestClient(build_app(engine, Admission(ServerArgs())))
+    client = TestClient(build_app(engine, Admission(ServerArgs())), "http://localhost")
     reply = client.post(
         "/v1/load_lora_adapter", json={"lora_name": "a", "lora_path": loras[0].path}
     )
