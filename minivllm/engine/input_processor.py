@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Mapping, Sized
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
@@ -26,7 +27,13 @@ from minivllm.engine.adapters import Adapter
 from minivllm.engine.kv_transfer_params import KEY, read_kv_transfer_params
 from minivllm.engine.media.prompt import read_embeds_prompt, read_images, without_first_tokens
 from minivllm.engine.pooling_inputs import PoolingInputs
-from minivllm.engine.text.renderer import LONG_TEXT, Renderer, check_text, check_token_ids
+from minivllm.engine.text.renderer import (
+    LONG_TEXT,
+    Renderer,
+    check_cache_salt,
+    check_text,
+    check_token_ids,
+)
 from minivllm.protocol.core import Constraint, EngineCoreRequest
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.inputs import PromptType
@@ -36,7 +43,7 @@ from minivllm.protocol.pooling import PoolingParams
 from minivllm.protocol.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from minivllm.engine.media.audio_features import Features
+    from minivllm.engine.media.audio_features import AudioFeatureExtractor
     from minivllm.engine.text.structured.builder import ConstraintBuilder
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
@@ -44,8 +51,6 @@ _MEDIA_KEYS = ("multi_modal_data", "mm_processor_kwargs", "prompt_embeds")
 _TOKEN_LISTS = ("stop_token_ids", "allowed_token_ids", "logit_bias")
 _CONSTRAINTS = ("structured_outputs", "guided_decoding", "thinking_token_budget")
 _LONG_TOKEN_IDS = 16384  # checking this many takes about a millisecond
-_SLICE = 2**16  # characters
-_TOKENS_PER_CUT = 64  # more than cutting a text in two can add
 # These mostly wait for the process that tries grammars. In the loop's few default threads, some
 # slow grammars would hold up every other request. A thread starts only when all are busy.
 _GRAMMAR_THREADS = ThreadPoolExecutor(1024, "grammar-trial")
@@ -97,11 +102,11 @@ class InputProcessor:
         self._reasoning_markers = reasoning_markers(config.reasoning_parser)
         # Prompts with the same bad words share one tokenization, for as long as one is open.
         self._bad_words: WeakValueDictionary[tuple[str, ...], _BadWords] = WeakValueDictionary()
-        self.features: Features | None = None
+        self.features: AudioFeatureExtractor | None = None
         if model.speech:
-            from minivllm.engine.media.audio_features import Features
+            from minivllm.engine.media.audio_features import AudioFeatureExtractor
 
-            self.features = Features(model.speech, renderer)
+            self.features = AudioFeatureExtractor(model.speech, renderer)
 
     def process(
         self,
@@ -110,14 +115,21 @@ class InputProcessor:
         params: SamplingParams | PoolingParams,
         priority: int = 0,
         arrival_time: float | None = None,
+        *,
+        is_validated: bool = False,
     ) -> ProcessedRequest:
-        """Raises RequestError. The result shares nothing with the caller's prompt and params."""
+        """Raises RequestError. The caller's prompt and params are never modified.
+
+        The API server validates params once for all prompts of an HTTP request, with
+        `check_against_model` or `pooling.checked_params`, and then passes `is_validated`.
+        """
         queued_ts = time.monotonic() - (0 if arrival_time is None else time.time() - arrival_time)
         priority = self._checked_priority(priority)
         if isinstance(params, PoolingParams):
+            params = params if is_validated else self.pooling.checked_params(params)
             core = self.pooling.process(str(next(self._ids)), prompt, params, priority)
             return ProcessedRequest(request_id, None, core, queued_ts)
-        params = self.checked_params(params)
+        params = copy.copy(params) if is_validated else self._validated_copy(params)
         prompt = self.features.read_prompt(prompt) if self.features else prompt
         text, token_ids, cache_salt, media = self._read_prompt(prompt, params)
 
@@ -142,6 +154,7 @@ class InputProcessor:
         )
         _check_something_can_be_sampled(request)
         if params.extra_args and KEY in params.extra_args:
+            params.extra_args = dict(params.extra_args)
             given = params.extra_args.pop(KEY)
             request.offers_kv, request.kv_source = read_kv_transfer_params(given, self._config)
         if is_constrained(params):
@@ -158,31 +171,24 @@ class InputProcessor:
         params: SamplingParams | PoolingParams,
         priority: int = 0,
         arrival_time: float | None = None,
+        *,
+        is_validated: bool = False,
     ) -> ProcessedRequest:
         """`process`, in a thread if it would block the event loop."""
         arguments = (request_id, prompt, params, priority, arrival_time)
+        process = partial(self.process, *arguments, is_validated=is_validated)
         if not self.is_slow(prompt, params):
-            return self.process(*arguments)
+            return process()
         threads = _GRAMMAR_THREADS if is_constrained(params) else None
-        return await asyncio.get_running_loop().run_in_executor(threads, self.process, *arguments)
+        return await asyncio.get_running_loop().run_in_executor(threads, process)
 
     def trim(self, text: str, params: SamplingParams, param: str = "prompt") -> str:
-        """Refuse a text that is far too long, or if it is to be truncated, return just its end.
-
-        Tokenizing takes hundreds of bytes per character. So this counts tokens slice by slice,
-        and reads no further than the context reaches.
-        """
-        if len(text) <= max(_SLICE, 6 * self._max_model_len):  # most text that fits is shorter
+        """Reject a text far longer than the context, or keep its end if it is to be truncated."""
+        if len(text) <= 6 * self._max_model_len:  # most text that fits is shorter
             return text
-        num_tokens = 0
-        for end in range(len(text), _SLICE, -_SLICE):
-            start = end - _SLICE
-            ids = self._renderer.encode(text[start:end], add_special_tokens=False, param=param)
-            num_tokens += len(ids) - _TOKENS_PER_CUT
-            if num_tokens > self._max_model_len:
-                if not self._is_truncated(params):
-                    raise self._too_long(f"over {num_tokens}", params)
-                return text[start:]
+        text, count = self._renderer.trim(text, self._max_model_len, keeps_end=True, param=param)
+        if count and not self._is_truncated(params):
+            raise self._too_long(f"over {count}", params)
         return text
 
     @staticmethod
@@ -239,13 +245,12 @@ class InputProcessor:
         token_ids = check_token_ids(token_ids, self._num_ids, "prompt")
         if not token_ids:
             raise RequestError("The prompt is empty. Give at least one token.", "prompt")
-        if cache_salt is not None and not check_text(cache_salt, "cache_salt"):
-            raise RequestError("cache_salt must not be empty. Or leave it out.", "cache_salt")
+        cache_salt = check_cache_salt(cache_salt)
         token_ids, media = read_images(prompt, token_ids, self._renderer.images, model)
         return text, token_ids, cache_salt, media
 
-    def checked_params(self, given: SamplingParams) -> SamplingParams:
-        """A copy that is valid for this model. Checking it again changes nothing."""
+    def _validated_copy(self, given: SamplingParams) -> SamplingParams:
+        """A Python caller may have assigned fields since the constructor validated them."""
         self._config.model_config.require_task("generate", "transcription")
         if not isinstance(given, SamplingParams):
             raise RequestError(
@@ -254,6 +259,11 @@ class InputProcessor:
             )
         params = copy.copy(given)
         params.validate()  # also replaces each list and dict with a new one
+        self.check_against_model(params)
+        return params
+
+    def check_against_model(self, params: SamplingParams) -> None:
+        """Run the checks that SamplingParams cannot do alone, and normalize `params` in place."""
         params.best_of = None
         for name in _TOKEN_LISTS:
             if token_ids := getattr(params, name):
@@ -282,7 +292,6 @@ class InputProcessor:
                 "use_beam_search",
             )
         self._check_for_processors(params)
-        return params
 
     def _check_for_processors(self, params: SamplingParams) -> None:
         if params.extra_args and params.extra_args.keys() != {KEY} and not self._processors:

@@ -13,7 +13,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from minivllm.config import ModelConfig
-from minivllm.engine.text.renderer import LONG_TEXT, Renderer, check_text, check_token_ids
+from minivllm.engine.text.renderer import (
+    LONG_TEXT,
+    Renderer,
+    check_cache_salt,
+    check_text,
+    check_token_ids,
+)
 from minivllm.protocol.core import EngineCoreRequest
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.pooling import POOLING_TASKS, Pooling, PoolingParams
@@ -23,8 +29,6 @@ _PROMPT_KEYS = ("prompt", "prompt_token_ids", "token_type_ids", "cache_salt")
 _TOKENIZATION = ("truncate_prompt_tokens", "truncation_side", "add_special_tokens")
 _TEXTS_AT_ONCE = 256
 _PROBES = ("4917350862", "8205173649")  # a query and a document that no template changes
-_SLICE = 2**16  # characters
-_TOKENS_PER_CUT = 64  # more than cutting a text in two can add
 # A run of a prompt: the text that stands there, or None and the special tokens; then their type.
 _Part = tuple[int | None, list[int], int]
 # Gives the context in which this many bytes of text are tokenized. A server counts its memory.
@@ -57,9 +61,10 @@ class PoolingInputs:
         self._sampling = SamplingParams(seed=0, max_tokens=1, detokenize=False, output_kind=final)
 
     def process(
-        self, core_id: str, prompt: Any, given: PoolingParams, priority: int
+        self, core_id: str, prompt: Any, params: PoolingParams, priority: int
     ) -> EngineCoreRequest:
-        params, config = self.checked_params(given), self._pooling
+        """`params` must come from `checked_params`."""
+        config = self._pooling
         prompt = self._tokenized(prompt, params, {}, _NO_GUARD)
         ids = check_token_ids(prompt["prompt_token_ids"], self._config.get_vocab_size(), "prompt")
         if (types := prompt.get("token_type_ids")) is not None:
@@ -71,8 +76,7 @@ class PoolingInputs:
                 )
         if not ids:
             raise RequestError("The input is empty. Give at least one token.", "prompt")
-        if (salt := prompt.get("cache_salt")) is not None and not check_text(salt, "cache_salt"):
-            raise RequestError("cache_salt must not be empty. Or leave it out.", "cache_salt")
+        salt = check_cache_salt(prompt.get("cache_salt"))
         if params.task == "classify" and not config.is_encoder:  # it reads the last real token
             while len(ids) > 1 and ids[-1] == self._config.hf_fields.get("pad_token_id"):
                 ids.pop()
@@ -168,13 +172,9 @@ class PoolingInputs:
 
     def _trim(self, text: str, params: PoolingParams) -> str:
         """Of a huge text, only the part that can be kept, since tokenizing takes much memory."""
-        limit, count, keeps_end = self._config.max_model_len, 0, params.truncation_side == "left"
-        for done in range(_SLICE, len(text), _SLICE):
-            start = len(text) - done if keeps_end else done - _SLICE
-            count += len(self._encode(text[start : start + _SLICE])) - _TOKENS_PER_CUT
-            if count > limit:
-                self._length(count, params, "over ")
-                return text[start:] if keeps_end else text[:done]
+        keeps_end = params.truncation_side == "left"
+        text, count = self._renderer.trim(text, self._config.max_model_len, keeps_end)
+        self._length(count, params, "over ")  # raises unless the text may be truncated
         return text
 
     def _tokenized(

@@ -1,4 +1,10 @@
-"""SamplingParams: how one request picks its tokens, and when it stops."""
+"""SamplingParams: how one request picks its tokens, and when it stops.
+
+To add a sampling option:
+1. Add its field here, and its range check in one of the `_validate_*` methods.
+2. Add a field of the same name to `SamplingFields` in server/fields.py, which all text APIs share.
+3. Read it from the params in sampling/sampler.py. It reaches the workers with no further code.
+"""
 
 from __future__ import annotations
 
@@ -100,7 +106,7 @@ class SamplingParams:
         if self.truncate_prompt_tokens not in (None, -1):
             keep = _integer("truncate_prompt_tokens", self.truncate_prompt_tokens, 1)
             self.truncate_prompt_tokens = keep
-        for name in _SWITCHES:
+        for name in _BOOL_FIELDS:
             if getattr(self, name) not in (True, False):
                 raise _invalid(name, "True or False", getattr(self, name))
             setattr(self, name, bool(getattr(self, name)))
@@ -192,15 +198,7 @@ class SamplingParams:
             raise RequestError(f"minivllm does not support {name} yet. Leave it out.", name)
 
 
-_SWITCHES = (
-    "ignore_eos",
-    "detokenize",
-    "skip_special_tokens",
-    "spaces_between_special_tokens",
-    "include_stop_str_in_output",
-    "use_beam_search",
-    "flat_logprobs",
-)
+_BOOL_FIELDS = [name for name, kind in SamplingParams.__annotations__.items() if kind == "bool"]
 
 
 def _invalid(name: str, expected: str, value: Any) -> RequestError:

@@ -24,16 +24,16 @@ _Result = TypeVar("_Result")
 
 # Sizes of work, in bytes of text to parse, tokenize or write.
 SMALL_WORK = 4096  # below this it takes a millisecond or two, and a thread would only add to that
-_HUGE_WORK = 2**18  # from this on, one job at a time, so that the others need not wait for a thread
-_TURN_SECONDS = 0.005
+HUGE_WORK = 2**18  # from this on, one job at a time, so that the others need not wait for a thread
+_TIME_SLICE_SECONDS = 0.005
 _LONG_SALT = 4096  # characters
 # When the memory budget is full, a running request that holds less than _SMALL_SHARE of it may
 # still grow its output. All such requests together may exceed the budget by _MAX_OVERDRAFT of it.
 _SMALL_SHARE, _MAX_OVERDRAFT = 1 / 64, 1 / 8
 _LARGE_SHARE = 1 / 16  # after a request that held this much, freed memory goes back to the system
 
-# A ledger is 64-bit words: whether the server drains, then these three for each API server.
-_REQUESTS, _PLACES, _BYTES = _COLUMNS = (1, 2, 3)
+# A counters is 64-bit words: whether the server drains, then these three for each API server.
+_REQUESTS, _QUEUE_SLOTS, _BYTES = _COLUMNS = (1, 2, 3)
 
 
 def ledger_bytes(num_servers: int) -> int:
@@ -41,11 +41,11 @@ def ledger_bytes(num_servers: int) -> int:
 
 
 class Admission:
-    """The sums over all tickets. API servers share a ledger, and each writes only its own row."""
+    """The sums over all tickets. API servers share a counters, and each writes only its own row."""
 
-    def __init__(self, args: ServerArgs, ledger: mmap.mmap | None = None, index: int = 0) -> None:
+    def __init__(self, args: ServerArgs, counters: mmap.mmap | None = None, index: int = 0) -> None:
         self.args = args
-        self._words = memoryview(ledger or bytearray(ledger_bytes(1))).cast("q")
+        self._counters = memoryview(counters or bytearray(ledger_bytes(1))).cast("q")
         self._row = len(_COLUMNS) * index
         self._will_trim = False
         self.lock = threading.RLock()  # memory is also charged from the threads
@@ -53,22 +53,22 @@ class Admission:
 
     @property
     def is_draining(self) -> bool:
-        return bool(self._words[0])
+        return bool(self._counters[0])
 
     @is_draining.setter
     def is_draining(self, value: bool) -> None:
-        self._words[0] = value
+        self._counters[0] = value
 
     @property
     def num_requests(self) -> int:
         return self.total(_REQUESTS)
 
     def total(self, column: int) -> int:
-        return sum(self._words[column :: len(_COLUMNS)])
+        return sum(self._counters[column :: len(_COLUMNS)])
 
     def add(self, column: int, amount: int) -> None:
         with self.lock:
-            self._words[self._row + column] += amount
+            self._counters[self._row + column] += amount
 
     def return_memory(self) -> None:
         """Soon, in a thread, and once for all requests that end meanwhile."""
@@ -84,10 +84,10 @@ class Admission:
     def forget(self, index: int) -> None:
         """Give up the claims of a server that has died."""
         for column in _COLUMNS:
-            self._words[len(_COLUMNS) * index + column] = 0
+            self._counters[len(_COLUMNS) * index + column] = 0
 
 
-class Ticket:
+class RequestContext:
     """One HTTP request's claims on the server. Closing `cleanup` gives up all of them.
 
     Whatever the request starts in the engine goes on that stack too. So a finished reply, an error
@@ -104,32 +104,32 @@ class Ticket:
         self.text_bytes = 0  # at most this much memory holds one copy of the body's text
         self._jobs: set[Future[Any]] = set()  # those of `run` that are in threads
         self._has_left = False
-        self._all = admission
-        self._num_places = self._num_bytes = self._peak_bytes = 0
-        self._turn_ends = time.monotonic() + _TURN_SECONDS
+        self._admission = admission
+        self._num_slots = self._num_bytes = self._peak_bytes = 0
+        self._slice_ends = time.monotonic() + _TIME_SLICE_SECONDS
 
     def enter(self) -> None:
         """Before the body is read. It takes no place yet, as its client may be slow to send."""
-        if self._all.is_draining:
+        if self._admission.is_draining:
             raise Refusal(503, "The server is shutting down. Send the request to another one.")
-        self._all.add(_REQUESTS, 1)
+        self._admission.add(_REQUESTS, 1)
         self.cleanup.callback(self._leave)
-        self.hold_places(0)
+        self.hold_queue_slots(0)
 
-    def hold_places(self, count: int) -> None:
+    def hold_queue_slots(self, count: int) -> None:
         """Hold this many places in the queue from now on: one for each choice of each prompt."""
         limit = self.args.max_num_queued_reqs
         if count > limit:
             raise over_limit("prompts times n", count, limit, "--max-num-queued-reqs", "n")
-        others = self._all.total(_PLACES) - self._num_places
+        others = self._admission.total(_QUEUE_SLOTS) - self._num_slots
         if others >= limit:
             raise Refusal(
                 429,
                 f"The server has {others:,} requests open, and takes {limit:,}. "
                 "Try again shortly, or raise --max-num-queued-reqs.",
             )
-        self._all.add(_PLACES, count - self._num_places)
-        self._num_places = count
+        self._admission.add(_QUEUE_SLOTS, count - self._num_slots)
+        self._num_slots = count
 
     async def add_salt(self, salt: str | None) -> None:
         """The client's cache_salt. A long one becomes its digest, as each prompt has a copy."""
@@ -143,7 +143,7 @@ class Ticket:
 
         A negative number gives some back.
         """
-        with self._all.lock:
+        with self._admission.lock:
             if num_bytes > 0:
                 self.check_room(num_bytes, param)
             self._keep(num_bytes)
@@ -151,9 +151,11 @@ class Ticket:
     def charge_output(self, num_bytes: int) -> None:
         """Like `charge`, but an output of ordinary size goes on while the server is full."""
         limit = self.args.max_queued_bytes
-        with self._all.lock:
+        with self._admission.lock:
             is_small = self._num_bytes + num_bytes <= limit * _SMALL_SHARE
-            if is_small and self._all.total(_BYTES) + num_bytes <= limit * (1 + _MAX_OVERDRAFT):
+            if is_small and self._admission.total(_BYTES) + num_bytes <= limit * (
+                1 + _MAX_OVERDRAFT
+            ):
                 self._keep(num_bytes)
             else:
                 self.charge(num_bytes, "max_tokens")
@@ -171,7 +173,7 @@ class Ticket:
         limit, own = self.args.max_queued_bytes, self._num_bytes + num_bytes
         if own > limit:
             raise over_limit("bytes of memory", own, limit, "--max-queued-bytes", param)
-        if self._all.total(_BYTES) + num_bytes > limit:
+        if self._admission.total(_BYTES) + num_bytes > limit:
             raise Refusal(
                 429,
                 f"The open requests leave too little of the {limit:,} bytes of memory that they "
@@ -182,31 +184,33 @@ class Ticket:
         """Do `work` without holding up the open streams. Its size is the body's, unless given."""
         size = self.body_size if size is None else size
         if size < SMALL_WORK:
-            await self.take_turns()
+            await self.yield_to_loop()
             return work()
-        threads = self._all.thread_for_huge_work if size >= _HUGE_WORK else self._all.threads
+        threads = (
+            self._admission.thread_for_huge_work if size >= HUGE_WORK else self._admission.threads
+        )
         job = threads.submit(work)
         self._jobs.add(job)
         job.add_done_callback(self._end_job)
         return await asyncio.wrap_future(job)
 
-    async def take_turns(self) -> None:
+    async def yield_to_loop(self) -> None:
         """Await it between small jobs, which add up in a request with many prompts."""
-        if time.monotonic() > self._turn_ends:
+        if time.monotonic() > self._slice_ends:
             await asyncio.sleep(0)
-            self._turn_ends = time.monotonic() + _TURN_SECONDS
+            self._slice_ends = time.monotonic() + _TIME_SLICE_SECONDS
 
     def _keep(self, num_bytes: int) -> None:
-        with self._all.lock:
-            self._all.add(_BYTES, num_bytes)
+        with self._admission.lock:
+            self._admission.add(_BYTES, num_bytes)
             self._num_bytes += num_bytes
             self._peak_bytes = max(self._peak_bytes, self._num_bytes)
             self._release_if_done()
 
     def _leave(self) -> None:
         self._has_left = True
-        self._all.add(_REQUESTS, -1)
-        self._all.add(_PLACES, -self._num_places)
+        self._admission.add(_REQUESTS, -1)
+        self._admission.add(_QUEUE_SLOTS, -self._num_slots)
         self._release_if_done()
 
     def _end_job(self, job: Future[Any]) -> None:
@@ -215,9 +219,12 @@ class Ticket:
 
     def _release_if_done(self) -> None:
         """A thread cannot be stopped, so it holds the memory of a request that was cancelled."""
-        with self._all.lock:
+        with self._admission.lock:
             if self._has_left and not self._jobs:
-                self._all.add(_BYTES, -self._num_bytes)
+                self._admission.add(_BYTES, -self._num_bytes)
                 if self._peak_bytes >= self.args.max_queued_bytes * _LARGE_SHARE:
-                    self._all.return_memory()
+                    self._admission.return_memory()
                 self._num_bytes = self._peak_bytes = 0
+
+
+Ticket = RequestContext  # admin/control.py still uses this name

@@ -9,15 +9,16 @@ from typing import Any, ClassVar, Literal
 from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel, Field
 
-from minivllm.engine.text.parsing.reader import Kind
+from minivllm.engine.text.parsing.scanner import Kind
 from minivllm.protocol.errors import RequestError
 from minivllm.server.block_writer import BlockWriter
-from minivllm.server.chat_pipeline import ChatPipeline, TranslatedBody
+from minivllm.server.chat_pipeline import TranslatedBody, start_chat
 from minivllm.server.chat_reply import ChatReply, as_object, new_id, tool_call
 from minivllm.server.errors import anthropic_error
-from minivllm.server.fields import Absent, ListItem, Many, Screened
+from minivllm.server.fields import ListItem, Many, RequestObject, Unsupported
 from minivllm.server.generation import Piece
 from minivllm.server.http.replies import Json, json_reply
+from minivllm.server.preprocessor import Preprocessor
 
 _DELTAS = {  # a block's kind -> the type of its deltas, and their field
     "reasoning": ("thinking_delta", "thinking"),
@@ -29,7 +30,7 @@ _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use", "abort": "pau
 _BILLING_LINE = re.compile(r"x-anthropic-billing-header:.*\n*")
 
 
-class Block(ListItem):
+class ContentBlock(ListItem):
     type: str
     text: str = ""
     thinking: str = ""
@@ -44,16 +45,16 @@ class Block(ListItem):
 
 class Turn(ListItem):
     role: Literal["user", "assistant", "system"]
-    content: str | Many[Block]
+    content: str | Many[ContentBlock]
 
 
-class Choice(Screened):
+class AnthropicToolChoice(RequestObject):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool | None = None
 
 
-class Thinking(Screened):
+class ThinkingConfig(RequestObject):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int | None = Field(default=None, ge=0)
     display: str | None = None
@@ -64,38 +65,39 @@ class OutputFormat(BaseModel):
     json_schema: dict[str, Any] = Field(alias="schema")
 
 
-class OutputConfig(Screened):
+class OutputConfig(RequestObject):
     effort: str | None = None
     format: OutputFormat | None = None
 
 
 class CountBody(TranslatedBody):
-    absent: ClassVar[Absent] = {"container": ("containers",), "mcp_servers": ("MCP servers", [])}
-    chat_names: ClassVar[dict[str, str]] = {
-        "stop": "stop_sequences",
-        "response_format": "output_config",
-        "structured_outputs": "output_config",
-        "reasoning_effort": "output_config",
-        "thinking_token_budget": "thinking",
+    unsupported: ClassVar[Unsupported] = {
+        "container": ("containers",),
+        "mcp_servers": ("MCP servers", []),
     }
 
     messages: Many[Turn] = Field(min_length=1)
     system: str | Many[dict[str, Any]] | None = None
     tools: Many[dict[str, Any]] = Field(default_factory=list)
-    tool_choice: Choice = Field(default_factory=Choice)
-    thinking: Thinking | None = None
+    tool_choice: AnthropicToolChoice = Field(default_factory=AnthropicToolChoice)
+    thinking: ThinkingConfig | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     output_format: OutputFormat | None = None  # the older place of output_config.format
 
-    def chat_fields(self, pipeline: ChatPipeline) -> Json:
-        pipeline.engine.model_config.require_task("generate")  # before its template is missed
+    def chat_fields(self, preprocessor: Preprocessor) -> Json:
+        preprocessor.engine.model_config.require_task("generate")  # before its template is missed
         system = _without_billing_line(self.system) if self.system else None
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
         messages += (message for turn in self.messages for message in _chat_messages(turn))
-        choice, thinking = self.tool_choice, self.thinking or Thinking(type="disabled")
+        choice, thinking = self.tool_choice, self.thinking or ThinkingConfig(type="disabled")
         named = {"type": "function", "function": {"name": choice.name}}
         form = self.output_config.format or self.output_format
         schema = form and {"name": "output", "schema": form.json_schema}
+        parser, template = (
+            preprocessor.engine.vllm_config.reasoning_parser,
+            preprocessor.chat_template,
+        )
+        can_think = preprocessor.engine.renderer.reasoning_markers(parser, template) is not None
         # Thinking is off unless asked for: clients take the first block for the text.
         is_thinking = thinking.type != "disabled"
         variables = (self.model_extra or {}).get("chat_template_kwargs", {})
@@ -111,7 +113,7 @@ class CountBody(TranslatedBody):
             "reasoning_effort": self.output_config.effort,
             "chat_template_kwargs": variables,
             "include_reasoning": is_thinking and thinking.display != "omitted",
-            "thinking_token_budget": thinking.budget_tokens if pipeline.can_think else None,
+            "thinking_token_budget": thinking.budget_tokens if can_think else None,
         }
 
 
@@ -119,28 +121,26 @@ class MessagesBody(CountBody):
     max_tokens: int = Field(ge=1)
     stop_sequences: Many[str] | None = None
 
-    def chat_fields(self, pipeline: ChatPipeline) -> Json:
+    def chat_fields(self, preprocessor: Preprocessor) -> Json:
         own = {"max_tokens": self.max_tokens, "stop": self.stop_sequences}
-        return super().chat_fields(pipeline) | own
+        return super().chat_fields(preprocessor) | own
 
 
-def add_routes(app: FastAPI, pipeline: ChatPipeline) -> None:
+def add_routes(app: FastAPI, preprocessor: Preprocessor) -> None:
     @app.post("/v1/messages")
     async def create_message(body: MessagesBody, request: Request) -> Response:
-        ticket = request.state.ticket
-        with body.own_field_names():
-            chat = await ticket.run(lambda: body.to_chat(body.chat_fields(pipeline)))
-            reply_id = chat.reply_id("msg_", request)
-            reply = await pipeline.start(chat, reply_id, ticket)
-        return await _Writer(reply, body.stream, reply_id, pipeline).respond()
+        context = request.state.context
+        chat = await context.run(lambda: body.to_chat(body.chat_fields(preprocessor)))
+        reply_id = chat.reply_id("msg_", request)
+        reply = await start_chat(preprocessor, context, chat, reply_id)
+        return await _MessageWriter(reply, body.stream, reply_id).respond()
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(body: CountBody, request: Request) -> Response:
-        ticket = request.state.ticket
-        with body.own_field_names():
-            chat = await ticket.run(lambda: body.to_chat(body.chat_fields(pipeline)))
-            chat.check_model(pipeline.engine)
-            prompt = await pipeline.render(chat, ticket)
+        context = request.state.context
+        chat = await context.run(lambda: body.to_chat(body.chat_fields(preprocessor)))
+        chat.check_model(preprocessor.engine)
+        prompt = await preprocessor.tokenize(context, chat)
         return json_reply({"input_tokens": len(prompt["prompt_token_ids"])})
 
 
@@ -194,12 +194,10 @@ def _chat_tool(tool: Json) -> Json:
     return {"type": "function", "function": function}
 
 
-class _Writer(BlockWriter):
-    def __init__(
-        self, reply: ChatReply, is_streamed: bool, reply_id: str, pipeline: ChatPipeline
-    ) -> None:
+class _MessageWriter(BlockWriter):
+    def __init__(self, reply: ChatReply, is_streamed: bool, reply_id: str) -> None:
         super().__init__(reply, is_streamed)
-        self._tells_cached = pipeline.args.enable_prompt_tokens_details
+        self._reports_cached_tokens = self.generation.context.args.enable_prompt_tokens_details
         self._blocks: list[Json] = []
         self.result = {
             "id": reply_id,
@@ -258,7 +256,7 @@ class _Writer(BlockWriter):
             "input_tokens": counts.num_prompt_tokens,
             "output_tokens": counts.num_output_tokens,
         }
-        if self._tells_cached:  # here the two add up to the prompt
+        if self._reports_cached_tokens:  # here the two add up to the prompt
             usage["input_tokens"] -= counts.num_cached_tokens
             usage["cache_read_input_tokens"] = counts.num_cached_tokens
         return usage

@@ -1,4 +1,10 @@
-"""Puts the routes, the error handlers and the middleware together into one ASGI app."""
+"""Puts the routes, the error handlers and the middleware together into one ASGI app.
+
+To add a route, declare its JSON body as a subclass of `fields.Body`, and write a handler
+`async def handler(body: MyBody, request: Request) -> Response` in a module's `add_routes`.
+A new module also needs one line in `build_app`. The API key check, the body limits and the error
+format then apply to the route. openai/tokenization.py is a short example.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +21,6 @@ from minivllm.engine.async_llm import AsyncLLM
 from minivllm.server import anthropic, errors
 from minivllm.server.admin import adapters, dashboard, status
 from minivllm.server.admission import Admission
-from minivllm.server.chat_pipeline import ChatPipeline
 from minivllm.server.http.bodies import JsonRoute
 from minivllm.server.http.host_check import HostCheck
 from minivllm.server.http.middleware import (
@@ -26,6 +31,7 @@ from minivllm.server.http.middleware import (
 )
 from minivllm.server.openai import audio, chat, completions, pooling, responses, tokenization
 from minivllm.server.openai.response_store import ResponseStore
+from minivllm.server.preprocessor import Preprocessor
 from minivllm.version import __version__
 
 
@@ -40,7 +46,10 @@ class Shared:
 
     @classmethod
     def of(cls, engine: AsyncLLM, args: ServerArgs) -> Shared:
-        store, loader = ResponseStore(args.max_stored_response_bytes), adapters.Loader(engine)
+        store, loader = (
+            ResponseStore(args.max_stored_response_bytes),
+            adapters.AdapterLoader(engine),
+        )
         registry = engine.metrics.registry
         return cls(store, loader.load, loader.unload, lambda: generate_latest(registry))
 
@@ -62,16 +71,17 @@ def build_app(
     # As an argument it warns, and uvicorn's own would refuse paths that already have the prefix.
     app.root_path = (args.root_path or "").rstrip("/")
     app.router.route_class = JsonRoute
-    pipeline = ChatPipeline(engine, args, chat_template)
-    chat.add_routes(app, pipeline, args)
-    completions.add_routes(app, engine, args)
-    responses.add_routes(app, pipeline, shared.responses)
-    anthropic.add_routes(app, pipeline)
-    pooling.add_routes(app, pipeline)
-    tokenization.add_routes(app, pipeline)
+    preprocessor = Preprocessor(engine, args, chat_template)
+
+    chat.add_routes(app, preprocessor)
+    completions.add_routes(app, preprocessor)
+    responses.add_routes(app, preprocessor, shared.responses)
+    anthropic.add_routes(app, preprocessor)
+    pooling.add_routes(app, preprocessor)
+    tokenization.add_routes(app, preprocessor)
     audio.add_routes(app, engine)
     status.add_routes(app, engine, admission, shared.render_metrics)
-    dashboard.add_routes(app, pipeline, admission)
+    dashboard.add_routes(app, preprocessor, admission)
     adapters.add_routes(app, shared.load_adapter, shared.unload_adapter)
     if is_switched_on("SERVER_DEV_MODE"):
         from minivllm.server.admin import control

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 from fastapi import Response
 from msgspec.json import encode
 
-from minivllm.engine.text.parsing.reader import Kind
+from minivllm.engine.text.parsing.scanner import Kind
 from minivllm.server.chat_reply import ChatReply
 from minivllm.server.errors import log_stream_failure
 from minivllm.server.generation import Piece
@@ -75,7 +75,7 @@ class BlockWriter(ABC):
     async def _write(self, piece: Piece) -> None:
         width = (self.generation.params.logprobs or 0) + 1
         size = len(piece.new.text) + 10 * width * len(piece.new.logprobs or ())
-        await self.generation.ticket.run(lambda: self._write_now(piece), size)
+        await self.generation.context.run(lambda: self._write_now(piece), size)
 
     def _write_now(self, piece: Piece) -> None:
         self.begin_piece(piece)

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from minivllm.engine.text.parsing.reader import Part
 from minivllm.engine.text.parsing.reply import ReplyParser
+from minivllm.engine.text.parsing.scanner import Part
 from minivllm.engine.text.parsing.thinking import thinking_state
 from minivllm.engine.text.parsing.tool_format import ToolFormat
 from minivllm.engine.text.tokenizer import Vocabulary

@@ -8,19 +8,23 @@ from __future__ import annotations
 
 import msgspec
 
-from minivllm.config import VllmConfig
+from minivllm.config import ModelConfig, VllmConfig
 from minivllm.engine.input_processor import ProcessedRequest
+from minivllm.protocol.pooling import PoolingParams
 from minivllm.protocol.sampling_params import SamplingParams
 
 JSON_VALUE = 50  # parsed
 JSON_CONTAINER = 300  # a list or an object
 VALIDATED_CONTAINER = 1000  # at most, once it has become a message or a block
 DECODING_A_TOKEN, DECODING_A_BYTE = 100, 12
+RENDERING_A_BYTE = 3  # copies of a conversation's text, while the chat template joins it
 TOKENIZING_A_BYTE = 250  # held only while the tokenizer works
 TOKEN_ID = 40  # an int, and its place in a list
+TOOL_SCHEMA_BYTE = 500  # at worst, in the grammar of a tool format that lists each parameter
 EMBEDS_BYTE = 5  # of base64, decoded and sent to the core
 POOLED_VALUE = 24  # a float32 in the core, on the wire and in the reply
 
+_PREPAID_TOKENS = 64  # output tokens per prompt that are charged before it starts
 _CHOICE = 4096  # its objects in the output processor and the scheduler
 _PROMPT_TOKEN = 64
 _PROMPT_TOKEN_PER_CHOICE = 16  # each choice has its own list of the prompt, and of its hashes
@@ -32,7 +36,7 @@ _RULE_TOKEN = 80  # an id in allowed_token_ids, stop_token_ids or a bad word
 _SENT_CHARACTER = 8  # of a stop string or a grammar, on the wire and decoded again
 _MATCHER_BYTE = 2  # per character of a grammar, for each choice
 _COMPILED_BYTE, _MAX_COMPILED = 200, 96 * 2**20
-_EXTRA_ARGS_BYTE = 64  # one byte of msgpack may decode into a list
+_EXTRA_ARGS_BYTE = 32  # per byte of vllm_xargs as JSON, where two bytes may decode into a list
 
 
 def of_bad_words(params: SamplingParams) -> int:
@@ -41,7 +45,7 @@ def of_bad_words(params: SamplingParams) -> int:
 
 
 def of_request(request: ProcessedRequest, config: VllmConfig, is_first: bool) -> int:
-    """One prompt and its choices, before any output. The first also pays for the grammar of all."""
+    """One prompt and its choices, with the prepaid output. The first pays for the grammar."""
     core, params = request.core, request.core.params
     length = len(core.prompt_token_ids)
     texts = [*(params.stop or ()), *(params.bad_words or ()), core.cache_salt or ""]
@@ -53,7 +57,7 @@ def of_request(request: ProcessedRequest, config: VllmConfig, is_first: bool) ->
         + sum(map(len, texts)) * _SENT_CHARACTER
     )
     if params.extra_args:
-        shared += len(msgspec.msgpack.encode(params.extra_args)) * _EXTRA_ARGS_BYTE
+        shared += len(msgspec.json.encode(params.extra_args)) * _EXTRA_ARGS_BYTE
     # A request's choices share one copy, except in workers that are processes of their own.
     parallel, copies = config.parallel_config, 1
     if parallel.distributed_executor_backend != "uni":
@@ -66,7 +70,23 @@ def of_request(request: ProcessedRequest, config: VllmConfig, is_first: bool) ->
         size = len(core.constraint.grammar)
         cost += size * (_SENT_CHARACTER + params.n * _MATCHER_BYTE)
         cost += min(size * _COMPILED_BYTE, _MAX_COMPILED) if is_first else 0
-    return cost
+    return cost + num_prepaid_tokens(params) * of_output_token(params)
+
+
+def of_pooling(num_tokens: int, params: PoolingParams, config: ModelConfig) -> int:
+    """One pooling prompt's token ids and token types, and its result."""
+    assert config.pooling
+    task = str(params.task)
+    width = params.dimensions or config.pooling.width(task, config.hf_fields["hidden_size"])
+    num_values = width * (num_tokens if "token_" in task else 1)
+    return 2 * num_tokens * TOKEN_ID + num_values * POOLED_VALUE
+
+
+def num_prepaid_tokens(params: SamplingParams) -> int:
+    """The output tokens that `of_request` covers. Later ones are charged as they are generated."""
+    most = params.n * (params.max_tokens or 1)
+    # A beam search keeps its output in the core until it ends, so all of it is charged up front.
+    return most if params.use_beam_search else min(most, _PREPAID_TOKENS)
 
 
 def of_output_token(params: SamplingParams) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import uuid
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -27,7 +28,7 @@ from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
 from minivllm.server import unknown_fields
 from minivllm.server.errors import UnknownModelError, over_limit
 from minivllm.server.structured_fields import StructuredFields
-from minivllm.server.unknown_fields import Absent, Synonyms
+from minivllm.server.unknown_fields import Synonyms, Unsupported
 
 _Item = TypeVar("_Item")
 # A million bad items must not make a million errors.
@@ -57,22 +58,22 @@ class ListItem(BaseModel):
         """Being Python, this lets other threads run while pydantic checks the list."""
 
 
-class Screened(BaseModel):
+class RequestObject(BaseModel):
     """An object in a request. Null means the default; unknown_fields.py has the other rules."""
 
-    absent: ClassVar[Absent] = {}
+    unsupported: ClassVar[Unsupported] = {}
     synonyms: ClassVar[Synonyms] = {}
-    also_takes: ClassVar[frozenset[str]] = frozenset()  # fields that it passes on
+    passthrough_fields: ClassVar[frozenset[str]] = frozenset()  # fields that it passes on
 
     @classmethod
     @functools.cache
     def field_names(cls) -> frozenset[str]:
         aliases = (getattr(f.validation_alias, "choices", ()) for f in cls.model_fields.values())
-        return cls.also_takes.union(cls.model_fields, *aliases)
+        return cls.passthrough_fields.union(cls.model_fields, *aliases)
 
     @model_validator(mode="before")
     @classmethod
-    def _screen(cls, given: Any) -> Any:
+    def _check_field_names(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
         known = cls.field_names()
@@ -84,10 +85,10 @@ class Screened(BaseModel):
                 continue
             if name in cls.synonyms:
                 unknown_fields.translate(fields, name, cls.synonyms[name])
-            elif name not in cls.absent:
+            elif name not in cls.unsupported:
                 unknown_fields.refuse_misspelling(name, known)
-            elif value not in cls.absent[name][1:]:
-                raise not_supported(cls.absent[name][0], name)
+            elif value not in cls.unsupported[name][1:]:
+                raise not_supported(cls.unsupported[name][0], name)
         return fields
 
 
@@ -100,12 +101,20 @@ def _check_unicode(name: str, value: Any) -> None:
         raise RequestError(f"{name:.80} is nested too deeply.", name[:80]) from None
 
 
-class Body(Screened):
+class Body(RequestObject):
     """Any request."""
 
     tasks: ClassVar[tuple[str, ...]] = ()  # the model must support one of them, if any is named
+    # The engine's name for a field -> this API's name for it, for the `param` of errors.
+    error_fields: ClassVar[dict[str, str]] = {}
 
     model: str | None = None
+
+    def client_error(self, error: RequestError) -> RequestError:
+        """The error, with `param` naming the field that the client sent. JsonRoute calls this."""
+        field = re.split(r"[.\[]", error.param or "")[0]
+        error.param = self.error_fields.get(field, error.param)
+        return error
 
     def check_model(self, engine: AsyncLLM) -> LoRARequest | None:
         """The adapter that `model` names, or None for the base model."""
@@ -124,8 +133,8 @@ class Body(Screened):
 class QueuedBody(Body):
     """Any request that the scheduler gets to see."""
 
-    priority: int = Field(0, ge=-(2**63), lt=2**63)
-    cache_salt: str | None = Field(None, min_length=1)
+    priority: int = Field(default=0, ge=-(2**63), lt=2**63)
+    cache_salt: str | None = Field(default=None, min_length=1)
     request_id: str | None = None
     user: str | None = None
 
@@ -138,7 +147,7 @@ class QueuedBody(Body):
         return prefix + (chosen or getattr(request.state, "request_id", None) or uuid.uuid4().hex)
 
 
-class StreamOptions(Screened):
+class StreamOptions(RequestObject):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
@@ -178,7 +187,7 @@ class GenerationBody(QueuedBody, SamplingFields, StructuredFields):
 
     tasks: ClassVar[tuple[str, ...]] = ("generate",)
     synonyms: ClassVar[Synonyms] = unknown_fields.GENERATION_SYNONYMS
-    absent: ClassVar[Absent] = unknown_fields.GENERATION_ABSENT | {
+    unsupported: ClassVar[Unsupported] = unknown_fields.GENERATION_UNSUPPORTED | {
         "logits_processors": ("naming logits processors in a request", []),
         "logprob_token_ids": ("logprobs of chosen tokens", []),
         "repetition_detection": ("repetition detection", {}),
@@ -205,6 +214,16 @@ class GenerationBody(QueuedBody, SamplingFields, StructuredFields):
             raise RequestError("do_remote_decode needs stream: false.", "kv_transfer_params")
         return self
 
+    @model_validator(mode="after")
+    def _parse_constraint(self) -> GenerationBody:
+        _ = self.constraint  # errors here already name the right field, so skip `client_error`
+        return self
+
+    def client_error(self, error: RequestError) -> RequestError:
+        if error.param == "structured_outputs":  # the engine's name for each of these fields
+            error.param = next(iter(self.constraint_fields()), error.param)
+        return super().client_error(error)
+
     def check_limits(self, args: ServerArgs) -> None:
         if self.n is not None and self.n > args.max_n:
             raise over_limit("choices", self.n, args.max_n, "--max-n", "n")
@@ -222,7 +241,7 @@ class GenerationBody(QueuedBody, SamplingFields, StructuredFields):
     def sampling_params(self, config: ModelConfig, **own: Any) -> SamplingParams:
         """The model's defaults, under the request's fields, under those that its API works out."""
         given = {name: getattr(self, name) for name in SamplingFields.model_fields}
-        given |= {"structured_outputs": self.constraint(), "extra_args": self.vllm_xargs} | own
+        given |= {"structured_outputs": self.constraint, "extra_args": self.vllm_xargs} | own
         fields = {"max_tokens": None} | config.sampling_defaults
         fields |= {name: value for name, value in given.items() if value is not None}
         kind = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY

@@ -1,24 +1,57 @@
-"""Generation: the choices of one HTTP request, over all its prompts, as one sequence of pieces."""
+"""Submits prepared requests to the engine, and merges their outputs into one sequence of pieces."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from typing import Any
 
 from minivllm.engine.async_llm import AsyncLLM
-from minivllm.engine.kv_transfer_params import KEY, for_prompt, for_reply
+from minivllm.engine.input_processor import ProcessedRequest
+from minivllm.engine.kv_transfer_params import KEY, for_reply
 from minivllm.engine.request_stream import RequestStream
-from minivllm.protocol.inputs import TokensPrompt
+from minivllm.engine.supervision.load_balancer import pinned_rank
+from minivllm.protocol.lora import LoRARequest
 from minivllm.protocol.outputs import CompletionOutput, RequestOutput
 from minivllm.protocol.sampling_params import SamplingParams
 from minivllm.server import costs
-from minivllm.server.admission import Ticket
+from minivllm.server.admission import RequestContext
 from minivllm.server.errors import GenerationError
-from minivllm.server.fields import GenerationBody
-from minivllm.server.http.bodies import measure_embedded_json
-from minivllm.server.prompts import submit
+from minivllm.server.fields import Body
+
+
+async def submit(
+    engine: AsyncLLM,
+    context: RequestContext,
+    requests: list[ProcessedRequest],
+    lora: LoRARequest | None = None,
+) -> list[RequestStream]:
+    """Start the requests in the engine. Those still running are aborted when the context closes."""
+    streams = []
+    for request in requests:
+        stream = await engine.submit(request, lora, context.headers, pinned_rank(context.headers))
+        context.cleanup.callback(stream.abort)
+        _charge_as_output_grows(stream, request.core.params, context)
+        streams.append(stream)
+        await context.yield_to_loop()
+    return streams
+
+
+def _charge_as_output_grows(
+    stream: RequestStream, params: SamplingParams, context: RequestContext
+) -> None:
+    """Most outputs stay far below max_tokens, so their memory is not charged up front."""
+    num_paid, token_cost = costs.num_prepaid_tokens(params), costs.of_output_token(params)
+
+    def reserve() -> int:
+        nonlocal num_paid
+        more = num_paid // 4 + 1
+        context.charge_output(more * token_cost)
+        num_paid += more
+        return more
+
+    stream.limit_output(num_paid, reserve)
 
 
 @dataclass(slots=True)
@@ -36,64 +69,35 @@ class Generation:
     """Iterate once, for the pieces. The token counts are complete after the last."""
 
     def __init__(
-        self, streams: list[RequestStream], params: SamplingParams, ticket: Ticket, model: str
+        self,
+        streams: list[RequestStream],
+        params: SamplingParams,
+        context: RequestContext,
+        model: str,
     ) -> None:
-        self.params, self.ticket = params, ticket
+        self.params, self.context = params, context
         self.model = model  # its name in the reply
-        self._streams, self._n = streams, params.n
+        self.streams, self._n = streams, params.n
         self.num_choices = len(streams) * params.n
         self.num_prompt_tokens = self.num_cached_tokens = self.num_output_tokens = 0
 
-    @staticmethod
-    async def admit(
-        engine: AsyncLLM, ticket: Ticket, num_prompts: int, make: Callable[[], SamplingParams]
-    ) -> SamplingParams:
-        """Make and check the params, and take places in the queue. Call it before tokenizing."""
-
-        def check() -> SamplingParams:
-            params = engine.input_processor.checked_params(make())
-            if given := params.structured_outputs:
-                texts = [given.json, given.structural_tag]
-                measure_embedded_json(ticket, texts, "structured_outputs")
-            ticket.charge(costs.of_bad_words(params), "bad_words")
-            return params
-
-        params = await ticket.run(check)
-        ticket.hold_places(num_prompts * params.n)
-        return params
-
     @classmethod
-    async def start(
+    async def submit(
         cls,
         engine: AsyncLLM,
-        request_id: str,
-        prompts: list[TokensPrompt],
+        context: RequestContext,
+        body: Body,
+        requests: list[ProcessedRequest],
         params: SamplingParams,
-        body: GenerationBody,
-        ticket: Ticket,
     ) -> Generation:
-        """Raises RequestError if a prompt is bad. What still runs is aborted with the ticket."""
-        await ticket.add_salt(body.cache_salt)
-        lora = body.check_model(engine)  # again, as it may have been unloaded since
-        streams = []
-        for number, prompt in enumerate(prompts):
-            name = request_id if len(prompts) == 1 else f"{request_id}-{number}"
-            own = params
-            if body.kv_transfer_params:
-                transfer = {KEY: for_prompt(body.kv_transfer_params, number)}
-                own = replace(params, extra_args=(params.extra_args or {}) | transfer)
-            with body.blaming_own_field():
-                options = lora, body.priority, number == 0
-                streams.append(await submit(engine, ticket, name, prompt, own, *options))
+        """Start the requests that `Preprocessor.prepare` made from `params`."""
+        lora = body.check_model(engine)  # the adapter may have been unloaded during preprocessing
+        streams = await submit(engine, context, requests, lora)
         model = lora.lora_name if lora else engine.model_config.served_model_name
-        return cls(streams, params, ticket, model)
+        return cls(streams, params, context, model)
 
     def __aiter__(self) -> AsyncIterator[Piece]:
-        return self._pieces(0) if len(self._streams) == 1 else self._merged()
-
-    async def relay_text(self, write: Callable[[str], bool]) -> None:
-        """Between two pieces of the only choice: a quick way for its text, as in RequestStream."""
-        await self._streams[0].relay_text(write)
+        return self._pieces(0) if len(self.streams) == 1 else self._merged()
 
     async def whole(self) -> list[Piece]:
         """One piece per choice, in order, of a request that is not streamed."""
@@ -108,7 +112,7 @@ class Generation:
     async def _pieces(self, number: int) -> AsyncIterator[Piece]:
         counts: dict[int, int] = {}  # tokens by choice
         counted_prompt = False
-        stream = self._streams[number]
+        stream = self.streams[number]
         async for output in stream:
             if stream.error:
                 raise stream.error
@@ -126,7 +130,7 @@ class Generation:
 
     async def _merged(self) -> AsyncIterator[Piece]:
         # Bounded, so that for a slow client the outputs pile up in the engine, which merges them.
-        queue: asyncio.Queue[Piece | Exception | None] = asyncio.Queue(len(self._streams))
+        queue: asyncio.Queue[Piece | Exception | None] = asyncio.Queue(len(self.streams))
 
         async def forward(number: int) -> None:
             try:
@@ -136,9 +140,9 @@ class Generation:
             except Exception as error:
                 await queue.put(error)
 
-        for number in range(len(self._streams)):
-            self.ticket.cleanup.callback(asyncio.create_task(forward(number)).cancel)
-        for _ in self._streams:
+        for number in range(len(self.streams)):
+            self.context.cleanup.callback(asyncio.create_task(forward(number)).cancel)
+        for _ in self.streams:
             while (item := await queue.get()) is not None:
                 if isinstance(item, Exception):
                     raise item

@@ -31,7 +31,7 @@ from minivllm.server.http.listener import Listener, allow_many_connections
 logger = logging.getLogger(__name__)
 
 PROBE_SECONDS = 1.0
-SILENCE_SECONDS = 20.0  # an instance that takes longer over a probe loses its open requests
+PROBE_TIMEOUT_SECONDS = 20.0  # an instance that takes longer over a probe loses its open requests
 # By route, the fields that make a request end with its first token.
 _ONE_TOKEN: dict[str, dict[str, Any]] = {
     "/v1/completions": {"max_tokens": 1},
@@ -47,14 +47,28 @@ _SERVED = re.compile(
     r"/(v[12]/(?!(un)?load_lora_adapter).*|(de)?tokenize|pooling|classify|score|rerank|version"
     r"|docs|openapi\.json)"
 )
-_PER_HOP = {"connection", "content-length", "content-encoding", "accept-encoding", "expect", "host"}
-_PER_HOP |= {"keep-alive", "proxy-authorization", "te", "trailer", "transfer-encoding", "upgrade"}
-_PER_HOP |= {"http2-settings"}
-_BROKEN = (aiohttp.ClientError, asyncio.TimeoutError)
+_HOP_BY_HOP = {
+    "connection",
+    "content-length",
+    "content-encoding",
+    "accept-encoding",
+    "expect",
+    "host",
+}
+_HOP_BY_HOP |= {
+    "keep-alive",
+    "proxy-authorization",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+}
+_HOP_BY_HOP |= {"http2-settings"}
+_UPSTREAM_ERRORS = (aiohttp.ClientError, asyncio.TimeoutError)
 
 
 @dataclass
-class Instance:
+class Upstream:
     url: str
     session: aiohttp.ClientSession = field(init=False)
     is_ready: bool = True
@@ -64,7 +78,7 @@ class Instance:
     async def watch(self) -> None:
         while True:
             try:
-                limit = aiohttp.ClientTimeout(SILENCE_SECONDS)
+                limit = aiohttp.ClientTimeout(PROBE_TIMEOUT_SECONDS)
                 async with self.session.get(f"{self.url}/health/ready", timeout=limit) as reply:
                     self._mark(reply.ok, f"its probe gave {reply.status}")
             except TimeoutError:
@@ -76,10 +90,12 @@ class Instance:
             await asyncio.sleep(PROBE_SECONDS)
 
     @contextlib.asynccontextmanager
-    async def ask(self, request: web.Request, body: bytes) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def forward(
+        self, request: web.Request, body: bytes
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Leaving early closes the connection, and the instance aborts the request."""
         url = URL(self.url + request.rel_url.raw_path_qs, encoded=True)
-        options: Any = {"headers": _passed_on(request.headers), "allow_redirects": False}
+        options: Any = {"headers": _end_to_end_headers(request.headers), "allow_redirects": False}
         self.num_open += 1
         self.num_sent += 1
         try:
@@ -101,10 +117,10 @@ class Instance:
         self.is_ready = is_ready
 
 
-class Router:
+class PrefillDecodeRouter:
     def __init__(self, prefill: list[str], decode: list[str], args: ServerArgs) -> None:
-        self._prefillers, self._decoders = [*map(Instance, prefill)], [*map(Instance, decode)]
-        self._refusers: set[str] = set()
+        self._prefillers, self._decoders = [*map(Upstream, prefill)], [*map(Upstream, decode)]
+        self._warned_urls: set[str] = set()
         self._hosts = HostCheck(args)  # an instance never sees the client's Host header
         self.app = web.Application(client_max_size=args.max_body_size)
         self.app.cleanup_ctx.append(self._watching)
@@ -125,16 +141,16 @@ class Router:
         if request.method == "POST" and request.path in _ONE_TOKEN:
             body = await self._prefill(request, body)
         # A stored response is known to one decoder only.
-        elsewhere = (429, 503, 404) if request.path.startswith("/v1/responses") else (429, 503)
+        retry_statuses = (429, 503, 404) if request.path.startswith("/v1/responses") else (429, 503)
         answer = None
         for decoder in _best_first(self._decoders):
             if answer and not decoder.is_ready:
                 break
             stream = web.StreamResponse()
             try:
-                async with decoder.ask(request, body) as reply:
-                    status, headers = reply.status, _passed_on(reply.headers)
-                    if status in elsewhere:
+                async with decoder.forward(request, body) as reply:
+                    status, headers = reply.status, _end_to_end_headers(reply.headers)
+                    if status in retry_statuses:
                         if answer is None or answer.status == 404:
                             answer = web.Response(status=status, body=await reply.read())
                             answer.headers.extend(headers)
@@ -146,7 +162,7 @@ class Router:
                     async for chunk in reply.content.iter_any():
                         await stream.write(chunk)
                     return stream
-            except (*_BROKEN, ConnectionError):
+            except (*_UPSTREAM_ERRORS, ConnectionError):
                 if stream.prepared:  # a clean end would pass the part off as the whole
                     if request.transport:
                         request.transport.close()
@@ -171,16 +187,16 @@ class Router:
         own = {name: value for name, value in fields.items() if name not in _OUTPUT_FIELDS}
         own |= _ONE_TOKEN[request.path] | {KEY: {"do_remote_decode": True}}
         for prefiller in filter(lambda each: each.is_ready, _best_first(self._prefillers)):
-            with contextlib.suppress(*_BROKEN, msgspec.DecodeError):
-                async with prefiller.ask(request, msgspec.json.encode(own)) as reply:
+            with contextlib.suppress(*_UPSTREAM_ERRORS, msgspec.DecodeError):
+                async with prefiller.forward(request, msgspec.json.encode(own)) as reply:
                     content = await reply.read()
                 if reply.status == 429 or reply.status >= 500:
                     continue
                 result = msgspec.json.decode(content, type=dict[str, Any])
                 if result.get(KEY):
                     return msgspec.json.encode(fields | {KEY: result[KEY]})
-                if KEY.encode() in content and prefiller.url not in self._refusers:
-                    self._refusers.add(prefiller.url)
+                if KEY.encode() in content and prefiller.url not in self._warned_urls:
+                    self._warned_urls.add(prefiller.url)
                     logger.warning("%s does not prefill: %.500s", prefiller.url, result)
                 break
         return body
@@ -220,7 +236,7 @@ def main(argv: list[str]) -> int:
     listener = Listener(server)
     allow_many_connections()
     web.run_app(
-        Router(prefill, decode, server).app,
+        PrefillDecodeRouter(prefill, decode, server).app,
         sock=listener.open(),
         backlog=2048,
         handler_cancellation=True,
@@ -232,7 +248,7 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _best_first(instances: list[Instance]) -> list[Instance]:
+def _best_first(instances: list[Upstream]) -> list[Upstream]:
     return sorted(instances, key=lambda one: (not one.is_ready, one.num_open, one.num_sent))
 
 
@@ -245,8 +261,8 @@ def _new_session() -> aiohttp.ClientSession:
     )
 
 
-def _passed_on(headers: Mapping[str, str]) -> list[tuple[str, str]]:
-    return [(name, value) for name, value in headers.items() if name.lower() not in _PER_HOP]
+def _end_to_end_headers(headers: Mapping[str, str]) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in headers.items() if name.lower() not in _HOP_BY_HOP]
 
 
 def _error(request: web.Request, status: int, message: str) -> web.Response:

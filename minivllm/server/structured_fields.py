@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -27,8 +26,9 @@ class StructuredFields(BaseModel):
     guided_whitespace_pattern: str | None = None
     structural_tag: Any = None
 
+    @cached_property
     def constraint(self) -> StructuredOutputsParams | None:
-        asked = self._asked()
+        asked = self.constraint_fields()
         if len(asked) > 1:
             names = " and ".join(asked)
             raise RequestError(f"{names} each constrain the output. Give one.", next(iter(asked)))
@@ -38,20 +38,7 @@ class StructuredFields(BaseModel):
             return None
         return StructuredOutputsParams.from_dict(options | next(iter(asked.values()), {}))
 
-    @contextlib.contextmanager
-    def blaming_own_field(self) -> Iterator[None]:
-        """The engine knows only one of the spellings. If none was used, tools made the grammar."""
-        try:
-            yield
-        except RequestError as error:
-            if error.param != "structured_outputs":
-                raise
-            if asked := self._asked():
-                raise RequestError(str(error), next(iter(asked))) from None
-            message = str(error).replace("The structural tag", "A tool's schema")
-            raise RequestError(message, "tools") from None
-
-    def _asked(self) -> dict[str, dict[str, Any]]:
+    def constraint_fields(self) -> dict[str, dict[str, Any]]:
         """By field, the kind of constraint that it asks for."""
         given = self.structured_outputs or {}
         asked = {

@@ -1,8 +1,8 @@
 """What to do with a request field that a route does not declare.
 
 Clients send many, and most are harmless, so an unknown field passes. But one that would change the
-output elsewhere must not be dropped: another server's name for an option of ours is honoured,
-and an option that we lack or a misspelling of ours is refused.
+output elsewhere must not be dropped: another server's name for an option of target is honoured,
+and an option that we lack or a misspelling of target is refused.
 """
 
 from __future__ import annotations
@@ -15,11 +15,11 @@ from typing import Any
 from minivllm.protocol.errors import RequestError
 
 # field -> (the feature that we lack, then the values that do not ask for it)
-Absent = dict[str, tuple[Any, ...]]
-# Another server's field -> ours. With a mapping, only its keys are valid values, and None is unset.
+Unsupported = dict[str, tuple[Any, ...]]
+# Another server's field -> minivllm's, optionally with a map of valid values (None means unset).
 Synonyms = dict[str, str | tuple[str, dict[Any, Any]]]
 
-MAX_UNKNOWN_FIELDS = 256  # each is compared with every field of ours
+MAX_UNKNOWN_FIELDS = 256  # each is compared with every field of target
 
 # The fields of llama.cpp, Ollama, KoboldCpp, LM Studio, SGLang, TGI, TEI and hosted APIs.
 SAMPLING_SYNONYMS: Synonyms = {
@@ -65,7 +65,7 @@ POOLING_SYNONYMS: Synonyms = {
 }
 
 _NESTED = "options nested in an object (give each at the top level)"
-GENERATION_ABSENT: Absent = {
+GENERATION_UNSUPPORTED: Unsupported = {
     "typical_p": ("typical sampling", 1),
     "typical": ("typical sampling", 1),
     "typ_p": ("typical sampling", 1),
@@ -108,7 +108,7 @@ GENERATION_ABSENT: Absent = {
     "sampling_params": (_NESTED, {}),
     "generation_config": (_NESTED, {}),
 }
-POOLING_ABSENT: Absent = {
+POOLING_UNSUPPORTED: Unsupported = {
     "padding": ("padding an input", False, "do_not_pad"),
     "prompt_name": ("a prefix by its name", ""),
     "task": ("choosing the task on this route", ""),
@@ -118,22 +118,22 @@ POOLING_ABSENT: Absent = {
     "late_chunking": ("late chunking", False),
     "extra_body": (_NESTED, {}),
 }
-# Close to a name of ours, and known to change no output.
+# Close to a name of target, and known to change no output.
 _HARMLESS = {"models", "users", "requestid"}
 
 
 def translate(fields: dict[str, Any], name: str, synonym: str | tuple[str, dict[Any, Any]]) -> None:
-    """Move the value of another server's field to ours."""
-    ours, values = (synonym, None) if isinstance(synonym, str) else synonym
+    """Move the value of another server's field to target."""
+    target, values = (synonym, None) if isinstance(synonym, str) else synonym
     value = fields.pop(name)
     if values is not None:
         if not isinstance(value, bool | str) or value not in values:
-            raise RequestError(f"{name} must be one of {list(values)}. Or use {ours}.", name)
+            raise RequestError(f"{name} must be one of {list(values)}. Or use {target}.", name)
         value = values[value]
-    if ours == "max_tokens" and value in (-1, -2):  # llama.cpp's "until the context is full"
-        value = None if ours in fields else 2**31
-    if value not in (None, "", []) and fields.setdefault(ours, value) != value:
-        raise RequestError(f"{name} means {ours}, and the two differ. Give only {ours}.", name)
+    if target == "max_tokens" and value in (-1, -2):  # llama.cpp's "until the context is full"
+        value = None if target in fields else 2**31
+    if value not in (None, "", []) and fields.setdefault(target, value) != value:
+        raise RequestError(f"{name} means {target}, and the two differ. Give only {target}.", name)
 
 
 def check_count(fields: dict[str, Any], known: frozenset[str]) -> None:

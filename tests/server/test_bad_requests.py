@@ -136,6 +136,21 @@ def test_a_bad_word_that_would_leave_no_token_later_is_refused_at_once(server):
     assert reply["choices"][0]["text"] == "121"
 
 
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"input": [{"role": "user", "content": [{"type": "text", "text": 5}]}]}, "input"),
+        ({"text": {"format": {"type": "json_schema", "schema": {"$ref": "#/a"}}}}, "text.format"),
+        ({"text": {"format": {"type": "xml"}}}, "text.format"),
+        ({"reasoning": {"effort": "some"}}, "reasoning.effort"),
+        ({"top_logprobs": 21}, "top_logprobs"),
+        ({"logprobs": True}, "logprobs"),
+    ],
+)
+def test_a_translated_request_is_refused_in_its_own_field_names(server, fields, param):
+    assert refusal(server.post("/v1/responses", {"input": "Hi"} | fields))["param"] == param
+
+
 def test_a_schema_error_says_where_and_what(server):
     error = refusal(server.post(CHAT, {"messages": [*HELLO, {"role": "user", "content": 5}]}))
     assert error["param"] == "messages[1].content"

@@ -12,9 +12,9 @@ import pytest
 
 from benchmarks.free_model import write_free_model
 from minivllm.config.options.server_args import ServerArgs
-from minivllm.server.admission import Admission, Ticket
+from minivllm.server.admission import Admission, RequestContext
 from minivllm.server.errors import Refusal
-from minivllm.server.http.bodies import JsonGauge
+from minivllm.server.http.bodies import JsonMeter
 from tests.server.conftest import LONG_CONTEXT, events, open_request, refusal, wait_until_idle
 from tests.servers import serve, wait_for
 
@@ -140,7 +140,7 @@ def test_an_output_is_charged_as_it_grows(server, stream):
 
 def test_a_full_server_cuts_off_no_output_of_ordinary_size():
     admission = Admission(ServerArgs(max_queued_bytes=6400))
-    small, large = (Ticket(admission, contextlib.ExitStack(), {}) for _ in range(2))
+    small, large = (RequestContext(admission, contextlib.ExitStack(), {}) for _ in range(2))
     large.charge(6400)
     small.charge_output(100)
     with pytest.raises(Refusal, match="429"):
@@ -149,7 +149,9 @@ def test_a_full_server_cuts_off_no_output_of_ordinary_size():
 
 def test_all_outputs_together_overdraw_the_budget_by_an_eighth_at_most():
     admission = Admission(ServerArgs(max_queued_bytes=6400))
-    large, last, *others = (Ticket(admission, contextlib.ExitStack(), {}) for _ in range(10))
+    large, last, *others = (
+        RequestContext(admission, contextlib.ExitStack(), {}) for _ in range(10)
+    )
     large.charge(6400)
     for small in others:
         small.charge_output(100)
@@ -161,13 +163,13 @@ def test_all_outputs_together_overdraw_the_budget_by_an_eighth_at_most():
 
 def test_memory_stays_charged_while_a_thread_outlives_its_request():
     admission, began, may_end = Admission(ServerArgs(max_queued_bytes=1000)), Event(), Event()
-    other = Ticket(admission, contextlib.ExitStack(), {})
+    other = RequestContext(admission, contextlib.ExitStack(), {})
 
     async def request():
         with contextlib.ExitStack() as cleanup:
-            (ticket := Ticket(admission, cleanup, {})).enter()
-            ticket.charge(600)
-            await ticket.run(lambda: (began.set(), may_end.wait(), ticket.charge(100)), 10**5)
+            (context := RequestContext(admission, cleanup, {})).enter()
+            context.charge(600)
+            await context.run(lambda: (began.set(), may_end.wait(), context.charge(100)), 10**5)
 
     async def scenario():
         task = asyncio.create_task(request())
@@ -267,12 +269,15 @@ def test_a_client_that_stops_reading_is_dropped_and_one_that_waits_is_not(impati
 
 def test_huge_work_holds_up_neither_the_event_loop_nor_lesser_work():
     async def scenario():
-        ticket, may_end = Ticket(Admission(ServerArgs()), contextlib.ExitStack(), {}), Event()
-        huge = [asyncio.ensure_future(ticket.run(may_end.wait, 10**7)) for _ in range(20)]
+        context, may_end = (
+            RequestContext(Admission(ServerArgs()), contextlib.ExitStack(), {}),
+            Event(),
+        )
+        huge = [asyncio.ensure_future(context.run(may_end.wait, 10**7)) for _ in range(20)]
         await asyncio.sleep(0)
         try:
-            assert await ticket.run(get_ident, 100) == get_ident()
-            assert await asyncio.wait_for(ticket.run(get_ident, 10**5), 120) != get_ident()
+            assert await context.run(get_ident, 100) == get_ident()
+            assert await asyncio.wait_for(context.run(get_ident, 10**5), 120) != get_ident()
         finally:
             may_end.set()
         assert all(await asyncio.gather(*huge))
@@ -288,7 +293,7 @@ def depth_and_values(value):
     return 1 + max(depth for depth, _ in inner), sum(1 + count for _, count in inner)
 
 
-def test_the_gauge_measures_json_however_it_is_cut():
+def test_the_meter_measures_json_however_it_is_cut():
     rng = random.Random(0)
 
     def text():
@@ -301,19 +306,19 @@ def test_the_gauge_measures_json_however_it_is_cut():
 
     for _ in range(2000):
         document = [value(5)]
-        data, gauge = json.dumps(document, ensure_ascii=rng.random() < 0.5).encode(), JsonGauge()
+        data, meter = json.dumps(document, ensure_ascii=rng.random() < 0.5).encode(), JsonMeter()
         while data:
             cut = rng.randint(0, 6)
-            gauge.feed(data[:cut])
+            meter.feed(data[:cut])
             data = data[cut:]
 
-        assert (gauge.max_depth, gauge.num_values) == depth_and_values(document)
+        assert (meter.max_depth, meter.num_values) == depth_and_values(document)
 
 
 @pytest.mark.parametrize("is_escaped", [False, True])
 @pytest.mark.parametrize(("text", "width"), [("a", 1), ("a龜", 2), ("a龜🫠", 4)])
-def test_the_gauge_finds_how_wide_python_stores_the_text(text, width, is_escaped):
-    gauge = JsonGauge()
+def test_the_meter_finds_how_wide_python_stores_the_text(text, width, is_escaped):
+    meter = JsonMeter()
     for byte in json.dumps([text], ensure_ascii=is_escaped).encode():
-        gauge.feed(bytes([byte]))
-    assert gauge.width == width
+        meter.feed(bytes([byte]))
+    assert meter.width == width

@@ -69,7 +69,8 @@ def routed(test):
                 mock.stack = await stack.enter_async_context(contextlib.AsyncExitStack())
                 urls.append(await listen(app, mock.stack))
             url = await listen(
-                router.Router(urls[:2], urls[2:], ServerArgs(max_body_size=1000)).app, stack
+                router.PrefillDecodeRouter(urls[:2], urls[2:], ServerArgs(max_body_size=1000)).app,
+                stack,
             )
             client = await stack.enter_async_context(aiohttp.ClientSession(url))
             await asyncio.wait_for(test(client, *mocks), 60)
@@ -196,7 +197,7 @@ async def test_a_stream_that_is_cut_does_not_look_whole(client, p0, p1, d0, d1):
 
 def test_a_frozen_instance_is_given_up_and_taken_back(monkeypatch):
     monkeypatch.setattr(router, "PROBE_SECONDS", 0.02)
-    monkeypatch.setattr(router, "SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr(router, "PROBE_TIMEOUT_SECONDS", 0.5)
 
     async def test(client, p0, p1, d0, d1):
         p0.is_silent = d0.is_silent = True

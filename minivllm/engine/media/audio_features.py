@@ -1,4 +1,4 @@
-"""Features: from sound to Whisper's log-mel input, and from a prompt with audio to a plain one."""
+"""AudioFeatureExtractor: computes Whisper's log-mel input, and parses prompts that carry audio."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _HANN = np.hanning(_FRAME + 1)[:-1].astype(np.float32)
 _FORM = '{"prompt": "<|startoftranscript|>", "multi_modal_data": {"audio": (samples, rate)}}'
 
 
-class Features:
+class AudioFeatureExtractor:
     """Thread-safe."""
 
     def __init__(self, speech: SpeechConfig, renderer: Renderer) -> None:

@@ -60,7 +60,7 @@ def decode(
 def resample(samples: NDArray[np.float32], rate: int) -> NDArray[np.float32]:
     frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples[None]), "flt", "mono")
     frame.sample_rate = rate
-    return np.frombuffer(b"".join(_mono_blocks([frame], "flt")), np.float32)
+    return np.concatenate([np.zeros(0, np.float32), *_mono_blocks([frame], "flt")])
 
 
 def _opened(data: bytes) -> Any:

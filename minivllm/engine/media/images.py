@@ -1,4 +1,4 @@
-"""Images: reads and processes a prompt's images, and puts them in place of their placeholders."""
+"""ImageLoader: reads and processes a prompt's images, and expands their placeholder tokens."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from minivllm.protocol.media import MediaItem
 Placed = tuple[list[int], list[MediaItem]]
 
 
-class Images:
+class ImageLoader:
     """Thread-safe."""
 
     def __init__(self, config: ModelConfig, tokenizer: Any) -> None:

@@ -45,11 +45,11 @@ def bytes_to_process(image: Image.Image, processor: ImageProcessor, options: dic
         tile = [image.tag_v2.get(side) for side in sides]
         total += 8 * math.prod(abs(side) if isinstance(side, int) else 0 for side in tile)
 
-    size = dict(processor.theirs.size) | options.get("size", {})
+    size = dict(processor.hf_processor.size) | options.get("size", {})
     if isinstance(processor, Qwen2VLProcessor):
         least = options.get("min_pixels", size["shortest_edge"])
         most = options.get("max_pixels", size["longest_edge"])
         return total + max(least, min(width * height, most)) * _PER_QWEN_PIXEL
-    tile_edge = processor.theirs.max_image_size["longest_edge"]
+    tile_edge = processor.hf_processor.max_image_size["longest_edge"]
     edge = math.ceil(size["longest_edge"] / tile_edge) * tile_edge
     return total + edge**2 * _PER_IDEFICS3_PIXEL

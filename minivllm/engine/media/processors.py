@@ -29,7 +29,7 @@ class ProcessedImage:
 
 
 class ImageProcessor(abc.ABC):
-    their_class: ClassVar[str]
+    hf_class_path: ClassVar[str]
     default_token_id: ClassVar[int]
     in_text: ClassVar[str] = "{}"  # how a template writes an image, around the placeholder
     # The options, each with its largest value: they decide how much memory a request takes.
@@ -47,14 +47,14 @@ class ImageProcessor(abc.ABC):
                 f"{config.model} lacks preprocessor_config.json, or a token for images. Save its "
                 "processor there too, or serve only text, with --limit-mm-per-prompt.image 0."
             )
-        module, name = self.their_class.split(":")
+        module, name = self.hf_class_path.split(":")
         try:
-            theirs = getattr(importlib.import_module(f"transformers.models.{module}"), name)
+            hf_class = getattr(importlib.import_module(f"transformers.models.{module}"), name)
         except ImportError as error:
             raise ConfigError(f"Images need a newer transformers ({error}). Upgrade it.") from error
         # A null is a setting left at its default, except in a switch, where transformers reads off.
         settings = {k: v for k, v in settings.items() if v is not None or k.startswith("do_")}
-        self.theirs = p = theirs.from_dict(settings)
+        self.hf_processor = p = hf_class.from_dict(settings)
         mean, std = (p.image_mean, p.image_std) if p.do_normalize else (0, 1)
         gain = np.ones(3) * (p.rescale_factor if p.do_rescale else 1) / std
         bias = -np.ones(3) * mean / std
@@ -77,9 +77,9 @@ class ImageProcessor(abc.ABC):
     def process(self, image: Image, options: dict[str, Any]) -> ProcessedImage: ...
 
     def _resize(self, image: Image, options: dict[str, Any], **own: Any) -> Any:
-        own["size"] = dict(self.theirs.size) | options.get("size", {})
+        own["size"] = dict(self.hf_processor.size) | options.get("size", {})
         try:
-            return self.theirs([image], **options | own, do_rescale=False, do_normalize=False)
+            return self.hf_processor([image], **options | own, do_rescale=False, do_normalize=False)
         except ValueError as error:
             raise RequestError(f"does not suit this model: {error}. Crop or pad it.") from None
 
@@ -91,7 +91,7 @@ class ImageProcessor(abc.ABC):
 class Idefics3Processor(ImageProcessor):
     """An item for each tile and one for the whole, so that the scheduler can spread them."""
 
-    their_class = "idefics3.image_processing_pil_idefics3:Idefics3ImageProcessorPil"
+    hf_class_path = "idefics3.image_processing_pil_idefics3:Idefics3ImageProcessorPil"
     default_token_id = 128257
     options: ClassVar = {"do_image_splitting": True, "size": {"longest_edge": 4096}}
     low_detail: ClassVar = {"do_image_splitting": False}
@@ -114,7 +114,7 @@ class Idefics3Processor(ImageProcessor):
 
 
 class Qwen2VLProcessor(ImageProcessor):
-    their_class = "qwen2_vl.image_processing_pil_qwen2_vl:Qwen2VLImageProcessorPil"
+    hf_class_path = "qwen2_vl.image_processing_pil_qwen2_vl:Qwen2VLImageProcessorPil"
     default_token_id = 151655
     in_text = "<|vision_start|>{}<|vision_end|>"
     _sizes: ClassVar = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
@@ -127,7 +127,7 @@ class Qwen2VLProcessor(ImageProcessor):
         size = {edge: options[name] for name, edge in self._sizes.items() if name in options}
         result = self._resize(image, {"size": options.get("size", {}) | size})
         pixels, grid = result["pixel_values"], result["image_grid_thw"][0, 1:]
-        grid = grid // self.theirs.merge_size  # in tokens
+        grid = grid // self.hf_processor.merge_size  # in tokens
         length = int(grid.prod())
         item = self._item(pixels.reshape(len(pixels), 3, -1), len(pixels), length, grid=grid)
         return ProcessedImage([self.token_id] * length, [item])

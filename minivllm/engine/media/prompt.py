@@ -12,11 +12,11 @@ from minivllm.protocol.media import MediaItem
 from minivllm.protocol.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from minivllm.engine.media.images import Images
+    from minivllm.engine.media.images import ImageLoader
 
 
 def read_images(
-    prompt: Mapping[str, Any], token_ids: list[int], images: Images | None, config: ModelConfig
+    prompt: Mapping[str, Any], token_ids: list[int], images: ImageLoader | None, config: ModelConfig
 ) -> tuple[list[int], list[MediaItem]]:
     data, options = prompt.get("multi_modal_data") or {}, prompt.get("mm_processor_kwargs") or {}
     if not data and not options:
@@ -30,7 +30,7 @@ def read_images(
     return images.place_now(token_ids, sources, options, config.max_model_len)
 
 
-def need_images(images: Images | None, param: str) -> Images:
+def need_images(images: ImageLoader | None, param: str) -> ImageLoader:
     if images is None:
         raise RequestError(
             f"This engine takes no images, so leave {param} out. Those of SmolVLM, Idefics3 and "
@@ -42,7 +42,7 @@ def need_images(images: Images | None, param: str) -> Images:
 
 def read_embeds_prompt(
     prompt: Mapping[str, Any], params: SamplingParams, config: ModelConfig
-) -> dict[str, Any]:
+) -> Any:
     """As a prompt of tokens, all 0, for which the embeddings stand in."""
     from minivllm.engine.media.embeds import read_embeds
 

@@ -20,11 +20,13 @@ from minivllm.protocol.errors import ConfigError, RequestError
 from minivllm.protocol.inputs import TokensPrompt
 
 if TYPE_CHECKING:
-    from minivllm.engine.media.images import Images
+    from minivllm.engine.media.images import ImageLoader
     from minivllm.engine.text.parsing.dialect import Dialect
 
 # From this many characters, tokenizing takes about a millisecond, and others should run meanwhile.
 LONG_TEXT = 2048
+_SLICE = 2**16  # characters that `trim` tokenizes at a time
+_TOKENS_PER_CUT = 64  # upper bound on the extra tokens that splitting a text can add
 _MAX_TEMPLATES = 16  # whose probes are cached. Requests may bring any number.
 
 
@@ -34,7 +36,7 @@ class Renderer:
     def __init__(self, config: ModelConfig) -> None:
         self.tokenizer: Any = None  # transformers'
         self.vocabulary: Vocabulary | None = None
-        self.images: Images | None = None  # if the model takes any
+        self.images: ImageLoader | None = None  # if the model takes any
         self._num_ids = config.get_vocab_size()
         self._probed = lru_cache(_MAX_TEMPLATES)(self._probe)
         if config.skip_tokenizer_init:
@@ -53,9 +55,9 @@ class Renderer:
         self.vocabulary = Vocabulary(self.tokenizer.backend_tokenizer)
         self._num_ids = max(self._num_ids, self.vocabulary.size)
         if config.multimodal_config.max_images:
-            from minivllm.engine.media.images import Images
+            from minivllm.engine.media.images import ImageLoader
 
-            self.images = Images(config, self.vocabulary.backend)
+            self.images = ImageLoader(config, self.vocabulary.backend)
             # The processor's template, which is the one that knows of images.
             if own := (config.source.read_json("chat_template.json") or {}).get("chat_template"):
                 self.tokenizer.chat_template = own
@@ -131,6 +133,23 @@ class Renderer:
             return backend.encode(text, add_special_tokens=add_special_tokens).ids
         # The batch form lets go of the GIL.
         return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def trim(
+        self, text: str, max_tokens: int, keeps_end: bool, param: str = "prompt"
+    ) -> tuple[str, int]:
+        """Cut a huge text down to a part that still has more than `max_tokens` tokens.
+
+        Tokenizing takes hundreds of bytes per character, so tokens are counted slice by slice.
+        Returns the part and a lower bound on its tokens, or the whole text and 0.
+        """
+        count = 0
+        for done in range(_SLICE, len(text), _SLICE):
+            start = len(text) - done if keeps_end else done - _SLICE
+            ids = self.encode(text[start : start + _SLICE], add_special_tokens=False, param=param)
+            count += len(ids) - _TOKENS_PER_CUT
+            if count > max_tokens:
+                return text[start:] if keeps_end else text[:done], count
+        return text, 0
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         backend = self._need_vocabulary("Decoding", "tokens").backend
@@ -230,6 +249,12 @@ def check_text(text: Any, param: str) -> str:
             param,
         ) from None
     return text
+
+
+def check_cache_salt(salt: Any) -> str | None:
+    if salt is not None and not check_text(salt, "cache_salt"):
+        raise RequestError("cache_salt must not be empty. Or leave it out.", "cache_salt")
+    return salt
 
 
 def check_token_ids(token_ids: Any, num_ids: int, param: str) -> list[int]:

@@ -54,7 +54,7 @@ def add_routes(
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
 
-class Loader:
+class AdapterLoader:
     """Gives names their numbers, and lets only one client load a name at a time."""
 
     def __init__(self, engine: AsyncLLM) -> None:

@@ -15,13 +15,13 @@ from fastapi.responses import HTMLResponse
 
 from minivllm.protocol.errors import RequestError
 from minivllm.server.admission import Admission
-from minivllm.server.chat_pipeline import ChatPipeline
 from minivllm.server.http.replies import json_reply
+from minivllm.server.preprocessor import Preprocessor
 from minivllm.version import __version__
 
 
-def add_routes(app: FastAPI, pipeline: ChatPipeline, admission: Admission) -> None:
-    engine = pipeline.engine
+def add_routes(app: FastAPI, preprocessor: Preprocessor, admission: Admission) -> None:
+    engine = preprocessor.engine
     page = files(__package__).joinpath("dashboard.html").read_text("utf-8")
     policy = _content_security_policy(page)
     logging.getLogger("uvicorn.access").addFilter(_is_no_poll)
@@ -33,7 +33,7 @@ def add_routes(app: FastAPI, pipeline: ChatPipeline, admission: Admission) -> No
             "model": engine.model_config.served_model_name,
             "about": f"minivllm {__version__} · {info.device_name} · {info.kernels}",
             "block_size": engine.vllm_config.cache_config.block_size,
-            "why_no_chat": _why_no_chat(pipeline),
+            "why_no_chat": _why_no_chat(preprocessor),
         }
 
     @app.get("/dashboard", include_in_schema=False)
@@ -56,14 +56,14 @@ def _content_security_policy(page: str) -> str:
     return "; ".join(rules)
 
 
-def _why_no_chat(pipeline: ChatPipeline) -> str | None:
-    engine, hello = pipeline.engine, [{"role": "user", "content": "Hello!"}]
+def _why_no_chat(preprocessor: Preprocessor) -> str | None:
+    engine, hello = preprocessor.engine, [{"role": "user", "content": "Hello!"}]
     try:
         engine.model_config.require_task("generate")
         engine.renderer.chat_text(
             hello,
-            chat_template=pipeline.chat_template,
-            chat_template_kwargs=pipeline.args.default_chat_template_kwargs,
+            chat_template=preprocessor.chat_template,
+            chat_template_kwargs=preprocessor.args.default_chat_template_kwargs,
         )
     except RequestError as error:
         return str(error)

@@ -9,11 +9,11 @@ from typing import Any
 from smg_grpc_proto import vllm_engine_pb2 as pb
 
 from minivllm.protocol.outputs import Logprob
-from minivllm.server.errors import Refusal
+from minivllm.server.errors import Refusal, validated
 from minivllm.server.fields import GenerationBody
 from minivllm.server.generation import Piece
 
-_ABSENT = {
+_UNSUPPORTED = {
     "mm_inputs": "images",
     "extra_mm_inputs": "images",
     "media_refs": "images",
@@ -33,7 +33,7 @@ class GenerateBody(GenerationBody):
     @classmethod
     def from_message(cls, request: Any) -> GenerateBody:
         for field, value in request.ListFields():
-            if value and (feature := _ABSENT.get(field.name)):
+            if value and (feature := _UNSUPPORTED.get(field.name)):
                 message = f"minivllm does not support {feature} over gRPC. Leave {field.name} out."
                 raise Refusal(501, message)
         sampling = request.sampling_params
@@ -48,10 +48,10 @@ class GenerateBody(GenerationBody):
             value = list(value.choices) if kind == "choice" else value
             if value is not False:
                 fields["structured_outputs"] = {_CONSTRAINTS.get(kind, kind): value}
-        return cls(**fields)
+        return validated(cls, fields)
 
 
-class Writer:
+class GenerateWriter:
     """Chunks carry what is new, if the request streams. A choice's `complete` carries all of it."""
 
     def __init__(self, body: GenerateBody, streams: bool) -> None:

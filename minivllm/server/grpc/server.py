@@ -19,7 +19,7 @@ from minivllm.engine.async_llm import AsyncLLM
 from minivllm.protocol.errors import ConfigError
 from minivllm.server.grpc.service import VllmEngine, user_of
 from minivllm.server.http.middleware import ApiKeys
-from minivllm.server.http.server import FAREWELL_SECONDS, Server
+from minivllm.server.http.server import FINAL_FLUSH_SECONDS, Server
 
 SERVICE, HEALTH = "vllm.grpc.engine.VllmEngine", "grpc.health.v1.Health"
 _WATCH_SECONDS = 0.25
@@ -52,7 +52,7 @@ class GrpcServer(Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await super().shutdown(sockets)
-        await self._grpc.stop(FAREWELL_SECONDS)
+        await self._grpc.stop(FINAL_FLUSH_SECONDS)
 
     def _take_over_address(self) -> None:
         """The listener has held it while the model loaded. gRPC takes no open socket."""
@@ -86,19 +86,19 @@ class _Health:
     def __init__(self, engine: AsyncLLM, service: VllmEngine) -> None:
         self._probes = {"": lambda: not engine.errored, SERVICE: lambda: service.is_ready}
 
-    async def Check(self, request: Any, context: Any) -> Any:
+    async def Check(self, request: Any, rpc: Any) -> Any:
         if request.service not in self._probes:
-            await context.abort(grpc.StatusCode.NOT_FOUND, f"Name no service, or {SERVICE}.")
+            await rpc.abort(grpc.StatusCode.NOT_FOUND, f"Name no service, or {SERVICE}.")
         return self._status(request.service)
 
-    async def List(self, request: Any, context: Any) -> Any:
+    async def List(self, request: Any, rpc: Any) -> Any:
         return health_pb2.HealthListResponse(statuses={n: self._status(n) for n in self._probes})
 
-    async def Watch(self, request: Any, context: Any) -> None:
+    async def Watch(self, request: Any, rpc: Any) -> None:
         sent = None
         while True:
             if (status := self._status(request.service)) != sent:
-                await context.write(sent := status)
+                await rpc.write(sent := status)
             await asyncio.sleep(_WATCH_SECONDS)
 
     def _status(self, name: str) -> Any:
@@ -119,6 +119,6 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
             return await continuation(details)
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 
-    async def _refuse(self, requests: Any, context: Any) -> None:
+    async def _refuse(self, requests: Any, rpc: Any) -> None:
         message = "The key is missing or wrong. Send it as the metadata authorization: Bearer KEY."
-        await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
+        await rpc.abort(grpc.StatusCode.UNAUTHENTICATED, message)

@@ -27,15 +27,15 @@ from minivllm.engine.observability.metric_reader import Gauge
 from minivllm.engine.output_processor import ABORTED
 from minivllm.engine.supervision.load_balancer import RANK_HEADER
 from minivllm.protocol.errors import RequestError
-from minivllm.protocol.inputs import TokensPrompt
 from minivllm.protocol.pooling import PoolingParams
 from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
-from minivllm.server.admission import Admission, Ticket
+from minivllm.server.admission import Admission, RequestContext
 from minivllm.server.errors import GenerationError, Refusal, describe_error
-from minivllm.server.generation import Generation
-from minivllm.server.grpc.messages import GenerateBody, Writer
+from minivllm.server.fields import QueuedBody
+from minivllm.server.generation import Generation, submit
+from minivllm.server.grpc.messages import GenerateBody, GenerateWriter
 from minivllm.server.http.middleware import ApiKeys
-from minivllm.server.prompts import submit, tokenize
+from minivllm.server.preprocessor import Preprocessor
 from minivllm.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -57,6 +57,7 @@ class VllmEngine:
     def __init__(self, engine: AsyncLLM, admission: Admission) -> None:
         self._engine, self._admission = engine, admission
         self._config, self._keys = engine.model_config, ApiKeys(admission.args)
+        self._preprocessor = Preprocessor(engine, admission.args, chat_template=None)
         parser = engine.vllm_config.reasoning_parser
         self._reasoning_parser = parser if reasoning_markers(parser) else None
         self._started = self._last_request = time.time()
@@ -65,35 +66,34 @@ class VllmEngine:
     def is_ready(self) -> bool:
         return self._engine.is_ready and not self._admission.is_draining
 
-    async def Generate(self, request: Any, context: Any) -> None:
-        async with self._ticket(context, request) as ticket:
-            body = await ticket.run(lambda: GenerateBody.from_message(request))
+    async def Generate(self, request: Any, rpc: Any) -> None:
+        async with self._request_context(rpc, request) as context:
+            body = await context.run(lambda: GenerateBody.from_message(request))
             if request.HasField("data_parallel_rank"):
-                ticket.headers = {**ticket.headers, RANK_HEADER: str(request.data_parallel_rank)}
+                context.headers = {**context.headers, RANK_HEADER: str(request.data_parallel_rank)}
             body.check_model(self._engine)
-            body.check_limits(ticket.args)
-            params = await Generation.admit(
-                self._engine, ticket, 1, lambda: self._params(body, request.stream)
-            )
-            if request.HasField("text"):
-                text = request.text
-                prompt = await tokenize(self._engine, ticket, text, params, add_special_tokens=True)
-            else:
-                prompt = await ticket.run(lambda: _tokens(request))
-            name = _engine_id(ticket.user, request.request_id)
-            writer = Writer(body, request.stream)
-            async for piece in await Generation.start(
-                self._engine, name, [prompt], params, body, ticket
+            body.check_limits(context.args)
+            params = await context.run(lambda: self._params(body, request.stream))
+            is_text = request.HasField("text")
+            prompt = request.text if is_text else await context.run(lambda: _token_ids(request))
+            name = _engine_id(context.user, request.request_id)
+            requests = await self._preprocessor.prepare(context, body, name, [prompt], params)
+            writer = GenerateWriter(body, request.stream)
+            async for piece in await Generation.submit(
+                self._engine, context, body, requests, params
             ):
                 for response in writer.responses(piece):
-                    await self._send(context, response)
+                    await self._send(rpc, response)
 
-    async def Embed(self, request: Any, context: Any) -> Any:
-        async with self._ticket(context, request) as ticket:
-            ticket.hold_places(1)
-            prompt, params = await ticket.run(lambda: _tokens(request)), PoolingParams(task="embed")
-            name = _engine_id(ticket.user, request.request_id)
-            output: Any = await anext(await submit(self._engine, ticket, name, prompt, params))
+    async def Embed(self, request: Any, rpc: Any) -> Any:
+        async with self._request_context(rpc, request) as context:
+            prompt = await context.run(lambda: _token_ids(request))
+            name = _engine_id(context.user, request.request_id)
+            requests, _ = await self._preprocessor.prepare_pooling(
+                context, QueuedBody(), name, [prompt], PoolingParams(), "embed", "prompt"
+            )
+            (stream,) = await submit(self._engine, context, requests)
+            output: Any = await anext(stream)
             if output.error:
                 raise Refusal(499 if output.error == ABORTED else 500, output.error)
             vector = output.outputs.array.tolist()
@@ -103,19 +103,19 @@ class VllmEngine:
                 prompt_tokens=len(output.prompt_token_ids),
             )
 
-    async def Abort(self, request: Any, context: Any) -> Any:
-        async with self._ticket(context) as ticket:
-            await self._engine.abort([_engine_id(ticket.user, id_) for id_ in request.request_ids])
+    async def Abort(self, request: Any, rpc: Any) -> Any:
+        async with self._request_context(rpc) as context:
+            await self._engine.abort([_engine_id(context.user, id_) for id_ in request.request_ids])
             return pb.AbortResponse()
 
-    async def HealthCheck(self, request: Any, context: Any) -> Any:
+    async def HealthCheck(self, request: Any, rpc: Any) -> Any:
         if self._engine.errored:
             return pb.HealthCheckResponse(healthy=False, message=str(self._engine.dead_error))
         message = "Ready." if self.is_ready else "The engine restarts, or the server shuts down."
         return pb.HealthCheckResponse(healthy=self.is_ready, message=message)
 
-    async def FlushCache(self, request: Any, context: Any) -> Any:
-        async with self._ticket(context):
+    async def FlushCache(self, request: Any, rpc: Any) -> Any:
+        async with self._request_context(rpc):
             deadline = time.monotonic() + request.timeout_s
             while not await self._engine.reset_prefix_cache():
                 if not time.monotonic() < deadline:
@@ -124,7 +124,7 @@ class VllmEngine:
                 await asyncio.sleep(0.05)
             return common.FlushCacheResponse(success=True)
 
-    async def GetModelInfo(self, request: Any, context: Any) -> Any:
+    async def GetModelInfo(self, request: Any, rpc: Any) -> Any:
         config, tokenizer = self._config, self._engine.tokenizer
         special = {
             name: getattr(tokenizer, name, None) for name in ("pad_token_id", "bos_token_id")
@@ -144,7 +144,7 @@ class VllmEngine:
             **{name: -1 if token is None else token for name, token in special.items()},
         )
 
-    async def GetServerInfo(self, request: Any, context: Any) -> Any:
+    async def GetServerInfo(self, request: Any, rpc: Any) -> Any:
         engine, cache = self._engine, self._engine.vllm_config.cache_config
         parser = self._reasoning_parser
         return pb.GetServerInfoResponse(
@@ -162,7 +162,7 @@ class VllmEngine:
             constrained_decoding_start="after_reasoning" if parser else "first_token",
         )
 
-    async def GetLoads(self, request: Any, context: Any) -> Any:
+    async def GetLoads(self, request: Any, rpc: Any) -> Any:
         metrics = (m for m in self._engine.get_metrics() if isinstance(m, Gauge))
         gauges = {(m.name.removeprefix("vllm:"), m.labels.get("engine")): m.value for m in metrics}
         loads = []
@@ -188,19 +188,19 @@ class VllmEngine:
             timestamp=now, version=__version__, dp_rank_count=len(loads), loads=loads
         )
 
-    async def GetTokenizer(self, request: Any, context: Any) -> None:
-        async with self._ticket(context) as ticket:
+    async def GetTokenizer(self, request: Any, rpc: Any) -> None:
+        async with self._request_context(rpc) as context:
             if self._engine.tokenizer is None:
                 raise RequestError("This server loaded no tokenizer. Drop --skip-tokenizer-init.")
-            data = await ticket.run(self._zip_tokenizer, _CHUNK_BYTES)
+            data = await context.run(self._zip_tokenizer, _CHUNK_BYTES)
             for start in range(0, len(data), _CHUNK_BYTES):
                 end = start + _CHUNK_BYTES
                 digest = hashlib.sha256(data).hexdigest() if end >= len(data) else ""
                 chunk = common.GetTokenizerChunk(data=data[start:end], sha256=digest)
-                await self._send(context, chunk)
+                await self._send(rpc, chunk)
 
-    async def _lacking(self, request: Any, context: Any) -> None:
-        await context.abort(_CODES[501], "minivllm has no profiler and sends no KV events.")
+    async def _lacking(self, request: Any, rpc: Any) -> None:
+        await rpc.abort(_CODES[501], "minivllm has no profiler and sends no KV events.")
 
     StartProfile = StopProfile = SubscribeKvEvents = _lacking
 
@@ -229,14 +229,14 @@ class VllmEngine:
                 archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
         return data.getvalue()
 
-    async def _send(self, context: Any, message: Any) -> None:
+    async def _send(self, rpc: Any, message: Any) -> None:
         try:
-            await asyncio.wait_for(context.write(message), self._admission.args.client_timeout)
+            await asyncio.wait_for(rpc.write(message), self._admission.args.client_timeout)
         except TimeoutError:
             raise Refusal(408, "The reply went unread for longer than --client-timeout.") from None
 
     @contextlib.asynccontextmanager
-    async def _ticket(self, context: Any, queued: Any = None) -> AsyncIterator[Ticket]:
+    async def _request_context(self, rpc: Any, queued: Any = None) -> AsyncIterator[RequestContext]:
         """A call's life. When its client cancels or leaves, gRPC cancels the task.
 
         `queued` is its message, if that joins the queue. Other calls pass a full one.
@@ -244,14 +244,14 @@ class VllmEngine:
         self._last_request = time.time()
         try:
             with contextlib.ExitStack() as cleanup:
-                metadata = context.invocation_metadata()
+                metadata = rpc.invocation_metadata()
                 user = user_of(self._keys, metadata) or ""
-                ticket = Ticket(self._admission, cleanup, dict(metadata), user)
+                context = RequestContext(self._admission, cleanup, dict(metadata), user)
                 if queued is not None:
-                    ticket.enter()
-                    ticket.body_size = queued.ByteSize()
-                    ticket.charge(ticket.body_size * _COST_OF_A_BYTE)
-                yield ticket
+                    context.enter()
+                    context.body_size = queued.ByteSize()
+                    context.charge(context.body_size * _COST_OF_A_BYTE)
+                yield context
         except grpc.aio.BaseError:  # the connection has gone
             raise
         except Exception as error:
@@ -259,7 +259,7 @@ class VllmEngine:
             if status == 500 and not isinstance(error, GenerationError | Refusal):
                 logger.exception("A gRPC call failed.")
             code = _CODES.get(status, grpc.StatusCode.INTERNAL)
-            await context.abort(code, message[:_MAX_DETAILS])
+            await rpc.abort(code, message[:_MAX_DETAILS])
 
 
 def user_of(keys: ApiKeys, metadata: Any) -> str | None:
@@ -272,7 +272,7 @@ def _engine_id(user: str, request_id: str) -> str:
     return f"{name}@{hashlib.sha256(user.encode()).hexdigest()[:16]}" if user else name
 
 
-def _tokens(request: Any) -> TokensPrompt:
+def _token_ids(request: Any) -> list[int]:
     if not request.HasField("tokenized"):
         raise RequestError("The request has no prompt. Set tokenized.input_ids.")
-    return TokensPrompt(prompt_token_ids=list(request.tokenized.input_ids))
+    return list(request.tokenized.input_ids)

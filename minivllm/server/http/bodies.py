@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import itertools
 import json
-import json.scanner
 import re
 import typing
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
@@ -20,10 +19,10 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 
 from minivllm.protocol.errors import RequestError
 from minivllm.server import costs
-from minivllm.server.admission import Ticket
+from minivllm.server.admission import RequestContext
 from minivllm.server.errors import Refusal, over_limit, validated
+from minivllm.server.fields import Body
 
-_LONG_BODY = 2**20
 _SLICE = 2**16
 # One character past U+FFFF makes Python store a whole string at 4 bytes per character, and one
 # past U+00FF at 2. Each may come as UTF-8 or as an escape.
@@ -34,7 +33,10 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 
 class JsonRoute(APIRoute):
-    """For endpoints of the form `(body: SomeModel, request: Request) -> Response`."""
+    """Handles endpoints of the form `(body: SomeBody, request: Request) -> Response`.
+
+    This is the only place where an error is restated in the field names of the client's API.
+    """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         model = typing.get_type_hints(self.endpoint).get("body")
@@ -42,84 +44,90 @@ class JsonRoute(APIRoute):
             return super().get_route_handler()
 
         async def handle(request: Request) -> Response:
-            return await self.endpoint(await _read(request, model), request)
+            body = await _read(request, model)
+            try:
+                return await self.endpoint(body, request)
+            except RequestError as error:
+                raise body.client_error(error) from None
 
         return handle
 
 
-async def _read(request: Request, model: type[BaseModel]) -> BaseModel:
-    ticket: Ticket = request.state.ticket
-    ticket.enter()
+async def _read(request: Request, model: type[Body]) -> Body:
+    context: RequestContext = request.state.context
+    context.enter()
     # Browsers send other types to any origin without asking, so this check is part of CORS.
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if not (kind.startswith("application/") and kind.endswith(("/json", "+json"))):
         raise RequestError(_NOT_AN_OBJECT)
-    data = await _receive(request, ticket)
-    ticket.body_size = len(data)
-    ticket.hold_places(1)
+    data = await _receive(request, context)
+    context.body_size = len(data)
+    context.hold_queue_slots(1)
 
-    def parse() -> BaseModel:
-        with ticket.borrow(ticket.text_bytes):  # the whole body as one string
+    def parse() -> Body:
+        with context.borrow(context.text_bytes):  # the whole body as one string
             return _parse(data, model)
 
-    return await ticket.run(parse)
+    return await context.run(parse)
 
 
-async def _receive(request: Request, ticket: Ticket) -> bytearray:
-    args, data, gauge = ticket.args, bytearray(), JsonGauge()
-    async for chunk in _chunks(request, ticket):
-        gauge.feed(chunk)
-        if gauge.max_depth > args.max_json_depth:
+async def _receive(request: Request, context: RequestContext) -> bytearray:
+    args, data, meter = context.args, bytearray(), JsonMeter()
+    async for chunk in _chunks(request, context):
+        meter.feed(chunk)
+        if meter.max_depth > args.max_json_depth:
             what = "levels of nesting in its body"
-            raise over_limit(what, gauge.max_depth, args.max_json_depth, "--max-json-depth")
-        _check_num_values(ticket, gauge)
+            raise over_limit(what, meter.max_depth, args.max_json_depth, "--max-json-depth")
+        _check_num_values(context, meter)
         data += chunk
-    ticket.text_bytes = len(data) * gauge.width
-    validating = gauge.num_containers * costs.VALIDATED_CONTAINER
-    _charge_parsed(ticket, gauge, len(data) + ticket.text_bytes + validating)
+    context.text_bytes = len(data) * meter.width
+    validating = meter.num_containers * costs.VALIDATED_CONTAINER
+    _charge_parsed(context, meter, len(data) + context.text_bytes + validating)
     return data
 
 
-def measure_embedded_json(ticket: Ticket, texts: Iterable[Any], param: str) -> None:
+def measure_embedded_json(context: RequestContext, texts: Iterable[Any], param: str) -> None:
     """JSON inside strings, such as a tool call's arguments, meets the same limits as the body.
 
-    Call it inside `Ticket.run`, before they are parsed. Values that are not strings are skipped.
+    Call this inside `context.run`, before the texts are parsed. Non-strings are skipped.
     """
     for text in texts:
         if isinstance(text, str) and text:
-            gauge = JsonGauge()
+            meter = JsonMeter()
             for start in range(0, len(text), _SLICE):
-                gauge.feed(text[start : start + _SLICE].encode())
-                _check_num_values(ticket, gauge, param)
-            _charge_parsed(ticket, gauge, len(text) * gauge.width, param)
+                meter.feed(text[start : start + _SLICE].encode())
+                _check_num_values(context, meter, param)
+            _charge_parsed(context, meter, len(text) * meter.width, param)
 
 
-def _check_num_values(ticket: Ticket, gauge: JsonGauge, param: str | None = None) -> None:
-    count, limit = ticket.num_json_values + gauge.num_values, ticket.args.max_json_values
+def _check_num_values(context: RequestContext, meter: JsonMeter, param: str | None = None) -> None:
+    count, limit = context.num_json_values + meter.num_values, context.args.max_json_values
     if count > limit:
         what = f"values, with those of the JSON text in {param}" if param else "values in its body"
         raise over_limit(what, count, limit, "--max-json-values", param)
 
 
-def _charge_parsed(ticket: Ticket, gauge: JsonGauge, text: int, param: str | None = None) -> None:
-    ticket.num_json_values += gauge.num_values
-    objects = gauge.num_values * costs.JSON_VALUE + gauge.num_containers * costs.JSON_CONTAINER
-    ticket.charge(text + objects, param)
+def _charge_parsed(
+    context: RequestContext, meter: JsonMeter, text: int, param: str | None = None
+) -> None:
+    context.num_json_values += meter.num_values
+    objects = meter.num_values * costs.JSON_VALUE + meter.num_containers * costs.JSON_CONTAINER
+    context.charge(text + objects, param)
 
 
 async def read_form(request: Request, model: type[_Model]) -> tuple[_Model, bytes]:
     """A form's fields and its one file. Empty fields are unset, and `name[]` makes a list."""
-    ticket: Ticket = request.state.ticket
-    ticket.enter()
+    context: RequestContext = request.state.context
+    context.enter()
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise RequestError(_NOT_A_FORM, "file")
     # Browsers send forms to any origin without asking, so CORS alone would not stop a page.
     origin = request.headers.get("origin")
     is_foreign = origin and origin.partition("://")[2] != request.headers.get("host")
-    if origin and is_foreign and not ticket.args.allows_origin(origin):
+    if origin and is_foreign and not context.args.allows_origin(origin):
         raise Refusal(403, "Pages of this origin may not send files. Add it to --allowed-origins.")
-    parser = MultiPartParser(request.headers, _chunks(request, ticket), max_files=1, max_fields=64)
-    parser.spool_max_size = ticket.args.max_body_size  # nothing goes to disk
+    parser = MultiPartParser(request.headers, _chunks(request, context), max_files=1, max_fields=64)
+    parser.spool_max_size = context.args.max_body_size  # nothing goes to disk
     try:
         form = await parser.parse()
     except (MultiPartException, ValueError) as error:
@@ -129,7 +137,7 @@ async def read_form(request: Request, model: type[_Model]) -> tuple[_Model, byte
         raise RequestError(_NOT_A_FORM, "file")
     with upload.file as file:
         data = file.read()
-    ticket.hold_places(1)
+    context.hold_queue_slots(1)
     fields: dict[str, Any] = {}
     for name in form.keys() - {"file"}:
         origin_type = typing.get_origin(getattr(model.model_fields.get(name), "annotation", None))
@@ -138,12 +146,12 @@ async def read_form(request: Request, model: type[_Model]) -> tuple[_Model, byte
     return validated(model, fields), data
 
 
-async def _chunks(request: Request, ticket: Ticket) -> AsyncGenerator[bytes, None]:
-    size, limit = 0, ticket.args.max_body_size
+async def _chunks(request: Request, context: RequestContext) -> AsyncGenerator[bytes, None]:
+    size, limit = 0, context.args.max_body_size
     _check_size(int(request.headers.get("content-length", 0)), limit)
     async for chunk in request.stream():
         _check_size(size := size + len(chunk), limit)
-        ticket.charge(len(chunk))  # no more yet, as the client may never finish
+        context.charge(len(chunk))  # no more yet, as the client may never finish
         yield chunk
 
 
@@ -154,7 +162,7 @@ def _check_size(size: int, limit: int) -> None:
         )
 
 
-class JsonGauge:
+class JsonMeter:
     """Measures UTF-8 JSON piece by piece without parsing it, from the marks outside its strings."""
 
     _ALL_BUT_MARKS = bytes(set(range(256)) - set(b'"[]{},'))
@@ -188,13 +196,9 @@ class JsonGauge:
         self.num_values += steps.count(1) + marks.count(b",")
 
 
-def _parse(data: bytearray, model: type[BaseModel]) -> BaseModel:
-    decoder: Any = json.JSONDecoder()
-    if len(data) >= _LONG_BODY:
-        # The parser in C would keep the GIL to the end, and stop the event loop even from here.
-        decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
+def _parse(data: bytearray, model: type[Body]) -> Body:
     try:
-        fields = decoder.decode(data.decode("utf-8-sig"))
+        fields = json.loads(data.decode("utf-8-sig"))
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at character {error.pos}"
         raise RequestError(f"The body is not valid JSON: {cause}.") from None

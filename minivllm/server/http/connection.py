@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
 import httptools
-from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from minivllm.config.options.server_args import ServerArgs
@@ -36,7 +34,8 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.app_state = self.app_state | {"write_chunk": _chunk_writer(transport, self.flow)}
+        # For direct_stream.py, which finds them in `request.state`.
+        self.app_state = self.app_state | {"transport": transport, "flow": self.flow}
         self._await_request()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -173,17 +172,3 @@ class Connection(HttpToolsProtocol):
             self._reply_timer = self.loop.call_later(self._timeout, self._await_reading, unsent)
         else:
             self.transport.abort()
-
-
-def _chunk_writer(transport: asyncio.Transport, flow: FlowControl) -> Callable[[bytes], bool]:
-    """For `request.state`. It spares a token the way through a task and each layer's `send`."""
-    is_closing, write = transport.is_closing, transport.write
-
-    def write_chunk(data: bytes) -> bool:
-        """Add to a streamed reply that has begun. Returns whether there is room for more."""
-        if is_closing():
-            return False
-        write(b"%x\r\n%b\r\n" % (len(data), data))
-        return not flow.write_paused
-
-    return write_chunk

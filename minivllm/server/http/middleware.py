@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from minivllm.config.options.server_args import ServerArgs
-from minivllm.server.admission import Admission, Ticket
+from minivllm.server.admission import Admission, RequestContext
 from minivllm.server.errors import Refusal, anthropic_error, encode_error, is_anthropic
 from minivllm.server.http.host_check import HostCheck
 
@@ -22,7 +22,7 @@ OPEN_ROUTES = ("/health", "/health/ready", "/ping", "/metrics", "/dashboard")
 
 
 class RequestLifetime:
-    """Gives a request its `state.ticket`, and cancels a handler whose client has left."""
+    """Gives a request its `state.context`, and cancels a handler whose client has left."""
 
     def __init__(self, app: ASGIApp, admission: Admission) -> None:
         self.app, self.admission = app, admission
@@ -46,8 +46,10 @@ class RequestLifetime:
 
         state = scope.setdefault("state", {})
         with ExitStack() as cleanup:
-            ticket = Ticket(self.admission, cleanup, Headers(scope=scope), state.get("user", ""))
-            state["ticket"] = ticket
+            context = RequestContext(
+                self.admission, cleanup, Headers(scope=scope), state.get("user", "")
+            )
+            state["context"] = state["ticket"] = context
             try:
                 await self.app(scope, receive_then_watch, send)
             except asyncio.CancelledError:

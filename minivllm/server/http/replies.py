@@ -9,7 +9,7 @@ from fastapi import Response
 from msgspec.json import encode
 from starlette.types import Receive, Scope, Send
 
-from minivllm.server.admission import SMALL_WORK, Ticket
+from minivllm.server.admission import SMALL_WORK, RequestContext
 from minivllm.server.http.lazy_json import CHUNK_BYTES, fragments, next_chunk
 
 Json = dict[str, Any]
@@ -20,21 +20,23 @@ def json_reply(content: Any) -> Response:
     return Response(encode(content), media_type="application/json")
 
 
-async def lazy_json_reply(ticket: Ticket, content: Any, work: int) -> Response:
+async def lazy_json_reply(context: RequestContext, content: Any, work: int) -> Response:
     """For a reply that may be large, which is then encoded only as fast as its client reads it.
 
-    `work` is the size of the job, as `Ticket.run` counts it.
+    `work` is the size of the job, as `RequestContext.run` counts it.
     """
-    chunks = chunks_of(ticket, fragments(content), work)
+    chunks = chunks_of(context, fragments(content), work)
     first = await anext(chunks)
     if len(first) < CHUNK_BYTES:
         return Response(first, media_type="application/json")
     return _ChunkedReply(chunks, first)
 
 
-async def chunks_of(ticket: Ticket, pieces: Iterator[bytes], work: int) -> AsyncIterator[bytes]:
+async def chunks_of(
+    context: RequestContext, pieces: Iterator[bytes], work: int
+) -> AsyncIterator[bytes]:
     # One chunk is never huge work, whatever the whole reply is.
-    while chunk := await ticket.run(lambda: next_chunk(pieces), min(work, SMALL_WORK)):
+    while chunk := await context.run(lambda: next_chunk(pieces), min(work, SMALL_WORK)):
         yield chunk
         if len(chunk) < CHUNK_BYTES:
             return

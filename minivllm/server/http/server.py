@@ -31,7 +31,7 @@ KEEP_ALIVE_SECONDS = 75
 # How long /health answers 503 after the engine has died for good, before the process exits.
 LINGER_SECONDS = 2
 # How long clients get to read the error that ends their stream.
-FAREWELL_SECONDS = 0.5
+FINAL_FLUSH_SECONDS = 0.5
 _SECRETS = re.compile(r"\?.*|(?<=resp_)\w+", re.DOTALL)
 
 
@@ -77,7 +77,7 @@ class Server(uvicorn.Server):
         # The ends of replies may be unsent, and KV blocks unwritten.
         await self._wait_while(lambda: not (closed.done() and flushed.done()))
         self.engine.shutdown()  # what is still open ends with an error
-        await asyncio.wait([closed], timeout=FAREWELL_SECONDS)
+        await asyncio.wait([closed], timeout=FINAL_FLUSH_SECONDS)
         self._drop_connections()
         await closed
 

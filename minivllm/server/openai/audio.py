@@ -15,7 +15,7 @@ from minivllm.engine.async_llm import AsyncLLM
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
 from minivllm.server.errors import error_event
-from minivllm.server.fields import MAX_ID_LENGTH, Absent, Body, not_supported
+from minivllm.server.fields import MAX_ID_LENGTH, Body, Unsupported, not_supported
 from minivllm.server.http.bodies import read_form
 from minivllm.server.http.replies import EventStream, Json, json_reply
 from minivllm.server.unknown_fields import SAMPLING_SYNONYMS, Synonyms
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 class AudioBody(Body):
     synonyms: ClassVar[Synonyms] = SAMPLING_SYNONYMS | {"initial_prompt": "prompt"}
-    absent: ClassVar[Absent] = {
+    unsupported: ClassVar[Unsupported] = {
         "task": ("choosing the task here (each has its route)",),
         "translate": ("choosing the task here (each has its route)", "false", "False"),
         "beam_size": ("beam search of a transcript", "1", "-1"),
@@ -91,8 +91,8 @@ def add_routes(app: FastAPI, engine: AsyncLLM) -> None:
         body.check_model(engine)
         name = request.headers.get("x-request-id") or getattr(request.state, "request_id", None)
         name = f"trsc-{name or uuid.uuid4().hex}"[:MAX_ID_LENGTH]
-        ticket, kind = request.state.ticket, body.response_format
-        job = Transcription(engine, ticket, name, body.sampling_params(), kind)
+        context, kind = request.state.context, body.response_format
+        job = Transcription(engine, context, name, body.sampling_params(), kind)
         await job.start(data, task, body.language, body.prompt)
         usage = {"type": "duration", "seconds": math.ceil(job.duration)}
         if body.stream:

@@ -6,32 +6,32 @@ from collections import Counter
 
 from fastapi import FastAPI, Request, Response
 
-from minivllm.config.options.server_args import ServerArgs
-from minivllm.engine.text.parsing.reader import Part
-from minivllm.server.chat_pipeline import ChatBody, ChatPipeline
+from minivllm.engine.text.parsing.scanner import Part
+from minivllm.server.chat_pipeline import ChatBody, start_chat
 from minivllm.server.chat_reply import ChatReply, new_id, tool_call
 from minivllm.server.generation import Piece
 from minivllm.server.http.replies import Json
 from minivllm.server.openai.envelope import Envelope
 from minivllm.server.openai.logprobs import LogprobWriter
+from minivllm.server.preprocessor import Preprocessor
 
 
-def add_routes(app: FastAPI, pipeline: ChatPipeline, args: ServerArgs) -> None:
-    engine = pipeline.engine
+def add_routes(app: FastAPI, preprocessor: Preprocessor) -> None:
+    engine, args = preprocessor.engine, preprocessor.args
 
     @app.post("/v1/chat/completions")
     async def create_chat_completion(body: ChatBody, request: Request) -> Response:
         reply_id = body.reply_id("chatcmpl-", request)
-        reply = await pipeline.start(body, reply_id, request.state.ticket)
-        writer = _Writer(body, reply, args.response_role, LogprobWriter(engine, args, body))
+        reply = await start_chat(preprocessor, request.state.context, body, reply_id)
+        writer = _ChatWriter(body, reply, args.response_role, LogprobWriter(engine, args, body))
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        envelope = Envelope(reply_id, kind, reply.generation.model, reply.generation, args, reply)
+        envelope = Envelope(reply_id, kind, reply.generation, reply)
         if body.stream:
             return envelope.stream(writer.chunks, body, request)
         return await envelope.whole(writer.whole)
 
 
-class _Writer:
+class _ChatWriter:
     def __init__(
         self, body: ChatBody, reply: ChatReply, role: str, logprobs: LogprobWriter
     ) -> None:

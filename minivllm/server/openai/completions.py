@@ -12,25 +12,22 @@ from pydantic import Field
 from minivllm.config import ModelConfig
 from minivllm.config.options.server_args import ServerArgs
 from minivllm.engine.async_llm import AsyncLLM
-from minivllm.engine.media.prompt import read_embeds_prompt
 from minivllm.protocol.errors import RequestError
-from minivllm.protocol.inputs import TokensPrompt
 from minivllm.protocol.sampling_params import SamplingParams
-from minivllm.server import costs
-from minivllm.server.admission import Ticket
+from minivllm.server.admission import RequestContext
 from minivllm.server.errors import over_limit
-from minivllm.server.fields import Absent, GenerationBody, Many, Prompts
+from minivllm.server.fields import GenerationBody, Many, Prompts, Unsupported
 from minivllm.server.generation import Generation, Piece
 from minivllm.server.http.replies import Json
 from minivllm.server.openai.envelope import Envelope
 from minivllm.server.openai.logprobs import LogprobWriter
-from minivllm.server.prompts import tokenize
+from minivllm.server.preprocessor import Preprocessor, RawPrompt
 
 DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionBody(GenerationBody):
-    absent: ClassVar[Absent] = GenerationBody.absent | {
+    unsupported: ClassVar[Unsupported] = GenerationBody.unsupported | {
         "suffix": ("filling in the middle", ""),
         "tools": ("tools outside /v1/chat/completions", []),
         "top_logprobs": ("this spelling of logprobs outside a chat", 0),
@@ -47,34 +44,22 @@ class CompletionBody(GenerationBody):
         return self.echo and self.max_tokens == 0
 
 
-def add_routes(app: FastAPI, engine: AsyncLLM, args: ServerArgs) -> None:
-    config = engine.model_config
+def add_routes(app: FastAPI, preprocessor: Preprocessor) -> None:
+    engine, args = preprocessor.engine, preprocessor.args
 
     @app.post("/v1/completions")
     async def create_completion(body: CompletionBody, request: Request) -> Response:
-        ticket: Ticket = request.state.ticket
+        context: RequestContext = request.state.context
         body.check_model(engine)
         body.check_limits(args)
         reply_id = body.reply_id("cmpl-", request)
-        given = _given_prompts(body, engine, args)
-        params = await Generation.admit(
-            engine, ticket, len(given), lambda: _sampling_params(body, config)
-        )
-
-        async def read(given: Any) -> Any:
-            if isinstance(given, list):
-                return TokensPrompt(prompt_token_ids=given)
-            if isinstance(given, dict):
-                ticket.charge(costs.EMBEDS_BYTE * len(given["prompt_embeds"]), "prompt_embeds")
-                return await ticket.run(lambda: read_embeds_prompt(given, params, config))
-            special = body.add_special_tokens
-            return await tokenize(engine, ticket, given, params, add_special_tokens=special)
-
-        prompts = [await read(each) for each in given]
+        prompts, special = _given_prompts(body, engine, args), body.add_special_tokens
+        params = await context.run(lambda: _sampling_params(body, engine.model_config))
+        requests = await preprocessor.prepare(context, body, reply_id, prompts, params, special)
         kind = _PromptOnly if body.prompt_only else Generation
-        generation = await kind.start(engine, reply_id, prompts, params, body, ticket)
-        writer = _Writer(body, engine, LogprobWriter(engine, args, body))
-        envelope = Envelope(reply_id, "text_completion", generation.model, generation, args)
+        generation = await kind.submit(engine, context, body, requests, params)
+        writer = _CompletionWriter(body, engine, LogprobWriter(engine, args, body))
+        envelope = Envelope(reply_id, "text_completion", generation)
         if body.stream:
             return envelope.stream(lambda p: [{"choices": [writer.choice(p)]}], body, request)
         return await envelope.whole(writer.whole)
@@ -93,7 +78,7 @@ def _sampling_params(body: CompletionBody, config: ModelConfig) -> SamplingParam
     )
 
 
-def _given_prompts(body: CompletionBody, engine: AsyncLLM, args: ServerArgs) -> list[Any]:
+def _given_prompts(body: CompletionBody, engine: AsyncLLM, args: ServerArgs) -> list[RawPrompt]:
     given: Any = body.prompt
     embeds = [body.prompt_embeds] if isinstance(body.prompt_embeds, str) else body.prompt_embeds
     if given in (None, []) and not embeds:
@@ -127,7 +112,7 @@ class _PromptOnly(Generation):
             yield replace(piece, new=nothing, num_tokens=0)
 
 
-class _Writer:
+class _CompletionWriter:
     def __init__(self, body: CompletionBody, engine: AsyncLLM, logprobs: LogprobWriter) -> None:
         self.body, self.engine, self.logprobs = body, engine, logprobs
         self.offsets: dict[int, int] = {}  # by choice: the text_offset of its next token

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from dataclasses import replace
 
 from fastapi import Request, Response
 from msgspec.json import encode
 
-from minivllm.config.options.server_args import ServerArgs
+from minivllm.server import direct_stream
 from minivllm.server.chat_reply import ChatReply
 from minivllm.server.errors import error_event
 from minivllm.server.fields import GenerationBody
@@ -20,7 +18,6 @@ from minivllm.server.http.replies import (
     EventStream,
     Json,
     chunks_of,
-    escape_line_breaks,
     lazy_json_reply,
 )
 
@@ -31,40 +28,35 @@ class Envelope:
     """Wraps the choices of one generation in its id, model and usage."""
 
     def __init__(
-        self,
-        reply_id: str,
-        kind: str,
-        model: str,
-        generation: Generation,
-        args: ServerArgs,
-        chat: ChatReply | None = None,
+        self, reply_id: str, kind: str, generation: Generation, chat: ChatReply | None = None
     ) -> None:
-        self.head = {"id": reply_id, "object": kind, "created": int(time.time()), "model": model}
-        self.generation, self.args, self.chat = generation, args, chat
+        created, model = int(time.time()), generation.model
+        self.head = {"id": reply_id, "object": kind, "created": created, "model": model}
+        self.generation, self.args, self.chat = generation, generation.context.args, chat
+        self._is_parsed = chat is not None and chat.is_parsed
 
     async def whole(self, write: Callable[[list[Piece]], Json]) -> Response:
         """`write` gives the reply's fields, from one piece per choice."""
         pieces = await self.generation.whole()
         transfer = Generation.transfer_fields(pieces)
         return await lazy_json_reply(
-            self.generation.ticket,
+            self.generation.context,
             # Usage counts reasoning tokens, so it is evaluated after the choices are parsed.
             self.head | write(pieces) | {"usage": self._usage} | transfer,
             sum(map(self._work_to_write, pieces)),
         )
 
     def stream(self, chunks: Chunks, body: GenerationBody, request: Request) -> Response:
-        return EventStream(self._events(chunks, body, request.state.write_chunk))
+        return EventStream(self._events(chunks, body, request))
 
     async def _events(
-        self, chunks: Chunks, body: GenerationBody, write_chunk: Callable[[bytes], bool]
+        self, chunks: Chunks, body: GenerationBody, request: Request
     ) -> AsyncIterator[bytes]:
         options = body.stream_options
         head = b"data: " + encode(self.head)[:-1] + b","  # the same in each chunk, so encoded once
         continuous = options.continuous_usage_stats
         has_logprobs = self.generation.params.logprobs is not None
-        has_extras = has_logprobs or continuous or body.return_token_ids
-        is_plain = self.generation.num_choices == 1 and not has_extras
+        is_direct = direct_stream.applies_to(self.generation, body)
 
         def events(piece: Piece) -> Iterator[bytes]:
             for fields in chunks(piece):
@@ -78,28 +70,18 @@ class Envelope:
         def write(piece: Piece) -> bytes:
             return b"".join(events(piece))
 
-        def write_parsed(sample: Piece, text: str) -> bool:
-            sample.new.text = text
-            return write_chunk(escape_line_breaks(write(sample)))
-
-        def text_writer(piece: Piece) -> Callable[[str], bool]:
-            """Up to the last one, the chunks of a plain stream differ only in their text."""
-            sample = replace(piece, is_first=False, new=replace(piece.new, text="\0", token_ids=[]))
-            if self.chat is not None and self.chat.is_parsed:
-                return functools.partial(write_parsed, sample)
-            before, _, after = escape_line_breaks(write(sample)).rpartition(encode("\0"))
-            return lambda text: write_chunk(before + escape_line_breaks(encode(text)) + after)
-
         try:
             async for piece in self.generation:
                 if has_logprobs:  # a reader that fell behind may get thousands at once
-                    ticket, work = self.generation.ticket, self._work_to_write(piece)
-                    async for chunk in chunks_of(ticket, events(piece), work):
+                    context, work = self.generation.context, self._work_to_write(piece)
+                    async for chunk in chunks_of(context, events(piece), work):
                         yield chunk
                 else:
                     yield write(piece)
-                if is_plain and piece.new.finish_reason is None:
-                    await self.generation.relay_text(text_writer(piece))
+                if is_direct and piece.new.finish_reason is None:
+                    await direct_stream.relay(
+                        request, self.generation, piece, write, self._is_parsed
+                    )
             if options.include_usage or self.args.enable_force_include_usage:
                 yield b"%b%b\n\n" % (head, encode({"choices": [], "usage": self._usage()})[1:])
         except Exception as error:
@@ -107,12 +89,12 @@ class Envelope:
         yield b"data: [DONE]\n\n"
 
     def _work_to_write(self, piece: Piece) -> int:
-        """As Ticket.run counts it. A logprob takes about as long as tokenizing ten bytes."""
+        """The work size for `context.run`. Writing a logprob costs about as much as ten bytes."""
         params = self.generation.params
         num_logprobs = len(piece.new.logprobs or ()) * ((params.logprobs or 0) + 1)
         if piece.is_first and params.prompt_logprobs is not None:
             num_logprobs += len(piece.request.prompt_token_ids) * (params.prompt_logprobs + 1)
-        num_parsed = len(piece.new.text) if self.chat is not None and self.chat.is_parsed else 0
+        num_parsed = len(piece.new.text) if self._is_parsed else 0
         return 10 * (num_logprobs + 1) + len(piece.request.prompt_token_ids) // 4 + num_parsed
 
     def _usage(self) -> Json:

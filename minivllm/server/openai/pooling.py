@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -16,14 +15,14 @@ from minivllm.engine.output_processor import ABORTED
 from minivllm.entrypoints.scoring import Scoring
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.pooling import POOLING_TASKS, PoolingParams
-from minivllm.server import costs
-from minivllm.server.admission import Ticket
-from minivllm.server.chat_pipeline import ChatPipeline, Conversation, Message
-from minivllm.server.errors import GenerationError, Refusal, over_limit
-from minivllm.server.fields import Absent, ListItem, Many, Prompts, QueuedBody
+from minivllm.server.admission import RequestContext
+from minivllm.server.conversation import Conversation, Message
+from minivllm.server.errors import GenerationError, Refusal
+from minivllm.server.fields import ListItem, Many, Prompts, QueuedBody, Unsupported
+from minivllm.server.generation import submit
 from minivllm.server.http.replies import Json, lazy_json_reply
-from minivllm.server.prompts import submit
-from minivllm.server.unknown_fields import POOLING_ABSENT, POOLING_SYNONYMS, Synonyms
+from minivllm.server.preprocessor import Preprocessor
+from minivllm.server.unknown_fields import POOLING_SYNONYMS, POOLING_UNSUPPORTED, Synonyms
 
 _FOREIGN_IDS = (
     "input holds token ids, and ids of another tokenizer would give wrong vectors. Send text: in "
@@ -38,7 +37,7 @@ class PoolingBody(QueuedBody):
     """PoolingParams checks the fields that it has too."""
 
     synonyms: ClassVar[Synonyms] = POOLING_SYNONYMS
-    absent: ClassVar[Absent] = POOLING_ABSENT | {
+    unsupported: ClassVar[Unsupported] = POOLING_UNSUPPORTED | {
         "chat_template": ("a request's own template for scoring",),
         "mm_processor_kwargs": ("images or audio for a pooling model", {}),
         "max_tokens_per_doc": ("a limit for each document", 0),
@@ -115,42 +114,42 @@ class RerankBody(PoolingBody):
     return_documents: bool = True
 
 
-def add_routes(app: FastAPI, pipeline: ChatPipeline) -> None:
-    config = pipeline.engine.model_config
+def add_routes(app: FastAPI, preprocessor: Preprocessor) -> None:
+    config = preprocessor.engine.model_config
 
     @app.post("/v1/embeddings")
     async def create_embeddings(body: EmbeddingBody, request: Request) -> Response:
-        job = _Job(pipeline, body, request, "embd-")
+        job = _PoolingJob(preprocessor, body, request, "embd-")
         # A server without a tokenizer takes nothing but its model's ids.
-        are_ours = pipeline.args.model_token_ids or config.skip_tokenizer_init
-        if body.has_token_ids and not (are_ours or body.model_token_ids):
+        trusts_token_ids = preprocessor.args.model_token_ids or config.skip_tokenizer_init
+        if body.has_token_ids and not (trusts_token_ids or body.model_token_ids):
             raise RequestError(_FOREIGN_IDS, "input")
         outputs = await job.run_inputs(body, "embed")
         return await job.reply_list("embedding", outputs, lambda o: {"embedding": body.encoded(o)})
 
     @app.post("/pooling")
     async def pool(body: InputBody, request: Request) -> Response:
-        job = _Job(pipeline, body, request, "pool-")
+        job = _PoolingJob(preprocessor, body, request, "pool-")
         outputs = await job.run_inputs(body, None)
         return await job.reply_list("pooling", outputs, lambda o: {"data": body.encoded(o)})
 
     @app.post("/classify")
     async def classify(body: ClassifyBody, request: Request) -> Response:
-        def verdict(output: Any) -> Json:
+        def classification(output: Any) -> Json:
             assert config.pooling
             probs = output.outputs.array
             label = config.pooling.labels[probs.argmax()]
             return {"label": label, "probs": probs.tolist(), "num_classes": len(probs)}
 
-        job = _Job(pipeline, body, request, "classify-")
+        job = _PoolingJob(preprocessor, body, request, "classify-")
         return await job.reply_list(
-            "classification", await job.run_inputs(body, "classify"), verdict
+            "classification", await job.run_inputs(body, "classify"), classification
         )
 
     @app.post("/score")
     @app.post("/v1/score")
     async def score(body: ScoreBody, request: Request) -> Response:
-        job = _Job(pipeline, body, request, "score-")
+        job = _PoolingJob(preprocessor, body, request, "score-")
         sides = [
             [side] if isinstance(side, str) else side for side in (body.queries, body.documents)
         ]
@@ -160,7 +159,7 @@ def add_routes(app: FastAPI, pipeline: ChatPipeline) -> None:
     @app.post("/v1/rerank")
     @app.post("/v2/rerank")
     async def rerank(body: RerankBody, request: Request) -> Response:
-        job = _Job(pipeline, body, request, "rerank-")
+        job = _PoolingJob(preprocessor, body, request, "rerank-")
         texts = [each if isinstance(each, str) else each.text for each in body.documents]
         scores = await job.score([body.query], texts)
         results = [
@@ -171,15 +170,14 @@ def add_routes(app: FastAPI, pipeline: ChatPipeline) -> None:
         return await job.reply({"results": results[: body.top_n or None]})
 
 
-class _Job:
-    """One HTTP request. What it starts in the engine is aborted with its ticket."""
+class _PoolingJob:
+    """One HTTP request. What it starts in the engine is aborted with its context."""
 
     def __init__(
-        self, pipeline: ChatPipeline, body: PoolingBody, request: Request, prefix: str
+        self, preprocessor: Preprocessor, body: PoolingBody, request: Request, prefix: str
     ) -> None:
-        self._pipeline, self._engine, self._body = pipeline, pipeline.engine, body
-        self._inputs = self._engine.input_processor.pooling
-        self._ticket: Ticket = request.state.ticket
+        self._preprocessor, self._engine, self._body = preprocessor, preprocessor.engine, body
+        self._context: RequestContext = request.state.context
         self._lora = body.check_model(self._engine)
         self._id = body.reply_id(prefix, request)
         self._num_tokens = self._num_values = 0
@@ -191,12 +189,10 @@ class _Job:
         for name in _CONVERSATION_ONLY:
             if given is not None and getattr(body, name) not in (None, False, "", "none", [], {}):
                 raise RequestError(f"{name} goes with messages, and not with input.", name)
-        is_one = given is None or isinstance(given, str) or isinstance(given[0], int)
-        field = "messages" if given is None else "input"
-        params = self._admit(1 if is_one else len(given), task, field)
         if given is None:
-            given = await self._pipeline.render(body, self._ticket)
-        return await self._run([given] if is_one else given, params, field)
+            return await self._run([body], task, "messages")
+        is_one = isinstance(given, str) or isinstance(given[0], int)
+        return await self._run([given] if is_one else given, task, "input")
 
     async def score(self, queries: list[str], documents: list[str]) -> list[float]:
         variables = self._body.chat_template_kwargs
@@ -204,15 +200,14 @@ class _Job:
             self._engine.model_config,
             queries,
             documents,
-            self._pipeline.chat_template,
-            (self._ticket.args.default_chat_template_kwargs or {}) | (variables or {}),
+            self._preprocessor.chat_template,
+            (self._context.args.default_chat_template_kwargs or {}) | (variables or {}),
         )
         if variables and not scoring.uses_template:
             name = "chat_template_kwargs"
             raise RequestError(f"{name} needs a cross-encoder with a --chat-template.", name)
-        params = self._admit(len(scoring.prompts), scoring.task, "documents")
-        outputs = await self._run(scoring.prompts, params, "documents")
-        results = await self._ticket.run(lambda: scoring.results(outputs), 20 * len(outputs))
+        outputs = await self._run(scoring.prompts, scoring.task, "documents")
+        results = await self._context.run(lambda: scoring.results(outputs), 20 * len(outputs))
         return [result.outputs.score for result in results]
 
     async def reply_list(
@@ -225,60 +220,22 @@ class _Job:
         model = self._lora.lora_name if self._lora else self._engine.model_config.served_model_name
         usage = {"prompt_tokens": self._num_tokens, "total_tokens": self._num_tokens}
         head = {"id": self._id, "model": model, "usage": usage | {"completion_tokens": 0}}
-        return await lazy_json_reply(self._ticket, head | fields, self._num_values // 4)
+        return await lazy_json_reply(self._context, head | fields, self._num_values // 4)
 
-    def _admit(self, count: int, task: str | None, field: str) -> PoolingParams:
-        if count > (limit := self._ticket.args.max_prompts):
-            raise over_limit("inputs", count, limit, "--max-prompts", field)
-        given = {name: getattr(self._body, name, None) for name in vars(PoolingParams())}
+    async def _run(self, prompts: list[Any], task: str | None, field: str) -> list[Any]:
+        context, body = self._context, self._body
+        given = {name: getattr(body, name, None) for name in PoolingParams.__dataclass_fields__}
         params = PoolingParams(**{k: v for k, v in given.items() if v is not None})
-        params = self._inputs.checked_params(params, task=task)
-        self._ticket.hold_places(count)
-        return params
-
-    async def _run(self, given: list[Any], params: PoolingParams, field: str) -> list[Any]:
-        engine, ticket, body = self._engine, self._ticket, self._body
-        streams: list[Any] = []
-        prompts: list[Any] = []
-
-        def borrow(num_text_bytes: int) -> AbstractContextManager[None]:
-            return ticket.borrow(num_text_bytes * costs.TOKENIZING_A_BYTE, field)
-
-        def tokenize() -> None:
-            for prompt in self._inputs.tokenize(given, [params] * len(given), borrow):
-                self._charge(len(prompt["prompt_token_ids"]), params, field)
-                prompts.append(prompt)
-
-        await ticket.add_salt(body.cache_salt)
-        try:
-            await ticket.run(tokenize)
-            for prompt in prompts:
-                name = self._id if len(prompts) == 1 else f"{self._id}-{len(streams)}"
-                options = self._lora, body.priority
-                streams.append(await submit(engine, ticket, name, prompt, params, *options))
-        except RequestError as error:
-            if error.param != "prompt":
-                raise
-            index = len(prompts) if len(prompts) < len(given) else len(streams)
-            raise RequestError(f"Input {index}: {error}", field) from None
-        outputs = []
-        for stream in streams:
+        requests, self._num_tokens = await self._preprocessor.prepare_pooling(
+            context, body, self._id, prompts, params, task, field
+        )
+        outputs: list[Any] = []
+        for stream in await submit(self._engine, context, requests, self._lora):
             outputs.append(await anext(stream))
             if (cause := outputs[-1].error) == ABORTED:
                 raise Refusal(503, "The engine was told to drop its requests. Send it again.")
             if cause:
                 raise GenerationError(f"The engine failed on this request: {cause}")
-            await ticket.take_turns()
+            self._num_values += outputs[-1].outputs.array.size
+            await context.yield_to_loop()
         return outputs
-
-    def _charge(self, num_tokens: int, params: PoolingParams, field: str) -> None:
-        """For one prompt's ids and token types, and its result."""
-        config, task = self._engine.model_config, str(params.task)
-        assert config.pooling
-        width = params.dimensions or config.pooling.width(task, config.hf_fields["hidden_size"])
-        num_values = width * (num_tokens if "token_" in task else 1)
-        self._num_tokens += num_tokens
-        self._num_values += num_values
-        self._ticket.charge(
-            2 * num_tokens * costs.TOKEN_ID + num_values * costs.POOLED_VALUE, field
-        )

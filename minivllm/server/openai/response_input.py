@@ -12,14 +12,14 @@ from minivllm.protocol.errors import RequestError
 from minivllm.server.chat_pipeline import TranslatedBody
 from minivllm.server.chat_reply import as_object, tool_call
 from minivllm.server.errors import NotFoundError
-from minivllm.server.fields import Absent, ListItem, Many, Screened
+from minivllm.server.fields import ListItem, Many, RequestObject, Unsupported
 from minivllm.server.http.replies import Json
 from minivllm.server.openai.response_store import Stored
 
 LookUp = Callable[[str, str], Stored]  # by its id, and the field to blame if it is missing
 
 
-class Item(ListItem):
+class ResponseItem(ListItem):
     type: str | None = None
     id: str | None = None
     role: Literal["user", "assistant", "system", "developer"] | None = None
@@ -32,30 +32,30 @@ class Item(ListItem):
     output: str | Many[dict[str, Any]] = ""
 
 
-class TextConfig(Screened):
+class TextConfig(RequestObject):
     format: dict[str, Any] | None = None
 
 
-class ReasoningConfig(Screened):
+class ReasoningConfig(RequestObject):
     effort: str | None = None
 
 
 class ResponsesBody(TranslatedBody):
-    absent: ClassVar[Absent] = {
+    unsupported: ClassVar[Unsupported] = {
         "background": ("background responses", False),
         "conversation": ("conversation objects",),
         "prompt": ("stored prompts",),
         "context_management": ("compaction", []),
         "moderation": ("moderation",),
     }
-    chat_names: ClassVar[dict[str, str]] = {
+    error_fields: ClassVar[dict[str, str]] = {
         "messages": "input",
         "max_tokens": "max_output_tokens",
         "response_format": "text.format",
         "reasoning_effort": "reasoning.effort",
     }
 
-    input: str | Many[Item] = Field(default_factory=list)
+    input: str | Many[ResponseItem] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
@@ -123,7 +123,7 @@ class ResponsesBody(TranslatedBody):
         }
 
 
-def chat_messages(items: Iterable[Item]) -> list[Json]:
+def chat_messages(items: Iterable[ResponseItem]) -> list[Json]:
     """The reasoning, text and calls of one turn are separate items, and one message."""
     messages: list[Json] = []
 
@@ -162,7 +162,7 @@ def item_id(prefix: str, response_id: str, index: int) -> str:
     return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
 
 
-def _resolved(item: Item, look_up: LookUp, outputs: dict[str, list[Json]]) -> Item:
+def _resolved(item: ResponseItem, look_up: LookUp, outputs: dict[str, list[Json]]) -> ResponseItem:
     if not (item.type == "item_reference" or (item.id and item.type is None and not item.role)):
         return item
     key = "resp_" + (item.id or "").partition("_")[2].partition("_")[0]
@@ -170,7 +170,9 @@ def _resolved(item: Item, look_up: LookUp, outputs: dict[str, list[Json]]) -> It
         outputs[key] = decode(look_up(key, "input").response)["output"]
     for number, stored in enumerate(outputs[key]):
         if stored["id"] == item.id:
-            return Item.model_validate(outputs[key].pop(number))  # once, or input could swell
+            return ResponseItem.model_validate(
+                outputs[key].pop(number)
+            )  # once, or input could swell
     raise NotFoundError(f"The item {item.id!a:.80} is not stored, or comes twice.", "input")
 
 

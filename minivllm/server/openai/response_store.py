@@ -14,7 +14,7 @@ _COST_OF_AN_ENTRY = 400  # Python's objects
 class Stored(NamedTuple):
     """In JSON, whose size is known. It stands alone, so dropping one never breaks another."""
 
-    user: str  # as in Ticket. To any other user, the entry does not exist.
+    user: str  # as in RequestContext. To any other user, the entry does not exist.
     response: bytes
     messages: bytes
 

@@ -9,19 +9,25 @@ from fastapi import FastAPI, Request, Response
 from msgspec import Raw
 from msgspec.json import encode
 
-from minivllm.engine.text.parsing.reader import Kind
+from minivllm.engine.text.parsing.scanner import Kind
 from minivllm.protocol.errors import RequestError
 from minivllm.server.admission import SMALL_WORK
 from minivllm.server.block_writer import BlockWriter
-from minivllm.server.chat_pipeline import ChatPipeline
+from minivllm.server.chat_pipeline import start_chat
 from minivllm.server.chat_reply import ChatReply, new_id
 from minivllm.server.errors import describe_error
 from minivllm.server.generation import Piece
 from minivllm.server.http.bodies import measure_embedded_json
 from minivllm.server.http.replies import Json, json_reply
 from minivllm.server.openai.logprobs import LogprobWriter
-from minivllm.server.openai.response_input import Item, ResponsesBody, chat_messages, item_id
+from minivllm.server.openai.response_input import (
+    ResponseItem,
+    ResponsesBody,
+    chat_messages,
+    item_id,
+)
 from minivllm.server.openai.response_store import ResponseStore, Stored
+from minivllm.server.preprocessor import Preprocessor
 
 _ECHOED = {"instructions", "previous_response_id", "store", "max_output_tokens", "tools"}
 _ECHOED |= {"tool_choice", "parallel_tool_calls", "text", "reasoning", "top_logprobs", "metadata"}
@@ -35,35 +41,34 @@ _COST_OF_A_STORED_BYTE = 20  # once it is parsed
 _COPIES_OF_A_LOGPROB = 12  # the events that end a stream repeat all of them, as does the store
 
 
-def add_routes(app: FastAPI, pipeline: ChatPipeline, store: ResponseStore) -> None:
+def add_routes(app: FastAPI, preprocessor: Preprocessor, store: ResponseStore) -> None:
     @app.post("/v1/responses")
     async def create_response(body: ResponsesBody, request: Request) -> Response:
-        ticket = request.state.ticket
+        context = request.state.context
 
         def look_up(stored_id: str, param: str) -> Stored:
-            stored = store.get(stored_id, ticket.user, param)
-            ticket.charge(stored.size * _COST_OF_A_STORED_BYTE, param)
-            ticket.body_size += stored.size
-            ticket.text_bytes += stored.size
+            stored = store.get(stored_id, context.user, param)
+            context.charge(stored.size * _COST_OF_A_STORED_BYTE, param)
+            context.body_size += stored.size
+            context.text_bytes += stored.size
             return stored
 
         def read_input() -> list[Json]:
             items = () if isinstance(body.input, str) else body.input
-            measure_embedded_json(ticket, (item.arguments for item in items), "input")
+            measure_embedded_json(context, (item.arguments for item in items), "input")
             return body.conversation(look_up)
 
         # The id is the key to a stored conversation, so no client may choose or guess it. The
         # engine logs the names of its requests, so it knows this one by another.
         response_id = new_id("resp_")
         name = request.headers.get("x-request-id") or new_id("req_")  # run-batch seeds by it
-        with body.own_field_names():
-            # In a thread, as a short body may refer to a long stored conversation.
-            conversation = await ticket.run(read_input, ticket.body_size + SMALL_WORK)
-            chat = await ticket.run(lambda: body.to_chat(body.chat_fields(conversation)))
-            reply = await pipeline.start(chat, name, ticket)
+        # In a thread, as a short body may refer to a long stored conversation.
+        conversation = await context.run(read_input, context.body_size + SMALL_WORK)
+        chat = await context.run(lambda: body.to_chat(body.chat_fields(conversation)))
+        reply = await start_chat(preprocessor, context, chat, name)
         head = {"id": response_id, "model": reply.generation.model}
-        logprobs = LogprobWriter(pipeline.engine, pipeline.args, chat)
-        return await _Writer(reply, body, head, logprobs, store, conversation).respond()
+        logprobs = LogprobWriter(preprocessor.engine, preprocessor.args, chat)
+        return await _ResponseWriter(reply, body, head, logprobs, store, conversation).respond()
 
     @app.get("/v1/responses/{response_id}")
     async def retrieve_response(
@@ -71,16 +76,16 @@ def add_routes(app: FastAPI, pipeline: ChatPipeline, store: ResponseStore) -> No
     ) -> Response:
         if stream.lower() not in ("false", "0"):
             raise RequestError("A stored response cannot be streamed. Leave stream out.", "stream")
-        stored = store.get(response_id, request.state.ticket.user, "response_id")
+        stored = store.get(response_id, request.state.context.user, "response_id")
         return Response(stored.response, media_type="application/json")
 
     @app.delete("/v1/responses/{response_id}")
     async def delete_response(response_id: str, request: Request) -> Response:
-        store.delete(response_id, request.state.ticket.user)
+        store.delete(response_id, request.state.context.user)
         return json_reply({"id": response_id, "object": "response", "deleted": True})
 
 
-class _Writer(BlockWriter):
+class _ResponseWriter(BlockWriter):
     def __init__(
         self,
         reply: ChatReply,
@@ -124,7 +129,7 @@ class _Writer(BlockWriter):
         if new.logprobs is not None:
             written = self._logprobs.for_chat(new.token_ids, new.logprobs, self._top_logprobs)
             for entry in map(encode, written["content"]):
-                self.generation.ticket.charge_output(len(entry) * _COPIES_OF_A_LOGPROB)
+                self.generation.context.charge_output(len(entry) * _COPIES_OF_A_LOGPROB)
                 self._unsent_logprobs.append(Raw(entry))
 
     def open_block(self, kind: Kind, name: str) -> None:
@@ -181,9 +186,9 @@ class _Writer(BlockWriter):
             "total_tokens": counts.num_prompt_tokens + counts.num_output_tokens,
         }
         if result["store"]:  # before the client can know that it has ended
-            said = chat_messages(map(Item.model_validate, self._items))
+            said = chat_messages(map(ResponseItem.model_validate, self._items))
             said = said or [{"role": "assistant", "content": ""}]  # roles must still alternate
-            entry = Stored(counts.ticket.user, encode(result), encode(self._conversation + said))
+            entry = Stored(counts.context.user, encode(result), encode(self._conversation + said))
             result["store"] = self._store.put(result["id"], entry)
         self.emit(f"response.{result['status']}", response=result)
 

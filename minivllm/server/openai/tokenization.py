@@ -9,11 +9,12 @@ from fastapi import FastAPI, Request, Response
 from pydantic import Field, StrictInt
 
 from minivllm.protocol.errors import RequestError
-from minivllm.server import costs, prompts
-from minivllm.server.admission import Ticket
-from minivllm.server.chat_pipeline import ChatPipeline, Conversation, Message
+from minivllm.server import costs
+from minivllm.server.admission import RequestContext
+from minivllm.server.conversation import Conversation, Message
 from minivllm.server.fields import Body, Many
 from minivllm.server.http.replies import json_reply
+from minivllm.server.preprocessor import Preprocessor
 
 
 class TokenizeBody(Conversation):
@@ -26,26 +27,23 @@ class DetokenizeBody(Body):
     tokens: Many[StrictInt]
 
 
-def add_routes(app: FastAPI, pipeline: ChatPipeline) -> None:
-    engine = pipeline.engine
+def add_routes(app: FastAPI, preprocessor: Preprocessor) -> None:
+    engine = preprocessor.engine
 
     @app.post("/tokenize")
     async def tokenize(body: TokenizeBody, request: Request) -> Response:
-        ticket: Ticket = request.state.ticket
+        context: RequestContext = request.state.context
         body.check_model(engine)
         if (body.prompt is not None) == bool(body.messages):
             raise RequestError("Give either prompt or messages.", "prompt")
-        if body.prompt is None:
-            prompt = await pipeline.render(body, ticket)
-        else:
-            special = body.add_special_tokens is not False
-            prompt = await prompts.tokenize(
-                engine, ticket, body.prompt, None, add_special_tokens=special
-            )
+        given, special = body if body.prompt is None else body.prompt, body.add_special_tokens
+        prompt = await preprocessor.tokenize(
+            context, given, add_special_tokens=special is not False
+        )
         ids, names = prompt["prompt_token_ids"], None
         if body.return_token_strs:
-            ticket.charge(len(ids) * costs.DECODING_A_TOKEN, "return_token_strs")
-            names = await ticket.run(lambda: engine.tokenizer.convert_ids_to_tokens(ids))
+            context.charge(len(ids) * costs.DECODING_A_TOKEN, "return_token_strs")
+            names = await context.run(lambda: engine.tokenizer.convert_ids_to_tokens(ids))
         limit = engine.model_config.max_model_len
         return json_reply(
             {"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": names}
@@ -54,23 +52,23 @@ def add_routes(app: FastAPI, pipeline: ChatPipeline) -> None:
     @app.post("/detokenize")
     async def detokenize(body: DetokenizeBody, request: Request) -> Response:
         body.check_model(engine)
-        ticket: Ticket = request.state.ticket
+        context: RequestContext = request.state.context
 
         def decode() -> Response:
             counts = Counter(body.tokens).items()
             size = sum(count * len(engine.renderer.token_bytes(token)) for token, count in counts)
             cost = len(body.tokens) * costs.DECODING_A_TOKEN + size * costs.DECODING_A_BYTE
-            ticket.charge(cost, "tokens")
+            context.charge(cost, "tokens")
             return json_reply({"prompt": engine.renderer.decode(body.tokens)})
 
-        return await ticket.run(decode)
+        return await context.run(decode)
 
     async def tokenizer_info() -> Response:
         if engine.tokenizer is None:
             raise RequestError("This server loaded no tokenizer (--skip-tokenizer-init).")
-        return json_reply(_describe(engine.tokenizer, pipeline.chat_template))
+        return json_reply(_describe(engine.tokenizer, preprocessor.chat_template))
 
-    if pipeline.args.enable_tokenizer_info_endpoint:
+    if preprocessor.args.enable_tokenizer_info_endpoint:
         app.get("/tokenizer_info")(tokenizer_info)
 
 

@@ -25,7 +25,7 @@ from minivllm.protocol.errors import RequestError
 from minivllm.protocol.media import MediaItem
 from minivllm.protocol.outputs import RequestOutput
 from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
-from minivllm.server.admission import SMALL_WORK, Ticket
+from minivllm.server.admission import SMALL_WORK, RequestContext
 from minivllm.server.errors import GenerationError
 
 PIECES_AT_ONCE = 8
@@ -53,7 +53,12 @@ class Segment:
 
 class Transcription:
     def __init__(
-        self, engine: AsyncLLM, ticket: Ticket, name: str, params: SamplingParams, form: str
+        self,
+        engine: AsyncLLM,
+        context: RequestContext,
+        name: str,
+        params: SamplingParams,
+        form: str,
     ) -> None:
         speech, features = engine.model_config.speech, engine.input_processor.features
         assert speech
@@ -63,7 +68,7 @@ class Transcription:
                 "Transcription needs a tokenizer and logprobs. Start the server without "
                 "--skip-tokenizer-init and --logprobs-mode."
             )
-        self._engine, self._ticket, self._name, self._params = engine, ticket, name, params
+        self._engine, self._context, self._name, self._params = engine, context, name, params
         self._speech, self._features = speech, features
         self._is_timed, self._is_verbose = form not in ("json", "text"), form == "verbose_json"
         ids = speech.languages if speech.is_multilingual else speech.languages[:1]
@@ -73,7 +78,7 @@ class Transcription:
 
     async def start(self, data: bytes, task: str, language: str | None, prompt: str) -> None:
         """Check the request, raising RequestError, and set its pieces going."""
-        speech, ticket = self._speech, self._ticket
+        speech, context = self._speech, self._context
         if task == "translate" and not speech.is_multilingual:
             raise RequestError(
                 "This model knows only English. Use /v1/audio/transcriptions.", "model"
@@ -81,13 +86,15 @@ class Transcription:
         language = self._language_code(language) if language else None
         self._prompt = [*self._previous_text(prompt), speech.start]
         size = max(len(data), SMALL_WORK)
-        charge, max_seconds = partial(ticket.charge, param="file"), ticket.args.max_audio_seconds
-        self._samples = await ticket.run(lambda: decode(data, max_seconds, charge), size)
+        charge, max_seconds = partial(context.charge, param="file"), context.args.max_audio_seconds
+        self._samples = await context.run(lambda: decode(data, max_seconds, charge), size)
         self.duration = len(self._samples) / SAMPLE_RATE
-        pieces = await ticket.run(lambda: cut_at_pauses(self._samples, self._features.window), size)
+        pieces = await context.run(
+            lambda: cut_at_pauses(self._samples, self._features.window), size
+        )
         self._is_timed |= len(self._samples) > self._features.window
-        at_once = max(1, min(len(pieces), PIECES_AT_ONCE, ticket.args.max_num_queued_reqs))
-        ticket.hold_places(at_once)
+        at_once = max(1, min(len(pieces), PIECES_AT_ONCE, context.args.max_num_queued_reqs))
+        context.hold_queue_slots(at_once)
         charge(at_once * 8 * self._features.window)
         if language is None and speech.is_multilingual and pieces:
             language = await self._detect_language(pieces[0])
@@ -97,7 +104,7 @@ class Transcription:
         turns = asyncio.Semaphore(at_once)
         self._tasks = [asyncio.create_task(self._piece(*piece, turns)) for piece in pieces]
         for each in self._tasks:
-            ticket.cleanup.callback(each.cancel)
+            context.cleanup.callback(each.cancel)
 
     async def __aiter__(self) -> AsyncIterator[Segment]:
         for task in self._tasks:
@@ -167,7 +174,7 @@ class Transcription:
         return next(code for code, token in self._languages.items() if token == found)
 
     async def _item(self, start: int, end: int) -> MediaItem:
-        return await self._ticket.run(
+        return await self._context.run(
             lambda: self._features.of(self._samples[start:end]), SMALL_WORK
         )
 
@@ -175,13 +182,13 @@ class Transcription:
         self, token_ids: list[int], item: MediaItem, params: SamplingParams
     ) -> RequestOutput:
         prompt: Any = {"prompt_token_ids": token_ids, "media": [item]}
-        prompt["cache_salt"] = self._ticket.cache_salt
+        prompt["cache_salt"] = self._context.cache_salt
         outputs = self._engine.generate(
             prompt,
             params,
             self._name,
-            trace_headers=self._ticket.headers,
-            data_parallel_rank=pinned_rank(self._ticket.headers),
+            trace_headers=self._context.headers,
+            data_parallel_rank=pinned_rank(self._context.headers),
         )
         (result,) = [output async for output in outputs]
         if (output := result.outputs[0]).finish_reason not in ("stop", "length"):

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 
 from minivllm.engine.text.parsing import tags
-from minivllm.engine.text.parsing.reader import Reader, Sink, Step
+from minivllm.engine.text.parsing.scanner import ParseStep, Sink, TextScanner
 from minivllm.engine.text.parsing.tags import Json
 from minivllm.engine.text.parsing.tool_format import (
     NAME,
@@ -35,15 +35,15 @@ class JsonFormat(ToolFormat):
     def markers(self) -> tuple[str, ...]:
         return self.opener, self.closer
 
-    def read(self, reader: Reader, tools: Tools) -> Step[None]:
-        while (yield from reader.until((self.opener,), reader.say)):
-            reader.hold(self.opener)
-            yield from reader.span()
-            yield from self._read_block(reader)
-            reader.release()
+    def read(self, scanner: TextScanner, tools: Tools) -> ParseStep[None]:
+        while (yield from scanner.until((self.opener,), scanner.emit_text)):
+            scanner.hold(self.opener)
+            yield from scanner.span()
+            yield from self._read_block(scanner)
+            scanner.release()
 
-    def _read_block(self, reader: Reader) -> Step[None]:
-        yield from read_objects(reader, self.closer)
+    def _read_block(self, scanner: TextScanner) -> ParseStep[None]:
+        yield from read_objects(scanner, self.closer)
 
     def write(self, calls: Calls) -> str:
         written = [self._head(name) + json.dumps(a, ensure_ascii=False) + "}" for name, a in calls]
@@ -78,12 +78,12 @@ class JsonFormat(ToolFormat):
 class LlamaFormat(JsonFormat):
     """The opener is optional. A bare object is a call only if it comes first and names a tool."""
 
-    def read(self, reader: Reader, tools: Tools) -> Step[None]:
-        yield from reader.span()
-        if (yield from reader.peek()) == "{":
-            yield from read_objects(reader, "", known=tools)
-            reader.release()
-        yield from super().read(reader, tools)
+    def read(self, scanner: TextScanner, tools: Tools) -> ParseStep[None]:
+        yield from scanner.span()
+        if (yield from scanner.peek()) == "{":
+            yield from read_objects(scanner, "", known=tools)
+            scanner.release()
+        yield from super().read(scanner, tools)
 
     def write(self, calls: Calls) -> str:
         return "; ".join(self._head(n) + json.dumps(a, ensure_ascii=False) + "}" for n, a in calls)
@@ -103,18 +103,18 @@ class MistralFormat(JsonFormat):
 
     markers = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
 
-    def _read_block(self, reader: Reader) -> Step[None]:
-        while name := (yield from reader.span(NAME)).strip():
-            if (yield from reader.accept("[CALL_ID]")):
-                yield from reader.span(_WORD)
-            yield from reader.accept("[ARGS]")
-            if not (yield from reader.after_spaces("{")):
+    def _read_block(self, scanner: TextScanner) -> ParseStep[None]:
+        while name := (yield from scanner.span(NAME)).strip():
+            if (yield from scanner.accept("[CALL_ID]")):
+                yield from scanner.span(_WORD)
+            yield from scanner.accept("[ARGS]")
+            if not (yield from scanner.after_spaces("{")):
                 return
-            open_call(reader, name)
-            if (yield from stream_arguments(reader, self.opener)) or reader.is_in_call:
+            open_call(scanner, name)
+            if (yield from stream_arguments(scanner, self.opener)) or scanner.is_in_call:
                 return
-            reader.hold(self.opener)  # the next call's, which came before this one was closed
-        yield from super()._read_block(reader)
+            scanner.hold(self.opener)  # the next call's, which came before this one was closed
+        yield from super()._read_block(scanner)
 
     def write(self, calls: Calls) -> str:
         if self.is_list:
@@ -131,55 +131,55 @@ class MistralFormat(JsonFormat):
         )
 
 
-def read_objects(reader: Reader, closer: str, known: Tools | None = None) -> Step[None]:
+def read_objects(scanner: TextScanner, closer: str, known: Tools | None = None) -> ParseStep[None]:
     """One call or several, in a list or not, then the closer. What does not fit is left held."""
-    is_list = yield from reader.accept("[")
-    if not (yield from reader.after_spaces("{")):
+    is_list = yield from scanner.accept("[")
+    if not (yield from scanner.after_spaces("{")):
         return
-    while (yield from _read_object(reader, closer, known)):
-        yield from reader.after_spaces(",", ";")
-        if not (yield from reader.after_spaces("{")):
-            if is_list and (yield from reader.accept("]")):
-                reader.drop()
-            if (yield from reader.after_spaces(closer)):
-                reader.drop()
+    while (yield from _read_object(scanner, closer, known)):
+        yield from scanner.after_spaces(",", ";")
+        if not (yield from scanner.after_spaces("{")):
+            if is_list and (yield from scanner.accept("]")):
+                scanner.drop()
+            if (yield from scanner.after_spaces(closer)):
+                scanner.drop()
             return
 
 
-def stream_arguments(reader: Reader, stop: str) -> Step[bool]:
+def stream_arguments(scanner: TextScanner, stop: str) -> ParseStep[bool]:
     """After their brace. The stop ends arguments that are never closed, which gives False."""
-    reader.emit("arguments", "{")
-    end = yield from _rest_of_object(reader, lambda text: reader.emit("arguments", text), stop)
-    reader.is_in_call = not end
+    scanner.emit("arguments", "{")
+    end = yield from _rest_of_object(scanner, lambda text: scanner.emit("arguments", text), stop)
+    scanner.is_in_call = not end
     return bool(end) and end != stop
 
 
-def _read_object(reader: Reader, closer: str, known: Tools | None) -> Step[bool]:
+def _read_object(scanner: TextScanner, closer: str, known: Tools | None) -> ParseStep[bool]:
     """After its brace. Returns whether it was a call, after which more may come."""
     name = arguments = None
     is_out = False
-    while (yield from reader.after_spaces('"')):
-        key = yield from _rest_of_string(reader)
-        if not (yield from reader.after_spaces(":")):
+    while (yield from scanner.after_spaces('"')):
+        key = yield from _rest_of_string(scanner)
+        if not (yield from scanner.after_spaces(":")):
             return False
         is_arguments = key in ("arguments", "parameters") and arguments is None and not is_out
         if not (is_arguments or key in ("id", "type") or (key == "name" and name is None)):
             return False
-        start = yield from reader.after_spaces('"', *(("{", "null") if is_arguments else ()))
+        start = yield from scanner.after_spaces('"', *(("{", "null") if is_arguments else ()))
         if start == "{" and name:
-            open_call(reader, name)
-            if not (is_out := (yield from stream_arguments(reader, closer))):
+            open_call(scanner, name)
+            if not (is_out := (yield from stream_arguments(scanner, closer))):
                 return False
         elif start == "{":  # the name comes last, and must go out first
             pieces = [start]
-            end = yield from _rest_of_object(reader, pieces.append, "")
-            reader.hold("".join(pieces[1:]))
+            end = yield from _rest_of_object(scanner, pieces.append, "")
+            scanner.hold("".join(pieces[1:]))
             if not end:
                 return False
             arguments = "".join(pieces)
         elif start == "null":
             arguments = "{}"
-        elif not start or (value := (yield from _rest_of_string(reader))) is None:
+        elif not start or (value := (yield from _rest_of_string(scanner))) is None:
             return False
         elif is_arguments:
             arguments = value or "{}"
@@ -188,27 +188,27 @@ def _read_object(reader: Reader, closer: str, known: Tools | None) -> Step[bool]
             if not name or (known is not None and name not in known):
                 return False
         elif is_out:
-            reader.drop()
-        yield from reader.after_spaces(",")
-    if not (name and (yield from reader.accept("}"))):
+            scanner.drop()
+        yield from scanner.after_spaces(",")
+    if not (name and (yield from scanner.accept("}"))):
         return is_out  # small models forget this brace
     if not is_out:
-        whole_call(reader, name, arguments or "{}")
-    reader.drop()
+        whole_call(scanner, name, arguments or "{}")
+    scanner.drop()
     return True
 
 
-def _rest_of_object(reader: Reader, sink: Sink, stop: str) -> Step[str]:
-    end = yield from reader.nested(sink, (stop,) if stop else (), ('"',))
+def _rest_of_object(scanner: TextScanner, sink: Sink, stop: str) -> ParseStep[str]:
+    end = yield from scanner.nested(sink, (stop,) if stop else (), ('"',))
     if end != stop:
         sink(end)
     return end
 
 
-def _rest_of_string(reader: Reader) -> Step[str | None]:
+def _rest_of_string(scanner: TextScanner) -> ParseStep[str | None]:
     pieces: list[str] = []
-    yield from reader.string('"', pieces.append)
-    reader.hold(text := "".join(pieces))
+    yield from scanner.string('"', pieces.append)
+    scanner.hold(text := "".join(pieces))
     try:
         return json.loads(f'"{text}').encode().decode()
     except ValueError:  # also a lone surrogate

@@ -7,7 +7,7 @@ schema cannot be enforced one by one are written as `name(**{...})`.
 from __future__ import annotations
 
 from minivllm.engine.text.parsing import tags
-from minivllm.engine.text.parsing.reader import Reader, Step
+from minivllm.engine.text.parsing.scanner import ParseStep, TextScanner
 from minivllm.engine.text.parsing.tags import Json
 from minivllm.engine.text.parsing.tool_format import (
     NAME,
@@ -29,18 +29,18 @@ class PythonFormat(ToolFormat):
     name = "pythonic"
     markers = ()  # as special tokens they are skipped, and the list needs none
 
-    def read(self, reader: Reader, tools: Tools) -> Step[None]:
-        yield from reader.after_spaces(*_OPENERS)
-        if (yield from reader.after_spaces("[")):
-            while (yield from _read_call(reader, tools)):
-                yield from reader.after_spaces(",")
-                if (yield from reader.after_spaces("]")):
-                    reader.drop()
-                    if (yield from reader.after_spaces(*_CLOSERS)):
-                        reader.drop()
+    def read(self, scanner: TextScanner, tools: Tools) -> ParseStep[None]:
+        yield from scanner.after_spaces(*_OPENERS)
+        if (yield from scanner.after_spaces("[")):
+            while (yield from _read_call(scanner, tools)):
+                yield from scanner.after_spaces(",")
+                if (yield from scanner.after_spaces("]")):
+                    scanner.drop()
+                    if (yield from scanner.after_spaces(*_CLOSERS)):
+                        scanner.drop()
                     break
-        reader.release()
-        yield from reader.until((), reader.say)
+        scanner.release()
+        yield from scanner.until((), scanner.emit_text)
 
     def write(self, calls: Calls) -> str:
         written = (f"{n}({', '.join(f'{k}={v!r}' for k, v in a.items())})" for n, a in calls)
@@ -54,27 +54,27 @@ class PythonFormat(ToolFormat):
         return tags.calls_or_text(self.calls_grammar(tools, is_single), "[")
 
 
-def _read_call(reader: Reader, tools: Tools) -> Step[bool]:
-    yield from reader.span()
-    name = (yield from reader.span(NAME)).strip()
-    if name not in tools or not (yield from reader.accept("(")):
+def _read_call(scanner: TextScanner, tools: Tools) -> ParseStep[bool]:
+    yield from scanner.span()
+    name = (yield from scanner.span(NAME)).strip()
+    if name not in tools or not (yield from scanner.accept("(")):
         return False
     pairs: list[str] = []
-    end = yield from reader.after_spaces(")")
+    end = yield from scanner.after_spaces(")")
     while end != ")":
-        key = (yield from reader.span(NAME)).strip()
-        is_spread = key == "**" and (yield from reader.peek()) == "{"
-        if not (is_spread or (key and (yield from reader.accept("=")))):
+        key = (yield from scanner.span(NAME)).strip()
+        is_spread = key == "**" and (yield from scanner.peek()) == "{"
+        if not (is_spread or (key and (yield from scanner.accept("=")))):
             return False
         pieces: list[str] = []
-        end = yield from reader.nested(pieces.append, (",",), _QUOTES)
-        reader.hold("".join(pieces) + end)
+        end = yield from scanner.nested(pieces.append, (",",), _QUOTES)
+        scanner.hold("".join(pieces) + end)
         if end not in (",", ")") or (value := literal_as_json("".join(pieces))) is None:
             return False
         pairs.append(value[1:-1].strip() if is_spread else f"{dumps(key)}: {value}")
         if end == ",":
-            end = yield from reader.after_spaces(")")
-    whole_call(reader, name, f"{{{', '.join(filter(None, pairs))}}}")
+            end = yield from scanner.after_spaces(")")
+    whole_call(scanner, name, f"{{{', '.join(filter(None, pairs))}}}")
     return True
 
 

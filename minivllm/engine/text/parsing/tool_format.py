@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from minivllm.engine.text.parsing.reader import Reader, Step
+from minivllm.engine.text.parsing.scanner import ParseStep, TextScanner
 from minivllm.engine.text.parsing.tags import Json
 
 Tools = Mapping[str, Json]  # name -> the JSON schema of its arguments
@@ -29,7 +29,7 @@ class ToolFormat(ABC):
         """Those that `read` must see, even if they are special tokens."""
 
     @abstractmethod
-    def read(self, reader: Reader, tools: Tools) -> Step[None]:
+    def read(self, scanner: TextScanner, tools: Tools) -> ParseStep[None]:
         """Emit the rest of the text as content and calls."""
 
     @abstractmethod
@@ -45,16 +45,16 @@ class ToolFormat(ABC):
         """A reply that is free, except that any call in it is valid."""
 
 
-def open_call(reader: Reader, name: str) -> None:
-    reader.drop()
-    reader.emit("call", name)
-    reader.is_in_call = True
+def open_call(scanner: TextScanner, name: str) -> None:
+    scanner.drop()
+    scanner.emit("call", name)
+    scanner.is_in_call = True
 
 
-def whole_call(reader: Reader, name: str, arguments: str) -> None:
-    reader.drop()
-    reader.emit("call", name)
-    reader.emit("arguments", arguments)
+def whole_call(scanner: TextScanner, name: str, arguments: str) -> None:
+    scanner.drop()
+    scanner.emit("call", name)
+    scanner.emit("arguments", arguments)
 
 
 def dumps(value: Any) -> str:

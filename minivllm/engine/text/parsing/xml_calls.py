@@ -17,7 +17,7 @@ from typing import Any
 
 from minivllm.engine.text.parsing import tags
 from minivllm.engine.text.parsing.json_calls import read_objects, stream_arguments
-from minivllm.engine.text.parsing.reader import Reader, Step
+from minivllm.engine.text.parsing.scanner import ParseStep, TextScanner
 from minivllm.engine.text.parsing.tags import Json
 from minivllm.engine.text.parsing.tool_format import (
     NAME,
@@ -41,18 +41,18 @@ class XmlFormat(ToolFormat):
     name = "qwen3_coder"
     markers = (_OPEN, _CLOSE)
 
-    def read(self, reader: Reader, tools: Tools) -> Step[None]:
+    def read(self, scanner: TextScanner, tools: Tools) -> ParseStep[None]:
         # The model often forgets the outer tag. Then only a known name makes a call.
-        while marker := (yield from reader.until((_OPEN, _FUNCTION), reader.say)):
-            reader.hold(marker)
-            if marker == _OPEN and not (yield from reader.after_spaces(_FUNCTION)):
-                yield from read_objects(reader, _CLOSE)
+        while marker := (yield from scanner.until((_OPEN, _FUNCTION), scanner.emit_text)):
+            scanner.hold(marker)
+            if marker == _OPEN and not (yield from scanner.after_spaces(_FUNCTION)):
+                yield from read_objects(scanner, _CLOSE)
             else:
-                name = (yield from reader.span(NAME)).strip()
-                if name and (marker == _OPEN or name in tools) and (yield from reader.accept(">")):
-                    open_call(reader, name)
-                    yield from _read_function(reader, tools.get(name, {}))
-            reader.release()
+                name = (yield from scanner.span(NAME)).strip()
+                if name and (marker == _OPEN or name in tools) and (yield from scanner.accept(">")):
+                    open_call(scanner, name)
+                    yield from _read_function(scanner, tools.get(name, {}))
+            scanner.release()
 
     def write(self, calls: Calls) -> str:
         def parameter(key: str, value: Any) -> str:
@@ -78,52 +78,52 @@ class XmlFormat(ToolFormat):
         return [whole, tags.tag(_FUNCTION, call, end)]
 
 
-def _read_function(reader: Reader, schema: Json) -> Step[None]:
-    if (yield from reader.after_spaces("{")):
-        reader.drop()
-        if not (yield from stream_arguments(reader, _END_FUNCTION)):
-            end = "" if reader.is_in_call else _END_FUNCTION
+def _read_function(scanner: TextScanner, schema: Json) -> ParseStep[None]:
+    if (yield from scanner.after_spaces("{")):
+        scanner.drop()
+        if not (yield from stream_arguments(scanner, _END_FUNCTION)):
+            end = "" if scanner.is_in_call else _END_FUNCTION
         else:
-            end = yield from reader.after_spaces(_END_FUNCTION)
+            end = yield from scanner.after_spaces(_END_FUNCTION)
     else:
-        end = yield from _read_parameters(reader, schema)
+        end = yield from _read_parameters(scanner, schema)
     if end:
-        reader.drop()
-    if end == _END_FUNCTION and (yield from reader.after_spaces(_CLOSE)):
-        reader.drop()
+        scanner.drop()
+    if end == _END_FUNCTION and (yield from scanner.after_spaces(_CLOSE)):
+        scanner.drop()
 
 
-def _read_parameters(reader: Reader, schema: Json) -> Step[str]:
+def _read_parameters(scanner: TextScanner, schema: Json) -> ParseStep[str]:
     """Returns the tag that ended them, if any."""
 
     def emit(text: str) -> None:
-        reader.emit("arguments", text)
+        scanner.emit("arguments", text)
 
     emit("{")
     separator, properties = "", schema.get("properties")
     while (
-        end := (yield from reader.after_spaces(_PARAMETER, _END_FUNCTION, _CLOSE))
+        end := (yield from scanner.after_spaces(_PARAMETER, _END_FUNCTION, _CLOSE))
     ) == _PARAMETER:
-        key = (yield from reader.span(NAME)).strip()
-        if not (yield from reader.accept(">")):
+        key = (yield from scanner.span(NAME)).strip()
+        if not (yield from scanner.accept(">")):
             return ""
-        yield from reader.accept("\n")
-        reader.drop()
+        yield from scanner.accept("\n")
+        scanner.drop()
         emit(f"{separator}{dumps(key)}: ")
         separator, ends = ", ", (f"\n{_END_PARAMETER}", _END_PARAMETER)
         own = properties.get(key) if isinstance(properties, dict) else None
         types = set().union(*map(_types, _alternatives(own, schema)))
         if types == {"string"}:
             emit('"')
-            if (yield from reader.until(ends, lambda text: emit(dumps(text)[1:-1]))):
+            if (yield from scanner.until(ends, lambda text: emit(dumps(text)[1:-1]))):
                 emit('"')
         else:
             pieces: list[str] = []
-            is_closed = yield from reader.until(ends, pieces.append)
+            is_closed = yield from scanner.until(ends, pieces.append)
             emit(_typed("".join(pieces), types) if is_closed else "".join(pieces))
     if end:
         emit("}")
-        reader.is_in_call = False
+        scanner.is_in_call = False
     return end
 
 

@@ -1,6 +1,6 @@
-"""Reader: lets a parser be written as if it had the whole text, and run while the text arrives.
+"""TextScanner: lets a parser be written as if it had the whole text, yet run on streamed text.
 
-A parser is a generator that takes text with `yield from reader.step(...)`. A step yields for as
+A parser is a generator that takes text with `yield from scanner.step(...)`. A step yields for as
 long as more text could change its answer, so the result cannot depend on how the text was split.
 Nothing is read twice: what was taken is held, until the parser either drops it as markup or
 releases it as content.
@@ -14,7 +14,7 @@ from collections.abc import Callable, Generator
 from typing import Literal, NamedTuple, TypeVar
 
 _Result = TypeVar("_Result")
-Step = Generator[None, None, _Result]
+ParseStep = Generator[None, None, _Result]
 Sink = Callable[[str], object]
 Kind = Literal["reasoning", "content", "call", "arguments"]
 _SPACES = re.compile(r"\s*")
@@ -27,7 +27,7 @@ class Part(NamedTuple):
     text: str
 
 
-class Reader:
+class TextScanner:
     def __init__(self) -> None:
         self.is_in_call = False  # its name is out, and its arguments are not complete
         self._text, self._position, self._has_ended = "", 0, False
@@ -48,7 +48,7 @@ class Reader:
         elif text:
             self._parts.append((kind, [text]))
 
-    def say(self, text: str, kind: Kind = "content") -> None:
+    def emit_text(self, text: str, kind: Kind = "content") -> None:
         """Emit prose. Whitespace at its end is held, as it belongs to a marker if one follows."""
         if words := text.rstrip():
             self.emit(kind, self.drop() + words)
@@ -64,20 +64,20 @@ class Reader:
 
     def release(self) -> None:
         """What looked like markup was content."""
-        self.say(self.drop())
+        self.emit_text(self.drop())
 
-    def peek(self) -> Step[str]:
+    def peek(self) -> ParseStep[str]:
         """The next character, or "" at the end."""
         while self._position == len(self._text) and not self._has_ended:
             yield
         return self._text[self._position : self._position + 1]
 
-    def accept(self, *literals: str) -> Step[str]:
+    def accept(self, *literals: str) -> ParseStep[str]:
         """Hold the first of these that comes next, and return it; or return ""."""
         self.hold(found := (yield from self._match(literals)))
         return found
 
-    def span(self, characters: re.Pattern[str] = _SPACES) -> Step[str]:
+    def span(self, characters: re.Pattern[str] = _SPACES) -> ParseStep[str]:
         """Hold and return a run. The pattern has the form `[...]*`."""
         pieces = []
         while True:
@@ -90,11 +90,11 @@ class Reader:
                 return run
             yield
 
-    def after_spaces(self, *literals: str) -> Step[str]:
+    def after_spaces(self, *literals: str) -> ParseStep[str]:
         yield from self.span()
         return (yield from self.accept(*literals))
 
-    def until(self, markers: tuple[str, ...], sink: Sink) -> Step[str]:
+    def until(self, markers: tuple[str, ...], sink: Sink) -> ParseStep[str]:
         """Pass text to `sink` up to a marker, which is taken and returned. "" is the end."""
         search = _first_characters(markers).search
         while True:
@@ -111,7 +111,7 @@ class Reader:
             else:
                 yield
 
-    def nested(self, sink: Sink, stops: tuple[str, ...], quotes: tuple[str, ...]) -> Step[str]:
+    def nested(self, sink: Sink, stops: tuple[str, ...], quotes: tuple[str, ...]) -> ParseStep[str]:
         """Pass JSON or Python to `sink`, up to a stop or the close of a bracket that was open.
 
         That is taken and returned. Neither counts in a string, nor a comma in inner brackets.
@@ -127,14 +127,14 @@ class Reader:
             depth += (mark in "([{") - (mark in "}])")
         return mark
 
-    def string(self, quote: str, sink: Sink) -> Step[None]:
+    def string(self, quote: str, sink: Sink) -> ParseStep[None]:
         """Pass on the rest of a string, with its closing quote."""
         while (mark := (yield from self.until((quote, "\\"), sink))) == "\\":
             escaped = yield from self.peek()
             sink(mark + self._take(len(escaped)))
         sink(mark)
 
-    def _match(self, literals: tuple[str, ...]) -> Step[str]:
+    def _match(self, literals: tuple[str, ...]) -> ParseStep[str]:
         for literal in literals:
             while True:
                 ahead = self._text[self._position : self._position + len(literal)]
