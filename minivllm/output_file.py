@@ -26,7 +26,7 @@ _Place = str | os.PathLike[str] | int  # a path or a file descriptor
 
 
 class OutputFile:
-    """Making one checks the path and writes nothing, so that a bad path costs no work.
+    """The constructor checks the path and writes nothing, so a bad path fails before any work.
 
     `flag` names the file in errors. `signature` is a regex that is found in every file of this
     kind; an existing file must match it or be empty. None keeps any existing file, and takes the
@@ -47,7 +47,7 @@ class OutputFile:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
             if self.path.is_dir():
                 raise self._error("it is a folder")
-            # A pipe or a device, such as /dev/null. It holds nothing to lose.
+            # A pipe or a device, such as /dev/null, has no content that could be lost.
             self.is_stream = self.path.exists() and not self.path.is_file()
             # Writing through a symlink replaces its target, and keeps the link.
             self._real_path = self.path if self.is_stream else Path(os.path.realpath(self.path))
@@ -65,7 +65,7 @@ class OutputFile:
     def write(self, data: bytes) -> None:
         """Replace the content atomically.
 
-        If another program has written the file since we last saw it, both results are kept: ours
+        If another program has written the file in the meantime, both results are kept: `data`
         goes to the next free name, which `path` then holds.
         """
         with self.explain_errors():
@@ -103,7 +103,7 @@ class OutputFile:
                 raise
 
     def open(self, *, wait: bool = False) -> IO[bytes]:
-        """For a file that grows in place. Its content is intact, and it is locked until closed."""
+        """Open the file to grow it in place. It keeps its content, and is locked until closed."""
         with self.explain_errors(), contextlib.ExitStack() as cleanup:
             if self.is_stream:
                 return self.path.open("wb")
@@ -133,7 +133,7 @@ class OutputFile:
 
     @contextlib.contextmanager
     def _temporary(self, chunks: Iterable[bytes]) -> Iterator[tuple[IO[bytes], Path]]:
-        """A synced file beside ours, with the same permissions. It stays open on success."""
+        """A synced temporary file beside the output, with its permissions. Open on success."""
         path = self._real_path.with_name(f".{self._real_path.name[:50]}.{secrets.token_hex(6)}")
         with contextlib.ExitStack() as on_error:
             file = on_error.enter_context(path.open("x+b"))
@@ -149,7 +149,7 @@ class OutputFile:
             on_error.pop_all()
 
     def _write_in_place(self, data: bytes) -> None:
-        """Where no rename is possible. Space is reserved first, so a full disk loses nothing."""
+        """Write without a rename. Space is reserved first, so a full disk loses nothing."""
         with self.open() as file:
             if (missing := len(data) - file.seek(0, os.SEEK_END)) > 0:
                 file.write(b"\n" * missing)
@@ -182,7 +182,7 @@ class OutputFile:
 
 
 def require_distinct(files: Mapping[str, _Place | None]) -> None:
-    """Refuse a command of which two files are the same one. The keys name them in the error."""
+    """Refuse a command if two of its files are the same. The keys name them in the error."""
     names: dict[object, str] = {}
     for name, place in files.items():
         if place is None or (identity := _file_identity(place)) is None:
@@ -195,7 +195,7 @@ def require_distinct(files: Mapping[str, _Place | None]) -> None:
 
 
 def _file_identity(place: _Place) -> object:
-    """Equal for all links to one file, also before it exists. None for a pipe or a device."""
+    """A key that all links to a file share, even before it exists. None for a pipe or device."""
     place = place if isinstance(place, int) else os.path.expanduser(place)
     try:
         status = os.stat(place)

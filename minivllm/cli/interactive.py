@@ -19,7 +19,7 @@ from minivllm.protocol.errors import ConfigError, RequestError
 
 def main(command: str, argv: list[str]) -> int:
     args = _make_parser(command).parse_args(argv)
-    server = _Server(args.url, args.api_key)
+    server = _Client(args.url, args.api_key)
     fields = {"model": args.model_name or server.first_model(), "stream": True}
     fields |= {} if args.max_tokens is None else {"max_tokens": args.max_tokens}
     system = getattr(args, "system_prompt", None)
@@ -50,7 +50,7 @@ def main(command: str, argv: list[str]) -> int:
         try:
             if text.strip():
                 answer(text)
-        except (RequestError, ConfigError, KeyboardInterrupt) as error:  # the turn is forgotten
+        except (RequestError, ConfigError, KeyboardInterrupt) as error:  # drop this turn
             if not is_typed:
                 raise
             if str(error):
@@ -58,7 +58,7 @@ def main(command: str, argv: list[str]) -> int:
 
 
 def _show(choices: Iterator[dict[str, Any]]) -> str:
-    """Print a reply as it comes, and return it. A model's thinking goes to stderr."""
+    """Print a reply as it comes, and return it. A model's reasoning goes to stderr."""
     reply = ""
     try:
         for choice in choices:
@@ -73,7 +73,7 @@ def _show(choices: Iterator[dict[str, Any]]) -> str:
     return reply
 
 
-class _Server:
+class _Client:
     def __init__(self, url: str, api_key: str | None) -> None:
         url = (url if "://" in url else f"http://{url}").rstrip("/")
         if not url.startswith(("http://", "https://")):
@@ -87,7 +87,7 @@ class _Server:
             return json.load(reply)["data"][0]["id"]
 
     def stream(self, route: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        """The choices of each chunk. Closing it closes the connection, which aborts the request."""
+        """Yield each chunk's choices. Closing the generator disconnects, and aborts the request."""
         with self._open(route, json.dumps(body).encode()) as reply:
             for data in (line[5:].strip() for line in reply if line.startswith(b"data:")):
                 if data == b"[DONE]":
@@ -140,7 +140,7 @@ def _make_parser(command: str) -> FlagParser:
     add("--model-name", "--model", help="Default: the first that the server lists.")
     add("--api-key", help=CLIENT_KEY_HELP)
     add("--quick", "-q", metavar="TEXT", help="Send this, print the reply, and exit.")
-    add("--max-tokens", type=int, metavar="N", help="The most in a reply. Default: the server's.")
+    add("--max-tokens", type=int, metavar="N", help="A reply's limit. Default: the server's.")
     if command == "chat":
         add("--system-prompt", metavar="TEXT", help="A system message for the conversation.")
     return parser

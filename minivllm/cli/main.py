@@ -1,4 +1,4 @@
-"""Picks the subcommand, and turns errors that are the user's to mend into one message."""
+"""Picks the subcommand, and turns errors that the user can fix into one-line messages."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ usage: minivllm COMMAND [flags]
 
 commands:
   serve MODEL    Serve a model over OpenAI's HTTP API.
-  router         Stand in front of prefill and decode instances.
+  router         Route requests to prefill and decode instances.
   chat           Chat with the model of a running server.
   complete       Have text continued by the model of a running server.
   run-batch      Answer a file of requests in OpenAI's batch format.
@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None, **serve_defaults: object) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # the reader of our output, such as head, has had enough
+    except BrokenPipeError:  # the program that reads stdout, such as head, has exited
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
 
@@ -52,7 +52,8 @@ def _run(command: str, args: list[str], serve_defaults: dict[str, object]) -> in
         from minivllm.config.options.api_key import server_key_from_environment
         from minivllm.server import pd_router
 
-        server_key_from_environment()  # the instances check keys, but a bad one stops us too
+        # The instances check API keys, but an empty or placeholder key stops the router too.
+        server_key_from_environment()
         return pd_router.main(args)
     if command in ("chat", "complete"):
         from minivllm.cli import interactive

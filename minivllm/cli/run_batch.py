@@ -94,7 +94,7 @@ def _run(
     app, engine, _ = start_app(args, config, adapters, cleanup, offline=True)
     results.begin(engine.info.device, engine.info.max_model_len)
     if (seed := config.model_config.seed) is not None:
-        # By its request and not by its turn, so that a row's answer is the same in any run.
+        # Seed each row by its content, not by its order, so its answer is the same in any run.
         engine.input_processor.seed_for = lambda name: int(digest([seed, name])[:15], 16)
 
     import uvloop
@@ -102,10 +102,11 @@ def _run(
     from minivllm.cli.batch.runner import run_batch
 
     try:
-        room = sum(info.max_num_seqs for info in engine.infos)
-        uvloop.run(run_batch(app, results, 2 * room))  # some always wait
+        # Twice what can run at once, so that the scheduler always has waiting requests.
+        concurrency = 2 * sum(info.max_num_seqs for info in engine.infos)
+        uvloop.run(run_batch(app, results, concurrency))
     except KeyboardInterrupt:
-        logger.warning("Stopped. Run the same command again to go on.")
+        logger.warning("Stopped. Run the same command again to resume.")
         raise
 
 
@@ -114,7 +115,7 @@ def _make_parser() -> FlagParser:
         prog="minivllm run-batch",
         usage="minivllm run-batch -i REQUESTS.jsonl -o RESULTS.jsonl --model MODEL [flags]",
         description="Answer a file of requests in OpenAI's batch format. After an interruption, "
-        "the same command goes on where it stopped.",
+        "the same command resumes where it stopped.",
     )
     parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="The same as --model.")
     fields = [
@@ -125,5 +126,5 @@ def _make_parser() -> FlagParser:
     add_flags(parser, _BatchArgs, "files")
     add_flags(parser, dataclasses.make_dataclass("RouteArgs", fields), "routes")
     add_flags(parser, AsyncEngineArgs, "engine")
-    parser.set_defaults(disable_log_stats=True)  # the lines would break the progress bar
+    parser.set_defaults(disable_log_stats=True)  # stats lines would break the progress bar
     return parser

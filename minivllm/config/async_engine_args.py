@@ -1,4 +1,4 @@
-"""AsyncEngineArgs: the options of an engine whose core is a process of its own."""
+"""AsyncEngineArgs: the options of an engine whose core runs in a separate process."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from minivllm.protocol.errors import ConfigError
 
 @dataclass(frozen=True)
 class AsyncConfig(VllmConfig):
-    """A VllmConfig with what only AsyncLLM reads. AsyncEngineArgs documents each field."""
+    """A VllmConfig plus the settings that only AsyncLLM reads. AsyncEngineArgs documents them."""
 
     max_core_restarts: int = 10
     core_freeze_timeout: float = 30.0
@@ -36,17 +36,17 @@ class AsyncEngineArgs(ReplicaArgs, EngineArgs):
     enable_log_requests: bool = operational(False, "Log each request's id and parameters.")
     max_core_restarts: int = operational(
         AsyncConfig.max_core_restarts,
-        "How often a dead engine core is replaced before the engine gives up. The count starts "
-        "again once a core has served for ten minutes. Each replica and API server has this bound.",
+        "How often a dead engine core is restarted before the engine gives up. The count is reset "
+        "once a core has served for ten minutes. Each replica and API server has this limit.",
         minimum=0,
     )
     core_freeze_timeout: float = operational(
         AsyncConfig.core_freeze_timeout,
-        "Seconds after which a core that has work, and uses no processor time, is replaced.",
+        "Seconds after which a core that has work, but uses no CPU time, is restarted.",
     )
     core_step_timeout: float = operational(
         AsyncConfig.core_step_timeout,
-        "Seconds after which a core that computes, and finishes no step, is replaced.",
+        "Seconds after which a core that uses CPU time, but finishes no step, is restarted.",
     )
     otlp_traces_endpoint: str | None = operational(
         None, "An OpenTelemetry collector that gets a span for each request."
@@ -63,5 +63,5 @@ class AsyncEngineArgs(ReplicaArgs, EngineArgs):
         shared = shared | {"replica_config": args._replica_config(args.data_parallel_size)}
         own = {f.name: getattr(args, f.name) for f in fields(AsyncConfig) if f.name not in shared}
         config = AsyncConfig(**shared, **own)
-        # That of the first local replica, so that a dry run plans with its share of the machine.
+        # Return the first local replica's config, so that a dry run plans with its share of memory.
         return next(iter(config.replica_config.local_configs(config).values()), config)

@@ -1,4 +1,4 @@
-"""The config of an EAGLE-3 head, from either published layout, checked against its target."""
+"""Reads an EAGLE-3 head's config (speculators' or SpecForge's) and checks it against its target."""
 
 from __future__ import annotations
 
@@ -31,7 +31,8 @@ def head_config(args: EngineOptions, target: ModelConfig) -> ModelConfig:
         )
     if (num_layers := fields.get("num_hidden_layers") or 1) != 1:
         raise ConfigError(f"In {name}, num_hidden_layers is {num_layers}, not 1. {_REMEDY}")
-    # We number the layers whose inputs it reads, as speculators does; SpecForge, their outputs.
+    # target_layers lists the layers whose inputs the head reads, as speculators does. SpecForge
+    # lists the layers whose outputs it reads, so those ids are shifted by one.
     depth = target.hf_fields.get("num_hidden_layers") or 0
     ids = stored.get(_LAYERS) or nested.get(_LAYERS) or [2, depth // 2, depth - 3]
     shift = int(ids is nested.get(_LAYERS))

@@ -1,4 +1,4 @@
-"""Where the log goes, in every process."""
+"""Sets up minivllm's logger. Every process calls this."""
 
 from __future__ import annotations
 

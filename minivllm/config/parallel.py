@@ -12,16 +12,16 @@ from minivllm.protocol.errors import ConfigError
 @dataclass(kw_only=True)
 class ParallelArgs:
     tensor_parallel_size: int = option(
-        1, "Devices that share the matrices of each layer. See distributed.md.", "-tp", minimum=1
+        1, "Devices across which each layer's matrices are sharded.", "-tp", minimum=1
     )
     pipeline_parallel_size: int = operational(
-        1, "Stages that hold some of the layers each.", "-pp", minimum=1
+        1, "Pipeline stages, each with some of the layers.", "-pp", minimum=1
     )
     data_parallel_size: int = operational(
-        1, "Copies of the engine, each with its own devices and cache.", "-dp", minimum=1
+        1, "Replicas of the engine, each with its own devices and cache.", "-dp", minimum=1
     )
     enable_expert_parallel: bool = option(
-        False, "Give each tensor-parallel rank whole experts, and not a part of every one."
+        False, "Give each tensor-parallel rank whole experts, and not a shard of every expert."
     )
     distributed_executor_backend: Literal["uni", "mp", "ray"] | None = operational(
         None,
@@ -30,12 +30,12 @@ class ParallelArgs:
     )
     distributed_timeout_seconds: int = operational(
         60,
-        "Seconds after which a worker that has not joined, or has frozen, is given up. Loading "
-        "and computing may take longer.",
+        "The timeout, in seconds, for a worker that has not joined or has frozen. Loading and "
+        "computing may take longer.",
         minimum=1,
     )
     worker_extension_cls: str | None = option(
-        None, "A class, as module.Class, whose methods the workers gain for collective_rpc."
+        None, "A class, as module.Class, whose methods are added to the workers for collective_rpc."
     )
 
 
@@ -47,12 +47,12 @@ class ParallelConfig:
     worker_extension_cls: str | None = None
     enable_expert_parallel: bool = False
     distributed_executor_backend: str = "uni"
-    # Of this engine among the replicas on its machine, which share its devices, cores and memory.
+    # This replica's rank among those on its machine, which share devices, cores and memory.
     data_parallel_rank_local: int = 0
     data_parallel_size_local: int = 1
     distributed_timeout_seconds: int = 60
-    layer_partition: tuple[int, ...] = ()  # the layers of each stage; none is nearly even
-    # Of the worker that holds this copy: among its engine's, and among those on its machine.
+    layer_partition: tuple[int, ...] = ()  # the layers of each stage; empty splits them evenly
+    # The rank of the worker that holds this config: in its engine, and on its machine.
     rank: int = 0
     local_rank: int = 0
     local_world_size: int = 1
@@ -66,7 +66,7 @@ class ParallelConfig:
     def machine_share(self) -> tuple[int, int]:
         """This worker's index among all on its machine, of any replica, and their number."""
         size = self.local_world_size
-        if self.distributed_executor_backend == "ray":  # its seats count the other replicas too
+        if self.distributed_executor_backend == "ray":  # Ray's local ranks span all replicas
             return self.local_rank, size
         index = self.data_parallel_rank_local * size + self.local_rank
         return index, self.data_parallel_size_local * size

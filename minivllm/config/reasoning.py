@@ -1,4 +1,4 @@
-"""The markers between which a model thinks, by the names that --reasoning-parser takes."""
+"""The markers around a model's reasoning, for each name that --reasoning-parser takes."""
 
 from __future__ import annotations
 

@@ -36,12 +36,12 @@ class ReplicaConfig:
         return f"[{host}]:{self.rpc_port}" if ":" in host else f"{host}:{self.rpc_port}"
 
     def local_configs(self, config: _Config) -> dict[int, _Config]:
-        """For the cores on this machine, by rank."""
+        """The config of each engine core on this machine, by data-parallel rank."""
         parallel, count = config.parallel_config, self.size_local
         count = parallel.data_parallel_size - self.start_rank if count is None else count
         parallel = replace(parallel, data_parallel_size_local=count)
-        places = (replace(parallel, data_parallel_rank_local=index) for index in range(count))
-        configs = (replace(config, parallel_config=place) for place in places)
+        ranked = (replace(parallel, data_parallel_rank_local=index) for index in range(count))
+        configs = (replace(config, parallel_config=each) for each in ranked)
         return dict(enumerate(configs, self.start_rank))
 
 
@@ -64,7 +64,8 @@ class ReplicaArgs:
         maximum=65535,
     )
     data_parallel_join_timeout: float = operational(
-        ReplicaConfig.join_timeout, "Seconds that either end of that link waits for the other."
+        ReplicaConfig.join_timeout,
+        "Seconds that the front end and a headless engine wait for each other.",
     )
     data_parallel_backend: str = absent("this way of placing replicas", "mp", aliases=("-dpb",))
     data_parallel_rank: int | None = absent(_BALANCER, aliases=("-dpn",))
@@ -91,7 +92,10 @@ class ReplicaArgs:
 
 
 def shared_settings(config: VllmConfig) -> dict[str, str]:
-    """What decides an answer, or which requests a core can run, under names that a user knows."""
+    """The settings that all replicas must share, under names that a user knows.
+
+    They decide an answer, or which requests an engine core can run.
+    """
     model, device, parallel = config.model_config, config.device_config, config.parallel_config
     lora, transfer = config.lora_config, config.kv_transfer_config
     settings = {
@@ -126,7 +130,7 @@ def shared_settings(config: VllmConfig) -> dict[str, str]:
 
 
 def _checkpoint(model: ModelConfig) -> str:
-    """The same for a copy in another place."""
+    """An identity of the weights, which is the same for a copy in another place."""
     source, folder = model.source, Path(model.source.name)
     if model.load_format == "dummy":
         return "random weights"

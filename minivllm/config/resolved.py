@@ -1,7 +1,7 @@
 """The frozen configs that the engine is handed. EngineArgs documents each field.
 
-None stands for a value that depends on the device. The worker settles those and reports them in
-an EngineInfo.
+None stands for a value that depends on the device. The worker chooses those values and reports them
+in an EngineInfo.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class CacheConfig:
     enable_prefix_caching: bool
     gpu_memory_utilization: float | None
     kv_cache_memory_bytes: int | None
-    cpu_kv_cache_bytes: int | None  # from the environment; counts on a CPU only
+    cpu_kv_cache_bytes: int | None  # from VLLM_CPU_KVCACHE_SPACE; applies on a CPU only
     num_gpu_blocks: int | None  # vLLM's name, on any device
     cache_dtype: str = "auto"
 
@@ -48,7 +48,7 @@ class DeviceConfig:
     attention_backend: str
     cpu_isa: str
     num_threads: int | None
-    enforce_eager: bool  # no graphs, whichever option said so
+    enforce_eager: bool  # no graphs, because of --enforce-eager, -O0 or cudagraph_mode
     batch_invariant: bool
     cpu_offload_bytes: int
     disable_cascade_attn: bool = False
@@ -108,7 +108,7 @@ class VllmConfig:
             )
 
     def settled(self, info: EngineInfo) -> VllmConfig:
-        """A copy that holds what the engine chose."""
+        """A copy with the device-dependent values that the worker chose."""
         return replace(
             self,
             model_config=replace(self.model_config, max_model_len=info.max_model_len),

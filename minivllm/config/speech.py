@@ -65,7 +65,7 @@ class SpeechConfig:
         if not all(isinstance(token, int) and 0 <= token < size for token in ids):
             raise ConfigError(
                 "The model's decoder_start_token_id, no_timestamps_token_id, suppress_tokens and "
-                "begin_suppress_tokens must be ids of its vocabulary. Mend generation_config.json."
+                "begin_suppress_tokens must be ids of its vocabulary. Fix generation_config.json."
             )
         return config
 

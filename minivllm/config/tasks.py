@@ -1,4 +1,4 @@
-"""What a model can be asked to do, and the answer to whoever asks for something else."""
+"""The tasks that a model can support, and the error for a request that needs another."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ from minivllm.layers.moe import unstack
 from minivllm.layers.weights import Weight
 from minivllm.loading.build import build_model
 from minivllm.loading.quantized.packed import PackedLayer, gather
-from minivllm.loading.stored import CHUNK_ELEMENTS, FLOAT_TYPES, OpenFile, Stored
+from minivllm.loading.stored import CHUNK_ELEMENTS, FLOAT_TYPES, MISMATCH_REMEDY, OpenFile, Stored
 from minivllm.models.causal_lm import CausalLM
 from minivllm.protocol.errors import ConfigError
 
@@ -49,9 +49,9 @@ def load_weights(model: CausalLM, config: ModelConfig) -> None:
 
 
 def check_headers(model: CausalLM, config: ModelConfig) -> int:
-    """Account for the tensors as `load_weights` does, downloading none. Returns their number."""
+    """Check tensor names and shapes like `load_weights`, without a download. Returns the count."""
     source = config.source
-    stored = _read_headers(weight_files(source)) if _is_here(source) else _hub_headers(source)
+    stored = _read_headers(weight_files(source)) if _is_on_disk(source) else _hub_headers(source)
     stored = gather(model, config, _as_model_sees(model, stored | _module_headers(config)))
     for copy, original in model.tied_weights.items():
         if copy in stored:
@@ -61,13 +61,13 @@ def check_headers(model: CausalLM, config: ModelConfig) -> int:
 
 
 def file_stamps(source: ModelSource) -> list[tuple[str, int, int, int]]:
-    """What any write to the weights changes. A copy can keep a file's mtime, but not its ctime."""
+    """Size, mtime and ctime of each weight file. A copy can keep the mtime, but not the ctime."""
     stats = ((file.name, file.stat()) for file in weight_files(source) if file.exists())
     return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
 
 
 def float_tensors(config: ModelConfig) -> Iterator[tuple[str, Tensor]]:
-    """The checkpoint as if it were not quantized, under its own names."""
+    """The checkpoint's tensors, dequantized, under their stored names."""
     model = build_model(config, Kernels(torch.device("meta"), getattr(torch, config.dtype)))
     stored = _as_model_sees(model, _read_headers(weight_files(config.source)))
     for tensor in gather(model, config, stored).values():
@@ -115,7 +115,7 @@ def _with_experts_apart(
             yield name, replace(tensor, shape=shape, part=part)
 
 
-def _is_here(source: ModelSource) -> bool:
+def _is_on_disk(source: ModelSource) -> bool:
     if source.is_local:
         return True
     from huggingface_hub import try_to_load_from_cache
@@ -145,7 +145,7 @@ def _hub_headers(source: ModelSource) -> dict[str, Stored]:
 
 
 def _module_headers(config: ModelConfig) -> dict[str, Stored]:
-    """Of the layers that sentence-transformers keeps in folders, by names that begin with those."""
+    """The tensors that sentence-transformers keeps in subfolders, each prefixed by its folder."""
     stored: dict[str, Stored] = {}
     for folder in [d.folder for d in config.pooling.head if d.folder] if config.pooling else ():
         if (file := config.source.fetch(f"{folder}/model.safetensors")) is None:
@@ -185,7 +185,7 @@ def _read_headers(files: list[Path]) -> dict[str, Stored]:
 
 
 def _check_match(weights: dict[str, Weight], stored: dict[str, Stored], model: str) -> None:
-    remedy = "Check that config.json and the weights belong together, and are complete."
+    remedy = MISMATCH_REMEDY
     if any(name.endswith((".qweight", ".weight_packed", ".weight_scale")) for name in stored):
         remedy = (
             "It has quantized layers that its config.json does not describe. Give it the right "
@@ -219,7 +219,7 @@ def _check_tied(original: Stored, copy: Stored, spans: Sequence[range] | None) -
 
 
 def _fill_randomly(weights: dict[str, Weight], model: CausalLM) -> None:
-    """A matrix's rows are overlapping windows on one random vector, which is quick to draw."""
+    """Dummy weights. For speed, a matrix's rows are overlapping views of one random vector."""
     generator = torch.Generator().manual_seed(0)
     device = next(m.kernels.device for m in model.modules() if isinstance(m, Linear))
     for weight in weights.values():

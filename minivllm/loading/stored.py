@@ -13,12 +13,13 @@ from torch import Tensor
 
 CHUNK_ELEMENTS = 8 << 20
 FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+MISMATCH_REMEDY = "Check that config.json and the weights belong together, and are complete."
 
 
 class OpenFile:
-    """Mapped pages count as ours until their file is closed, so it is opened anew now and then.
+    """A memory-mapped file, reopened now and then, as its pages count as RSS until closed.
 
-    Not for each tensor: a header can list thousands, and is parsed every time.
+    It is not reopened for each tensor, because every open parses a header that may list thousands.
     """
 
     def __init__(self) -> None:
@@ -38,18 +39,18 @@ class Stored:
     name: str
     shape: tuple[int, ...]
     dtype: str
-    transposed: bool = False  # and so is `shape`, from what the file says
-    part: tuple[int, slice] | None = None  # of a stack of experts: which one, and which rows
+    transposed: bool = False  # if so, `shape` is the reverse of the file's
+    part: tuple[int, slice] | None = None  # in stacked experts: the expert, and its rows
     opened: OpenFile = field(default_factory=OpenFile)
 
     def read(self) -> Tensor:
-        """A view of the file. Only what is used of it is read."""
+        """A memory-mapped view, so only the pages that are used are read from disk."""
         tensor = self.opened.tensor(self.file, self.name, math.prod(self.shape))
         tensor = tensor[self.part or ...] if tensor.ndim else tensor.view(self.shape)
         return tensor.T if self.transposed else tensor
 
     def chunks(self, spans: Sequence[range] | None = None) -> Iterator[tuple[int, Any]]:
-        """All rows, or those of the spans, a few megabytes at a time, with the first's index."""
+        """All rows, or those of the spans, a few megabytes at a time, and where each starts."""
         step = max(1, CHUNK_ELEMENTS // math.prod(self.shape[1:]))
         for span in [range(self.shape[0])] if spans is None else spans:
             for start in span[::step]:

@@ -18,12 +18,11 @@ from minivllm.layers.linear import Embedding, Linear
 from minivllm.layers.norm import LayerNorm
 from minivllm.layers.rotary import Rotary
 from minivllm.models.causal_lm import CausalLM
-from minivllm.models.shape import ModelShape, activation, number, require, size
-from minivllm.protocol.errors import ConfigError
+from minivllm.models.shape import ModelShape, activation, number, require, size, split_heads
 
 
 class BertModel(CausalLM):
-    """It has no logits, so it runs only as the body of a PoolingModel."""
+    """An encoder without an LM head, so it runs only as the body of a PoolingModel."""
 
     table_rows: Tensor  # [2, T]: `rows_of` for the step's tokens, which the runner fills in
 
@@ -33,16 +32,9 @@ class BertModel(CausalLM):
         require(fields, "is_decoder", False)
         require(fields, "is_causal", False)
         self.kernels, self.tied_weights = kernels, {}
-        width, heads = size(fields, "hidden_size"), size(fields, "num_attention_heads")
-        if width % heads:
-            raise ConfigError(
-                f"The model's hidden_size ({width}) must be a multiple of its "
-                f"num_attention_heads ({heads}). Mend config.json."
-            )
-        windows, inner = (
-            (None,) * size(fields, "num_hidden_layers"),
-            size(fields, "intermediate_size"),
-        )
+        width, heads = split_heads(fields, "hidden_size", "num_attention_heads")
+        inner = size(fields, "intermediate_size")
+        windows = (None,) * size(fields, "num_hidden_layers")
         self.shape = shape = ModelShape(size(fields, "vocab_size"), width, inner, windows)
         self.first_position = first_position(fields)
         self.max_positions = size(fields, "max_position_embeddings") - self.first_position
@@ -73,9 +65,9 @@ class BertModel(CausalLM):
         return x
 
     def rows_of(self, token_ids: Sequence[int], types: Sequence[int] | None) -> NDArray[np.int32]:
-        """[2, tokens]: a prompt's rows in the tables of positions and of token types."""
+        """[2, tokens]: a prompt's rows in the position and token type embeddings."""
         rows = np.zeros((2, len(token_ids)), np.int32)
-        if self.first_position:  # RoBERTa counts on from the id of its padding, which it skips
+        if self.first_position:  # RoBERTa's positions follow its pad id, and skip padding
             is_counted = np.array(token_ids) != self.first_position - 1
             rows[0] = is_counted.cumsum() * is_counted + self.first_position - 1
         else:

@@ -12,27 +12,30 @@ from minivllm.models.shape import ModelShape
 
 
 class CausalLM(nn.Module):
-    """Made from (config fields, kernels). Its layers' paths are the checkpoint's names. Public."""
+    """Built from (config fields, kernels). Module paths match the checkpoint's names. Public."""
 
     shape: ModelShape
     # Tensors that a checkpoint may hold a second time: the copy's name -> the original's
     tied_weights: dict[str, str]
-    max_positions: int | None = None  # if positions are rows of a table
-    is_capturable = True  # in a CUDA graph: `forward` never makes the host wait for a value
-    is_batch_invariant = True  # if the kernels are: it computes nothing outside of them
-    mrope_section: list[int] | None = None  # the rotary pairs of each axis, if there are three
-    stage: Stage | None = None  # if a pipeline can divide its layers
+    max_positions: int | None = None  # the size of a learned position embedding
+    is_capturable = True  # in a CUDA graph, as `forward` never synchronizes with the host
+    is_batch_invariant = True  # if the kernels are, as all arithmetic goes through them
+    mrope_section: list[int] | None = None  # for M-RoPE, the rotary pairs of each of three axes
+    stage: Stage | None = None  # set if the model supports pipeline parallelism
 
     def forward(self, batch: ForwardBatch) -> Tensor:
-        """The final hidden state of every token, [T, hidden]. Before the last stage, the stream."""
+        """The final hidden state of every token, [T, hidden].
+
+        A pipeline stage other than the last returns the residual stream.
+        """
         raise NotImplementedError
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
-        """float32 [R, V]. Apart from `forward`, since few tokens need logits."""
+        """float32 [R, V]. Separate from `forward`, since few tokens need logits."""
         raise NotImplementedError
 
     def embed_input_ids(self, token_ids: Tensor) -> Tensor:
-        """[T, hidden]. A model that has this starts from `batch.embeds`, where that is set."""
+        """[T, hidden]. A model that implements this must start from `batch.embeds` if it is set."""
         raise NotImplementedError
 
     def embed_image(self, arrays: dict[str, Tensor]) -> Tensor:
@@ -44,7 +47,7 @@ class CausalLM(nn.Module):
         return 0
 
     def own_name(self, stored: str) -> str | None:
-        """Our name for a tensor or a layer of a checkpoint, or None if it is not needed."""
+        """This model's name for a checkpoint's tensor or layer, or None to skip it."""
         return stored
 
     def weights(self) -> dict[str, Weight]:

@@ -1,4 +1,4 @@
-"""The EAGLE-3 head: one decoder layer that guesses what another model, its target, will write.
+"""The EAGLE-3 head: one decoder layer that drafts the next tokens of its target model.
 
 At position p it takes a state, and the token at p + 1. It gives the logits of the token at p + 2,
 and the state of p + 1. Where the target has run, the state comes from its hidden states instead.
@@ -25,10 +25,10 @@ from minivllm.protocol.errors import ConfigError
 
 
 class Eagle3Head(CausalLM):
-    """Its fields come from config/eagle3.py, and `tensors` lists the checkpoint's, if known."""
+    """`fields` comes from config/eagle3.py. Its key `tensors` names the checkpoint's tensors."""
 
     shape: DecoderShape
-    target_embedding: Callable[[Tensor], Tensor]  # from the proposer, for a head that has none
+    target_embedding: Callable[[Tensor], Tensor]  # set by the proposer, if the head has none
 
     def __init__(self, fields: dict[str, Any], kernels: Kernels) -> None:
         super().__init__()
@@ -43,11 +43,8 @@ class Eagle3Head(CausalLM):
         self.norm_before_residual = bool(fields.get("norm_before_residual"))
         self.norm_output = bool(fields.get("norm_output"))
         self.target_layers: list[int] = fields["target_layers"]
-        width, part, count = (
-            shape.hidden_size,
-            fields["target_hidden_size"],
-            len(self.target_layers),
-        )
+        width, part = shape.hidden_size, fields["target_hidden_size"]
+        count = len(self.target_layers)
 
         self.input_norm = self.fc_norm = self.embed_tokens = self.d2t = None
         if fields.get("norm_before_fc"):
@@ -71,7 +68,7 @@ class Eagle3Head(CausalLM):
             self.d2t = torch.empty(num_drafted, dtype=torch.int64, device=kernels.device)
 
     def project(self, hidden: Tensor) -> Tensor:
-        """The states [T, hidden], from those of the target's layers side by side."""
+        """The head's states [T, hidden], from the concatenated hidden states of target layers."""
         if self.input_norm is not None:
             hidden = self.input_norm(hidden)
         if self.fc_norm is not None:
@@ -80,7 +77,7 @@ class Eagle3Head(CausalLM):
         return self.fc(hidden)
 
     def write_kv(self, batch: ForwardBatch, states: Tensor) -> None:
-        """All that later positions need of these. With one layer, that takes no attention."""
+        """Only write these positions' KV. With one layer, that needs no attention."""
         layer, x = self.midlayer.self_attn, self.midlayer.hidden_norm(states)
         qkv = layer.qkv_proj(self._with_tokens(x, batch)).unflatten(1, (-1, layer.head_dim))
         (q, k, v), paged = qkv.split(layer.heads, dim=1), layer.attn
@@ -93,7 +90,7 @@ class Eagle3Head(CausalLM):
         layer = self.midlayer
         x, residual = layer.hidden_norm.add(states, None)
         if self.norm_before_residual:
-            residual = layer.hidden_norm.add(x, None)[1]  # x, as a stream
+            residual = layer.hidden_norm.add(x, None)[1]  # x, as a residual stream
         x = layer.self_attn(self._with_tokens(x, batch), batch)
         x, residual = layer.post_attention_layernorm.add(x, residual)
         x = layer.mlp(x)
@@ -104,7 +101,10 @@ class Eagle3Head(CausalLM):
         return hidden
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
-        """By the target's ids, so that a draw gets the target's noise. The rest are -inf."""
+        """Logits by the target's token ids, so that sampling adds the target's Gumbel noise.
+
+        Tokens outside the draft vocabulary get -inf.
+        """
         logits = self.lm_head.logits(hidden)
         if self.d2t is None:
             return logits
@@ -117,7 +117,7 @@ class Eagle3Head(CausalLM):
         return self.kernels.join(tokens, x)
 
     def own_name(self, stored: str) -> str | None:
-        # t2d says again what d2t does, and only training reads the verifier's tensors.
+        # t2d is the inverse of d2t, and only training reads the verifier's tensors.
         if stored == "t2d" or stored.startswith("verifier_"):
             return None
         return stored.replace("layers.0.", "midlayer.")
@@ -127,7 +127,7 @@ class Eagle3Head(CausalLM):
             return super().weights()
 
         def write(start: int, offsets: Tensor) -> None:
-            """The checkpoint holds each token's id in the target, less its id here."""
+            """For each draft token, the checkpoint holds its target id minus its draft id."""
             found = offsets.long().cpu() + torch.arange(start, start + len(offsets))
             if found.min() < 0 or found.max() >= self.shape.vocab_size:
                 raise ConfigError("The head's d2t leads outside the vocabulary. Fetch it again.")

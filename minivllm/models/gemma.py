@@ -1,7 +1,7 @@
-"""Gemma 1, 2 and 3: Llama with GELU, scaled embeddings, and gains stored less one.
+"""Gemma 1, 2 and 3: Llama with GELU, scaled embeddings, and norms that multiply by 1 + weight.
 
-Gemma 2 adds norms after each block, caps and sliding windows. Gemma 3 trades the caps for norms
-on the heads, and gives the sliding layers their own rotary base.
+Gemma 2 adds norms after each block, soft caps and sliding windows. Gemma 3 trades the caps for
+QK norms, and gives the sliding layers their own rotary base.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ class GemmaForCausalLM(LlamaForCausalLM):
     @staticmethod
     def read_shape(fields: dict[str, Any]) -> DecoderShape:
         kind = activation(fields, "hidden_act", "gelu_pytorch_tanh")
-        # The first release says gelu, and was trained with the approximation.
+        # Gemma 1's first configs say gelu, but the model was trained with the tanh approximation.
         return _gemma_shape(fields, activation="gelu_tanh" if kind == "gelu" else kind)
 
 

@@ -15,8 +15,15 @@ from minivllm.layers.parallel import QKVLinear, RowParallelLinear
 from minivllm.layers.rotary import Rotary
 from minivllm.layers.stage import Stage
 from minivllm.models.causal_lm import CausalLM
-from minivllm.models.shape import ModelShape, activation, number, require, require_causal, size
-from minivllm.protocol.errors import ConfigError
+from minivllm.models.shape import (
+    ModelShape,
+    activation,
+    number,
+    require,
+    require_causal,
+    size,
+    split_heads,
+)
 
 
 class GPT2LMHeadModel(CausalLM):
@@ -27,17 +34,12 @@ class GPT2LMHeadModel(CausalLM):
         require(fields, "add_cross_attention", False)
         require_causal(fields)
         self.kernels = kernels
-        width, heads = size(fields, "hidden_size"), size(fields, "num_attention_heads")
-        if width % heads:
-            raise ConfigError(
-                f"The model's n_embd ({width}) must be a multiple of its n_head ({heads}). "
-                "Mend config.json."
-            )
+        width, heads = split_heads(fields, "hidden_size", "num_attention_heads")
         windows = (None,) * size(fields, "num_hidden_layers")
         inner = size(fields, "n_inner", 4 * width)
         self.shape = shape = ModelShape(size(fields, "vocab_size"), width, inner, windows)
-        still = Rotary(kernels.device, width // heads, None)
-        blocks = (GPT2Block(fields, shape, kernels, still, i) for i in range(len(windows)))
+        no_rotary = Rotary(kernels.device, width // heads, None)
+        blocks = (GPT2Block(fields, shape, kernels, no_rotary, i) for i in range(len(windows)))
         self.transformer = parts = nn.Module()
         parts.wte = Embedding(kernels, shape.vocab_size, width)
         self.max_positions = size(fields, "max_position_embeddings")
@@ -74,10 +76,15 @@ class GPT2LMHeadModel(CausalLM):
 
 class GPT2Block(nn.Module):
     def __init__(
-        self, fields: dict[str, Any], shape: ModelShape, kernels: Kernels, still: Rotary, index: int
+        self,
+        fields: dict[str, Any],
+        shape: ModelShape,
+        kernels: Kernels,
+        no_rotary: Rotary,
+        index: int,
     ) -> None:
         super().__init__()
-        width, inner, dim = shape.hidden_size, shape.intermediate_size, still.head_dim
+        width, inner, dim = shape.hidden_size, shape.intermediate_size, no_rotary.head_dim
         scale = dim**-0.5 if fields.get("scale_attn_weights", True) else 1
         if fields.get("scale_attn_by_inverse_layer_idx"):
             scale /= index + 1
@@ -93,7 +100,7 @@ class GPT2Block(nn.Module):
         down = RowParallelLinear(kernels, inner, width, **conv1d)
         self.mlp = nn.ModuleDict({"c_fc": up, "c_proj": down})
         spec = AttentionSpec(qkv.heads[0], qkv.heads[1], dim, scale)
-        self.paged = Attention(kernels, spec, still)
+        self.paged = Attention(kernels, spec, no_rotary)
 
     def forward(
         self, x: Tensor, residual: Tensor | None, batch: ForwardBatch

@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: Llama, and a SigLIP tower that sees an image as square tiles."""
+"""Idefics3 and SmolVLM: Llama, and a SigLIP vision tower that encodes an image as square tiles."""
 
 from __future__ import annotations
 

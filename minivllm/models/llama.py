@@ -137,7 +137,7 @@ class LlamaAttention(nn.Module):
         width, heads = shape.hidden_size, (shape.num_heads, shape.num_kv_heads)
         options = {"bias": shape.attention_bias, "stored_fused": shape.stored_fused}
         self.qkv_proj = QKVLinear(kernels, in_features or width, heads, dim, **options)
-        self.heads = self.qkv_proj.heads  # those of this rank
+        self.heads = self.qkv_proj.heads  # this rank's q, k and v heads
         self.o_proj = RowParallelLinear(kernels, heads[0] * dim, width, dim, bias=shape.output_bias)
         self.q_norm = make_norm(shape, kernels, dim) if shape.qk_norm else nn.Identity()
         self.k_norm = make_norm(shape, kernels, dim) if shape.qk_norm else nn.Identity()

@@ -12,12 +12,12 @@ from minivllm.layers.linear import Linear
 from minivllm.models.causal_lm import CausalLM
 from minivllm.protocol.errors import ConfigError
 
-# A checkpoint may hold these though its task has no use for them.
+# Heads that a checkpoint may hold even though its task does not use them.
 _HEADS = ("lm_head", "cls", "pooler", "classifier", "score")
 
 
 class PoolingModel(CausalLM):
-    """It adopts the parts of its body, so that their paths are still the checkpoint's names."""
+    """Adopts the body's submodules, so that their paths still match the checkpoint's names."""
 
     body: CausalLM
 
@@ -62,7 +62,7 @@ class PoolingModel(CausalLM):
 
 
 class HeadLayer(Linear):
-    """From float32 to float32. It runs on few rows, outside any graph."""
+    """A layer after the pooling, in and out in float32. It runs on few rows, outside any graph."""
 
     is_exact, takes_lora = True, False
 
@@ -76,7 +76,7 @@ class HeadLayer(Linear):
         if self.bias is not None:
             x += self.bias
         if self.activation == "tanh":
-            kernels.soft_cap(x, 1)  # unlike torch's, it treats every row alike
+            kernels.soft_cap(x, 1)  # a tanh that, unlike torch's, is batch-invariant
         elif self.activation != "identity":
             x = kernels.activate(x.to(kernels.dtype), self.activation).float()
         return x

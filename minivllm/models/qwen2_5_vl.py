@@ -1,4 +1,4 @@
-"""Qwen2.5-VL: Qwen2, a tower that sees an image at its own size, and positions in three axes."""
+"""Qwen2.5-VL: Qwen2, a native-resolution vision tower, and M-RoPE positions on three axes."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Qwen2_5_VLForConditionalGeneration(Qwen2ForCausalLM):
         if not is_list or 2 * sum(section) != self.shape.head_dim:
             raise ConfigError(
                 f"The model's mrope_section must be three numbers that add up to half of "
-                f"{self.shape.head_dim}, got {section}. Mend config.json."
+                f"{self.shape.head_dim}, got {section}. Fix config.json."
             )
         visual = modeling_qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel
         self.tower: Any = Tower(

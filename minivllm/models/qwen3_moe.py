@@ -22,7 +22,8 @@ class Qwen3MoeForCausalLM(LlamaForCausalLM):
         require(fields, "hidden_act", "silu", "swish")
         fields = _DEFAULTS | fields
         shape = DecoderShape.read(fields, qk_norm=True, mlp_bias=False)
-        if fields.get("use_sliding_window") and fields["sliding_window"]:  # unlike Qwen3, in all
+        # Unlike in Qwen3, the window applies to every layer.
+        if fields.get("use_sliding_window") and fields["sliding_window"]:
             return replace(shape, windows=(size(fields, "sliding_window"),) * len(shape.windows))
         return shape
 
@@ -31,9 +32,9 @@ class Qwen3MoeForCausalLM(LlamaForCausalLM):
         if not isinstance(dense, list) or not all(isinstance(layer, int) for layer in dense):
             raise ConfigError(
                 f"The model's mlp_only_layers must be a list of layers' numbers, got {dense!r}. "
-                "Mend config.json."
+                "Fix config.json."
             )
-        # transformers 5 saves the count under Mixtral's name for it.
+        # transformers 5 saves the number of experts under Mixtral's field name.
         name = "num_experts" if "num_experts" in fields else "num_local_experts"
         step = size(fields, "decoder_sparse_step", 1)
         if index in dense or (index + 1) % step or fields.get(name) == 0:

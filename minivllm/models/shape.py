@@ -9,7 +9,7 @@ from typing import Any
 
 from minivllm.protocol.errors import ConfigError
 
-# transformers' name -> the kernels'
+# transformers' name of an activation -> the kernels' name
 _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
@@ -23,7 +23,7 @@ _ACTIVATIONS = {
 
 @dataclass(frozen=True)
 class ModelShape:
-    """What the runner sizes its buffers by."""
+    """The sizes from which the model runner allocates its buffers."""
 
     vocab_size: int
     hidden_size: int
@@ -47,7 +47,7 @@ class DecoderShape(ModelShape):
     tie_word_embeddings: bool
     qk_norm: bool = False
     stored_fused: bool = False  # the checkpoint holds qkv_proj and gate_up_proj
-    sliding_rope_parameters: dict[str, Any] | None = None  # if layers with a window differ
+    sliding_rope_parameters: dict[str, Any] | None = None  # if sliding layers have their own
     attention_scale: float | None = None  # None is head_dim ** -0.5
     attention_cap: float | None = None
     logit_cap: float | None = None
@@ -58,7 +58,7 @@ class DecoderShape(ModelShape):
     def read(
         cls, fields: dict[str, Any], *, partial_rotary: bool = False, **own: Any
     ) -> DecoderShape:
-        """`own` holds what the architecture decides for itself. Defaults are transformers'."""
+        """Read config.json with transformers' defaults. `own` overrides fields of the shape."""
         require(fields, "rope_interleaved", False)
         require_causal(fields)
         if not partial_rotary:
@@ -68,7 +68,7 @@ class DecoderShape(ModelShape):
         if num_heads % num_kv_heads:
             raise ConfigError(
                 f"The model's num_attention_heads ({num_heads}) must be a multiple of its "
-                f"num_key_value_heads ({num_kv_heads}). Mend config.json."
+                f"num_key_value_heads ({num_kv_heads}). Fix config.json."
             )
         common: dict[str, Any] = {
             "vocab_size": size(fields, "vocab_size"),
@@ -101,16 +101,27 @@ def layer_windows(fields: dict[str, Any], slides: Callable[[int], bool]) -> tupl
     if not isinstance(types, list) or len(types) < count or any(t not in by_type for t in types):
         raise ConfigError(
             f"The model's layer_types must give {' or '.join(by_type)} for each of its "
-            f"{count} layers, got {types}. Mend config.json."
+            f"{count} layers, got {types}. Fix config.json."
         )
     return tuple(by_type[kind] for kind in types[:count])
+
+
+def split_heads(fields: dict[str, Any], width_name: str, heads_name: str) -> tuple[int, int]:
+    """The hidden size, and a number of attention heads that divides it."""
+    width, heads = size(fields, width_name), size(fields, heads_name)
+    if width % heads:
+        raise ConfigError(
+            f"The model's {width_name} ({width}) must be a multiple of its {heads_name} "
+            f"({heads}). Fix config.json."
+        )
+    return width, heads
 
 
 def size(fields: dict[str, Any], name: str, default: int | None = None) -> int:
     value = default if fields.get(name) is None else fields[name]
     if not isinstance(value, int) or value < 1:
         raise ConfigError(
-            f"The model's {name} must be a positive integer, got {value!r}. Mend config.json."
+            f"The model's {name} must be a positive integer, got {value!r}. Fix config.json."
         )
     return value
 
@@ -118,7 +129,7 @@ def size(fields: dict[str, Any], name: str, default: int | None = None) -> int:
 def number(fields: dict[str, Any], name: str, default: float) -> float:
     value = default if fields.get(name) is None else fields[name]
     if not isinstance(value, int | float) or not 0 <= value < math.inf:
-        raise ConfigError(f"The model's {name} cannot be {value!r}. Mend config.json.")
+        raise ConfigError(f"The model's {name} cannot be {value!r}. Fix config.json.")
     return float(value)
 
 
@@ -134,7 +145,7 @@ def require_causal(fields: dict[str, Any]) -> None:
 
 
 def require(fields: dict[str, Any], name: str, *supported: Any) -> None:
-    """Refuse a setting that changes the arithmetic in a way that we do not implement."""
+    """Refuse a setting that changes the arithmetic in a way that is not implemented."""
     if fields.get(name) is not None and fields[name] not in supported:
         raise ConfigError(
             f"The model's {name} is {fields[name]!r}, which is not supported. "

@@ -1,4 +1,4 @@
-"""Tower: transformers' modules for images, with our matrices in place of their linear layers."""
+"""Tower: a vision encoder from transformers, with minivllm's linear layers swapped in."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Tower(WeightedLayer):
         build: Callable[[Any], dict[str, nn.Module]],
     ) -> None:
         super().__init__()
-        # Without instructions for them, torch is many times slower in 16 bits on a CPU.
+        # On a CPU without 16-bit instructions, torch is many times slower in 16 bits.
         self.dtype = torch.float32 if kernels.device.type == "cpu" else kernels.dtype
         try:
             own = {k: v for k, v in fields["vision_config"].items() if k != "model_type"}
@@ -41,13 +41,13 @@ class Tower(WeightedLayer):
                     self.add_module(name, module.eval())
         except Exception as error:
             raise ConfigError(
-                f"The model's vision_config is missing or wrong ({error!r}). Mend config.json."
+                f"The model's vision_config is missing or wrong ({error!r}). Fix config.json."
             ) from error
         for path, module in list(self.named_modules()):
             if isinstance(module, nn.Linear):
                 outputs, inputs = module.weight.shape
-                ours = _TowerLinear(kernels, inputs, outputs, bias=module.bias is not None)
-                self.set_submodule(path, ours)
+                linear = _TowerLinear(kernels, inputs, outputs, bias=module.bias is not None)
+                self.set_submodule(path, linear)
                 continue
             for name, empty in list(module.named_parameters(recurse=False)):
                 data = torch.empty_like(empty, dtype=self.dtype, device=kernels.device)
@@ -61,10 +61,10 @@ class Tower(WeightedLayer):
         }
 
     def pixels(self, arrays: dict[str, Tensor]) -> Tensor:
-        """Bytes [batch, channels, n] become the numbers that the model was trained on."""
+        """Rescale and normalize uint8 pixels [batch, channels, n], as the image processor would."""
         return (arrays["pixels"] * arrays["gain"][:, None] + arrays["bias"][:, None]).to(self.dtype)
 
     def bytes_for(self, num_patches: int) -> int:
-        """An estimate of the most that one run's activations take."""
+        """An estimate of the peak activation memory for this many patches."""
         width = 12 * self.config.hidden_size + 3 * self.config.intermediate_size
         return num_patches * width * self.dtype.itemsize

@@ -15,8 +15,7 @@ from minivllm.layers.norm import LayerNorm
 from minivllm.layers.rotary import Rotary
 from minivllm.layers.weights import Weight
 from minivllm.models.causal_lm import CausalLM
-from minivllm.models.shape import ModelShape, activation, require, size
-from minivllm.protocol.errors import ConfigError
+from minivllm.models.shape import ModelShape, activation, require, size, split_heads
 
 _EPS = 1e-5
 
@@ -25,17 +24,15 @@ class WhisperForConditionalGeneration(CausalLM):
     def __init__(self, fields: dict[str, Any], kernels: Kernels) -> None:
         super().__init__()
         self.kernels = kernels
-        width, heads = size(fields, "d_model"), size(fields, "decoder_attention_heads")
+        width, heads = split_heads(fields, "d_model", "decoder_attention_heads")
         require(fields, "encoder_attention_heads", heads)
         require(fields, "scale_embedding", False)
-        if width % heads:
-            raise ConfigError(f"The model's d_model must be a multiple of its {heads} heads.")
         depth, vocab_size = size(fields, "decoder_layers"), size(fields, "vocab_size")
         self.shape = ModelShape(vocab_size, width, size(fields, "decoder_ffn_dim"), (None,) * depth)
         self.max_positions = size(fields, "max_target_positions")
         length, bins = size(fields, "max_source_positions"), size(fields, "num_mel_bins")
         self.features_shape = (2 * length, bins)
-        still = Rotary(kernels.device, width // heads, None)
+        no_rotary = Rotary(kernels.device, width // heads, None)
 
         encoder, decoder = nn.Module(), nn.Module()
         self.model: Any = nn.ModuleDict({"encoder": encoder, "decoder": decoder})
@@ -46,7 +43,9 @@ class WhisperForConditionalGeneration(CausalLM):
         encoder.layers = nn.ModuleList(EncoderLayer(fields, kernels, "encoder") for _ in layers)
         decoder.embed_tokens = Embedding(kernels, vocab_size, width)
         decoder.embed_positions = Embedding(kernels, self.max_positions, width)
-        decoder.layers = nn.ModuleList(DecoderLayer(fields, kernels, still) for _ in range(depth))
+        decoder.layers = nn.ModuleList(
+            DecoderLayer(fields, kernels, no_rotary) for _ in range(depth)
+        )
         encoder.layer_norm, decoder.layer_norm = (LayerNorm(kernels, width, _EPS) for _ in range(2))
         is_tied = fields.get("tie_word_embeddings", True)
         self.proj_out = decoder.embed_tokens if is_tied else Embedding(kernels, vocab_size, width)
@@ -54,12 +53,16 @@ class WhisperForConditionalGeneration(CausalLM):
         self.tied_weights = tied if is_tied else {}
 
     def encode(self, features: Tensor, batch: ForwardBatch) -> None:
-        """From [frames, bins] to the KV of every cross attention. The token ids count from 0."""
+        """Encode features [frames, bins], and store the KV of every cross-attention layer.
+
+        `batch.token_ids` holds the encoder's positions, from 0.
+        """
         encoder, layers = self.model.encoder, self.model.decoder.layers
         x = encoder.conv2(encoder.conv1(features.to(self.kernels.dtype)))
         x = self.kernels.scale_and_add(x, 1, encoder.embed_positions(batch.token_ids))
         residual = None
-        for layer in encoder.layers:  # their KV passes through blocks that are filled only below
+        # The encoder's own KV borrows the cross-attention blocks, which are filled only afterwards.
+        for layer in encoder.layers:
             x, residual = layer(x, residual, layers[0].cross.among, batch)
         x, _ = encoder.layer_norm.add(x, residual)
         for layer in layers:
@@ -67,11 +70,9 @@ class WhisperForConditionalGeneration(CausalLM):
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         decoder = self.model.decoder
-        tokens, places = (
-            decoder.embed_tokens(batch.token_ids),
-            decoder.embed_positions(batch.positions),
-        )
-        x, residual = self.kernels.scale_and_add(tokens, 1, places), None
+        tokens = decoder.embed_tokens(batch.token_ids)
+        positions = decoder.embed_positions(batch.positions)
+        x, residual = self.kernels.scale_and_add(tokens, 1, positions), None
         for layer in decoder.layers:
             x, residual = layer(x, residual, layer.paged, batch)
         return decoder.layer_norm.add(x, residual)[0]
@@ -107,13 +108,15 @@ class EncoderLayer(nn.Module):
 
 
 class DecoderLayer(EncoderLayer):
-    def __init__(self, fields: dict[str, Any], kernels: Kernels, still: Rotary) -> None:
+    def __init__(self, fields: dict[str, Any], kernels: Kernels, no_rotary: Rotary) -> None:
         super().__init__(fields, kernels, "decoder")
-        heads, dim = fields["decoder_attention_heads"], still.head_dim
+        heads, dim = fields["decoder_attention_heads"], no_rotary.head_dim
         self.encoder_attn = _projections(fields, kernels, "q", "kv")
         self.encoder_attn_layer_norm = LayerNorm(kernels, heads * dim, _EPS)
-        self.paged = Attention(kernels, AttentionSpec(heads, heads, dim, dim**-0.5), still)
-        self.cross = CrossAttention(kernels, self.paged.spec, still, fields["max_source_positions"])
+        self.paged = Attention(kernels, AttentionSpec(heads, heads, dim, dim**-0.5), no_rotary)
+        self.cross = CrossAttention(
+            kernels, self.paged.spec, no_rotary, fields["max_source_positions"]
+        )
 
     def attend_to_audio(
         self, x: Tensor, residual: Tensor, batch: ForwardBatch
@@ -130,7 +133,7 @@ def _projections(fields: dict[str, Any], kernels: Kernels, *fused: str) -> nn.Mo
 
 
 class Heads(Linear):
-    """Some of q, k and v in one product, each as [T, heads, D]. Keys have no bias."""
+    """Some of q, k and v in one matmul, each as [T, heads, D]. Keys have no bias."""
 
     def __init__(self, kernels: Kernels, width: int, heads: int, letters: str) -> None:
         super().__init__(kernels, width, {f"{x}_proj": width for x in letters}, bias=True)
@@ -146,7 +149,7 @@ class Heads(Linear):
 
 
 class Convolution(Linear):
-    """Over three frames, and then GELU. Neighbouring frames are one row of a view."""
+    """A convolution over three frames and a GELU, as a matmul on a sliding view of the frames."""
 
     is_exact = True
 

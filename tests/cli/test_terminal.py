@@ -12,13 +12,13 @@ from minivllm.cli.main import main
 @pytest.fixture
 def sent(monkeypatch):
     """The bodies that the command sends, which are made greedy on their way."""
-    bodies, stream = [], interactive._Server.stream
+    bodies, stream = [], interactive._Client.stream
 
     def spy(self, route, body):
         bodies.append(body | {"temperature": 0})
         return stream(self, route, bodies[-1])
 
-    monkeypatch.setattr(interactive._Server, "stream", spy)
+    monkeypatch.setattr(interactive._Client, "stream", spy)
     return bodies
 
 

@@ -1,1 +1,1 @@
-"""Runs a file of requests in OpenAI's batch format. Private; `minivllm run-batch` is its face."""
+"""Runs a file of requests in OpenAI's batch format. Private: use `minivllm run-batch`."""

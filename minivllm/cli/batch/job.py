@@ -1,8 +1,8 @@
 """Job: everything that decides a batch's answers, so that two jobs never share a result file.
 
-Every option counts, unless it is declared with `operational`. One that has its default is left
-out, so a release that adds an option still resumes older files. Saved results hold these digests:
-tests/cli/batch/test_job.py pins them.
+Every option counts, unless it is declared with `operational`. An option at its default is left
+out, so a release that adds an option still resumes older files. Saved results hold the job's id,
+so tests/cli/batch/test_job.py pins it.
 """
 
 from __future__ import annotations
@@ -34,13 +34,13 @@ from minivllm.protocol.lora import LoRARequest
 # What a tokenizer with its own code, or with an unusual vocabulary file, may read from its folder.
 _OTHER_TOKENIZER_FILES = ("*.py", "tokenizer*", "vocab.*", "*.model", "*.tiktoken")
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
-# These count by what they resolve to, so that two spellings of one setting are the same job.
+# These options count by their resolved values, so two spellings of a setting are the same job.
 _RESOLVED_OPTIONS = frozenset(
     "model revision tokenizer tokenizer_revision dtype quantization hf_overrides rope_scaling "  # noqa: SIM905
     "rope_theta generation_config override_generation_config runner convert task pooler_config "
     "override_pooler_config chat_template enable_lora lora_modules logits_processors "
     "attention_backend attention_config batch_invariant reasoning_parser structured_outputs_config "
-    "device max_model_len".split()  # the engine settles these two: see results.py
+    "device max_model_len".split()  # the engine chooses these two: see results.py
 )
 # The options that format 1 recorded, with the defaults that it left out.
 _FORMAT_1_OPTIONS: dict[str, Any] = {
@@ -57,7 +57,7 @@ _PARTS = ("other weights or adapters", "another tokenizer or chat template", "ot
 class Job:
     id: str
     format_1_id: str
-    # Of each local file, taken before it was hashed. Files in the hub's cache never change.
+    # The size and ctime of each local file before it was hashed. Hub files never change.
     stamps: dict[Path, tuple[int, int] | None]
 
     @classmethod
@@ -87,7 +87,7 @@ class Job:
         return cls(job_id, _format_1_id(vars(args) | vars(engine_args)), files.stamps)
 
     def difference_from(self, other_id: str) -> str:
-        """What sets the job of these results apart, in words."""
+        """In words, how the job with `other_id` differs from this one."""
         starts = range(0, 8 * len(_PARTS), 8)
         return " and ".join(
             part
@@ -99,7 +99,7 @@ class Job:
         return next((path for path in self.stamps if path.stat().st_mtime > seconds), None)
 
     def require_unchanged(self) -> None:
-        """The engine reads the files after we hash them, and again when a core restarts."""
+        """Refuse files that changed since hashing: the engine reads them at each (re)start."""
         for path, stamp in self.stamps.items():
             if _stamp(path) != stamp:
                 raise ConfigError(
@@ -176,7 +176,7 @@ def _options(args: Any) -> dict[str, Any]:
 
 
 def _resolved(config: VllmConfig) -> dict[str, Any]:
-    """What the model's files, the environment and `_RESOLVED_OPTIONS` come to."""
+    """The settings that result from the model's files, the environment and `_RESOLVED_OPTIONS`."""
     model, device = config.model_config, config.device_config
     # Not `hf_fields`, which also holds defaults and spellings that a release may change.
     fields = model.source.read_json("config.json") or {}
@@ -230,7 +230,7 @@ def _canonical(value: Any) -> Any:
 
 
 def _format_1_id(values: dict[str, Any]) -> str:
-    """Format 1 knew a model by its name or path, and only some of the options."""
+    """The id in result format 1: a digest of the model's name or path, and of some options."""
     job = {name: values[name] for name, old in _FORMAT_1_OPTIONS.items() if values[name] != old}
     folder = os.path.expanduser(values["model"])
     job["model"] = os.path.realpath(folder) if os.path.isdir(folder) else values["model"]
@@ -238,7 +238,7 @@ def _format_1_id(values: dict[str, Any]) -> str:
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
-    """Any write or replacement changes the ctime."""
+    """A file's size and ctime, which any write or replacement changes."""
     try:
         status = path.stat()
     except OSError:

@@ -1,4 +1,4 @@
-"""Reads a batch file, a line at a time. A bad line is a row too, which says what is wrong."""
+"""Reads a batch file, a line at a time. An invalid line becomes a row with a `problem`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _SHAPE = '{"custom_id": ..., "method": "POST", "url": "/v1/chat/completions", "b
 @dataclass(frozen=True)
 class Row:
     line: int  # from 1
-    digest: str  # of what it asks for, however the file spells that
+    digest: str  # of the parsed request, so formatting and key order do not matter
     custom_id: Any = None
     url: str = ""
     body: bytes = b""
@@ -29,7 +29,7 @@ class Row:
 
 
 class RequestFile:
-    """Can be iterated more than once, also if it is a pipe."""
+    """The rows of a batch file. It can be iterated more than once, even if it is a pipe."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -100,5 +100,5 @@ def _check(fields: Any) -> str | None:
 
 
 def digest(value: Any) -> str:
-    """Saved results hold these, so this must never change."""
+    """A hash of a JSON value. Never change it: saved results hold these digests."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]

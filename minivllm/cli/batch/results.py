@@ -1,7 +1,7 @@
 """ResultFile: the output of a batch, which is also all that is needed to resume it.
 
 A row's id is `batch-2-JOB-ENGINE-KEY`: the format's version, the job's id (job.py), the device and
-context length that the engine settled on, and a digest of the request. Format 1 had
+context length that the engine chose, and a digest of the request. Format 1 had
 `batch-1-JOB-KEY`, with a digest of the model's name and some flags. Every later release must
 resume both; tests/cli/batch/saved holds a file of each.
 
@@ -29,9 +29,9 @@ logger = logging.getLogger(__name__)
 
 _ID = re.compile(r"batch-(\d+)-(\w+)-(?:(\w+)-)?(\w+)")
 _ROW_START = b'{"id": "batch-'
-# Each line is checked as it is read, which gives a more exact error than a signature would.
+# No OutputFile signature: each line is checked as it is read, which gives a more exact error.
 _ANY_CONTENT = b""
-# JSON lets these stand in a string, but readers that use str.splitlines would cut there.
+# JSON allows these characters in a string, but readers that use str.splitlines would split there.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 _TABLES = """
     PRAGMA journal_mode = OFF;
@@ -54,10 +54,10 @@ class ResultFile:
             None if path in ("-", "/dev/stdout") else OutputFile(path, "-o", _ANY_CONTENT)
         )
         self._is_stream = self._output is None or self._output.is_stream
-        self._engine: str | None = None  # that of the answers in format 2, once there is one
+        self._engine: str | None = None  # the ENGINE part of the ids, once it is known
         self._num_format_1 = 0
         self._has_errors = False
-        self._end: int | None = None  # of the last whole row, until `_repair_end` has run
+        self._end: int | None = None  # the offset after the last whole row, until `_repair_end`
 
     def open(self, job: Job) -> None:
         self._job = job
@@ -73,7 +73,7 @@ class ResultFile:
                     self._check_format_1()
 
     def require_engine(self, device: str | None, max_model_len: int | None) -> None:
-        """Refuse another device or context than the answers had. None is not yet settled."""
+        """Refuse a device or context length that differs from the answers'. None is unknown."""
         if self._engine is None:
             return
         old_device, _, old_length = self._engine.partition("_")
@@ -85,14 +85,14 @@ class ResultFile:
             )
 
     def begin(self, device: str, max_model_len: int) -> None:
-        """With what the engine settled on: free memory can decide the context length."""
+        """Call this with the engine's final values, since free memory can decide the length."""
         self.require_engine(device, max_model_len)
         self._engine = f"{device}_{max_model_len}"
         if not self._is_stream:
             with self._explaining():
                 self._repair_end()
                 if self._has_errors:
-                    self._rewrite("NOT failed")  # so that they are run again
+                    self._rewrite("NOT failed")  # drop the error rows, so that they are retried
 
     @property
     def num_done(self) -> int:
@@ -148,7 +148,7 @@ class ResultFile:
                     self._rewrite("1")
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # what could not be written was reported then
+        with contextlib.suppress(OSError):  # a failed write has already been reported
             self._cleanup.close()
 
     def _index_requests(self) -> int:
@@ -170,7 +170,7 @@ class ResultFile:
         return self._count("1")
 
     def _index_results(self) -> None:
-        """Note where each row starts. Error rows of lines that have changed since may go."""
+        """Record each row's offset. An error row whose request has since changed is dropped."""
         self._has_errors, self._num_format_1, end, unknown = False, 0, 0, 0
         self._file.seek(0)
         for number, text in enumerate(self._file, 1):
@@ -182,14 +182,14 @@ class ResultFile:
                 if not self._note(key, end, failed):
                     unknown = unknown or number
                     if not failed:
-                        raise self._unrelated(f"line {number} is no further result of this batch")
+                        raise self._unrelated(f"line {number} is not a new result of this batch")
             end += len(text)
         self._end = end
         if unknown and not self._count("start IS NOT NULL"):
-            raise self._unrelated(f"line {unknown} is no result of this batch")
+            raise self._unrelated(f"line {unknown} is not a result of this batch")
 
     def _repair_end(self) -> None:
-        """Remove half a row, or end a whole one."""
+        """Truncate a partly written last row, or add the line break that a whole one lacks."""
         if self._end is not None:
             if self._end < self._file.seek(0, os.SEEK_END):
                 self._file.truncate(self._end)
@@ -206,7 +206,7 @@ class ResultFile:
             raise self._unrelated(f"line {number} was not written by run-batch") from None
         if version not in ("1", "2"):
             raise self._unrelated("a newer minivllm wrote it")
-        if result.get("error") is not None:  # it is run again, so any job may have written it
+        if result.get("error") is not None:  # an error is retried, so its job does not matter
             return key, True
         if version == "1":
             if job != self._job.format_1_id:
@@ -221,7 +221,7 @@ class ResultFile:
         return key, False
 
     def _check_format_1(self) -> None:
-        """Its ids say nothing of content, but a file's time can show that the model is newer.
+        """Format 1's ids do not cover the model's content, so compare the files' mtimes.
 
         From the first answer in format 2 on, that answer's id guards the file.
         """
@@ -238,7 +238,7 @@ class ResultFile:
         )
 
     def _rewrite(self, condition: str) -> None:
-        """Keep the rows that meet this SQL condition, in order. A kill leaves one whole file."""
+        """Atomically keep only the rows that meet this SQL condition, in request order."""
         query = f"SELECT start FROM rows WHERE start NOT NULL AND {condition} ORDER BY line"
 
         def rows() -> Iterator[bytes]:
@@ -249,7 +249,7 @@ class ResultFile:
         assert self._output is not None
         try:
             new = self._output.rewrite(rows())
-        except OSError as error:  # a file that is mounted alone, say
+        except OSError as error:  # for example, a single file mounted into a container
             logger.warning("Cannot replace %s, so its rows stay as they are: %s", self.path, error)
             return
         self._file.close()
@@ -277,7 +277,7 @@ class ResultFile:
             yield
         except OSError as error:
             raise ConfigError(
-                f"Cannot write {self.path}: {error.strerror}. Fix that, and run again to go on."
+                f"Cannot write {self.path}: {error.strerror}. Fix that, and run again to resume."
             ) from error
 
 

@@ -1,4 +1,4 @@
-"""Sends a batch's requests to the server's own app, with no socket, so every route serves both."""
+"""Sends a batch's requests to the server's ASGI app without a socket, so every route works."""
 
 from __future__ import annotations
 
@@ -53,8 +53,8 @@ async def _answer(app: ASGIApp, row: Row, key: str) -> tuple[int, Any, str | Non
     if status == 200:
         return status, body, None
     message = body["error"]["message"]
-    if status == 503:  # no fault of this row's, which the next run will answer
-        raise EngineDeadError(f"{message} Run the same command again to go on.")
+    if status == 503:  # the engine is down, so leave the row for the next run
+        raise EngineDeadError(f"{message} Run the same command again to resume.")
     return status, body, message
 
 
@@ -63,7 +63,7 @@ async def _post(app: ASGIApp, row: Row, key: str) -> tuple[int, bytes]:
     unsent: list[Message] = [{"type": "http.request", "body": row.body}]
 
     async def receive() -> Message:
-        return unsent.pop() if unsent else await asyncio.Future()  # this client never leaves
+        return unsent.pop() if unsent else await asyncio.Future()  # never disconnects
 
     async def send(message: Message) -> None:
         nonlocal status

@@ -63,7 +63,7 @@ def tokenizer_files(source: ModelSource) -> tuple[ModelSource, dict[str, Path]]:
 
 
 def hash_files(paths: Iterable[Path]) -> list[str]:
-    """A hash of every byte of each file. Saved batch results depend on it: never change it."""
+    """A hash of every byte of each file. Never change the hash: saved batch results hold it."""
     with ThreadPoolExecutor(8) as threads:
         return list(threads.map(_hash_file, paths))
 

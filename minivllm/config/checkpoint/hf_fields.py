@@ -19,11 +19,11 @@ ALIASES = {
     "max_seq_len": "max_position_embeddings",
     "max_target_positions": "max_position_embeddings",
 }
-# "su" is LongRoPE's earlier name. M-RoPE is recognised by mrope_section, not by its type.
+# "su" is the old name of LongRoPE. M-RoPE is recognised by its mrope_section.
 _ROPE_TYPE_ALIASES = {"su": "longrope", "mrope": "default"}
 # In a multimodal config, the outer value of these fields overrides the one in text_config.
 _OUTER = ("architectures", "model_type", "dtype", "torch_dtype", "eos_token_id")
-# A null in one of these fields turns something off, or derives a size. Elsewhere it means "not set".
+# A null in one of these fields turns something off, or derives a size. Other nulls mean "unset".
 _MEANINGFUL_NULLS = (
     "attn_logit_softcapping",
     "final_logit_softcapping",

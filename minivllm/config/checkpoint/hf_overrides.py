@@ -24,7 +24,7 @@ def read_overrides(args: EngineOptions) -> Fields:
     options = [(flag(key), key, value) for key, value in short.items()]
     options += [(f"--hf-overrides.{key}", key, value) for key, value in full.items()]
     if isinstance(text := full.get("text_config"), dict):
-        # The text model has a type of its own, so those two fields may differ from the outer ones.
+        # The text model has a type of its own, so these two fields may differ from the outer ones.
         shared = (key for key in text if key not in ("model_type", "architectures"))
         options += [(f"--hf-overrides.text_config.{key}", key, text[key]) for key in shared]
     seen: dict[str, tuple[str, Any]] = {}
@@ -40,7 +40,7 @@ def read_overrides(args: EngineOptions) -> Fields:
 
 
 def _settings(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """What one field sets, under names that are the same for all of its spellings."""
+    """The settings that one override makes, named alike for all spellings of the field."""
     if key in ("rope_scaling", "rope_parameters") and isinstance(value, dict):
         rope = value["full_attention"] if isinstance(value.get("full_attention"), dict) else value
         rope = {

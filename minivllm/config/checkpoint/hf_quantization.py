@@ -7,9 +7,9 @@ from typing import Any
 from minivllm.config.checkpoint.hf_fields import Fields
 from minivllm.config.checkpoint.source import ModelSource
 
-# Read only if --quantization asks, since they get copied to checkpoints that are in floats again.
+# These files are read only if --quantization asks, as dequantized checkpoints often keep a copy.
 _OWN_FILES = {"gptq": "quantize_config.json", "awq": "quant_config.json"}
-# A key that gives the method away, in configs from before quant_method
+# Configs from before quant_method existed are recognised by one of these keys.
 _SIGNS = {
     "load_in_4bit": "bitsandbytes",
     "load_in_8bit": "bitsandbytes",
@@ -19,7 +19,7 @@ _SIGNS = {
 
 
 def find_quantization(fields: Fields, source: ModelSource, asked: str | None) -> Fields:
-    """What to add to `fields`."""
+    """The quantization_config to add to `fields`, or nothing for an unquantized checkpoint."""
     found: Any = fields.get("quantization_config", fields.get("compression_config"))
     method = (asked or "").removesuffix("_marlin")
     if not found and method in _OWN_FILES and (own := source.read_json(_OWN_FILES[method])):

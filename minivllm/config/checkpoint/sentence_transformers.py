@@ -10,7 +10,7 @@ from minivllm.config.checkpoint.hf_fields import Fields
 from minivllm.config.checkpoint.source import ModelSource
 from minivllm.protocol.errors import ConfigError
 
-# The older format has a switch for each mode. Results are joined in this order.
+# The older format has a switch for each mode. Results are concatenated in this order.
 _SWITCHES = {
     "cls": "cls_token",
     "max": "max_tokens",
@@ -27,7 +27,7 @@ _ORDER = ["Transformer", "Pooling", "Dense", "Normalize"]
 
 @dataclass(frozen=True)
 class Dense:
-    """A layer after the pooling."""
+    """A linear layer that follows the pooling."""
 
     name: str  # in the checkpoint
     inputs: int
@@ -88,7 +88,8 @@ class SentenceFiles:
                 _refuse(f"{key} {', '.join(changed)}")
         if "message" in own.get("modality_config", ()):
             _refuse("a model that puts every text through its chat template")
-        tokenizer = source.read_json("tokenizer_config.json") or {}  # where newer releases keep it
+        # Newer releases of sentence-transformers keep the length in the tokenizer's config.
+        tokenizer = source.read_json("tokenizer_config.json") or {}
         length = own.get("max_seq_length") or tokenizer.get("model_max_length")
         self.max_length = int(min(length, 2**31)) if length else None
         self.lowercases = bool(own.get("do_lower_case"))
@@ -123,7 +124,7 @@ class SentenceFiles:
 
 
 def _modules(source: ModelSource) -> list[tuple[str, str]]:
-    """The class and the folder of each. A class from another package keeps its whole path."""
+    """Each module's class and folder. A class from another package keeps its whole path."""
     if (path := source.fetch("modules.json")) is None:
         return []
     try:
@@ -133,7 +134,7 @@ def _modules(source: ModelSource) -> list[tuple[str, str]]:
             for kind, folder in found
         ]
     except (ValueError, OSError, KeyError, TypeError, AttributeError) as error:
-        raise ConfigError(f"Cannot read {path}: {error!r}. Mend it or fetch it again.") from error
+        raise ConfigError(f"Cannot read {path}: {error!r}. Fix it or fetch it again.") from error
 
 
 def _activation(path: str, *supported: str) -> str:

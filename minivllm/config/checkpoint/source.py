@@ -76,7 +76,7 @@ class ModelSource:
             return path if path.is_file() else None
         try:
             return self._download(filename)
-        except Exception as error:  # the hub's client, its HTTP library and the disk have their own
+        except Exception as error:  # the hub's client and HTTP library raise many types
             reason = str(error.__cause__ or error).strip()
             cause = next(iter(reason.splitlines()), type(error).__name__)
             raise ConfigError(
@@ -98,7 +98,8 @@ class ModelSource:
         if re.fullmatch("[0-9a-f]{40}", self.revision or ""):  # a commit's files never change
             if (cached := hub.try_to_load_from_cache(self.name, filename, **where)) is not None:
                 return Path(cached) if isinstance(cached, str) else None
-            with contextlib.suppress(errors.CachedRepoTreeNotFoundError):  # `hf download` saves it
+            # `hf download` caches the repository's file list, which proves that a file is absent.
+            with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
                 if all(f.path != filename for f in hub.get_cached_repo_tree(self.name, **where)):
                     return None
         try:
@@ -124,7 +125,7 @@ class ModelSource:
         try:
             content = json.loads(path.read_bytes())
         except (ValueError, OSError) as error:
-            raise ConfigError(f"Cannot read {path}: {error}. Mend it or fetch it again.") from error
+            raise ConfigError(f"Cannot read {path}: {error}. Fix it or fetch it again.") from error
         if not isinstance(content, dict):
-            raise ConfigError(f"{path} must hold a JSON object. Mend it or fetch it again.")
+            raise ConfigError(f"{path} must hold a JSON object. Fix it or fetch it again.")
         return content

@@ -20,7 +20,7 @@ _OPENAI_URL = "https://api.openai.com"
 _PLACEHOLDER = re.compile(
     r"""
       \$\{[\w.]+([-:?][^{}]*)?\} | \$\([A-Z_]\w*\) | \{\{.*\}\}   # anywhere in the key
-    | \A["']? (\w+-)* (                                           # all of it, after any prefix
+    | \A["']? (\w+-)* (                                           # the whole key, after any prefix
           \$[A-Z_][A-Z_0-9]* | \$env:\w+ | %\w+% | __[A-Z_]+__
         | <+[\w .-]+>+ | \#?\{[\w "':.-]+\} | \[[\w .-]+\] | \.{3} | …
         | (?i: your[-_ ]([a-z]+[-_ ])*(key|token|secret)([-_ ]here)? )
@@ -31,7 +31,7 @@ _PLACEHOLDER = re.compile(
 
 
 def check_secret(secret: str, name: str, otherwise: str) -> None:
-    """Refuse what a failed substitution leaves, which anyone can guess. Never prints the secret."""
+    """Refuse an empty secret or a placeholder, which anyone can guess. Never prints the secret."""
     if not secret.strip(" \t\r\n\"'"):
         raise ConfigError(f"{name} is empty. Give it a value, or {otherwise}.")
     if _PLACEHOLDER.search(secret.strip()):
@@ -42,7 +42,7 @@ def check_secret(secret: str, name: str, otherwise: str) -> None:
 
 
 def server_key_from_environment() -> str | None:
-    """None only if neither variable exists. An empty one must not leave a server open."""
+    """None only if neither variable is set. An empty key is refused, not taken for no key."""
     for name in _VARIABLES:
         if (key := os.environ.get(name)) is not None:
             check_secret(key, f"The variable {name}", "unset it to serve without a key")
@@ -53,8 +53,8 @@ def server_key_from_environment() -> str | None:
 def client_key_from_environment(url: str) -> str | None:
     """The key that was set for the server at `url`.
 
-    OPENAI_API_KEY belongs to OPENAI_BASE_URL, as in OpenAI's SDK. Our own variables belong to
-    the servers on this machine, which read them.
+    OPENAI_API_KEY is sent only to OPENAI_BASE_URL, as in OpenAI's SDK. MINIVLLM_API_KEY and
+    VLLM_API_KEY are sent only to servers on this machine.
     """
     origin = _origin(url)
     if origin and is_loopback(origin[1]):

@@ -40,8 +40,8 @@ def _tasks_differ(task: str, other: str) -> bool:
 
 _GRAPH_KEYS = ("mode", "level", "cudagraph_mode", "use_cudagraph", "full_cuda_graph")
 
-# Two ways to decide one setting. The code that merges them refuses a contradiction. The parser
-# uses this list so that either one on the command line beats the other in a --config file.
+# Pairs of options that decide one setting. The code that merges a pair refuses a contradiction.
+# The parser uses this list so that either one on the command line overrides the other in --config.
 ALTERNATIVES = (
     Conflict("model_tag", "model"),
     Conflict("rope_theta", "hf_overrides.rope_theta"),
@@ -64,7 +64,7 @@ ALTERNATIVES = (
     Conflict("base_url", "port", _always),
 )
 
-# The first leaves the second without effect.
+# Pairs in which the first option leaves the second without effect.
 OVERRIDES = (
     Conflict("enforce_eager", "optimization_level", _asks_for_graphs),
     Conflict("enforce_eager", "compilation_config", _asks_for_graphs),
@@ -74,7 +74,7 @@ OVERRIDES = (
     Conflict("uds", "port", _always),
 )
 
-# An option, and the one that must turn its feature on.
+# Options that have no effect unless another option, the value here, is set.
 _REQUIREMENTS = dict.fromkeys(
     ("allowed_methods", "allowed_headers", "allow_credentials"), "allowed_origins"
 )
@@ -102,7 +102,7 @@ def without_effect(value_of: ValueOf) -> Iterator[tuple[str, str]]:
 
 
 def values_in(options: Any, default_of: Callable[[str], Any]) -> ValueOf:
-    """Reads the attributes of `options`. One that has its default counts as not set."""
+    """A getter for the attributes of `options`. An option at its default counts as not set."""
 
     def value_of(name: str) -> Any:
         field, *keys = name.split(".")

@@ -40,7 +40,7 @@ def add_flags(parser: argparse.ArgumentParser, cls: type, title: str | None = No
     """Give `parser` a flag for each option of the dataclass `cls`, and a FlagParser `--config`."""
     if isinstance(parser, FlagParser) and "--config" not in parser.flags:
         parser.add_argument(
-            "--config", metavar="FILE", help="A YAML file of flags. The command line beats it."
+            "--config", metavar="FILE", help="A YAML file of flags. The command line overrides it."
         )
     group = parser.add_argument_group(title) if title else parser
     for field, kind, spec in options_of(cls):
@@ -114,9 +114,9 @@ class FlagParser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message}\n")
 
     def _respell(self, args: Sequence[str]) -> tuple[list[str], list[_JsonPart]]:
-        """The words as argparse knows them, and all that they say of JSON options.
+        """The arguments respelled for argparse, and the values that they give to JSON options.
 
-        argparse sees no `--flag.keys text`. It does see `--flag JSON`, and refuses a bad one.
+        `--flag.keys text` is hidden from argparse. `--flag JSON` stays, so argparse validates it.
         """
         words, parts = [], []
         rest = deque(args)
@@ -143,9 +143,13 @@ class FlagParser(argparse.ArgumentParser):
     def _merge_json(
         self, parts: list[_JsonPart], namespace: argparse.Namespace
     ) -> argparse.Namespace:
-        """Join the parts, refusing two values for one key. Returns them without the file's."""
+        """Merge the parts into `namespace`, refusing two values for one key.
+
+        Returns the JSON options as the command line alone gives them, without the --config file.
+        """
         typed = argparse.Namespace()
-        for dest, keys, value in sorted(parts, key=lambda part: bool(part[1])):  # whole ones first
+        # Whole JSON objects are merged before dotted keys.
+        for dest, keys, value in sorted(parts, key=lambda part: bool(part[1])):
             _set_key(typed, dest, keys, value, may_replace=False)
             if keys:
                 _set_key(namespace, dest, keys, value, may_replace=True)
@@ -160,8 +164,8 @@ class FlagParser(argparse.ArgumentParser):
         typed: argparse.Namespace,
         given: set[str],
     ) -> None:
-        """Let the command line beat the file, and refuse flags that can have no effect."""
-        # A flag that was typed is set, also if it has its default.
+        """Let the command line override the file, and refuse flags that can have no effect."""
+        # A flag on the command line counts as set, even if it has its default value.
         value_of = conflicts.values_in(
             namespace, lambda d: None if d in given else self.get_default(d)
         )
@@ -188,7 +192,7 @@ class FlagParser(argparse.ArgumentParser):
         for name, problem in conflicts.without_effect(value_of):
             if not is_from_file(name):
                 raise ConfigError(problem)
-            # One file serves many commands, each of which may turn a feature off.
+            # Only a warning: one file serves many commands, and any may turn a feature off.
             logger.warning("In the --config file, %s", problem)
             unset(name)
 
@@ -275,7 +279,7 @@ def placeholder(kind: Any) -> str:
 
 
 def _switch_spellings(name: str) -> tuple[list[str], list[str]]:
-    """The further flags that turn a switch on, and those that turn it off."""
+    """The other flags that turn a switch on, and those that turn it off."""
     verb, _, rest = name.partition("_")
     if verb == "no":
         return [], [flag(rest)]

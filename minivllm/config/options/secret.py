@@ -1,4 +1,4 @@
-"""The shared secret, by which the processes of one deployment know each other on a network."""
+"""The shared secret, with which the processes of one deployment authenticate each other."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ _MIN_LENGTH = 16
 
 
 def cluster_secret(needed_for: str | None = None) -> bytes:
-    """`needed_for` names a link that leaves the machine. Others make do with the user's own."""
+    """`needed_for` names a connection that leaves the machine, which requires the variable.
+
+    Connections within the machine fall back to a secret in the user's cache folder.
+    """
     secret = os.environ.get(VARIABLE, "").strip()
     if VARIABLE in os.environ:
         check_secret(secret, f"The variable {VARIABLE}", "unset it")
@@ -38,7 +41,7 @@ def _own_secret() -> bytes:
             file.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile("wb", 0, dir=file.parent) as draft:  # mode 0600
                 draft.write(secrets.token_hex(32).encode())
-                with contextlib.suppress(FileExistsError):  # another process was first
+                with contextlib.suppress(FileExistsError):  # another process created it first
                     os.link(draft.name, file)
         return file.read_bytes()
     except OSError as error:

@@ -46,19 +46,19 @@ _FOR_HEADLESS = ("headless", "dry_run", "lora_modules")
 @dataclass(frozen=True, kw_only=True)
 class ServerArgs:
     dry_run: bool = operational(
-        False, "Only say whether the model fits and what would run at once. Loads no weights."
+        False, "Only report whether the model fits, and the concurrency. Loads no weights."
     )
     host: str = operational("127.0.0.1", "The address to listen on. 0.0.0.0 admits other machines.")
     port: int = operational(
         8000, "The port to listen on; 0 picks a free one.", minimum=0, maximum=65535
     )
     uds: str | None = operational(None, "A Unix socket to listen on, in place of host and port.")
-    grpc: bool = operational(False, "Serve the gRPC service VllmEngine there, in place of HTTP.")
+    grpc: bool = operational(False, "Serve the gRPC service VllmEngine in place of HTTP.")
     api_server_count: int = operational(
-        1, "Processes that tokenize and speak HTTP, on the one port.", "-asc", minimum=1
+        1, "API server processes, which share one port.", "-asc", minimum=1
     )
     headless: bool = operational(
-        False, "Run engines for a front end on another machine, and no API. See data-parallel.md."
+        False, "Run engines for a front end on another machine, and no API."
     )
     api_key: list[str] | None = operational(
         None, "Clients must send one of these keys. Default: MINIVLLM_API_KEY or VLLM_API_KEY."
@@ -81,19 +81,15 @@ class ServerArgs:
     allowed_origins: list[str] | None = operational(
         None, "Web origins whose pages may call the server (CORS); * is all. Default: none."
     )
-    allowed_methods: list[str] | None = operational(
-        None, "Methods for those origins. Default: all."
-    )
-    allowed_headers: list[str] | None = operational(
-        None, "Headers for those origins. Default: all."
-    )
-    allow_credentials: bool = operational(False, "Let those origins send cookies.")
+    allowed_methods: list[str] | None = operational(None, "CORS methods to allow. Default: all.")
+    allowed_headers: list[str] | None = operational(None, "CORS headers to allow. Default: all.")
+    allow_credentials: bool = operational(False, "Let the allowed origins send cookies.")
 
     chat_template: str | None = option(
         None, "A Jinja chat template, as a file or as text. Default: the model's."
     )
     default_chat_template_kwargs: dict[str, Any] | None = option(
-        None, "Variables for the chat template. A request's chat_template_kwargs beat them."
+        None, "Variables for the chat template. A request's chat_template_kwargs override them."
     )
     trust_request_chat_template: bool = operational(False, "Let requests bring a chat template.")
     tool_call_parser: ToolParser | None = option(
@@ -123,12 +119,14 @@ class ServerArgs:
         minimum=1,
     )
     max_queued_bytes: int = operational(
-        2**31, "The most memory that they may take, by estimate. More get a 429.", minimum=1
+        2**31,
+        "The most memory that queued requests may take, by estimate. More get a 429.",
+        minimum=1,
     )
     max_body_size: int = operational(2**25, "The most bytes in a request's body.", minimum=1)
     max_audio_seconds: int = operational(3600, "The longest recording to transcribe.", minimum=1)
     max_header_size: int = operational(
-        2**16, "The most bytes in its URL and headers.", minimum=1024
+        2**16, "The most bytes in a request's URL and headers.", minimum=1024
     )
     max_json_depth: int = operational(128, "The most levels of nesting in a body.", minimum=1)
     max_json_values: int = operational(
@@ -178,15 +176,15 @@ class ServerArgs:
     log_config_file: str | None = absent("a logging config file")
 
     disable_frontend_multiprocessing: bool | None = ignored()
-    enable_reasoning: bool | None = ignored()  # it is on; --reasoning-parser none turns it off
+    enable_reasoning: bool | None = ignored()  # on unless --reasoning-parser is none
     enable_server_load_tracking: bool | None = ignored()  # /load always answers
-    h11_max_incomplete_event_size: int | None = ignored()  # --max-header-size bounds both
+    h11_max_incomplete_event_size: int | None = ignored()  # see --max-header-size
     h11_max_header_count: int | None = ignored()
     max_log_len: int | None = ignored()  # prompts are never logged
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> ServerArgs:
-        """Checked, and with the API key of the environment if the flags give none."""
+        """The validated options. Without --api-key, the key comes from the environment."""
         values = {field.name: getattr(args, field.name) for field in dataclasses.fields(cls)}
         if values["api_key"] is None and (key := server_key_from_environment()):
             values["api_key"] = [key]
@@ -228,7 +226,7 @@ class ServerArgs:
         for name in ("grpc", "api_server_count"):
             if name in given:
                 raise ConfigError(f"--headless serves no API. Give {flag(name)} to the front end.")
-        if given:  # people give every machine the same flags
+        if given:  # only a warning, since every machine often gets the same flags
             logger.warning("Ignoring %s: --headless serves no API.", ", ".join(map(flag, given)))
 
     def _validate_grpc(self) -> None:

@@ -1,4 +1,4 @@
-"""vLLM's engine options that minivllm does not act on, so that each is answered by name."""
+"""vLLM's engine options that minivllm does not act on, to refuse or ignore each by name."""
 
 from __future__ import annotations
 
@@ -37,5 +37,5 @@ class VllmOnlyArgs:
     guided_decoding_backend: str | None = ignored()
     disable_mm_preprocessor_cache: bool | None = ignored()
     skip_mm_profiling: bool | None = ignored()
-    # These size features that are refused when a request or a flag asks for them.
+    # This only sizes a feature, extra LoRA tokens, that is refused when an adapter uses it.
     lora_extra_vocab_size: int | None = ignored()

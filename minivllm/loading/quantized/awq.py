@@ -13,13 +13,13 @@ from minivllm.loading.quantized.reader import (
     Expected,
     Format,
     Get,
-    Reader,
+    QuantizedReader,
     group_size,
     naming,
     setting,
 )
 
-_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word has each of its eight outputs
+_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of each of an int32's eight outputs
 
 
 def awq(config: dict[str, Any]) -> Format:
@@ -33,7 +33,7 @@ def awq(config: dict[str, Any]) -> Format:
     return lambda name, kind: None if kind != "Linear" or is_skipped(name) else reader
 
 
-class AwqReader(Reader):
+class AwqReader(QuantizedReader):
     marker = "qweight"
 
     def expected(self, height: int, width: int) -> dict[str, Expected]:

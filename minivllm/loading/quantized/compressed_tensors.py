@@ -16,7 +16,7 @@ from minivllm.loading.quantized.reader import (
     Expected,
     Format,
     Get,
-    Reader,
+    QuantizedReader,
     group_size,
     refuse,
     setting,
@@ -31,17 +31,17 @@ def compressed_tensors(config: dict[str, Any]) -> Format:
     setting(config.get("sparsity_config") or {}, _NAME, "format", "dense")
     if config.get("transform_config"):
         refuse(f"{_NAME} with a transform_config")
-    readers: dict[str, Reader | None] = {}
+    readers: dict[str, QuantizedReader | None] = {}
     for group in config["config_groups"].values():
         readers |= dict.fromkeys(group["targets"], _reader(group, config.get("format")))
-    ignored: dict[str, Reader | None] = dict.fromkeys(config.get("ignore") or [])
-    # What is ignored comes first; then a name beats a pattern, and a pattern a class.
+    ignored: dict[str, QuantizedReader | None] = dict.fromkeys(config.get("ignore") or [])
+    # The ignore list takes precedence. Within a list, a name goes before a pattern, then a class.
     tables = [
         (table, [(re.compile(key[3:]), key) for key in sorted(table) if key.startswith("re:")])
         for table in (ignored, readers)
     ]
 
-    def reader_for(name: str, kind: str) -> Reader | None:
+    def reader_for(name: str, kind: str) -> QuantizedReader | None:
         for table, patterns in tables:
             for key in (name, *(key for pattern, key in patterns if pattern.match(name)), kind):
                 if key in table:
@@ -51,7 +51,7 @@ def compressed_tensors(config: dict[str, Any]) -> Format:
     return reader_for
 
 
-def _reader(group: dict[str, Any], form: str | None) -> Reader:
+def _reader(group: dict[str, Any], form: str | None) -> QuantizedReader:
     weights, inputs = group.get("weights") or {}, group.get("input_activations")
     code, input_code = _code(weights), _code(inputs)
     if code not in ("int4", "int8", "fp8") or (inputs and (input_code != code or code == "int4")):
@@ -69,9 +69,9 @@ def _reader(group: dict[str, Any], form: str | None) -> Reader:
         return PackedReader(code, size, is_ordered, has_zeros=has_zeros)
     if form == "pack-quantized" or code == "int4" or is_ordered or (has_zeros and code == "fp8"):
         refuse(f"{_NAME} with {code} weights per {strategy}, stored as {form}")
-    # Our 8-bit inputs are symmetric. Where that would be coarser than asked, they keep 16 bits.
-    rounds = bool(inputs and inputs.get("symmetric", True)) and not has_zeros
-    return ByteReader(code, size, rounds_inputs=rounds, block_rows=rows, has_zeros=has_zeros)
+    # The kernels quantize activations only symmetrically. Asymmetric schemes keep 16-bit inputs.
+    is_w8a8 = bool(inputs and inputs.get("symmetric", True)) and not has_zeros
+    return ByteReader(code, size, quantizes_inputs=is_w8a8, block_rows=rows, has_zeros=has_zeros)
 
 
 def _code(args: dict[str, Any] | None) -> str:
@@ -81,7 +81,7 @@ def _code(args: dict[str, Any] | None) -> str:
 
 
 @dataclass(frozen=True)
-class PackedReader(Reader):
+class PackedReader(QuantizedReader):
     has_zeros: bool = False
 
     marker, group_ids = "weight_packed", "weight_g_idx"

@@ -13,7 +13,7 @@ from minivllm.loading.quantized.awq import awq
 from minivllm.loading.quantized.compressed_tensors import compressed_tensors
 from minivllm.loading.quantized.fp8 import fp8
 from minivllm.loading.quantized.gptq import gptq
-from minivllm.loading.quantized.reader import Format, Reader, refuse
+from minivllm.loading.quantized.reader import Format, QuantizedReader, refuse
 from minivllm.models.causal_lm import CausalLM
 from minivllm.protocol.errors import ConfigError
 
@@ -23,7 +23,7 @@ FORMATS: dict[str, Callable[[dict[str, Any]], Format]] = {
     "fp8": fp8,
     "compressed-tensors": compressed_tensors,
 }
-# For --quantization on an ordinary checkpoint. The C++ kernels round to integers in their own way.
+# For --quantization on an unquantized checkpoint. The C++ kernels have their own int8 and int4.
 _WHILE_LOADING = {
     "fp8": Scheme("fp8", rounds_inputs=True),
     "int8": Scheme("int8"),
@@ -39,14 +39,14 @@ _LISTS_OF_LAYERS = (
 
 
 def recognise(model: CausalLM, config: ModelConfig) -> Format | None:
-    """None for an ordinary checkpoint. Refuses what cannot be served."""
+    """The checkpoint's format, or None if it is not quantized. Refuses an unsupported one."""
     asked, fields = config.quantization, config.hf_fields.get("quantization_config")
     if not fields:
         if asked and asked not in _WHILE_LOADING:
             raise ConfigError(
                 f"--quantization is {asked}, but the config.json of {config.model} has no "
-                f"quantization_config. Choose a checkpoint in {asked}, or round this one while "
-                f"it loads, with --quantization {', '.join(_WHILE_LOADING)}."
+                f"quantization_config. Choose a checkpoint in {asked}, or quantize this one "
+                f"while it loads, with --quantization {', '.join(_WHILE_LOADING)}."
             )
         return None
     try:
@@ -59,7 +59,7 @@ def recognise(model: CausalLM, config: ModelConfig) -> Format | None:
     except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
         raise ConfigError(
             f"The quantization_config of {config.model} is malformed ({error!r}). "
-            "Fetch the model again, or mend its config.json."
+            "Fetch the model again, or fix its config.json."
         ) from error
     if asked and asked.lower().removesuffix("_marlin") != method:
         raise ConfigError(
@@ -70,7 +70,7 @@ def recognise(model: CausalLM, config: ModelConfig) -> Format | None:
 
 
 def _with_own_names(model: CausalLM, value: Any, key: str = "") -> Any:
-    """A config names layers as its checkpoint does. This puts our name after each of those."""
+    """A quantization_config lists layers by stored name. Add the model's own name to each."""
 
     def both(name: str) -> list[str]:
         return [name, model.own_name(name) or name]
@@ -86,9 +86,9 @@ def _with_own_names(model: CausalLM, value: Any, key: str = "") -> Any:
     return [name for stored in value for name in both(stored)]
 
 
-def readers(
+def layer_readers(
     model: CausalLM, found: Format | None
-) -> Iterator[tuple[str, Linear, dict[str, Reader | None]]]:
+) -> Iterator[tuple[str, Linear, dict[str, QuantizedReader | None]]]:
     """Each matrix's path and layer, and the readers of the checkpoint's layers that it fuses."""
     for path, layer in model.named_modules():
         if isinstance(layer, Linear):
@@ -97,9 +97,9 @@ def readers(
 
 
 def allocate(model: CausalLM, config: ModelConfig) -> None:
-    """Make room for the matrices. One is quantized only if all its parts have the same scheme."""
+    """Allocate the matrices. A fused matrix is quantized only if all parts share a scheme."""
     found = recognise(model, config)
-    for path, layer, parts in readers(model, found):
+    for path, layer, parts in layer_readers(model, found):
         schemes = {reader.scheme if reader else None for reader in parts.values()}
         scheme = schemes.pop() if len(schemes) == 1 else None
         if not found and not layer.kernels.rounds_weights and not isinstance(layer, Embedding):

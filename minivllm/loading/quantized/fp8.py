@@ -14,7 +14,7 @@ from minivllm.loading.quantized.reader import (
     Expected,
     Format,
     Get,
-    Reader,
+    QuantizedReader,
     group_size,
     naming,
     refuse,
@@ -27,21 +27,21 @@ def fp8(config: dict[str, Any]) -> Format:
     setting(config, "FP8", "expert_dtype", "fp8")
     setting(config, "FP8", "activation_scheme", "dynamic", "static")
     rows, columns = config.get("weight_block_size") or (1, -1)
-    reader = ByteReader("fp8", group_size("FP8", columns), rounds_inputs=True, block_rows=rows)
+    reader = ByteReader("fp8", group_size("FP8", columns), quantizes_inputs=True, block_rows=rows)
     skipped = config.get("modules_to_not_convert") or config.get("ignored_layers") or []
     is_skipped = naming([*skipped, "lm_head"])
     return lambda name, kind: None if kind != "Linear" or is_skipped(name) else reader
 
 
 @dataclass(frozen=True)
-class ByteReader(Reader):
+class ByteReader(QuantizedReader):
     """A scale for each block of `block_rows` by `group`, or one for the whole matrix."""
 
     block_rows: int = 1
     has_zeros: bool = False
 
     marker = "weight_scale"
-    aliases: ClassVar = {"weight_scale_inv": "weight_scale"}  # it multiplies all the same
+    aliases: ClassVar = {"weight_scale_inv": "weight_scale"}  # a multiplier, despite its name
 
     def __post_init__(self) -> None:
         if not isinstance(self.block_rows, int) or self.block_rows < 1:

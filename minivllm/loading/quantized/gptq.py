@@ -14,7 +14,7 @@ from minivllm.loading.quantized.reader import (
     Expected,
     Format,
     Get,
-    Reader,
+    QuantizedReader,
     group_size,
     naming,
     setting,
@@ -25,14 +25,14 @@ from minivllm.loading.quantized.reader import (
 def gptq(config: dict[str, Any]) -> Format:
     usual, blocks = _reader(config), config.get("modules_in_block_to_quantize")
     is_chosen = naming([name for names in blocks for name in names] if blocks else [".*"])
-    # GPTQModel's exceptions: the first pattern that matches leaves a layer out, or changes it.
+    # GPTQModel's `dynamic` rules: the first matching pattern skips a layer, or changes its config.
     rules = [
         (re.compile(key.removeprefix("-:").removeprefix("+:")),
          None if key.startswith("-:") else _reader(config | changes))
         for key, changes in (config.get("dynamic") or {}).items()
     ]  # fmt: skip
 
-    def reader_for(name: str, kind: str) -> Reader | None:
+    def reader_for(name: str, kind: str) -> QuantizedReader | None:
         if kind != "Linear" or not (config.get(name) if name == "lm_head" else is_chosen(name)):
             return None
         return next((reader for pattern, reader in rules if pattern.match(name)), usual)
@@ -52,8 +52,8 @@ def _reader(config: dict[str, Any]) -> GptqReader:
 
 
 @dataclass(frozen=True)
-class GptqReader(Reader):
-    lowers_zeros: bool = True  # the first version of the format stores each zero less 1
+class GptqReader(QuantizedReader):
+    lowers_zeros: bool = True  # the first version of the format stores each zero point minus 1
 
     marker, group_ids = "qweight", "g_idx"
 

@@ -1,4 +1,4 @@
-"""Shows the loader the tensors of a quantized layer as one, under the name of its weight."""
+"""Presents a quantized layer's tensors to the loader as one, under the name of its weight."""
 
 from __future__ import annotations
 
@@ -12,43 +12,42 @@ from torch import Tensor
 
 from minivllm.config import ModelConfig
 from minivllm.kernels.quantized import QuantizedRows
-from minivllm.loading.quantized.formats import readers, recognise
-from minivllm.loading.quantized.reader import Expected, Reader, refuse
-from minivllm.loading.stored import CHUNK_ELEMENTS, Stored
+from minivllm.loading.quantized.formats import layer_readers, recognise
+from minivllm.loading.quantized.reader import Expected, QuantizedReader, refuse
+from minivllm.loading.stored import CHUNK_ELEMENTS, MISMATCH_REMEDY, Stored
 from minivllm.models.causal_lm import CausalLM
 from minivllm.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-_REMEDY = "Check that config.json and the weights belong together, and are complete."
-# A shape is known from the config, and the inputs' scales are found for each token.
+# Tensors to skip: shapes come from the config, and activation scales are computed for each token.
 _UNUSED = ("weight_shape", "input_scale", "activation_scale", "input_zero_point")
 _KV_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
 
 
 @dataclass(frozen=True, kw_only=True)
 class PackedLayer(Stored):
-    reader: Reader
+    reader: QuantizedReader
     tensors: dict[str, Stored]
     zeros: list[Stored]  # tensors that the model has no place for, and that must hold only zeros
-    first_part: PackedLayer | None  # of the same quantized matrix
-    columns: range  # those to read
+    first_part: PackedLayer | None  # the first layer that is fused into the same matrix
+    columns: range  # the input columns that this rank reads
 
     def chunks(self, spans: Sequence[range] | None = None) -> Iterator[tuple[int, QuantizedRows]]:
-        """Formats pack eight rows together, so a span is widened to those."""
+        """Formats pack eight rows together, so each span is extended to multiples of eight."""
         (height, width), order = self.shape, self.order()
         step = max(1, CHUNK_ELEMENTS // width // 8) * 8
         for span in [range(height)] if spans is None else spans:
             stop = min(span.stop + -span.stop % 8, height)
             for start in range(span.start // 8 * 8, stop, step):
                 rows = slice(start, min(start + step, stop))
-                yield (
-                    start,
-                    self.reader.rows(lambda n: self.tensors[n].read(), rows, self.columns, order),
-                )
+                yield start, self.reader.rows(self._tensor, rows, self.columns, order)
+
+    def _tensor(self, name: str) -> Tensor:
+        return self.tensors[name].read()
 
     def order(self) -> Tensor | None:
-        """The inputs, sorted by group."""
+        """For activation order (desc_act), the input columns sorted by group."""
         if not self.reader.is_ordered:
             return None
         return self.tensors[self.reader.group_ids].read().argsort(stable=True)
@@ -56,14 +55,14 @@ class PackedLayer(Stored):
     def check_values(self) -> None:
         for tensor in self.zeros:
             if tensor.read().float().any():
-                raise ConfigError(f"The config has no place for {tensor.name}. {_REMEDY}")
+                raise ConfigError(f"The config has no place for {tensor.name}. {MISMATCH_REMEDY}")
         if group_ids := self.tensors.get(self.reader.group_ids):
             width, order = self.shape[1], self.order()
             ids = group_ids.read() if order is None else group_ids.read()[order]
             if (ids != torch.arange(width) // (self.reader.group or width)).any():
                 raise ConfigError(
                     f"{group_ids.name} does not fit the config's group size and activation order. "
-                    + _REMEDY
+                    + MISMATCH_REMEDY
                 )
             first = self.first_part or self
             if (
@@ -79,13 +78,13 @@ class PackedLayer(Stored):
 
 
 def gather(model: CausalLM, config: ModelConfig, stored: dict[str, Stored]) -> dict[str, Stored]:
-    """Checks the headers, and reads no tensor."""
+    """Replace each quantized layer's tensors by one PackedLayer. Reads only the headers."""
     if not (found := recognise(model, config)):
         return stored
     rest = {name: tensor for name, tensor in stored.items() if not name.endswith(_KV_SCALES)}
     if len(rest) < len(stored):
         logger.warning("The checkpoint's scales for an fp8 KV cache are not used.")
-    for path, layer, parts in readers(model, found):
+    for path, layer, parts in layer_readers(model, found):
         scheme = layer.matrix.scheme
         firsts: dict[str, PackedLayer] = {}  # by parent, as each expert has an order of its own
         for (name, reader), height in zip(parts.items(), layer.parts(path).values(), strict=True):
@@ -95,7 +94,7 @@ def gather(model: CausalLM, config: ModelConfig, stored: dict[str, Stored]) -> d
                 if f"{name}.{alias}" in rest and f"{name}.{key}" not in rest:
                     rest[f"{name}.{key}"] = rest.pop(f"{name}.{alias}")
             if not scheme and f"{name}.{reader.marker}" not in rest:
-                continue  # most tools leave a router in floats without saying so
+                continue  # most tools leave an MoE router unquantized without saying so
             shape = (height, layer.in_features)
             tensors = _take(rest, name, reader, shape)
             for key in _UNUSED:
@@ -118,7 +117,7 @@ def gather(model: CausalLM, config: ModelConfig, stored: dict[str, Stored]) -> d
 
 
 def _take(
-    stored: dict[str, Stored], layer: str, reader: Reader, shape: tuple[int, int]
+    stored: dict[str, Stored], layer: str, reader: QuantizedReader, shape: tuple[int, int]
 ) -> dict[str, Stored]:
     expected, tensors = reader.expected(*shape), {}
     if reader.is_ordered or f"{layer}.{reader.group_ids}" in stored:
@@ -127,14 +126,15 @@ def _take(
         name = f"{layer}.{key}"
         if name not in stored:
             raise ConfigError(
-                f"By its quantization_config the checkpoint has {name}, but it does not. {_REMEDY}"
+                f"By its quantization_config the checkpoint has {name}, but it does not. "
+                + MISMATCH_REMEDY
             )
         tensors[key] = tensor = stored.pop(name)
         if tensor.dtype not in dtypes or tensor.shape not in shapes:
             raise ConfigError(
                 f"{name} is {tensor.dtype} {list(tensor.shape)}, but the config implies "
-                f"{next(iter(dtypes))} {list(next(iter(shapes)))}. {_REMEDY}"
+                f"{next(iter(dtypes))} {list(next(iter(shapes)))}. {MISMATCH_REMEDY}"
             )
     if f"{layer}.weight" in stored:
-        raise ConfigError(f"The checkpoint holds {layer} both quantized and not. {_REMEDY}")
+        raise ConfigError(f"The checkpoint holds {layer} both quantized and not. {MISMATCH_REMEDY}")
     return tensors

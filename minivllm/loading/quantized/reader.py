@@ -1,4 +1,4 @@
-"""Reader: how one layer of a quantized checkpoint is stored. Also what the formats share."""
+"""QuantizedReader: reads one layer of a quantized checkpoint. Also the formats' shared helpers."""
 
 from __future__ import annotations
 
@@ -30,17 +30,16 @@ class Expected(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reader(abc.ABC):
+class QuantizedReader(abc.ABC):
     code: str  # as in Scheme
-    group: int  # as stored; 0 is a whole row
-    is_ordered: bool = False
-    rounds_inputs: bool = False
+    group: int  # the group size in the checkpoint; 0 is a whole row
+    is_ordered: bool = False  # activation order, GPTQ's desc_act
+    quantizes_inputs: bool = False
 
-    # By what follows the layer's name: a tensor that only a quantized layer has, the one that
-    # gives each input's group, and other spellings of those in `expected`.
-    marker: ClassVar[str]
-    group_ids: ClassVar[str] = ""
-    aliases: ClassVar[dict[str, str]] = {}
+    # Tensors are named by what follows the layer's name.
+    marker: ClassVar[str]  # a tensor that only a quantized layer has
+    group_ids: ClassVar[str] = ""  # the tensor that gives each input column's group
+    aliases: ClassVar[dict[str, str]] = {}  # other names of the tensors in `expected`
 
     @abc.abstractmethod
     def expected(self, height: int, width: int) -> dict[str, Expected]:
@@ -57,7 +56,7 @@ class Reader(abc.ABC):
     @property
     def scheme(self) -> Scheme:
         group = self.group and math.gcd(self.group, STEP)
-        return Scheme(self.code, group, self.is_ordered, self.rounds_inputs)
+        return Scheme(self.code, group, self.is_ordered, self.quantizes_inputs)
 
     def groups(self, width: int) -> int:
         return -(-width // (self.group or width))
@@ -81,12 +80,12 @@ class Reader(abc.ABC):
         return QuantizedRows(scheme, len(columns), words, scales, zeros, order)
 
 
-# From a layer's name and its class in transformers to its Reader, or None if it is in floats.
-Format = Callable[[str, str], Reader | None]
+# Maps a layer's name and its class in transformers to its reader, or to None if not quantized.
+Format = Callable[[str, str], QuantizedReader | None]
 
 
 def signed(words: Tensor, zeros: Tensor, code: str) -> tuple[Tensor, Tensor]:
-    """From codes and zeros that count from 0. Ours do so with 4 bits, and not with 8."""
+    """Convert unsigned codes and zero points to the kernels': unsigned int4, but signed int8."""
     return (words, zeros) if code == "int4" else (words ^ -0x7F7F7F80, zeros.int() - 128)
 
 
@@ -98,7 +97,7 @@ def refuse(what: str) -> NoReturn:
 
 
 def setting(config: dict[str, Any], method: str, key: str, *allowed: Any) -> Any:
-    """The first of `allowed` is also the default."""
+    """The value of `key`, which must be one of `allowed`. The first of those is the default."""
     value = config.get(key)
     value = allowed[0] if value is None else value.lower() if isinstance(value, str) else value
     if value not in allowed:
@@ -113,6 +112,6 @@ def group_size(method: str, size: Any) -> int:
 
 
 def naming(patterns: list[str] | None) -> Callable[[str], Any]:
-    """Whether one of a config's patterns is a whole run of the dotted parts of a layer's name."""
+    """A test of whether any pattern matches consecutive whole parts of a layer's dotted name."""
     choices = "|".join(f"(?:{pattern.removesuffix('.')})" for pattern in patterns or ["(?!)"])
     return re.compile(rf"(?:^|\.)(?:{choices})(?:\.|$)").search

@@ -1,1 +1,1 @@
-"""The transformers back end: its model classes, on our paged attention and matrix products."""
+"""The transformers back end: its model classes, on minivllm's paged attention and matmuls."""

@@ -22,11 +22,11 @@ _GENERATORS = (
 
 
 class UnfitError(Exception):
-    """Why transformers' model cannot be used, as a clause."""
+    """The transformers back end cannot run a model. The message is a clause that says why."""
 
 
 def read_config(model: ModelConfig) -> Any:
-    """From the file and not from `hf_fields`, so that `verify` checks our reading of it too."""
+    """Reads config.json and not `hf_fields`, so that `verify` checks minivllm's parsing too."""
     stored = model.source.read_json("config.json") or {}
     overrides = dict(model.hf_overrides)
     overrides |= overrides.pop("text_config", None) or {}
@@ -34,7 +34,7 @@ def read_config(model: ModelConfig) -> Any:
     if isinstance(stored.get("text_config"), dict):
         stored["text_config"] |= {k: v for k, v in plain.items() if k != "model_type"}
     stored |= plain
-    if quantization := model.hf_fields.get("quantization_config"):  # it may be from another file
+    if quantization := model.hf_fields.get("quantization_config"):  # perhaps from another file
         stored["quantization_config"] = quantization
     if str(stored.get("model_type")) not in transformers.CONFIG_MAPPING:
         raise UnfitError(
@@ -65,7 +65,7 @@ def model_class(config: Any, *, must_be_named: bool) -> Any:
 
 
 def pin_rotary(model: nn.Module, length: int) -> None:
-    """Fix the frequencies that follow a sequence's length at those for `length`, as ours are."""
+    """Pin length-dependent rotary frequencies to those for `length`, as built-in models do."""
     module: Any
     for module in model.modules():
         if not hasattr(module, "rope_type"):

@@ -1,4 +1,4 @@
-"""TransformersForCausalLM: any decoder of transformers' that passes the probe."""
+"""TransformersForCausalLM: runs any transformers decoder that passes the checks of probe.py."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _SAVED_MASKS = r"\.(attn|attention)\.(masked_)?bias$"
 
 
 class TransformersForCausalLM(CausalLM):
-    """Its attention, linear layers and embedding are ours, and the rest runs on torch."""
+    """Attention, linear layers and the embedding run on minivllm's kernels, the rest on torch."""
 
     is_batch_invariant = False
 
@@ -39,34 +39,34 @@ class TransformersForCausalLM(CausalLM):
         # Gemma 4's "vision" is for image tokens, and this back end serves only text.
         require(config.hf_fields, "use_bidirectional_attention", False, "vision")
         try:
-            their_config = read_config(config)
-            their_class = model_class(their_config, must_be_named=True)
-            found = probe(their_class, their_config, config.max_model_len)
+            hf_config = read_config(config)
+            hf_class = model_class(hf_config, must_be_named=True)
+            found = probe(hf_class, hf_config, config.max_model_len)
         except UnfitError:
             raise
-        except Exception as error:  # from code that expects other inputs than a step's
+        except Exception as error:  # the model may expect other inputs than a flat batch
             cause = " ".join(str(error).split())[:300]
             raise UnfitError(f"a trial run failed ({type(error).__name__}: {cause})") from error
-        theirs = build_empty(their_class, their_config, kernels.dtype)
+        hf_model = build_empty(hf_class, hf_config, kernels.dtype)
         self.is_capturable = found.is_capturable
-        self.tied_weights = dict(theirs.all_tied_weights_keys)
-        self._transforms = get_model_conversion_mapping(theirs)
-        # Outside of our tree of modules, so that paths are the checkpoint's names.
-        self._parts = SimpleNamespace(model=theirs, output_type=found.output_type)
-        self._step = _Step()
-        decoder = theirs.base_model.get_decoder()
-        self._decoder_path = next(path for path, m in theirs.named_modules() if m is decoder)
+        self.tied_weights = dict(hf_model.all_tied_weights_keys)
+        self._transforms = get_model_conversion_mapping(hf_model)
+        # Kept outside the module tree, so that module paths match the checkpoint's names.
+        self._parts = SimpleNamespace(model=hf_model, output_type=found.output_type)
+        self._current = _CurrentBatch()
+        decoder = hf_model.base_model.get_decoder()
+        self._decoder_path = next(path for path, m in hf_model.named_modules() if m is decoder)
 
-        self._use_our_matrices(theirs, found.linears, kernels)
-        self._allocate_the_rest(theirs, kernels.device)
-        still = Rotary(kernels.device, next(iter(found.specs.values())).head_dim, None)
+        self._replace_linears(hf_model, found.linears, kernels)
+        self._allocate_the_rest(hf_model, kernels.device)
+        no_rotary = Rotary(kernels.device, next(iter(found.specs.values())).head_dim, None)
         for path, spec in found.specs.items():
-            layer = _PagedAttention(kernels, spec, still, self._step)
-            theirs.get_submodule(path).paged_attention = layer
-        for name, child in theirs._modules.items():
+            layer = _PagedAttention(kernels, spec, no_rotary, self._current)
+            hf_model.get_submodule(path).paged_attention = layer
+        for name, child in hf_model._modules.items():
             self.add_module(name, child)
 
-        width = their_config.get_text_config().hidden_size
+        width = hf_config.get_text_config().hidden_size
         inner = config.hf_fields.get("intermediate_size")
         windows = tuple(spec.window for spec in found.specs.values())
         inner = inner if isinstance(inner, int) else 4 * width
@@ -75,7 +75,7 @@ class TransformersForCausalLM(CausalLM):
         self._paths = {name.rpartition(".")[0] for name in self._names}
 
     def forward(self, batch: ForwardBatch) -> Tensor:
-        self._step.batch = batch  # not all models pass keywords on to their attention
+        self._current.batch = batch  # not all models pass keywords on to their attention
         ids, positions = batch.token_ids[None].long(), batch.positions[None].long()
         decoder = self.get_submodule(self._decoder_path)
         return decoder(input_ids=ids, position_ids=positions, use_cache=False).last_hidden_state[0]
@@ -96,14 +96,14 @@ class TransformersForCausalLM(CausalLM):
         }
 
     def own_name(self, stored: str) -> str | None:
-        theirs, renamed = self._parts.model, stored
+        hf_model, renamed = self._parts.model, stored
         for transform in self._transforms:
             if isinstance(transform, WeightRenaming):
                 renamed, _ = transform.rename_source_key(renamed)
-        names = [renamed, stored, f"{theirs.base_model_prefix}.{renamed}"]
+        names = [renamed, stored, f"{hf_model.base_model_prefix}.{renamed}"]
         if exact := [name for name in names if name in self._names or name in self._paths]:
             return exact[0]
-        unused = [_SAVED_MASKS, *(theirs._keys_to_ignore_on_load_unexpected or ())]
+        unused = [_SAVED_MASKS, *(hf_model._keys_to_ignore_on_load_unexpected or ())]
         if any(re.search(pattern, stored) for pattern in unused):
             return None
         return next((name for name in names if name.rpartition(".")[0] in self._paths), renamed)
@@ -125,63 +125,65 @@ class TransformersForCausalLM(CausalLM):
                 return
         yield name, tensor
 
-    def _use_our_matrices(self, theirs: Any, linears: set[str], kernels: Kernels) -> None:
-        table, head = theirs.get_input_embeddings(), theirs.get_output_embeddings()
-        paths = {module: path for path, module in theirs.named_modules()}
+    def _replace_linears(self, hf_model: Any, linears: set[str], kernels: Kernels) -> None:
+        table, head = hf_model.get_input_embeddings(), hf_model.get_output_embeddings()
+        paths = {module: path for path, module in hf_model.named_modules()}
         shared = {name.rpartition(".")[0] for pair in self.tied_weights.items() for name in pair}
-        ours: dict[nn.Module, nn.Module] = {}
+        replacements: dict[nn.Module, nn.Module] = {}
         if type(head) is nn.Linear and head.bias is None:
             if paths[head] not in shared:
-                ours[head] = _TokenMatrix(kernels, *head.weight.shape)
+                replacements[head] = _TokenMatrix(kernels, *head.weight.shape)
             elif type(table) is nn.Embedding and shared == {paths[head], paths[table]}:
-                ours[head] = ours[table] = _TokenMatrix(kernels, *head.weight.shape)
+                replacements[head] = replacements[table] = _TokenMatrix(kernels, *head.weight.shape)
         for module, path in paths.items():
-            if path in linears - shared and module not in ours:
-                turned = type(module) is not nn.Linear
-                outputs, inputs = module.weight.shape[:: -1 if turned else 1]
+            if path in linears - shared and module not in replacements:
+                transposed = type(module) is not nn.Linear
+                outputs, inputs = module.weight.shape[:: -1 if transposed else 1]
                 has_bias = module.bias is not None
-                ours[module] = BatchedLinear(
-                    kernels, inputs, outputs, bias=has_bias, transposed=turned
+                replacements[module] = BatchedLinear(
+                    kernels, inputs, outputs, bias=has_bias, transposed=transposed
                 )
-        for module, replacement in ours.items():
-            theirs.set_submodule(paths[module], replacement)
+        for module, replacement in replacements.items():
+            hf_model.set_submodule(paths[module], replacement)
 
-    def _allocate_the_rest(self, theirs: Any, device: torch.device) -> None:
-        for module in theirs.modules():
+    def _allocate_the_rest(self, hf_model: Any, device: torch.device) -> None:
+        for module in hf_model.modules():
             for name, empty in list(module.named_parameters(recurse=False)):
                 setattr(module, name, nn.Parameter(torch.empty_like(empty, device=device), False))
-        parameters = dict(theirs.named_parameters())
+        parameters = dict(hf_model.named_parameters())
         for copy, original in self.tied_weights.items():
             if copy in parameters:
                 path, _, name = copy.rpartition(".")
-                setattr(theirs.get_submodule(path), name, parameters[original])
-        theirs.to(device)
+                setattr(hf_model.get_submodule(path), name, parameters[original])
+        hf_model.to(device)
 
 
-class _Step:
+class _CurrentBatch:
     batch: ForwardBatch
 
 
 class _PagedAttention(Attention):
-    """Takes and gives transformers' shapes. Its q and k are already rotated."""
+    """Paged attention with transformers' tensor shapes. q and k arrive already rotated."""
 
-    def __init__(self, kernels: Kernels, spec: AttentionSpec, still: Rotary, step: _Step) -> None:
-        super().__init__(kernels, spec, still)
-        self.step = step
+    def __init__(
+        self, kernels: Kernels, spec: AttentionSpec, no_rotary: Rotary, current: _CurrentBatch
+    ) -> None:
+        super().__init__(kernels, spec, no_rotary)
+        self.current = current
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Tensor:
         """[1, heads, T, D] to [1, T, heads, D]. Values may be narrower than keys."""
         dtype, width, missing = v.dtype, v.shape[3], self.spec.head_dim - v.shape[3]
         v = functional.pad(v, (0, missing)) if missing else v
         q, k, v = (x[0].transpose(0, 1).to(self.kernels.dtype).contiguous() for x in (q, k, v))
-        out = self(q, k, v, self.step.batch).view(1, *q.shape)
+        out = self(q, k, v, self.current.batch).view(1, *q.shape)
         return out[..., :width].to(dtype).contiguous()
 
 
 class BatchedLinear(Linear):
     @property
     def weight(self) -> Tensor:
-        """Models ask it for its dtype and device."""
+        """An empty tensor, since transformers' models read a weight's dtype and device."""
         return torch.empty(0, dtype=self.kernels.dtype, device=self.kernels.device)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -190,7 +192,7 @@ class BatchedLinear(Linear):
 
 
 class _TokenMatrix(Embedding):
-    """Stands for the embedding, for the head, or for both."""
+    """Replaces the input embedding, the LM head, or both if they are tied."""
 
     weight = BatchedLinear.weight
 

@@ -1,7 +1,7 @@
 """Finds out how a transformers model attends, by running a weightless copy on three tokens.
 
-A step lays many requests end to end, so it is right only if tokens meet nowhere but in attention.
-That is tried here, not taken on trust.
+A step concatenates the tokens of many requests, which is correct only if tokens affect each other
+nowhere but in attention. The probe tests that.
 """
 
 from __future__ import annotations
@@ -21,22 +21,25 @@ from transformers.pytorch_utils import Conv1D
 from minivllm.kernels.types import AttentionSpec
 from minivllm.models.hf.config import UnfitError, pin_rotary
 
-# Under the first name transformers makes no masks. Under the second it makes `_marked_mask`.
+# Two attention implementations. transformers makes no mask to serve, and `_marked_mask` to probe.
 _SERVING, _PROBING = "minivllm", "minivllm_probe"
 
 
 @dataclass
 class Findings:
-    """Modules are given by their path."""
+    """What the probe found. Modules are given by their path."""
 
     specs: dict[str, AttentionSpec] = field(default_factory=dict)
-    linears: set[str] = field(default_factory=set)  # that are called, and not just read
-    is_capturable: bool = True  # the host never waits for a value
+    linears: set[str] = field(default_factory=set)  # that are called, not just read for weights
+    is_capturable: bool = True  # the forward pass never synchronizes with the host
     output_type: Any = None  # of the decoder
 
 
 def parameters_on_meta() -> Any:
-    """A context for making modules. Buffers are real, as no checkpoint holds most of them."""
+    """A context in which new parameters are on the meta device.
+
+    Buffers stay real, as checkpoints lack most of them.
+    """
 
     def to_meta(module: nn.Module, name: str, parameter: Any) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
@@ -61,7 +64,7 @@ def run_head(model: Any, hidden: Tensor, output_type: Any) -> Tensor:
         del decoder.forward
 
 
-@torch.inference_mode(False)  # in which the watcher would miss ops that are made of others
+@torch.inference_mode(False)  # in inference mode, _WatchForSyncs would miss composite ops
 @torch.no_grad()
 def probe(model_class: Any, config: Any, max_length: int) -> Findings:
     kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
@@ -71,7 +74,7 @@ def probe(model_class: Any, config: Any, max_length: int) -> Findings:
         raise UnfitError("its attention cannot be replaced through transformers' interface")
     model, found = build_empty(model_class, config, torch.float32), Findings()
     pin_rotary(model, max_length)
-    _stand_in_for_weights(model, found)
+    _use_fake_weights(model, found)
 
     def inputs(token_ids: list[int], positions: list[int]) -> dict[str, Any]:
         tensors = {
@@ -89,7 +92,7 @@ def probe(model_class: Any, config: Any, max_length: int) -> Findings:
         raise UnfitError("it does not count positions from 0")
     together = model(**inputs([3, 4, 5], [0, max_length - 1, 1])).logits[0, -1:]
     last = inputs([5], [1])
-    with _WatchForWaits(found):
+    with _WatchForSyncs(found):
         output = model.base_model.get_decoder()(**last)
     found.output_type = type(output)
     alone = run_head(model, output.last_hidden_state[0], found.output_type)
@@ -102,8 +105,8 @@ def _is_near(a: Tensor, b: Tensor) -> bool:
     return bool((a - b).norm() <= 1e-5 * b.norm())
 
 
-def _stand_in_for_weights(model: Any, found: Findings) -> None:
-    """Parameters become overlapping windows on a random vector, and products become cheap."""
+def _use_fake_weights(model: Any, found: Findings) -> None:
+    """Make parameters overlapping views of a random vector, and replace matmuls by a cheap op."""
     generator = torch.Generator().manual_seed(0)
 
     def multiply(path: str, width: int, x: Tensor) -> Tensor:
@@ -131,7 +134,7 @@ def _stand_in_for_weights(model: Any, found: Findings) -> None:
 def _attend(
     found: Findings, config: Any, path: str, q: Tensor, k: Tensor, v: Tensor, mask: Any, **more: Any
 ) -> Tensor:
-    """Notes the layer's spec, and lets each token see only itself."""
+    """Records the layer's AttentionSpec, and lets each token see only itself."""
     if config._attn_implementation == _PROBING:
         extras = [n for n, x in more.items() if isinstance(x, Tensor) and "position" not in n]
         if extras or more.get("position_bias") is not None:
@@ -149,14 +152,17 @@ def _attend(
 
 
 def _marked_mask(mask_function: Any, local_size: int | None = None, **_: Any) -> Tensor:
-    """Carries its window, which some models state nowhere else. A changed mask loses the mark."""
+    """A mask with its sliding window as an attribute, since some models state it nowhere else.
+
+    If a model changes the mask, the attribute is lost, and `_attend` refuses the model.
+    """
     mask: Any = torch.zeros(1, 1, 3, 3)
     if not mask_function(*torch.tensor([0, 0, 0, 1])):  # whether token 0 sees token 1
         mask.window = local_size
     return mask
 
 
-class _WatchForWaits(TorchDispatchMode):
+class _WatchForSyncs(TorchDispatchMode):
     def __init__(self, found: Findings) -> None:
         super().__init__()
         self._found = found

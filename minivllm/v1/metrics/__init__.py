@@ -1,1 +1,1 @@
-"""vLLM's import path for what `get_metrics` returns."""
+"""Holds only vLLM's import paths."""

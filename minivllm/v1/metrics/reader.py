@@ -1,4 +1,4 @@
-"""vLLM's import path for what `get_metrics` returns."""
+"""vLLM's import path for the metric types that `get_metrics` returns. The names are public."""
 
 from minivllm.engine.observability.metric_reader import Counter, Gauge, Histogram, Metric, Vector
 
