@@ -23,6 +23,19 @@ OTHERS = {
     "apertus": {},  # scalars in the checkpoint
     "gemma4_text": {"vocab_size_per_layer_input": 256, "sliding_window": 24},  # two head sizes
 }
+# The model types of transformers 5.27 that match. Only others may be refused or skipped.
+MATCHING = """
+    afmoe apertus apertus1p5_text arcee aria_text axk1 beam bert bert-generation biogpt bitnet
+    cohere cohere2 cohere2_moe ctrl cwm deepseek_v2 deepseek_v3 dots1 electra ernie ernie4_5
+    ernie4_5_moe exaone exaone4 exaone_moe flex_olmo fuyu gemma gemma2 gemma3_text gemma3n_text
+    gemma4_text gemma4_unified_text glm glm4 glm4_moe glm4_moe_lite gpt-sw3 gpt2 gpt_bigcode
+    gpt_neox granite granitemoe granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe hy_v3
+    hyperclovax internlm3 iquestcoder jais2 jetmoe kolibri1 laguna lfm2 llama longcat_flash mellum
+    minicpm3 minicpm5_moe minimax_m2 minimax_m3_vl_text ministral ministral3 mistral mixtral
+    modernbert-decoder moshi nanochat nemotron olmo olmo2 olmo3 olmoe opt persimmon phi phi3 phimoe
+    qwen2 qwen2_moe qwen3 qwen3_moe roc_bert sarvam_mla seed_oss smollm3 solar_open stablelm
+    starcoder2 vaultgemma youtu
+""".split()  # noqa: SIM905
 
 
 @pytest.mark.parametrize("name", OTHERS)
@@ -139,9 +152,13 @@ def test_no_decoder_of_transformers_loads_and_is_wrong(tmp_path, name):
         model = save_tiny(tmp_path, name, **fields)
         AutoModelForCausalLM.from_pretrained(model)(torch.tensor([[5, 6]]), use_cache=False)
     except Exception as error:
+        if name in MATCHING:
+            raise
         pytest.skip(f"transformers makes no tiny one from these fields: {str(error)[:60]}")
     try:
         llm = load(model, model_impl="transformers", max_num_batched_tokens=30, max_model_len=70)
     except ConfigError as error:
+        if name in MATCHING:
+            raise
         pytest.skip(f"refused: {str(error).split('run it: ')[-1].split('. Choose')[0][:200]}")
     assert_matches(llm, model, length=70)
