@@ -79,9 +79,9 @@ class CompilationConfig:
         cls, given: dict[str, Any] | int | None, level: int | None, enforce_eager: bool
     ) -> CompilationConfig:
         """A key takes precedence over the optimization level."""
-        keys = {"mode": given} if isinstance(given, int) else given or {}
-        keys = {name: value for name, value in keys.items() if value != ""}
-        keys = checked_keys(cls, keys, "--compilation-config")
+        given = {"mode": given} if isinstance(given, int) else given or {}
+        given = {name: value for name, value in given.items() if value != ""}
+        keys = checked_keys(cls, given, "--compilation-config")
         _replace_older_keys(keys)
         keys.setdefault("mode", CompilationMode.VLLM_COMPILE if level else CompilationMode.NONE)
         if level is not None:

@@ -198,7 +198,7 @@ class EngineArgs(EngineOptions):
     def _with_plain_values(self: _Self) -> _Self:
         """A copy with the values that flags would give, for the objects that scripts pass."""
         changes: dict[str, Any] = {}
-        for field, _, spec in options_of(self.__class__):
+        for field, _, spec in options_of(type(self)):  # type: ignore[arg-type]
             value = getattr(self, field.name)
             is_config_object = spec.keys and isinstance(value, spec.keys)
             changes[field.name] = vars(value) if is_config_object else plain_value(value)

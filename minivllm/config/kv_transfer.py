@@ -255,7 +255,7 @@ def _folder(extra: ExtraKeys) -> str | None:
     if not path or "\0" in path:
         _refuse(f"the folder must be a path, got {path!r}.")
     path = os.path.abspath(os.path.expanduser(path))
-    for part in (path, *Path(path).parents):
+    for part in (Path(path), *Path(path).parents):
         if os.path.exists(part) and not os.path.isdir(part):
             _refuse(f"{part} is a file. Name a folder.")
     return path

@@ -55,10 +55,16 @@ class SpeculativeConfig(SpeculativeKeys):
                 raise _error(f"prompt_lookup_min must be at most prompt_lookup_max, got {lengths}.")
             keys |= {"prompt_lookup_min": lengths[0], "prompt_lookup_max": lengths[-1]}
         if has_weights:
-            options = {n: keys.get(n) for n in ("revision", "quantization", "max_model_len")}
-            options |= {"dtype": target.dtype, "generation_config": "vllm"}
-            options |= {"download_dir": args.download_dir, "load_format": args.load_format}
-            draft_args = type(args)(keys["model"], **options)
+            draft_args = type(args)(
+                keys["model"],
+                revision=keys.get("revision"),
+                quantization=keys.get("quantization"),
+                max_model_len=keys.get("max_model_len"),
+                dtype=target.dtype,  # type: ignore[arg-type]
+                generation_config="vllm",
+                download_dir=args.download_dir,
+                load_format=args.load_format,
+            )
             keys["draft_model_config"] = _draft_model_config(method, draft_args, target)
             _check_quantization(keys["draft_model_config"])
         return cls(**keys)
