@@ -149,13 +149,14 @@ def _start_pool(
     cores = _start_cores(config, cleanup)
 
     from minivllm.engine.text.renderer import load_chat_template
-    from minivllm.server.multiprocess.hub import HubLLM
-    from minivllm.server.multiprocess.pool import Pool, PoolServer
+    from minivllm.server.multiprocess.coordinator import CoordinatorLLM
+    from minivllm.server.multiprocess.pool import ApiServerPool, CoordinatorServer
 
     if args.chat_template:
         load_chat_template(args.chat_template)
-    pool = Pool(args, config, cleanup)
-    return PoolServer(pool, _wait_for_engine(HubLLM, config, cores, adapters, cleanup), listener)
+    pool = ApiServerPool(args, config, cleanup)
+    engine = _wait_for_engine(CoordinatorLLM, config, cores, adapters, cleanup)
+    return CoordinatorServer(pool, engine, listener)
 
 
 def start_app(
@@ -166,7 +167,7 @@ def start_app(
     *,
     offline: bool = False,
 ) -> tuple[FastAPI, AsyncLLM, Admission]:
-    """What fails fast comes first. The heavy imports happen while the core loads its weights."""
+    """Start the core first, so that the heavy imports happen while it loads its weights."""
     cores = _start_cores(config, cleanup)
 
     from minivllm.engine.async_llm import AsyncLLM
@@ -209,7 +210,7 @@ def _wait_for_engine(
 
 
 class _Interrupter:
-    """Ends the start-up at the first Ctrl-C or SIGTERM. Later ones leave the cleanup alone."""
+    """Ends the start-up at the first Ctrl-C or SIGTERM. Later signals do not interrupt cleanup."""
 
     def __init__(self) -> None:
         self.fired = False

@@ -1,6 +1,9 @@
-"""Control: stops and starts EngineCore between two steps, to sleep or to change its weights.
+"""Control: pauses EngineCore between two steps, puts it to sleep, and changes its weights.
 
-A running request whose KV goes is preempted, so it later resumes from its tokens like any other.
+A running request whose KV cache is dropped is preempted, and later resumes from its tokens.
+
+To add a control verb, write it here with `@verb`. Then give AsyncLLM and LLMEngine a public method
+that calls it, and add its route to `server/admin/control.py`. Nothing in between lists the verbs.
 """
 
 from __future__ import annotations
@@ -8,7 +11,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from minivllm.protocol.control import MEMORY_TAGS, ControlState, Shapes, describe_missing
 from minivllm.protocol.core import EngineCoreOutputs
@@ -17,20 +20,32 @@ from minivllm.protocol.errors import RequestError
 if TYPE_CHECKING:
     from minivllm.core.engine_core import EngineCore
 
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def verb(method: _Method) -> _Method:
+    """Mark a method of Control that a front end in another process may call."""
+    vars(method)["is_verb"] = True
+    return method
+
 
 class Control:
     def __init__(self, core: EngineCore) -> None:
         self.core = core
         self.state = ControlState()
 
+    def has_verb(self, name: str) -> bool:
+        return hasattr(getattr(self, name, None), "is_verb")
+
     def has_work(self) -> bool:
-        return self.core.has_work() and not self.state.is_halted
+        return self.core.has_work() and not self.state.is_blocked
 
     def step(self) -> EngineCoreOutputs:
-        if self.state.is_halted:
+        if self.state.is_blocked:
             return EngineCoreOutputs([], self.core.scheduler.take_stats(), time.monotonic())
         return self.core.step()
 
+    @verb
     def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> bool:
@@ -40,17 +55,21 @@ class Control:
             self.collective_rpc("clear_stored_kv")
         return was_reset
 
+    @verb
     def flush_stored_kv(self) -> None:
         self.collective_rpc("flush_stored_kv")
 
+    @verb
     def pause(self, clear_cache: bool) -> None:
         self.state = replace(self.state, is_paused=True)
         if clear_cache:
             self._drop_kv()
 
+    @verb
     def resume(self) -> None:
         self.state = replace(self.state, is_paused=False)
 
+    @verb
     def sleep(self, level: int) -> None:
         state, tags = self.state, MEMORY_TAGS if level else {"scheduling"}
         level = max(level, state.sleep_level if "weights" in state.asleep else 0)
@@ -59,6 +78,7 @@ class Control:
             self._drop_kv()
             self.collective_rpc("sleep", level)
 
+    @verb
     def wake_up(self, tags: Iterable[str] | None = None) -> None:
         known = MEMORY_TAGS | {"scheduling"}
         woken = known if tags is None else frozenset([tags] if isinstance(tags, str) else tags)
@@ -67,15 +87,19 @@ class Control:
         self.collective_rpc("wake_up", woken & MEMORY_TAGS)
         self.state = replace(self.state, asleep=self.state.asleep - woken)
 
+    @verb
     def start_weight_update(self) -> None:
         self.state = replace(self.state, is_updating=True)
 
+    @verb
     def expect_weights(self, shapes: Shapes) -> None:
         self.collective_rpc("expect_weights", shapes)
 
+    @verb
     def write_weights(self, tensors: Any) -> None:
         self.collective_rpc("write_weights", tensors)
 
+    @verb
     def finish_weight_update(self, weight_version: str | None = None) -> None:
         self.refresh()
         self.state = replace(self.state, is_updating=False)
@@ -84,8 +108,9 @@ class Control:
         if weight_version is not None:
             self.state = replace(self.state, weight_version=weight_version)
 
+    @verb
     def call_workers(self, method: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> list[Any]:
-        """For callers from outside: a function, an extension's method or reload_weights."""
+        """The public `collective_rpc`: a function, a worker extension's method or a reload."""
         if not callable(method):
             known, *_ = self.collective_rpc("public_methods")
             if method not in known:
@@ -106,7 +131,7 @@ class Control:
             self.refresh()
 
     def refresh(self) -> None:
-        """KV must not outlive the weights that made it, whichever way they were changed."""
+        """Read the workers' weight state, and drop the KV cache if the weights have changed."""
         weights, *_ = self.core.executor.collective_rpc("get_weight_state", (), {})
         if weights is not self.state.weights:
             if self.state.weights.identity not in ("", weights.identity):
@@ -114,7 +139,7 @@ class Control:
             self.state = replace(self.state, weights=weights)
 
     def restore(self, state: ControlState) -> None:
-        """Take over from a dead core. This one was started on its folder."""
+        """Take on a dead core's state. This core was started on that one's checkpoint folder."""
         self.collective_rpc("restore_weight_state", state.weights)
         if state.asleep & MEMORY_TAGS:
             self.sleep(state.sleep_level)

@@ -20,7 +20,7 @@ _KEYWORDS = {
 
 
 def refuse_keywords(given: Mapping[str, Any], known: Iterable[str]) -> None:
-    """Answer the keywords that a method has no parameter for. vLLM's are fine while unset."""
+    """Raise for keywords that a method has no parameter for, except unset ones of vLLM's."""
     for name, value in given.items():
         if name in SamplingParams.__dataclass_fields__:
             raise TypeError(f"Unknown keyword {name!r}. Pass SamplingParams({name}=...).")

@@ -1,8 +1,8 @@
 """The front end's cache of LoRA adapters, of which the core holds a copy.
 
 The core knows an adapter only by the digest of its content. So new weights under an old name
-never meet old KV, and open requests finish with the weights that they began with. An adapter
-stays while the LRU list, a pin or a request refers to it.
+never reuse old KV blocks, and open requests finish with the weights that they began with. An
+adapter stays cached while the LRU list, a pin or a request refers to it.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from minivllm.protocol.lora import LoRARequest
 if TYPE_CHECKING:
     from minivllm.core.engine_core import EngineCore
 
-# An adapter crosses to the core one piece per step, so that no stream waits for all of it.
+# An adapter is sent to the core one piece per step, so that no stream stalls for the whole of it.
 PIECE_BYTES = 4 << 20
 
 
@@ -33,28 +33,28 @@ PIECE_BYTES = 4 << 20
 class Adapter:
     digest: str
     pieces: list[memoryview]
-    stamp: Hashable  # of its files, before they were read
+    stamp: Hashable  # its files' sizes and times, taken before they were read
     is_in_core: bool = False
 
 
 @dataclass
-class _Source:
-    """What was found under one name and path."""
+class _AdapterSource:
+    """The content that was last loaded for one adapter name and path."""
 
     digest: str
     stamp: Hashable
     pinned: Adapter | None = None
 
 
-class _Cache:
+class _AdapterCache:
     def __init__(self, config: VllmConfig, info: EngineInfo) -> None:
         self._config, self._targets = config, info.lora_targets
-        self.added: dict[str, LoRARequest] = {}  # by add_lora, by name
-        self._known: dict[str, LoRARequest] = {}  # those, and the ones that requests brought
-        self._sources: dict[tuple[str, str], _Source] = {}
-        self._recent: OrderedDict[str, Adapter] = OrderedDict()  # by digest, as are the next two
+        self.added: dict[str, LoRARequest] = {}  # through add_lora; by name
+        self._known: dict[str, LoRARequest] = {}  # `added`, and adapters named by requests
+        self._sources: dict[tuple[str, str], _AdapterSource] = {}
+        self._recent: OrderedDict[str, Adapter] = OrderedDict()  # the LRU list, by digest
         self._alive: weakref.WeakValueDictionary[str, Adapter] = weakref.WeakValueDictionary()
-        self._sent: set[str] = set()
+        self._sent: set[str] = set()  # the digests that the core holds
 
     def ids(self) -> set[int]:
         return {
@@ -64,19 +64,19 @@ class _Cache:
         }
 
     def _find(self, request: LoRARequest) -> Adapter | None:
-        """What add_lora has read stays as it is. Other requests follow their files."""
+        """The cached adapter, unless its files changed and it was not loaded by add_lora."""
         self._check(request)
         source = self._sources.get(_key(request))
         adapter = source and self._alive.get(source.digest)
         if not source or not adapter or not adapter.is_in_core:
             return None
-        if not self._is_fixed(request) and _stamp(request) not in (None, source.stamp):
+        if not self._ignores_file_changes(request) and _stamp(request) not in (None, source.stamp):
             return None
         self._touch(adapter)
         return adapter
 
     def _read(self, request: LoRARequest) -> Adapter:
-        """Slow, and safe in any thread."""
+        """Load the adapter from disk. Slow, and safe in any thread."""
         from minivllm.lora.checkpoint import AdapterCheckpoint
 
         stamp = _stamp(request)
@@ -90,9 +90,9 @@ class _Cache:
         return Adapter(hashlib.sha256(data).hexdigest(), pieces, stamp)
 
     def _accept(self, request: LoRARequest, found: Adapter, *, adds: bool) -> Adapter:
-        """The one Adapter with this content, which is about to be sent if the core lacks it."""
+        """Deduplicate by digest. The caller then sends the adapter, if the core lacks it."""
         source = self._sources.get(_key(request))
-        if source and source.digest != found.digest and self._is_fixed(request) and not adds:
+        if source and source.digest != found.digest and self._ignores_file_changes(request) and not adds:
             raise RequestError(
                 f"The adapter {request.lora_name!a:.200} had left the cache, and its files have "
                 "changed since it was loaded. Load it again, or raise --max-cpu-loras.",
@@ -103,10 +103,10 @@ class _Cache:
 
     def _keep(self, request: LoRARequest, adapter: Adapter, stamp: Hashable, *, adds: bool) -> None:
         self._touch(adapter)
-        if self._is_fixed(request) and not adds:
-            return  # it only came back into the cache
+        if self._ignores_file_changes(request) and not adds:
+            return  # an added adapter was only reloaded after its eviction
         name = request.lora_name
-        source = _Source(adapter.digest, stamp)
+        source = _AdapterSource(adapter.digest, stamp)
         if adds or name not in self.added or _key(self.added[name]) == _key(request):
             before = self._sources.pop(_key(self._known.get(name, request)), None)
             source.pinned = adapter if before and before.pinned else None
@@ -148,7 +148,7 @@ class _Cache:
         if len(self._recent) > self._config.lora_config.max_cpu_loras:
             self._recent.popitem(last=False)
 
-    def _is_fixed(self, request: LoRARequest) -> bool:
+    def _ignores_file_changes(self, request: LoRARequest) -> bool:
         added = self.added.get(request.lora_name)
         if added is None or added.lora_path != request.lora_path:
             return False
@@ -167,7 +167,7 @@ class _Cache:
             )
 
 
-class Adapters(_Cache):
+class Adapters(_AdapterCache):
     """For a core in this process."""
 
     def __init__(self, config: VllmConfig, core: EngineCore) -> None:
@@ -200,8 +200,8 @@ class Adapters(_Cache):
         return bool(requests)
 
 
-class AsyncAdapters(_Cache):
-    """For a core in another process. A new core gets them from here, and not from their files."""
+class AsyncAdapters(_AdapterCache):
+    """For a core in another process. A restarted core gets the adapters from this cache."""
 
     def __init__(
         self,
@@ -216,14 +216,14 @@ class AsyncAdapters(_Cache):
 
     async def get(self, request: LoRARequest) -> Adapter:
         found = self._find(request)
-        return found or await self._once(_key(request), lambda: self.load(request, adds=False))
+        return found or await self._run_shared(_key(request), lambda: self.load(request, adds=False))
 
     async def load(self, request: LoRARequest, *, adds: bool = True) -> Adapter:
         self._check(request)
         found = await asyncio.to_thread(self._read, request)
         adapter = self._accept(request, found, adds=adds)
         if not adapter.is_in_core:
-            await self._once(adapter.digest, lambda: self._send(adapter))
+            await self._run_shared(adapter.digest, lambda: self._send(adapter))
         self._keep(request, adapter, found.stamp, adds=adds)
         await self._drop_unused()
         return adapter
@@ -243,30 +243,30 @@ class AsyncAdapters(_Cache):
     async def _send(self, adapter: Adapter) -> None:
         try:
             await self._send_pieces(adapter)
-        except RuntimeError:  # the core crashed, most likely through another's fault
-            await self._call("remove_loras", [])  # returns once the next one serves
+        except RuntimeError:  # the core crashed, most likely because of some request
+            await self._call("remove_loras", [])  # a no-op that waits for the new core
             await self._send_pieces(adapter)
         adapter.is_in_core = True
 
     async def _send_pieces(self, adapter: Adapter) -> None:
-        # First, so that a core which starts between two pieces gets the earlier ones too.
+        # Registered first, so that a core which restarts between two pieces gets all of them.
         key = f"lora:{adapter.digest}"
         self._standing_calls[key] = ("add_lora", [adapter.digest, 0, adapter.pieces])
         try:
             for index, piece in enumerate(adapter.pieces):
                 await self._call("add_lora", adapter.digest, index * PIECE_BYTES, [piece])
         except BaseException:
-            del self._standing_calls[key]  # it may be what crashed the core
+            del self._standing_calls[key]  # this adapter may have crashed the core
             raise
 
     async def _drop_unused(self) -> None:
         if digests := self._take_unused():
             for digest in digests:
                 self._standing_calls.pop(f"lora:{digest}", None)
-            with contextlib.suppress(RuntimeError):  # a core that has died has dropped them
+            with contextlib.suppress(RuntimeError):  # a dead core holds no adapter anyway
                 await self._call("remove_loras", digests)
 
-    async def _once(self, key: Hashable, start: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
+    async def _run_shared(self, key: Hashable, start: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
         """Callers share the work, and one that is cancelled does not cancel it for the rest."""
         if key not in self._tasks:
             self._tasks[key] = asyncio.create_task(start())
@@ -279,7 +279,7 @@ def _key(request: LoRARequest) -> tuple[str, str]:
 
 
 def _stamp(request: LoRARequest) -> Hashable:
-    """Changes with the files. None if they are on the hub, or gone."""
+    """A value that changes with the adapter's files. None if they are on the HF Hub, or gone."""
     try:
         folder = os.path.expanduser(request.lora_path)
         files = [os.stat(f"{folder}/adapter_{end}") for end in ("config.json", "model.safetensors")]

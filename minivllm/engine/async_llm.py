@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -28,17 +27,17 @@ from minivllm.engine.observability.status_line import StatusLine
 from minivllm.engine.observability.timeline import Timeline
 from minivllm.engine.observability.tracing import Tracer
 from minivllm.engine.output_processor import OutputProcessor, RequestState
-from minivllm.engine.pause import Halts
+from minivllm.engine.pause import PauseController
 from minivllm.engine.pooling_outputs import PoolingOutput, PoolingRequestOutput
-from minivllm.engine.request_stream import RequestStream
+from minivllm.engine.request_stream import OpenStreams, RequestStream
 from minivllm.engine.supervision.core_client import POLL_INTERVAL, CoreClient, Fault
 from minivllm.engine.supervision.launch import Cores, start_cores
 from minivllm.engine.supervision.replicas import Replicas
-from minivllm.engine.supervision.supervisor import Listeners, Phase, Supervisor
+from minivllm.engine.supervision.supervisor import Phase, Supervisor, SupervisorEvents
 from minivllm.engine.supervision.watchdog import Watchdog
 from minivllm.engine.supervision.wire import check_sendable
 from minivllm.engine.text.renderer import Renderer
-from minivllm.protocol.control import check_stop
+from minivllm.protocol.control import check_pause_mode
 from minivllm.protocol.core import EngineCoreOutputs, EngineInfo, SchedulerStats
 from minivllm.protocol.errors import EngineDeadError, RequestError
 from minivllm.protocol.inputs import PromptType
@@ -49,13 +48,11 @@ from minivllm.protocol.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
-BEHIND_SECONDS = 0.02  # steps older than this are relayed several at once, to catch up
-
 
 class AsyncLLM:
     """Serves many requests at once, to one event loop at a time. Public.
 
-    Making one blocks until the model is loaded, and needs no running loop.
+    The constructor blocks until the model is loaded, and needs no running loop.
     """
 
     def __init__(
@@ -77,7 +74,7 @@ class AsyncLLM:
             raise
         self.info = self.infos[0]
         self.tokenizer = self.renderer.tokenizer
-        # A new core is held to these sizes, as open requests were admitted under them.
+        # A restarted core must have the same capacity, as open requests were admitted under it.
         self.vllm_config = config.settled(self.info)
         self.model_config = self.vllm_config.model_config
         self.input_processor = InputProcessor(self.vllm_config, self.renderer)
@@ -85,15 +82,15 @@ class AsyncLLM:
         self.log_requests = log_requests or config.enable_log_requests
         self._outputs = OutputProcessor(self.renderer.vocabulary)
         self._status = StatusLine(is_on=config.log_stats)
-        self._streams: dict[RequestState, RequestStream] = {}  # of unfinished requests
+        self._streams = OpenStreams(self._outputs, self._on_abort, self._on_end, self._listen)
         self._died = asyncio.Event()
-        listeners = Listeners(self._on_step, self._on_restart, self._on_death)
+        events = SupervisorEvents(self._on_step, self._on_restart, self._on_death)
         self._core = (
-            Replicas(cores, self.infos, listeners)
+            Replicas(cores, self.infos, events)
             if isinstance(cores, Cores)
-            else Supervisor(cores, self.vllm_config, listeners)
+            else Supervisor(cores, self.vllm_config, events)
         )
-        self._halts = Halts(self._core, self._call, self._streams, self._abort)
+        self._pauses = PauseController(self._core, self._call, self._streams)
         standing_calls = self._core.standing_calls
         self.adapters = AsyncAdapters(self.vllm_config, self.info, self._call, standing_calls)
         self.metrics.adapter_names = self._outputs.adapter_names
@@ -161,7 +158,7 @@ class AsyncLLM:
         data_parallel_rank: int | None = None,
         **other: Any,
     ) -> RequestStream:
-        """Check the request, raising RequestError, and start it. Ids need not be unique."""
+        """Start the request, or raise RequestError if it is invalid. Ids need not be unique."""
         refuse_keywords(other, ["arrival_time", "lora_request", "priority", "trace_headers"])
         request = await self.input_processor.process_async(
             request_id, prompt, params, priority, arrival_time
@@ -183,13 +180,13 @@ class AsyncLLM:
             )
         if lora_request is not None:
             request.use_adapter(lora_request, await self.adapters.get(lora_request))
-        await self._halts.wait_for_drains()
+        await self._pauses.wait_for_drains()
         # Nothing is awaited from here on, so a cancelled caller leaves no request without a reader.
         self._listen()
-        self._raise_if_dead()
-        self._halts.check_weights_will_come()
+        self._streams.raise_if_dead()
+        self._pauses.check_weights_will_come()
         state = self._outputs.add(request)
-        stream = self._streams[state] = RequestStream(self, state)
+        stream = self._streams.open(state)
         self._core.add(state, rank)
         if self._tracer is not None:
             self._tracer.start(state, trace_headers or {})
@@ -201,16 +198,16 @@ class AsyncLLM:
         """End the requests with these ids. Their last output has the finish reason "abort"."""
         self._listen()
         for state in self._outputs.find(request_id):
-            self._abort(state)
+            self._streams.abort(state)
 
     async def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> bool:
-        """Forget every cached prefix. Running requests prevent it, or else are recomputed."""
+        """Evict every cached prefix. False while requests run, unless those are reset too."""
         return await self._call("reset_prefix_cache", reset_running_requests, reset_connector)
 
     async def flush_stored_kv(self) -> None:
-        """Wait for the KV blocks on their way to the folder, which `shutdown` would leave out."""
+        """Wait until pending KV blocks are written to disk. `shutdown` would drop them."""
         if self.vllm_config.kv_transfer_config and not self.errored:
             with contextlib.suppress(EngineDeadError):
                 await self._call("flush_stored_kv")
@@ -225,9 +222,9 @@ class AsyncLLM:
         clear_cache: bool = True,
     ) -> None:
         mode = "wait" if wait_for_inflight_requests else mode
-        check_stop(mode)
+        check_pause_mode(mode)
         await self.check_health()
-        await self._halts.stop(mode, "pause", clear_cache)
+        await self._pauses.pause(mode, "pause", clear_cache)
 
     async def resume_generation(self) -> None:
         await self._call("resume")
@@ -236,9 +233,9 @@ class AsyncLLM:
         return self._core.state.is_paused
 
     async def sleep(self, level: int = 1, mode: str = "abort") -> None:
-        check_stop(mode, level)
+        check_pause_mode(mode, level)
         await self.check_health()
-        await self._halts.stop(mode, "sleep", level)
+        await self._pauses.pause(mode, "sleep", level)
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> None:
         await self._call("wake_up", tags)
@@ -259,7 +256,7 @@ class AsyncLLM:
         elif isinstance(update, bytes):
             await self._call("write_weights", update)
         else:
-            await self._halts.send_tensors(update)
+            await self._pauses.send_tensors(update)
 
     async def finish_weight_update(self, weight_version: str | None = None) -> None:
         await self._call("finish_weight_update", weight_version)
@@ -283,6 +280,10 @@ class AsyncLLM:
         call = self._call("call_workers", method, list(args or ()), dict(kwargs or {}))
         return await asyncio.wait_for(call, timeout)
 
+    async def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Await one of these methods by its name, as the server does through EngineClient."""
+        return await getattr(self, method)(*args, **kwargs)
+
     def get_metrics(self) -> list[Metric]:
         return read_metrics(self.metrics.collect())
 
@@ -292,25 +293,25 @@ class AsyncLLM:
         return await take_snapshot(cores, self.infos, self.get_metrics)
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
-        """Read the adapter now. It stays as it was read, until it is added again or removed."""
+        """Load the adapter now. Later changes to its files count only if it is added again."""
         await self.adapters.load(lora_request)
         return True
 
     async def remove_lora(self, lora_id: int) -> bool:
-        """Open requests finish with it. False if there is no such adapter."""
+        """Open requests still finish with the adapter. False if there is no such adapter."""
         return await self.adapters.remove(lora_id)
 
     async def pin_lora(self, lora_id: int) -> bool:
-        """Keep it in memory, whatever else is used. False if there is no such adapter."""
+        """Never evict this adapter from memory. False if there is no such adapter."""
         return await self.adapters.pin(lora_id)
 
     async def list_loras(self) -> set[int]:
         return self.adapters.ids()
 
     async def check_health(self) -> None:
-        """Raises EngineDeadError if the engine is dead for good. A restart is not that."""
+        """Raises EngineDeadError if the engine is dead for good. A restart does not count."""
         self._listen()
-        self._raise_if_dead()
+        self._streams.raise_if_dead()
 
     async def wait_until_dead(self) -> None:
         """Returns when the core has died once too often, or the engine was shut down."""
@@ -333,7 +334,7 @@ class AsyncLLM:
 
     @property
     def is_ready(self) -> bool:
-        """False while no replica serves or they sleep, when requests wait, or they lack weights."""
+        """False while the engine restarts or sleeps (requests then wait), or lacks weights."""
         state = self._core.state
         return self._core.phase is Phase.SERVING and not (state.asleep or state.weights.missing)
 
@@ -344,7 +345,7 @@ class AsyncLLM:
 
     @property
     def num_unfinished_requests(self) -> int:
-        return len(self._streams)
+        return len(self._streams.by_request)
 
     @property
     def num_waiting_requests(self) -> int:
@@ -371,7 +372,7 @@ class AsyncLLM:
         loop, before = asyncio.get_running_loop(), self._core.loop
         if loop is before or self.errored:
             return
-        if self._streams and before is not None and before.is_running():
+        if self._streams.by_request and before is not None and before.is_running():
             raise RuntimeError(
                 "AsyncLLM is serving another event loop. "
                 "Reach it with asyncio.run_coroutine_threadsafe."
@@ -385,33 +386,22 @@ class AsyncLLM:
         stats = self._outputs.take_stats()
         if stopped:
             self._core.abort(stopped)
-        self._wake(ready, step.timestamp)
+        self._streams.wake(ready, step.timestamp)
         self.metrics.record(step.stats, stats, rank)
         self._timeline.record(step, stats, rank)
         self._status.record(step.stats, stats, rank)
         self._status.start_timer(self._core.loop)
 
-    def _wake(self, ready: list[RequestState], timestamp: float) -> None:
-        is_behind = time.monotonic() - timestamp > BEHIND_SECONDS
-        for state in ready:
-            self._streams[state].wake(is_behind)
-            if not state.num_open_choices:
-                self._release(state)
+    def _on_abort(self, state: RequestState, core_ids: list[str]) -> None:
+        self._core.abort(core_ids)
+        if isinstance(self._core, Replicas):  # count it now: the next step may be another replica's
+            stats = self._outputs.take_stats()
+            self.metrics.record_ends(stats, self._core.rank_of(state))
+            self._timeline.record(None, stats)
+        if self.log_requests:
+            logger.info("Aborted request %r.", state.request.request_id)
 
-    def _abort(self, state: RequestState) -> None:
-        if stream := self._streams.get(state):
-            self._core.abort(self._outputs.abort(state))
-            if isinstance(self._core, Replicas):  # the next step may be another replica's
-                stats = self._outputs.take_stats()
-                self.metrics.record_ends(stats, self._core.rank_of(state))
-                self._timeline.record(None, stats)
-            stream.wake()
-            self._release(state)
-            if self.log_requests:
-                logger.info("Aborted request %r.", state.request.request_id)
-
-    def _release(self, state: RequestState) -> None:
-        del self._streams[state]
+    def _on_end(self, state: RequestState) -> None:
         self._core.remove(state)
         if self._tracer is not None:
             self._tracer.end(state)
@@ -422,26 +412,20 @@ class AsyncLLM:
 
     def _on_restart(self, fault: Fault, rank: int) -> None:
         self.metrics.record_restart(fault, rank)
-        self._halts.num_restarts += 1
+        self._pauses.num_restarts += 1
 
     def _on_death(self) -> None:
         self._status.stop_timer()
-        for stream in self._streams.values():
-            stream.wake()
-        self._streams.clear()
+        self._streams.fail_all(str(self.dead_error))
         for rank in range(len(self.infos)):
             self.metrics.record(SchedulerStats(), self._outputs.take_stats(), rank)
         self._died.set()
         if self._tracer is not None:
             self._tracer.shutdown(str(self.dead_error))
 
-    def _raise_if_dead(self) -> None:
-        if self.errored:
-            raise self.dead_error
-
 
 def _load(cores: CoreClient | Cores, config: AsyncConfig) -> tuple[Renderer, list[EngineInfo]]:
-    """The tokenizer loads here while the weights load there. The first to fail is reported."""
+    """Load the tokenizer while the cores load the weights. Raises the first failure."""
     thread = ThreadPoolExecutor(1)
     renderer = thread.submit(Renderer, config.model_config)
     thread.shutdown(wait=False)
@@ -458,7 +442,7 @@ def _load(cores: CoreClient | Cores, config: AsyncConfig) -> tuple[Renderer, lis
 
 
 def _log_request(request: ProcessedRequest) -> None:
-    """Never the prompt. %r keeps a caller's line breaks out of the log."""
+    """The prompt is never logged. %r keeps a caller's line breaks out of the log."""
     logger.info(
         "Received request %r: %d prompt tokens, %r.",
         request.request_id,

@@ -26,7 +26,7 @@ from minivllm.engine.observability.status_line import STATUS_INTERVAL, StatusLin
 from minivllm.engine.observability.timeline import Timeline
 from minivllm.engine.output_processor import OutputProcessor
 from minivllm.engine.text.renderer import Renderer
-from minivllm.protocol.control import check_stop
+from minivllm.protocol.control import check_pause_mode
 from minivllm.protocol.errors import (
     ConfigError,
     EngineDeadError,
@@ -62,10 +62,10 @@ class LLMEngine:
                 "one engine. Use `minivllm serve`, `minivllm run-batch` or AsyncLLM, or give each "
                 "of several processes an LLM and a part of the prompts."
             )
-        self._is_remote = parallel.distributed_executor_backend != "uni"
+        self._has_worker_processes = parallel.distributed_executor_backend != "uni"
         self._timeline = Timeline(vllm_config.trace)
         num_modules = len(sys.modules)
-        self.renderer = Renderer(vllm_config.model_config)  # before the weights: it fails sooner
+        self.renderer = Renderer(vllm_config.model_config)  # first, as it fails faster than weights
         self.tokenizer = self.renderer.tokenizer
         self._core = EngineCore(vllm_config, create_executor(vllm_config))
         self._close = weakref.finalize(self, self._core.shutdown)
@@ -83,8 +83,8 @@ class LLMEngine:
         self._metrics.adapter_names = self._outputs.adapter_names
         self._adapters = Adapters(self.vllm_config, self._core)
         self._status = StatusLine(is_on=vllm_config.log_stats)
-        self._is_torn = False  # a change was begun and not completed
-        self._late_call: threading.Thread | None = None  # a collective_rpc past its timeout
+        self._is_inconsistent = False  # a change to the state was begun and not completed
+        self._background_rpc: threading.Thread | None = None  # a collective_rpc with a timeout
         if len(sys.modules) > num_modules:
             # Importing torch leaves cycles of frames, which reach back to this one. They would
             # keep `self`, and so the model, alive after `del`.
@@ -118,7 +118,7 @@ class LLMEngine:
         self.add_processed([request])
 
     def add_processed(self, requests: Iterable[ProcessedRequest]) -> None:
-        if self._is_remote:
+        if self._has_worker_processes:
             from minivllm.engine.supervision.wire import check_sendable
 
             for request in (requests := list(requests)):
@@ -132,11 +132,11 @@ class LLMEngine:
     def step(self) -> list[RequestOutput]:
         """Run the model once. Returns an output for each request that has one.
 
-        Those of a pooling model are PoolingRequestOutputs.
+        A pooling model's outputs are PoolingRequestOutputs.
         """
-        self._call(self._control.refresh)  # a trainer may have reached the model directly
-        if self._control.state.is_halted and self.has_unfinished_requests():
-            raise EngineNotReadyError(self._control.state.why_halted())
+        self._call(self._control.refresh)  # a trainer may have changed the weights directly
+        if self._control.state.is_blocked and self.has_unfinished_requests():
+            raise EngineNotReadyError(self._control.state.why_blocked())
         with self._changing():
             if has_requests := self._outputs.num_unfinished_requests > 0:
                 self._status.begin()
@@ -162,15 +162,15 @@ class LLMEngine:
 
     def abort_all(self) -> None:
         """Drop every request, whatever state an exception has left things in."""
-        self._has_late_call_ended()
-        self._is_torn = True
+        self._join_background_rpc()
+        self._is_inconsistent = True
         self._core.reset()
         self._outputs = OutputProcessor(self.renderer.vocabulary)
         self._metrics.adapter_names = self._outputs.adapter_names
-        self._is_torn = False
+        self._is_inconsistent = False
 
     def get_num_unfinished_requests(self) -> int:
-        return 0 if self._is_torn else self._outputs.num_unfinished_requests
+        return 0 if self._is_inconsistent else self._outputs.num_unfinished_requests
 
     def has_unfinished_requests(self) -> bool:
         return self.get_num_unfinished_requests() > 0
@@ -178,13 +178,13 @@ class LLMEngine:
     def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> bool:
-        """Forget every cached prefix. Running requests prevent it, or else are recomputed."""
+        """Evict every cached prefix. False while requests run, unless those are reset too."""
         return self._call(self._control.reset_prefix_cache, reset_running_requests, reset_connector)
 
     # For RL loops. docs/rl.md describes these.
 
     def sleep(self, level: int = 1, mode: str = "abort") -> None:
-        check_stop(mode, level)
+        check_pause_mode(mode, level)
         if mode == "wait" and self.has_unfinished_requests():
             raise RequestError("Only you can step this engine. Do so until it is idle.", "mode")
         if mode == "abort" and self.has_unfinished_requests():
@@ -204,7 +204,7 @@ class LLMEngine:
         update = weight_update.read_update(weights)
         if isinstance(update, str):
             self.collective_rpc("reload_weights", args=[update])
-        elif self._is_remote and not isinstance(update, bytes):
+        elif self._has_worker_processes and not isinstance(update, bytes):
             self._call(self._control.expect_weights, weight_update.shapes_of(update))
             for data in weight_update.serialized(update):
                 self._call(self._control.write_weights, data)
@@ -237,11 +237,13 @@ class LLMEngine:
                 result.set_exception(error)
 
         deadline = time.monotonic() + timeout
-        if self._has_late_call_ended(timeout):
+        if self._join_background_rpc(timeout):
             with self._changing():
-                self._late_call = threading.Thread(target=run, name="collective_rpc", daemon=True)
-                self._late_call.start()
-            if self._has_late_call_ended(deadline - time.monotonic()):
+                self._background_rpc = threading.Thread(
+                    target=run, name="collective_rpc", daemon=True
+                )
+                self._background_rpc.start()
+            if self._join_background_rpc(deadline - time.monotonic()):
                 return result.result()
         raise TimeoutError(
             f"collective_rpc did not end in {timeout:g} s. The workers are still busy."
@@ -259,16 +261,16 @@ class LLMEngine:
         return read_metrics(self._metrics.collect())
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
-        """Read the adapter now. It stays as it was read, until it is added again or removed."""
+        """Load the adapter now. Later changes to its files count only if it is added again."""
         self.adapters.load(lora_request)
         return True
 
     def remove_lora(self, lora_id: int) -> bool:
-        """Open requests finish with it. False if there is no such adapter."""
+        """Open requests still finish with the adapter. False if there is no such adapter."""
         return self.adapters.remove(lora_id)
 
     def pin_lora(self, lora_id: int) -> bool:
-        """Keep it in memory, whatever else is used. False if there is no such adapter."""
+        """Never evict this adapter from memory. False if there is no such adapter."""
         return self.adapters.pin(lora_id)
 
     def list_loras(self) -> set[int]:
@@ -276,12 +278,13 @@ class LLMEngine:
 
     @property
     def adapters(self) -> Adapters:
-        with self._changing():  # not around their use: a bad adapter must not drop open requests
+        # Loading happens outside `_changing`, so that a bad adapter does not drop open requests.
+        with self._changing():
             return self._adapters
 
     def shutdown(self) -> None:
         """Free the model and the KV cache now. Deleting the engine does so too."""
-        self._has_late_call_ended()
+        self._join_background_rpc()
         self._close()
         self._timeline.close()
 
@@ -298,7 +301,7 @@ class LLMEngine:
         return self.model_config.supported_tasks
 
     def _call(self, method: Callable[..., Any], *args: Any) -> Any:
-        """An error of the call's own leaves the open requests alone."""
+        """Call a control method. If it raises, the open requests are kept."""
         with self._changing():
             try:
                 return method(*args)
@@ -309,26 +312,26 @@ class LLMEngine:
         finally:
             del failure  # or its traceback would keep the engine alive
 
-    def _has_late_call_ended(self, timeout: float | None = None) -> bool:
-        """Waits for it, as nothing can interrupt a worker's method, or safely run beside one."""
-        if self._late_call is not None:
-            self._late_call.join(timeout)
-            if self._late_call.is_alive():
+    def _join_background_rpc(self, timeout: float | None = None) -> bool:
+        """False at the timeout. A worker's method cannot be interrupted, or run beside a step."""
+        if self._background_rpc is not None:
+            self._background_rpc.join(timeout)
+            if self._background_rpc.is_alive():
                 return False
-            self._late_call = None
+            self._background_rpc = None
         return True
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
-        """Ctrl-C can land between any two bytecodes, also in a handler that cleans up after it.
+        """Wraps each change to the engine's state. After an interrupted one, the next resets all.
 
-        So nothing is handled: a change that does not reach its end is undone by the next one.
+        There is no `except`, as Ctrl-C can land between any two bytecodes, also in a handler.
         """
         if not self._close.alive:
             raise EngineDeadError("The engine was shut down. Make a new one.")
-        self._has_late_call_ended()
-        if self._is_torn:
+        self._join_background_rpc()
+        if self._is_inconsistent:
             self.abort_all()
-        self._is_torn = True
+        self._is_inconsistent = True
         yield
-        self._is_torn = False
+        self._is_inconsistent = False

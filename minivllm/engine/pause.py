@@ -1,13 +1,13 @@
-"""Halts: what becomes of AsyncLLM's requests when the core pauses, sleeps or takes new weights."""
+"""What happens to AsyncLLM's requests when the core pauses, sleeps or takes new weights."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from minivllm.engine import weight_update
-from minivllm.engine.output_processor import RequestState
+from minivllm.engine.request_stream import OpenStreams
 from minivllm.engine.supervision.replicas import Replicas
 from minivllm.engine.supervision.supervisor import Supervisor
 from minivllm.protocol.control import describe_missing
@@ -16,29 +16,28 @@ from minivllm.protocol.errors import EngineNotReadyError
 _DRAIN_POLL_SECONDS = 0.005
 
 
-class Halts:
+class PauseController:
     def __init__(
         self,
         core: Supervisor | Replicas,
         call: Callable[..., Awaitable[Any]],
-        open_requests: Collection[RequestState],  # a live view
-        abort: Callable[[RequestState], None],
+        streams: OpenStreams,
     ) -> None:
         self._core = core
         self._call = call
-        self._open_requests = open_requests
-        self._abort = abort
-        self._drains: list[asyncio.Event] = []  # new requests wait for each
-        self._num_transfers = 0  # updates whose tensors are on their way
+        self._streams = streams
+        self._drains: list[asyncio.Event] = []  # one for each pause under way; new requests wait
+        self._num_transfers = 0  # weight updates whose tensors are still being sent
         self.num_restarts = 0
 
-    async def stop(self, mode: str, method: str, argument: Any) -> None:
-        """Halt the core with this call, once the open requests are dealt with as `mode` says."""
+    async def pause(self, mode: str, method: str, argument: Any) -> None:
+        """Abort, drain or keep the open requests, as `mode` says. Then call the core's `method`."""
         self._drains.append(drained := asyncio.Event())
         try:
-            for state in list(self._open_requests) if mode == "abort" else ():
-                self._abort(state)
-            while mode == "wait" and self._open_requests and not self._core.state.is_halted:
+            if mode == "abort":
+                for state in list(self._streams.by_request):
+                    self._streams.abort(state)
+            while mode == "wait" and self._streams.by_request and not self._core.state.is_blocked:
                 await asyncio.sleep(_DRAIN_POLL_SECONDS)
             await self._call(method, argument)
         finally:
@@ -46,7 +45,7 @@ class Halts:
             drained.set()
 
     async def send_tensors(self, tensors: Mapping[str, Any]) -> None:
-        """The core halts from the first call until the last tensor has come."""
+        """The core runs no step from the first call until the last tensor has arrived."""
         self._num_transfers += 1
         try:
             await self._call("expect_weights", weight_update.shapes_of(tensors))
@@ -63,7 +62,7 @@ class Halts:
             await self._drains[0].wait()
 
     def check_weights_will_come(self) -> None:
-        """A new request may wait for missing weights only while somebody is bringing them."""
+        """A new request may wait for missing weights only while an update can be expected."""
         state = self._core.state
-        if state.weights.missing and not (state.is_held or self._num_transfers):
-            raise EngineNotReadyError(state.why_halted())
+        if state.weights.missing and not (state.is_stopped_by_caller or self._num_transfers):
+            raise EngineNotReadyError(state.why_blocked())

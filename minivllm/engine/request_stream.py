@@ -1,33 +1,76 @@
-"""RequestStream: the reader's end of one of AsyncLLM's requests."""
+"""RequestStream, from which a caller reads one request's outputs, and the set of open streams."""
 
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Callable
-from typing import Protocol
 
-from minivllm.engine.output_processor import RequestState
+from minivllm.engine.output_processor import OutputProcessor, RequestState
+from minivllm.protocol.errors import EngineDeadError
 from minivllm.protocol.outputs import RequestOutput
 
+BEHIND_SECONDS = 0.02  # the text of steps older than this is merged into one write, to catch up
 
-class _Engine(Protocol):
-    """What a stream needs of the AsyncLLM that made it."""
 
-    @property
-    def errored(self) -> bool: ...
+class OpenStreams:
+    """The streams of an engine's unfinished requests. AsyncLLM and RemoteLLM each hold one.
 
-    def _listen(self) -> None: ...
+    `on_abort` gets a request and the core ids of its aborted choices. `on_end` follows the end of
+    every request, and `before_wait` runs whenever a reader is about to wait for output.
+    """
 
-    def _raise_if_dead(self) -> None: ...
+    def __init__(
+        self,
+        outputs: OutputProcessor,
+        on_abort: Callable[[RequestState, list[str]], None],
+        on_end: Callable[[RequestState], None],
+        before_wait: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.by_request: dict[RequestState, RequestStream] = {}
+        self.cause_of_death: str | None = None  # set once the engine is dead for good
+        self.before_wait = before_wait
+        self._outputs, self._on_abort, self._on_end = outputs, on_abort, on_end
 
-    def _abort(self, state: RequestState) -> None: ...
+    def open(self, state: RequestState) -> RequestStream:
+        stream = self.by_request[state] = RequestStream(self, state)
+        return stream
+
+    def wake(self, ready: list[RequestState], timestamp: float) -> None:
+        """Wake the readers of the requests that got output from the step with this timestamp."""
+        is_behind = time.monotonic() - timestamp > BEHIND_SECONDS
+        for state in ready:
+            self.by_request[state].wake(is_behind)
+            if not state.num_open_choices:
+                self._end(state)
+
+    def abort(self, state: RequestState) -> None:
+        if stream := self.by_request.get(state):
+            self._on_abort(state, self._outputs.abort(state))
+            stream.wake()
+            self._end(state)
+
+    def fail_all(self, cause_of_death: str) -> None:
+        """Make every reader raise EngineDeadError, once it has read the output that it has."""
+        self.cause_of_death = cause_of_death
+        for stream in self.by_request.values():
+            stream.wake()
+        self.by_request.clear()
+
+    def raise_if_dead(self) -> None:
+        if self.cause_of_death is not None:
+            raise EngineDeadError(self.cause_of_death)
+
+    def _end(self, state: RequestState) -> None:
+        del self.by_request[state]
+        self._on_end(state)
 
 
 class RequestStream:
-    """The outputs of one request, for one reader. What it has not read yet comes as one output."""
+    """The outputs of one request, for one reader. Unread outputs are merged into one."""
 
-    def __init__(self, engine: _Engine, state: RequestState) -> None:
-        self._engine = engine
+    def __init__(self, streams: OpenStreams, state: RequestState) -> None:
+        self._streams = streams
         self._state = state
         self._waiter: asyncio.Future[None] | None = None
         self._write: Callable[[str], bool] | None = None  # during relay_text
@@ -41,16 +84,16 @@ class RequestStream:
         while not state.has_output:
             if not state.num_open_choices:
                 raise StopAsyncIteration
-            self._engine._raise_if_dead()
-            self._engine._listen()
+            self._streams.raise_if_dead()
+            self._streams.before_wait()
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         return state.take_output()
 
     async def relay_text(self, write: Callable[[str], bool]) -> None:
-        """Hand new text to `write`, with no output built and no task woken for it.
+        """Pass new text straight to `write`, without building an output or waking a task.
 
-        Returns when an output is due, or `write` returns False. For a DELTA request with one
+        Returns when the request ends, or `write` returns False. Only for a DELTA request with one
         choice, after its first output.
         """
         self._write, self._waiter = write, asyncio.get_running_loop().create_future()
@@ -71,10 +114,10 @@ class RequestStream:
 
     def abort(self) -> None:
         """End every choice. Safe to call twice, and after the end."""
-        self._engine._abort(self._state)
+        self._streams.abort(self._state)
 
     def wake(self, is_behind: bool = False) -> None:
-        if self._will_relay or self._waiter is None or self._waiter.done():  # done: cancelled
+        if self._will_relay or self._waiter is None or self._waiter.done():  # or cancelled
             return
         if self._write is None:
             self._waiter.set_result(None)
@@ -86,11 +129,11 @@ class RequestStream:
 
     def _relay(self) -> None:
         state, write, self._will_relay = self._state, self._write, False
-        is_over = not state.num_open_choices or self._engine.errored
+        is_over = not state.num_open_choices or self._streams.cause_of_death is not None
         try:
             if write is None or is_over or (state.changed and not write(state.take_text())):
                 self._write = None
                 self.wake()
-        except Exception as error:  # its reader's to handle; in a step, it would end the engine
+        except Exception as error:  # goes to the reader: raised here, it would kill the engine
             if self._waiter is not None and not self._waiter.done():
                 self._waiter.set_exception(error)

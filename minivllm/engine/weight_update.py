@@ -20,7 +20,7 @@ _NO_TRANSPORTS = (
 
 
 def check_transfer(request: Any) -> None:
-    """Folders and tensors need no channel, so only a request for none can be honoured."""
+    """Accept only an empty `init_info`: updates from folders and tensors need no transport."""
     if request.get("init_info", request) if isinstance(request, Mapping) else request:
         raise RequestError(_NO_TRANSPORTS, "init_info")
 
@@ -59,12 +59,12 @@ def shapes_of(tensors: Mapping[str, Tensor]) -> Shapes:
 
 
 def serialized(tensors: Mapping[str, Tensor]) -> Iterator[bytes]:
-    """As safetensors files of a few tensors each, so that no second model is held in memory."""
+    """Serialize a few tensors at a time as safetensors, so the model is never copied whole."""
     from safetensors.torch import save
 
     group, size = {}, 0
     for number, (name, tensor) in enumerate(tensors.items(), 1):
-        group[name] = tensor.detach().to("cpu", copy=True).contiguous()  # tied ones share memory
+        group[name] = tensor.detach().to("cpu", copy=True).contiguous()  # unties tied weights
         size += tensor.nbytes
         if size >= _MESSAGE_BYTES or number == len(tensors):
             yield save(group)

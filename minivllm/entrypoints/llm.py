@@ -49,10 +49,10 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
-def _in_turn(
+def _with_lock(
     method: Callable[Concatenate[LLMEngine, _Arguments], _Result],
 ) -> Callable[Concatenate[LLM, _Arguments], _Result]:
-    """A method of LLMEngine as one of LLM, which waits for the calls of other threads."""
+    """Expose a method of LLMEngine on LLM, under the lock that serializes threads' calls."""
 
     @functools.wraps(method)
     def call(self: LLM, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
@@ -204,7 +204,7 @@ class LLM:
     def embed(
         self, prompts: PromptType | Iterable[PromptType], **options: Any
     ) -> list[EmbeddingRequestOutput]:
-        """The options of this and the next three are those of `encode`."""
+        """`embed`, `classify`, `reward` and `score` take the options of `encode`."""
         return [
             EmbeddingRequestOutput.of(output, EmbeddingOutput(output.outputs.array.tolist()))
             for output in self.encode(prompts, pooling_task="embed", **options)
@@ -226,7 +226,7 @@ class LLM:
     def score(
         self, queries: Any, documents: Any, /, chat_template: str | None = None, **options: Any
     ) -> list[ScoringRequestOutput]:
-        """How well each document fits its query. One query may stand for all."""
+        """How well each document fits its query. A single query is used for every document."""
 
         def as_text(prompt: Any) -> str:
             if isinstance(prompt, Mapping):
@@ -244,7 +244,7 @@ class LLM:
         return scoring.results(self.encode(scoring.prompts, pooling_task=scoring.task, **options))
 
     def reset_mm_cache(self) -> None:
-        """Forget the resized images. `reset_prefix_cache` forgets the encoder's results."""
+        """Clear the cache of resized images. `reset_prefix_cache` clears the encoder cache."""
         if images := self.llm_engine.renderer.images:
             images.clear_cache()
 
@@ -256,23 +256,23 @@ class LLM:
         """What a call without `sampling_params` uses: the model's generation_config.json."""
         return SamplingParams(**self.model_config.sampling_defaults)
 
-    reset_prefix_cache = _in_turn(LLMEngine.reset_prefix_cache)
-    sleep = _in_turn(LLMEngine.sleep)
-    wake_up = _in_turn(LLMEngine.wake_up)
-    is_sleeping = _in_turn(LLMEngine.is_sleeping)
-    start_weight_update = _in_turn(LLMEngine.start_weight_update)
-    update_weights = _in_turn(LLMEngine.update_weights)
-    finish_weight_update = _in_turn(LLMEngine.finish_weight_update)
-    get_weight_version = _in_turn(LLMEngine.get_weight_version)
-    collective_rpc = _in_turn(LLMEngine.collective_rpc)
-    apply_model = _in_turn(LLMEngine.apply_model)
-    get_metrics = _in_turn(LLMEngine.get_metrics)
+    reset_prefix_cache = _with_lock(LLMEngine.reset_prefix_cache)
+    sleep = _with_lock(LLMEngine.sleep)
+    wake_up = _with_lock(LLMEngine.wake_up)
+    is_sleeping = _with_lock(LLMEngine.is_sleeping)
+    start_weight_update = _with_lock(LLMEngine.start_weight_update)
+    update_weights = _with_lock(LLMEngine.update_weights)
+    finish_weight_update = _with_lock(LLMEngine.finish_weight_update)
+    get_weight_version = _with_lock(LLMEngine.get_weight_version)
+    collective_rpc = _with_lock(LLMEngine.collective_rpc)
+    apply_model = _with_lock(LLMEngine.apply_model)
+    get_metrics = _with_lock(LLMEngine.get_metrics)
 
     def init_weight_transfer_engine(self, request: Any = None) -> None:
         check_transfer(request)
 
     def _with_markers(self, params: Any, chat_template: str | None, has_tools: bool) -> Any:
-        """A constraint waits for the end of the thinking, whose markers the template shows."""
+        """Structured output starts after the reasoning, whose markers come from the template."""
         if isinstance(params, list | tuple):
             return [self._with_markers(each, chat_template, has_tools) for each in params]
         if is_constrained(params) and params.reasoning_markers is None:
@@ -308,7 +308,7 @@ class LLM:
                 if len(batch) == 1:
                     raise
                 raise RequestError(f"Prompt {i}: {error}", error.param) from None
-            request.core.params.output_kind = RequestOutputKind.FINAL_ONLY  # on our own copy
+            request.core.params.output_kind = RequestOutputKind.FINAL_ONLY  # the params are a copy
             requests.append(request)
 
         with self._lock:
@@ -338,7 +338,7 @@ class LLM:
         return [outputs[request.request_id] for request in requests]
 
     def _drop_interrupted_call(self) -> None:
-        """Also called on the way in, as a second Ctrl-C may have cut this short."""
+        """Abort the requests that a Ctrl-C left. Also runs before a call, for a second Ctrl-C."""
         if self._is_running:
             self.llm_engine.abort_all()
             self._is_running = False

@@ -13,8 +13,8 @@ import msgspec
 from minivllm.config import VllmConfig
 from minivllm.config.sampling import importable_names
 from minivllm.executor import messages
-from minivllm.executor.group import Answers, WorkerGroup
-from minivllm.executor.launcher import Launcher, Seat
+from minivllm.executor.group import Replies, WorkerGroup
+from minivllm.executor.launcher import Launcher, WorkerPlacement
 from minivllm.protocol.control import WeightState
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError, RequestError, WorkerDiedError
@@ -39,25 +39,25 @@ class DistributedExecutor:
         self._group = WorkerGroup(launcher, parallel.distributed_timeout_seconds)
         self._close = weakref.finalize(self, _close, self._group, bool(config.kv_transfer_config))
         self._weights: WeightState | None = None
-        self._speaker = parallel.world_size - parallel.tensor_parallel_size  # of the last stage
+        self._output_rank = parallel.world_size - parallel.tensor_parallel_size  # in the last stage
         try:
-            self._start(config, launcher.seats)
+            self._start(config, launcher.placements)
         except BaseException:
             self._group.close()
             raise
         self.death_fd: int | None = self._group.death_fd
-        # A GPU is best given its next step before its host waits for the results of the last.
-        self._settles_late = self.info.device != "cpu" and parallel.pipeline_parallel_size == 1
+        # On a GPU, launch the next step before the worker blocks on the last step's output.
+        self._defers_output = self.info.device != "cpu" and parallel.pipeline_parallel_size == 1
 
-    def _start(self, config: VllmConfig, seats: list[Seat]) -> None:
+    def _start(self, config: VllmConfig, placements: list[WorkerPlacement]) -> None:
         group = self._group
         group.start()
-        port, *_ = self._values(group.ask(messages.Start(config, seats)), int, may_idle=True)
+        port, *_ = self._values(group.ask(messages.Start(config, placements)), int, may_idle=True)
         group.wait(group.ask(messages.Join(port)), is_joining=True)
         loaded = group.ask(messages.Load())
         plans = self._values(loaded, tuple[EngineInfo, KVCacheSpec], may_idle=True)
         self.info = common_capacity([info for info, _ in plans])
-        self.kv_cache_spec: KVCacheSpec = plans[0][1]  # the others differ only in their bytes
+        self.kv_cache_spec: KVCacheSpec = plans[0][1]  # the other ranks' differ only in size
         group.wait(group.ask(messages.Initialize(self.info)), may_idle=True)
 
     def check_health(self) -> None:
@@ -70,13 +70,13 @@ class DistributedExecutor:
         self._group.tell(messages.Execute(step))
 
     def sample_tokens(self, masks: TokenMasks | None = None) -> PendingOutput:
-        settle = messages.Settle(self._group.tell(messages.Sample(masks)))
-        asked = None if self._settles_late else self._group.ask(settle)
+        get_output = messages.GetOutput(self._group.tell(messages.Sample(masks)))
+        asked = None if self._defers_output else self._group.ask(get_output)
 
         def wait() -> ModelRunnerOutput:
-            answers = self._group.ask(settle) if asked is None else asked
-            outputs = self._values(answers, ModelRunnerOutput)
-            output = outputs.pop(self._speaker)
+            replies = self._group.ask(get_output) if asked is None else asked
+            outputs = self._values(replies, ModelRunnerOutput)
+            output = outputs.pop(self._output_rank)
             for other in outputs[::-1]:  # an earlier stage's error is the cause of a later one's
                 output.errors |= other.errors
                 output.kv_reports += other.kv_reports
@@ -90,7 +90,7 @@ class DistributedExecutor:
         if method != "get_weight_state":
             self._weights = None
             return self._call(method, args, kwargs, Any)
-        # It is asked before every step, and a round trip would empty the pipeline.
+        # The weight state is cached: it is read before every step, and an RPC would stall them.
         self._weights = self._weights or _merge(self._call(method, (), {}, WeightState))
         return [self._weights]
 
@@ -99,24 +99,21 @@ class DistributedExecutor:
 
     def _call(self, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any], kind: Any) -> Any:
         try:
-            packed = msgspec.Raw(messages.encode((method, list(args), dict(kwargs))))
+            command = messages.CollectiveRpc.of(method, args, kwargs)
         except (TypeError, OverflowError, msgspec.EncodeError) as error:
             raise RequestError(f"The call cannot reach the workers: {error}.", "method") from None
-        return self._values(self._group.ask(messages.Call(packed)), kind, may_idle=True)
+        return self._values(self._group.ask(command), kind, may_idle=True)
 
-    def _values(self, asked: Answers, kind: Any, *, may_idle: bool = False) -> list[Any]:
-        answers = self._group.wait(asked, may_idle=may_idle)
-        for answer in answers:
-            if answer.error:
-                name, text = answer.error
-                if name in messages.CALL_ERRORS:
-                    raise messages.CALL_ERRORS[name](text)
-                raise RuntimeError(f"Worker {answer.rank} raised {name}: {text}")
-        return [messages.decoder(kind)(answer.value) for answer in answers]
+    def _values(self, asked: Replies, kind: Any, *, may_idle: bool = False) -> list[Any]:
+        replies = self._group.wait(asked, may_idle=may_idle)
+        for reply in replies:
+            if reply.error:
+                raise reply.error.rebuild()
+        return [messages.decoder(kind)(reply.result) for reply in replies]
 
 
 def _merge(states: list[WeightState]) -> WeightState:
-    """They differ after a call that changed only some workers, or failed on some."""
+    """Workers' weight states differ after a call that changed only some, or failed on some."""
     identities = dict.fromkeys(state.identity for state in states)
     joined = "".join(identities)
     return WeightState(
@@ -129,9 +126,8 @@ def _merge(states: list[WeightState]) -> WeightState:
 
 def _close(group: WorkerGroup, stores_kv: bool) -> None:
     try:
-        if stores_kv and group.is_ours:
-            flush = msgspec.Raw(messages.encode(("flush_stored_kv", [], {})))
-            group.wait(group.ask(messages.Call(flush)))
+        if stores_kv and group.is_owner:
+            group.wait(group.ask(messages.CollectiveRpc.of("flush_stored_kv", (), {})))
     except WorkerDiedError:
         pass
     finally:

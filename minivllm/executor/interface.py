@@ -10,27 +10,27 @@ from minivllm.protocol.step import KVCacheSpec, PendingOutput, SchedulerOutput, 
 
 
 class Executor(Protocol):
-    """Ready once made: the model is loaded and the cache is sized."""
+    """Ready once constructed: the model is loaded and the cache is sized."""
 
     info: EngineInfo
     kv_cache_spec: KVCacheSpec
-    death_fd: int | None  # becomes readable when a worker dies; None if they share our process
+    death_fd: int | None  # becomes readable when a worker dies; None for a worker in this process
 
     def check_health(self) -> None:
         """Raises WorkerDiedError once a worker has died. So does any call that waits."""
 
     def propose_drafts(self, step: SchedulerOutput) -> dict[int, list[int]]:
-        """For a step with `draft_rooms`, which is executed next. None may be in flight."""
+        """Draft tokens for the step that is executed next. No other step may be in flight."""
 
     def execute_model(self, step: SchedulerOutput) -> None:
         """Start the step's forward pass."""
 
     def sample_tokens(self, masks: TokenMasks | None = None) -> PendingOutput:
-        """Start drawing the tokens of the step that was last executed."""
+        """Start sampling the tokens of the step that was last executed."""
 
     def collective_rpc(
         self, method: str | Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> list[Any]:
-        """Call a method of each worker, or a function with each. Returns the results by rank."""
+        """Call a method of each worker, or a function on each. Returns the results by rank."""
 
     def shutdown(self) -> None: ...

@@ -8,34 +8,34 @@ from typing import Protocol
 
 LOOPBACK = "127.0.0.1"
 
-# Takes a rank, what became of it ("was killed by signal 9"), and whether that came from outside,
-# so that no request is to blame.
+# Takes a rank, how its process ended ("was killed by signal 9"), and whether the cause was
+# external, so that no request is to blame.
 OnExit = Callable[[int, str, bool], None]
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerPlacement:
     """Where one worker runs."""
 
     host: str = LOOPBACK  # the IP address at which the other workers reach it
-    local_rank: int = 0  # among this engine's workers on that machine, which divide it
+    local_rank: int = 0  # among this engine's workers on that host, which share its resources
     local_world_size: int = 1
-    gpu: int = 0  # among those that its process sees
-    num_threads: int | None = None  # default: its part of the machine's cores
+    gpu: int = 0  # the index among the GPUs that the worker's process sees
+    num_threads: int | None = None  # default: an equal share of the host's cores
 
 
 class Launcher(Protocol):
     """Made from a VllmConfig. It raises ConfigError if there is no room for the workers."""
 
-    seats: list[Seat]  # by rank
-    host: str  # the IP address at which they reach this process. LOOPBACK stands for IPC.
+    placements: list[WorkerPlacement]  # by rank
+    host: str  # the IP address at which workers reach this process. LOOPBACK means Unix sockets.
 
-    def start(self, tickets: Sequence[str], on_exit: OnExit) -> None:
-        """Start a `multiproc.WorkerProcess` for each rank, on its machine. Returns at once.
+    def start(self, handshakes: Sequence[bytes], socket_folder: str, on_exit: OnExit) -> None:
+        """Call `multiproc.start_worker` for each rank, on that rank's host. Returns at once.
 
-        A ticket is a secret. Any thread may call `on_exit`, at any time. The processes must end
-        with this one, however it dies.
+        A handshake holds a secret. Any thread may call `on_exit`, at any time. The workers must
+        end with this process, however it dies.
         """
 
     def stop(self) -> None:
-        """End the processes, and wait until they are gone. Called once, with `start` or without."""
+        """End the processes, and wait until they are gone. Called once, even without `start`."""

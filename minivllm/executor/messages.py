@@ -1,6 +1,6 @@
 """The messages between an executor and its workers' processes.
 
-Every worker gets every order, in the same sequence, which is what keeps their collectives in step.
+Every worker gets every command, in the same order, which keeps their collectives in step.
 """
 
 from __future__ import annotations
@@ -8,109 +8,96 @@ from __future__ import annotations
 import functools
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import msgspec
 
 from minivllm.config import VllmConfig
-from minivllm.executor.launcher import Seat
+from minivllm.executor.launcher import WorkerPlacement
+from minivllm.ipc.rpc import Call, Failed, Heartbeat, Message, Reply
+from minivllm.protocol.control import WeightState
 from minivllm.protocol.core import EngineInfo
-from minivllm.protocol.errors import ConfigError, RequestError
 from minivllm.protocol.step import SchedulerOutput, TokenMasks
 
-HELLO = 0  # the number of the first answer, which follows no order
+HELLO = 0  # the call id of a worker's first Reply, which answers no command
 KEY_PURPOSE = "workers"
-# The errors of a call that are raised again as what they were, the most special first.
-CALL_ERRORS = {e.__name__: e for e in (RequestError, ConfigError, TypeError, ValueError)}
-_FUNCTION, _TENSOR = 1, 2
+_FUNCTION, _TENSOR = 1, 2  # codes of msgpack extensions
+# Arguments of these types would otherwise arrive as a list or a dict.
+_TYPE_BY_CODE: dict[int, type] = {3: frozenset, 4: WeightState}
 
 
-class Ticket(msgspec.Struct):
+class WorkerHandshake(msgspec.Struct):
     """All that a new process needs to find its executor."""
 
     rank: int
-    addresses: list[str]  # of the orders, and of the reports
-    secret: bytes | None  # if they are TCP
-    beat_seconds: float
+    addresses: list[str]  # of the socket for commands, and the one for responses
+    secret: bytes | None  # for CURVE, if the addresses are TCP
+    heartbeat_seconds: float
     log_level: int
 
 
-class _Message(msgspec.Struct, tag=True, array_like=True):
-    pass
-
-
-class Start(_Message):
+class Start(Message):
     config: VllmConfig
-    seats: list[Seat]
+    placements: list[WorkerPlacement]
 
 
-class Join(_Message):
-    port: int  # of the store that rank 0 has opened
+class Join(Message):
+    port: int  # of the torch.distributed store that rank 0 has opened
 
 
-class Load(_Message):
+class Load(Message):
     pass
 
 
-class Initialize(_Message):
+class Initialize(Message):
     info: EngineInfo
 
 
-class Propose(_Message):
+class Propose(Message):
     step: SchedulerOutput
 
 
-class Execute(_Message):
+class Execute(Message):
     step: SchedulerOutput
 
 
-class Sample(_Message):
+class Sample(Message):
     masks: TokenMasks | None
 
 
-class Settle(_Message):
+class GetOutput(Message):
     number: int  # of the Sample whose results are wanted
 
 
-class Call(_Message):
-    packed: msgspec.Raw  # the method, args and kwargs. What cannot be unpacked fails only the call.
+class CollectiveRpc(Message):
+    call: msgspec.Raw  # an encoded rpc.Call, so that a decoding error fails only the call
+
+    @classmethod
+    def of(cls, method: Any, args: Iterable[Any], kwargs: Mapping[str, Any]) -> CollectiveRpc:
+        return cls(msgspec.Raw(encode(Call(method, [*map(_keep_type, args)], dict(kwargs)))))
 
 
-class Answer(_Message):
-    """To any order but Execute and Sample."""
-
-    rank: int
-    number: int
-    value: msgspec.Raw
-    error: tuple[str, str] | None = None  # of a Call: its class and its text
-
-
-class Beat(_Message):
-    """From a worker that is busy with an order."""
-
-    rank: int
-    has_computed: bool
-
-
-class Failed(_Message):
-    rank: int
-    message: str
-    is_config_error: bool
-
-
-Order = Start | Join | Load | Initialize | Propose | Execute | Sample | Settle | Call
-Report = Answer | Beat | Failed
+# Sent with a number, which is the call id of the Reply. Only Execute and Sample get no Reply.
+Command = Start | Join | Load | Initialize | Propose | Execute | Sample | GetOutput | CollectiveRpc
+Response = tuple[int, Reply | Heartbeat | Failed]  # with the worker's rank
 
 
 def encode(value: Any) -> bytes:
-    """Plain data, tensors, and functions by their names. Raises TypeError for anything else."""
+    """Serialize plain data, tensors, and functions by import path. Else raises TypeError."""
     return msgspec.msgpack.encode(value, enc_hook=_to_extension)
 
 
 @functools.cache
 def decoder(kind: Any) -> Callable[[bytes | msgspec.Raw], Any]:
     return msgspec.msgpack.Decoder(kind, ext_hook=_from_extension).decode
+
+
+def _keep_type(value: Any) -> Any:
+    for code, kind in _TYPE_BY_CODE.items():
+        if type(value) is kind:
+            return msgspec.msgpack.Ext(code, encode(value))
+    return value
 
 
 def _to_extension(value: Any) -> Any:
@@ -132,6 +119,8 @@ def _to_extension(value: Any) -> Any:
 
 
 def _from_extension(code: int, data: memoryview) -> Any:
+    if code in _TYPE_BY_CODE:
+        return decoder(_TYPE_BY_CODE[code])(bytes(data))
     if code == _FUNCTION:
         return pkgutil.resolve_name(bytes(data).decode())
     from safetensors.torch import load

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import signal
-import socket
 import threading
 from collections.abc import Mapping, Sequence
 
 from minivllm.config import VllmConfig
-from minivllm.executor.launcher import LOOPBACK, OnExit, Seat
-from minivllm.ipc import children
+from minivllm.executor.launcher import LOOPBACK, OnExit, WorkerPlacement
+from minivllm.ipc.children import Child
 from minivllm.worker.share import check_machine
 
 
@@ -21,39 +19,28 @@ class MultiprocLauncher:
         check_machine(config)
         size = config.parallel_config.world_size
         first_gpu = config.parallel_config.data_parallel_rank_local * size
-        self.seats = [Seat(LOOPBACK, rank, size, first_gpu + rank) for rank in range(size)]
-        self._children: list[WorkerProcess] = []
+        self.placements = [
+            WorkerPlacement(LOOPBACK, rank, size, first_gpu + rank) for rank in range(size)
+        ]
+        self._children: list[Child] = []
 
-    def start(self, tickets: Sequence[str], on_exit: OnExit) -> None:
-        def watch(rank: int, child: WorkerProcess) -> None:
+    def start(self, handshakes: Sequence[bytes], socket_folder: str, on_exit: OnExit) -> None:
+        def watch(rank: int, child: Child) -> None:
             on_exit(rank, *child.wait())
 
-        for rank, ticket in enumerate(tickets):
-            self._children.append(child := WorkerProcess(ticket))
+        for rank, handshake in enumerate(handshakes):
+            self._children.append(child := start_worker(handshake, socket_folder))
             threading.Thread(target=watch, args=(rank, child), daemon=True).start()
 
     def stop(self) -> None:
-        # All at once, or the last would fill the log with their complaints about the first.
+        # Stop all first, or the survivors would log errors about the workers already killed.
         for child in self._children:
-            children.signal_group(child.process, signal.SIGSTOP)
+            child.kill(signal.SIGSTOP)
         for child in self._children:
-            child.kill()
+            child.close()
 
 
-class WorkerProcess:
-    """It dies with this process."""
-
-    def __init__(self, ticket: str, env: Mapping[str, str] | None = None) -> None:
-        self._lifeline, theirs = socket.socketpair()
-        with theirs:
-            self._lifeline.sendall(f"{ticket}\n".encode())  # arguments are for all to see
-            self.process = children.start(
-                "minivllm.executor.worker_process", os.getpid(), env=env, stdin=theirs.fileno()
-            )
-
-    def wait(self) -> tuple[str, bool]:
-        return children.describe_exit(self.process.wait())
-
-    def kill(self) -> None:
-        children.end(self.process)
-        self._lifeline.close()
+def start_worker(
+    handshake: bytes, socket_folder: str, env: Mapping[str, str] | None = None
+) -> Child:
+    return Child(f"{__package__}.worker_process", handshake, socket_folder=socket_folder, env=env)

@@ -12,19 +12,19 @@ import torch
 import torch.distributed as dist
 
 from minivllm.config import VllmConfig
-from minivllm.executor.launcher import LOOPBACK, Seat
+from minivllm.executor.launcher import LOOPBACK, WorkerPlacement
 from minivllm.kernels.ranks import Ranks
 from minivllm.worker.share import count_gpus, ranks_of
 
-# The executor keeps the time limits, as only it can tell a slow worker from a lost one.
-_PATIENCE = timedelta(days=1)
+# The executor enforces the timeouts, as only it can tell a slow worker from a lost one.
+_NO_TIMEOUT = timedelta(days=1)
 
 
 class Rendezvous:
-    def __init__(self, config: VllmConfig, seats: list[Seat]) -> None:
-        self._parallel, self._store_host = config.parallel_config, seats[0].host
+    def __init__(self, config: VllmConfig, placements: list[WorkerPlacement]) -> None:
+        self._parallel, self._store_host = config.parallel_config, placements[0].host
         self._device = "cuda" if count_gpus(config) else "cpu"
-        _choose_interface(seats[self._parallel.rank].host)
+        _choose_interface(placements[self._parallel.rank].host)
         self.port, self._store = 0, None
         if self._parallel.rank == 0:
             # Left to itself, the store would listen on every interface.
@@ -38,20 +38,20 @@ class Rendezvous:
         store = self._store or self._open_store(port)
         backend = "cpu:gloo,cuda:nccl" if self._device == "cuda" else "gloo"
         dist.init_process_group(
-            backend, store=store, rank=parallel.rank, world_size=world, timeout=_PATIENCE
+            backend, store=store, rank=parallel.rank, world_size=world, timeout=_NO_TIMEOUT
         )
 
         def own_group(members: list[range]) -> dist.ProcessGroup | None:
             if len(members[0]) == 1:
                 return None
-            return dist.new_subgroups_by_enumeration([*map(list, members)], _PATIENCE)[0]
+            return dist.new_subgroups_by_enumeration([*map(list, members)], _NO_TIMEOUT)[0]
 
         ranks = replace(
             ranks_of(parallel),
             tp_group=own_group([range(r, r + tp_size) for r in range(0, world, tp_size)]),
             pp_group=own_group([range(r, world, tp_size) for r in range(tp_size)]),
         )
-        # NCCL connects, and takes its buffers, at the first use. That must precede any plan.
+        # NCCL allocates its buffers at first use, which must come before memory is profiled.
         probe = torch.zeros(1, device=self._device)
         if ranks.tp_group:
             ranks.tp_group.allreduce([probe]).wait()
@@ -67,13 +67,13 @@ class Rendezvous:
             self._store_host,
             port,
             is_master=listener is not None,
-            timeout=_PATIENCE,
+            timeout=_NO_TIMEOUT,
             master_listen_fd=listener,
         )
 
 
 def _choose_interface(host: str) -> None:
-    """Otherwise gloo binds to whatever the machine's name resolves to."""
+    """Select the interface with this address, or gloo binds to whatever the host name is."""
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address == host for each in addresses):
             for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

@@ -1,7 +1,7 @@
-"""What our child processes share: the core, workers, API servers and trials of grammars.
+"""Child: the one way to start a child process, and to end it.
 
-Each is a fresh interpreter, so the caller needs no `__main__` guard and no fork is involved. Each
-leads a process group, which is out of reach of the terminal's Ctrl-C and ends as one.
+A child is a fresh interpreter, so the caller needs no `__main__` guard and no fork is involved. It
+leads its own process group, which the terminal's Ctrl-C does not reach and which is killed as one.
 """
 
 from __future__ import annotations
@@ -10,65 +10,90 @@ import contextlib
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
-from typing import Any
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 
-Child = subprocess.Popen[bytes]
+from minivllm.ipc import lifeline
+
 _MAX_TEMP_PATH = 70  # bytes. The whole path of a socket must fit in about 100.
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
-def start(
-    module: str, *arguments: object, env: Mapping[str, str] | None = None, **options: Any
-) -> Child:
-    """It imports what we would, and not what lies in the working directory."""
-    path = os.pathsep.join(map(os.path.abspath, sys.path))
-    return subprocess.Popen(
-        [sys.executable, "-m", module, *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": path, "PYTHONSAFEPATH": "1", **(env or {})},
-        start_new_session=True,
-        **options,
-    )
+class Child:
+    """Runs `module.main(payload, lifeline)` in a new process, which dies with this one.
+
+    The payload goes through stdin, since any user can read a process's arguments. The child
+    inherits `fds`, and removes `socket_folder` if this process dies before the two have connected.
+    """
+
+    def __init__(
+        self,
+        module: str,
+        payload: bytes,
+        *,
+        fds: Sequence[int] = (),
+        socket_folder: str = "",
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        # The child imports from this process's sys.path, and not from the working directory.
+        path = os.pathsep.join(map(os.path.abspath, sys.path))
+        self._lifeline, childs_end = socket.socketpair()
+        self.exit_fd = self._lifeline.fileno()  # readable once the child is gone
+        with childs_end:
+            fd = childs_end.fileno()
+            lifeline.prepare(fd, has_socket_folder=bool(socket_folder))
+            arguments = [module, str(fd), str(os.getpid()), socket_folder]
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "minivllm.ipc", *arguments],
+                env={**os.environ, "PYTHONPATH": path, "PYTHONSAFEPATH": "1", **(env or {})},
+                stdin=subprocess.PIPE,
+                pass_fds=[fd, *fds],
+                start_new_session=True,
+            )
+            lifeline.arm(fd, self.process.pid)
+        assert self.process.stdin is not None
+        with contextlib.suppress(BrokenPipeError), self.process.stdin as stdin:
+            stdin.write(payload)
+
+    def kill(self, number: int = signal.SIGKILL) -> None:
+        """Signal the child and its own children. Returns at once."""
+        if self.process.returncode is None:  # until it is waited for, its pid cannot be reused
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # a group of zombies
+                os.killpg(self.process.pid, number)
+
+    def wait(self) -> tuple[str, bool]:
+        """How the child ended, and whether an outside signal did it, so no request is to blame."""
+        if (code := self.process.wait()) >= 0:
+            return f"exited with status {code}. The log above may say why.", False
+        what = f"was killed by signal {-code} ({signal.strsignal(-code)})."
+        if -code == signal.SIGKILL:
+            what += (
+                " If the system ran out of memory, lower --kv-cache-memory-bytes or use a "
+                "smaller model."
+            )
+        return what, -code in _OUTSIDE_SIGNALS
+
+    def close(self) -> None:
+        """Kill the child, and wait until it is gone. Safe to call twice."""
+        self.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a device driver
+            self.process.wait(30)
+        self._lifeline.close()
 
 
-def leave_signals_to_parent() -> None:
-    """For the child to call. At a drain, systemd sends SIGTERM to every process."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-
-
-def signal_group(child: Child, number: int) -> None:
-    if child.returncode is None:  # until it is waited for, its id cannot be another's
-        with contextlib.suppress(ProcessLookupError, PermissionError):  # a group of zombies
-            os.killpg(child.pid, number)
-
-
-def end(child: Child) -> None:
-    """With its own children. Returns once it is gone."""
-    signal_group(child, signal.SIGKILL)
-    with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver
-        child.wait(30)
-
-
-def describe_exit(code: int) -> tuple[str, bool]:
-    """What became of it, and whether that came from outside, so that no request is to blame."""
-    if code >= 0:
-        return f"exited with status {code}. The log above may say why.", False
-    what = f"was killed by signal {-code} ({signal.strsignal(-code)})."
-    if -code == signal.SIGKILL:
-        what += (
-            " If the system ran out of memory, lower --kv-cache-memory-bytes or use a "
-            "smaller model."
-        )
-    return what, -code in _OUTSIDE_SIGNALS
-
-
-def socket_folder(cleanup: contextlib.ExitStack) -> str:
-    """A new one that only this user can enter."""
+def make_socket_folder(cleanup: contextlib.ExitStack) -> str:
+    """A new folder for Unix sockets, which only this user can enter."""
     is_short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH
     folder = tempfile.mkdtemp(prefix="minivllm-", dir=None if is_short else "/tmp")
     cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     return folder
+
+
+def finalizer(owner: object, close: Callable[[], None]) -> weakref.finalize:
+    """Like `weakref.finalize`, except that an exiting fork leaves its parent's children alone."""
+    pid = os.getpid()
+    return weakref.finalize(owner, lambda: close() if os.getpid() == pid else None)

@@ -1,4 +1,4 @@
-"""Makes a ZMQ socket encrypt, and talk only to those who have the same secret."""
+"""Encrypts a ZMQ socket with CURVE, and admits only peers that have the same secret."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from zmq.utils import z85
 
 
 def secure(socket: zmq.Socket[Any], secret: bytes, purpose: str, *, is_server: bool) -> None:
-    """Call it before the socket binds or connects. Links of different purposes never mix.
+    """Call it before the socket binds or connects. Each `purpose` gets its own key.
 
     CURVE never sends the server's public key, and a client cannot say hello without it. So one
-    pair that derives from the secret proves each side to the other.
+    key pair, derived from the secret, authenticates both sides.
     """
     private = z85.encode(hashlib.sha256(purpose.encode() + b"\0" + secret).digest())
     if is_server:

@@ -1,6 +1,8 @@
 """How a child process ends with its parent, however the parent dies.
 
-The lifeline is a pair of sockets on which nothing is sent. The system closes a dead process's end.
+The lifeline is a socket pair on which nothing is sent. The OS closes a dead process's end. Linux
+then signals the child, which reaches even one that is stopped or hangs with the GIL held. Unlike
+PR_SET_PDEATHSIG, this does not fire when only the thread that started the child ends.
 """
 
 from __future__ import annotations
@@ -10,31 +12,47 @@ import os
 import select
 import shutil
 import signal
+import threading
 from typing import NoReturn
 
 
-def signal_on_close(lifeline: int, number: signal.Signals) -> None:
-    """Choose what Linux sends to the group that `arm` names, when the other end closes.
+class Lifeline:
+    """The child's end. A thread watches it too, for systems that send no signal."""
 
-    This reaches a child that is stopped, or hangs with the GIL held. Unlike PR_SET_PDEATHSIG, it
-    does not fire when only the thread that started the child ends.
-    """
+    def __init__(self, fd: int, parent_pid: int, socket_folder: str) -> None:
+        self.socket_folder = socket_folder
+        self._fd, self._parent_pid = fd, parent_pid
+        os.set_inheritable(fd, False)  # so that it closes when this process ends
+        threading.Thread(target=self._exit_with_parent, daemon=True).start()
+
+    def remove_socket_folder(self) -> None:
+        """Call it once the sockets are connected. After that, even SIGKILL leaves no file."""
+        shutil.rmtree(self.socket_folder, ignore_errors=True)
+        _signal_on_close(self._fd, signal.SIGKILL)
+
+    def _exit_with_parent(self) -> NoReturn:
+        poller = select.poll()
+        poller.register(self._fd, select.POLLIN)
+        # The parent's pid is checked too, as a fork of the parent would keep the lifeline open.
+        while os.getppid() == self._parent_pid and not poller.poll(2000):
+            pass
+        shutil.rmtree(self.socket_folder, ignore_errors=True)
+        os.killpg(os.getpid(), signal.SIGKILL)  # this process and its children
+        os._exit(1)
+
+
+def prepare(fd: int, *, has_socket_folder: bool) -> None:
+    """Choose the signal, before the child starts. One that must remove a folder is only woken."""
+    _signal_on_close(fd, signal.SIGCONT if has_socket_folder else signal.SIGKILL)
+
+
+def arm(fd: int, group: int) -> None:
+    """Have Linux signal this process group when the parent's end closes."""
     if hasattr(fcntl, "F_SETSIG"):
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, number)
+        fcntl.fcntl(fd, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_ASYNC)
 
 
-def arm(lifeline: int, group: int) -> None:
+def _signal_on_close(fd: int, number: signal.Signals) -> None:
     if hasattr(fcntl, "F_SETSIG"):
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
-
-
-def exit_with_parent(directory: str, lifeline: int, parent_pid: int) -> NoReturn:
-    """For a thread of the child. A fork of the parent would keep the lifeline open."""
-    poller = select.poll()
-    poller.register(lifeline, select.POLLIN)
-    while os.getppid() == parent_pid and not poller.poll(2000):
-        pass
-    shutil.rmtree(directory, ignore_errors=True)
-    os.killpg(os.getpid(), signal.SIGKILL)  # with its own children
-    os._exit(1)
+        fcntl.fcntl(fd, fcntl.F_SETSIG, number)

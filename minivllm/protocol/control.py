@@ -15,38 +15,39 @@ Shapes = dict[str, list[int]]  # by checkpoint name
 
 @dataclass(frozen=True)
 class WeightState:
-    """The weights are a folder's, less those that tensors have replaced since."""
+    """Where the weights came from: a checkpoint folder, and any tensors sent since."""
 
-    # Equal only for equal weights, also across processes, so it can key KV that is stored.
+    # Equal only for equal weights, also across processes, so it can key stored KV blocks.
     identity: str = ""
     folder: str | None = None  # None is the model that the engine started with
-    replaced: frozenset[str] = frozenset()
-    missing: frozenset[str] = frozenset()  # nothing runs until they are sent
+    replaced: frozenset[str] = frozenset()  # the names of the weights that were sent as tensors
+    missing: frozenset[str] = frozenset()  # nothing runs until these weights are sent
 
     def without_tensors(self) -> WeightState:
-        """Once the memory is gone. A folder can be read again, and tensors cannot."""
+        """The state after the weights' memory is lost: sent tensors cannot be read again."""
         return replace(self, missing=self.missing | self.replaced)
 
 
 @dataclass(frozen=True)
 class ControlState:
     weights: WeightState = WeightState()
-    weight_version: str = "default"  # the caller's label
+    weight_version: str = "default"  # a label that the caller chooses
     sleep_level: int = 0
-    asleep: frozenset[str] = frozenset()  # the tags that are not awake
+    asleep: frozenset[str] = frozenset()  # of MEMORY_TAGS and "scheduling"
     is_paused: bool = False
     is_updating: bool = False
 
     @property
-    def is_held(self) -> bool:
+    def is_stopped_by_caller(self) -> bool:
         """Whether the caller has stopped the engine, and is expected to start it again."""
         return bool(self.asleep) or self.is_paused or self.is_updating
 
     @property
-    def is_halted(self) -> bool:
-        return self.is_held or bool(self.weights.missing)
+    def is_blocked(self) -> bool:
+        """Whether no step can run: paused, asleep, updating or short of weights."""
+        return self.is_stopped_by_caller or bool(self.weights.missing)
 
-    def why_halted(self) -> str:
+    def why_blocked(self) -> str:
         if self.asleep:
             return f"The engine is asleep ({', '.join(sorted(self.asleep))}). Call wake_up()."
         if self.is_updating:
@@ -64,8 +65,8 @@ def describe_missing(names: frozenset[str]) -> str:
     )
 
 
-def check_stop(mode: str, level: int = 0) -> None:
-    """Before a pause or a sleep touches any request."""
+def check_pause_mode(mode: str, level: int = 0) -> None:
+    """Validate the arguments of a pause or a sleep, before any request is aborted."""
     if mode not in ("abort", "wait", "keep"):
         raise RequestError(f"mode must be abort, wait or keep, got {mode!r}.", "mode")
     if level not in (0, 1, 2):

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from minivllm.config.parallel import ParallelConfig
-from minivllm.executor.ray.placement import Bundles, Place, assign_seats, plan_bundles
+from minivllm.executor.ray.placement import ActorInfo, Bundles, place_workers, plan_bundles
 from minivllm.protocol.errors import ConfigError
 
 
@@ -42,19 +42,28 @@ def test_workers_get_an_even_share_of_the_cpus(tp, pp, replicas, threads, expect
 
 def test_workers_on_a_node_see_each_others_cards_and_use_their_own():
     cards = [("a", "3"), ("a", "1"), ("b", "0"), ("b", "GPU-7f")]
-    seats = assign_seats([Place(node, node, 8, 64, gpu) for node, gpu in cards], 1, 1)
-    assert [visible for _, visible in seats] == ["3,1", "3,1", "0,GPU-7f", "0,GPU-7f"]
-    assert [(seat.host, visible.split(",")[seat.gpu]) for seat, visible in seats] == cards
-    assert {(seat.local_world_size, seat.num_threads) for seat, _ in seats} == {(2, 8)}
+    placements = place_workers([ActorInfo(node, node, 8, 64, gpu) for node, gpu in cards], 1, 1)
+    assert [visible for _, visible in placements] == ["3,1", "3,1", "0,GPU-7f", "0,GPU-7f"]
+    assert [
+        (placement.host, visible.split(",")[placement.gpu]) for placement, visible in placements
+    ] == cards
+    assert {(placement.local_world_size, placement.num_threads) for placement, _ in placements} == {
+        (2, 8)
+    }
 
 
 def test_cpu_workers_leave_cores_and_memory_for_the_other_replicas():
-    seats = assign_seats([Place("a", "a", 32, 16, None)] * 2, 8, 4)  # two threads to a core
-    assert [(seat.local_world_size, seat.num_threads, cards) for seat, cards in seats] == [
-        (4, 4, "")
-    ] * 2
-    [(seat, _)] = assign_seats([Place("a", "a", 2, 16, None)], 2, 1)  # ray start --num-cpus 2
-    assert seat.num_threads == 2
+    placements = place_workers(
+        [ActorInfo("a", "a", 32, 16, None)] * 2, 8, 4
+    )  # two threads to a core
+    assert [
+        (placement.local_world_size, placement.num_threads, cards)
+        for placement, cards in placements
+    ] == [(4, 4, "")] * 2
+    [(placement, _)] = place_workers(
+        [ActorInfo("a", "a", 2, 16, None)], 2, 1
+    )  # ray start --num-cpus 2
+    assert placement.num_threads == 2
 
 
 def test_without_ray_the_extra_is_named(monkeypatch):

@@ -4,7 +4,6 @@ import os
 import signal
 from dataclasses import replace
 
-import msgspec
 import pytest
 
 from minivllm import LLM, EngineArgs
@@ -42,7 +41,7 @@ def placed(config, **fields):
     ],
 )
 def test_refused_before_any_process_starts(model, monkeypatch, options, cause):
-    monkeypatch.setattr(multiproc, "WorkerProcess", None)
+    monkeypatch.setattr(multiproc, "start_worker", None)
     monkeypatch.setattr(share, "count_gpus", lambda _: 3)
     with pytest.raises(ConfigError, match=cause):
         LLM(model, skip_tokenizer_init=True, **options)
@@ -105,7 +104,7 @@ def test_each_replica_has_gpus_of_its_own(model, monkeypatch):
     monkeypatch.setattr(share, "count_gpus", lambda _: 4)
     config = configure(model, tensor_parallel_size=2)
     second = placed(config, data_parallel_rank_local=1, data_parallel_size_local=2)
-    assert [seat.gpu for seat in multiproc.MultiprocLauncher(second).seats] == [2, 3]
+    assert [placement.gpu for placement in multiproc.MultiprocLauncher(second).placements] == [2, 3]
     with pytest.raises(ConfigError, match=r"6 workers need a GPU each.*-tp 1 -pp 1"):
         multiproc.MultiprocLauncher(placed(second, data_parallel_size_local=3))
 
@@ -134,18 +133,18 @@ def start(launcher, group, count=2):
     """The workers are up before the time limit begins, however busy the machine is."""
     begin = launcher.start
 
-    def start_and_wait(tickets, on_exit):
+    def start_and_wait(handshakes, folder, on_exit):
         hellos = group._open[messages.HELLO]
-        begin(tickets[:count], on_exit)
+        begin(handshakes[:count], folder, on_exit)
         for _ in range(count):
-            hello = messages.decoder(messages.Report)(group._reports.recv())
-            hellos[hello.rank] = hello
+            rank, hello = messages.decoder(messages.Response)(group._responses.recv())
+            hellos[rank] = hello
 
     launcher.start = start_and_wait
     group.start()
 
 
-NOTHING = messages.Call(msgspec.Raw(messages.encode(("nothing", [], {}))))
+NOTHING = messages.CollectiveRpc.of("nothing", [], {})
 
 
 def test_a_worker_that_never_joins_is_named(pair):

@@ -31,6 +31,7 @@ from tests.servers import SERVE, launch, serve, wait_for
 
 FLAGS = ("--api-server-count", "2", "--num-threads", "1", "--dtype", "float32", *LONG_CONTEXT)
 ENV = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+API_SERVER = "minivllm.server.multiprocess.child"
 COMPLETIONS = "/v1/completions"
 SEEDED = {"prompt": "Once upon a time", "max_tokens": 24, "seed": 3, "ignore_eos": True}
 
@@ -50,7 +51,7 @@ def server(tiny_llama, adapter):
 
 
 def api_servers(server):
-    return [p for p in server.processes() if p.cmdline()[-1].endswith(".api_servers")]
+    return [p for p in server.processes() if API_SERVER in p.cmdline()]
 
 
 def load_of(process, port):
@@ -397,7 +398,7 @@ def test_a_failure_to_start_in_every_server_is_told_once(tiny_llama, tmp_path):
         "import sys\n"
         "from minivllm.protocol.errors import ConfigError\n"
         "from tests.sampling.processors import MinP\n"
-        "if 'api_servers' in sys.argv[0]:\n"
+        f"if {API_SERVER!r} in sys.argv:\n"
         "    raise ConfigError('Not in an API server.')\n"
     )
     env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.getcwd()])}

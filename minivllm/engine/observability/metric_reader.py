@@ -34,7 +34,7 @@ class Vector(Metric):
 class Histogram(Metric):
     count: int
     sum: float
-    buckets: dict[str, int]  # by upper bound, each with all below it
+    buckets: dict[str, int]  # cumulative counts, by upper bound
 
 
 def read_metrics(families: Iterable[prometheus_client.Metric]) -> list[Metric]:

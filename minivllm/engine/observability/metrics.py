@@ -34,13 +34,13 @@ _COUNTERS = {
     "prompt_tokens": "Prompt tokens, cached ones included.",
     "prompt_tokens_cached": "Prompt tokens that came from the prefix cache.",
     "generation_tokens": "Generated tokens.",
-    "num_preemptions": "Times that a running request had to give its blocks back.",
+    "num_preemptions": "Times that a running request was preempted.",
     "prefix_cache_queries": "Tokens looked up in the prefix cache.",
     "prefix_cache_hits": "Tokens found in the prefix cache.",
-    "external_prefix_cache_queries": "Tokens that it lacked, and KV offload was asked for.",
+    "external_prefix_cache_queries": "Tokens looked up in KV offload after a local miss.",
     "external_prefix_cache_hits": "Tokens that KV offload restored.",
-    "spec_decode_num_drafts": "Drafts that a step checked.",
-    "spec_decode_num_draft_tokens": "Tokens in those drafts.",
+    "spec_decode_num_drafts": "Drafts that were verified.",
+    "spec_decode_num_draft_tokens": "Draft tokens that were verified.",
     "spec_decode_num_accepted_tokens": "Draft tokens that were accepted.",
 }
 _OLD_NAMES = {
@@ -73,7 +73,7 @@ class Metrics:
     def __init__(self, config: VllmConfig, get_state: Callable[[], ControlState]) -> None:
         self._get_state = get_state
         ranks = range(config.parallel_config.data_parallel_size)
-        self._engines = [_Engine(config, rank) for rank in ranks]
+        self._engines = [_ReplicaMetrics(config, rank) for rank in ranks]
         self._max_loras = config.lora_config.max_loras if config.lora_config else 0
         self.adapter_names: Callable[[], tuple[set[str], set[str]]] = lambda: (set(), set())
 
@@ -81,7 +81,7 @@ class Metrics:
     def registry(self) -> CollectorRegistry:
         from prometheus_client import CollectorRegistry, ProcessCollector
 
-        registry = CollectorRegistry()  # its own, so that two engines can share a process
+        registry = CollectorRegistry()  # not the global one, so two engines can share a process
         registry.register(self)
         ProcessCollector(registry=registry)
         return registry
@@ -111,7 +111,7 @@ class Metrics:
         yield _info("lora_requests_info", "The adapters in use, as labels.", adapters, now)
 
 
-class _Engine:
+class _ReplicaMetrics:
     """The series of one replica."""
 
     def __init__(self, config: VllmConfig, rank: int) -> None:
@@ -151,7 +151,7 @@ class _Engine:
             values["spec_decode_num_accepted_tokens"] += num_accepted
             self._accepted_by_position.update(map(str, range(num_accepted)))
         histograms["time_to_first_token_seconds"].observe(iteration.first_token_latencies)
-        for gap, times in Counter(iteration.inter_token_latencies).items():  # most are equal
+        for gap, times in Counter(iteration.inter_token_latencies).items():  # most gaps are equal
             histograms["inter_token_latency_seconds"].observe([gap], times)
         if scheduler.num_step_tokens:
             histograms["iteration_tokens_total"].observe([scheduler.num_step_tokens])
@@ -173,7 +173,7 @@ class _Engine:
             ("engine_core_restarts", "Cores that were replaced.", "cause", self.restarts),
             (
                 "spec_decode_num_accepted_tokens_per_pos",
-                "Accepted draft tokens, by their place in the draft.",
+                "Accepted draft tokens, by their position in the draft.",
                 "position",
                 self._accepted_by_position,
             ),

@@ -11,8 +11,8 @@ from minivllm.engine.observability.metric_reader import Metric
 from minivllm.engine.supervision.supervisor import Phase, Supervisor
 from minivllm.protocol.core import EngineInfo
 
-_STARTED = time.time()  # tells a page that the counters are those of a new server
-_PATIENCE_SECONDS = 0.1  # a core answers between steps; after a longer one, its last map is shown
+_STARTED = time.time()  # lets the dashboard notice that the server has restarted
+_WAIT_SECONDS = 0.1  # for the cores' block maps. A core in a longer step shows its previous map.
 _SHOWN = {"generation_tokens", "prompt_tokens", "request_success", "num_preemptions"}
 _SHOWN |= {"num_requests_running", "num_requests_waiting"}
 _SHOWN |= {"prefix_cache_queries", "prefix_cache_hits", "time_to_first_token_seconds"}
@@ -24,7 +24,7 @@ async def take_snapshot(
 ) -> dict[str, Any]:
     for supervisor in supervisors:
         supervisor.ask_for_blocks()
-    await asyncio.sleep(_PATIENCE_SECONDS)
+    await asyncio.sleep(_WAIT_SECONDS)
     return {
         "started": _STARTED,
         "time": time.monotonic(),

@@ -1,4 +1,4 @@
-"""What the front end counts between two reports of the core. Metrics and the log both read it."""
+"""The front end's statistics for one step, which the metrics, log and timeline all read."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class FinishedChoice:
     first_token_ts: float
     last_token_ts: float
     finished_ts: float
-    request_id: str = ""  # the caller's
+    request_id: str = ""  # as the caller gave it
 
 
 @dataclass(slots=True)

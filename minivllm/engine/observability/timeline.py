@@ -1,7 +1,7 @@
 """Timeline: `--trace`, which writes steps and requests in the JSON trace format of Perfetto.
 
-Each write ends with the closing bracket, which the next one overwrites. So the file is whole at
-any time, also after a kill. It holds no prompt or output.
+Each write ends with the closing bracket, which the next one overwrites. So the file is valid
+JSON at any time, even after a kill. It holds no prompt or output.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 _Event = dict[str, Any]
 _END = b"\n]\n"
 _SIGNATURE = rb'\A\[\n\{"ph": "M", "name": "process_name", "pid": 1048576,'
-_REQUESTS = 2**20  # their "process". A replica's is its rank plus one, which sorts before it.
+_REQUESTS = 2**20  # the trace's pid for requests. A replica's pid is its rank plus one.
 
 
 class Timeline:
@@ -35,7 +35,7 @@ class Timeline:
     def __init__(self, path: str | None) -> None:
         self._path, self._origin = path, time.monotonic()
         self._ranks: set[int] = set()
-        self._lanes: list[tuple[int, int]] = []  # when each is free, and its "thread"; sorted
+        self._lanes: list[tuple[int, int]] = []  # (time from which it is free, tid), sorted
         self._size, self._is_on = 0, path is not None
         if path is None:
             return
@@ -97,7 +97,7 @@ class Timeline:
             yield {"ph": "C", "name": name, "ts": end, "pid": pid, "args": values}
 
     def _of_choice(self, choice: FinishedChoice) -> Iterator[_Event]:
-        """Choices that overlap get lanes of their own, and others take turns in one."""
+        """Choices that overlap in time get separate lanes. A free lane is reused."""
         start, end = self._microseconds(choice.queued_ts), self._microseconds(choice.finished_ts)
         start = min(start, end)  # the caller may have given the time of arrival
         if index := bisect.bisect(self._lanes, (start, 0)):

@@ -1,4 +1,4 @@
-"""Tracer: sends an OpenTelemetry span for each request, under vLLM's names. It holds no text."""
+"""Tracer: sends an OpenTelemetry span for each request, under vLLM's names. It sends no text."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter
     from opentelemetry.trace import Span
 
-_FLUSH_SECONDS = 3  # the most that a collector which does not answer can delay the exit
+_FLUSH_SECONDS = 3  # the longest that an unresponsive collector can delay the exit
 
 
 class Tracer:
@@ -55,7 +55,7 @@ class Tracer:
         """`headers` may name the caller's span, in traceparent and tracestate."""
         request, params = state.request, state.request.core.params
         attributes: dict[str, Any] = {
-            # A lone surrogate could not be sent, and would take its whole batch with it.
+            # A lone surrogate cannot be encoded, and would drop the whole batch of spans.
             "gen_ai.request.id": str(request.request_id)[:256].encode(errors="replace").decode(),
             "gen_ai.response.model": self._model_name,
             "gen_ai.request.temperature": params.temperature,

@@ -1,18 +1,13 @@
-"""The process in which EngineCore runs under AsyncLLM. CoreClient starts it with `python -m`.
+"""The process in which EngineCore runs under AsyncLLM. CoreClient starts it.
 
-It knows no text, and imports transformers only for a model that runs on its classes.
+It handles token ids only, and imports transformers only for the transformers back end.
 """
 
 from __future__ import annotations
 
-import faulthandler
 import gc
 import logging
 import os
-import shutil
-import signal
-import sys
-import threading
 import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
@@ -20,84 +15,72 @@ from typing import TYPE_CHECKING, NoReturn
 import msgspec
 import zmq
 
+from minivllm.config import VllmConfig
 from minivllm.config.logs import configure_logging
 from minivllm.core.control import Control
 from minivllm.engine.choices import resume_choices, split_into_choices
 from minivllm.engine.supervision import wire
-from minivllm.ipc import children
-from minivllm.ipc.lifeline import exit_with_parent, signal_on_close
-from minivllm.protocol.core import UtilityRequest, UtilityResult
+from minivllm.ipc import rpc
+from minivllm.ipc.channel import Channel
+from minivllm.ipc.lifeline import Lifeline
 from minivllm.protocol.errors import ConfigError, RequestError, WorkerDiedError
 
 if TYPE_CHECKING:
     from minivllm.core.engine_core import EngineCore
 
-logger = logging.getLogger(
-    "minivllm.engine.supervision.core_process"
-)  # __name__ is "__main__" here
+logger = logging.getLogger(__name__)
 
-UTILITY_METHODS = frozenset({"add_lora", "remove_loras", "describe_blocks"})  # of EngineCore
-CONTROL_METHODS = frozenset(
-    {"reset_prefix_cache", "pause", "resume", "sleep", "wake_up", "call_workers"}
-    | {"start_weight_update", "expect_weights", "write_weights", "finish_weight_update"}
-    | {"flush_stored_kv"}
-)
+# The methods of EngineCore that the front end may call, besides the verbs of Control.
+UTILITY_METHODS = frozenset({"add_lora", "remove_loras", "describe_blocks"})
 
 
-def main(directory: str, lifeline: int, parent_pid: int) -> NoReturn:
-    children.leave_signals_to_parent()
-    os.set_inheritable(lifeline, False)  # so that it closes when this process ends
-    faulthandler.enable()  # a native crash leaves its Python stack in the log
-    channel = Channel(directory)
-    threading.Thread(
-        target=exit_with_parent, args=(directory, lifeline, parent_pid), daemon=True
-    ).start()
-    channel.wait_until_connected()
-    # Connected sockets need no files. With these gone, no way of dying leaves anything behind.
-    shutil.rmtree(directory, ignore_errors=True)
-    signal_on_close(lifeline, signal.SIGKILL)
+def main(payload: bytes, lifeline: Lifeline) -> NoReturn:
+    channel = Channel(zmq.Context(), wire.ToCore).accept(f"{lifeline.socket_folder}/core")
+    lifeline.remove_socket_folder()
     try:
         configure_logging()
-        core = load_core(channel.receive())
+        core = load_core(msgspec.msgpack.decode(payload, type=VllmConfig))
         weights, *_ = core.executor.collective_rpc("get_weight_state", (), {})
         channel.send(wire.Ready(replace(core.info, weights_identity=weights.identity)))
-        serve(Control(core), channel)
-    except ConfigError as error:
-        channel.send(wire.Failed(str(error), is_config_error=True))
-    except WorkerDiedError as error:
-        channel.send(wire.Failed(str(error), False, from_outside=error.from_outside))
+        run_busy_loop(Control(core), channel)
     except Exception as error:
-        logger.exception("EngineCore failed.")
-        channel.send(wire.Failed(f"{type(error).__name__}: {error}", is_config_error=False))
-    time.sleep(5)  # the parent ends us once it has the message, which must not lose the race
+        channel.send(rpc.Failed.of(error, "EngineCore"))
+    time.sleep(
+        5
+    )  # exiting now could drop the message. The parent kills this process on reading it.
     os._exit(1)
 
 
-def load_core(start: wire.ToCore) -> EngineCore:
+def load_core(config: VllmConfig) -> EngineCore:
     thresholds = gc.get_threshold()
-    gc.set_threshold(1_000_000)  # collections take a seventh of the time of importing torch
+    gc.set_threshold(1_000_000)  # garbage collection takes a seventh of the time to import torch
     from minivllm.core.engine_core import EngineCore
     from minivllm.executor import create_executor
 
-    assert isinstance(start, wire.Start)
-    core = EngineCore(start.config, create_executor(start.config))
+    core = EngineCore(config, create_executor(config))
     gc.set_threshold(*thresholds)
     gc.freeze()  # or a full collection would walk all of torch between two tokens
     return core
 
 
-def serve(control: Control, channel: Channel) -> NoReturn:
+def run_busy_loop(control: Control, channel: Channel) -> NoReturn:
     """A step follows every message, even with nothing to run, so an abort shows in the stats."""
-    executor = control.core.executor
+    executor, num_received = control.core.executor, 0
     while True:
-        if not control.has_work():
-            while executor.death_fd is not None and not channel.wait(executor.death_fd):
+        if control.has_work():
+            message = channel.poll()
+        elif executor.death_fd is None:
+            message = channel.receive()
+        else:  # sleep as above, but wake up if a worker dies
+            while (message := channel.poll()) is None:
                 executor.check_health()
-            handle(control, channel, channel.receive())  # sleeps until there is one
-        while channel.has_message():
-            handle(control, channel, channel.receive())
+                channel.wait(executor.death_fd)
+        while message is not None:
+            num_received += 1
+            handle(control, channel, message)
+            message = channel.poll()
         outputs = control.step()
-        channel.send(wire.Step(outputs, None if control.has_work() else channel.num_received))
+        channel.send(wire.StepDone(outputs, None if control.has_work() else num_received))
 
 
 def handle(control: Control, channel: Channel, message: wire.ToCore) -> None:
@@ -111,67 +94,30 @@ def handle(control: Control, channel: Channel, message: wire.ToCore) -> None:
                 core.add_request(choice)
         case wire.Abort(request_ids):
             core.abort_requests(request_ids)
-        case wire.Call(call):
-            channel.send(wire.Reply(call_utility(control, call), control.state))
+        case rpc.Call():
+            channel.send(wire.CallDone(call_utility(control, message), control.state))
         case wire.Restore(state):
             control.restore(state)
 
 
-def call_utility(control: Control, call: UtilityRequest) -> UtilityResult:
-    if call.method not in UTILITY_METHODS | CONTROL_METHODS:
-        return UtilityResult(call.call_id, error=f"{call.method!r} is not a utility method.")
-    owner = control if call.method in CONTROL_METHODS else control.core
+def call_utility(control: Control, call: rpc.Call) -> rpc.Reply:
+    """Bad arguments give the caller a ValueError, and any other failure a RuntimeError."""
+    name, is_verb = call.method, control.has_verb(call.method)
+    failure: Exception
     try:
-        result = getattr(owner, call.method)(*call.args)
-        msgspec.msgpack.encode(result)  # an extension may return what cannot be sent
-        return UtilityResult(call.call_id, result)
+        if not is_verb and name not in UTILITY_METHODS:
+            raise RequestError(f"{name!r} is not a utility method.")
+        result = getattr(control if is_verb else control.core, name)(*call.args, **call.kwargs)
+        return rpc.Reply.of_result(call.call_id, result)
     except WorkerDiedError:
         raise
     except (RequestError, ConfigError) as error:
-        return UtilityResult(call.call_id, error=str(error))
+        failure = error
     except (TypeError, ValueError) as error:
-        return UtilityResult(call.call_id, error=f"{call.method} failed: {error}")
+        failure = ValueError(f"{name} failed: {error}")
     except Exception as error:
-        if owner is not control:  # whose state is true whatever fails
+        if not is_verb:  # only Control keeps its state consistent through any failure
             raise
-        logger.exception("%s failed.", call.method)
-        message = f"{call.method} failed. {type(error).__name__}: {error}"
-        return UtilityResult(call.call_id, error=message, is_callers_fault=False)
-
-
-class Channel:
-    """The core's ends of the sockets. Neither has a limit, so a send never stalls a step."""
-
-    def __init__(self, directory: str) -> None:
-        context = zmq.Context()
-        self._inbox, self._outbox = context.socket(zmq.PULL), context.socket(zmq.PUSH)
-        sockets = (self._inbox, self._outbox)
-        for socket, address in zip(sockets, wire.addresses(directory), strict=True):
-            socket.set_hwm(0)
-            socket.bind(address)
-        self._encode = msgspec.msgpack.Encoder().encode
-        self._decode = msgspec.msgpack.Decoder(wire.ToCore).decode
-        self.num_received = 0
-
-    def wait_until_connected(self) -> None:
-        self._inbox.poll(flags=zmq.POLLIN)  # the parent has sent Start
-        self._outbox.poll(flags=zmq.POLLOUT)
-
-    def has_message(self) -> bool:
-        return bool(self._inbox.get(zmq.EVENTS))  # POLLIN is the only event that it can have
-
-    def wait(self, alarm_fd: int) -> bool:
-        """Sleep until there is a message, or else until the descriptor is readable."""
-        zmq.zmq_poll([(self._inbox, zmq.POLLIN), (alarm_fd, zmq.POLLIN)], -1)
-        return self.has_message()
-
-    def receive(self) -> wire.ToCore:
-        self.num_received += 1
-        return self._decode(self._inbox.recv())
-
-    def send(self, message: wire.FromCore) -> None:
-        self._outbox.send(self._encode(message))
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+        logger.exception("%s failed.", name)
+        failure = RuntimeError(f"{name} failed. {type(error).__name__}: {error}")
+    return rpc.Reply.of_error(call.call_id, failure)

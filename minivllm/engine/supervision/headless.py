@@ -1,7 +1,7 @@
 """`serve --headless`: runs cores for a front end on another machine, and relays their messages.
 
-A core serves one connection. When either ends, a new core starts and joins afresh, so all that
-must outlive a core is with the front end.
+A core serves one connection. When either ends, a new core starts and joins again, so the front end
+keeps all state that must outlive a core.
 """
 
 from __future__ import annotations
@@ -23,14 +23,21 @@ from minivllm.config.options.secret import cluster_secret
 from minivllm.config.replicas import shared_settings
 from minivllm.engine.supervision import wire
 from minivllm.engine.supervision.core_client import POLL_INTERVAL, CoreClient, Fault
-from minivllm.engine.supervision.link import SILENCE_SECONDS, Gone, Hello, Verdict, encode, prepare
+from minivllm.engine.supervision.remote_cores import (
+    SILENCE_SECONDS,
+    CoreGone,
+    Hello,
+    JoinReply,
+    configure_socket,
+)
 from minivllm.engine.supervision.watchdog import Watchdog
+from minivllm.ipc.rpc import Failed, encode
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError, EngineDeadError
 
 logger = logging.getLogger(__name__)
 
-_HANG_UPS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+_DISCONNECTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 
 
 def run_headless(vllm_config: VllmConfig) -> None:
@@ -39,7 +46,8 @@ def run_headless(vllm_config: VllmConfig) -> None:
     secret = cluster_secret("--headless")
     if not (configs := config.replica_config.local_configs(config)):
         raise ConfigError("--headless needs a --data-parallel-size-local of at least 1.")
-    relays = [_Relay(rank, own, secret, stop) for rank, own in configs.items()]
+    origin = uuid.uuid4().hex
+    relays = [_Relay(rank, own, secret, origin, stop) for rank, own in configs.items()]
     with ThreadPoolExecutor(len(relays)) as threads:
         try:
             tasks = [threads.submit(relay.run) for relay in relays]
@@ -53,21 +61,21 @@ def run_headless(vllm_config: VllmConfig) -> None:
 
 
 class _Relay:
-    """One rank, in a thread of its own."""
+    """Runs the cores of one rank, one after another, in a thread of its own."""
 
     def __init__(
-        self, rank: int, config: AsyncConfig, secret: bytes, stop: threading.Event
+        self, rank: int, config: AsyncConfig, secret: bytes, origin: str, stop: threading.Event
     ) -> None:
         self._config, self._secret, self._stop = config, secret, stop
         self._endpoint = config.replica_config.endpoint
         model, settings = config.model_config.source.name, shared_settings(config)
-        self._hello = encode(Hello(rank, socket.gethostname(), model, settings))
-        self._decode = msgspec.msgpack.Decoder(wire.ToCore | Verdict).decode
+        self._hello = encode(Hello(rank, socket.gethostname(), model, settings, origin))
+        self._decode = msgspec.msgpack.Decoder(wire.ToCore | JoinReply).decode
         self._label = f"Replica {rank}: "
         self._has_loaded = False
 
     def run(self) -> str:
-        """Returns why it gave up. Only a failure before its first load ends the other ranks."""
+        """Returns why the rank gave up. A failure before the first load raises, and ends all."""
         try:
             while not self._stop.is_set():
                 with contextlib.ExitStack() as cleanup:
@@ -84,18 +92,18 @@ class _Relay:
         return ""
 
     def _serve(self, core: CoreClient, context: zmq.Context[zmq.Socket[bytes]]) -> str:
-        """Join while the core loads. Returns why the two parted."""
+        """Join the front end while the core loads, then relay. Returns why that ended."""
         place, limit = self._endpoint, self._config.replica_config.join_timeout
         deadline, info, reported = time.monotonic() + limit, None, set()
         while True:
             with context.socket(zmq.DEALER) as front, contextlib.ExitStack() as cleanup:
-                prepare(front, self._secret, place, is_server=False)
-                front.reconnect_ivl = -1  # one socket is one connection, so no message is skipped
-                kinds = _HANG_UPS | zmq.EVENT_CONNECTED
+                configure_socket(front, self._secret, place, is_server=False)
+                front.reconnect_ivl = -1  # a silent reconnect could skip messages
+                kinds = _DISCONNECTS | zmq.EVENT_CONNECTED
                 events = front.get_monitor_socket(kinds, f"inproc://{uuid.uuid4().hex}")
                 cleanup.enter_context(events)
                 cleanup.callback(front.disable_monitor)
-                if (obstacle := self._knock(front, events)) is None:
+                if (obstacle := self._join(front, events)) is None:
                     logger.info("%sJoined the front end at %s.", self._label, place)
                     return self._relay(core, info, front, events)
             if obstacle not in reported:
@@ -117,13 +125,13 @@ class _Relay:
                     raise
                 return str(error)
 
-    def _knock(self, front: zmq.Socket[bytes], events: zmq.Socket[bytes]) -> str | None:
-        """Returns what stands in the way, if anything."""
+    def _join(self, front: zmq.Socket[bytes], events: zmq.Socket[bytes]) -> str | None:
+        """Connect and send Hello. Returns why joining failed, or None if it worked."""
         try:
             front.connect(f"tcp://{self._endpoint}")
         except zmq.ZMQError as error:
             raise ConfigError(f"--data-parallel-address is no address: {error}.") from error
-        with contextlib.suppress(zmq.Again):  # it was turned away already
+        with contextlib.suppress(zmq.Again):  # the connection was refused already
             front.send(self._hello, zmq.NOBLOCK)
         obstacle, deadline = "Nothing answers there.", time.monotonic() + SILENCE_SECONDS
         while time.monotonic() < deadline and not self._stop.is_set():
@@ -131,7 +139,7 @@ class _Relay:
             if front.poll(0):
                 return _check(self._decode(front.recv()))
             if events.poll(0):
-                if int.from_bytes(events.recv_multipart()[0][:2], "little") & _HANG_UPS:
+                if int.from_bytes(events.recv_multipart()[0][:2], "little") & _DISCONNECTS:
                     break
                 obstacle = "It does not complete the handshake. Check that the secret is the same."
         return obstacle
@@ -143,8 +151,8 @@ class _Relay:
         front: zmq.Socket[bytes],
         events: zmq.Socket[bytes],
     ) -> str:
-        def send(message: wire.FromCore | Gone) -> None:
-            with contextlib.suppress(zmq.Again):  # the hang-up is among the events
+        def send(message: wire.FromCore | CoreGone) -> None:
+            with contextlib.suppress(zmq.Again):  # `events` reports the disconnect
                 front.send(encode(message), zmq.NOBLOCK)
 
         watchdog, fault = Watchdog(core.pid, self._config), None
@@ -152,21 +160,21 @@ class _Relay:
         if info is not None:
             send(wire.Ready(info))
         while fault is None and not self._stop.is_set():
-            has_exited = core.fds[1] in _wait(front, events, *core.fds)
+            has_exited = core.exit_fd in _wait(front, events, core.message_fd, core.exit_fd)
             while message := core.receive():
                 watchdog.note_progress()
                 send(message)
                 if isinstance(message, wire.Ready):
                     info = self._note_ready(message.info)
-                elif isinstance(message, wire.Failed):
+                elif isinstance(message, Failed):
                     fault = Fault.of(message)
             while front.poll(0):
-                if data := front.recv():  # an empty one only probes the link
-                    if isinstance(order := self._decode(data), Verdict):
-                        return _check(order) or ""
-                    core.send(order)
+                if data := front.recv():  # an empty message only probes the connection
+                    if isinstance(received := self._decode(data), JoinReply):
+                        return _check(received) or ""
+                    core.send(received)
             while events.poll(0):
-                if int.from_bytes(events.recv_multipart()[0][:2], "little") & _HANG_UPS:
+                if int.from_bytes(events.recv_multipart()[0][:2], "little") & _DISCONNECTS:
                     return "The link to the front end was lost."
             if has_exited:
                 fault = fault or core.read_exit()
@@ -175,15 +183,15 @@ class _Relay:
                 fault = fault or watchdog.check(is_loading=info is None)
         if fault is None:
             return ""
-        send(Gone(fault))
+        send(CoreGone(fault))
         core.kill()
-        self._stop.wait(2 * POLL_INTERVAL)  # a hang-up would drop what is still unread
+        self._stop.wait(2 * POLL_INTERVAL)  # closing now would drop unread messages
         if not self._has_loaded:
             raise EngineDeadError(fault.message)
         return fault.message
 
     def _note_ready(self, info: EngineInfo | None) -> EngineInfo | None:
-        if info is not None:  # the next core is held to the same sizes
+        if info is not None:  # later cores must get the same capacity
             self._has_loaded, self._config = True, self._config.settled(info)
         return info
 
@@ -193,7 +201,7 @@ def _wait(*ends: zmq.Socket[bytes] | int) -> list[object]:
     return [end for end, _ in ready]
 
 
-def _check(verdict: Verdict) -> str | None:
-    if verdict.is_final:
-        raise ConfigError(f"The front end refuses this engine. {verdict.refusal}")
-    return verdict.refusal
+def _check(reply: JoinReply) -> str | None:
+    if reply.is_final:
+        raise ConfigError(f"The front end refuses this engine. {reply.refusal}")
+    return reply.refusal

@@ -1,6 +1,6 @@
 """Starts an engine's cores, and waits for them.
 
-It imports little, so that a server can start the cores first and import the rest meanwhile.
+This module imports little, so a server can start the cores first and import the rest meanwhile.
 """
 
 from __future__ import annotations
@@ -14,11 +14,13 @@ import zmq
 from minivllm.config import VllmConfig
 from minivllm.config.async_engine_args import AsyncConfig
 from minivllm.config.replicas import ReplicaConfig
-from minivllm.engine.supervision.core_client import POLL_INTERVAL, CoreClient
+from minivllm.engine.supervision.core_client import POLL_INTERVAL, CoreClient, CoreConnection
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError, EngineDeadError
 
 logger = logging.getLogger(__name__)
+
+CoreLauncher = Callable[[AsyncConfig], CoreConnection]
 
 
 def start_cores(config: VllmConfig) -> CoreClient | Cores:
@@ -38,34 +40,36 @@ def start_cores(config: VllmConfig) -> CoreClient | Cores:
 
 
 class Cores:
-    """The first core of each replica, and the way to its next. The lists are by rank."""
+    """The first core of each replica, and a launcher for later ones. The lists are by rank."""
 
     def __init__(self, config: AsyncConfig) -> None:
         size = config.parallel_config.data_parallel_size
         self.configs = list(config.replica_config.local_configs(config).values())
-        self.launchers: list[Callable[[AsyncConfig], CoreClient]] = [CoreClient] * len(self.configs)
-        self.clients: list[CoreClient] = []
+        self.launchers: list[CoreLauncher] = [CoreClient] * len(self.configs)
+        self.clients: list[CoreConnection] = []
         with contextlib.ExitStack() as cleanup:
             if remote := range(len(self.configs), size):
-                from minivllm.engine.supervision.link import Link
+                from minivllm.engine.supervision.remote_cores import HeadlessListener
 
-                link = cleanup.enter_context(contextlib.closing(Link(config, remote)))
+                listener = HeadlessListener(config, remote)
+                cleanup.callback(listener.close)
                 self.configs += [config] * len(remote)
-                self.launchers += map(link.launcher, remote)
+                self.launchers += map(listener.launcher, remote)
             for launch, own in zip(self.launchers, self.configs, strict=True):
                 self.clients.append(launch(own))
                 cleanup.callback(self.clients[-1].shutdown)
             self.shutdown = cleanup.pop_all().close
 
     def wait_until_ready(self, meanwhile: Callable[[], None]) -> list[EngineInfo]:
-        """Like CoreClient's. The first replica to fail is reported, by its rank."""
+        """Like `CoreClient.wait_until_ready`. An error names the first replica that fails."""
         from minivllm.engine.supervision.watchdog import Watchdog
 
         pairs = zip(self.clients, self.configs, strict=True)
         loading = dict(enumerate(Watchdog(c.pid, config, POLL_INTERVAL) for c, config in pairs))
         infos: dict[int, EngineInfo] = {}
         while loading:
-            fds = [fd for rank in loading for fd in self.clients[rank].fds]
+            clients = [self.clients[rank] for rank in loading]
+            fds = [fd for client in clients for fd in (client.message_fd, client.exit_fd)]
             is_due = not zmq.zmq_poll([(fd, zmq.POLLIN) for fd in fds], round(1000 * POLL_INTERVAL))
             meanwhile()
             for rank, watchdog in list(loading.items()):
@@ -85,5 +89,7 @@ class Cores:
             )
         if len(names := {info.device_name for info in ordered}) > 1:
             kinds = "; ".join(sorted(names))
-            logger.warning("The replicas' devices differ (%s), and so may their last bits.", kinds)
+            logger.warning(
+                "The replicas' devices differ (%s), so their outputs may differ too.", kinds
+            )
         return ordered

@@ -1,6 +1,6 @@
-"""Router: picks a request's replica, by what each has cached and what each has to do.
+"""LoadBalancer: picks a request's replica, by each one's prefix cache and load.
 
-It knows the caches from what it has routed, so it needs no message from a core. A wrong guess
+It estimates the caches from past requests, and needs no message from a core. A wrong guess
 costs time, and never changes an answer.
 """
 
@@ -24,28 +24,28 @@ _OPEN_CHOICE = 64
 @dataclass
 class _Replica:
     capacity: int  # blocks
-    blocks: OrderedDict[int, str] = field(default_factory=OrderedDict)  # LRU; each one's last user
+    blocks: OrderedDict[int, str] = field(default_factory=OrderedDict)  # key to last request, LRU
     num_choices: int = 0
     num_waiting_tokens: int = 0
 
 
 @dataclass
-class _Placed:
+class _Placement:
     replica: _Replica
     keys: list[int]
     num_waiting_tokens: int
 
 
-class Router:
+class LoadBalancer:
     def __init__(self, block_size: int, capacities: Sequence[int]) -> None:
         """A capacity is in blocks, and 0 without prefix caching."""
         self._block_size = block_size
         self._replicas = [_Replica(capacity) for capacity in capacities]
         self._is_caching = any(capacities)
-        self._open: dict[str, _Placed] = {}
+        self._open: dict[str, _Placement] = {}
 
-    def place(self, request: EngineCoreRequest, ranks: Sequence[int]) -> int:
-        """Choose among these ranks, and count the request there until it is removed."""
+    def assign(self, request: EngineCoreRequest, ranks: Sequence[int]) -> int:
+        """Choose one of `ranks`, and count the request as its load until `remove`."""
         keys = self._extend([], request, request.prompt_token_ids)
         least = min(self._replicas[rank].num_choices for rank in ranks)
         choices = []
@@ -63,31 +63,31 @@ class Router:
         replica = self._replicas[rank]
         replica.num_choices += request.params.n
         replica.num_waiting_tokens += uncached
-        self._open[request.request_id] = _Placed(replica, keys, uncached)
+        self._open[request.request_id] = _Placement(replica, keys, uncached)
         _remember(replica, keys, request.request_id)
         return rank
 
     def note_output(self, request_id: str) -> None:
-        """Its prompt is computed."""
-        if (placed := self._open.get(request_id)) and placed.num_waiting_tokens:
-            placed.replica.num_waiting_tokens -= placed.num_waiting_tokens
-            placed.num_waiting_tokens = 0
+        """The request has produced output, so its prefill no longer counts as load."""
+        if (placement := self._open.get(request_id)) and placement.num_waiting_tokens:
+            placement.replica.num_waiting_tokens -= placement.num_waiting_tokens
+            placement.num_waiting_tokens = 0
 
     def remove(self, request: EngineCoreRequest, output: Sequence[int] = ()) -> None:
-        """The output is cached too, and begins a chat's next turn."""
+        """The output counts as cached too, since a chat's next turn starts with it."""
         self.note_output(request.request_id)
-        placed = self._open.pop(request.request_id)
-        placed.replica.num_choices -= request.params.n
+        placement = self._open.pop(request.request_id)
+        placement.replica.num_choices -= request.params.n
         if output:
-            keys = self._extend(placed.keys, request, [*request.prompt_token_ids, *output[:-1]])
-            _remember(placed.replica, keys, request.request_id)
+            keys = self._extend(placement.keys, request, [*request.prompt_token_ids, *output[:-1]])
+            _remember(placement.replica, keys, request.request_id)
 
     def forget(self, rank: int) -> None:
-        """Its cache is empty."""
+        """Record that this replica's prefix cache is empty."""
         self._replicas[rank].blocks.clear()
 
     def _extend(self, keys: list[int], request: EngineCoreRequest, tokens: list[int]) -> list[int]:
-        """A key for each full block, chained over all that the core's own keys are."""
+        """Add a hash for each full block, chained over the same inputs as the core's hashes."""
         size = self._block_size
         key = keys[-1] if keys else hash((request.adapter, request.cache_salt))
         for end in range((len(keys) + 1) * size, len(tokens) + 1 if self._is_caching else 0, size):

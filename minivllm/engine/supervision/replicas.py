@@ -1,8 +1,11 @@
 """Replicas: several Supervisors that look like one. It routes requests, and sends calls to all.
 
-One replica that is up leads. Those that are down follow its state, so each comes back like the
-others, and they hand their requests over. Only the suspects of a crash stay, for their trial: on
-another replica, the culprit would crash that one too.
+One replica that is up is the leader. Replicas that are down copy its control state, so each comes
+back like the others, and their requests move to other replicas. Only the suspects of a crash stay
+for their trial, as the guilty request would crash another replica too.
+
+A replica that restarts on changed checkpoint files gets no request while another one has the
+original weights. A request that has output never moves between different weights.
 """
 
 from __future__ import annotations
@@ -10,16 +13,20 @@ from __future__ import annotations
 import asyncio
 import itertools
 import logging
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from minivllm.engine.output_processor import RequestState
 from minivllm.engine.supervision.core_client import Fault
 from minivllm.engine.supervision.launch import Cores
-from minivllm.engine.supervision.load_balancer import Router
-from minivllm.engine.supervision.supervisor import Listeners, Phase, Supervisor, unwrap
+from minivllm.engine.supervision.load_balancer import LoadBalancer
+from minivllm.engine.supervision.served_weights import ServedWeights
+from minivllm.engine.supervision.supervisor import Phase, Supervisor, SupervisorEvents
+from minivllm.ipc.pending import new_call_id
+from minivllm.ipc.rpc import Call, Reply
 from minivllm.protocol.control import ControlState
-from minivllm.protocol.core import EngineCoreOutputs, EngineInfo, UtilityRequest, UtilityResult
+from minivllm.protocol.core import EngineCoreOutputs, EngineInfo
 
 logger = logging.getLogger(__name__)
 
@@ -27,38 +34,39 @@ _UP = (Phase.SERVING, Phase.TRYING)
 
 
 class Replicas:
-    def __init__(self, cores: Cores, infos: list[EngineInfo], listeners: Listeners) -> None:
+    def __init__(self, cores: Cores, infos: list[EngineInfo], events: SupervisorEvents) -> None:
         self.phase = Phase.SERVING  # while any replica serves
         self.cause_of_death: str | None = None
         self.loop: asyncio.AbstractEventLoop | None = None
-        self.state = ControlState()  # the leader's
+        self.state = ControlState()  # of the leading replica
         self.standing_calls: dict[str, tuple[str, list[Any]]] = {}
         self.supervisors: list[Supervisor] = []
-        self._cores, self._listeners = cores, listeners
-        for rank, (client, config, launch) in enumerate(
-            zip(cores.clients, cores.configs, cores.launchers, strict=True)
-        ):
-            own = Listeners(self._on_step, self._on_restart, self._on_death, self._reconcile)
-            self.supervisors.append(
-                Supervisor(client, config.settled(infos[rank]), own, rank, launch)
-            )
+        self._cores, self._events = cores, events
+        own = SupervisorEvents(
+            self._on_step, self._on_restart, self._on_death, self._reconcile, self._on_restored
+        )
+        for rank, client in enumerate(cores.clients):
+            config = cores.configs[rank].settled(infos[rank])
+            self.supervisors.append(Supervisor(client, config, own, rank, cores.launchers[rank]))
             self.supervisors[-1].standing_calls = self.standing_calls
         cache = cores.configs[0].cache_config
-        sizes = [
-            info.kv_cache_tokens // cache.block_size * cache.enable_prefix_caching for info in infos
-        ]
-        self._router = Router(cache.block_size, sizes)
+        sizes = [info.kv_cache_tokens // cache.block_size for info in infos]
+        if not cache.enable_prefix_caching:
+            sizes = [0] * len(infos)
+        self._balancer = LoadBalancer(cache.block_size, sizes)
         self._can_restart = cores.configs[0].max_core_restarts > 0
-        self._fit = list(range(len(infos)))  # the ranks that may get requests
-        self._ranks: dict[str, int] = {}  # by the id of each choice of the open requests
+        self._served, self._on_other_weights = ServedWeights(), set[Supervisor]()
+        self._compare_weights(self.supervisors)
+        # The ranks that may get requests.
+        self._routable = [r.rank for r in self.supervisors if r not in self._on_other_weights]
+        self._ranks: dict[str, int] = {}  # the replica of each open choice, by its core id
         self._moved_suspects: set[RequestState] = set()
-        self._call_ids = itertools.count()
         self._is_ending = False
 
     def add(self, state: RequestState, rank: int | None = None, *, resumes: bool = False) -> None:
         """A request that is pinned to a replica that is down goes to another."""
-        ranks = self._fit or [each.rank for each in self._whole]
-        rank = self._router.place(state.request.core, [rank] if rank in ranks else ranks)
+        ranks = self._routable or [each.rank for each in self._eligible]
+        rank = self._balancer.assign(state.request.core, [rank] if rank in ranks else ranks)
         self._ranks.update((choice.core_id, rank) for choice in state.choices)
         self.supervisors[rank].add(state, resumes=resumes)
 
@@ -68,7 +76,7 @@ class Replicas:
 
     def remove(self, state: RequestState) -> None:
         (rank,) = {self._ranks.pop(choice.core_id) for choice in state.choices}
-        self._router.remove(state.request.core, state.choices[0].token_ids)
+        self._balancer.remove(state.request.core, state.choices[0].token_ids)
         self._moved_suspects.discard(state)
         self.supervisors[rank].remove(state)
 
@@ -76,77 +84,124 @@ class Replicas:
         return self._ranks[state.request.core.request_id]
 
     async def call(self, method: str, *args: Any) -> Any:
-        """Waits for the replicas that are up, or else for the first to come back."""
-        request = UtilityRequest(next(self._call_ids), method, list(args))
-        asked, whole = self._living, self._whole
-        replies = asyncio.gather(*(each.post(request) for each in asked), return_exceptions=True)
-        replies.add_done_callback(partial(self._after_call, request, asked))
-        outcomes = dict(zip(asked, await asyncio.shield(replies), strict=True))
-        results = {each: r for each, r in outcomes.items() if isinstance(r, UtilityResult)}
-        if not results:
+        """Call every replica. Waits for those that are up, or else for the first to come back."""
+        call = Call(method, list(args), call_id=new_call_id())
+        asked, complete = self._living, self._with_all_weights
+        futures = asyncio.gather(*(each.post(call) for each in asked), return_exceptions=True)
+        futures.add_done_callback(partial(self._after_call, call, asked))
+        outcomes = dict(zip(asked, await asyncio.shield(futures), strict=True))
+        replies = {each: r for each, r in outcomes.items() if isinstance(r, Reply)}
+        if not replies:
             raise next(error for error in outcomes.values() if isinstance(error, Exception))
-        results = {each: results[each] for each in whole if each in results} or results
-        agree = len({result.error for result in results.values()}) == 1
-        values = [unwrap(r, "" if agree else each.label) for each, r in results.items()]
-        if method == "call_workers":
+        replies = {each: replies[each] for each in complete if each in replies} or replies
+        agree = len({r.error and r.error.message for r in replies.values()}) == 1
+        values = [r.unwrap(error_prefix="" if agree else each.label) for each, r in replies.items()]
+        if isinstance(values[0], list):  # one entry for each worker
             return [value for of_replica in values for value in of_replica]
-        return all(values) if method == "reset_prefix_cache" else values[0]
+        return all(values) if isinstance(values[0], bool) else values[0]
 
-    def _after_call(self, call: UtilityRequest, asked: list[Supervisor], replies: Any) -> None:
-        """A replica that failed to make a change that others made must not serve as it is."""
-        outcomes = zip(asked, [] if replies.cancelled() else replies.result(), strict=False)
-        results = {each: r for each, r in outcomes if isinstance(r, UtilityResult)}
+    def _after_call(self, call: Call, asked: list[Supervisor], futures: Any) -> None:
+        """Restart any replica that failed to make a change which the others made."""
+        outcomes = zip(asked, [] if futures.cancelled() else futures.result(), strict=False)
+        replies = {each: r for each, r in outcomes if isinstance(r, Reply)}
+        succeeded = [each for each, reply in replies.items() if reply.error is None]
         is_reload = call.args[:1] == ["reload_weights"]
         is_change = is_reload or call.method not in ("call_workers", "finish_weight_update")
-        for each, result in results.items():
-            if result.error is None:
-                if call.method == "reset_prefix_cache" and result.result:
-                    self._router.forget(each.rank)
-            elif is_change and each.phase in _UP and any(not r.error for r in results.values()):
-                message = f"EngineCore fell behind the other replicas. {result.error}"
-                each.condemn(Fault("crashed", message, from_outside=True))
+        for each, reply in replies.items():
+            if reply.error is None:
+                if call.method == "reset_prefix_cache" and reply.unwrap():
+                    self._balancer.forget(each.rank)
+            elif is_change and each.phase in _UP and succeeded:
+                message = f"EngineCore fell behind the other replicas. {reply.error.message}"
+                each.mark_failed(Fault("crashed", message, from_outside=True))
+        # Other calls may read the checkpoint too, such as waking from sleep at level 2.
+        serving = [each for each in succeeded if each.phase is Phase.SERVING]
+        current = [each.client for each in serving if each not in self._on_other_weights]
+        if (is_reload and serving) or not all(map(self._served.matches, current)):
+            self._served.reset()
+            self._compare_weights(serving + self._serving)  # the first sets the new identity
+            self._reconcile()
+
+    def _on_restored(self, rank: int) -> None:
+        """Compare a restarted replica's weights with the others', before it runs any request."""
+        restored = self.supervisors[rank]
+        self._compare_weights([restored])
+        self._switch_weights_if_lost([restored, *self._serving])
+        if restored in self._on_other_weights:
+            logger.error(
+                "%sIt holds other weights than the replicas that serve, and gets no request. "
+                "Restart the server, or call update_weights with a folder, to bring it back.",
+                restored.label,
+            )
+            self._take_over(restored)
+
+    def _compare_weights(self, replicas: Iterable[Supervisor]) -> None:
+        for each in replicas:
+            if self._served.matches(each.client):
+                self._on_other_weights.discard(each)
+            else:
+                self._on_other_weights.add(each)
+
+    def _switch_weights_if_lost(self, loaded: list[Supervisor]) -> None:
+        """Once no replica that is up has the served weights, serve those of `loaded[0]`."""
+        up = [each for each in self.supervisors if each.phase in _UP]
+        if loaded and self._on_other_weights.issuperset(up):
+            logger.warning("No replica has the earlier weights. Serving the changed files now.")
+            self._served.switch_to(loaded[0].client)
+            self._compare_weights(loaded)
+            for each in self.supervisors:
+                if each.phase is not Phase.SERVING:
+                    each.fail_begun_requests()
 
     def _reconcile(self) -> None:
-        """After any change of a replica's phase or state."""
+        """Pick the leader and move requests, after any change of a replica's phase or state."""
         if self._is_ending or not (living := self._living):
             return
-        lead = min(living, key=lambda r: (r.phase not in _UP, len(r.state.weights.missing)))
-        self.state = lead.state
+        odd = self._on_other_weights
+        self._compare_weights([each for each in self._serving if each in odd])
+        self._switch_weights_if_lost(self._serving)
+        leader = min(
+            living, key=lambda r: (r.phase not in _UP, r in odd, len(r.state.weights.missing))
+        )
+        self.state = leader.state
         for each in (each for each in self.supervisors if each.phase not in _UP):
             weights = each.state.weights
-            if weights.replaced and weights.missing < lead.state.weights.missing:
-                each.fail_for_lost_tensors()  # it was the last to have them
-            if each in living and lead.phase in _UP:
-                each.follow(lead)
-        self._fit = [each.rank for each in self._whole if each.phase is Phase.SERVING]
-        self.phase = Phase.SERVING if self._fit else Phase.LOADING
+            if weights.replaced and weights.missing < leader.state.weights.missing:
+                each.fail_for_lost_tensors()  # no other replica has those tensors
+            if each in living and leader.phase in _UP:
+                each.follow(leader)
+        self._routable = [each.rank for each in self._eligible if each.phase is Phase.SERVING]
+        self.phase = Phase.SERVING if self._routable else Phase.LOADING
         for each in self.supervisors:
-            if each.phase is Phase.DEAD or (self._fit and each.phase is not Phase.SERVING):
+            if each.phase is Phase.DEAD or (self._routable and each.phase is not Phase.SERVING):
                 self._take_over(each)
 
-    def _take_over(self, fallen: Supervisor) -> None:
-        if not fallen.can_try_suspects:
+    def _take_over(self, down: Supervisor) -> None:
+        """Move the requests of a replica that cannot serve them."""
+        if has_other_weights := down in self._on_other_weights:
+            down.fail_begun_requests()
+        if not (keep_suspects := down.can_try_suspects and not has_other_weights):
             # A suspect gets its trial elsewhere, once, so that it cannot take every replica down.
-            suspects = fallen.suspects
+            suspects = down.suspects
             doomed = [s for s in suspects if s in self._moved_suspects or not self._can_restart]
             self._moved_suspects.update(set(suspects) - set(doomed))
             if doomed:
-                fallen.fail(doomed, "It may have crashed its replica, which did not come back.")
-        if states := fallen.give_up():
-            logger.info("%sMoving %d requests to other replicas.", fallen.label, len(states))
+                down.fail(doomed, "It may have crashed its replica, which did not come back.")
+        if states := down.release_requests(keep_suspects=keep_suspects):
+            logger.info("%sMoving %d requests to other replicas.", down.label, len(states))
         for state in states:
-            self._router.remove(state.request.core)
+            self._balancer.remove(state.request.core)
             self.add(state, resumes=True)
 
     def _on_step(self, step: EngineCoreOutputs, rank: int) -> None:
         for output in step.outputs:
-            self._router.note_output(output.request_id)
-        self._listeners.on_step(step, rank)
+            self._balancer.note_output(output.request_id)
+        self._events.on_step(step, rank)
 
     def _on_restart(self, fault: Fault, rank: int) -> None:
-        self._router.forget(rank)
+        self._balancer.forget(rank)
         if fault.kind != "absent":
-            self._listeners.on_restart(fault, rank)
+            self._events.on_restart(fault, rank)
         elif self.loop and not any(each.client.has_joined for each in self._living):
             self.cause_of_death = f"No replica is left. Replica {rank}: {fault.message}"
             logger.error("%s", self.cause_of_death)
@@ -158,15 +213,25 @@ class Replicas:
             self.cause_of_death = self.cause_of_death or " ".join(causes)
             self.phase, self.loop = Phase.DEAD, None
             self._cores.shutdown()
-            self._listeners.on_death()
+            self._events.on_death()
 
     @property
     def _living(self) -> list[Supervisor]:
         return [each for each in self.supervisors if each.phase is not Phase.DEAD]
 
     @property
-    def _whole(self) -> list[Supervisor]:
-        """Those that lack no weights that the leader has."""
+    def _serving(self) -> list[Supervisor]:
+        return [each for each in self.supervisors if each.phase is Phase.SERVING]
+
+    @property
+    def _eligible(self) -> list[Supervisor]:
+        """The replicas that may hold requests. One that is down is checked once it is back."""
+        odd = self._on_other_weights
+        return [r for r in self._with_all_weights if r not in odd or r.phase not in _UP]
+
+    @property
+    def _with_all_weights(self) -> list[Supervisor]:
+        """The replicas that lack no tensor which the leader has."""
         missing = self.state.weights.missing
         return [each for each in self._living if each.state.weights.missing <= missing]
 
@@ -176,7 +241,7 @@ class Replicas:
             each.listen(loop)
 
     def shutdown(self) -> None:
-        """From any thread. Safe to call twice."""
+        """Safe to call from any thread, and twice."""
         self._is_ending = True
         for each in self.supervisors:
             each.shutdown()

@@ -1,17 +1,16 @@
 """Supervisor: keeps one core serving. It replaces a core that dies, and resumes its requests.
 
-Resuming is admitting: a request goes to the new core as its prompt, seed and output so far. Each
-core has sockets of its own, so nothing that an old one said can arrive late.
+A request is resumed by adding it to the new core with its prompt, seed and output so far. Each
+core has its own sockets, so no message from a dead core can arrive late.
 
-After a crash, any open request may be the cause. Each then gets a trial, alone on the new core.
-The one that crashes it again fails, and the others go on together.
+After a crash, every open request is a suspect. Each gets a trial: it runs alone on the new core.
+The request that crashes the core again fails, and the others are resumed together.
 """
 
 from __future__ import annotations
 
 import asyncio
 import enum
-import itertools
 import logging
 import sys
 import time
@@ -23,28 +22,24 @@ from typing import Any
 from minivllm.config.async_engine_args import AsyncConfig
 from minivllm.engine.output_processor import RequestState
 from minivllm.engine.supervision import wire
-from minivllm.engine.supervision.core_client import CoreClient, Fault
+from minivllm.engine.supervision.core_client import CoreClient, CoreConnection, Fault
+from minivllm.engine.supervision.launch import CoreLauncher
 from minivllm.engine.supervision.watchdog import Watchdog
+from minivllm.ipc.channel import MAX_MESSAGES_PER_TURN
+from minivllm.ipc.pending import PendingCalls, new_call_id
+from minivllm.ipc.restarts import RestartBudget, is_recent
+from minivllm.ipc.rpc import Call, Failed, Reply, encode
 from minivllm.protocol.control import ControlState, WeightState
-from minivllm.protocol.core import (
-    EngineCoreOutput,
-    EngineCoreOutputs,
-    SchedulerStats,
-    UtilityRequest,
-    UtilityResult,
-)
+from minivllm.protocol.core import EngineCoreOutput, EngineCoreOutputs, SchedulerStats
 from minivllm.protocol.errors import EngineDeadError
 
 logger = logging.getLogger(__name__)
 
-HEALTHY_SECONDS = 600  # a core that has served this long starts the count of restarts again
-# The steps that clear a suspect. More than one, as a crash loses those that were on their way.
+# A suspect is cleared after this many steps. One is not enough, as a crash loses steps in flight.
 TRIAL_STEPS = 8
-_UNHEARD = -1  # the id of a call whose reply nobody waits for
-_BLOCKS = -2  # and of the one that asks for the map of blocks
-_NO_TENSORS = "The engine restarted, and lost the weights that were sent as tensors."
 _OTHER_WEIGHTS = "The engine restarted, and the model's files had changed. Send it again."
-_MAX_MESSAGES_PER_TURN = 16  # then the rest of the event loop gets its turn
+_NO_TENSORS = "The engine restarted, and lost the weights that were sent as tensors."
+_BLOCKS_CALL_ID = -2  # of the dashboard's call for the map of KV blocks
 
 
 class Phase(enum.Enum):
@@ -52,59 +47,59 @@ class Phase(enum.Enum):
     DYING = enum.auto()  # the core has failed, and its process is not gone yet
     ABSENT = enum.auto()  # the system refused to start a process
     LOADING = enum.auto()
-    TRYING = enum.auto()  # one suspect runs, and all else waits
-    DEAD = enum.auto()  # for good
+    TRYING = enum.auto()  # the new core is restored and suspects are tried; other requests wait
+    DEAD = enum.auto()  # no further restart
 
 
 @dataclass
-class Listeners:
+class SupervisorEvents:
     on_step: Callable[[EngineCoreOutputs, int], None]  # with the replica's rank
     on_restart: Callable[[Fault, int], None]
     on_death: Callable[[], None]
-    on_change: Callable[[], None] = lambda: None  # of the phase or the state
+    on_change: Callable[[], None] = lambda: None  # of the phase or the control state
+    on_restored: Callable[[int], None] = lambda rank: None  # before a new core gets any request
 
 
 class Supervisor:
-    """Driven by callbacks of one event loop. `client` is ready, and `config` is what it settled."""
+    """Runs in callbacks of one event loop. `client` is ready, and `config` has its capacity."""
 
     def __init__(
         self,
-        client: CoreClient,
+        client: CoreConnection,
         config: AsyncConfig,
-        listeners: Listeners,
+        events: SupervisorEvents,
         rank: int = 0,
-        launch: Callable[[AsyncConfig], CoreClient] = CoreClient,
+        launch: CoreLauncher = CoreClient,
     ) -> None:
         self.client, self.rank = client, rank
         self.label = f"Replica {rank}: " if config.parallel_config.data_parallel_size > 1 else ""
         self.phase = Phase.SERVING
         self.cause_of_death: str | None = None
         self.loop: asyncio.AbstractEventLoop | None = None
-        # What each new core is made from, and then told, in order, before any request resumes.
+        # A new core gets this state and then these calls, before any request is resumed.
         self.state = ControlState()
         self.standing_calls: dict[str, tuple[str, list[Any]]] = {}
-        self.blocks: dict[str, Any] | None = None  # the last map that this core gave
+        self.blocks: dict[str, Any] | None = None  # the core's latest map of its KV blocks
         self._awaits_blocks = False
         self._config = config
-        self._listeners = listeners
+        self._events = events
         self._launch = launch
-        self._loaded: WeightState | None = None  # what a new core was started on, if we chose
-        self._last_weights = ""  # the identity of those that the core before this one held
-        self._requests: dict[RequestState, None] = {}  # open ones, oldest first
-        self._calls: dict[int, tuple[UtilityRequest, asyncio.Future[Any]]] = {}
-        self._fatal_calls: set[int] = set()  # those that were open at the last crash
-        self._call_ids = itertools.count()
+        self._loaded: WeightState | None = None  # the weights that a new local core was started on
+        self._last_weights = ""  # the identity of the previous core's weights
+        self._requests: dict[RequestState, None] = {}  # unfinished, oldest first
+        self._calls = PendingCalls()
+        self._fatal_calls: set[int] = set()  # the ids of the calls pending at the last crash
         self._watchdog = Watchdog(client.pid, config)
         self._timer: asyncio.TimerHandle | None = None
-        self._fault: Fault | None = None  # while DYING
+        self._fault: Fault | None = None  # set while the phase is DYING
         self._is_ending = False
         self._ready_ts: float | None = time.monotonic()
-        self._num_restarts = 0
-        self._num_excused = 0  # restarts that culprits caused
+        self._restarts = RestartBudget(config.max_core_restarts)
+        self._num_excused = 0  # restarts caused by requests that then failed their trial
         self._suspects: deque[RequestState] = deque()
         self._on_trial: RequestState | None = None
         self._trial_steps = 0
-        self._has_failed_to_load = False
+        self._has_failed_to_load = self._is_restoring = False
 
     def add(self, state: RequestState, rank: int | None = None, *, resumes: bool = False) -> None:
         if self.phase is Phase.SERVING and resumes:
@@ -122,46 +117,44 @@ class Supervisor:
         """The request has ended, and must not be resumed."""
         del self._requests[state]
         if state.choices[0].finish_reason in ("stop", "length"):
-            # The core works, so the culprits were to blame, and not a fault that all would meet.
-            self._num_restarts = max(0, self._num_restarts - self._num_excused)
+            # A request succeeded, so the failed ones caused their crashes and the core is sound.
+            self._restarts.refund(self._num_excused)
             self._num_excused = 0
         elif state.choices[0].finish_reason == "abort":
             self._report_while_stalled()
 
     async def call(self, method: str, *args: Any) -> Any:
-        """Call a method of the core. If the core is killed meanwhile, the next one is asked."""
-        return unwrap(await self.post(UtilityRequest(next(self._call_ids), method, list(args))))
+        """Call a method of the core. If the core is killed meanwhile, the next core is asked."""
+        return (await self.post(Call(method, list(args), call_id=new_call_id()))).unwrap()
 
-    def post(self, request: UtilityRequest) -> asyncio.Future[Any]:
+    def post(self, call: Call) -> asyncio.Future[Reply]:
         if self.phase is Phase.SERVING:
-            self._send(wire.Call(request))
+            self._send(call)
         else:
-            self.client.check_sendable(wire.Call(request))
-        reply = asyncio.get_running_loop().create_future()
-        self._calls[request.call_id] = (request, reply)
-        return reply
+            encode(call)  # so that arguments which cannot be serialized raise to the caller
+        return self._calls.add(call)
 
     def ask_for_blocks(self) -> None:
-        """Have `blocks` renewed. However many ask, a busy core has one question to answer."""
+        """Refresh `blocks`. At most one such call is pending, however many dashboards ask."""
         if self.phase is Phase.SERVING and not self._awaits_blocks:
             self._awaits_blocks = True
-            self._send(wire.Call(UtilityRequest(_BLOCKS, "describe_blocks")))
+            self._send(Call("describe_blocks", call_id=_BLOCKS_CALL_ID))
 
-    # As one of several replicas, while the core is down.
+    # Replicas calls these while this replica's core is down.
 
-    def follow(self, lead: Supervisor) -> None:
-        """Take the leader's state, and exactly the calls that it has still to answer."""
-        self.state = replace(lead.state, weights=lead.state.weights.without_tensors())
-        own, self._calls = self._calls, {}
-        for call_id, (request, reply) in lead._calls.items():
+    def follow(self, leader: Supervisor) -> None:
+        """Copy the leading replica's state, and keep exactly the calls that it has not answered."""
+        self.state = replace(leader.state, weights=leader.state.weights.without_tensors())
+        own, self._calls = self._calls, PendingCalls()
+        for call_id, (call, future) in leader._calls.items():
             if call_id not in own:
-                own[call_id] = (request, unheard := reply.get_loop().create_future())
-                unheard.cancel()
+                own[call_id] = (call, unawaited := future.get_loop().create_future())
+                unawaited.cancel()
             if call_id not in self._fatal_calls:
                 self._calls[call_id] = own.pop(call_id)
-        for _, reply in own.values():
-            if not reply.done():
-                reply.set_result(None)
+        for _, future in own.values():
+            if not future.done():
+                future.set_result(None)
 
     @property
     def suspects(self) -> list[RequestState]:
@@ -172,9 +165,9 @@ class Supervisor:
         is_broken = self.phase is Phase.DEAD or self._has_failed_to_load
         return self.phase is Phase.TRYING or not (is_broken or self.state.weights.missing)
 
-    def give_up(self) -> list[RequestState]:
-        """The requests that can go on elsewhere."""
-        held = dict.fromkeys(self.suspects if self.can_try_suspects else ())
+    def release_requests(self, *, keep_suspects: bool) -> list[RequestState]:
+        """Remove and return the requests that another replica is to resume."""
+        held = dict.fromkeys(self.suspects if keep_suspects else ())
         given = [state for state in self._requests if state not in held]
         self._requests = {state: None for state in self._requests if state in held}
         if given and self.phase is not Phase.TRYING:
@@ -188,9 +181,14 @@ class Supervisor:
     def fail_for_lost_tensors(self) -> None:
         self.fail(self._requests, _NO_TENSORS)
 
+    def fail_begun_requests(self) -> None:
+        """Fail the requests that have output, which must not continue on other weights."""
+        begun = [s for s in self._requests if any(choice.token_ids for choice in s.choices)]
+        self.fail(begun, _OTHER_WEIGHTS)
+
     # The core's messages.
 
-    def _on_messages(self, limit: int = _MAX_MESSAGES_PER_TURN) -> None:
+    def _on_messages(self, limit: int = MAX_MESSAGES_PER_TURN) -> None:
         if self.loop is None or self.phase is Phase.ABSENT:
             return
         try:
@@ -199,38 +197,38 @@ class Supervisor:
                     return
                 self._handle(message)
             self.loop.call_soon(self._on_messages)
-        except Exception as error:  # the loop would only log it, and every reader would hang
+        except Exception as error:  # asyncio would only log it, and every stream would hang
             logger.exception("Cannot process the core's output.")
             self._die(f"The engine failed. {type(error).__name__}: {error}")
 
     def _handle(self, message: wire.FromCore) -> None:
         self._watchdog.note_progress()
         match message:
-            case wire.Step(step) if self.phase is not Phase.DYING:  # or its requests may have moved
+            # A dying core's steps are dropped, as its requests may have moved to another replica.
+            case wire.StepDone(step) if self.phase is not Phase.DYING:
                 if self.phase is not Phase.SERVING:
                     step.stats.num_waiting += len(self._requests) - (self._on_trial is not None)
-                self._listeners.on_step(step, self.rank)
+                self._events.on_step(step, self.rank)
                 if self.phase is Phase.TRYING:
                     self._follow_trial(step)
-            case wire.Reply(result) if result.call_id == _BLOCKS:
+            case wire.CallDone(reply) if reply.call_id == _BLOCKS_CALL_ID:
                 if self.phase is Phase.SERVING:
-                    self.blocks, self._awaits_blocks = result.result, False
-            case wire.Reply(result, state) if result.call_id in self._calls:
+                    self.blocks = None if reply.error else reply.unwrap()
+                    self._awaits_blocks = False
+            case wire.CallDone(reply, state) if reply.call_id in self._calls:
                 self.state = state
-                _, reply = self._calls.pop(result.call_id)
-                if not reply.done():  # its caller may have been cancelled
-                    reply.set_result(result)
-                self._listeners.on_change()
-            case wire.Reply(result) if result.error is not None:
-                self.condemn(Fault("crashed", f"Cannot restore EngineCore. {result.error}"))
-            case wire.Failed():
-                self.condemn(Fault.of(message))
+                self._calls.resolve(reply)
+                self._events.on_change()
+            case wire.CallDone(Reply(error=error)) if error is not None:
+                self.mark_failed(Fault("crashed", f"Cannot restore EngineCore. {error.message}"))
+            case Failed():
+                self.mark_failed(Fault.of(message))
             case wire.Ready() if self.phase is Phase.LOADING:
                 self.phase, self._ready_ts = Phase.TRYING, time.monotonic()
-                self._has_failed_to_load = False
+                self._has_failed_to_load, self._is_restoring = False, True
                 self._restore()
-                self._end_outputs_of_other_weights()
-                if self.state.is_halted:  # no trial could run
+                self._fail_if_weights_changed()
+                if self.state.is_blocked:  # a paused core could run no trial
                     self._suspects.clear()
                 if self.client.is_idle:
                     self._try_next()
@@ -239,35 +237,35 @@ class Supervisor:
         weights, loaded = self.state.weights, self._loaded or WeightState()
         is_current = (weights.folder, weights.identity) == (loaded.folder, loaded.identity)
         if weights.folder and not is_current:
-            # The other replicas were given it while this core loaded, or on another machine.
+            # The weights were updated while this core loaded, or it was started on another host.
             is_same = weights.folder == (loaded.folder or self._config.model_config.source.name)
             reload = ["reload_weights", [None if is_same else weights.folder], {}]
-            self._send(wire.Call(UtilityRequest(_UNHEARD, "call_workers", reload)))
+            self._send(Call("call_workers", reload))
         if self.state != ControlState():
             self._send(wire.Restore(self.state))
         for method, args in self.standing_calls.values():
-            self._send(wire.Call(UtilityRequest(_UNHEARD, method, args)))
+            self._send(Call(method, args))
 
-    def _end_outputs_of_other_weights(self) -> None:
+    def _fail_if_weights_changed(self) -> None:
         """If the checkpoint was overwritten, resuming would join the text of two models."""
         if self.client.weights_identity != self._last_weights and not self.state.weights.missing:
             logger.warning("%sThe model's files have changed since the last load.", self.label)
-            begun = [s for s in self._requests if any(choice.token_ids for choice in s.choices)]
-            self.fail(begun, _OTHER_WEIGHTS)
+            self.fail_begun_requests()
 
     def _report_while_stalled(self) -> None:
-        """With no core to send steps, the gauges and counters would stand still."""
+        """Update the metrics while there is no core to send steps."""
         if self.phase in (Phase.DYING, Phase.ABSENT, Phase.LOADING):
             self._report([])
 
     def _report(self, outputs: list[EngineCoreOutput]) -> None:
         stats = SchedulerStats(num_waiting=len(self._requests))
-        self._listeners.on_step(EngineCoreOutputs(outputs, stats, time.monotonic()), self.rank)
+        self._events.on_step(EngineCoreOutputs(outputs, stats, time.monotonic()), self.rank)
 
     # Trials.
 
     def _follow_trial(self, step: EngineCoreOutputs) -> None:
-        if self.client.is_idle:  # so no step of this suspect can be laid to the next
+        # Wait until the core is idle, so that a crash is not attributed to the next suspect.
+        if self.client.is_idle:
             self._try_next()
         elif step.outputs and self._on_trial is not None:
             self._trial_steps += 1
@@ -276,19 +274,22 @@ class Supervisor:
 
     def _try_next(self) -> None:
         self._on_trial, self._trial_steps = None, 0
+        if self._is_restoring:
+            self._is_restoring = False
+            self._events.on_restored(self.rank)
         while self._suspects:
             if (suspect := self._suspects.popleft()) in self._requests:
                 self._on_trial = suspect
                 self._resume(suspect)
-                self._listeners.on_change()
+                self._events.on_change()
                 return
         self.phase = Phase.SERVING
-        for request, _ in self._calls.values():
-            self._send(wire.Call(request))
+        for call, _ in self._calls.values():
+            self._send(call)
         for state in self._requests:
             self._resume(state)
         logger.info("%sEngineCore is back. Resumed %d requests.", self.label, len(self._requests))
-        self._listeners.on_change()
+        self._events.on_change()
 
     def _resume(self, state: RequestState) -> None:
         self._send(wire.Add(state.request.core, {c.index: c.token_ids for c in state.open_choices}))
@@ -308,13 +309,13 @@ class Supervisor:
             self.fail([tried], error)
 
     def _name_suspects(self, fault: Fault) -> None:
-        # The likeliest first: the newest of those that can have been running.
+        # Try the likeliest cause first: the newest of the requests that could have been running.
         requests, count = list(self._requests), self._config.scheduler_config.max_num_seqs
         self._suspects = deque(requests[:count][::-1] + requests[count:])
         self._fatal_calls = set(self._calls)
-        self._fail_calls(RuntimeError(fault.message))  # made again, they might crash every core
+        self._calls.fail_all(RuntimeError(fault.message))  # a retry might crash every core
 
-    # From one core to the next.
+    # Restarts.
 
     def _tick(self) -> None:
         self._on_messages()
@@ -322,15 +323,15 @@ class Supervisor:
         if self.phase is Phase.ABSENT:
             self._restart(Fault("crashed", "EngineCore could not be started."))
         elif self.loop is not None and (self.phase is not Phase.SERVING or not self.client.is_idle):
-            self._watch()
+            self._start_timer()
             fault = self._watchdog.check(is_loading=self.phase is Phase.LOADING)
             if fault is not None and self.phase is Phase.DYING:
                 self._die(f"{fault.message} It cannot be killed. Check the device's driver.")
             elif fault is not None:
-                self.condemn(fault)
+                self.mark_failed(fault)
 
-    def condemn(self, fault: Fault) -> None:
-        """The next core starts once this one is gone, and its memory is free."""
+    def mark_failed(self, fault: Fault) -> None:
+        """Kill the core. The next one starts once the process is gone and its memory is free."""
         if self._fault is None:
             self._fault = fault
             if self.phase is Phase.SERVING and not fault.from_outside:
@@ -338,16 +339,16 @@ class Supervisor:
         self.phase, self.blocks, self._awaits_blocks = Phase.DYING, None, False
         self._watchdog.note_progress()
         self.client.kill()
-        self._listeners.on_change()
+        self._events.on_change()
 
     def _on_exit(self) -> None:
         if self._is_ending:
             return
-        self._on_messages(sys.maxsize)  # its last words say more than its exit status
+        self._on_messages(sys.maxsize)  # a Failed message says more than the exit status
         if self.phase is Phase.DEAD:
             return
-        self.condemn(self.client.read_exit())
-        self._unplug()
+        self.mark_failed(self.client.read_exit())
+        self._remove_readers()
         self.client.shutdown()
         assert self._fault is not None
         fault, self._fault = self._fault, None
@@ -355,22 +356,19 @@ class Supervisor:
         self._restart(fault)
 
     def _restart(self, fault: Fault) -> None:
-        if self._ready_ts is not None and time.monotonic() - self._ready_ts >= HEALTHY_SECONDS:
-            self._num_restarts = self._num_excused = 0
+        if self._ready_ts is not None and not is_recent(self._ready_ts):
+            self._restarts.expire()
+            self._num_excused = 0
         self._has_failed_to_load, self._ready_ts = self._ready_ts is None, None
-        limit = self._config.max_core_restarts
-        if fault.kind in ("lost", "absent"):  # an engine may come back from these at any time
-            logger.warning("%s%s", self.label, fault.message)
-        elif self._num_restarts >= limit:
-            bound = f"It has been restarted {limit} times, the bound of --max-core-restarts."
-            self._die(f"{fault.message} {bound}" if limit else fault.message)
+        is_free = fault.kind in ("lost", "absent")  # a remote engine may rejoin at any time
+        try:
+            message = fault.message if is_free else self._restarts.spend(fault.message)
+        except EngineDeadError as error:
+            self._die(str(error))
             return
-        else:
-            self._num_restarts += 1
-            count = f"Restart {self._num_restarts} of at most {limit}."
-            logger.warning("%s%s %s", self.label, fault.message, count)
-        self._listeners.on_restart(fault, self.rank)
-        self._listeners.on_change()
+        logger.warning("%s%s", self.label, message)
+        self._events.on_restart(fault, self.rank)
+        self._events.on_change()
         self._drop_weights_from_tensors()
         self._last_weights = self.client.weights_identity or self._last_weights
         model = self._config.model_config.with_weights_from(self.state.weights.folder)
@@ -383,83 +381,70 @@ class Supervisor:
             self.phase = Phase.LOADING
             self._loaded = self.state.weights if self.client.pid else None
             self._watchdog = Watchdog(self.client.pid, self._config)
-        self._plug()
+        self._add_readers()
         self._report_while_stalled()
 
     def _drop_weights_from_tensors(self) -> None:
-        """They died with the core, and no stream may go on with the older ones."""
+        """Weights sent as tensors died with the core. No stream may go on with the older ones."""
         if self.state.weights.replaced:
             self.state = replace(self.state, weights=self.state.weights.without_tensors())
             logger.error("%s%s It is not ready until they are sent again.", self.label, _NO_TENSORS)
             self.fail_for_lost_tensors()
-            self._listeners.on_change()
+            self._events.on_change()
 
     def shutdown(self) -> None:
-        """From any thread. Safe to call twice."""
+        """Safe to call from any thread, and twice."""
         self._is_ending = True
         arguments = ("The engine was shut down.", logging.DEBUG)
         loop = self.loop
         if loop is not None and loop.is_running() and loop is not _running_loop():
-            loop.call_soon_threadsafe(self._die, *arguments)  # the sockets belong to that thread
-            self.client.kill()
-            self.client.wait()
+            loop.call_soon_threadsafe(self._die, *arguments)  # only that thread may use the sockets
+            self.client.kill(wait=True)
         else:
             self._die(*arguments)
 
     def _die(self, cause: str, log_level: int = logging.ERROR) -> None:
         if self.phase is not Phase.DEAD:
             logger.log(log_level, "%s%s", self.label, cause)
-            self._unplug()
+            self._remove_readers()
             self.phase, self.cause_of_death, self.loop = Phase.DEAD, cause, None
             self.client.shutdown()
-            self._listeners.on_change()
+            self._events.on_change()
             self._requests.clear()
-            self._fail_calls(EngineDeadError(cause))
-            self._listeners.on_death()
-
-    def _fail_calls(self, error: Exception) -> None:
-        for _, reply in self._calls.values():
-            if not reply.done():
-                reply.set_exception(error)
-        self._calls.clear()
+            self._calls.fail_all(EngineDeadError(cause))
+            self._events.on_death()
 
     # The event loop.
 
     def listen(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._unplug()
+        self._remove_readers()
         self.loop = loop
-        self._plug()
+        self._add_readers()
 
-    def _plug(self) -> None:
+    def _add_readers(self) -> None:
         assert self.loop is not None
         if self.phase is not Phase.ABSENT:
-            self.loop.add_reader(self.client.fds[0], self._on_messages)
-            self.loop.add_reader(self.client.fds[1], self._on_exit)
+            self.loop.add_reader(self.client.message_fd, self._on_messages)
+            self.loop.add_reader(self.client.exit_fd, self._on_exit)
             self.loop.call_soon(self._on_messages)
-        self._watch()
+        self._start_timer()
 
-    def _unplug(self) -> None:
+    def _remove_readers(self) -> None:
         if self.loop is not None and not self.loop.is_closed() and self.client.is_open:
-            for fd in self.client.fds:
-                self.loop.remove_reader(fd)
+            self.loop.remove_reader(self.client.message_fd)
+            self.loop.remove_reader(self.client.exit_fd)
         if self._timer is not None:
             self._timer.cancel()
         self._timer = None
 
     def _send(self, message: wire.ToCore) -> None:
         self.client.send(message)
-        self._watch()
+        self._start_timer()
 
-    def _watch(self) -> None:
-        """The timer runs only while the core has work, so an idle engine never wakes."""
+    def _start_timer(self) -> None:
+        """The watchdog's timer runs only while the core has work, so an idle engine never wakes."""
         if self._timer is None and self.loop is not None and not self.loop.is_closed():
             self._timer = self.loop.call_later(self._watchdog.interval, self._tick)
-
-
-def unwrap(result: UtilityResult, label: str = "") -> Any:
-    if result.error is not None:
-        raise (ValueError if result.is_callers_fault else RuntimeError)(label + result.error)
-    return result.result
 
 
 def _running_loop() -> asyncio.AbstractEventLoop | None:

@@ -21,7 +21,7 @@ from minivllm.protocol.errors import ConfigError
 
 
 class Cluster:
-    """The engines of a process share it, and the last to let go of it closes it."""
+    """The engines of a process share it, and it closes when the last reference is dropped."""
 
     _open: ClassVar[weakref.WeakSet[Cluster]] = weakref.WeakSet()
 
@@ -63,7 +63,7 @@ def _hold(address: str, cpus: int, connected: Future[None], closed: threading.Ev
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         with contextlib.ExitStack() as stack:
             options = stack.enter_context(_private(cpus)) if address == "local" else {}
-            # Any other kind of job has its workers import from this working directory.
+            # For any other kind of job, Ray's workers would import from the working directory.
             job = JobConfig(_client_job=True)
             ray.init(address, job_config=job, logging_level=logging.ERROR, **options)
         connected.set_result(None)
@@ -74,18 +74,18 @@ def _hold(address: str, cpus: int, connected: Future[None], closed: threading.Ev
 
 @contextlib.contextmanager
 def _private(cpus: int) -> Iterator[dict[str, Any]]:
-    """The options of a cluster that listens on loopback, and calls nobody."""
+    """The options of a cluster that listens on loopback, and makes no outside connection."""
     env = {
         "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback
-        "RAY_enable_worker_prestart": "0",  # or an idle interpreter for each CPU
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this selects loopback
+        "RAY_enable_worker_prestart": "0",  # or Ray starts an idle interpreter for each CPU
         "RAY_prestart_worker_first_driver": "0",
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
     }
     with (
         patch.dict(os.environ, env),
         patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        # With the dashboard and reporting off, that process still asks clouds' metadata services.
+        # Even with the dashboard and reporting off, the API server queries cloud metadata services.
         patch("ray._private.node.Node.start_api_server"),
     ):
         yield {"num_cpus": cpus, "include_dashboard": False, "object_store_memory": 80 << 20}

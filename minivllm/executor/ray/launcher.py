@@ -18,8 +18,9 @@ from typing import Any
 from minivllm.config import VllmConfig
 from minivllm.config.options.secret import VARIABLE as SECRET
 from minivllm.executor.launcher import LOOPBACK, OnExit
-from minivllm.executor.multiproc import WorkerProcess
-from minivllm.executor.ray.placement import Bundles, Place, assign_seats, plan_bundles
+from minivllm.executor.multiproc import start_worker
+from minivllm.executor.ray.placement import ActorInfo, Bundles, place_workers, plan_bundles
+from minivllm.ipc.children import Child
 from minivllm.protocol.errors import ConfigError
 from minivllm.version import __version__
 from minivllm.worker.host import usable_cores
@@ -39,7 +40,7 @@ except ImportError as error:
 
 logger = logging.getLogger(__name__)
 
-FREEING_SECONDS = 10  # within which Ray takes back what a dead engine held
+FREEING_SECONDS = 10  # within which Ray frees the resources of a dead engine
 FORWARDED = (SECRET, "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", "NCCL_", "TORCH_NCCL_")
 
 
@@ -55,33 +56,34 @@ class RayLauncher:
         try:
             self._unit = self._choose_unit()
             bundles = self._reserve(1 if self._unit == "GPU" else threads)
-            places = self._place_actors(bundles)
+            infos = self._place_actors(bundles)
         except BaseException:
             self.stop()
             raise
         self.host = ray.util.get_node_ip_address()
-        logger.info("Ray placed the ranks on %s.", ", ".join(place.host for place in places))
-        if all(place.host == self.host for place in places):
-            self.host, places = LOOPBACK, [replace(place, host=LOOPBACK) for place in places]
+        logger.info("Ray placed the ranks on %s.", ", ".join(info.host for info in infos))
+        if all(info.host == self.host for info in infos):
+            self.host, infos = LOOPBACK, [replace(info, host=LOOPBACK) for info in infos]
         if self._unit == "GPU" and self._cluster and self._cluster.is_local and self._replicas > 1:
             # Each replica has a cluster of its own, which knows nothing of the others.
             named = os.environ.get("CUDA_VISIBLE_DEVICES")
-            cards = named.split(",") if named else range(places[0].node_units)
-            ours = cards[parallel.data_parallel_rank_local * len(places) :]
-            places = [replace(place, gpu=str(ours[rank])) for rank, place in enumerate(places)]
-        seats = assign_seats(places, bundles.units, self._replicas)
-        self.seats, self._visible = [seat for seat, _ in seats], [cards for _, cards in seats]
+            gpus = named.split(",") if named else range(infos[0].node_units)
+            ours = gpus[parallel.data_parallel_rank_local * len(infos) :]
+            infos = [replace(info, gpu=str(ours[rank])) for rank, info in enumerate(infos)]
+        placements = place_workers(infos, bundles.units, self._replicas)
+        self.placements = [placement for placement, _ in placements]
+        self._visible = [gpus for _, gpus in placements]
 
-    def start(self, tickets: Sequence[str], on_exit: OnExit) -> None:
+    def start(self, handshakes: Sequence[bytes], socket_folder: str, on_exit: OnExit) -> None:
         def report(rank: int, ended: Future[tuple[str, bool]]) -> None:
             lost = "was lost with its Ray actor or its node", True
             on_exit(rank, *(lost if ended.exception() else ended.result()))
 
         env = {name: value for name, value in os.environ.items() if name.startswith(FORWARDED)}
-        env.pop("NCCL_SOCKET_IFNAME", None)  # the name of an interface holds for one node
+        env.pop("NCCL_SOCKET_IFNAME", None)  # interface names differ between nodes
         for rank, actor in enumerate(self._actors):
-            ended = actor.run.remote(tickets[rank], env, self._visible[rank]).future()
-            ended.add_done_callback(functools.partial(report, rank))
+            ended = actor.run.remote(handshakes[rank], socket_folder, env, self._visible[rank])
+            ended.future().add_done_callback(functools.partial(report, rank))
 
     def stop(self) -> None:
         if self._group and ray.is_initialized():  # at exit, Ray may have gone first
@@ -93,13 +95,13 @@ class RayLauncher:
         self._actors, self._group, self._cluster = [], None, None
 
     def _choose_unit(self) -> str:
-        """By the cluster's devices, as this machine may have none."""
+        """GPU or CPU, by the cluster's resources, as this host may have no GPU itself."""
         options = self._config.device_config
         has_gpus = options.device == "cuda" or ray.cluster_resources().get("GPU")
         return "GPU" if has_gpus and not options.wants_cpu else "CPU"
 
     def _reserve(self, units: int | None) -> Bundles:
-        """Ask for the best shape. If others keep that from coming free, take what they leave."""
+        """Reserve the best placement group. If other jobs block it, plan one for what is free."""
         parallel, deadline = self._config.parallel_config, time.monotonic() + self._timeout
         bundles = None
         while True:
@@ -124,35 +126,36 @@ class RayLauncher:
     def _refusal(self, nodes: list[int], units: int | None, copies: int, held: str) -> ConfigError:
         size, each = self._config.parallel_config.world_size, units or 1
         room = sum(node // each for node in nodes) // copies
+        replicas = f"{copies} replicas of " if copies > 1 else ""
+        threads = f" (--num-threads {each})" if each > 1 else ""
         return ConfigError(
-            f"{f'{copies} replicas of ' * (copies > 1)}{size} workers need "
-            f"{size * copies * each} {self._unit}s{f' (--num-threads {each})' * (each > 1)}, and "
+            f"{replicas}{size} workers need {size * copies * each} {self._unit}s{threads}, and "
             f"the Ray cluster's nodes have {' + '.join(map(str, nodes))}{held}. Add a node with "
             "`ray start --address`"
             + (f", or pass {sizes_that_fit(self._config, room)}." if room else ".")
         )
 
-    def _place_actors(self, bundles: Bundles) -> list[Place]:
-        """Ranks go by node, ours first, so that neighbours share one."""
+    def _place_actors(self, bundles: Bundles) -> list[ActorInfo]:
+        """Ranks are ordered by node, this node first, so that neighbouring ranks share a node."""
         nodes = {node["NodeID"]: node for node in ray.nodes()}
         node_of = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
         ours = ray.get_runtime_context().get_node_id()
-        order = sorted(node_of, key=lambda bundle: (node_of[bundle] != ours, node_of[bundle]))
-        by_rank = [bundle for bundle in order for _ in range(bundles.workers)]
+        command = sorted(node_of, key=lambda bundle: (node_of[bundle] != ours, node_of[bundle]))
+        by_rank = [bundle for bundle in command for _ in range(bundles.workers)]
         needs: dict[str, Any] = {"num_cpus": 0, f"num_{self._unit.lower()}s": bundles.units}
         needs["max_concurrency"] = 2
         actor_class: Any = ray.remote(**needs)(RayWorker)
         for bundle in by_rank:
             strategy = PlacementGroupSchedulingStrategy(self._group, bundle)
             self._actors.append(actor_class.options(scheduling_strategy=strategy).remote())
-        answers = [actor.describe.remote() for actor in self._actors]
-        ray.wait(answers, num_returns=len(answers), timeout=self._timeout)
-        places = []
+        replies = [actor.describe.remote() for actor in self._actors]
+        ray.wait(replies, num_returns=len(replies), timeout=self._timeout)
+        infos = []
         for rank, bundle in enumerate(by_rank):
             node = nodes[node_of[bundle]]
             host, units = node["NodeManagerAddress"], int(node["Resources"][self._unit])
             try:
-                version, cores, gpu = ray.get(answers[rank], timeout=0)
+                version, cores, gpu = ray.get(replies[rank], timeout=0)
                 fault = version != __version__ and f"has minivllm {version}"
             except ray.exceptions.GetTimeoutError:
                 fault = f"did not start in {self._timeout:g} s (--distributed-timeout-seconds)"
@@ -163,24 +166,27 @@ class RayLauncher:
                     f"Worker {rank} (on {host}) {fault}. Each node needs minivllm {__version__} "
                     "in the environment from which `ray start` was run."
                 )
-            places.append(Place(node["NodeID"], host, units, cores, gpu))
-        return places
+            infos.append(ActorInfo(node["NodeID"], host, units, cores, gpu))
+        return infos
 
 
 class RayWorker:
-    """The actor. It stays responsive whatever becomes of its child."""
+    """The actor. The worker is its child process, so the actor responds even if that hangs."""
 
-    _child: WorkerProcess | None = None
+    _child: Child | None = None
 
     def describe(self) -> tuple[str, int, str | None]:
         return __version__, usable_cores(), next(map(str, ray.get_gpu_ids()), None)
 
-    def run(self, ticket: str, env: dict[str, str], visible: str) -> tuple[str, bool]:
-        """The node's own settings win over the driver's."""
+    def run(
+        self, handshake: bytes, socket_folder: str, env: dict[str, str], visible: str
+    ) -> tuple[str, bool]:
+        """The node's own environment variables win over the driver's."""
         env = {name: value for name, value in env.items() if name not in os.environ}
-        self._child = WorkerProcess(ticket, env=env | {"CUDA_VISIBLE_DEVICES": visible})
+        env["CUDA_VISIBLE_DEVICES"] = visible
+        self._child = start_worker(handshake, socket_folder, env)
         return self._child.wait()
 
     def end(self) -> None:
         if self._child:
-            self._child.kill()
+            self._child.close()

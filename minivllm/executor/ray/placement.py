@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from minivllm.config.parallel import ParallelConfig
-from minivllm.executor.launcher import Seat
+from minivllm.executor.launcher import WorkerPlacement
 
 
 @dataclass(frozen=True)
 class Bundles:
-    """Ray keeps a bundle on one node. A tensor-parallel group is one bundle, or several whole."""
+    """Ray keeps a bundle on one node. A tensor-parallel group is a whole number of bundles."""
 
     count: int
     workers: int  # in each
@@ -19,8 +19,8 @@ class Bundles:
 
 
 @dataclass(frozen=True)
-class Place:
-    """What an actor found where Ray put it."""
+class ActorInfo:
+    """What an actor reports about the node on which Ray has placed it."""
 
     node: str
     host: str
@@ -32,9 +32,9 @@ class Place:
 def plan_bundles(
     nodes: Sequence[int], parallel: ParallelConfig, replicas: int, units: int | None
 ) -> Bundles | None:
-    """The largest that leave room for all replicas, on nodes with these numbers of units.
+    """The largest bundles that leave room for all replicas. `nodes` has each node's units.
 
-    Without `units`, each worker gets as many as can be given to all.
+    Without `units`, each worker gets as many units as all workers can be given.
     """
     tp = parallel.tensor_parallel_size
     for workers in (size for size in range(tp, 0, -1) if tp % size == 0):
@@ -45,18 +45,22 @@ def plan_bundles(
     return None
 
 
-def assign_seats(places: Sequence[Place], units: int, replicas: int) -> list[tuple[Seat, str]]:
-    """For each rank, its seat and its CUDA_VISIBLE_DEVICES."""
-    seats = []
-    for rank, place in enumerate(places):
-        local = [other for other, there in enumerate(places) if there.node == place.node]
+def place_workers(
+    actors: Sequence[ActorInfo], units: int, replicas: int
+) -> list[tuple[WorkerPlacement, str]]:
+    """For each rank, its placement and its CUDA_VISIBLE_DEVICES."""
+    placements = []
+    for rank, actor in enumerate(actors):
+        local = [other for other, there in enumerate(actors) if there.node == actor.node]
         # Memory is divided among as many workers as the other replicas could bring.
-        most = min(place.node_units // units, len(places) * replicas)
+        most = min(actor.node_units // units, len(actors) * replicas)
         sharers = len(local) if replicas == 1 else most
-        threads = max(1, place.cores * units // place.node_units)  # Ray counts hyperthreads
-        threads = threads if place.gpu else min(threads, units)
+        threads = max(1, actor.cores * units // actor.node_units)  # Ray counts hyperthreads
+        threads = threads if actor.gpu else min(threads, units)
         index = local.index(rank)
-        # NCCL uses NVLink only between cards that both processes see.
-        visible = ",".join(filter(None, (places[other].gpu for other in local)))
-        seats.append((Seat(place.host, index, sharers, gpu=index, num_threads=threads), visible))
-    return seats
+        # NCCL uses NVLink only between gpus that both processes see.
+        visible = ",".join(filter(None, (actors[other].gpu for other in local)))
+        placements.append(
+            (WorkerPlacement(actor.host, index, sharers, gpu=index, num_threads=threads), visible)
+        )
+    return placements

@@ -13,6 +13,7 @@ from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from minivllm.engine.async_llm import AsyncLLM
+from minivllm.engine.protocol import EngineClient
 from minivllm.protocol.errors import EngineDeadError, RequestError
 from minivllm.server.admission import Ticket
 from minivllm.server.errors import Refusal, validated
@@ -24,6 +25,7 @@ class _Fields(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
     lists: ClassVar[tuple[str, ...]] = ()  # given in a query by repeating the key
+    as_one: ClassVar[str | None] = None  # the keyword under which all fields go as one dict
 
 
 class _Sleep(_Fields):
@@ -47,7 +49,7 @@ class _Reset(_Fields):
     reset_connector: bool = Field(False, alias="reset_external")
 
 
-class _Call(_Fields):
+class _Rpc(_Fields):
     method: str
     timeout: float | None = None
     args: list[Any] | None = None
@@ -55,10 +57,12 @@ class _Call(_Fields):
 
 
 class _Init(_Fields):
+    as_one = "request"
     init_info: dict[str, Any] | None = None
 
 
 class _Update(_Fields):
+    as_one = "weights"
     update_info: dict[str, Any]
 
 
@@ -66,21 +70,24 @@ class _Finish(_Fields):
     weight_version: str | None = None
 
 
-def add_routes(app: FastAPI, engine: AsyncLLM) -> None:
+def add_routes(app: FastAPI, engine: EngineClient) -> None:
     def route(
         verb: str,
         path: str,
-        call: Callable[..., Awaitable[Any]],
+        method: Callable[..., Awaitable[Any]],
         fields: type[_Fields] = _Fields,
         reply: Callable[[Any], Any] = lambda _: {},
     ) -> None:
+        """Serve a method of AsyncLLM. It is called by name, as it may be in another process."""
+
         async def handle(request: Request) -> Response:
             data = await _receive(request)
             try:
                 if fields is _Update and _is_binary(request):
-                    await engine.update_weights(bytes(data))
-                    return json_reply({})
-                result = await call(**_parse(request, data, fields))
+                    keywords: dict[str, Any] = {"weights": bytes(data)}
+                else:
+                    keywords = _parse(request, data, fields)
+                result = await engine.call(method.__name__, **keywords)
             except (RequestError, EngineDeadError):
                 raise
             except (ValueError, OverflowError) as error:
@@ -94,28 +101,31 @@ def add_routes(app: FastAPI, engine: AsyncLLM) -> None:
     def keyed(key: str) -> Callable[[Any], Any]:
         return lambda result: {key: result}
 
-    route("POST", "/sleep", engine.sleep, _Sleep)
-    route("POST", "/wake_up", engine.wake_up, _WakeUp)
-    route("GET", "/is_sleeping", engine.is_sleeping, reply=keyed("is_sleeping"))
-    route("POST", "/pause", engine.pause_generation, _Pause, lambda _: {"status": "paused"})
-    route("POST", "/resume", engine.resume_generation, reply=lambda _: {"status": "resumed"})
-    route("GET", "/is_paused", engine.is_paused, reply=keyed("is_paused"))
-    route("POST", "/reset_prefix_cache", engine.reset_prefix_cache, _Reset, keyed("success"))
-    route("POST", "/collective_rpc", engine.collective_rpc, _Call, keyed("results"))
-    init, update = engine.init_weight_transfer_engine, engine.update_weights
-    route("POST", "/init_weight_transfer_engine", lambda **given: init(given), _Init)
-    route("POST", "/start_weight_update", engine.start_weight_update)
-    route("POST", "/update_weights", lambda **given: update(given), _Update)
-    route("POST", "/finish_weight_update", engine.finish_weight_update, _Finish)
-    route("GET", "/weight_info", engine.get_weight_version, reply=keyed("weight_version"))
-    route("GET", "/server_info", engine.get_vllm_config, reply=keyed("vllm_config"))
+    route("POST", "/sleep", AsyncLLM.sleep, _Sleep)
+    route("POST", "/wake_up", AsyncLLM.wake_up, _WakeUp)
+    route("GET", "/is_sleeping", AsyncLLM.is_sleeping, reply=keyed("is_sleeping"))
+    route("POST", "/pause", AsyncLLM.pause_generation, _Pause, lambda _: {"status": "paused"})
+    route("POST", "/resume", AsyncLLM.resume_generation, reply=lambda _: {"status": "resumed"})
+    route("GET", "/is_paused", AsyncLLM.is_paused, reply=keyed("is_paused"))
+    route("POST", "/reset_prefix_cache", AsyncLLM.reset_prefix_cache, _Reset, keyed("success"))
+    route("POST", "/collective_rpc", AsyncLLM.collective_rpc, _Rpc, keyed("results"))
+    route("POST", "/init_weight_transfer_engine", AsyncLLM.init_weight_transfer_engine, _Init)
+    route("POST", "/start_weight_update", AsyncLLM.start_weight_update)
+    route("POST", "/update_weights", AsyncLLM.update_weights, _Update)
+    route("POST", "/finish_weight_update", AsyncLLM.finish_weight_update, _Finish)
+    route("GET", "/weight_info", AsyncLLM.get_weight_version, reply=keyed("weight_version"))
+
+    @app.get("/server_info", include_in_schema=False)
+    async def server_info(request: Request) -> Response:
+        _parse(request, await _receive(request), _Fields)  # checks the origin, and takes no field
+        return json_reply({"vllm_config": engine.vllm_config})
 
 
 async def _receive(request: Request) -> bytearray:
-    """These take no place in the queue: it may be full of requests that wait for this one."""
+    """Read the body without taking a queue slot, as paused requests may hold all of them."""
     ticket: Ticket = request.state.ticket
     origin = request.headers.get("origin")
-    # A browser sends a POST without a body from any page, and asks no leave first.
+    # Any web page can make a browser send a POST without a body, with no CORS preflight.
     if origin is not None and not ticket.args.allows_origin(origin):
         raise Refusal(403, f"Pages of {origin[:200]} may not call this. See --allowed-origins.")
     flag = "max_queued_bytes" if _is_binary(request) else "max_body_size"
@@ -142,4 +152,5 @@ def _parse(request: Request, data: bytearray, fields: type[_Fields]) -> dict[str
             "The body must be a JSON object. To /update_weights, a safetensors file can be sent "
             "with Content-Type: application/octet-stream."
         ) from None
-    return dict(validated(fields, given))
+    keywords = dict(validated(fields, given))
+    return {fields.as_one: keywords} if fields.as_one else keywords

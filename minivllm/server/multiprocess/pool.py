@@ -1,7 +1,7 @@
-"""The hub's server: it starts the API servers, deals connections out to them, and replaces them.
+"""The coordinator's server: starts the API servers, passes them connections, and restarts them.
 
-Only the hub listens. With SO_REUSEPORT another program could share the port unnoticed, and of
-processes that share a listening socket, one takes most connections.
+Only the coordinator listens. With SO_REUSEPORT another program could share the port unnoticed, and
+if processes share a listening socket, one of them takes most connections.
 """
 
 from __future__ import annotations
@@ -11,75 +11,75 @@ import contextlib
 import itertools
 import logging
 import mmap
-import signal
 import socket
-import subprocess
 import tempfile
-import time
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
+import zmq
 from starlette.routing import Router
 
 from minivllm.config.async_engine_args import AsyncConfig
 from minivllm.config.options.server_args import ServerArgs
-from minivllm.engine.supervision.supervisor import HEALTHY_SECONDS
-from minivllm.ipc import children, lifeline
+from minivllm.ipc.channel import Channel
+from minivllm.ipc.liveness import Liveness
+from minivllm.ipc.restarts import RestartBudget
+from minivllm.ipc.rpc import encode
+from minivllm.ipc.servers import Child, make_socket_folder
 from minivllm.protocol.errors import EngineDeadError
 from minivllm.server.admission import Admission, ledger_bytes
 from minivllm.server.app import Shared
 from minivllm.server.http.listener import Listener
 from minivllm.server.http.server import Server
-from minivllm.server.multiprocess.hub import HubLLM, Session
-from minivllm.server.multiprocess.link import ENGINE_CALLS, Start
+from minivllm.server.multiprocess.coordinator import STALL_SECONDS, ApiServerSession, CoordinatorLLM
+from minivllm.server.multiprocess.messages import CHANNEL_NAMES, StartServer, ToCoordinator
 from minivllm.server.openai.response_store import Stored
 
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.01
-# Silence is counted in uvicorn's ticks, which stand still while the hub itself is stopped.
-_TICK_SECONDS = 0.1
-_STALL_SECONDS = 2  # a server that is silent for longer gets no new connection
+_TICK_SECONDS = 0.1  # how often uvicorn calls on_tick
 
 
-class Pool:
-    """The processes. They start at once, to import and load their tokenizers beside the core."""
+class ApiServerPool:
+    """The processes. They start at once, and load their tokenizers while the core loads."""
 
     def __init__(
         self, args: ServerArgs, config: AsyncConfig, cleanup: contextlib.ExitStack
     ) -> None:
         self._args, self._config = args, config
-        self._ledger = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self._ledger.truncate(ledger_bytes(args.api_server_count))
-        self.admission = Admission(args, mmap.mmap(self._ledger.fileno(), 0))
-        self.children: dict[int, _Child] = {}
+        self._counters = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._counters.truncate(ledger_bytes(args.api_server_count))
+        self.admission = Admission(args, mmap.mmap(self._counters.fileno(), 0))
+        self.servers: dict[int, _ApiServerProcess] = {}
         cleanup.callback(self.end)
         for index in range(args.api_server_count):
             self.start(index)
 
     def start(self, index: int) -> None:
         try:
-            self.children[index] = _Child(self._args, self._config, index, self._ledger.fileno())
-        except OSError as error:
+            self.servers[index] = _ApiServerProcess(
+                self._args, self._config, index, self._counters.fileno()
+            )
+        except (OSError, zmq.ZMQError) as error:
             raise EngineDeadError(f"Cannot start a process for an API server: {error}.") from error
 
     def end(self) -> None:
-        for child in self.children.values():
-            child.end()
+        for server in self.servers.values():
+            server.end()
 
 
-class PoolServer(Server):
-    """Signals, the drain and the watch on the engine are those of one server."""
+class CoordinatorServer(Server):
+    """Serves no route itself. It handles signals, drains and watches the engine like any Server."""
 
-    engine: HubLLM
+    engine: CoordinatorLLM
 
-    def __init__(self, pool: Pool, engine: HubLLM, listener: Listener) -> None:
+    def __init__(self, pool: ApiServerPool, engine: CoordinatorLLM, listener: Listener) -> None:
         super().__init__(Router(), engine, pool.admission, listener)
         self._pool, self._calls = pool, _calls(engine, self.args)
-        self._restart_times: list[float] = []
+        self._restarts = RestartBudget(engine.vllm_config.max_core_restarts)
         self._failure: EngineDeadError | None = None
-        self._dealer: asyncio.Task[None] | None = None
+        self._dispatcher: asyncio.Task[None] | None = None
         self._is_closing = False
 
     def run_until_stopped(self) -> None:
@@ -88,48 +88,48 @@ class PoolServer(Server):
             raise self._failure
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        servers = self._pool.children
-        self._keepers = [asyncio.create_task(self._keep(index)) for index in servers]
-        while not all(child.is_ready for child in servers.values()):
+        servers = self._pool.servers
+        self._supervisors = [asyncio.create_task(self._supervise(index)) for index in servers]
+        while not all(server.is_ready for server in servers.values()):
             if self.should_exit:
                 return
             await asyncio.sleep(_RETRY_SECONDS)
         self.listener.open().listen(self.config.backlog)
-        self._dealer = asyncio.create_task(self._deal(self.listener.socket))
-        pids = ", ".join(str(child.process.pid) for child in servers.values())
+        self._dispatcher = asyncio.create_task(self._dispatch(self.listener.socket))
+        pids = ", ".join(str(server.child.process.pid) for server in servers.values())
         logger.info("The API servers are the processes %s.", pids)
         await super().startup(sockets)
 
     async def on_tick(self, counter: int) -> bool:
         limit = self.engine.vllm_config.core_freeze_timeout
-        for child in self._pool.children.values():
-            child.silence += _TICK_SECONDS
-            if child.is_ready and child.silence > max(limit, _STALL_SECONDS):
-                child.note_failure(f"It was silent for {limit:g} s (--core-freeze-timeout).")
-                child.process.kill()
+        for server in self._pool.servers.values():
+            server.liveness.tick(_TICK_SECONDS)
+            if server.is_ready and server.liveness.silent > max(limit, STALL_SECONDS):
+                server.note_failure(f"It was silent for {limit:g} s (--core-freeze-timeout).")
+                server.child.kill()
         return await super().on_tick(counter)
 
     def _sockets(self) -> list[socket.socket]:
         return []
 
     async def _close(self, sockets: list[socket.socket] | None) -> None:
-        assert self._dealer is not None
+        assert self._dispatcher is not None
         self._is_closing = True
-        self._dealer.cancel()
-        await asyncio.wait([self._dealer])
+        self._dispatcher.cancel()
+        await asyncio.wait([self._dispatcher])
         self.listener.socket.close()
-        for child in self._pool.children.values():
-            child.close()
-        await asyncio.wait(self._keepers)
+        for server in self._pool.servers.values():
+            server.close()
+        await asyncio.wait(self._supervisors)
 
     def _drop_connections(self) -> None:
-        for child in self._pool.children.values():
-            child.process.kill()
+        for server in self._pool.servers.values():
+            server.child.kill()
 
-    async def _deal(self, port: socket.socket) -> None:
-        """In turns. A connection waits here while no server can take it."""
+    async def _dispatch(self, port: socket.socket) -> None:
+        """Pass connections to the servers round-robin. One waits while no server can take it."""
         port.setblocking(False)
-        servers, turns = self._pool.children, itertools.cycle(self._pool.children)
+        servers, turns = self._pool.servers, itertools.cycle(self._pool.servers)
         while True:
             try:
                 connection, _ = await asyncio.get_running_loop().sock_accept(port)
@@ -140,39 +140,33 @@ class PoolServer(Server):
                 while not any(servers[next(turns)].take(connection) for _ in servers):
                     await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _keep(self, index: int) -> None:
+    async def _supervise(self, index: int) -> None:
         try:
             while True:
-                child = self._pool.children[index]
-                own: dict[str, Any] = {"beat": child.note_beat, "fail": child.note_failure}
-                await Session(self.engine, self._calls | own).serve(child.link_end, child.line_end)
-                cause = f"API server {index} {child.end()}"
+                server = self._pool.servers[index]
+                calls = self._calls | {"fail": server.note_failure}
+                session = ApiServerSession(self.engine, calls, server.note_heartbeat)
+                await session.serve(server.channels, server.child.exit_fd)
+                cause = f"API server {index} {server.end()}"
                 self.admission.forget(index)
                 if self._is_closing or self.should_exit:
                     return
-                self._count_restart(cause)
+                if self._dispatcher is None:  # a failure during start-up is not retried
+                    raise EngineDeadError(cause)
+                self._restarts.expire()
+                logger.warning("%s", self._restarts.spend(cause))
                 self._pool.start(index)
         except EngineDeadError as error:
             self._failure, self.deadline = error, 0
             self.should_exit = self.admission.is_draining = True
 
-    def _count_restart(self, cause: str) -> None:
-        if self._dealer is None:
-            raise EngineDeadError(cause)
-        now, limit = time.monotonic(), self.engine.vllm_config.max_core_restarts
-        self._restart_times = [ts for ts in self._restart_times if now - ts < HEALTHY_SECONDS]
-        if len(self._restart_times) >= limit:
-            bound = f"API servers were restarted {limit} times, the bound of --max-core-restarts."
-            raise EngineDeadError(f"{cause} {bound}")
-        self._restart_times.append(now)
-        logger.warning("%s Restart %d of at most %d.", cause, len(self._restart_times), limit)
 
-
-def _calls(engine: HubLLM, args: ServerArgs) -> dict[str, Callable[..., Any]]:
+def _calls(engine: CoordinatorLLM, args: ServerArgs) -> dict[str, Callable[..., Any]]:
+    """What an API server can call besides the engine's own methods."""
     shared, serials = Shared.of(engine, args), itertools.count()
-    store, draw_seed = shared.responses, engine.input_processor.seed_for
-    return {name: getattr(engine, name) for name in ENGINE_CALLS} | {
-        "join": lambda: (engine.vllm_config, engine.infos, next(serials), draw_seed("")),
+    store, next_seed = shared.responses, engine.input_processor.seed_for
+    return {
+        "join": lambda: (engine.vllm_config, engine.infos, next(serials), next_seed("")),
         "is_ready": lambda: engine.is_ready,
         "num_unfinished_requests": lambda: engine.num_unfinished_requests,
         "render_metrics": shared.render_metrics,
@@ -184,52 +178,48 @@ def _calls(engine: HubLLM, args: ServerArgs) -> dict[str, Callable[..., Any]]:
     }
 
 
-class _Child:
-    """One process. Its sockets are pairs without a name, so no file can be left behind."""
+class _ApiServerProcess:
+    """The coordinator's handle on one API server."""
 
-    def __init__(self, args: ServerArgs, config: AsyncConfig, index: int, ledger: int) -> None:
-        self.is_ready, self.silence, self._failure = False, 0.0, ""
-        ours, theirs = zip(*(socket.socketpair() for _ in range(4)), strict=True)
-        self.link_end, self.line_end, self._door, self._lifeline = ours
-        self._door.setblocking(False)
-        *fds, their_lifeline = (end.fileno() for end in theirs)
-        start = msgspec.msgpack.encode(Start(args, config, index, [*fds, ledger]))
-        self.process = children.start(
-            __package__,
-            stdin=subprocess.PIPE,  # and not its arguments, where all could read the API key
-            pass_fds=[*fds, ledger, their_lifeline],
-        )
-        lifeline.signal_on_close(their_lifeline, signal.SIGKILL)
-        lifeline.arm(their_lifeline, self.process.pid)
-        for end in theirs:
-            end.close()
-        assert self.process.stdin is not None
-        with contextlib.suppress(BrokenPipeError), self.process.stdin as stdin:
-            stdin.write(start)
+    def __init__(self, args: ServerArgs, config: AsyncConfig, index: int, counters_fd: int) -> None:
+        self.is_ready, self.liveness, self._failure = False, Liveness(), ""
+        with contextlib.ExitStack() as cleanup:
+            folder = make_socket_folder(cleanup)
+            self._connections, childs_end = map(cleanup.enter_context, socket.socketpair())
+            self._connections.setblocking(False)
+            with childs_end:
+                fds = (childs_end.fileno(), counters_fd)
+                start = encode(StartServer(args, config, index, *fds))
+                self.child = Child(f"{__package__}.child", start, fds=fds, socket_folder=folder)
+            cleanup.callback(self.child.close)
+            context = cleanup.enter_context(zmq.Context())
+            self.channels: list[Channel] = []
+            for name in CHANNEL_NAMES:
+                channel = cleanup.enter_context(contextlib.closing(Channel(context, ToCoordinator)))
+                self.channels.append(channel.connect(f"{folder}/{name}"))
+            self._cleanup = cleanup.pop_all()
 
-    def note_beat(self) -> None:
-        self.is_ready, self.silence = True, 0.0
+    def note_heartbeat(self) -> None:
+        self.is_ready = True
+        self.liveness.note_message()
 
     def note_failure(self, cause: str) -> None:
         self._failure = f"failed. {cause}"
 
     def take(self, connection: socket.socket) -> bool:
-        """False while it starts, and once it is dead or far behind."""
-        if self.is_ready and self.silence < _STALL_SECONDS:
+        """Pass a client's connection. False while the server starts, or is dead or stalled."""
+        if self.is_ready and self.liveness.silent < STALL_SECONDS:
             with contextlib.suppress(OSError):
-                return bool(socket.send_fds(self._door, [b"c"], [connection.fileno()]))
+                return bool(socket.send_fds(self._connections, [b"c"], [connection.fileno()]))
         return False
 
     def close(self) -> None:
-        """Have it exit when its replies are sent."""
-        self._door.close()
+        """Have the server exit once its replies are sent."""
+        self._connections.close()
         if not self.is_ready:
-            self.process.kill()
+            self.child.kill()
 
     def end(self) -> str:
-        """Returns why it is gone. Safe to call twice."""
-        self.process.kill()
-        code = self.process.wait()
-        self._door.close()
-        self._lifeline.close()
-        return self._failure or children.describe_exit(code)[0]
+        """Kill the server, and return why it is gone. Safe to call twice."""
+        self._cleanup.close()
+        return self._failure or self.child.wait()[0]

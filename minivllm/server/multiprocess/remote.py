@@ -1,74 +1,45 @@
-"""An API server's side: stand-ins for the engine and the stored responses, which the hub has."""
+"""An API server's proxies for the engine and the stored responses, which the coordinator holds."""
 
 from __future__ import annotations
 
 import asyncio
-import functools
-import itertools
-import random
-import socket
+import threading
 from collections.abc import Mapping
-from dataclasses import replace
-from types import SimpleNamespace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from minivllm.config.async_engine_args import AsyncConfig
-from minivllm.engine.async_llm import AsyncLLM
 from minivllm.engine.input_processor import InputProcessor, ProcessedRequest
 from minivllm.engine.output_processor import OutputProcessor, RequestState
-from minivllm.engine.request_stream import RequestStream
+from minivllm.engine.request_stream import OpenStreams, RequestStream
 from minivllm.engine.supervision.wire import check_sendable
 from minivllm.engine.text.renderer import Renderer
+from minivllm.ipc.channel import Channel
+from minivllm.ipc.pending import PendingCalls, new_call_id
+from minivllm.ipc.rpc import Call, Reply, printable
 from minivllm.protocol.core import EngineCoreOutputs, EngineInfo, SchedulerStats
-from minivllm.protocol.errors import EngineDeadError
+from minivllm.protocol.errors import EngineDeadError, RequestError
 from minivllm.protocol.lora import LoRARequest
-from minivllm.server.multiprocess import link as wire
-from minivllm.server.multiprocess.link import Line, Link
+from minivllm.server.multiprocess import messages
 from minivllm.server.openai.response_store import ResponseStore, Stored
 
 
-class RemoteLLM(AsyncLLM):
-    """What the routes use of AsyncLLM. Text is handled here, and all else in the hub."""
+class RemoteLLM:
+    """An EngineClient that tokenizes and detokenizes, and leaves the rest to the coordinator."""
 
-    def __init__(self, renderer: Renderer, line: Line) -> None:
-        settled = line.ask("join", returns=tuple[AsyncConfig, list[EngineInfo], int, int])
-        self.vllm_config, self.infos, self._serial, seed = settled
+    def __init__(self, renderer: Renderer, channel: Channel, blocking: BlockingCalls) -> None:
+        joined = blocking.call("join", returns=tuple[AsyncConfig, list[EngineInfo], int, int])
+        self.vllm_config, self.infos, self._serial, seed = joined
         self.model_config, self.info = self.vllm_config.model_config, self.infos[0]
         self.renderer, self.tokenizer = renderer, renderer.tokenizer
-        self.input_processor = InputProcessor(self.vllm_config, renderer)
-        seeds = random.Random(seed)  # or all servers would draw the same
-        self.input_processor.seed_for = lambda request_id: seeds.getrandbits(63)
-        self.adapters: Any = SimpleNamespace(added={})
-        self._outputs, self._streams = OutputProcessor(renderer.vocabulary), {}
-        self._line, self._keys = line, itertools.count()
-        self._replies: dict[str, asyncio.Future[wire.Reply]] = {}
-        self._cause_of_death: str | None = None
+        # Each server has its own seed, or all would give their requests the same random seeds.
+        seeded = replace(self.vllm_config, model_config=replace(self.model_config, seed=seed))
+        self.input_processor = InputProcessor(seeded, renderer)
+        self.adapters = _AdapterList({})
+        self._outputs = OutputProcessor(renderer.vocabulary)
+        self._streams = OpenStreams(self._outputs, self._on_abort, self._on_end)
+        self._channel, self._blocking, self._calls = channel, blocking, PendingCalls()
         self._has_sent_token_table = False
-        for name in wire.ENGINE_CALLS:
-            setattr(self, name, functools.partial(self.call_hub, name))
-
-    async def connect(self, end: socket.socket) -> Link:
-        self._core: Any = Link(self._on_message)
-        return await self._core.open(end)
-
-    async def call_hub(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        return await self._send(wire.Call(str(next(self._keys)), method, args, kwargs))
-
-    @property
-    def errored(self) -> bool:
-        return self._cause_of_death is not None
-
-    @property
-    def dead_error(self) -> EngineDeadError:
-        return EngineDeadError(self._cause_of_death)
-
-    @property
-    def is_ready(self) -> bool:
-        return self._line.ask("is_ready")
-
-    @property
-    def num_unfinished_requests(self) -> int:
-        return self._line.ask("num_unfinished_requests")
 
     async def submit(
         self,
@@ -78,73 +49,113 @@ class RemoteLLM(AsyncLLM):
         rank: int | None,
     ) -> RequestStream:
         check_sendable(request.core.params)
-        self._raise_if_dead()
+        self._streams.raise_if_dead()
         core, request.lora_request = request.core, lora_request
-        core.request_id = key = f"{self._serial}-{core.request_id}"
-        if core.constraint and self._has_sent_token_table:  # a megabyte, which the hub keeps
+        core.request_id = f"{self._serial}-{core.request_id}"
+        if core.constraint and self._has_sent_token_table:  # a megabyte, which the receiver keeps
             core.constraint = replace(core.constraint, table=None)
         headers = trace_headers or {}
         traces = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
-        name, arrival = wire.printable(request.request_id), request.queued_ts
-        state = self._outputs.add(request)  # first, as outputs may come with the reply
-        stream = self._streams[state] = RequestStream(self, state)
+        name, arrival = printable(request.request_id), request.queued_ts
+        submit = messages.Submit(new_call_id(), name, core, arrival, lora_request, traces, rank)
+        # The stream opens first, as outputs may come right after the reply.
+        stream = self._streams.open(self._outputs.add(request))
         try:
-            await self._send(wire.Add(key, name, core, arrival, lora_request, traces, rank))
+            await self._send(submit)
         except BaseException:
             stream.abort()
             raise
         self._has_sent_token_table |= core.constraint is not None
         return stream
 
-    async def _send(self, message: wire.Call | wire.Add) -> Any:
-        self._core.send(message)
-        reply = self._replies[message.key] = self._core.loop.create_future()
-        try:
-            return (await reply).unwrap()
-        except asyncio.CancelledError:
-            self._core.send(wire.Cancel(message.key))
-            raise
-        finally:
-            del self._replies[message.key]
+    async def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        return await self._send(Call(method, list(args), kwargs, new_call_id()))
 
-    def _on_message(self, _: Link, message: Any) -> None:
+    async def _take_snapshot(self) -> dict[str, Any]:
+        return await self.call("_take_snapshot")
+
+    @property
+    def errored(self) -> bool:
+        return self._streams.cause_of_death is not None
+
+    @property
+    def dead_error(self) -> EngineDeadError:
+        return EngineDeadError(self._streams.cause_of_death)
+
+    @property
+    def is_ready(self) -> bool:
+        return self._blocking.call("is_ready")
+
+    @property
+    def num_unfinished_requests(self) -> int:
+        return self._blocking.call("num_unfinished_requests")
+
+    def on_message(self, message: messages.ToServer) -> None:
         match message:
-            case wire.Step(outputs, timestamp):
+            case messages.StepOutputs(outputs, timestamp):
                 step = EngineCoreOutputs(outputs, SchedulerStats(), timestamp)
-                self._wake(self._outputs.process(step)[0], timestamp)
-                self._outputs.take_stats()  # the hub counts
-            case wire.Reply(key) if key in self._replies and not self._replies[key].done():
-                self._replies[key].set_result(message)
-            case wire.State(added, cause):
-                self.adapters.added, self._cause_of_death = added, cause
-                for stream in self._streams.values() if cause else ():
-                    stream.wake()
+                self._streams.wake(self._outputs.process(step)[0], timestamp)
+                self._outputs.take_stats()  # discarded: the coordinator keeps the metrics
+            case Reply():
+                self._calls.resolve(message)
+            case messages.EngineState(call_id, adapters, cause_of_death):
+                self.adapters.added = adapters
+                if cause_of_death is not None:
+                    self._streams.fail_all(cause_of_death)
+                self._channel.send(Reply.of_result(call_id, None))
 
-    def _abort(self, state: RequestState) -> None:
-        if stream := self._streams.get(state):
-            self._outputs.abort(state)
-            self._outputs.take_stats()
-            stream.wake()
-            self._release(state)
+    async def _send(self, call: Call | messages.Submit) -> Any:
+        _send_call(self._channel, call)
+        try:
+            return (await self._calls.add(call)).unwrap()
+        except asyncio.CancelledError:
+            self._calls.pop(call.call_id, None)
+            self._channel.send(messages.CancelCall(call.call_id))
+            raise
 
-    def _release(self, state: RequestState) -> None:
-        del self._streams[state]
+    def _on_abort(self, state: RequestState, core_ids: list[str]) -> None:
+        self._outputs.take_stats()
+
+    def _on_end(self, state: RequestState) -> None:
+        """The coordinator sees a normal end for itself, stop strings included."""
         if any(choice.finish_reason in ("abort", "error") for choice in state.choices):
-            self._core.send(wire.Cancel(state.request.core.request_id))
+            self._channel.send(messages.AbortRequest(state.request.core.request_id))
 
-    def _listen(self) -> None:
-        """There is only one event loop."""
+
+@dataclass
+class _AdapterList:
+    added: dict[str, LoRARequest]
+
+
+class BlockingCalls:
+    """Calls from any thread, for what the coordinator answers at once."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._lock = channel, threading.Lock()
+
+    def call(self, method: str, *args: Any, returns: Any = Any) -> Any:
+        with self._lock:
+            _send_call(self._channel, Call(method, list(args), call_id=new_call_id()))
+            reply = self._channel.receive()
+        return reply.unwrap(returns)
 
 
 class RemoteStore(ResponseStore):
-    def __init__(self, line: Line) -> None:
-        self._ask = line.ask
+    def __init__(self, blocking: BlockingCalls) -> None:
+        self._call = blocking.call
 
     def put(self, response_id: str, entry: Stored) -> bool:
-        return self._ask("put_response", response_id, *entry)
+        return self._call("put_response", response_id, *entry)
 
     def get(self, response_id: str, user: str, param: str) -> Stored:
-        return self._ask("get_response", wire.printable(response_id), user, param, returns=Stored)
+        return self._call("get_response", printable(response_id), user, param, returns=Stored)
 
     def delete(self, response_id: str, user: str) -> None:
-        self._ask("delete_response", wire.printable(response_id), user)
+        self._call("delete_response", printable(response_id), user)
+
+
+def _send_call(channel: Channel, call: Call | messages.Submit) -> None:
+    try:
+        channel.send(call)
+    except (OverflowError, UnicodeError) as error:
+        raise RequestError(f"The request holds a value out of range: {error}.") from None

@@ -1,7 +1,7 @@
 """KVLink: one worker's end of the network between a prefill instance and a decode instance.
 
 The producer keeps copies of the blocks that it hands over, and the consumer's worker of the same
-rank pulls them by key. It tells the producer nothing else, so neither waits for the other's steps.
+rank pulls them by key. There is no other message, so neither side waits for the other's steps.
 """
 
 from __future__ import annotations
@@ -37,25 +37,25 @@ from minivllm.worker.kv_transfer.identity import Facts, digest_of
 
 logger = logging.getLogger(__name__)
 
-BATCH_BYTES = 16 << 20  # of one reply, and so all that a consumer that stops reading can hold up
+BATCH_BYTES = 16 << 20  # per reply, which bounds the memory that a stalled consumer can hold
 _BROKEN = zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_DISCONNECTED
 
 
-class _Failure(Exception):
+class _PullError(Exception):
     """Why a pull ended early."""
 
 
 class KVLink:
-    """A request is a list of keys. Its reply is the facts, then a header and data for each key."""
+    """A request lists block keys. Its reply is the model's identity, then each header and block."""
 
     def __init__(self, config: KVLinkConfig, rank: int, block_bytes: int) -> None:
         self._config, self._rank, self._block_bytes = config, rank, block_bytes
         self._secret, self._context = config.secret(), zmq.Context()
         self._context.linger, self._context.ipv6 = 0, True
         self._pullers = ThreadPoolExecutor(32, "kv-pull")
-        self._lock = threading.Lock()  # over the next two, which change together
+        self._lock = threading.Lock()  # guards `_facts` and `_offers`, which change together
         self._facts: Future[Facts] = Future()
-        # With the end of its lease, which is soonest for the first.
+        # Each offered block with the time at which its lease ends, soonest first.
         self._offers: OrderedDict[bytes, tuple[Future[Block], float]] = OrderedDict()
         self._max_offers = 0
         self._quiet_until: dict[str, float] = {}
@@ -66,7 +66,7 @@ class KVLink:
         host, port = self._config.host, self._config.port and self._config.port + port_offset
         server = self._context.socket(zmq.REP)
         secure(server, self._secret, "kv", is_server=True)
-        server.heartbeat_ivl = 30_000  # milliseconds; lets go of a peer whose machine is gone
+        server.heartbeat_ivl = 30_000  # milliseconds; drops a peer whose host is gone
         try:
             found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
             ip = str(min(found, key=lambda entry: entry[0])[4][0])  # IPv4 first
@@ -86,7 +86,7 @@ class KVLink:
         logger.info("KV transfer: offering blocks on %s.", endpoint)
 
     def identify(self, find_facts: Callable[[], Facts]) -> Future[Facts]:
-        """The weights are new. Reading them takes long, so it is left to another thread."""
+        """Drop all offers after a change of weights, and hash the new ones in another thread."""
         with self._lock:
             self._offers.clear()
             self._facts = self._pullers.submit(find_facts)
@@ -107,16 +107,16 @@ class KVLink:
                 self._offers.pop(key, None)
 
     def pull(self, lookup: KVLookup) -> Future[dict[bytes, Block]]:
-        """It ends within the time limit, with the blocks that arrived intact by then."""
+        """The future resolves by the timeout, with the blocks that arrived intact by then."""
         deadline = time.monotonic() + self._config.timeout_seconds
         return self._pullers.submit(self._pull, lookup, self._facts, deadline)
 
     def close(self) -> None:
         self._pullers.shutdown(wait=False, cancel_futures=True)
-        self._context.term()  # ends each thread's wait, and it closes its socket
+        self._context.term()  # wakes each thread, which then closes its socket
         self.withdraw()
 
-    # These run in other threads.
+    # The methods below run in background threads.
 
     def _serve(self, server: zmq.Socket[bytes]) -> None:
         with server, contextlib.suppress(zmq.ContextTerminated):
@@ -138,25 +138,25 @@ class KVLink:
         return frames
 
     def _pull(self, lookup: KVLookup, known: Future[Facts], deadline: float) -> dict[bytes, Block]:
-        address = lookup.source[self._rank % len(lookup.source)]  # the facts tell unequal sizes
+        address = lookup.source[self._rank % len(lookup.source)]  # unequal sizes are refused later
         endpoint, blocks = address.rpartition("#")[0], dict[bytes, Block]()
         if not (address.isascii() and hmac.compare_digest(address, self._signed(endpoint))):
             self._warn(
                 "A request names a prefill instance that our secret did not sign, so its prompt "
                 f"is recomputed. Give all instances the same {VARIABLE}."
             )
-        elif known.done():  # or else the weights are still being read
+        elif known.done():  # otherwise the weights are still being hashed
             try:
                 for key, block in self._receive(endpoint, lookup, known.result(), deadline):
                     blocks[key] = block
-            except (_Failure, zmq.ZMQError) as cause:
+            except (_PullError, zmq.ZMQError) as cause:
                 self._warn(f"Recomputing KV blocks, as the prefill instance at {endpoint} {cause}.")
         return blocks
 
     def _receive(
         self, endpoint: str, lookup: KVLookup, facts: Facts, deadline: float
     ) -> Iterator[tuple[bytes, Block]]:
-        keys, lacking = lookup.chain + lookup.others, set()
+        keys, missing = lookup.chain + lookup.others, set()
         count = max(1, BATCH_BYTES // self._block_bytes)
         with self._connected(endpoint, deadline) as ask:
             for batch in (keys[start : start + count] for start in range(0, len(keys), count)):
@@ -173,13 +173,13 @@ class KVLink:
                 for key, header, frame in zip(batch, frames[::2], frames[1::2], strict=True):
                     data = np.frombuffer(frame.buffer, np.uint8)
                     if not len(header):
-                        lacking.add(key)
+                        missing.add(key)
                     elif header.bytes == block_header(identity + key, data):
                         yield key, data
                     else:
-                        raise _Failure("sent a damaged block")
-        if not lacking.isdisjoint(lookup.chain):  # the others may be behind their windows
-            raise _Failure(
+                        raise _PullError("sent a damaged block")
+        if not missing.isdisjoint(lookup.chain):  # other blocks may have left the sliding window
+            raise _PullError(
                 "lacks some. It read the request differently, or its kv_buffer_size or "
                 "kv_lease_duration is too small"
             )
@@ -193,14 +193,14 @@ class KVLink:
             left = deadline - time.monotonic()
             if left <= 0 or not (ready := dict(poller.poll(math.ceil(1000 * left)))):
                 limit = self._config.timeout_seconds
-                raise _Failure(f"took over {limit:g} seconds, the kv_transfer_timeout")
+                raise _PullError(f"took over {limit:g} seconds, the kv_transfer_timeout")
             if client not in ready:
-                raise _Failure("cannot be reached. If it runs on another machine, set its kv_ip")
+                raise _PullError("cannot be reached. If it runs on another machine, set its kv_ip")
             return client.recv_multipart(copy=False)
 
         with self._context.socket(zmq.REQ) as client:
             secure(client, self._secret, "kv", is_server=False)
-            # Or ZMQ would hide a dead peer, and try it again until the deadline.
+            # Without a monitor, ZMQ would hide a dead peer and retry until the deadline.
             with client.get_monitor_socket(_BROKEN, f"inproc://{uuid.uuid4()}") as events:
                 poller = zmq.Poller()
                 for each in (client, events):

@@ -13,7 +13,7 @@ from huggingface_hub import snapshot_download
 
 from minivllm import AsyncEngineArgs, ConfigError, EngineDeadError
 from minivllm.config.replicas import shared_settings
-from minivllm.engine.supervision import link
+from minivllm.engine.supervision import remote_cores
 from minivllm.engine.supervision.launch import start_cores
 from minivllm.engine.supervision.supervisor import Phase
 from tests.engine.conftest import RIGGED_PATH, rigged_model, start_rigged  # noqa: F401
@@ -138,7 +138,9 @@ def test_engines_that_do_not_belong_are_refused_and_the_rank_is_reported(
         plain = cleanup.enter_context(zmq.Context.instance().socket(zmq.DEALER))
         plain.linger = 0
         plain.connect(f"tcp://127.0.0.1:{port}")
-        plain.send(link.encode(link.Hello(0, "h", "m", shared_settings(cores.configs[0]))))
+        plain.send(
+            remote_cores.encode(remote_cores.Hello(0, "h", "m", shared_settings(cores.configs[0])))
+        )
         other = headless("--dtype", "bfloat16", size=1)
         stranger = headless("--data-parallel-join-timeout", 0.3, size=1, **{VARIABLE: SECRET + "!"})
 

@@ -10,7 +10,7 @@ import pytest
 import uvloop
 
 from minivllm import AsyncEngineArgs, ConfigError, EngineDeadError, SamplingParams
-from minivllm.engine.supervision import core_client, supervisor, wire
+from minivllm.engine.supervision import core_client, wire
 from minivllm.sampling_params import RequestOutputKind
 from tests.core.fake import next_token
 from tests.engine.conftest import RIGGED_PATH
@@ -247,21 +247,21 @@ def test_core_that_cannot_start_again_ends_the_engine_with_the_cause(start_rigge
 
 def test_refusal_to_start_a_process_is_tried_again(start_rigged, monkeypatch):
     engine = start_rigged(core_freeze_timeout=2)
-    errors, spawn = [OSError(24, "Too many open files")], core_client._spawn
+    errors, spawn = [OSError(24, "Too many open files")], core_client.Child
 
-    def refuse_once(*args):
+    def refuse_once(*args, **options):
         if errors:
             raise errors.pop()
-        return spawn(*args)
+        return spawn(*args, **options)
 
-    monkeypatch.setattr(core_client, "_spawn", refuse_once)
+    monkeypatch.setattr(core_client, "Child", refuse_once)
 
     assert run(generate(engine, ["kill@3 once"])) == all_well(1)
     assert not errors
 
 
 def test_count_of_restarts_starts_again_after_a_healthy_spell(start_rigged, monkeypatch):
-    monkeypatch.setattr(supervisor, "HEALTHY_SECONDS", 0)
+    monkeypatch.setattr("minivllm.ipc.restarts.HEALTHY_SECONDS", 0)
     engine = start_rigged(max_core_restarts=1)
 
     assert run(generate(engine, ["kill@3 once,kill@6 once,kill@9 once"])) == all_well(1)

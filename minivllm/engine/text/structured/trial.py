@@ -1,20 +1,20 @@
-"""Writes and tries each new grammar in a process of its own, before the engine relies on it.
+"""Converts and compiles each new grammar in a separate process, before the engine relies on it.
 
 Some take minutes or gigabytes to convert or to compile, or overflow llguidance's stack. A thread
-could be neither stopped nor survived. So a child process loads the vocabulary once, and forks for
-each trial. A trial that fails costs no restart, and one that ends gives all its memory back.
+cannot be killed, and its crash ends the server. So a child process loads the vocabulary once, and
+forks for each trial. A failed trial needs no restart, and a finished one frees all its memory.
 """
 
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import hashlib
 import json
 import os
 import resource
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import traceback
@@ -28,20 +28,21 @@ from typing import Any
 from minivllm.engine.text.json_numbers import has_too_many_numbers
 from minivllm.engine.text.structured.json_schema import JsonStyle
 from minivllm.engine.text.structured.lark import TOO_LONG, write_grammar
-from minivllm.ipc import children
+from minivllm.ipc.children import Child, finalizer
+from minivllm.ipc.lifeline import Lifeline
 from minivllm.protocol.core import TokenTable
 from minivllm.protocol.structured_outputs import MAX_GRAMMAR_LENGTH
 
-# A grammar in Lark, and why it cannot be enforced. One of the two is empty.
+# The grammar in Lark syntax, and why it cannot be enforced. Exactly one of the two is empty.
 Verdict = tuple[str, str]
 
-MAX_SECONDS = 5  # of processor time, so that a busy machine refuses no more than an idle one
+MAX_SECONDS = 5  # of CPU time, so that a busy machine refuses no more than an idle one
 # The time limit of each queue, as a share of MAX_SECONDS. A grammar that runs out of time starts
-# again in the next queue. Each runs one trial at a time, so a quick one waits for no slow one.
+# again in the next queue. Each runs one trial at a time, so quick ones overtake slow ones.
 _QUEUES = (0.01, 0.1, 1)
-_LONG_QUESTION = 2**14  # bytes. A longer one is seldom quick, and starts in the second queue.
+_LONG_REQUEST = 2**14  # bytes. A longer one is seldom quick, and starts in the second queue.
 _MAX_BYTES = 2**28  # that one trial may allocate
-_STACK_BYTES = 3 << 19  # less than any thread has that will run the grammar
+_STACK_BYTES = 3 << 19  # smaller than the stack of any thread that will use the grammar
 _MAX_CACHE_BYTES, _BYTES_PER_VERDICT = 2**24, 400
 _MAX_FAULT_LENGTH = 1000
 _TOO_LARGE = "It has too many parts, or its references are nested too deeply"
@@ -54,29 +55,29 @@ class GrammarTrials:
         self, table: TokenTable, added_ids: dict[str, int], special_ids: dict[str, int]
     ) -> None:
         self._table, self._names = table, [added_ids, special_ids]
-        # By the question's hash and the time limit. None means that the time ran out.
+        # By the request's hash and the time limit. None means that the time ran out.
         self._verdicts: dict[tuple[bytes, float], Verdict | None] = {}
         self._cache_bytes = 0
         self._queues = {share * MAX_SECONDS: threading.Lock() for share in _QUEUES}
-        self._child: tuple[children.Child, socket.socket] | None = None
+        self._child: tuple[Child, socket.socket] | None = None
         self._lock = threading.Lock()
 
     def check(self, kind: str, value: Any, style: JsonStyle) -> Verdict:
         """Raises TypeError, ValueError or RecursionError for a value that is not JSON."""
         if has_too_many_numbers(value):
             return "", "It has too many numbers. Make it smaller"
-        question = _line([kind, value, astuple(style)])
-        if len(question) > 6 * MAX_GRAMMAR_LENGTH:  # even if each character was escaped
+        request = _line([kind, value, astuple(style)])
+        if len(request) > 6 * MAX_GRAMMAR_LENGTH:  # even if each character was escaped
             return "", TOO_LONG
-        digest = hashlib.sha256(question).digest()
+        digest = hashlib.sha256(request).digest()
         queues = list(self._queues.items())
-        for seconds, queue in queues[1:] if len(question) > _LONG_QUESTION else queues:
+        for seconds, queue in queues[1:] if len(request) > _LONG_REQUEST else queues:
             verdicts, key = self._verdicts, (digest, seconds)
             if key not in verdicts:
                 with queue:
-                    verdicts = self._verdicts  # the same may have been tried while we waited
+                    verdicts = self._verdicts  # another thread may have tried this grammar
                     if key not in verdicts:
-                        verdicts[key] = self._try(question, seconds)
+                        verdicts[key] = self._try(request, seconds)
                         self._count(verdicts[key])
             if (verdict := verdicts[key]) is not None:
                 return verdict
@@ -89,10 +90,10 @@ class GrammarTrials:
             if self._cache_bytes > _MAX_CACHE_BYTES:
                 self._verdicts, self._cache_bytes = {}, 0
 
-    def _try(self, question: bytes, seconds: float, may_retry: bool = True) -> Verdict | None:
+    def _try(self, request: bytes, seconds: float, may_retry: bool = True) -> Verdict | None:
         answer = None  # the verdict, or the exit status of a trial that gave none
         with contextlib.suppress(ConnectionError, ValueError), self._connect() as connection:
-            connection.sendall(_line(seconds) + question)
+            connection.sendall(_line(seconds) + request)
             with connection.makefile("rb") as reader:
                 answer = json.loads(reader.readline())
         if isinstance(answer, list):
@@ -101,56 +102,49 @@ class GrammarTrials:
             return None
         if answer in (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS):
             return "", _TOO_LARGE
-        if may_retry:  # it may have been killed from outside
-            return self._try(question, seconds, may_retry=False)
+        if may_retry:  # the trial may have been killed from outside
+            return self._try(request, seconds, may_retry=False)
         raise RuntimeError(f"The process that checks grammars ended with status {answer}.")
 
     def _connect(self) -> socket.socket:
         """A socket to a new fork of the child."""
         with self._lock:
-            if self._child is None or self._child[0].poll() is not None:
+            if self._child is None or self._child[0].process.poll() is not None:
                 self._child = self._start()
             ours, theirs = socket.socketpair()
-            with theirs, contextlib.suppress(ConnectionError):  # then `ours` is at its end
+            with theirs, contextlib.suppress(ConnectionError):  # then `ours` reads EOF
                 socket.send_fds(self._child[1], [b"."], [theirs.fileno()])
             return ours
 
-    def _start(self) -> tuple[children.Child, socket.socket]:
+    def _start(self) -> tuple[Child, socket.socket]:
         if hasattr(self, "_end"):
             self._end()
-        control, theirs = socket.socketpair()
-        with theirs:
-            fd = theirs.fileno()
-            process = children.start(__name__, fd, stdin=subprocess.PIPE, pass_fds=[fd])
-        self._end: weakref.finalize = weakref.finalize(self, _end, process, control, os.getpid())
-        assert process.stdin is not None
-        table = self._table
-        with process.stdin as pipe:
-            tokens = [token.hex() for token in table.tokens]
-            pipe.write(_line([tokens, table.special_ids, table.eos_ids, self._names]))
-        return process, control
-
-
-def _end(process: children.Child, control: socket.socket, owner_pid: int) -> None:
-    control.close()
-    if os.getpid() == owner_pid:  # and not a fork of the owner, which is exiting
-        children.end(process)
+        table, (control, childs_end) = self._table, socket.socketpair()
+        with childs_end, contextlib.ExitStack() as cleanup:
+            cleanup.enter_context(control)
+            fd, tokens = childs_end.fileno(), [token.hex() for token in table.tokens]
+            payload = _line([fd, tokens, table.special_ids, table.eos_ids, self._names])
+            child = Child(__name__, payload, fds=[fd])
+            cleanup.callback(child.close)
+            self._end: weakref.finalize = finalizer(self, cleanup.pop_all().close)
+        return child, control
 
 
 def _line(value: object) -> bytes:
     return f"{json.dumps(value)}\n".encode()
 
 
-def _serve(control: socket.socket) -> None:
-    """The child's main loop. It receives a socket for each trial, until its owner is gone."""
+def main(payload: bytes, lifeline: Lifeline) -> None:
+    """The child's main loop, which receives a socket for each trial."""
     from minivllm.core.grammar import GrammarCompiler
 
-    tokens, special_ids, eos_ids, names = json.load(sys.stdin)
+    fd, tokens, special_ids, eos_ids, names = json.loads(payload)
+    control = socket.socket(fileno=fd)
     compiler = GrammarCompiler(TokenTable(list(map(bytes.fromhex, tokens)), special_ids, eos_ids))
 
-    def judge(question: bytes) -> Verdict:
+    def compile_grammar(request: bytes) -> Verdict:
         try:
-            kind, value, style = json.loads(question)
+            kind, value, style = json.loads(request)
             grammar = write_grammar(kind, value, JsonStyle(*style), *names)
             fault = compiler.find_fault(grammar)
         except RecursionError:
@@ -161,21 +155,24 @@ def _serve(control: socket.socket) -> None:
             fault = str(error) or _TOO_LARGE  # the EBNF converter's MemoryError has no text
         return ("", fault[:_MAX_FAULT_LENGTH]) if fault else (grammar, "")
 
+    faulthandler.disable()  # a trial's crash is an expected result, not one to log
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)  # a fork runs on the stack of the thread that made it
-    # Forking beside other threads is safe here, as they only wait for their own forks.
+    # Forking beside other threads is safe here, as those only wait and hold no lock.
     warnings.simplefilter("ignore", DeprecationWarning)
     while fds := socket.recv_fds(control, 1, 1)[1]:
-        threading.Thread(target=_supervise, args=[judge, socket.socket(fileno=fds[0])]).start()
-    os.killpg(0, signal.SIGKILL)  # ourselves, and the trials that still run
+        threading.Thread(
+            target=_supervise, args=[compile_grammar, socket.socket(fileno=fds[0])]
+        ).start()
+    os.killpg(0, signal.SIGKILL)  # this process, and the trials that still run
 
 
-def _supervise(judge: Callable[[bytes], Verdict], connection: socket.socket) -> None:
+def _supervise(compile_grammar: Callable[[bytes], Verdict], connection: socket.socket) -> None:
     """Run one trial in a fork. If that dies without a verdict, send its exit status."""
     with contextlib.suppress(ConnectionError), connection:
         if (pid := os.fork()) == 0:
             try:
-                _run_trial(judge, connection)
+                _run_trial(compile_grammar, connection)
             except BaseException:
                 traceback.print_exc()
                 os._exit(1)
@@ -184,20 +181,16 @@ def _supervise(judge: Callable[[bytes], Verdict], connection: socket.socket) -> 
             connection.sendall(_line(status))
 
 
-def _run_trial(judge: Callable[[bytes], Verdict], connection: socket.socket) -> None:
+def _run_trial(compile_grammar: Callable[[bytes], Verdict], connection: socket.socket) -> None:
     with contextlib.suppress(ConnectionError), connection.makefile("rb") as reader:
-        seconds, question = reader.readline(), reader.readline()
-        if not question.endswith(b"\n"):
+        seconds, request = reader.readline(), reader.readline()
+        if not request.endswith(b"\n"):
             return  # the caller was interrupted
         with contextlib.suppress(OSError, ValueError):  # not Linux, or the limit is lower already
             pages = int(Path("/proc/self/statm").read_text().split()[5])
             limit = pages * resource.getpagesize() + _MAX_BYTES
             resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
         signal.setitimer(signal.ITIMER_PROF, float(seconds))  # its signal ends the process
-        verdict = judge(question)
+        verdict = compile_grammar(request)
         signal.setitimer(signal.ITIMER_PROF, 0)
         connection.sendall(_line(verdict))
-
-
-if __name__ == "__main__":
-    _serve(socket.socket(fileno=int(sys.argv[1])))

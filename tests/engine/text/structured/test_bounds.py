@@ -88,7 +88,7 @@ def test_a_quick_grammar_overtakes_slow_ones_and_no_refusal_restarts_the_child(m
 def test_a_killed_child_is_replaced():
     trials = trial.GrammarTrials(TABLE, {}, {})
     trials.check("regex", "a", STYLE)
-    os.kill(trials._child[0].pid, signal.SIGKILL)
+    os.kill(trials._child[0].process.pid, signal.SIGKILL)
     assert "/b/" in trials.check("regex", "b", STYLE)[0]
 
 

@@ -1,6 +1,6 @@
-"""Link: the front end's port for headless engines, through which each looks like a local core.
+"""The front end's side of `--headless`: its TCP port, and a RemoteCore for each engine that joins.
 
-A connection lasts for the life of one core. Only those who have the shared secret can make one.
+A connection lasts for the life of one core. Only a peer with the shared secret can connect.
 """
 
 from __future__ import annotations
@@ -24,57 +24,60 @@ from minivllm.config.async_engine_args import AsyncConfig
 from minivllm.config.options.secret import cluster_secret
 from minivllm.config.replicas import shared_settings
 from minivllm.engine.supervision import wire
-from minivllm.engine.supervision.core_client import POLL_INTERVAL, CoreClient, Fault
+from minivllm.engine.supervision.core_client import POLL_INTERVAL, CoreConnection, Fault
 from minivllm.ipc.curve import secure
+from minivllm.ipc.rpc import Message, encode
 from minivllm.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-SILENCE_SECONDS = 10  # without a heartbeat, after which either side hangs up
+SILENCE_SECONDS = 10  # without a heartbeat, after which either side disconnects
 _ADVICE = "Start one with --headless, that rank and the same secret."
-encode = msgspec.msgpack.encode
 
 
 class Hello(msgspec.Struct):
-    """An engine's first message. Its form must stay, so that other versions can be told apart."""
+    """An engine's first message. Keep it compatible, so that a version mismatch is reported."""
 
     rank: int
     host: str
-    model: str  # the name that it has there
+    model: str  # the model's name or path on that host
     settings: dict[str, str]
+    origin: str = ""  # a random id of the headless process
 
 
-class Verdict(msgspec.Struct, tag=True, array_like=True):
-    """The answer to Hello, and the front end's last message."""
+class JoinReply(Message):
+    """The answer to Hello. With a refusal, it also ends a connection later on."""
 
     refusal: str | None = None
     is_final: bool = False  # trying again cannot help
 
 
-class Gone(msgspec.Struct, tag=True, array_like=True):
+class CoreGone(Message):
     fault: Fault
 
 
-def prepare(end: zmq.Socket[bytes], secret: bytes, endpoint: str, *, is_server: bool) -> None:
+def configure_socket(
+    end: zmq.Socket[bytes], secret: bytes, endpoint: str, *, is_server: bool
+) -> None:
     secure(end, secret, "data parallel", is_server=is_server)
     end.set_hwm(0)
     end.linger, end.ipv6 = 0, endpoint.startswith("[")
     end.heartbeat_ivl, end.heartbeat_timeout = 1000, 1000 * SILENCE_SECONDS
 
 
-class Link:
-    """A thread owns the socket, so engines are heard whether or not an event loop runs."""
+class HeadlessListener:
+    """A thread owns the socket, so engines can join whether or not an event loop runs."""
 
     def __init__(self, config: AsyncConfig, ranks: range) -> None:
         secret, place = cluster_secret("An engine on another machine"), config.replica_config
         self._ranks, self._settings = ranks, shared_settings(config)
-        self._seats: dict[int, RemoteCore] = {}  # the newest of each rank
+        self._cores: dict[int, RemoteCore] = {}  # the newest core of each rank
         self._peers: dict[bytes, RemoteCore] = {}
         self._socket = zmq.Context().socket(zmq.ROUTER)
-        prepare(self._socket, secret, place.endpoint, is_server=True)
-        self._socket.router_mandatory = True  # so a send tells that a peer has gone
+        configure_socket(self._socket, secret, place.endpoint, is_server=True)
+        self._socket.router_mandatory = True  # so that a send fails once its peer is gone
         try:
-            address = place.endpoint  # ZMQ binds to no host name
+            address = place.endpoint  # ZMQ cannot bind to a host name
             if ":" not in place.address:
                 address = f"{socket.gethostbyname(place.address)}:{place.rpc_port}"
             self._socket.bind(f"tcp://{address}")
@@ -85,16 +88,16 @@ class Link:
                 "this machine as --data-parallel-address, and a free --data-parallel-rpc-port."
             ) from error
         logger.info("Waiting on %s for the engines of ranks %s.", address, list(ranks))
-        self.outbox = Mailbox()  # of (peer, message), and None to end
-        self._thread = threading.Thread(target=self._run, name="link", daemon=True)
+        self.outbox = Mailbox()  # holds (peer, message), or None to end the thread
+        self._thread = threading.Thread(target=self._run, name="headless", daemon=True)
         self._thread.start()
 
-    def launcher(self, rank: int) -> Callable[[AsyncConfig], CoreClient]:
+    def launcher(self, rank: int) -> Callable[[AsyncConfig], CoreConnection]:
         return partial(self._await_engine, rank)
 
-    def _await_engine(self, rank: int, config: AsyncConfig) -> CoreClient:
-        self._seats[rank] = RemoteCore(self.outbox, config, is_first=rank not in self._seats)
-        return self._seats[rank]
+    def _await_engine(self, rank: int, config: AsyncConfig) -> CoreConnection:
+        self._cores[rank] = RemoteCore(self.outbox, config, is_first=rank not in self._cores)
+        return self._cores[rank]
 
     def close(self) -> None:
         self.outbox.put(None)
@@ -111,21 +114,22 @@ class Link:
                     if core := self._peers.get(peer):
                         core.inbox.put(data)
                     else:
-                        self._greet(peer, data)
-                for letter in self.outbox:
-                    if letter is None:
+                        self._handle_hello(peer, data)
+                for item in self.outbox:
+                    if item is None:
                         return
-                    self._send(*letter)
+                    self._send(*item)
                 if time.monotonic() > next_probe:
                     next_probe = time.monotonic() + POLL_INTERVAL / 2
                     self._probe()
 
     def _probe(self) -> None:
+        """Find lost peers by sending them an empty message, and time out ranks that never join."""
         for peer, core in list(self._peers.items()):
             self._send(
-                peer, encode(Verdict("The front end ended the core.")) if core.fault else b""
+                peer, encode(JoinReply("The front end ended the core.")) if core.fault else b""
             )
-        for core in list(self._seats.values()):
+        for core in list(self._cores.values()):
             if core.peer is None and not core.fault and time.monotonic() > core.deadline:
                 core.end(Fault("absent", core.describe_absence(), from_outside=True))
 
@@ -137,29 +141,31 @@ class Link:
                 message = f"The link to the engine on {core.host} was lost."
                 core.end(Fault("lost", message, from_outside=True))
 
-    def _greet(self, peer: bytes, data: bytes) -> None:
+    def _handle_hello(self, peer: bytes, data: bytes) -> None:
         try:
             hello = msgspec.msgpack.decode(data, type=Hello)
         except (msgspec.DecodeError, UnicodeError):
             return
-        core = self._seats.get(hello.rank)
-        if refusal := self._objection(hello):
+        core = self._cores.get(hello.rank)
+        if refusal := self._validate(hello):
             logger.error("Refused rank %d from %s. %s", hello.rank, hello.host, refusal)
             if core:
                 core.refusal = refusal
-            self._send(peer, encode(Verdict(refusal, is_final=True)))
+            self._send(peer, encode(JoinReply(refusal, is_final=True)))
         elif core is None or core.peer is not None or core.fault:
             refusal = f"Another engine has rank {hello.rank}, or the front end has given it up."
-            self._send(peer, encode(Verdict(refusal)))
+            self._send(peer, encode(JoinReply(refusal)))
         else:
             logger.info("Replica %d has joined from %s.", hello.rank, hello.host)
             core.peer, core.host, core.model = peer, hello.host, hello.model
+            core.origin, core.has_joined = hello.origin, True
             self._peers[peer] = core
-            self._send(peer, encode(Verdict()))
+            self._send(peer, encode(JoinReply()))
 
-    def _objection(self, hello: Hello) -> str:
+    def _validate(self, hello: Hello) -> str:
+        """Why this engine cannot join, or an empty string."""
         ours, theirs = self._settings, hello.settings
-        if ours["the checkpoint"] == "no weights":  # a front end needs none, so the first decides
+        if ours["the checkpoint"] == "no weights":  # then the first engine's checkpoint is the norm
             ours = ours | {"the checkpoint": theirs.get("the checkpoint", "")}
         differences = [
             f"{name} is {theirs.get(name)!s:.80} on the engine, and {ours.get(name)!s:.80} on the "
@@ -178,39 +184,41 @@ class Link:
         return ""
 
 
-class RemoteCore(CoreClient):
-    """The next core of one rank. Its headless process starts it and watches it."""
+class RemoteCore(CoreConnection):
+    """The next core of one rank on another host, where a headless process starts and watches it."""
+
+    has_joined = False
 
     def __init__(self, outbox: Mailbox, config: AsyncConfig, is_first: bool) -> None:
-        self._prepare(wire.FromCore | Gone)
+        self._decode = msgspec.msgpack.Decoder(wire.FromCore | CoreGone).decode
         self._outbox, self._config, self._is_first = outbox, config, is_first
         self.inbox, self._death = Mailbox(), Mailbox()
-        self._close: Any = weakref.finalize(self, _close_all, self.inbox, self._death)
+        self.message_fd, self.exit_fd = self.inbox.fd, self._death.fd
+        self._close = weakref.finalize(self, _close_all, self.inbox, self._death)
         self.deadline = time.monotonic() + config.replica_config.join_timeout
         self.peer: bytes | None = None
         self.fault: Fault | None = None
         self.host = self.model = self.refusal = ""
 
-    def _write(self, data: bytes) -> None:
-        self._outbox.put((self.peer, data))
+    def _write(self, message: Message) -> None:
+        self._outbox.put((self.peer, encode(message)))
 
-    def _read(self) -> bytes | None:
-        return next(iter(self.inbox), None)
-
-    def receive(self) -> wire.FromCore | None:
-        message: Any = super().receive()
+    def _read(self) -> wire.FromCore | None:
+        if (data := next(self.inbox, None)) is None:
+            return None
+        message = self._decode(data)
         ours = self._config.model_config
         match message:
-            case Gone(fault):
+            case CoreGone(fault):
                 self.fault = replace(fault, message=f"On {self.host}: {fault.message}")
                 self.kill()
                 return None
-            case wire.Step(step):  # onto this machine's clock
+            case wire.StepDone(step):  # convert the timestamps to this host's clock
                 shift = time.monotonic() - step.timestamp
                 step.timestamp += shift
                 for first in filter(None, (output.first for output in step.outputs)):
                     first.scheduled_time += shift
-            case wire.Reply(_, state) if state.weights.folder == self.model:
+            case wire.CallDone(_, state) if state.weights.folder == self.model:
                 weights = replace(state.weights, folder=ours.source.name)
                 message.state = replace(state, weights=weights)
             case wire.Ready(info) if (
@@ -220,7 +228,7 @@ class RemoteCore(CoreClient):
                     f"The engine on {self.host} has a context of {info.max_model_len} tokens, and "
                     f"the others of {ours.max_model_len}. Give it as much memory as they have."
                 )
-                self._write(encode(Verdict(refusal, is_final=True)))
+                self._write(JoinReply(refusal, is_final=True))
                 self.end(Fault("lost", refusal, from_outside=True))
                 return None
         return message
@@ -237,62 +245,51 @@ class RemoteCore(CoreClient):
             f"(--data-parallel-join-timeout). {advice}"
         )
 
-    @property
-    def has_joined(self) -> bool:
-        return self.peer is not None
-
-    @property
-    def fds(self) -> tuple[int, int]:
-        return self.inbox.fd, self._death.fd
-
     def read_exit(self) -> Fault:
         assert self.fault is not None
         return self.fault
 
-    def kill(self) -> None:
+    def kill(self, *, wait: bool = False) -> None:
         self.end(Fault("killed", f"EngineCore on {self.host} was ended.", from_outside=True))
-
-    def wait(self) -> None:
-        """Its end is not ours to see."""
 
     def shutdown(self) -> None:
         self.kill()
-        self._close()
+        super().shutdown()
 
 
 class Mailbox:
-    """A queue between two threads, whose descriptor is readable while it holds anything."""
+    """A queue between two threads. Its `fd` is readable while the queue is not empty."""
 
     def __init__(self) -> None:
-        self._letters: deque[Any] = deque()
-        self._bell, self._button = socket.socketpair()
-        self._bell.setblocking(False)
-        self._button.setblocking(False)
+        self._items: deque[Any] = deque()
+        self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
         self._lock = threading.Lock()
-        self.fd = self._bell.fileno()
+        self.fd = self._reader.fileno()
 
-    def put(self, letter: Any) -> None:
-        with self._lock, contextlib.suppress(OSError):  # once closed, it drops what it gets
-            if not self._letters:
-                self._button.send(b"!")
-            self._letters.append(letter)
+    def put(self, item: Any) -> None:
+        with self._lock, contextlib.suppress(OSError):  # a closed mailbox drops the item
+            if not self._items:
+                self._writer.send(b"!")
+            self._items.append(item)
 
     def __iter__(self) -> Mailbox:
         return self
 
     def __next__(self) -> Any:
         with self._lock:
-            if not self._letters:
+            if not self._items:
                 raise StopIteration
-            if len(self._letters) == 1:
-                self._bell.recv(1)
-            return self._letters.popleft()
+            if len(self._items) == 1:
+                self._reader.recv(1)
+            return self._items.popleft()
 
     def close(self) -> None:
         with self._lock:
-            self._letters.clear()
-            self._bell.close()
-            self._button.close()
+            self._items.clear()
+            self._reader.close()
+            self._writer.close()
 
 
 def _close_all(*boxes: Mailbox) -> None:
