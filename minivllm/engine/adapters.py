@@ -92,7 +92,12 @@ class _AdapterCache:
     def _accept(self, request: LoRARequest, found: Adapter, *, adds: bool) -> Adapter:
         """Deduplicate by digest. The caller then sends the adapter, if the core lacks it."""
         source = self._sources.get(_key(request))
-        if source and source.digest != found.digest and self._ignores_file_changes(request) and not adds:
+        if (
+            source
+            and source.digest != found.digest
+            and self._ignores_file_changes(request)
+            and not adds
+        ):
             raise RequestError(
                 f"The adapter {request.lora_name!a:.200} had left the cache, and its files have "
                 "changed since it was loaded. Load it again, or raise --max-cpu-loras.",
@@ -216,7 +221,9 @@ class AsyncAdapters(_AdapterCache):
 
     async def get(self, request: LoRARequest) -> Adapter:
         found = self._find(request)
-        return found or await self._run_shared(_key(request), lambda: self.load(request, adds=False))
+        return found or await self._run_shared(
+            _key(request), lambda: self.load(request, adds=False)
+        )
 
     async def load(self, request: LoRARequest, *, adds: bool = True) -> Adapter:
         self._check(request)
@@ -266,7 +273,9 @@ class AsyncAdapters(_AdapterCache):
             with contextlib.suppress(RuntimeError):  # a dead core holds no adapter anyway
                 await self._call("remove_loras", digests)
 
-    async def _run_shared(self, key: Hashable, start: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
+    async def _run_shared(
+        self, key: Hashable, start: Callable[[], Coroutine[Any, Any, Any]]
+    ) -> Any:
         """Callers share the work, and one that is cancelled does not cancel it for the rest."""
         if key not in self._tasks:
             self._tasks[key] = asyncio.create_task(start())

@@ -7,7 +7,7 @@ Times are `time.monotonic()` readings in the core's process.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from minivllm.protocol.media import MediaItem
 from minivllm.protocol.pooling import Pooled, Pooling
@@ -150,20 +150,3 @@ class EngineInfo:
     # With --enable-lora: (in_features, out_features) of each LoRA target layer, by name.
     lora_targets: dict[str, tuple[int, int]] = field(default_factory=dict, repr=False, hash=False)
     weights_identity: str = field(default="", repr=False, compare=False)  # set by a core process
-
-
-@dataclass(slots=True)
-class UtilityRequest:
-    """An RPC to one of EngineCore's methods from another process."""
-
-    call_id: int
-    method: str
-    args: list[Any] = field(default_factory=list)
-
-
-@dataclass(slots=True)
-class UtilityResult:
-    call_id: int
-    result: Any = None
-    error: str | None = None
-    is_callers_fault: bool = True

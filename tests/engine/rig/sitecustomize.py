@@ -53,13 +53,15 @@ def create_executor(config):
     folder = Path(config.model_config.source.name)
     if (folder / "broken").exists():
         raise ConfigError("The weights are gone.")
+    # A test overwrites the checkpoint by creating this file.
+    identity = "overwritten" if (folder / "overwritten").exists() else "fake"
 
     class RiggedExecutor(FakeExecutor):
         death_fd = None
 
         def collective_rpc(self, method, args, kwargs):
             assert method == "get_weight_state"
-            return [WeightState("fake")]
+            return [WeightState(identity)]
 
         def sample_tokens(self, masks=None):
             for slot in self.steps[-1].slots:

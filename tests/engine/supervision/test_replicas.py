@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import os
 import re
+import shutil
 import signal
 
 import aiohttp
@@ -154,6 +155,44 @@ def test_without_restarts_a_crash_ends_only_its_own_replica(start_rigged):
     assert run(generate(engine, [None, None])) == all_well(2)
 
 
+def test_replica_on_an_overwritten_checkpoint_serves_only_once_no_other_is_left(
+    start_rigged, rigged_model, log
+):
+    engine = start_rigged(data_parallel_size=2)
+    (rigged_model / "overwritten").touch()
+
+    async def main():
+        await bring_back(engine, 0, await take_down(engine, 0))
+        assert "Replica 0: It holds other weights" in log.text
+        assert await generate(engine, [None] * 2, rank=0) == all_well(2)
+        assert by_rank(engine, "generation_tokens") == [0, 2 * LENGTH]
+
+        begun = await add(engine, 0, "stop@20 once")
+        core = psutil.Process(replica(engine, 1).client.pid)
+        await until(lambda: core.status() == psutil.STATUS_STOPPED)
+        await until(lambda: begun._state.choices[0].token_ids)
+        waiting = await add(engine, 1)
+        held = await take_down(engine, 1)
+        assert (await read(begun))[1] == "error"
+        assert await read(waiting) == all_well(2)[1]
+
+        await bring_back(engine, 1, held)
+        before = by_rank(engine, "generation_tokens")
+        for rank in (0, 1):
+            await generate(engine, [None], rank=rank)
+        assert by_rank(engine, "generation_tokens") == [count + LENGTH for count in before]
+
+    run(main())
+
+
+def test_suspects_are_not_tried_on_an_overwritten_checkpoint(start_rigged, rigged_model):
+    engine = start_rigged(data_parallel_size=2)
+    (rigged_model / "overwritten").touch()
+
+    assert run(generate(engine, ["raise@0 once"], rank=0)) == all_well(1)
+    assert by_rank(engine, "generation_tokens") == [0, LENGTH]
+
+
 def test_replica_that_cannot_start_is_named_and_nothing_is_left(start_rigged, rigged_model):
     (rigged_model / "broken").touch()
     before = psutil.Process().children()
@@ -244,6 +283,21 @@ def test_streams_move_unchanged_and_the_replica_comes_back_to_what_changed_meanw
         assert (await ask(engine, 1), await ask(engine, 1, lora)) == ((plain, 1), (adapted, 1))
         assert await engine.collective_rpc("reload_weights", args=[str(old)]) == [None, None]
         assert (await ask(engine, 0), await ask(engine, 1)) == ((before, 0), (before, 1))
+
+    run(main())
+
+
+def test_reload_brings_back_a_replica_on_an_overwritten_checkpoint(engine, old, new, tmp_path):
+    async def main():
+        await engine.update_weights(folder := shutil.copytree(old, tmp_path / "model"))
+        before, _ = await ask(engine, 0)
+        shutil.copy(new / "model.safetensors", folder)
+        await bring_back(engine, 0, await take_down(engine, 0))
+        assert await ask(engine, 0) == (before, 1)
+
+        await engine.update_weights(folder)
+        after, rank = await ask(engine, 0)
+        assert (after != before, rank, await ask(engine, 1)) == (True, 0, (after, 1))
 
     run(main())
 
