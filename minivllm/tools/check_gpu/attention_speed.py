@@ -13,14 +13,14 @@ from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import KVCache
 from minivllm.tools.check_gpu.paged import paged_batch
 from minivllm.tools.check_gpu.report import Row
-from minivllm.tools.check_gpu.stage import BLOCK_SIZES, Skip, Stage, attention_spec
+from minivllm.tools.check_gpu.stage import BLOCK_SIZES, Skip, StageContext, attention_spec
 
 
 @dataclass(frozen=True)
 class _Step:
     """A batch of requests of one length, which all decode or all prefill."""
 
-    stage: Stage
+    stage: StageContext
     requests: int
     context: int
     is_decode: bool
@@ -94,7 +94,7 @@ class _Step:
             row.share = self.stage.share("flops_per_second", rate)
 
 
-def measure_attention(stage: Stage) -> None:
+def measure_attention(stage: StageContext) -> None:
     steps = [_Step(stage, *sizes, is_decode=True) for sizes in stage.plan.decodes]
     steps += [_Step(stage, 1, length, is_decode=False) for length in stage.plan.prefills]
     for backend, step in itertools.product(stage.backends(), steps):
@@ -109,7 +109,7 @@ def measure_attention(stage: Stage) -> None:
             row.note = f"{ratio:.2f} x torch SDPA"
 
 
-def sweep_tiles(stage: Stage) -> None:
+def sweep_tiles(stage: StageContext) -> None:
     """The table's tiles, and then each with one of its four numbers changed."""
     from triton.runtime.errors import OutOfResources
 

@@ -7,12 +7,12 @@ import platform
 
 import torch
 
-from minivllm.tools.check_gpu.stage import Stage
+from minivllm.tools.check_gpu.stage import StageContext
 
 _PACKAGES = ("torch", "triton", "transformers", "cuda-bindings", "flash-attn")
 
 
-def measure_ceilings(stage: Stage) -> None:
+def measure_ceilings(stage: StageContext) -> None:
     gpu = None
     with stage.row("device") as row:
         gpu = stage.new_gpu()

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from minivllm.tools.check_gpu.report import Row
 from minivllm.tools.check_gpu.running import Answer, Engine
-from minivllm.tools.check_gpu.stage import Failure, Stage
+from minivllm.tools.check_gpu.stage import Failure, StageContext
 
 _LAYERS = 3  # more layers would take longer and test nothing new
 _MAX_VOCABULARY = 16384
 
 
-def check_engine(stage: Stage) -> None:
+def check_engine(stage: StageContext) -> None:
     qwen = Checkpoint(stage, stage.plan.qwen)
     modes: dict[str, dict[str, Any]] = {
         "eager": {"enforce_eager": True},
@@ -38,13 +38,13 @@ def check_engine(stage: Stage) -> None:
         qwen.check(row, optimization_level=2)
 
 
-def check_no_sync(stage: Stage, model: Checkpoint) -> None:
+def check_no_sync(stage: StageContext, model: Checkpoint) -> None:
     sampling = {"top_k": 20, "top_p": 0.9, "repetition_penalty": 1.2, "logit_bias": {5: 1.0}}
     with model.start() as engine, engine.runner.gpu.forbid_syncs():
         engine.generate(_requests(stage, engine, **sampling))
 
 
-def check_invariance(stage: Stage, model: Checkpoint) -> None:
+def check_invariance(stage: StageContext, model: Checkpoint) -> None:
     """Graphs must equal eager only in this mode: cuBLAS's rounding depends on the padded size."""
     with model.start(batch_invariant=True) as engine:
         requests = _requests(stage, engine)
@@ -56,7 +56,7 @@ def check_invariance(stage: Stage, model: Checkpoint) -> None:
             raise Failure("Eager steps give other bits than graphs.")
 
 
-def _requests(stage: Stage, engine: Engine, **options: Any) -> list[Any]:
+def _requests(stage: StageContext, engine: Engine, **options: Any) -> list[Any]:
     """Requests that finish one per step, so every batch size runs, padded for a graph or not."""
     options |= {"logprobs": 0, "prompt_logprobs": 0}
     first = min(stage.plan.decode_steps, 8) + 1
@@ -69,7 +69,7 @@ def _requests(stage: Stage, engine: Engine, **options: Any) -> list[Any]:
 class Checkpoint:
     """A model's first layers, with random weights that transformers makes and saves."""
 
-    def __init__(self, stage: Stage, fields: dict[str, Any]) -> None:
+    def __init__(self, stage: StageContext, fields: dict[str, Any]) -> None:
         fields = fields | {
             "num_hidden_layers": min(fields["num_hidden_layers"], _LAYERS),
             "vocab_size": min(fields["vocab_size"], _MAX_VOCABULARY),
@@ -118,7 +118,7 @@ class Checkpoint:
 
 
 def transformers_model(
-    stage: Stage, fields: dict[str, Any], dtype: torch.dtype = torch.bfloat16
+    stage: StageContext, fields: dict[str, Any], dtype: torch.dtype = torch.bfloat16
 ) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 

@@ -12,7 +12,7 @@ from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import AttentionSpec, KVCache, Matrix, PenaltyRows, SamplingRows
 from minivllm.tools.check_gpu.paged import paged_batch
 from minivllm.tools.check_gpu.report import Row
-from minivllm.tools.check_gpu.stage import BLOCK_SIZES, Failure, Stage, attention_spec
+from minivllm.tools.check_gpu.stage import BLOCK_SIZES, Failure, StageContext, attention_spec
 
 # Relative to the largest magnitude in the row: a few rounding errors of each dtype.
 _TOLERANCE = {
@@ -24,7 +24,7 @@ _TOLERANCE = {
 }
 
 
-def check_kernels(stage: Stage) -> None:
+def check_kernels(stage: StageContext) -> None:
     plan = stage.plan
     for dtype in plan.dtypes:
         with stage.row(f"norms, activation and products, {dtype}") as row:
@@ -67,7 +67,7 @@ def compare(row: Row, what: str, actual: Tensor, expected: Tensor) -> None:
     row.value, row.unit = max(row.value or 0, 100 * worst / tolerance), "% of tolerance"
 
 
-def _check_elementwise(stage: Stage, row: Row, kernels: Kernels) -> None:
+def _check_elementwise(stage: StageContext, row: Row, kernels: Kernels) -> None:
     reference, model = Kernels(kernels.device, torch.float32), stage.plan.llama
     tokens = max(stage.plan.prompt_lens)
 
@@ -91,7 +91,7 @@ def _check_elementwise(stage: Stage, row: Row, kernels: Kernels) -> None:
         compare(row, "linear", kernels.linear(x, matrix), x.float() @ matrix.data.float().T)
 
 
-def _check_sampling(stage: Stage, row: Row, kernels: Kernels) -> None:
+def _check_sampling(stage: StageContext, row: Row, kernels: Kernels) -> None:
     device, vocab_size = kernels.device, stage.plan.llama["vocab_size"]
     reference = Kernels(device, torch.float32)
     settings = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 20, 1, 0), (1, 0, 0.8, 0), (1.5, 50, 0.9, 0.05)]

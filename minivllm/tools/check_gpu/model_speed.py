@@ -16,20 +16,20 @@ from minivllm.loading.build import weight_bytes
 from minivllm.tools.check_gpu.engine_checks import transformers_model
 from minivllm.tools.check_gpu.report import Row
 from minivllm.tools.check_gpu.running import Engine
-from minivllm.tools.check_gpu.stage import Failure, Skip, Stage
+from minivllm.tools.check_gpu.stage import Failure, Skip, StageContext
 
 _SMALL_GPU_BYTES = int(23.5 * 2**30)  # CUDA's total for an RTX 3090 or 4090, rounded down
 
 
-def measure_llama(stage: Stage) -> None:
+def measure_llama(stage: StageContext) -> None:
     _Model(stage, stage.plan.llama, has_targets=True).measure()
 
 
-def measure_qwen(stage: Stage) -> None:
+def measure_qwen(stage: StageContext) -> None:
     _Model(stage, stage.plan.qwen, has_targets=False).measure()
 
 
-def check_24_gb_gpu(stage: Stage) -> None:
+def check_24_gb_gpu(stage: StageContext) -> None:
     """A larger GPU is limited to 24 GB by allocating the rest of its memory."""
     with stage.row("Llama starts in 24 GB, at a utilization of 0.9", "kv") as row:
         gpu = stage.new_gpu()
@@ -52,7 +52,7 @@ def check_24_gb_gpu(stage: Stage) -> None:
 
 
 class _Model:
-    def __init__(self, stage: Stage, fields: dict[str, Any], *, has_targets: bool) -> None:
+    def __init__(self, stage: StageContext, fields: dict[str, Any], *, has_targets: bool) -> None:
         self._stage, self._fields, self._has_targets = stage, fields, has_targets
         self._config = stage.config(fields)
         # A step reads each weight once, except an embedding that is not also the output layer.

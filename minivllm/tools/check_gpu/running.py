@@ -22,7 +22,7 @@ from minivllm.worker.gpu.model_runner import GPUModelRunner
 @dataclass
 class Answer:
     token_ids: list[int]  # the prompt, then the output
-    logprobs: list[float] = field(default_factory=list)  # of all but the first, if asked for
+    logprobs: list[float] = field(default_factory=list)  # of every token but the first, if asked
 
 
 class Engine:
@@ -74,7 +74,7 @@ class Engine:
 
     @contextlib.contextmanager
     def decoding(self, requests: int, prompt_len: int) -> Iterator[None]:
-        """Inside, the prompts are done, and each step brings one token for every request."""
+        """Inside the block, prefill is done, and each step decodes one token per request."""
         max_tokens = self.info.max_model_len - prompt_len
         waiting = {
             self.add(self.random_prompt(prompt_len), max_tokens=max_tokens, seed=seed)

@@ -1,4 +1,4 @@
-"""A stage's process, and `Stage`: what its checks are given to work and to report with."""
+"""Runs one stage of check-gpu. Its checks get a StageContext, for the GPU and for reporting."""
 
 from __future__ import annotations
 
@@ -39,15 +39,15 @@ class Failure(Exception):
     """A check found a wrong result."""
 
 
-class Stage:
+class StageContext:
     def __init__(self, name: str, plan: str, folder: Path, facts: dict[str, Any]) -> None:
         self.name, self.plan, self.folder = name, PLANS[plan], folder
         self.is_rehearsal = plan == "rehearsal"
-        self.facts = facts  # from the stage `card`
+        self.facts = facts  # about the GPU, measured by the first stage
 
     @contextlib.contextmanager
     def row(self, name: str, target: str | None = None) -> Iterator[Row]:
-        """Around one check. It passes unless it raises, and the stage goes on either way."""
+        """Wraps one check, which passes unless it raises. The stage goes on either way."""
         row = Row(self.name, name, target=target)
         self._report(row)
         try:
@@ -59,7 +59,7 @@ class Stage:
             kind = "" if isinstance(error, Failure | ConfigError) else f"{type(error).__name__}: "
             row.status, row.note = "fail", kind + str(error).strip().partition("\n")[0][:300]
             row.details["traceback"] = traceback.format_exc()
-        if row.value is not None and not math.isfinite(row.value):  # JSON has no such numbers
+        if row.value is not None and not math.isfinite(row.value):  # JSON has no NaN or infinity
             row.status, row.value = "fail", None
         self._report(row)
 
@@ -88,7 +88,7 @@ class Stage:
 
     def seconds(self, run: Callable[[], object]) -> float:
         """The median time of `run` on the device. It is replayed from a graph, without Python."""
-        gpu = self.new_gpu()  # with a pool of its own, which goes with this graph
+        gpu = self.new_gpu()  # has its own memory pool, which is freed with this graph
         with gpu.capturing():
             run()
             gpu.begin_graph()
@@ -111,7 +111,7 @@ class Stage:
     # Models and kernels
 
     def config(self, model: dict[str, Any] | Path, **options: Any) -> VllmConfig:
-        """A server's, for a checkpoint, or for random weights of the shape that `model` gives."""
+        """The engine's config for a checkpoint, or for random weights with `model` as config."""
         if isinstance(model, dict):
             fields, model = model, Path(tempfile.mkdtemp(dir=self.folder))
             (model / "config.json").write_text(json.dumps(fields))
@@ -126,7 +126,7 @@ class Stage:
         return gpu_kernels(config, self.new_gpu())
 
     def backends(self) -> list[str]:
-        """Those that can run here. An optional one that cannot gets a row that says why."""
+        """The attention back ends that can run here. Each other one gets a row that says why."""
         usable = ["triton"]
         for backend in ("cuda", "flash_attn"):
             with self.row(f"{backend}: loads"):
@@ -149,4 +149,4 @@ def run(name: str, plan: str, folder: str, facts: str) -> None:
     torch.manual_seed(0)
     module, _, function = STAGES[name].function.partition(".")
     run_checks = getattr(importlib.import_module(f"{__package__}.{module}"), function)
-    run_checks(Stage(name, plan, Path(folder), json.loads(facts)))
+    run_checks(StageContext(name, plan, Path(folder), json.loads(facts)))

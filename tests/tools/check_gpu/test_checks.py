@@ -19,7 +19,7 @@ from minivllm.tools.check_gpu import (
     plan,
 )
 from minivllm.tools.check_gpu.report import Row
-from minivllm.tools.check_gpu.stage import Failure, Stage
+from minivllm.tools.check_gpu.stage import Failure, StageContext
 from minivllm.worker.gpu import graphs
 from minivllm.worker.gpu.simulated_device import SimulationError
 from tests.kernels.triton import fake_flash_attn as flash_attn_stand_in
@@ -30,7 +30,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton'
 @pytest.fixture
 def stage(tmp_path):
     torch.manual_seed(0)
-    return Stage(
+    return StageContext(
         "test", "rehearsal", tmp_path, {"bytes_per_second": 3e12, "flops_per_second": 8e14}
     )
 
