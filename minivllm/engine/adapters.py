@@ -70,7 +70,7 @@ class _AdapterCache:
         adapter = source and self._alive.get(source.digest)
         if not source or not adapter or not adapter.is_in_core:
             return None
-        if not self._ignores_file_changes(request) and _stamp(request) not in (None, source.stamp):
+        if not self._is_frozen(request) and _stamp(request) not in (None, source.stamp):
             return None
         self._touch(adapter)
         return adapter
@@ -92,12 +92,7 @@ class _AdapterCache:
     def _accept(self, request: LoRARequest, found: Adapter, *, adds: bool) -> Adapter:
         """Deduplicate by digest. The caller then sends the adapter, if the core lacks it."""
         source = self._sources.get(_key(request))
-        if (
-            source
-            and source.digest != found.digest
-            and self._ignores_file_changes(request)
-            and not adds
-        ):
+        if source and source.digest != found.digest and self._is_frozen(request) and not adds:
             raise RequestError(
                 f"The adapter {request.lora_name!a:.200} had left the cache, and its files have "
                 "changed since it was loaded. Load it again, or raise --max-cpu-loras.",
@@ -108,7 +103,7 @@ class _AdapterCache:
 
     def _keep(self, request: LoRARequest, adapter: Adapter, stamp: Hashable, *, adds: bool) -> None:
         self._touch(adapter)
-        if self._ignores_file_changes(request) and not adds:
+        if self._is_frozen(request) and not adds:
             return  # an added adapter was only reloaded after its eviction
         name = request.lora_name
         source = _AdapterSource(adapter.digest, stamp)
@@ -153,7 +148,8 @@ class _AdapterCache:
         if len(self._recent) > self._config.lora_config.max_cpu_loras:
             self._recent.popitem(last=False)
 
-    def _ignores_file_changes(self, request: LoRARequest) -> bool:
+    def _is_frozen(self, request: LoRARequest) -> bool:
+        """Whether add_lora loaded this adapter, so that changes to its files are ignored."""
         added = self.added.get(request.lora_name)
         if added is None or added.lora_path != request.lora_path:
             return False
@@ -206,7 +202,7 @@ class Adapters(_AdapterCache):
 
 
 class AsyncAdapters(_AdapterCache):
-    """For a core in another process. A restarted core gets the adapters from this cache."""
+    """For a core in another process. A restarted core gets the cached adapters."""
 
     def __init__(
         self,

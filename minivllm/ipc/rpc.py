@@ -45,7 +45,8 @@ class SerializedError(msgspec.Struct, array_like=True):
         return cls([kind.__name__ for kind in type(error).__mro__], printable(str(error)), fields)
 
     def rebuild(self, prefix: str = "") -> Exception:
-        known = {kind.__name__: kind for kind in (*_BUILTIN_ERRORS, *_family(*_MINIVLLM_ERRORS))}
+        kinds: list[type[Exception]] = [*_BUILTIN_ERRORS, *_family(*_MINIVLLM_ERRORS)]
+        known = {kind.__name__: kind for kind in kinds}
         kind = next(known[name] for name in self.types if name in known)
         error = kind.__new__(kind, prefix + self.message)  # a subclass's __init__ may want more
         vars(error).update(self.fields)

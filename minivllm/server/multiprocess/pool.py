@@ -22,10 +22,10 @@ from starlette.routing import Router
 from minivllm.config.async_engine_args import AsyncConfig
 from minivllm.config.options.server_args import ServerArgs
 from minivllm.ipc.channel import Channel
+from minivllm.ipc.children import Child, make_socket_folder
 from minivllm.ipc.liveness import Liveness
 from minivllm.ipc.restarts import RestartBudget
 from minivllm.ipc.rpc import encode
-from minivllm.ipc.servers import Child, make_socket_folder
 from minivllm.protocol.errors import EngineDeadError
 from minivllm.server.admission import Admission, ledger_bytes
 from minivllm.server.app import Shared

@@ -162,6 +162,7 @@ def test_replica_on_an_overwritten_checkpoint_serves_only_once_no_other_is_left(
     (rigged_model / "overwritten").touch()
 
     async def main():
+        await engine.check_health()  # has this loop watch the cores
         await bring_back(engine, 0, await take_down(engine, 0))
         assert "Replica 0: It holds other weights" in log.text
         assert await generate(engine, [None] * 2, rank=0) == all_well(2)
