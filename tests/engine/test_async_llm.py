@@ -206,7 +206,7 @@ def test_counters_agree_with_the_outputs_under_old_and_new_names(engine):
 
 def test_log_has_requests_and_a_status_line_but_no_prompt(engine, monkeypatch):
     lines = []
-    for module in ("logs", "async_llm"):
+    for module in ("observability.status_line", "async_llm"):
         target = f"minivllm.engine.{module}.logger.info"
         monkeypatch.setattr(target, lambda text, *args: lines.append(text % args))
     monkeypatch.setattr("minivllm.engine.observability.status_line.STATUS_INTERVAL", 0.01)
