@@ -1,6 +1,6 @@
-"""How a request for `n` choices becomes `n` requests of the core.
+"""Splits a request for `n` choices into `n` core requests.
 
-It is split at the core's door, so the prompt crosses between processes only once.
+The split happens in the core's process, so the prompt crosses between processes only once.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from minivllm.protocol.core import EngineCoreRequest
 
 
 def split_into_choices(request: EngineCoreRequest) -> list[EngineCoreRequest]:
-    if request.params.n == 1 or request.params.use_beam_search:  # one search fills all choices
+    if request.params.n == 1 or request.params.use_beam_search:  # one beam search yields all n
         return [request]
-    params = request.params  # all choices share it, and the prompt
+    params = request.params  # all choices share the params and the prompt
     if params.prompt_logprobs is not None:
         params = copy.copy(params)
-        params.prompt_logprobs = None  # choice 0 computes them for all
+        params.prompt_logprobs = None  # only choice 0 computes prompt logprobs
     return [request] + [
         replace(
             request,
@@ -36,6 +36,6 @@ def resume_choices(
 ) -> list[EngineCoreRequest]:
     """The choices whose indexes are in `outputs`, each with its output so far."""
     choices = split_into_choices(request)
-    if request.params.use_beam_search:  # it has no output before its end, and starts again
+    if request.params.use_beam_search:  # a beam search has no partial output, so it restarts
         return choices
     return [replace(choices[index], output_token_ids=ids) for index, ids in outputs.items()]

@@ -1,7 +1,7 @@
-"""InputProcessor: checks a request completely, and turns it into what the core runs.
+"""InputProcessor: fully validates a request, and turns it into an EngineCoreRequest.
 
-The core trusts what it is given, and shares each step among all requests. Whatever could fail
-there must therefore fail here, where it harms nobody else.
+The core trusts its input and batches all requests into each step. Anything that could fail there
+must therefore fail here, where it affects no other request.
 """
 
 from __future__ import annotations
@@ -50,31 +50,31 @@ _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 _MEDIA_KEYS = ("multi_modal_data", "mm_processor_kwargs", "prompt_embeds")
 _TOKEN_LISTS = ("stop_token_ids", "allowed_token_ids", "logit_bias")
 _CONSTRAINTS = ("structured_outputs", "guided_decoding", "thinking_token_budget")
-_LONG_TOKEN_IDS = 16384  # checking this many takes about a millisecond
-# These mostly wait for the process that tries grammars. In the loop's few default threads, some
-# slow grammars would hold up every other request. A thread starts only when all are busy.
+_LONG_TOKEN_IDS = 16384  # validating this many token ids takes about a millisecond
+# Threads for requests with a grammar, which mostly wait for the grammar-checking process. In the
+# event loop's small default pool, a few slow grammars would block every other request.
 _GRAMMAR_THREADS = ThreadPoolExecutor(1024, "grammar-trial")
 
 
 @dataclass(slots=True)
 class ProcessedRequest:
-    request_id: str  # the caller's, which need not be unique
+    request_id: str  # chosen by the caller, and not necessarily unique
     prompt: str | None
-    core: EngineCoreRequest  # choice 0
+    core: EngineCoreRequest  # the core request of choice 0
     queued_ts: float  # time.monotonic() at arrival
     lora_request: LoRARequest | None = None
-    adapter: Adapter | None = None  # which this reference keeps loaded
+    adapter: Adapter | None = None  # holding this reference keeps the LoRA adapter loaded
 
     def use_adapter(self, lora_request: LoRARequest, adapter: Adapter) -> None:
         self.lora_request, self.adapter, self.core.adapter = lora_request, adapter, adapter.digest
 
 
 class _BadWords(list[list[int]]):
-    """The token sequences that `bad_words` bans. Unlike a plain list, it can be held weakly."""
+    """The token sequences that `bad_words` bans. A subclass, as a list has no weak references."""
 
 
 class InputProcessor:
-    """Thread-safe. The config is the settled one."""
+    """Thread-safe. `config` must include the sizes that the core chose at start-up."""
 
     def __init__(self, config: VllmConfig, renderer: Renderer) -> None:
         model = config.model_config
@@ -91,16 +91,16 @@ class InputProcessor:
             eos_ids.add(renderer.tokenizer.eos_token_id)
         self._eos_ids = sorted(i for i in eos_ids if i is not None and 0 <= i < self._num_ids)
         seeds = random.Random(model.seed)
-        # For a request that brings no seed, given its id.
+        # Maps a request's id to a seed, for requests that specify none.
         self.seed_for: Callable[[str], int] = lambda request_id: seeds.getrandbits(63)
         self._ids = itertools.count()
         self.pooling = PoolingInputs(model, renderer)
         self._config = config
         self._processors = load_logits_processors(config.logits_processors)
-        self._constraints: ConstraintBuilder | None = None  # made for the first that needs it
+        self._constraints: ConstraintBuilder | None = None  # created on first use
         self._constraints_lock = threading.Lock()
         self._reasoning_markers = reasoning_markers(config.reasoning_parser)
-        # Prompts with the same bad words share one tokenization, for as long as one is open.
+        # Open requests with the same bad words share one tokenization of them.
         self._bad_words: WeakValueDictionary[tuple[str, ...], _BadWords] = WeakValueDictionary()
         self.features: AudioFeatureExtractor | None = None
         if model.speech:
@@ -193,7 +193,7 @@ class InputProcessor:
 
     @staticmethod
     def is_slow(prompt: Any, params: Any) -> bool:
-        """Whether `process` would hold up an event loop. The arguments are not checked yet."""
+        """Whether `process` would block an event loop. The arguments may still be invalid."""
         if isinstance(prompt, Mapping):
             if any(prompt.get(key) is not None for key in (*_MEDIA_KEYS, "encoder_prompt")):
                 return True
@@ -211,7 +211,7 @@ class InputProcessor:
     def _read_prompt(
         self, prompt: Any, params: SamplingParams
     ) -> tuple[str | None, list[int], str | None, list[MediaItem]]:
-        """Its text, token ids, cache salt and media."""
+        """The prompt's text, token ids, cache salt and media items."""
         if isinstance(prompt, str):
             prompt = {"prompt": prompt}
         elif not isinstance(prompt, Mapping):
@@ -240,8 +240,8 @@ class InputProcessor:
         elif text is not None:
             check_text(text, "prompt")
         if isinstance(token_ids, list) and not self._is_truncated(params):
-            self._fit_to_context(params, len(token_ids))  # before the walk over a huge list
-        # Encoded text is checked too: a tokenizer may have ids that the model lacks.
+            self._fit_to_context(params, len(token_ids))  # reject a huge list before scanning it
+        # Ids from the tokenizer are validated too: it may have ids that the model lacks.
         token_ids = check_token_ids(token_ids, self._num_ids, "prompt")
         if not token_ids:
             raise RequestError("The prompt is empty. Give at least one token.", "prompt")
@@ -258,7 +258,7 @@ class InputProcessor:
                 "sampling_params",
             )
         params = copy.copy(given)
-        params.validate()  # also replaces each list and dict with a new one
+        params.validate()  # also replaces each list and dict with a copy
         self.check_against_model(params)
         return params
 
@@ -268,7 +268,7 @@ class InputProcessor:
         for name in _TOKEN_LISTS:
             if token_ids := getattr(params, name):
                 check_token_ids(list(token_ids), self._num_ids, name)
-        if params.allowed_token_ids:  # without repeats, the vocabulary bounds its length
+        if params.allowed_token_ids:  # deduplicate, so the vocabulary size bounds the list
             params.allowed_token_ids = list(dict.fromkeys(params.allowed_token_ids))
         for name in ("logprobs", "prompt_logprobs"):
             if (asked := getattr(params, name)) is not None:
@@ -310,8 +310,8 @@ class InputProcessor:
         vocabulary = self._renderer.vocabulary
         if vocabulary is None or not vocabulary.is_context_free:
             raise RequestError(
-                "Structured output needs a tokenizer, and one whose tokens read the same wherever "
-                "they stand. This engine has none such.",
+                "Structured output needs a tokenizer whose tokens decode the same in any context, "
+                "and this engine has none.",
                 "structured_outputs",
             )
         with self._constraints_lock:
@@ -343,7 +343,7 @@ class InputProcessor:
         params.max_tokens = min(params.max_tokens or room, room)
 
     def _is_truncated(self, params: SamplingParams) -> bool:
-        """Whether any prompt would be cut to less than the context."""
+        """Whether truncate_prompt_tokens makes every prompt fit the context length."""
         keep = params.truncate_prompt_tokens
         return keep is not None and keep < self._max_model_len
 
@@ -359,7 +359,7 @@ class InputProcessor:
         )
 
     def _bad_sequences(self, words: list[str]) -> list[list[int]]:
-        """A word has other tokens after a space than at the start of a line. Both are banned."""
+        """Tokenize each bad word with and without a leading space, as the tokens differ."""
         if not words:
             return []
         if (known := self._bad_words.get(tuple(words))) is not None:
@@ -369,20 +369,20 @@ class InputProcessor:
             bare = word.lstrip()
             for form in dict.fromkeys([word, bare, f" {bare}"] if bare else [word]):
                 token_ids = self._renderer.encode(form, add_special_tokens=False, param="bad_words")
-                if token_ids and max(token_ids) < self._num_ids:  # else it cannot come up anyway
+                if token_ids and max(token_ids) < self._num_ids:  # other ids are never sampled
                     sequences.append(token_ids)
         self._bad_words[tuple(words)] = sequences
         return sequences
 
 
 def is_constrained(params: Any) -> bool:
-    """The params need not be checked yet."""
+    """Whether the params ask for structured output or a thinking budget. They may be invalid."""
     return any(getattr(params, name, None) is not None for name in _CONSTRAINTS)
 
 
 def _check_something_can_be_sampled(request: EngineCoreRequest) -> None:
     params = request.params
-    # A bad word of several tokens bans its last one at some steps, which may leave nothing there.
+    # A multi-token bad word bans its last token at some steps, so count that token as banned.
     banned = {sequence[-1] for sequence in request.bad_words_token_ids}
     if params.min_tokens:
         banned.update(request.eos_token_ids, params.stop_token_ids or ())
@@ -391,6 +391,6 @@ def _check_something_can_be_sampled(request: EngineCoreRequest) -> None:
         name = "allowed_token_ids" if params.allowed_token_ids else "stop_token_ids"
         raise RequestError(
             f"{name} leaves no token to sample: each ends a bad word, or is a stop token that "
-            "min_tokens holds off, or an id that the tokenizer lacks. Allow more tokens.",
+            "min_tokens suppresses, or an id that the tokenizer lacks. Allow more tokens.",
             name,
         )

@@ -11,7 +11,10 @@ KEY = "kv_transfer_params"
 
 
 def read_kv_transfer_params(given: Any, config: VllmConfig) -> tuple[bool, list[str]]:
-    """Whether to offer the prompt's blocks, and where to pull them. Workers check signatures."""
+    """Whether to offer the prompt's KV blocks, and the addresses of workers to pull them from.
+
+    The workers verify the signatures in the addresses.
+    """
     if not given:
         return False, []
     link = config.kv_transfer_config and config.kv_transfer_config.link
@@ -25,14 +28,14 @@ def read_kv_transfer_params(given: Any, config: VllmConfig) -> tuple[bool, list[
     if pulls and not link.receives:
         _refuse("has do_remote_prefill, but this is a kv_producer. Send it to a kv_consumer")
     source: Any = given.get("remote_workers") if pulls else []
-    is_list = isinstance(source, list) and pulls <= len(source) <= 1024
+    is_list = isinstance(source, list) and int(pulls) <= len(source) <= 1024
     if not is_list or not all(isinstance(a, str) and a.isascii() and len(a) < 512 for a in source):
         _refuse("must be passed on as a minivllm prefill instance gave it, with remote_workers")
     return offers, list(source)
 
 
 def write_kv_transfer_params(source: list[str]) -> dict[str, Any]:
-    """The host and the port are for a proxy's log. Nothing connects to them."""
+    """A prefill instance's kv_transfer_params. The host and port are only for a proxy's log."""
     host, _, port = source[0].rpartition("#")[0].rpartition(":")
     return {
         "do_remote_prefill": True,
@@ -44,7 +47,7 @@ def write_kv_transfer_params(source: list[str]) -> dict[str, Any]:
 
 
 def for_reply(by_prompt: list[Any]) -> dict[str, Any]:
-    """The prompts of one request may have gone to different replicas."""
+    """Merge the kv_transfer_params of a request's prompts, which may be on different replicas."""
     first = next(filter(None, by_prompt))
     return first if all(each == first for each in by_prompt) else first | {"by_prompt": by_prompt}
 

@@ -1,4 +1,4 @@
-"""Turns the core's logprobs into what users get: a list of dicts, or the same kept in arrays."""
+"""Converts the core's logprobs to the public forms: a list of dicts, or FlatLogprobs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from minivllm.protocol.outputs import Logprob
 
 
 def logprob_dict(position: TokenLogprobs, vocabulary: Vocabulary | None) -> dict[int, Logprob]:
-    """The token that stands there, then the likeliest. It is listed once if it is among them."""
+    """One position's logprobs: the actual token first, then the top tokens, with no duplicate."""
     entries: dict[int, Logprob] = {}
     for rank, (token, value) in enumerate(zip(position.token_ids, position.logprobs, strict=True)):
         if token not in entries:
@@ -30,11 +30,11 @@ class FlatLogprobs(Sequence[Any]):
 
     def __init__(self, vocabulary: Vocabulary | None) -> None:
         self._vocabulary = vocabulary
-        self._token_ids, self._values = array("i"), array("f")  # all positions, end to end
-        self._ends, self._ranks = array("q"), array("i")  # one per position
+        self._token_ids, self._values = array("i"), array("f")  # all positions, concatenated
+        self._ends, self._ranks = array("q"), array("i")  # one entry per position
 
     def add(self, position: TokenLogprobs | None) -> None:
-        """None is for a prompt's first token, which has no logprob."""
+        """Append a position. Pass None for a prompt's first token, which has no logprob."""
         if position is not None:
             self._token_ids.extend(position.token_ids)
             self._values.extend(position.logprobs)
@@ -64,7 +64,7 @@ class FlatLogprobs(Sequence[Any]):
         return other
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickled or deep-copied, it becomes the plain list, and leaves the tokenizer behind."""
+        """Pickle and deep-copy as a plain list, so that the tokenizer is not copied."""
         return list, (list(self),)
 
     def _at(self, index: int) -> dict[int, Logprob] | None:

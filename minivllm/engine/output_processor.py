@@ -1,7 +1,7 @@
-"""OutputProcessor: follows every open request, and turns the core's tokens into RequestOutputs.
+"""OutputProcessor: tracks every open request, and turns the core's tokens into RequestOutputs.
 
-Tokens are taken in as they come, but an output is built only when its reader asks for one. A slow
-reader thus gets fewer and larger outputs, and nothing queues up for it.
+Tokens are detokenized as they arrive, but an output is built only when the consumer asks for one. A
+slow consumer thus gets fewer and larger outputs, and nothing queues up.
 """
 
 from __future__ import annotations
@@ -36,11 +36,11 @@ ABORTED = "It was aborted."
 class OutputProcessor:
     def __init__(self, vocabulary: Vocabulary | None) -> None:
         self._vocabulary = vocabulary
-        self._choices: dict[str, tuple[RequestState, Choice]] = {}  # open ones, by the core's id
+        self._choices: dict[str, tuple[RequestState, Choice]] = {}  # open choices, by core id
         self._by_caller_id: dict[str, set[RequestState]] = {}
         self._stats = IterationStats()
         self.num_unfinished_requests = 0
-        self.waiting: set[RequestState] = set()  # open, and without a token
+        self.waiting: set[RequestState] = set()  # open requests with no token yet
 
     def add(self, request: ProcessedRequest) -> RequestState:
         kind = PoolingState if request.core.pooling else RequestState
@@ -59,7 +59,7 @@ class OutputProcessor:
         stats, now = self._stats, step.timestamp
         for output in step.outputs:
             entry = self._choices.get(output.request_id)
-            if entry is None:  # it ended here while this step was on its way
+            if entry is None:  # the choice was stopped or aborted while this step was in flight
                 continue
             state, choice = entry
             if output.first is not None and not choice.token_ids:
@@ -70,13 +70,13 @@ class OutputProcessor:
                 choice.last_token_ts = now
             try:
                 stats.num_generation_tokens += choice.extend(output)
-            except Exception as error:  # a tokenizer's fault, say, which others need not share
+            except Exception as error:  # e.g. a tokenizer bug: fail only this request
                 logger.exception("Cannot process the output of %r.", state.request.request_id)
                 choice.fail(f"Its output could not be processed ({type(error).__name__}).")
             state.changed[choice.index] = choice
             state.tokens_left -= len(output.token_ids)
             if choice.finish_reason is not None:
-                if output.finish_reason is None:  # a stop string, of which the core knows nothing
+                if output.finish_reason is None:  # the core does not see stop strings
                     stopped.append(choice.core_id)
                 elif output.is_callers_fault:
                     state.error = RequestError(str(output.error))
@@ -97,17 +97,18 @@ class OutputProcessor:
         return [choice.core_id for choice in aborted]
 
     def find(self, request_ids: str | Iterable[str]) -> list[RequestState]:
-        """The open requests that callers gave these ids."""
+        """The open requests with these caller-chosen ids."""
         ids = [request_ids] if isinstance(request_ids, str) else request_ids
         return [state for id_ in ids for state in self._by_caller_id.get(id_, ())]
 
     def adapter_names(self) -> tuple[set[str], set[str]]:
-        """Of the open requests that have a token, and of those that wait for their first."""
-        names: tuple[set[str], set[str]] = (set(), set())
+        """The LoRA names of running requests, and of those waiting for their first token."""
+        running: set[str] = set()
+        waiting: set[str] = set()
         for state, _ in list(self._choices.values()):
             if lora := state.request.lora_request:
-                names[state in self.waiting].add(lora.lora_name)
-        return names
+                (waiting if state in self.waiting else running).add(lora.lora_name)
+        return running, waiting
 
     def take_stats(self) -> IterationStats:
         stats, self._stats = self._stats, IterationStats()
@@ -121,7 +122,7 @@ class OutputProcessor:
         self.waiting.discard(state)
         choice.scheduled_ts, choice.first_token_ts = first.scheduled_time, now
         self._stats.first_token_latencies.append(now - state.request.queued_ts)
-        if choice.index == 0:  # the prompt counts once, as in the usage that a client is sent
+        if choice.index == 0:  # count the prompt once, as in the usage that the client gets
             state.num_cached_tokens = first.num_cached_tokens
             if first.kv_source:
                 state.kv_transfer_params = write_kv_transfer_params(first.kv_source)
@@ -133,7 +134,7 @@ class OutputProcessor:
                     add_position(state.prompt_logprobs, position, choice.vocabulary)
 
     def _release(self, state: RequestState, choice: Choice) -> None:
-        """The one way out for a choice, whatever ended it."""
+        """Record a finished choice and stop tracking it. Every finish reason comes through here."""
         del self._choices[choice.core_id]
         request = state.request
         self._stats.finished.append(
@@ -153,14 +154,14 @@ class OutputProcessor:
         if not state.num_open_choices:
             self.num_unfinished_requests -= 1
             self.waiting.discard(state)
-            namesakes = self._by_caller_id[request.request_id]
-            namesakes.remove(state)
-            if not namesakes:
+            same_id = self._by_caller_id[request.request_id]
+            same_id.remove(state)
+            if not same_id:
                 del self._by_caller_id[request.request_id]
 
 
 class RequestState:
-    """One request. Its seed, prompt and output so far are kept apart, as resuming it needs."""
+    """One open request. Its seed, prompt and output are kept separately, so it can be resumed."""
 
     def __init__(self, request: ProcessedRequest, vocabulary: Vocabulary | None) -> None:
         self.request = request
@@ -168,13 +169,13 @@ class RequestState:
         first = Choice(first_id, request.core, vocabulary)
         self.choices = [first, *(first.fork(id_, i) for i, id_ in enumerate(other_ids, 1))]
         self.num_open_choices = len(self.choices)
-        self.changed: dict[int, Choice] = {}  # since the last output, by index
+        self.changed: dict[int, Choice] = {}  # choices with new output, by index
         self.num_cached_tokens = 0
         self.kv_transfer_params: dict[str, Any] | None = None
         self.prompt_logprobs: Any = None
-        self.error: Exception | None = None  # what a server answers with, if not an internal error
-        # A server reserves memory for the output as it grows. `reserve` returns how many more
-        # tokens it has made room for, or raises.
+        self.error: Exception | None = None  # for the client, if not an internal error
+        # The API server charges memory as the output grows. `reserve` returns how many more tokens
+        # it has charged for, or raises.
         self.reserve: Callable[[], float] = lambda: math.inf
         self.tokens_left: float = 0
         kind = request.core.params.output_kind
@@ -189,13 +190,13 @@ class RequestState:
     def has_output(self) -> bool:
         if not self.changed:
             return False
-        # Choice 0 brings what is known of the prompt, which the first output must carry.
+        # The first output must carry the prompt logprobs and cache hits, which come with choice 0.
         first = self.choices[0]
         is_known = bool(first.token_ids or first.finish_reason)
         return not self.num_open_choices or (self._is_streamed and is_known)
 
     def reserve_more(self) -> bool:
-        """False if the output may not grow, with the cause in `error`."""
+        """Reserve memory for more output tokens. On failure, set `error` and return False."""
         try:
             while self.tokens_left < 0:
                 self.tokens_left += self.reserve()
@@ -227,7 +228,7 @@ class RequestState:
         )
 
     def take_text(self) -> str:
-        """Of a DELTA request with one choice. Its tokens are left for the next output."""
+        """The new text of a one-choice DELTA request. Its token ids stay for the next output."""
         self.changed.clear()
         return self.choices[0].take_text()
 
@@ -245,7 +246,7 @@ class RequestState:
 
 
 class PoolingState(RequestState):
-    """A request whose one choice ends in a vector."""
+    """The state of a pooling request, whose only choice ends in a vector."""
 
     def take_output(self) -> Any:
         self.changed.clear()
@@ -275,7 +276,7 @@ class Choice:
         self.scheduled_ts = self.first_token_ts = self.last_token_ts = 0.0
         self._params = params = request.params
         self._stop_reason: int | str | None = None
-        self._num_taken = 0  # tokens. What is taken of the text and logprobs is dropped.
+        self._num_taken = 0  # tokens already returned by `take_new`
         self._pieces: list[str] = []
         self._logprobs = None if params.logprobs is None else _no_logprobs(params, vocabulary)
         self._cumulative_logprob = None if params.logprobs is None else 0.0
@@ -288,7 +289,7 @@ class Choice:
             self._stops = StopMatcher(list(params.stop), params.include_stop_str_in_output)
 
     def fork(self, core_id: str, index: int) -> Choice:
-        """A sibling of this choice, made before any token. They share the stops and the params."""
+        """Create a sibling choice, before any token arrives. Stop strings and params are shared."""
         other = copy.copy(self)
         other.core_id, other.index, other.token_ids, other._pieces = core_id, index, [], []
         other._logprobs, other._stops = copy.copy(self._logprobs), copy.copy(self._stops)
@@ -296,7 +297,7 @@ class Choice:
         return other
 
     def extend(self, output: EngineCoreOutput) -> int:
-        """Take tokens one by one, so that their grouping cannot matter. Returns how many stay."""
+        """Add tokens one by one, so that grouping cannot matter. Returns how many were kept."""
         if self._is_plain and output.finish_reason is None and self._detokenizer is not None:
             self.token_ids += output.token_ids
             self._pieces += map(self._detokenizer.decode, output.token_ids)
@@ -320,7 +321,7 @@ class Choice:
         return len(output.token_ids)
 
     def finish(self, reason: str, stop_reason: int | str | None = None) -> None:
-        """Give out the text that was held back."""
+        """End the choice, and flush the text that the detokenizer and stop matcher held back."""
         self.finish_reason, self._stop_reason = reason, stop_reason
         if self._detokenizer is not None:
             self._add_text(self._detokenizer.flush())

@@ -1,6 +1,6 @@
-"""PoolingInputs: checks and tokenizes a request to embed, classify or score.
+"""PoolingInputs: validates and tokenizes a request to embed, classify or score.
 
-Texts are cut before their special tokens are added, so that an encoder never loses those.
+Texts are truncated before special tokens are added, so that an encoder never loses those tokens.
 """
 
 from __future__ import annotations
@@ -28,21 +28,21 @@ from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "token_type_ids", "cache_salt")
 _TOKENIZATION = ("truncate_prompt_tokens", "truncation_side", "add_special_tokens")
 _TEXTS_AT_ONCE = 256
-_PROBES = ("4917350862", "8205173649")  # a query and a document that no template changes
-# A run of a prompt: the text that stands there, or None and the special tokens; then their type.
+_PROBES = ("4917350862", "8205173649")  # a dummy query and document that no template alters
+# A segment of a prompt: (index of the text or None, special token ids, token type id).
 _Part = tuple[int | None, list[int], int]
-# Gives the context in which this many bytes of text are tokenized. A server counts its memory.
+# Returns a context manager to hold while tokenizing this many bytes, so a server can charge memory.
 _Guard = Callable[[int], contextlib.AbstractContextManager[Any]]
 _NO_GUARD: _Guard = contextlib.nullcontext
 
 
 @dataclass(frozen=True)
 class Pair:
-    """The one prompt of a cross-encoder."""
+    """A query and a document, which a cross-encoder reads as one prompt."""
 
     query: str
     document: str
-    chat_template: str | None = None  # without one, the tokenizer joins the two texts
+    chat_template: str | None = None  # if None, the tokenizer joins the two texts
     template_variables: Mapping[str, Any] | None = None
 
 
@@ -51,12 +51,12 @@ class PoolingInputs:
 
     def __init__(self, config: ModelConfig, renderer: Renderer) -> None:
         self._config, self._renderer = config, renderer
-        self._pooling: Any = config.pooling  # if None, no request gets past `checked_params`
+        self._pooling: Any = config.pooling  # if None, `checked_params` rejects all requests
         self._num_types = 1
         if config.pooling and config.pooling.is_encoder:
             self._num_types = config.hf_fields.get("type_vocab_size") or 2
         self._layout = functools.cache(functools.partial(_layout, renderer, self._num_types))
-        # The scheduler counts the result as the one token that the request ends with.
+        # The scheduler treats a pooling request as one that generates a single token.
         final = RequestOutputKind.FINAL_ONLY
         self._sampling = SamplingParams(seed=0, max_tokens=1, detokenize=False, output_kind=final)
 
@@ -77,7 +77,7 @@ class PoolingInputs:
         if not ids:
             raise RequestError("The input is empty. Give at least one token.", "prompt")
         salt = check_cache_salt(prompt.get("cache_salt"))
-        if params.task == "classify" and not config.is_encoder:  # it reads the last real token
+        if params.task == "classify" and not config.is_encoder:  # pool the last non-pad token
             while len(ids) > 1 and ids[-1] == self._config.hf_fields.get("pad_token_id"):
                 ids.pop()
         is_per_token = str(params.task).startswith("token_")
@@ -96,7 +96,7 @@ class PoolingInputs:
     def checked_params(
         self, given: Any, tokenization: Mapping[str, Any] | None = None, task: str | None = None
     ) -> PoolingParams:
-        """A copy with the model's defaults filled in. Checking it again changes nothing."""
+        """A validated copy of the params, with the model's defaults filled in. Idempotent."""
         if not isinstance(given, PoolingParams):
             kind = type(given).__name__
             raise RequestError(f"pooling_params must be a PoolingParams, got {kind}.")
@@ -123,7 +123,7 @@ class PoolingInputs:
         return params
 
     def _check_dimensions(self, dimensions: int, task: str) -> None:
-        """Only a model that was trained for it (Matryoshka) keeps its meaning in fewer values."""
+        """Only a Matryoshka model is trained so that a truncated embedding stays meaningful."""
         fields = self._config.hf_fields
         width = self._pooling.width(task, fields["hidden_size"])
         listed = fields.get("matryoshka_dimensions")
@@ -145,15 +145,15 @@ class PoolingInputs:
     def tokenize(
         self, prompts: Sequence[Any], params: Sequence[PoolingParams], guard: _Guard = _NO_GUARD
     ) -> Iterator[Any]:
-        """Each prompt as one of token ids. Short texts go many at a time, and each only once."""
+        """Yield each prompt as token ids. Short texts are deduplicated and tokenized in batches."""
         for start in range(0, len(prompts), _TEXTS_AT_ONCE):
             batch = prompts[start : start + _TEXTS_AT_ONCE]
             texts = list({t for p in batch for t in self._texts_of(p) if len(t) < LONG_TEXT})
             known: dict[str, list[int]] = {}
             if len(texts) > 1:
-                self._renderer.encode("")  # there is a tokenizer, and it neither pads nor cuts
+                self._renderer.encode("")  # require a tokenizer; turn off padding and truncation
                 backend = self._renderer.tokenizer.backend_tokenizer
-                # A text that the tokenizer refuses is named below.
+                # If a text is invalid, `_tokenized` raises the error for that prompt below.
                 with guard(sum(map(len, texts))), contextlib.suppress(TypeError, UnicodeError):
                     found = backend.encode_batch_fast(texts, add_special_tokens=False)
                     known = {text: found.pop().ids for text in reversed(texts)}
@@ -161,7 +161,7 @@ class PoolingInputs:
                 yield self._tokenized(prompt, params[index], known, guard)
 
     def _texts_of(self, prompt: Any) -> list[str]:
-        """As the tokenizer is to see them. Token ids have none."""
+        """The prompt's texts, with the model's prefix and casing. Empty for token ids."""
         if isinstance(prompt, Mapping) and prompt.get("prompt_token_ids") is None:
             prompt = prompt.get("prompt")
         if not isinstance(prompt, str | Pair):
@@ -171,7 +171,7 @@ class PoolingInputs:
         return [text.lower() for text in texts] if self._pooling.lowercases else texts
 
     def _trim(self, text: str, params: PoolingParams) -> str:
-        """Of a huge text, only the part that can be kept, since tokenizing takes much memory."""
+        """Cut a huge text to the part that can be kept, since tokenizing takes much memory."""
         keeps_end = params.truncation_side == "left"
         text, count = self._renderer.trim(text, self._config.max_model_len, keeps_end)
         self._length(count, params, "over ")  # raises unless the text may be truncated
@@ -197,7 +197,7 @@ class PoolingInputs:
         bodies = []
         for text in texts:
             bodies.append(known.get(text) or self._encode_trimmed(text, params, guard))
-            if len(bodies[-1]) <= self._config.max_model_len:  # else most of it goes unused
+            if len(bodies[-1]) <= self._config.max_model_len:  # do not cache overlong texts
                 known[text] = bodies[-1]
         layout = [p for p in self._layout(len(texts)) if params.add_special_tokens or not p[1]]
         num_special = sum(len(special) for _, special, _ in layout)
@@ -210,7 +210,7 @@ class PoolingInputs:
                     f"model adds {num_special} special tokens.",
                     "truncate_prompt_tokens",
                 )
-            shorter = lengths.index(min(lengths))  # of a pair, the longer text gives way first
+            shorter = lengths.index(min(lengths))  # a pair's longer text is truncated first
             lengths[shorter] = min(lengths[shorter], room // len(texts))
             if len(texts) == 2:
                 lengths[1 - shorter] = room - lengths[shorter]
@@ -223,9 +223,9 @@ class PoolingInputs:
         return {**prompt, "prompt_token_ids": ids, "token_type_ids": given_types}
 
     def _templated(self, pair: Pair, params: PoolingParams, guard: _Guard) -> list[int]:
-        """The template gets two messages, with the roles query and document, as in vLLM.
+        """Tokenize a pair through the chat template, as messages with the roles query and document.
 
-        Truncation cuts the longer text, and never what the template adds.
+        Truncation cuts the longer text, and never the text that the template adds.
         """
         texts = [self._trim(text, params) for text in self._texts_of(pair)]
         backend = self._renderer.get_tokenizer().backend_tokenizer
@@ -249,7 +249,7 @@ class PoolingInputs:
                     "truncate_prompt_tokens or --max-model-len.",
                     "truncate_prompt_tokens",
                 )
-            # Several tokens may share a character, which then goes as a whole.
+            # Cut at token offsets. A character that spans several tokens is removed whole.
             if params.truncation_side == "left":
                 texts[longer] = texts[longer][max(1, spans[longer][-keep - 1][1]) :]
             else:
@@ -266,10 +266,9 @@ class PoolingInputs:
                     tokenize=False,
                     **(pair.template_variables or {}),
                 )
-            except Exception as error:  # a template is a program, and can raise anything
-                raise RequestError(
-                    f"The chat template failed: {error!a:.1000}", "prompt"
-                ) from error
+            except Exception as error:  # a chat template can raise any exception
+                message = f"The chat template failed: {error!a:.1000}"
+                raise RequestError(message, "prompt") from error
 
         sample = render(*_PROBES)
         if not all(probe in sample for probe in _PROBES):
@@ -286,7 +285,7 @@ class PoolingInputs:
             return self._encode(text)
 
     def _cut(self, ids: Any, params: PoolingParams) -> Any:
-        """Ids that begin and end as a text's would keep those ends."""
+        """Truncate token ids, keeping the tokenizer's special tokens at both ends if present."""
         if not isinstance(ids, list):
             ids = check_token_ids(ids, self._config.get_vocab_size(), "prompt")
         if (length := self._length(len(ids), params)) == len(ids):
@@ -299,7 +298,7 @@ class PoolingInputs:
         return _keep(ids, length, params)
 
     def _length(self, count: int, params: PoolingParams, qualifier: str = "") -> int:
-        """How many of a prompt's tokens stay."""
+        """How many of `count` tokens remain after truncation. Raises if that is too many."""
         limit, keep = self._config.max_model_len, params.truncate_prompt_tokens
         if (length := min(count, limit if keep == -1 else keep or count)) > limit:
             raise RequestError(
@@ -314,13 +313,13 @@ class PoolingInputs:
 
 
 def _layout(renderer: Renderer, num_types: int, num_texts: int) -> list[_Part]:
-    """Where the tokenizer puts its special tokens, learnt from a sample."""
+    """Where the tokenizer puts its special tokens, found by tokenizing dummy texts."""
     renderer.encode("")
     sample = renderer.tokenizer.backend_tokenizer.encode(*["a"] * num_texts)
     has_types = num_types > 1 and "token_type_ids" in renderer.tokenizer.model_input_names
     tokens = zip(sample.sequence_ids, sample.type_ids, sample.ids, strict=True)
     return [
-        (which, [token[2] for token in run] if which is None else [], kind * has_types)
+        (which, [token[2] for token in run] if which is None else [], kind if has_types else 0)
         for (which, kind), run in itertools.groupby(tokens, key=lambda token: token[:2])
     ]
 

@@ -22,7 +22,7 @@ class PoolingOutput:
 
     @functools.cached_property
     def data(self) -> Tensor:
-        import torch  # which a server's front end never loads
+        import torch  # deferred, since the API server never imports torch
 
         return torch.tensor(self.array)
 
@@ -62,7 +62,7 @@ class PoolingRequestOutput(Generic[_Output]):
     prompt_token_ids: list[int]  # after truncation
     num_cached_tokens: int = 0
     finished: bool = True
-    error: str | None = None  # why `outputs` is empty. Only LLMEngine.step gives such a one.
+    error: str | None = None  # why `outputs` is empty. Only LLMEngine.step returns such an output.
 
     def checked(self) -> PoolingRequestOutput[_Output]:
         if self.error:

@@ -1,4 +1,4 @@
-"""Scoring: a cross-encoder's verdict on pairs of texts, or the cosine of their embeddings."""
+"""Scoring: a cross-encoder's score for pairs of texts, or the cosine of their embeddings."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Scoring:
         chat_template: str | None = None,
         template_variables: Mapping[str, Any] | None = None,
     ) -> None:
-        """The template writes a cross-encoder's prompt. An embedder sees each text alone."""
+        """The template formats a cross-encoder's pairs. An embedding model sees each text alone."""
         config.require_task("score")
         if not documents or len(queries) not in (1, len(documents)):
             raise RequestError(

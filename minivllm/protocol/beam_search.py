@@ -10,12 +10,12 @@ from minivllm.protocol.structured_outputs import StructuredOutputsParams
 
 @dataclass
 class BeamSearchParams:
-    """Public. See docs/sampling.md."""
+    """The options of LLM.beam_search. Public. See docs/sampling.md."""
 
     beam_width: int
     max_tokens: int
     ignore_eos: bool = False
-    temperature: float = 0.0  # changes nothing, as in vLLM: the search draws no token
+    temperature: float = 0.0  # ignored, as in vLLM: beam search does not sample
     length_penalty: float = 1.0
     include_stop_str_in_output: bool = False  # whether the text shows EOS
     structured_outputs: StructuredOutputsParams | None = None
@@ -23,10 +23,10 @@ class BeamSearchParams:
 
 @dataclass
 class BeamSearchSequence:
-    """Public."""
+    """One finished beam. Public."""
 
     tokens: list[int]  # the prompt, then the output
-    logprobs: SampleLogprobs  # of the output
+    logprobs: SampleLogprobs  # of the output tokens only
     cum_logprob: float
     text: str | None  # of the prompt and the output; None without a tokenizer
     finish_reason: str | None
@@ -35,6 +35,6 @@ class BeamSearchSequence:
 
 @dataclass
 class BeamSearchOutput:
-    """Public."""
+    """The beams of one prompt. Public."""
 
     sequences: list[BeamSearchSequence]  # best first

@@ -15,7 +15,7 @@ class _Options(TypedDict, total=False):
 
 class _TokensOptions(_Options, total=False):
     prompt: str  # the text of the ids, handed back in RequestOutput.prompt
-    media: list[MediaItem]  # not public: what the server has made of a request's images
+    media: list[MediaItem]  # not public: images that the API server has processed
 
 
 class TextPrompt(_Options):

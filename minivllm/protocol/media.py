@@ -1,4 +1,4 @@
-"""MediaItem: a piece of a prompt that is not text, as it crosses to the core and the workers."""
+"""MediaItem: a non-text part of a prompt, in the form that is sent to the core and the workers."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-CACHE_TOKENS = 16384  # of encoder results that are kept, beyond those that a request is midway in
+CACHE_TOKENS = 16384  # encoder cache size in tokens, beyond outputs still in use
 
 
 @dataclass(slots=True, frozen=True)
 class Array:
-    dtype: str  # by NumPy's name
+    dtype: str  # a NumPy dtype name
     shape: tuple[int, ...]
     data: bytes
 
     def numpy(self) -> Any:
-        """A copy, which may be written to."""
+        """A writable NumPy copy of the array."""
         import numpy as np
 
         return np.frombuffer(self.data, self.dtype).reshape(self.shape).copy()
@@ -26,22 +26,22 @@ class Array:
 
 @dataclass(slots=True, frozen=True)
 class MediaItem:
-    """One run of an encoder: an image or a tile of one, a stretch of sound.
+    """The input of one encoder run: an image, a tile of an image, or a window of audio.
 
-    Its result stands in for the embeddings of `length` tokens from `start` on. With no length it
-    has no place in the prompt, and conditions every token. A request's items are in order of
-    `start`, and do not overlap.
+    The encoder's output replaces the embeddings of `length` prompt tokens from `start` on. An item
+    with length 0 has no position in the prompt, and conditions every token. A request's items are
+    sorted by `start`, and do not overlap.
     """
 
-    digest: bytes  # of the arrays
+    digest: bytes  # a hash of the arrays
     arrays: dict[str, Array]
-    cost: int  # the positions that the encoder computes; 0 if the arrays are its result already
+    cost: int  # encoder positions to compute; 0 if the arrays are embeddings already
     start: int = 0
     length: int = 0
 
     @classmethod
     def of(cls, arrays: Mapping[str, Any], cost: int, start: int = 0, length: int = 0) -> MediaItem:
-        """From NumPy arrays."""
+        """Build an item from NumPy arrays."""
         plain = {name: Array(a.dtype.name, a.shape, a.tobytes()) for name, a in arrays.items()}
         digest = hashlib.sha256(ascii([(n, a.dtype, a.shape) for n, a in plain.items()]).encode())
         for array in plain.values():
@@ -54,13 +54,13 @@ class MediaItem:
 
 
 def overlapping(media: Sequence[MediaItem], start: int, end: int) -> Sequence[MediaItem]:
-    """The items that stand in for any of these tokens."""
+    """The items that replace any prompt token in [start, end)."""
     first = bisect.bisect_right(media, start, key=lambda item: item.end)
     return media[first : bisect.bisect_left(media, end, first, key=lambda item: item.start)]
 
 
 def media_key(media: Sequence[MediaItem], start: int, end: int) -> bytes:
-    """What the items add to the hash of these tokens. Those with no place add to the first's."""
+    """The media's part of the block hash for [start, end). Items of length 0 go into block 0."""
     if not media:
         return b""
     items = [item for item in media if not item.length] if start == 0 else []

@@ -13,13 +13,13 @@ class Logprob:
     """One candidate token at one position. Public."""
 
     logprob: float
-    rank: int | None = None  # from 1
+    rank: int | None = None  # 1 is the most likely token
     decoded_token: str | None = None  # None without a tokenizer, or with detokenize=False
 
 
-# Per position: the token that stands there, then the likeliest, best first.
+# For each position: the actual token, then the most likely tokens in descending order.
 SampleLogprobs: TypeAlias = list[dict[int, Logprob]]
-PromptLogprobs: TypeAlias = list[dict[int, Logprob] | None]  # the first is None
+PromptLogprobs: TypeAlias = list[dict[int, Logprob] | None]  # the first entry is None
 
 
 @dataclass
@@ -28,7 +28,7 @@ class CompletionOutput:
 
     index: int
     text: str
-    token_ids: list[int]  # with the tokens of the stop that was cut from the text
+    token_ids: list[int]  # includes the tokens of a stop string that was cut from the text
     cumulative_logprob: float | None  # None without logprobs
     logprobs: SampleLogprobs | None
     finish_reason: str | None = None  # "stop", "length", "abort" or "error"
@@ -41,7 +41,7 @@ class CompletionOutput:
 
 @dataclass
 class RequestStateStats:
-    """When things happened to a request. `_ts` is `time.monotonic()`, or 0 for never. Public."""
+    """A request's timings. Each `_ts` is `time.monotonic()`, or 0 if not reached. Public."""
 
     arrival_time: float  # time.time()
     queued_ts: float
@@ -49,7 +49,7 @@ class RequestStateStats:
     first_token_ts: float = 0.0
     last_token_ts: float = 0.0
     first_token_latency: float = 0.0  # seconds
-    num_generation_tokens: int = 0  # of all choices
+    num_generation_tokens: int = 0  # summed over all choices
 
 
 @dataclass
@@ -62,7 +62,7 @@ class RequestOutput:
     prompt_logprobs: PromptLogprobs | None
     outputs: list[CompletionOutput]  # in order of index
     finished: bool  # every choice has ended, and this output is the last
-    metrics: RequestStateStats | None = None  # on the last output
+    metrics: RequestStateStats | None = None  # set only on the last output
     lora_request: LoRARequest | None = None
     num_cached_tokens: int = 0  # prompt tokens that came from the prefix cache
-    kv_transfer_params: dict[str, Any] | None = None  # of a prefill instance, for the decoder
+    kv_transfer_params: dict[str, Any] | None = None  # from a prefill instance, for decode

@@ -1,4 +1,4 @@
-"""PoolingParams, and the messages of a request that ends in vectors and not in tokens."""
+"""PoolingParams, and the messages of a pooling request, which returns vectors and not tokens."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ POOLING_TASKS = ("embed", "classify", "token_embed", "token_classify")
 class PoolingParams:
     """The options of one request to embed, classify or score. Public; see docs/pooling.md."""
 
-    task: str | None = None  # default: the method's, or else the model's
-    dimensions: int | None = None  # keep an embedding's first values, and then normalise
-    use_activation: bool | None = None  # normalise, or give probabilities; default: the model's way
-    normalize: bool | None = None  # these three are its older names
+    task: str | None = None  # default: the task of the method called, or else the model's
+    dimensions: int | None = None  # truncate an embedding to this size, then normalize
+    use_activation: bool | None = None  # normalize, or give probabilities; None: model's default
+    normalize: bool | None = None  # this and the next two are aliases of use_activation
     activation: bool | None = None
     softmax: bool | None = None
-    truncate_prompt_tokens: int | None = None  # keep this many; -1 is as many as fit
+    truncate_prompt_tokens: int | None = None  # tokens to keep; -1 is as many as fit
     truncation_side: str = "right"  # the end that is cut off
     add_special_tokens: bool = True
 
@@ -32,7 +32,7 @@ class PoolingParams:
         return copy.copy(self)
 
     def validate(self) -> None:
-        """Check every field, and bring the older names under the new one."""
+        """Validate every field, and fold the aliases into `use_activation`."""
         switches = ("use_activation", "normalize", "activation", "softmax")
         choices = dict.fromkeys(switches, (None, True, False)) | {
             "task": (None, *POOLING_TASKS),
@@ -57,19 +57,19 @@ class PoolingParams:
 
 @dataclass(slots=True)
 class Pooling:
-    """What the core and the workers know of such a request."""
+    """The pooling options of a request, as the core and the workers see them."""
 
     is_per_token: bool = False
-    reads_every_token: bool = True  # so a cached prefix is of no use to it
-    has_head: bool = True  # whether the layers after the pooling apply
+    reads_every_token: bool = True  # if so, the request cannot use the prefix cache
+    has_head: bool = True  # whether to apply the layers that follow the pooling
     dimensions: int | None = None
     activation: str = "identity"  # or "normalize", "sigmoid", "softmax", "tanh"
-    token_type_ids: list[int] | None = None  # None is all 0
+    token_type_ids: list[int] | None = None  # None means type 0 for every token
 
 
 @dataclass(slots=True)
 class Pooled:
-    """Its result."""
+    """The result of a pooling request: one vector, or one per token."""
 
     shape: tuple[int, ...]
     data: bytes  # float32

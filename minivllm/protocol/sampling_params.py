@@ -20,7 +20,7 @@ from minivllm.protocol.errors import RequestError
 from minivllm.protocol.structured_outputs import StructuredOutputsParams
 
 MAX_N = 16384
-# Lower temperatures overflow the scaled logits, and are all but greedy anyway.
+# Lower temperatures would overflow the scaled logits, and are nearly greedy anyway.
 MIN_TEMPERATURE = 0.01
 
 
@@ -49,10 +49,10 @@ class SamplingParams:
     top_k: int = 0  # 0 or -1 is off
     min_p: float = 0.0
     seed: int | None = None
-    stop: str | list[str] | None = None  # reads back as a list
+    stop: str | list[str] | None = None  # validation turns it into a list
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
-    max_tokens: int | None = 16  # None fills the context
+    max_tokens: int | None = 16  # None generates up to the context length
     min_tokens: int = 0
     logprobs: int | None = None  # -1 is the whole vocabulary
     prompt_logprobs: int | None = None
@@ -67,15 +67,15 @@ class SamplingParams:
     truncate_prompt_tokens: int | None = None  # keep the last k; -1 is as many as fit
     best_of: int | None = None  # refused unless it equals n
     structured_outputs: StructuredOutputsParams | None = None
-    guided_decoding: StructuredOutputsParams | None = None  # the older name
+    guided_decoding: StructuredOutputsParams | None = None  # alias of structured_outputs
     logits_processors: list[Any] | None = None  # functions, for LLM and LLMEngine
-    logprob_token_ids: Any = None  # vLLM has it. Naming it here lets us refuse it by name.
+    logprob_token_ids: Any = None  # a vLLM option, declared only to reject it clearly
     thinking_token_budget: int | None = None  # -1 is no limit
     extra_args: dict[str, Any] | None = None  # for logits processors, and kv_transfer_params
-    # How the model opens and closes its thinking, during which structured output waits.
+    # The strings that open and close reasoning. Structured output applies only after reasoning.
     reasoning_markers: tuple[str, str] | None = None
-    kept_special_tokens: tuple[str, ...] = ()  # markers that a parser needs, and so never skipped
-    use_beam_search: bool = False  # with n beams
+    kept_special_tokens: tuple[str, ...] = ()  # never skipped, as a parser needs them
+    use_beam_search: bool = False  # the beam width is n
     length_penalty: float = 1.0
     flat_logprobs: bool = False  # keep logprobs in arrays, and not as a dict for each token
 
@@ -88,11 +88,11 @@ class SamplingParams:
         return cls(**{k: v for k, v in fields.items() if v is not None or k == "max_tokens"})
 
     def clone(self) -> SamplingParams:
-        """A deep copy, but of the logits processors, which may hold a whole model."""
+        """A deep copy that shares the logits processors, since they may hold a whole model."""
         return copy.deepcopy(self, {id(each): each for each in self.logits_processors or ()})
 
     def validate(self) -> None:
-        """Check and normalise every field. The engine calls it again, as fields can be assigned."""
+        """Validate and normalize every field. Call it again after assigning to a field."""
         self._validate_distribution()
         self._validate_stopping()
         self._validate_constraints()
@@ -246,7 +246,7 @@ def _token_ids(name: str, value: Any) -> list[int]:
 
 
 def _logit_bias(value: Any) -> dict[int, float]:
-    """JSON gives the ids as strings. Biases are clamped to 100, as OpenAI documents."""
+    """Validate logit_bias. JSON gives ids as strings. Biases are clamped to ±100, as in OpenAI."""
     if not isinstance(value, dict):
         raise _invalid("logit_bias", "a mapping from token id to bias", value)
     if _all_within(value, int, 0, 2**63 - 1) and _all_within(value.values(), float, -100, 100):
@@ -262,7 +262,7 @@ def _logit_bias(value: Any) -> dict[int, float]:
 
 
 def _all_within(values: Collection[Any], kind: type, low: float, high: float) -> bool:
-    """The fast path for values that were validated before, as the core's process does again."""
+    """Whether all values have type `kind` and are in range: the fast path for valid input."""
     if set(map(type, values)) != {kind}:
         return False
     return low <= min(values) <= max(values) <= high and not math.isnan(sum(values))

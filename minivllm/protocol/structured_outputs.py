@@ -21,7 +21,7 @@ class StructuredOutputsParams:
     choice: list[str] | None = None
     grammar: str | None = None  # EBNF as in llama.cpp, or Lark
     json_object: bool | None = None
-    disable_fallback: bool = False  # there is one library, so nothing to fall back to
+    disable_fallback: bool = False  # ignored: llguidance is the only back end
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
@@ -38,7 +38,7 @@ class StructuredOutputsParams:
 
     @staticmethod
     def from_dict(fields: dict[str, Any]) -> StructuredOutputsParams:
-        """From JSON, in which any key or type may be wrong."""
+        """Build the params from untrusted JSON, in which any key or type may be wrong."""
         given = {name: value for name, value in fields.items() if value is not None}
         for name, value in given.items():
             if name not in GuidedDecodingParams.__dataclass_fields__:
@@ -64,9 +64,9 @@ class StructuredOutputsParams:
 
 @dataclass
 class GuidedDecodingParams(StructuredOutputsParams):
-    """The older name. Public."""
+    """vLLM's older name for StructuredOutputsParams. Public."""
 
-    backend: str | None = None  # there is one library, which serves every kind
+    backend: str | None = None  # ignored: llguidance is the only back end
 
 
 def _kinds_in(fields: dict[str, Any]) -> list[str]:

@@ -1,7 +1,7 @@
-"""Admission: which requests the server takes on, and what each may cost.
+"""Admission control: which requests the server accepts, and how much memory each may take.
 
-A request gets its places in the queue while the others leave any, so small requests cannot starve
-a large one. Memory is stricter: a request that does not fit beside the others is refused.
+A request gets all the queue slots it needs as long as any slot is free, so small requests cannot
+starve a large one. Memory is stricter: a request that does not fit beside the others is rejected.
 """
 
 from __future__ import annotations
@@ -22,17 +22,17 @@ from minivllm.server.http import heap
 
 _Result = TypeVar("_Result")
 
-# Sizes of work, in bytes of text to parse, tokenize or write.
-SMALL_WORK = 4096  # below this it takes a millisecond or two, and a thread would only add to that
-HUGE_WORK = 2**18  # from this on, one job at a time, so that the others need not wait for a thread
+# Thresholds for `RequestContext.run`, in bytes of text to parse, tokenize or write.
+SMALL_WORK = 4096  # smaller jobs run inline: they take a millisecond or two at most
+HUGE_WORK = 2**18  # larger jobs share one thread, so that they cannot fill the thread pool
 _TIME_SLICE_SECONDS = 0.005
-_LONG_SALT = 4096  # characters
+_LONG_SALT = 4096  # a cache_salt of more characters is replaced by its hash
 # When the memory budget is full, a running request that holds less than _SMALL_SHARE of it may
 # still grow its output. All such requests together may exceed the budget by _MAX_OVERDRAFT of it.
 _SMALL_SHARE, _MAX_OVERDRAFT = 1 / 64, 1 / 8
-_LARGE_SHARE = 1 / 16  # after a request that held this much, freed memory goes back to the system
+_LARGE_SHARE = 1 / 16  # after a request that held this share of the budget, trim the heap
 
-# A counters is 64-bit words: whether the server drains, then these three for each API server.
+# The shared counters are 64-bit integers: the draining flag, then these three for each API server.
 _REQUESTS, _QUEUE_SLOTS, _BYTES = _COLUMNS = (1, 2, 3)
 
 
@@ -41,15 +41,15 @@ def ledger_bytes(num_servers: int) -> int:
 
 
 class Admission:
-    """The sums over all tickets. API servers share a counters, and each writes only its own row."""
+    """Totals over all open requests. API servers share the counters; each writes its own row."""
 
     def __init__(self, args: ServerArgs, counters: mmap.mmap | None = None, index: int = 0) -> None:
         self.args = args
         self._counters = memoryview(counters or bytearray(ledger_bytes(1))).cast("q")
         self._row = len(_COLUMNS) * index
         self._will_trim = False
-        self.lock = threading.RLock()  # memory is also charged from the threads
-        self.threads, self.thread_for_huge_work = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
+        self.lock = threading.RLock()  # worker threads charge memory too
+        self.threads, self.huge_thread = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
 
     @property
     def is_draining(self) -> bool:
@@ -71,7 +71,7 @@ class Admission:
             self._counters[self._row + column] += amount
 
     def return_memory(self) -> None:
-        """Soon, in a thread, and once for all requests that end meanwhile."""
+        """Schedule a heap trim in a thread. Calls made before it starts share that one trim."""
 
         def trim() -> None:
             self._will_trim = False
@@ -79,37 +79,37 @@ class Admission:
 
         if not self._will_trim:
             self._will_trim = True
-            self.thread_for_huge_work.submit(trim)
+            self.huge_thread.submit(trim)
 
     def forget(self, index: int) -> None:
-        """Give up the claims of a server that has died."""
+        """Reset the counters of an API server that has died."""
         for column in _COLUMNS:
             self._counters[len(_COLUMNS) * index + column] = 0
 
 
 class RequestContext:
-    """One HTTP request's claims on the server. Closing `cleanup` gives up all of them.
+    """One request's queue slots and memory charges. Closing `cleanup` releases all of them.
 
-    Whatever the request starts in the engine goes on that stack too. So a finished reply, an error
-    and a disconnect, streamed or not, all release it by one path.
+    Aborting the request's work in the engine is registered on `cleanup` too. So a finished reply,
+    an error and a disconnect, streamed or not, all release everything by one path.
     """
 
     def __init__(
         self, admission: Admission, cleanup: ExitStack, headers: Mapping[str, str], user: str = ""
     ) -> None:
         self.cleanup, self.headers, self.args = cleanup, headers, admission.args
-        self.user = user  # stands for its API key; empty if all clients are one user
-        self.cache_salt = user or None  # so users share no cached prefix
+        self.user = user  # a hash of the API key; empty if all clients count as one user
+        self.cache_salt = user or None  # so that users do not share the prefix cache
         self.body_size = self.num_json_values = 0
-        self.text_bytes = 0  # at most this much memory holds one copy of the body's text
-        self._jobs: set[Future[Any]] = set()  # those of `run` that are in threads
+        self.text_bytes = 0  # upper bound on the memory of the body's text as Python strings
+        self._jobs: set[Future[Any]] = set()  # jobs of `run` still in a thread
         self._has_left = False
         self._admission = admission
         self._num_slots = self._num_bytes = self._peak_bytes = 0
         self._slice_ends = time.monotonic() + _TIME_SLICE_SECONDS
 
     def enter(self) -> None:
-        """Before the body is read. It takes no place yet, as its client may be slow to send."""
+        """Admit the request before its body is read. A slow sender holds no queue slot yet."""
         if self._admission.is_draining:
             raise Refusal(503, "The server is shutting down. Send the request to another one.")
         self._admission.add(_REQUESTS, 1)
@@ -117,7 +117,7 @@ class RequestContext:
         self.hold_queue_slots(0)
 
     def hold_queue_slots(self, count: int) -> None:
-        """Hold this many places in the queue from now on: one for each choice of each prompt."""
+        """Set the number of queue slots that the request holds: one per choice of each prompt."""
         limit = self.args.max_num_queued_reqs
         if count > limit:
             raise over_limit("prompts times n", count, limit, "--max-num-queued-reqs", "n")
@@ -132,16 +132,16 @@ class RequestContext:
         self._num_slots = count
 
     async def add_salt(self, salt: str | None) -> None:
-        """The client's cache_salt. A long one becomes its digest, as each prompt has a copy."""
+        """Apply the client's cache_salt. A long salt is hashed, as each prompt gets a copy."""
         if salt and len(salt) > _LONG_SALT:
             text = salt
             salt = await self.run(lambda: hashlib.sha256(text.encode()).hexdigest(), len(text))
         self.cache_salt = self.user + (salt or "") or None
 
     def charge(self, num_bytes: int, param: str | None = None) -> None:
-        """Count memory that the request is about to take, and may keep until it ends.
+        """Charge memory that the request is about to take, and may keep until it ends.
 
-        A negative number gives some back.
+        A negative number releases memory.
         """
         with self._admission.lock:
             if num_bytes > 0:
@@ -149,20 +149,19 @@ class RequestContext:
             self._keep(num_bytes)
 
     def charge_output(self, num_bytes: int) -> None:
-        """Like `charge`, but an output of ordinary size goes on while the server is full."""
+        """Like `charge`, but a small request may keep generating while the budget is full."""
         limit = self.args.max_queued_bytes
         with self._admission.lock:
             is_small = self._num_bytes + num_bytes <= limit * _SMALL_SHARE
-            if is_small and self._admission.total(_BYTES) + num_bytes <= limit * (
-                1 + _MAX_OVERDRAFT
-            ):
+            total = self._admission.total(_BYTES) + num_bytes
+            if is_small and total <= limit * (1 + _MAX_OVERDRAFT):
                 self._keep(num_bytes)
             else:
                 self.charge(num_bytes, "max_tokens")
 
     @contextmanager
     def borrow(self, num_bytes: int, param: str | None = None) -> Iterator[None]:
-        """Count memory for the length of one block, inside `run`."""
+        """Charge memory for the duration of a `with` block. Use it inside `run`."""
         self.charge(num_bytes, param)
         try:
             yield
@@ -181,21 +180,19 @@ class RequestContext:
             )
 
     async def run(self, work: Callable[[], _Result], size: int | None = None) -> _Result:
-        """Do `work` without holding up the open streams. Its size is the body's, unless given."""
+        """Run `work` inline if small, else in a thread. `size` defaults to the body's size."""
         size = self.body_size if size is None else size
         if size < SMALL_WORK:
             await self.yield_to_loop()
             return work()
-        threads = (
-            self._admission.thread_for_huge_work if size >= HUGE_WORK else self._admission.threads
-        )
+        threads = self._admission.huge_thread if size >= HUGE_WORK else self._admission.threads
         job = threads.submit(work)
         self._jobs.add(job)
         job.add_done_callback(self._end_job)
         return await asyncio.wrap_future(job)
 
     async def yield_to_loop(self) -> None:
-        """Await it between small jobs, which add up in a request with many prompts."""
+        """Let other tasks run if this request has held the event loop for a time slice."""
         if time.monotonic() > self._slice_ends:
             await asyncio.sleep(0)
             self._slice_ends = time.monotonic() + _TIME_SLICE_SECONDS
@@ -218,7 +215,7 @@ class RequestContext:
         self._release_if_done()
 
     def _release_if_done(self) -> None:
-        """A thread cannot be stopped, so it holds the memory of a request that was cancelled."""
+        """Release the memory once the request has ended and none of its threads still runs."""
         with self._admission.lock:
             if self._has_left and not self._jobs:
                 self._admission.add(_BYTES, -self._num_bytes)

@@ -26,7 +26,7 @@ _DELTAS = {  # a block's kind -> the type of its deltas, and their field
     "call": ("input_json_delta", "partial_json"),
 }
 _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use", "abort": "pause_turn"}
-# Claude Code's first system block. It changes between requests, so no prefix would be cached.
+# Claude Code's first system block. It changes with each request, which would defeat prefix caching.
 _BILLING_LINE = re.compile(r"x-anthropic-billing-header:.*\n*")
 
 
@@ -34,13 +34,13 @@ class ContentBlock(ListItem):
     type: str
     text: str = ""
     thinking: str = ""
-    id: str = ""  # these three of tool_use
+    id: str = ""  # id, name and input belong to tool_use blocks
     name: str = ""
     input: dict[str, Any] = Field(default_factory=dict)
-    tool_use_id: str = ""  # these three of tool_result
+    tool_use_id: str = ""  # this and the next two belong to tool_result blocks
     content: Any = None
     is_error: bool | None = None
-    source: Any = None  # of an image
+    source: Any = None  # belongs to image blocks
 
 
 class Turn(ListItem):
@@ -82,10 +82,11 @@ class CountBody(TranslatedBody):
     tool_choice: AnthropicToolChoice = Field(default_factory=AnthropicToolChoice)
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
-    output_format: OutputFormat | None = None  # the older place of output_config.format
+    output_format: OutputFormat | None = None  # older name of output_config.format
 
     def chat_fields(self, preprocessor: Preprocessor) -> Json:
-        preprocessor.engine.model_config.require_task("generate")  # before its template is missed
+        engine, template = preprocessor.engine, preprocessor.chat_template
+        engine.model_config.require_task("generate")  # before any template error
         system = _without_billing_line(self.system) if self.system else None
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
         messages += (message for turn in self.messages for message in _chat_messages(turn))
@@ -93,12 +94,8 @@ class CountBody(TranslatedBody):
         named = {"type": "function", "function": {"name": choice.name}}
         form = self.output_config.format or self.output_format
         schema = form and {"name": "output", "schema": form.json_schema}
-        parser, template = (
-            preprocessor.engine.vllm_config.reasoning_parser,
-            preprocessor.chat_template,
-        )
-        can_think = preprocessor.engine.renderer.reasoning_markers(parser, template) is not None
-        # Thinking is off unless asked for: clients take the first block for the text.
+        can_think = engine.renderer.reasoning_markers(engine.vllm_config.reasoning_parser, template)
+        # Thinking is off unless requested, since clients assume that the first block is the text.
         is_thinking = thinking.type != "disabled"
         variables = (self.model_extra or {}).get("chat_template_kwargs", {})
         if isinstance(variables, dict) and "enable_thinking" not in (self.model_extra or {}):
@@ -153,7 +150,7 @@ def _without_billing_line(system: str | list[Json]) -> list[Json]:
 
 
 def _chat_messages(turn: Turn) -> list[Json]:
-    """The results of tools, each a message, then the rest of the turn."""
+    """Translate a turn: one chat message per tool result, then one for the rest of the turn."""
     if isinstance(turn.content, str):
         return [{"role": turn.role, "content": turn.content}]
     texts: list[Any] = []
@@ -171,7 +168,7 @@ def _chat_messages(turn: Turn) -> list[Json]:
             parts = block.content if isinstance(block.content, list) else [block.content or ""]
             parts = ["Error:", *parts] if block.is_error else parts
             results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": parts})
-        elif block.type != "redacted_thinking":  # only its author could read that
+        elif block.type != "redacted_thinking":  # encrypted by Anthropic, so it is skipped
             raise RequestError(
                 f"minivllm does not support content of type {block.type!a:.80} yet. "
                 "Send text, image, thinking, tool_use and tool_result blocks.",
@@ -228,7 +225,7 @@ class _MessageWriter(BlockWriter):
 
     def close_block(self, kind: Kind, text: str, is_cut: bool) -> None:
         block = self._blocks[-1]
-        if kind == "reasoning":  # clients drop a block that has no signature; we check none
+        if kind == "reasoning":  # clients drop unsigned thinking blocks; minivllm never verifies it
             block.update(thinking=text, signature=hashlib.sha256(text.encode()).hexdigest())
             self._emit_delta({"type": "signature_delta", "signature": block["signature"]})
         else:
@@ -256,7 +253,7 @@ class _MessageWriter(BlockWriter):
             "input_tokens": counts.num_prompt_tokens,
             "output_tokens": counts.num_output_tokens,
         }
-        if self._reports_cached_tokens:  # here the two add up to the prompt
+        if self._reports_cached_tokens:  # Anthropic's input_tokens excludes cache hits
             usage["input_tokens"] -= counts.num_cached_tokens
             usage["cache_read_input_tokens"] = counts.num_cached_tokens
         return usage

@@ -37,7 +37,7 @@ from minivllm.version import __version__
 
 @dataclass
 class Shared:
-    """What the routes keep between requests. Several API servers reach one, in the main process."""
+    """State that routes keep between requests. With several API servers, the parent holds it."""
 
     responses: ResponseStore
     load_adapter: Callable[[str, str, bool], Awaitable[None]]
@@ -46,10 +46,8 @@ class Shared:
 
     @classmethod
     def of(cls, engine: AsyncLLM, args: ServerArgs) -> Shared:
-        store, loader = (
-            ResponseStore(args.max_stored_response_bytes),
-            adapters.AdapterLoader(engine),
-        )
+        store = ResponseStore(args.max_stored_response_bytes)
+        loader = adapters.AdapterLoader(engine)
         registry = engine.metrics.registry
         return cls(store, loader.load, loader.unload, lambda: generate_latest(registry))
 
@@ -68,7 +66,7 @@ def build_app(
         openapi_url=None if args.disable_fastapi_docs else "/openapi.json",
         responses={"4XX": {"model": errors.ErrorReply}},
     )
-    # As an argument it warns, and uvicorn's own would refuse paths that already have the prefix.
+    # FastAPI's root_path argument warns, and uvicorn's rejects paths that already have the prefix.
     app.root_path = (args.root_path or "").rstrip("/")
     app.router.route_class = JsonRoute
     preprocessor = Preprocessor(engine, args, chat_template)
@@ -89,7 +87,7 @@ def build_app(
         control.add_routes(app, engine)
     errors.add_handlers(app)
 
-    # The last one added sees a request first.
+    # The middleware that is added last sees a request first.
     app.add_middleware(RequestLifetime, admission=admission)
     if args.api_key:
         app.add_middleware(ApiKeyCheck, args=args)

@@ -1,6 +1,6 @@
-"""BlockWriter: what Responses and Messages share. Their replies are lists of typed blocks.
+"""BlockWriter: the base of the Responses and Messages writers, whose replies are lists of blocks.
 
-A whole reply is written as a stream whose events are thrown away, so the two cannot differ.
+A non-streamed reply is built as a stream whose events are discarded, so the two cannot differ.
 """
 
 from __future__ import annotations
@@ -21,10 +21,10 @@ from minivllm.server.http.replies import EventStream, Json, json_reply
 class BlockWriter(ABC):
     def __init__(self, reply: ChatReply, is_streamed: bool) -> None:
         self.reply, self.generation = reply, reply.generation
-        self.result: Json = {}  # the reply so far
+        self.result: Json = {}  # the complete reply, as built so far
         self._is_streamed = is_streamed
         self._events: list[bytes] = []
-        self._kind: Kind | None = None  # of the open block
+        self._kind: Kind | None = None  # the kind of the open block, if any
         self._texts: list[str] = []
 
     async def respond(self) -> Response:
@@ -44,7 +44,7 @@ class BlockWriter(ABC):
 
     @abstractmethod
     def open_block(self, kind: Kind, name: str) -> None:
-        """`name` is the tool's, for a call."""
+        """Start a block. For a tool call, `name` is the tool's name."""
 
     @abstractmethod
     def add_text(self, kind: Kind, text: str) -> None: ...
@@ -57,7 +57,7 @@ class BlockWriter(ABC):
 
     @abstractmethod
     def fail(self, error: Exception) -> None:
-        """The last event of a stream whose status has gone out."""
+        """Emit the error event that ends a stream whose HTTP status was already sent."""
 
     async def _stream(self) -> AsyncIterator[bytes]:
         try:

@@ -83,8 +83,8 @@ class ChatBody(GenerationBody, Conversation):
     unsupported: ClassVar[Unsupported] = GenerationBody.unsupported | {
         "thinking": ("this spelling of enable_thinking and thinking_token_budget",),
         "reasoning": ("this spelling of reasoning_effort", {}),
-        "functions": ("the forerunner of tools", []),
-        "function_call": ("the forerunner of tool_choice", "none"),
+        "functions": ("this deprecated form of tools", []),
+        "function_call": ("this deprecated form of tool_choice", "none"),
         "web_search_options": ("web search",),
         "modalities": ("replies in audio", ["text"], []),
         "audio": ("replies in audio",),
@@ -113,14 +113,13 @@ class ChatBody(GenerationBody, Conversation):
 
     def client_error(self, error: RequestError) -> RequestError:
         if error.param == "structured_outputs" and self.tools and not self.constraint:
-            return RequestError(
-                str(error).replace("The structural tag", "A tool's schema"), "tools"
-            )
+            message = str(error).replace("The structural tag", "A tool's schema")
+            return RequestError(message, "tools")
         return super().client_error(error)
 
 
 class TranslatedBody(Body):
-    """Another API's request. Fields that it lacks, such as seed, mean what they mean in a chat."""
+    """A request of another chat API. Extra fields, such as seed, pass through to the ChatBody."""
 
     model_config = ConfigDict(extra="allow")
     passthrough_fields: ClassVar[frozenset[str]] = frozenset(ChatBody.model_fields)

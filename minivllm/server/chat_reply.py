@@ -1,4 +1,4 @@
-"""ChatReply: a generation whose pieces are read as reasoning, content and tool calls."""
+"""ChatReply: parses a generation's text into reasoning, content and tool calls."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ from typing import Any
 
 import msgspec
 
-from minivllm.engine.text.parsing.reply import ReplyParser
+from minivllm.engine.text.parsing.reply import ReplyParser, thinking_state
 from minivllm.engine.text.parsing.scanner import Part
-from minivllm.engine.text.parsing.thinking import thinking_state
 from minivllm.engine.text.parsing.tool_format import ToolFormat
 from minivllm.engine.text.tokenizer import Vocabulary
 from minivllm.server.generation import Generation, Piece
@@ -18,7 +17,7 @@ from minivllm.server.tool_choice import ToolChoice
 
 
 class ChatReply:
-    """Give each piece of `generation` to `parse`, once and in order."""
+    """Pass each piece of `generation` to `parse`, once and in order."""
 
     def __init__(
         self,
@@ -31,7 +30,7 @@ class ChatReply:
         self.generation, self.choice = generation, choice
         self._markers = generation.params.reasoning_markers
         self.is_parsed = bool(self._markers or choice)
-        self.num_reasoning_tokens = 0 if self._markers else None  # of the choices that have ended
+        self.num_reasoning_tokens = 0 if self._markers else None  # over finished choices
         self._vocabulary, self._tool_format = vocabulary, tool_format
         self._include_reasoning = include_reasoning
         self._token_ids: dict[int, list[int]] = defaultdict(list)
@@ -52,7 +51,7 @@ class ChatReply:
         return parts if self._include_reasoning else [p for p in parts if p.kind != "reasoning"]
 
     def finish_reason(self, piece: Piece) -> str | None:
-        """The engine's, or "tool_calls" if the choice stopped after calls that are complete."""
+        """The engine's finish reason, or "tool_calls" if the choice stopped after whole calls."""
         reason = piece.new.finish_reason
         if reason == "stop" and self.choice and self._parsers[piece.index].has_complete_calls:
             return "tool_calls"
@@ -64,7 +63,7 @@ class ChatReply:
         return ReplyParser(markers, state == "open", self._tool_format, tools)
 
     def _count_reasoning(self, token_ids: list[int]) -> int:
-        """The tokens up to the end of the closing marker."""
+        """The number of tokens up to and including the marker that closes the reasoning."""
         assert self._markers is not None
         end, tail = self._markers[1].encode(), b""
         for count, token in enumerate(token_ids, 1):
@@ -83,7 +82,7 @@ def tool_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
 
 
 def as_object(arguments: str) -> dict[str, Any]:
-    """For where arguments must be an object. Those that were cut off are kept, and not mended."""
+    """Parse tool arguments into an object. Invalid JSON is kept as text, and not repaired."""
     try:
         return msgspec.json.decode(arguments or "{}", type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError):

@@ -14,7 +14,7 @@ from minivllm.server.fields import Body, ListItem, Many
 
 
 class Message(ListItem):
-    model_config = ConfigDict(extra="allow")  # name, tool_call_id and the like go to the template
+    model_config = ConfigDict(extra="allow")  # extra keys, such as name, go to the template
 
     role: str
     content: str | Many[dict[str, Any] | str] | None = None
@@ -78,7 +78,7 @@ class Conversation(Body):
         variables |= self.chat_template_kwargs or {}
         variables.pop("chat_template", None)
         tools = [_without_nulls(tool) for tool in self.tools or ()]
-        # For a template without tools, minivllm lists them in words that invite calls.
+        # If the template has no tool support, the fallback tool prompt would invite calls.
         omits_tools = self.tool_choice == "none" and (
             args.exclude_tools_when_tool_choice_none
             or not (tools and renderer.dialect(template, True).shows_tools)

@@ -1,7 +1,7 @@
 """Estimates of the memory that a request takes, in bytes, for the budget --max-queued-bytes.
 
-Each covers every process that holds a copy: the API server, the engine core and the workers.
-tests/server/test_memory_bound.py checks them against a real server.
+Each estimate covers every process that holds a copy: the API server, the engine core and the
+workers. tests/server/test_memory_bound.py checks the estimates against a real server.
 """
 
 from __future__ import annotations
@@ -13,34 +13,34 @@ from minivllm.engine.input_processor import ProcessedRequest
 from minivllm.protocol.pooling import PoolingParams
 from minivllm.protocol.sampling_params import SamplingParams
 
-JSON_VALUE = 50  # parsed
-JSON_CONTAINER = 300  # a list or an object
-VALIDATED_CONTAINER = 1000  # at most, once it has become a message or a block
+JSON_VALUE = 50  # per value of a parsed JSON body
+JSON_CONTAINER = 300  # per JSON list or object
+VALIDATED_CONTAINER = 1000  # at most, per JSON object that becomes a pydantic model
 DECODING_A_TOKEN, DECODING_A_BYTE = 100, 12
 RENDERING_A_BYTE = 3  # copies of a conversation's text, while the chat template joins it
-TOKENIZING_A_BYTE = 250  # held only while the tokenizer works
-TOKEN_ID = 40  # an int, and its place in a list
+TOKENIZING_A_BYTE = 250  # per byte of text, held only while the tokenizer runs
+TOKEN_ID = 40  # per token id: a Python int and its list entry
 TOOL_SCHEMA_BYTE = 500  # at worst, in the grammar of a tool format that lists each parameter
-EMBEDS_BYTE = 5  # of base64, decoded and sent to the core
-POOLED_VALUE = 24  # a float32 in the core, on the wire and in the reply
+EMBEDS_BYTE = 5  # per base64 character of prompt_embeds, decoded and sent to the core
+POOLED_VALUE = 24  # per float32 of a pooling result: in the core, in transit, in the reply
 
 _PREPAID_TOKENS = 64  # output tokens per prompt that are charged before it starts
-_CHOICE = 4096  # its objects in the output processor and the scheduler
+_CHOICE = 4096  # per choice: its objects in the output processor and the scheduler
 _PROMPT_TOKEN = 64
-_PROMPT_TOKEN_PER_CHOICE = 16  # each choice has its own list of the prompt, and of its hashes
-_PROMPT_LOGPROB = 200  # they cross from the core as Python lists
+_PROMPT_TOKEN_PER_CHOICE = 16  # each choice has its own prompt list and block hashes
+_PROMPT_LOGPROB = 200  # prompt logprobs arrive from the core as Python lists
 _OUTPUT_TOKEN = 128
 _OUTPUT_LOGPROB = 32
-_RULE = 200  # an entry of logit_bias, or a stop string or bad word apart from its text
-_RULE_TOKEN = 80  # an id in allowed_token_ids, stop_token_ids or a bad word
-_SENT_CHARACTER = 8  # of a stop string or a grammar, on the wire and decoded again
+_RULE = 200  # per logit_bias entry, stop string or bad word, not counting its text
+_RULE_TOKEN = 80  # per id in allowed_token_ids, stop_token_ids or a bad word
+_SENT_CHARACTER = 8  # per character of a stop string or grammar, serialized and decoded
 _MATCHER_BYTE = 2  # per character of a grammar, for each choice
 _COMPILED_BYTE, _MAX_COMPILED = 200, 96 * 2**20
 _EXTRA_ARGS_BYTE = 32  # per byte of vllm_xargs as JSON, where two bytes may decode into a list
 
 
 def of_bad_words(params: SamplingParams) -> int:
-    """Their tokens, which all prompts share. Each is tokenized with and without a space."""
+    """The tokens of bad_words, shared by all prompts. Each word is tokenized in two forms."""
     return 2 * TOKEN_ID * sum(len(word.encode()) for word in params.bad_words or ())
 
 
@@ -58,7 +58,7 @@ def of_request(request: ProcessedRequest, config: VllmConfig, is_first: bool) ->
     )
     if params.extra_args:
         shared += len(msgspec.json.encode(params.extra_args)) * _EXTRA_ARGS_BYTE
-    # A request's choices share one copy, except in workers that are processes of their own.
+    # A request's choices share one copy of its options, except in separate worker processes.
     parallel, copies = config.parallel_config, 1
     if parallel.distributed_executor_backend != "uni":
         running = min(params.n, config.scheduler_config.max_num_seqs or params.n)

@@ -35,7 +35,7 @@ RETRY_AFTER_SECONDS = 1
 
 
 class Refusal(HTTPException):
-    """A status and its message. With 429 and 503, the client is told to try again."""
+    """An HTTP error status and its message. A 429 or 503 also gets a Retry-After header."""
 
     def __init__(self, status: int, message: str) -> None:
         retry = {"Retry-After": str(RETRY_AFTER_SECONDS)} if status in (429, 503) else None
@@ -43,7 +43,7 @@ class Refusal(HTTPException):
 
 
 class NotFoundError(RequestError):
-    """A 404."""
+    """A request names something that does not exist. Over HTTP it is a 404."""
 
 
 class UnknownModelError(NotFoundError):
@@ -51,7 +51,7 @@ class UnknownModelError(NotFoundError):
 
 
 class GenerationError(RuntimeError):
-    """The engine failed on one request. A 500."""
+    """The engine failed on one request. Over HTTP it is a 500."""
 
 
 class ErrorInfo(BaseModel):
@@ -86,7 +86,7 @@ def add_handlers(app: FastAPI) -> None:
         return Response(body, status, headers, "application/json")
 
     expected = (RequestError, HTTPException, EngineDeadError, EngineNotReadyError, ClientDisconnect)
-    for kind in (*expected, GenerationError, Exception):  # uvicorn logs only the last kind
+    for kind in (*expected, GenerationError, Exception):  # uvicorn logs only the Exception case
         app.add_exception_handler(kind, handle)
 
 
@@ -95,18 +95,18 @@ def encode_error(error: Exception, path: str = "") -> tuple[int, bytes]:
     status, message, param = describe_error(error)
     kind = _TYPES.get(status, "BadRequestError")
     body = {"error": {"message": message, "type": kind, "param": param, "code": status}}
-    # json escapes the lone surrogates that a message may quote; msgspec would raise.
+    # Unlike msgspec, json can escape a lone surrogate that an error message quotes.
     return status, json.dumps(anthropic_error(error) if is_anthropic(path) else body).encode()
 
 
 def log_stream_failure(error: Exception) -> None:
-    """Once a stream's status has gone out, no handler sees its error."""
+    """Log an unexpected error in a stream, which no exception handler sees after the headers."""
     if not isinstance(error, RequestError | Refusal | EngineDeadError | GenerationError):
         logger.error("A stream failed.", exc_info=error)
 
 
 def error_event(error: Exception) -> bytes:
-    """What ends such a stream, in OpenAI's format."""
+    """The server-sent event that ends a failed stream, in OpenAI's format."""
     log_stream_failure(error)
     return b"data: %b\n\n" % encode_error(error)[1]
 
@@ -118,7 +118,7 @@ def is_anthropic(path: str) -> bool:
 def anthropic_error(error: Exception) -> dict[str, Any]:
     status, message, _ = describe_error(error)
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
-    if "maximum context length" in message:  # Anthropic's words for it, which its clients look for
+    if "maximum context length" in message:  # Anthropic's clients look for this wording
         message = f"prompt is too long. {message}"
     return {"type": "error", "error": {"type": kind, "message": message}}
 
@@ -145,7 +145,7 @@ def validated(model: type[_Model], fields: dict[str, Any]) -> _Model:
 
 
 def _explain(problems: Sequence[Mapping[str, Any]], body: Any) -> RequestError:
-    """One message from pydantic's list, which has an entry for each member of a failed union."""
+    """Reduce pydantic's error list, with an entry per member of a failed union, to one message."""
     first = problems[0]
     cause = first.get("ctx", {}).get("error")
     if isinstance(cause, RequestError):

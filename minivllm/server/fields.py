@@ -1,4 +1,4 @@
-"""The request fields that several APIs share, and their way into SamplingParams."""
+"""The request fields that several APIs share, and their conversion to SamplingParams."""
 
 from __future__ import annotations
 
@@ -25,21 +25,21 @@ from minivllm.engine.async_llm import AsyncLLM
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.lora import LoRARequest
 from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
+from minivllm.protocol.structured_outputs import KINDS, StructuredOutputsParams
 from minivllm.server import unknown_fields
 from minivllm.server.errors import UnknownModelError, over_limit
-from minivllm.server.structured_fields import StructuredFields
 from minivllm.server.unknown_fields import Synonyms, Unsupported
 
 _Item = TypeVar("_Item")
-# A million bad items must not make a million errors.
+# A list whose validation stops at the first bad item, so a million cannot make a million errors.
 Many = Annotated[list[_Item], Field(fail_fast=True)]
-MAX_ID_LENGTH = 1024  # every chunk of a stream repeats the id
+MAX_ID_LENGTH = 1024  # bounded, as every chunk of a stream repeats the request id
 
 
 def _check_prompts(given: Any, check: Any, info: ValidationInfo) -> Any:
     try:
         return check(given)
-    except ValidationError:  # it would list a complaint per form and per item
+    except ValidationError:  # pydantic would report an error per union member and per item
         name = info.field_name
         raise RequestError(
             f"{name} must be a string, a list of token ids, or a list of either.", name
@@ -52,18 +52,18 @@ Prompts = Annotated[
 
 
 class ListItem(BaseModel):
-    """An object of which a request may hold a very long list."""
+    """Base class of objects that a request may hold in a very long list."""
 
     def model_post_init(self, context: Any) -> None:
-        """Being Python, this lets other threads run while pydantic checks the list."""
+        """No-op. Calling into Python lets other threads take the GIL during a long validation."""
 
 
 class RequestObject(BaseModel):
-    """An object in a request. Null means the default; unknown_fields.py has the other rules."""
+    """A JSON object in a request. Null means the default; see unknown_fields.py for the rest."""
 
     unsupported: ClassVar[Unsupported] = {}
     synonyms: ClassVar[Synonyms] = {}
-    passthrough_fields: ClassVar[frozenset[str]] = frozenset()  # fields that it passes on
+    passthrough_fields: ClassVar[frozenset[str]] = frozenset()  # accepted but not declared
 
     @classmethod
     @functools.cache
@@ -102,9 +102,9 @@ def _check_unicode(name: str, value: Any) -> None:
 
 
 class Body(RequestObject):
-    """Any request."""
+    """Base class of every JSON request body."""
 
-    tasks: ClassVar[tuple[str, ...]] = ()  # the model must support one of them, if any is named
+    tasks: ClassVar[tuple[str, ...]] = ()  # the model must support one of these, if any
     # The engine's name for a field -> this API's name for it, for the `param` of errors.
     error_fields: ClassVar[dict[str, str]] = {}
 
@@ -117,7 +117,7 @@ class Body(RequestObject):
         return error
 
     def check_model(self, engine: AsyncLLM) -> LoRARequest | None:
-        """The adapter that `model` names, or None for the base model."""
+        """Check the model's name and task. Returns the LoRA adapter that `model` names, if any."""
         names, adapters = engine.model_config.served_model_names, engine.adapters.added
         if self.model and self.model not in names and self.model not in adapters:
             raise UnknownModelError(
@@ -131,7 +131,7 @@ class Body(RequestObject):
 
 
 class QueuedBody(Body):
-    """Any request that the scheduler gets to see."""
+    """Base class of request bodies that are submitted to the scheduler."""
 
     priority: int = Field(default=0, ge=-(2**63), lt=2**63)
     cache_salt: str | None = Field(default=None, min_length=1)
@@ -153,7 +153,7 @@ class StreamOptions(RequestObject):
 
 
 class SamplingFields(BaseModel):
-    """The fields that mean what they mean in SamplingParams, which checks their ranges."""
+    """Fields that are passed by name to SamplingParams, which validates their ranges."""
 
     n: int | None = None
     temperature: float | None = None
@@ -182,8 +182,56 @@ class SamplingFields(BaseModel):
     length_penalty: float | None = None
 
 
+class StructuredFields(BaseModel):
+    """The fields that ask for structured output, in all their API variants."""
+
+    response_format: dict[str, Any] | None = Field(
+        None, description="Its type is text, json_object, json_schema or structural_tag."
+    )
+    structured_outputs: dict[str, Any] | None = Field(
+        None, description=f"One of {', '.join(KINDS)}."
+    )
+    # vLLM's older fields for structured output.
+    guided_json: Any = None
+    guided_regex: Any = None
+    guided_choice: Any = None
+    guided_grammar: Any = None
+    guided_whitespace_pattern: str | None = None
+    structural_tag: Any = None
+
+    @functools.cached_property
+    def constraint(self) -> StructuredOutputsParams | None:
+        asked = self.constraint_fields()
+        if len(asked) > 1:
+            names = " and ".join(asked)
+            raise RequestError(f"{names} each constrain the output. Give one.", next(iter(asked)))
+        options = {"whitespace_pattern": self.guided_whitespace_pattern}
+        options |= self.structured_outputs or {}
+        if not asked and not any(options.values()):
+            return None
+        return StructuredOutputsParams.from_dict(options | next(iter(asked.values()), {}))
+
+    def constraint_fields(self) -> dict[str, dict[str, Any]]:
+        """The fields that ask for structured output, each with the constraint that it asks for."""
+        given = self.structured_outputs or {}
+        asked = {
+            "response_format": _from_response_format(self.response_format or {"type": "text"}),
+            "structured_outputs": {kind: given.get(kind) for kind in KINDS},
+            "guided_json": {"json": self.guided_json},
+            "guided_regex": {"regex": self.guided_regex},
+            "guided_choice": {"choice": self.guided_choice},
+            "guided_grammar": {"grammar": self.guided_grammar},
+            "structural_tag": {"structural_tag": self.structural_tag},
+        }
+        return {
+            name: kinds
+            for name, kinds in asked.items()
+            if any(value is not None and value is not False for value in kinds.values())
+        }
+
+
 class GenerationBody(QueuedBody, SamplingFields, StructuredFields):
-    """What chat and text completions share."""
+    """The fields that chat completions and text completions share."""
 
     tasks: ClassVar[tuple[str, ...]] = ("generate",)
     synonyms: ClassVar[Synonyms] = unknown_fields.GENERATION_SYNONYMS
@@ -216,11 +264,11 @@ class GenerationBody(QueuedBody, SamplingFields, StructuredFields):
 
     @model_validator(mode="after")
     def _parse_constraint(self) -> GenerationBody:
-        _ = self.constraint  # errors here already name the right field, so skip `client_error`
+        _ = self.constraint  # parse now, so that `client_error` never renames its errors
         return self
 
     def client_error(self, error: RequestError) -> RequestError:
-        if error.param == "structured_outputs":  # the engine's name for each of these fields
+        if error.param == "structured_outputs":  # the engine's name for any constraint field
             error.param = next(iter(self.constraint_fields()), error.param)
         return super().client_error(error)
 
@@ -238,14 +286,33 @@ class GenerationBody(QueuedBody, SamplingFields, StructuredFields):
                 what = f"characters in an item of {name}"
                 raise over_limit(what, longest, args.max_stop_length, "--max-stop-length", name)
 
-    def sampling_params(self, config: ModelConfig, **own: Any) -> SamplingParams:
-        """The model's defaults, under the request's fields, under those that its API works out."""
+    def sampling_params(self, config: ModelConfig, **overrides: Any) -> SamplingParams:
+        """Merge model defaults, request fields and `overrides`, in rising order of priority."""
         given = {name: getattr(self, name) for name in SamplingFields.model_fields}
-        given |= {"structured_outputs": self.constraint, "extra_args": self.vllm_xargs} | own
+        given |= {"structured_outputs": self.constraint, "extra_args": self.vllm_xargs} | overrides
         fields = {"max_tokens": None} | config.sampling_defaults
         fields |= {name: value for name, value in given.items() if value is not None}
         kind = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
         return SamplingParams(**fields, output_kind=kind, flat_logprobs=True)  # type: ignore[arg-type]
+
+
+def _from_response_format(given: dict[str, Any]) -> dict[str, Any]:
+    match given:
+        case {"type": "text"}:
+            return {}
+        case {"type": "json_schema", "json_schema": {"schema": schema}} if schema is not None:
+            return {"json": schema}
+        case {"type": "json_object", "schema": dict(schema)}:  # llama.cpp's and Fireworks' form
+            return {"json": schema}
+        case {"type": "json_object"}:
+            return {"json_object": True}
+        case {"type": "structural_tag"}:
+            return {"structural_tag": given}
+        case {"type": "json_schema"}:
+            fault = 'lacks its schema: {"type": "json_schema", "json_schema": {"schema": ...}}'
+        case _:
+            fault = "must have the type text, json_object, json_schema or structural_tag"
+    raise RequestError(f"response_format {fault}.", "response_format")
 
 
 def not_supported(feature: str, name: str, remedy: str = "") -> RequestError:

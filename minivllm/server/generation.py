@@ -56,17 +56,17 @@ def _charge_as_output_grows(
 
 @dataclass(slots=True)
 class Piece:
-    """What is new in one choice. If the request is not streamed, that is the whole choice."""
+    """The new output of one choice. If the request is not streamed, it is the whole choice."""
 
-    index: int  # prompt number * n + choice number
+    index: int  # the choice's index in the reply: prompt index * n + choice index
     is_first: bool
     new: CompletionOutput
-    request: RequestOutput  # for what concerns the prompt
-    num_tokens: int  # of this choice, so far
+    request: RequestOutput  # for the prompt's token ids, logprobs and cache hits
+    num_tokens: int  # tokens that this choice has generated so far
 
 
 class Generation:
-    """Iterate once, for the pieces. The token counts are complete after the last."""
+    """All choices of one API request. Iterate once; the token counts are final afterwards."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class Generation:
         model: str,
     ) -> None:
         self.params, self.context = params, context
-        self.model = model  # its name in the reply
+        self.model = model  # the model or adapter name to put in the reply
         self.streams, self._n = streams, params.n
         self.num_choices = len(streams) * params.n
         self.num_prompt_tokens = self.num_cached_tokens = self.num_output_tokens = 0
@@ -100,17 +100,17 @@ class Generation:
         return self._pieces(0) if len(self.streams) == 1 else self._merged()
 
     async def whole(self) -> list[Piece]:
-        """One piece per choice, in order, of a request that is not streamed."""
+        """Wait for a non-streamed request to finish. Returns one piece per choice, in order."""
         return sorted([piece async for piece in self], key=lambda piece: piece.index)
 
     @staticmethod
     def transfer_fields(pieces: list[Piece]) -> dict[str, Any]:
-        """What a prefill instance adds to its reply."""
+        """The kv_transfer_params field that a prefill instance adds to its reply."""
         each = [piece.request.kv_transfer_params for piece in pieces if piece.new.index == 0]
         return {KEY: for_reply(each)} if any(each) else {}
 
     async def _pieces(self, number: int) -> AsyncIterator[Piece]:
-        counts: dict[int, int] = {}  # tokens by choice
+        counts: dict[int, int] = {}  # generated tokens, by choice index
         counted_prompt = False
         stream = self.streams[number]
         async for output in stream:
@@ -129,7 +129,7 @@ class Generation:
                 yield Piece(number * self._n + new.index, is_first, new, output, count)
 
     async def _merged(self) -> AsyncIterator[Piece]:
-        # Bounded, so that for a slow client the outputs pile up in the engine, which merges them.
+        # The queue is bounded for backpressure: a slow client's outputs are merged in the engine.
         queue: asyncio.Queue[Piece | Exception | None] = asyncio.Queue(len(self.streams))
 
         async def forward(number: int) -> None:

@@ -1,7 +1,7 @@
-"""`minivllm router`: has one instance compute a prompt, and another write the answer.
+"""`minivllm router`: disaggregated serving, with prefill on one instance and decode on another.
 
-It holds no state that matters, so several may run. It checks neither keys nor bodies: whatever
-goes wrong with the prefill, the decoder gets the request, and its answer is the client's.
+The router is stateless, so several may run. It validates neither API keys nor bodies: if the
+prefill fails for any reason, the decode instance still gets the request and answers the client.
 """
 
 from __future__ import annotations
@@ -31,39 +31,26 @@ from minivllm.server.http.listener import Listener, allow_many_connections
 logger = logging.getLogger(__name__)
 
 PROBE_SECONDS = 1.0
-PROBE_TIMEOUT_SECONDS = 20.0  # an instance that takes longer over a probe loses its open requests
-# By route, the fields that make a request end with its first token.
+PROBE_TIMEOUT_SECONDS = 20.0  # after a probe times out, the instance's open requests are dropped
+# By route, the fields that make a prefill request end after its first token.
 _ONE_TOKEN: dict[str, dict[str, Any]] = {
     "/v1/completions": {"max_tokens": 1},
     "/v1/chat/completions": {"max_completion_tokens": 1},
     "/v1/messages": {"max_tokens": 1},
     "/v1/responses": {"max_output_tokens": 1, "store": False},
 }
-# The prompt does not depend on these.
+# Fields that affect only the output, and are left out of the prefill request.
 _OUTPUT_FIELDS = {"stream", "stream_options", "n", "best_of", "min_tokens"}
 _OUTPUT_FIELDS |= {"use_beam_search", "length_penalty"}
-# Any other route reads or changes one instance.
+# The routes that are proxied. Any other route reads or changes the state of a single instance.
 _SERVED = re.compile(
     r"/(v[12]/(?!(un)?load_lora_adapter).*|(de)?tokenize|pooling|classify|score|rerank|version"
     r"|docs|openapi\.json)"
 )
-_HOP_BY_HOP = {
-    "connection",
-    "content-length",
-    "content-encoding",
-    "accept-encoding",
-    "expect",
-    "host",
-}
-_HOP_BY_HOP |= {
-    "keep-alive",
-    "proxy-authorization",
-    "te",
-    "trailer",
-    "transfer-encoding",
-    "upgrade",
-}
-_HOP_BY_HOP |= {"http2-settings"}
+# Headers that describe one connection, and so are not forwarded.
+_HOP_BY_HOP = {"connection", "content-length", "content-encoding", "accept-encoding", "expect"}
+_HOP_BY_HOP |= {"host", "keep-alive", "proxy-authorization", "te", "trailer", "transfer-encoding"}
+_HOP_BY_HOP |= {"upgrade", "http2-settings"}
 _UPSTREAM_ERRORS = (aiohttp.ClientError, asyncio.TimeoutError)
 
 
@@ -80,9 +67,9 @@ class Upstream:
             try:
                 limit = aiohttp.ClientTimeout(PROBE_TIMEOUT_SECONDS)
                 async with self.session.get(f"{self.url}/health/ready", timeout=limit) as reply:
-                    self._mark(reply.ok, f"its probe gave {reply.status}")
+                    self._mark(reply.ok, f"its health probe returned {reply.status}")
             except TimeoutError:
-                self._mark(False, "it is silent")
+                self._mark(False, "its health probe timed out")
                 silent, self.session = self.session, _new_session()
                 await silent.close()
             except aiohttp.ClientError as error:
@@ -93,7 +80,7 @@ class Upstream:
     async def forward(
         self, request: web.Request, body: bytes
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Leaving early closes the connection, and the instance aborts the request."""
+        """Send the request upstream. Exiting early disconnects, so the instance aborts it."""
         url = URL(self.url + request.rel_url.raw_path_qs, encoded=True)
         options: Any = {"headers": _end_to_end_headers(request.headers), "allow_redirects": False}
         self.num_open += 1
@@ -121,7 +108,7 @@ class PrefillDecodeRouter:
     def __init__(self, prefill: list[str], decode: list[str], args: ServerArgs) -> None:
         self._prefillers, self._decoders = [*map(Upstream, prefill)], [*map(Upstream, decode)]
         self._warned_urls: set[str] = set()
-        self._hosts = HostCheck(args)  # an instance never sees the client's Host header
+        self._hosts = HostCheck(args)  # checked here, as the Host header is not forwarded
         self.app = web.Application(client_max_size=args.max_body_size)
         self.app.cleanup_ctx.append(self._watching)
         for path in ("/health", "/health/ready", "/ping"):
@@ -140,7 +127,7 @@ class PrefillDecodeRouter:
             return _error(request, 413, "The body is over the router's --max-body-size.")
         if request.method == "POST" and request.path in _ONE_TOKEN:
             body = await self._prefill(request, body)
-        # A stored response is known to one decoder only.
+        # A stored response exists on only one decode instance, so a 404 is retried on the others.
         retry_statuses = (429, 503, 404) if request.path.startswith("/v1/responses") else (429, 503)
         answer = None
         for decoder in _best_first(self._decoders):
@@ -163,22 +150,23 @@ class PrefillDecodeRouter:
                         await stream.write(chunk)
                     return stream
             except (*_UPSTREAM_ERRORS, ConnectionError):
-                if stream.prepared:  # a clean end would pass the part off as the whole
+                if stream.prepared:  # abort, or a truncated reply would look complete
                     if request.transport:
                         request.transport.close()
                     return stream
         if answer is None:
-            return _error(request, 503, "No decode instance answers. Try again later.")
+            return _error(request, 503, "No decode instance is available. Try again later.")
         return answer
 
     async def _prefill(self, request: web.Request, body: bytes) -> bytes:
-        """Returns the body for the decoder."""
-        try:  # values stay as they were written, and long ones cost little
+        """Run the prefill, and return the body for the decode instance."""
+        try:  # msgspec.Raw keeps values verbatim, and makes long ones cheap
             fields: dict[str, Any] = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
         except (msgspec.DecodeError, RecursionError, UnicodeError):
             return body
         given = {name for name, value in fields.items() if bytes(value) not in (b"null", b"false")}
-        # No cache holds the logprobs of a prompt, and only a decoder has the stored responses.
+        # Skip the prefill if the request has its own kv_transfer_params, needs prompt logprobs,
+        # which the KV cache lacks, or needs a stored response, which only a decode instance has.
         if (
             given & {KEY, "prompt_logprobs", "previous_response_id"}
             or {"echo", "logprobs"} <= given
@@ -219,11 +207,11 @@ class PrefillDecodeRouter:
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
-        "minivllm router", description="Stand in front of prefill and decode instances."
+        "minivllm router", description="Route requests to prefill and decode instances."
     )
     urls: Any = {"nargs": "+", "action": "extend", "type": _url, "metavar": "URL", "required": True}
-    parser.add_argument("--prefill", **urls, help="The instances that compute prompts.")
-    parser.add_argument("--decode", **urls, help="The instances that write answers.")
+    parser.add_argument("--prefill", **urls, help="The prefill instances.")
+    parser.add_argument("--decode", **urls, help="The decode instances.")
     parser.add_argument("--host", default="127.0.0.1", help="0.0.0.0 admits other machines.")
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--allowed-hosts", nargs="+", help="As for minivllm serve.")

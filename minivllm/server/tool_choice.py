@@ -1,4 +1,4 @@
-"""ToolChoice: which tools a request lets the model call, and the grammar that holds it to that."""
+"""ToolChoice: which tools a request lets the model call, and the grammar that enforces this."""
 
 from __future__ import annotations
 
@@ -21,16 +21,16 @@ _SHAPES = (
 
 @dataclass(frozen=True)
 class ToolChoice:
-    schemas: Tools  # of the tools that may be called
-    strict: frozenset[str]  # the names of those whose schemas are always enforced
-    is_forced: bool  # a call must come
+    schemas: Tools  # the argument schemas of the tools that may be called
+    strict: frozenset[str]  # the names of the tools whose schemas are always enforced
+    is_forced: bool  # the reply must contain a tool call
     is_named: bool
     is_single: bool
     is_narrowed: bool  # the prompt shows tools that may not be called
 
     @classmethod
     def of(cls, tools: list[Json] | None, choice: Any, is_parallel: bool) -> ToolChoice | None:
-        """None if nothing may be called."""
+        """Validate a request's tools and tool_choice. None if no tool may be called."""
         if choice == "none" or (not tools and choice in (None, "auto")):
             return None
         if not tools:
@@ -57,7 +57,7 @@ class ToolChoice:
     def constraint(
         self, tool_format: ToolFormat, given: StructuredOutputsParams | None
     ) -> StructuredOutputsParams | None:
-        """`given` is the request's own, which then holds for a reply that is not a call."""
+        """The grammar for the tools. `given`, the request's own, applies to non-call replies."""
         enforced = self.schemas
         if not self.is_forced:
             enforced = {n: s if n in self.strict else _ANY_OBJECT for n, s in enforced.items()}
@@ -70,7 +70,7 @@ class ToolChoice:
             grammar = tool_format.auto_grammar(enforced, self.is_single)
         elif answer := _as_tag(given):
             grammar = tags.one_of(tool_format.calls_grammar(enforced, self.is_single), answer)
-            if answer["type"] == "json_schema":  # they would be part of any other answer
+            if answer["type"] == "json_schema":  # only JSON tolerates leading newlines
                 grammar = tags.after_newlines(grammar)
         elif is_bound:
             raise RequestError(
@@ -79,7 +79,7 @@ class ToolChoice:
                 "tools",
             )
         else:
-            return given  # it says itself whether calls may come
+            return given  # the client's grammar decides whether tool calls are possible
         fields: Json = dict.fromkeys(KINDS)
         fields["structural_tag"] = {"type": "structural_tag", "format": grammar}
         return replace(given, **fields) if given else StructuredOutputsParams(**fields)
@@ -106,7 +106,7 @@ def _function(tool: Any, where: str) -> Json:
 
 
 def _read_choice(choice: Json) -> tuple[str, list[str]]:
-    """The mode, and the names that may be called."""
+    """The mode of an object-valued tool_choice, and the names of the tools that may be called."""
     if choice.get("type", "function") == "function":
         return "named", [_function(choice, "tool_choice")["name"]]
     allowed = choice.get("allowed_tools")
@@ -119,7 +119,7 @@ def _read_choice(choice: Json) -> tuple[str, list[str]]:
 
 
 def _schema(function: Json) -> Json:
-    """Arguments are an object, and a function takes no others than those that it lists."""
+    """A function's argument schema: an object, with no properties beyond those it lists."""
     schema: Json = _ANY_OBJECT | (function.get("parameters") or {"properties": {}})
     if schema["type"] != "object":
         raise RequestError(f"The parameters of {function['name']} must have type object.", "tools")
@@ -129,7 +129,7 @@ def _schema(function: Json) -> Json:
 def _as_tag(given: StructuredOutputsParams) -> Json | None:
     if given.json is not None:
         is_text = isinstance(given.json, str)
-        if is_text and len(given.json) > MAX_GRAMMAR_LENGTH:  # parsing takes 30 times its memory
+        if is_text and len(given.json) > MAX_GRAMMAR_LENGTH:  # parsing takes 30x its size
             raise RequestError(
                 f"The JSON schema is longer than {MAX_GRAMMAR_LENGTH:,} characters. Shorten it.",
                 "structured_outputs",

@@ -1,8 +1,8 @@
 """What to do with a request field that a route does not declare.
 
-Clients send many, and most are harmless, so an unknown field passes. But one that would change the
-output elsewhere must not be dropped: another server's name for an option of target is honoured,
-and an option that we lack or a misspelling of target is refused.
+Clients send many such fields and most are harmless, so an unknown field is ignored. But a field
+that changes the output on other servers must not be: another server's name for a minivllm option is
+translated, and an unsupported or misspelled option is rejected.
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ from typing import Any
 
 from minivllm.protocol.errors import RequestError
 
-# field -> (the feature that we lack, then the values that do not ask for it)
+# field -> (the unsupported feature, then the values that do not ask for it and so are accepted)
 Unsupported = dict[str, tuple[Any, ...]]
 # Another server's field -> minivllm's, optionally with a map of valid values (None means unset).
 Synonyms = dict[str, str | tuple[str, dict[Any, Any]]]
 
-MAX_UNKNOWN_FIELDS = 256  # each is compared with every field of target
+MAX_UNKNOWN_FIELDS = 256  # bounded, as each is compared with every known field for typos
 
 # The fields of llama.cpp, Ollama, KoboldCpp, LM Studio, SGLang, TGI, TEI and hosted APIs.
 SAMPLING_SYNONYMS: Synonyms = {
@@ -118,12 +118,12 @@ POOLING_UNSUPPORTED: Unsupported = {
     "late_chunking": ("late chunking", False),
     "extra_body": (_NESTED, {}),
 }
-# Close to a name of target, and known to change no output.
+# Fields that resemble a known field's name, but are known not to change the output.
 _HARMLESS = {"models", "users", "requestid"}
 
 
 def translate(fields: dict[str, Any], name: str, synonym: str | tuple[str, dict[Any, Any]]) -> None:
-    """Move the value of another server's field to target."""
+    """Move the value of another server's field to the minivllm field with the same meaning."""
     target, values = (synonym, None) if isinstance(synonym, str) else synonym
     value = fields.pop(name)
     if values is not None:
@@ -146,13 +146,13 @@ def check_count(fields: dict[str, Any], known: frozenset[str]) -> None:
 
 
 def refuse_misspelling(name: str, known: frozenset[str]) -> None:
-    if len(name) <= 64 and (meant := _meant(name, known)):
+    if len(name) <= 64 and (meant := _closest_field(name, known)):
         raise RequestError(f"There is no field {name!a}. Did you mean {meant}?", name)
 
 
 @functools.lru_cache(4096)
-def _meant(name: str, known: frozenset[str]) -> str | None:
-    """The known field that differs by case, separators, swapped letters or a slip or two."""
+def _closest_field(name: str, known: frozenset[str]) -> str | None:
+    """The known field that `name` misspells by case, separators, swapped letters or typos."""
     by_letters = {_letters(each): each for each in sorted(known)}
     if (letters := _letters(name)) in _HARMLESS:
         return None

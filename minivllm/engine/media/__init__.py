@@ -1,1 +1,1 @@
-"""Images and embeddings in prompts: from what a caller gives to the items that the core takes."""
+"""Images, audio and embeddings in prompts, converted to the MediaItems that the core takes."""

@@ -17,32 +17,32 @@ from minivllm.engine.text.renderer import Renderer
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.media import MediaItem
 
-HOP = 160  # samples from one frame to the next
+HOP = 160  # audio samples between two spectrogram frames
 _FRAME = 400
 _HANN = np.hanning(_FRAME + 1)[:-1].astype(np.float32)
 _FORM = '{"prompt": "<|startoftranscript|>", "multi_modal_data": {"audio": (samples, rate)}}'
 
 
 class AudioFeatureExtractor:
-    """Thread-safe."""
+    """Computes log-mel spectrograms as Whisper's feature extractor does. Thread-safe."""
 
     def __init__(self, speech: SpeechConfig, renderer: Renderer) -> None:
         self._speech, self._renderer = speech, renderer
-        self.window = 2 * speech.num_positions * HOP  # the samples that the encoder takes
+        self.window = 2 * speech.num_positions * HOP  # audio samples per encoder input
         sizes = _FRAME // 2 + 1, speech.num_mel_bins, 0, SAMPLE_RATE / 2, SAMPLE_RATE
         filters = mel_filter_bank(*sizes, norm="slaney", mel_scale="slaney").T.astype(np.float32)
-        # Each filter has few bins. A dense product would also wake BLAS's threads, which then spin.
+        # The mel filters are applied sparsely: a dense matmul would wake BLAS threads, which spin.
         rows, self._bins = filters.nonzero()
         self._weights = filters[rows, self._bins]
         self._firsts = np.searchsorted(rows, np.arange(len(filters)))
 
     def of(self, samples: NDArray[Any]) -> MediaItem:
-        """At most a window of mono at 16 kHz, as int16 or as floats around -1 to 1."""
+        """The features of up to one window of 16 kHz mono audio, as int16 or floats in [-1, 1]."""
         sound = np.zeros(self.window, np.float32)
         sound[: len(samples)] = samples / np.float32(32768 if samples.dtype == np.int16 else 1)
         padded = np.pad(sound, _FRAME // 2, "reflect")
         frames = np.lib.stride_tricks.sliding_window_view(padded, _FRAME)[:-1:HOP]
-        count = (len(samples) + _FRAME) // HOP  # the rest hear only the padding
+        count = (len(samples) + _FRAME) // HOP  # later frames cover only padding
         spectrum = np.fft.rfft(frames[:count] * _HANN)
         power = spectrum.real**2 + spectrum.imag**2
         mel = np.zeros((len(frames), len(self._firsts)), np.float32)
@@ -52,7 +52,7 @@ class AudioFeatureExtractor:
         return MediaItem.of({"features": level}, cost=self._speech.num_positions)
 
     def read_prompt(self, prompt: Any) -> Any:
-        """With token ids and media. It may come in vLLM's form for encoder-decoder models too."""
+        """Convert an audio prompt, also in vLLM's encoder-decoder form, to token ids and media."""
         fields = dict(prompt) if isinstance(prompt, Mapping) else {}
         if isinstance(fields.get("encoder_prompt"), Mapping):
             encoder, decoder = fields.pop("encoder_prompt"), fields.pop("decoder_prompt", None)
@@ -67,7 +67,7 @@ class AudioFeatureExtractor:
                     f"This model transcribes speech, so a prompt is {_FORM}.", "multi_modal_data"
                 )
             fields["media"] = [self.of(self._samples(data["audio"]))]
-        if fields.get("prompt_token_ids") is None:  # the tokenizer would add an end to the text
+        if fields.get("prompt_token_ids") is None:  # no special tokens, as they include EOS
             ids = self._renderer.encode(fields.get("prompt") or "", add_special_tokens=False)
             fields["prompt_token_ids"] = ids or [self._speech.start]
         return fields
@@ -84,7 +84,7 @@ class AudioFeatureExtractor:
             samples = np.zeros(0)
         is_sound = samples.dtype.kind == "f" and samples.ndim in (1, 2) and samples.size
         is_rate = isinstance(rate, numbers.Real) and 1 <= float(rate) <= MAX_SAMPLE_RATE
-        if not (is_sound and is_rate and np.abs(samples).max() <= 2**15):  # also NaN
+        if not (is_sound and is_rate and np.abs(samples).max() <= 2**15):  # NaN fails too
             raise RequestError(
                 "audio must be one pair: an array of samples, as int16 or as floats from -1 to 1, "
                 "and their rate in Hz.",

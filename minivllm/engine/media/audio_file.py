@@ -1,4 +1,4 @@
-"""Decodes an audio file to mono at 16 kHz, with an FFmpeg that can open nothing else."""
+"""Decodes an audio file to 16 kHz mono, with FFmpeg barred from opening any other file or URL."""
 
 from __future__ import annotations
 
@@ -17,11 +17,12 @@ from minivllm.protocol.errors import RequestError
 
 SAMPLE_RATE = 16000
 MAX_SAMPLE_RATE = 2**20
-# Of the processor's time. Ordinary files decode over a hundred times as fast as they play.
+# Decoding may take 10 s of CPU time plus 1/20 of the audio's duration. Ordinary files decode over a
+# hundred times faster than they play.
 _SPARE_SECONDS, _MIN_SPEED = 10, 20
 _FAMILIES = ("pcm_", "adpcm_", "gsm", "mp2", "mp3", "flac", "vorbis", "opus", "aac", "alac")
 _CODECS = sorted(name for name in av.codecs_available if name.startswith(_FAMILIES))
-# Playlists and references would make FFmpeg read other files or URLs, and probing decodes pictures.
+# FFmpeg's allowlists. Playlists would make it read other files or URLs, and probing decodes images.
 _ALLOWED = {
     "format_whitelist": "wav,mp3,flac,ogg,mov,matroska",
     "protocol_whitelist": "none",
@@ -41,7 +42,7 @@ def decode(
         raise _unreadable("it is empty")
     try:
         with _opened(data) as container:
-            for _ in _packets(container, max_seconds):  # far quicker than decoding them
+            for _ in _packets(container, max_seconds):  # check the duration before decoding
                 pass
         with _opened(data) as container:
             pcm = bytearray()
@@ -68,7 +69,7 @@ def _opened(data: bytes) -> Any:
 
 
 def _packets(container: Any, max_seconds: float) -> Iterator[Any]:
-    """A file's stated length may be missing or a guess, so they are counted."""
+    """Yield the audio packets and sum their durations, as a file's stated length may be wrong."""
     stream = next(iter(container.streams.audio), None)
     if stream is None or stream.codec_context is None or stream.codec.name not in _CODECS:
         raise _unreadable("it has no sound in a codec that the server reads")
@@ -81,7 +82,7 @@ def _packets(container: Any, max_seconds: float) -> Iterator[Any]:
 
 
 def _frames(container: Any, max_seconds: float) -> Iterator[av.AudioFrame]:
-    is_bare = container.format.name == "mp3"  # a run of frames, and tags may lie among them
+    is_bare = container.format.name == "mp3"  # MP3 may have tags between its frames
     seconds, num_skipped = 0.0, 0
     for packet in _packets(container, max_seconds):
         try:
@@ -95,7 +96,8 @@ def _frames(container: Any, max_seconds: float) -> Iterator[av.AudioFrame]:
                 raise _unreadable(f"its sample rate is {frame.sample_rate:,} Hz")
             seconds += frame.samples / frame.sample_rate
             _check_length(seconds, max_seconds)
-            frame.pts = None  # a gap in the times is not filled, nor a step back refused
+            # Ignore timestamps, so gaps are not filled and jumps back are accepted.
+            frame.pts = None
             yield frame
 
 
@@ -105,7 +107,7 @@ def _mono_blocks(frames: Iterable[av.AudioFrame], kind: str) -> Iterator[NDArray
     for _, run in itertools.groupby(
         frames, lambda f: (f.format.name, f.layout.name, f.sample_rate)
     ):
-        # It keeps the channels, and gives them interleaved, a second at a time.
+        # The resampler keeps the channels, and yields them interleaved in one-second blocks.
         resampler, downmix = av.AudioResampler(kind, None, SAMPLE_RATE, SAMPLE_RATE), None
         for frame in itertools.chain(run, [None]):
             for converted in resampler.resample(frame):

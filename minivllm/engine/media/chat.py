@@ -1,4 +1,4 @@
-"""The image parts of a conversation: their spellings, and how a chat template is shown them."""
+"""Image parts in chat messages: the accepted formats, and how a chat template receives them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from minivllm.protocol.errors import RequestError
 
 IMAGE_PARTS = ("image_url", "input_image", "image", "image_pil")
-# Stands for an image while a message is text. No user can type it, as none knows it.
+# The placeholder for an image in a message's text. It is random, so that no user can type it.
 IMAGE_MARK = f"\0{uuid.uuid4().hex}\0"
 
 
@@ -18,7 +18,7 @@ class LowDetail(NamedTuple):
 
 
 def image_source(part: Mapping[str, Any], where: str) -> Any:
-    """Of a part in the form of OpenAI's two APIs, of Anthropic's, of vLLM or of transformers."""
+    """The URL or data of an image part from OpenAI, Anthropic, vLLM or transformers."""
     keys = ("image_url", "source", "image_pil", "image", "url")
     source = next((part[key] for key in keys if part.get(key) is not None), None)
     detail = part.get("detail")
@@ -31,7 +31,7 @@ def image_source(part: Mapping[str, Any], where: str) -> Any:
 
 
 def as_parts(content: str) -> list[dict[str, str]]:
-    """A message's text and image marks, as the content parts that templates loop over."""
+    """Split a message's text at its image placeholders, into the content parts of a template."""
     first, *rest = content.split(IMAGE_MARK)
     parts = [{"type": "text", "text": first}] if first or not rest else []
     for text in rest:

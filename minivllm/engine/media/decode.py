@@ -1,4 +1,4 @@
-"""Turns an image file or object into the RGB picture that its owner sees."""
+"""Decodes an image file or object to RGB, as an image viewer would display it."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from PIL import ExifTags, GifImagePlugin, Image, ImageCms, ImageOps, Unidentifie
 from minivllm.config.multimodal import MultiModalConfig
 from minivllm.protocol.errors import RequestError
 
-# Pillow reads many more, and some of those by running other programs.
+# Pillow supports many more image formats, but runs external programs for some of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 
 def open_image(given: Any, config: MultiModalConfig) -> Image.Image:
-    """From a file's bytes, a PIL image, or an array. Of a file, only the header is read."""
+    """Open a file's bytes, a PIL image or an array. Only the header of a file is read."""
     if isinstance(given, bytes) and len(given) > config.max_image_bytes:
         raise RequestError(
             f"has over {config.max_image_bytes:,} bytes. Shrink it, or raise --max-image-bytes."
@@ -31,12 +31,12 @@ def open_image(given: Any, config: MultiModalConfig) -> Image.Image:
 
 
 def decode(given: Any, config: MultiModalConfig) -> Image.Image:
-    """From whatever `open_image` takes. Of an animation, the first frame."""
+    """Decode anything that `open_image` takes to RGB. An animation gives its first frame."""
     image = open_image(given, config)
     with _refusing_bad_files(config):
         image.load()
-        with contextlib.suppress(Exception):  # viewers show a picture whose EXIF is damaged
-            if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # it would copy anyway
+        with contextlib.suppress(Exception):  # ignore damaged EXIF data, as image viewers do
+            if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # avoids a needless copy
                 image = ImageOps.exif_transpose(image)
         return _as_rgb(image)
 
@@ -50,12 +50,12 @@ def _refusing_bad_files(config: MultiModalConfig) -> Iterator[None]:
         raise RequestError(f"{cause} --max-image-pixels.") from None
     except UnidentifiedImageError:
         raise RequestError(f"is not a file in {', '.join(_FORMATS)}. Convert it.") from None
-    except Exception as error:  # each decoder has its own
+    except Exception as error:  # each image decoder raises its own exception types
         raise RequestError(f"is damaged or no image ({error!s:.200}). Save it again.") from None
 
 
 class _FirstFrameOfGif(GifImagePlugin.GifImageFile):
-    """Pillow would prepare the second frame's background on opening, before any size is checked."""
+    """Stops Pillow from allocating a GIF's second frame on opening, before the size is checked."""
 
     disposal_method: Any = property(lambda self: 0, lambda self, value: None)
 
@@ -77,7 +77,7 @@ def _open(given: Any) -> Image.Image:
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode[0] in "IF":  # over 8 bits of grey, which Pillow would clip to white
+    if image.mode[0] in "IF":  # grayscale of over 8 bits, which Pillow would clip to white
         values = np.asarray(image)
         white = 65535 if image.mode[0] == "I" else 1 if values.max() <= 1 else 255
         return Image.fromarray(_as_bytes(values, white)).convert("RGB")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-# Unrelated channels stay under this over a second, so their polarity is left as it is.
+# Over a second, unrelated channels correlate less than this, and their polarity is left unchanged.
 _MIN_CORRELATION = 0.2
 
 
@@ -23,7 +23,7 @@ class Downmix:
         self._signs = np.ones(num_channels, np.float32)
 
     def __call__(self, block: NDArray[Any]) -> NDArray[np.float32]:
-        """[samples, channels] to [samples]. It uses einsum, which wakes no BLAS threads."""
+        """[samples, channels] to [samples]. Uses einsum, which wakes no BLAS threads."""
         channels = np.ascontiguousarray(block.T, np.float32)
         centered = channels - channels.mean(1, keepdims=True)
         covariance = np.einsum("it,jt->ij", centered, centered)

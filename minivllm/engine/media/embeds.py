@@ -15,8 +15,8 @@ from minivllm.config import ModelConfig
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.media import MediaItem
 
-_ROWS = 16  # in an item, so that prompts which begin alike share their blocks
-_MAX_FILES = 64  # in the zip. Listing one takes ten times its bytes, and torch writes under ten.
+_ROWS = 16  # embeddings per MediaItem, so that prompts with a common prefix share KV blocks
+_MAX_FILES = 64  # zip entries. Listing one takes 10x its size, and torch.save writes under ten.
 _STORAGES = {"Float": "<f4", "Half": "<f2", "Double": "<f8", "BFloat16": "<u2"}
 _VALUES = ("GLOBAL", "BINUNICODE", "BININT", "BININT1", "BININT2", "LONG1")
 
@@ -29,7 +29,7 @@ def read_embeds(given: Any, config: ModelConfig) -> list[MediaItem]:
             given = given.detach().float().cpu()
         is_saved = isinstance(given, str | bytes)
         rows = _read_saved(given) if is_saved else np.asarray(given, np.float32)
-    except Exception:  # of base64, zipfile, pickletools or NumPy
+    except Exception:  # base64, zipfile, pickletools and NumPy each raise their own types
         raise RequestError(
             "prompt_embeds must be one dense tensor of floats: over HTTP, the base64 of what "
             "torch.save writes with its defaults.",
@@ -45,7 +45,7 @@ def read_embeds(given: Any, config: ModelConfig) -> list[MediaItem]:
     if rows.shape[1:] != (width,) or not len(rows):
         raise wrong
     items = []
-    for start in range(0, len(rows), _ROWS):  # converted in pieces, so that no whole copy is made
+    for start in range(0, len(rows), _ROWS):  # convert in slices, to avoid a full copy
         piece = _as_float32(rows[start : start + _ROWS])
         if not np.isfinite(piece).all():
             raise wrong
@@ -54,15 +54,15 @@ def read_embeds(given: Any, config: ModelConfig) -> list[MediaItem]:
 
 
 def _as_float32(rows: np.ndarray) -> np.ndarray:
-    if rows.dtype.kind == "u":  # the bits of bfloat16, which NumPy lacks
+    if rows.dtype.kind == "u":  # bfloat16 is stored as uint16, since NumPy lacks it
         return (rows.astype(np.uint32) << 16).view(np.float32)
     return rows.astype(np.float32)
 
 
 def _read_saved(text: str | bytes) -> np.ndarray:
-    """The file is a zip of the numbers and a pickle. That is never run, only read as a list."""
+    """Read a torch.save file without unpickling it: the pickle's opcodes are only inspected."""
     file = base64.b64decode(text)
-    if file.count(b"PK\x01\x02") > _MAX_FILES:  # the mark of an entry in the zip's directory
+    if file.count(b"PK\x01\x02") > _MAX_FILES:  # the signature of a zip directory entry
         raise ValueError("too many files")
     with zipfile.ZipFile(io.BytesIO(file)) as archive:
         stored = [
@@ -80,7 +80,7 @@ def _read_saved(text: str | bytes) -> np.ndarray:
         raise ValueError("not a plain tensor")
     dtype = np.dtype(_STORAGES[storage.removeprefix("torch ").removesuffix("Storage")])
     shape, strides = layout[: len(layout) // 2], layout[len(layout) // 2 :]
-    # NumPy checks that this lies within the data.
+    # NumPy checks that the shape, offset and strides stay within the data.
     array: np.ndarray = np.ndarray(
         shape, dtype, data, offset * dtype.itemsize, [n * dtype.itemsize for n in strides]
     )

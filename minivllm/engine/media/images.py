@@ -26,7 +26,7 @@ Placed = tuple[list[int], list[MediaItem]]
 
 
 class ImageLoader:
-    """Thread-safe."""
+    """Fetches, decodes and caches images. Thread-safe."""
 
     def __init__(self, config: ModelConfig, tokenizer: Any) -> None:
         self._config = config.multimodal_config
@@ -36,10 +36,10 @@ class ImageLoader:
             self.processor.check_options(self._config.processor_kwargs)
         except RequestError as error:
             raise ConfigError(f"--mm-processor-kwargs is wrong. {error}") from None
-        # A chat sends its images again with each turn. By the file's hash and the options.
+        # An LRU cache by file hash and options, since a chat resends its images with each turn.
         self._cache: OrderedDict[bytes, ProcessedImage] = OrderedDict()
         self._lock = threading.Lock()
-        self._threads = ThreadPoolExecutor(4)  # few, as a picture may take hundreds of megabytes
+        self._threads = ThreadPoolExecutor(4)  # few, as one image may take hundreds of MB
 
     async def place(
         self,
@@ -50,28 +50,28 @@ class ImageLoader:
         charge: Charge,
         user: str = "",
     ) -> Placed:
-        """The prompt with its images' tokens, and their items.
+        """The prompt with its image placeholders expanded, and the images' MediaItems.
 
-        They are taken in turn, so a prompt that outgrows `room` tokens costs no more than that.
-        Each `user` has entries of its own, in our cache and in the encoder's.
+        Images are processed one at a time, and processing stops once they exceed `room` tokens.
+        Each `user` has separate entries in the processor cache and in the encoder cache.
         """
         self.processor.check_options(options)
         defaults = self._config.processor_kwargs
-        if "size" in options:  # min_pixels and max_pixels spell the same, and would beat it
+        if "size" in options:  # the default min_pixels and max_pixels would override `size`
             defaults = {k: v for k, v in defaults.items() if not k.endswith("_pixels")}
         options = defaults | options
         placed, items, done = [], [], 0
-        places = self._places(token_ids, len(sources))
-        for number, (place, source) in enumerate(zip(places, sources, strict=True), start=1):
+        positions = self._placeholder_positions(token_ids, len(sources))
+        for number, (position, source) in enumerate(zip(positions, sources, strict=True), start=1):
             image = await self._read(number, source, options, charge, user)
-            charge(2 * image.num_bytes)  # here and in the core
-            placed += token_ids[done:place]
+            charge(2 * image.num_bytes)  # one copy here, and one in the engine core
+            placed += token_ids[done:position]
             items += [
                 replace(item, start=item.start + len(placed), digest=item.digest + user.encode())
                 for item in image.items
             ]
             placed += image.token_ids
-            done = place + 1
+            done = position + 1
             if len(placed) - items[0].start > room:
                 raise RequestError(
                     f"This model's maximum context length is {room} tokens, and the images take "
@@ -82,7 +82,7 @@ class ImageLoader:
         return placed + token_ids[done:], items
 
     def place_now(self, token_ids: list[int], sources: Any, options: Any, room: int) -> Placed:
-        """`place` for callers that may block. Their thread may have a loop, as in a notebook."""
+        """Blocking `place`. It uses a thread, as the caller's may run a loop, as in a notebook."""
         sources = sources if isinstance(sources, list | tuple) else [sources]
         placing = self.place(token_ids, sources, options, room, lambda size: None)
         with ThreadPoolExecutor(1) as thread:
@@ -92,21 +92,21 @@ class ImageLoader:
         with self._lock:
             self._cache.clear()
 
-    def _places(self, token_ids: list[int], count: int) -> list[int]:
+    def _placeholder_positions(self, token_ids: list[int], count: int) -> list[int]:
         if count > self._config.max_images:
             raise RequestError(
                 f"The prompt has {count} images, and the limit is {self._config.max_images}. "
                 "Send fewer, or raise --limit-mm-per-prompt.",
                 "prompt",
             )
-        places = [i for i, token in enumerate(token_ids) if token == self.processor.token_id]
-        if len(places) != count:
+        positions = [i for i, token in enumerate(token_ids) if token == self.processor.token_id]
+        if len(positions) != count:
             raise RequestError(
-                f"The prompt has {self.processor.token} {len(places)} times, for {count} images. "
-                "It must stand once for each, and nowhere else.",
+                f"The prompt has {self.processor.token} {len(positions)} times, for {count} "
+                "images. It must stand once for each, and nowhere else.",
                 "prompt",
             )
-        return places
+        return positions
 
     async def _read(
         self, number: int, source: Any, options: dict[str, Any], charge: Charge, user: str
@@ -120,12 +120,12 @@ class ImageLoader:
             try:
                 return await asyncio.wrap_future(job)
             except asyncio.CancelledError:
-                # A thread cannot be stopped, so the request keeps its charge until that is done.
+                # A running thread cannot be cancelled. Wait for it, so its memory stays charged.
                 if not job.cancel():
                     await asyncio.gather(asyncio.wrap_future(job), return_exceptions=True)
                 raise
         except RequestError as error:
-            if error.param:  # not about the image
+            if error.param:  # the error is about a request field, not about the image
                 raise
             raise RequestError(f"Image {number} {error}", "prompt") from None
 

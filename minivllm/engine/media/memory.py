@@ -14,17 +14,17 @@ from PIL import Image, PngImagePlugin, TiffImagePlugin
 from minivllm.config.multimodal import MultiModalConfig
 from minivllm.engine.media.processors import ImageProcessor, Qwen2VLProcessor
 
-# Bytes for each pixel of the file. Most formats peak in the processor, which copies the picture
-# into arrays and back. The decoders of these two keep several canvases of their own.
+# Peak bytes per pixel of the file. Most formats peak in the image processor, which copies the image
+# to arrays and back. The WebP and AVIF decoders keep several canvases of their own.
 _PER_PIXEL, _PER_PIXEL_BY_FORMAT = 19, {"WEBP": 26, "AVIF": 32}
-_PER_ROW_OR_COLUMN = 70  # the resampling filter's weights, which dominate in a thin picture
-_PER_QWEN_PIXEL, _PER_IDEFICS3_PIXEL = 65, 24  # of the resized picture
+_PER_ROW_OR_COLUMN = 70  # the resampling filter's weights, which dominate in a narrow image
+_PER_QWEN_PIXEL, _PER_IDEFICS3_PIXEL = 65, 24  # bytes per pixel of the resized image
 
 
 def bytes_to_read(source: str | Path, config: MultiModalConfig) -> int:
-    """For the copies that turning a data: or file: URL into bytes makes."""
+    """The memory for the copies made while a data: or file: URL is turned into bytes."""
     if isinstance(source, str) and source[:5].lower() == "data:":
-        return 6 * len(source) + 250 * source.count("%")  # unquoting splits it at each one
+        return 6 * len(source) + 250 * source.count("%")  # unquoting splits at each % sign
     return config.max_image_bytes
 
 
@@ -36,11 +36,11 @@ def bytes_to_open(data: bytes) -> int:
 
 
 def bytes_to_process(image: Image.Image, processor: ImageProcessor, options: dict[str, Any]) -> int:
-    """From an open file's header: decoding its first frame, and resizing that."""
+    """The memory to decode an image's first frame and resize it, estimated from the header."""
     width, height = image.size
     total = width * height * _PER_PIXEL_BY_FORMAT.get(image.format or "", _PER_PIXEL)
     total += (width + height) * _PER_ROW_OR_COLUMN
-    if isinstance(image, TiffImagePlugin.TiffImageFile):  # a tile may be larger than the picture
+    if isinstance(image, TiffImagePlugin.TiffImageFile):  # a tile may exceed the image
         sides = (TiffImagePlugin.TILEWIDTH, TiffImagePlugin.TILELENGTH)
         tile = [image.tag_v2.get(side) for side in sides]
         total += 8 * math.prod(abs(side) if isinstance(side, int) else 0 for side in tile)

@@ -1,6 +1,6 @@
-"""Each family's way from a picture to the encoder's items, and to the tokens that they stand for.
+"""Image processors: for each model family, from an image to encoder inputs and prompt tokens.
 
-Resizing is transformers'. Pixels stay bytes, a quarter of the size, until they reach the encoder.
+transformers does the resizing. Pixels stay uint8, a quarter of float32, until the vision encoder.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ from minivllm.protocol.media import MediaItem
 
 @dataclass(frozen=True)
 class ProcessedImage:
-    token_ids: list[int]  # in place of the prompt's one placeholder
-    items: list[MediaItem]  # placed within those
+    token_ids: list[int]  # the tokens that replace the image's placeholder in the prompt
+    items: list[MediaItem]  # with positions relative to `token_ids`
 
     @property
     def num_bytes(self) -> int:
@@ -31,8 +31,8 @@ class ProcessedImage:
 class ImageProcessor(abc.ABC):
     hf_class_path: ClassVar[str]
     default_token_id: ClassVar[int]
-    in_text: ClassVar[str] = "{}"  # how a template writes an image, around the placeholder
-    # The options, each with its largest value: they decide how much memory a request takes.
+    in_text: ClassVar[str] = "{}"  # the text that a template puts around the placeholder
+    # The accepted mm_processor_kwargs, each with its maximum, since they determine memory use.
     options: ClassVar[dict[str, Any]]
     low_detail: ClassVar[dict[str, Any]]
 
@@ -52,7 +52,7 @@ class ImageProcessor(abc.ABC):
             hf_class = getattr(importlib.import_module(f"transformers.models.{module}"), name)
         except ImportError as error:
             raise ConfigError(f"Images need a newer transformers ({error}). Upgrade it.") from error
-        # A null is a setting left at its default, except in a switch, where transformers reads off.
+        # A null setting means the default, except in a `do_*` flag, where it means false.
         settings = {k: v for k, v in settings.items() if v is not None or k.startswith("do_")}
         self.hf_processor = p = hf_class.from_dict(settings)
         mean, std = (p.image_mean, p.image_std) if p.do_normalize else (0, 1)
@@ -89,7 +89,7 @@ class ImageProcessor(abc.ABC):
 
 
 class Idefics3Processor(ImageProcessor):
-    """An item for each tile and one for the whole, so that the scheduler can spread them."""
+    """One MediaItem per tile and one for the whole image, so encoding can span several steps."""
 
     hf_class_path = "idefics3.image_processing_pil_idefics3:Idefics3ImageProcessorPil"
     default_token_id = 128257
@@ -127,7 +127,7 @@ class Qwen2VLProcessor(ImageProcessor):
         size = {edge: options[name] for name, edge in self._sizes.items() if name in options}
         result = self._resize(image, {"size": options.get("size", {}) | size})
         pixels, grid = result["pixel_values"], result["image_grid_thw"][0, 1:]
-        grid = grid // self.hf_processor.merge_size  # in tokens
+        grid = grid // self.hf_processor.merge_size  # from patches to tokens
         length = int(grid.prod())
         item = self._item(pixels.reshape(len(pixels), 3, -1), len(pixels), length, grid=grid)
         return ProcessedImage([self.token_id] * length, [item])

@@ -1,4 +1,4 @@
-"""Reads the keys of a prompt that are neither text nor tokens, and imports only what they need."""
+"""Reads the media keys of a prompt. Heavy imports are deferred until a prompt needs them."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def need_images(images: ImageLoader | None, param: str) -> ImageLoader:
 def read_embeds_prompt(
     prompt: Mapping[str, Any], params: SamplingParams, config: ModelConfig
 ) -> Any:
-    """As a prompt of tokens, all 0, for which the embeddings stand in."""
+    """Convert prompt_embeds to a prompt of dummy token ids, with the embeddings as its media."""
     from minivllm.engine.media.embeds import read_embeds
 
     if prompt.get("prompt_token_ids") is not None or params.prompt_logprobs is not None:

@@ -1,4 +1,4 @@
-"""Gets the bytes that an image's URL names, from only the places that the operator allows."""
+"""Fetches the bytes at an image's URL, from only the hosts and paths that the operator allows."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from minivllm.config.multimodal import MultiModalConfig
 from minivllm.protocol.errors import RequestError
 from minivllm.version import __version__
 
-# Is told of bytes of memory before they are taken, and may refuse them. A negative number gives
-# some back. It is called from any thread.
+# Called with a number of bytes before that memory is allocated, and may raise to deny it. A
+# negative number releases memory. It may be called from any thread.
 Charge = Callable[[int], None]
 _MAX_REDIRECTS = 5
 # IPv6 ranges whose last four bytes are an IPv4 address that a gateway or the system connects to.
@@ -32,7 +32,7 @@ def is_remote(source: Any) -> bool:
 
 
 def read_local(source: str | Path, config: MultiModalConfig) -> bytes:
-    """A data: or file: URL. A Path can only come from Python, and may lie anywhere."""
+    """Read a data: or file: URL. A Path comes only from a Python caller, so any is allowed."""
     if isinstance(source, str):
         scheme, _, rest = source.partition(":")
         if scheme.lower() == "data":
@@ -60,14 +60,14 @@ def _read_data(text: str) -> bytes:
     data = unquote_to_bytes(content) if "%" in content else content.encode(errors="replace")
     if not head.lower().endswith("base64"):
         return data
-    try:  # line breaks, the URL-safe alphabet and missing padding are all common
+    try:  # tolerate line breaks, the URL-safe alphabet and missing padding
         return base64.urlsafe_b64decode(data + b"==")
     except ValueError:
         raise RequestError("is not valid base64. Encode the whole file again.") from None
 
 
 async def fetch(url: str, config: MultiModalConfig, charge: Charge) -> bytes:
-    """Reads at most a little more than max_image_bytes."""
+    """Download an image, reading at most slightly more than max_image_bytes."""
     try:
         return await asyncio.wait_for(_follow(URL(url), config, charge), config.fetch_timeout)
     except RequestError:
@@ -75,7 +75,7 @@ async def fetch(url: str, config: MultiModalConfig, charge: Charge) -> bytes:
     except TimeoutError:
         cause = f"it took over {config.fetch_timeout:g} s (--image-fetch-timeout)"
     except (aiohttp.ClientError, OSError, ValueError) as error:
-        cause = type(error).__name__  # its text may quote what the host sent
+        cause = type(error).__name__  # the error's text may quote the remote host's reply
     raise RequestError(f"could not be fetched: {cause}. Check the URL, or send a data: URL.")
 
 
@@ -109,12 +109,12 @@ def check_url(url: URL, config: MultiModalConfig) -> None:
             f"is on the host {host:.200}, which is not among --allowed-media-domains. "
             "Send a data: URL, or have the host allowed."
         )
-    if ":" in host or host.replace(".", "").isdigit():  # no resolver will be asked
+    if ":" in host or host.replace(".", "").isdigit():  # an IP literal skips the resolver
         check_address(host, host, config)
 
 
 def check_address(host: str, address: str, config: MultiModalConfig) -> None:
-    """A private address only for a host that is listed by its full name; a link-local one never."""
+    """Allow a private address only for a host listed by its full name, and never link-local."""
     ip = ipaddress.ip_address(address)
     if any(ip in network for network in _CARRY_IPV4):
         ip = ipaddress.ip_address(ip.packed[-4:])
@@ -129,7 +129,7 @@ def check_address(host: str, address: str, config: MultiModalConfig) -> None:
 
 
 class _CheckingResolver(aiohttp.ThreadedResolver):
-    """The connection goes to the very addresses that were checked, with no second look-up."""
+    """Validates the very addresses that are connected to, so DNS rebinding cannot get past."""
 
     def __init__(self, config: MultiModalConfig) -> None:
         super().__init__()

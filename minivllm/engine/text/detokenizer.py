@@ -1,7 +1,7 @@
-"""Turns one choice's tokens into text as they come, and finds its stop strings.
+"""Incremental detokenization of one choice's tokens, and matching of its stop strings.
 
-Both classes return only text that can no longer change, and keep the rest until they know more.
-Neither looks back over the output, so a token costs the same wherever it stands.
+Both classes return only text that can no longer change, and hold back the rest. Neither rescans
+earlier output, so the cost per token does not grow with the output's length.
 """
 
 from __future__ import annotations
@@ -17,10 +17,10 @@ from minivllm.protocol.sampling_params import SamplingParams
 
 
 class Detokenizer:
-    """Whole characters go through the tokenizer's decoder, and loose bytes are joined here.
+    """Decodes whole characters with the tokenizer's decoder, and joins partial UTF-8 itself.
 
-    DecodeStream would take the loose bytes too, but it decodes a run of invalid ones again at
-    every token, fails when byte fallback turns invalid, and cannot be flushed.
+    The DecodeStream of `tokenizers` accepts partial bytes too, but it decodes a run of invalid
+    bytes again at every token, fails when byte fallback turns invalid, and cannot be flushed.
     """
 
     def __init__(
@@ -32,14 +32,14 @@ class Detokenizer:
             self._skipped -= set(map(vocabulary.backend.token_to_id, params.kept_special_tokens))
         self._joins_added = not (params.skip_special_tokens or params.spaces_between_special_tokens)
         self._last_was_added = False
-        self._partial = b""  # the start of a character
-        # The decoder needs to know only whether text came before. It never sees the prompt, so
-        # none of that can leak into the output, even if it ends inside a character.
+        self._partial = b""  # the bytes of an incomplete UTF-8 character
+        # The decoder only needs to know whether any text came before. It never sees the prompt, so
+        # no prompt text can leak into the output, even if the prompt ends inside a character.
         self._follows_text = any(token not in self._skipped for token in reversed(prompt_token_ids))
         self._start()
 
     def fork(self) -> Detokenizer:
-        """For another choice of the same request, before this one has decoded a token."""
+        """A copy for another choice of the same request. Call it before decoding any token."""
         other = copy.copy(self)
         other._start()
         return other
@@ -68,7 +68,7 @@ class Detokenizer:
         return text
 
     def flush(self) -> str:
-        """The end of the output: an unfinished character becomes U+FFFD."""
+        """Call at the end of the output. An incomplete character becomes U+FFFD."""
         partial, self._partial = self._partial, b""
         return partial.decode(errors="replace")
 
@@ -81,7 +81,7 @@ class Detokenizer:
         vocabulary = self._vocabulary
         try:
             text = stream.step(vocabulary.backend, token_id) or ""
-        except Exception:  # the decoder rewrote text that is already out; tokenizers is untyped
+        except Exception:  # raised, untyped, if the decoder rewrites text already returned
             self._follow_text()
             return vocabulary.spell(token_id).text
         if text and vocabulary.is_context_free:
@@ -89,25 +89,25 @@ class Detokenizer:
         return text
 
     def _follow_text(self) -> None:
-        """Go on as after a plain word. Most vocabularies then need no decoder, but a look-up."""
+        """Reset the decoder to mid-text state. Most vocabularies then need only a table lookup."""
         vocabulary = self._vocabulary
         needs_decoder = not vocabulary.is_context_free
         self._stream = DecodeStream(vocabulary.lead_in, False) if needs_decoder else None
 
 
 class StopMatcher:
-    """Ends the text where the first stop string ends, however the text is cut into pieces."""
+    """Ends the text at the first stop string to complete, however the text is chunked."""
 
     def __init__(self, stops: list[str], include_stop: bool) -> None:
         self.matched: str | None = None
-        self._stops = sorted(stops, key=len, reverse=True)  # of two that end together, the longer
+        self._stops = sorted(stops, key=len, reverse=True)  # on a tie, the longest stop wins
         self._in_order = sorted(stops)
         self._last_characters = frozenset(stop[-1] for stop in stops)
         self._include_stop = include_stop
-        self._held = ""  # the longest end of the text that begins a stop
+        self._held = ""  # the longest suffix of the text that is a prefix of a stop string
 
     def feed(self, piece: str, may_stop: bool = True) -> str:
-        """Returns the text that is now final. Without `may_stop`, stops in the piece are text."""
+        """Returns the text that is now final. Without `may_stop`, stop strings are ignored."""
         text = self._held + piece
         if may_stop and not self._last_characters.isdisjoint(piece):
             first_end = len(text) + 1
@@ -129,5 +129,5 @@ class StopMatcher:
         return held
 
     def _begins_a_stop(self, text: str) -> bool:
-        place = bisect.bisect_left(self._in_order, text)
-        return place < len(self._in_order) and self._in_order[place].startswith(text)
+        index = bisect.bisect_left(self._in_order, text)
+        return index < len(self._in_order) and self._in_order[index].startswith(text)

@@ -1,14 +1,14 @@
-"""Bounds the numbers in data that is about to be written as JSON.
+"""Limits the count of numbers in data that is about to be serialized as JSON.
 
 `json.dumps` holds the GIL. It writes 30 MB of strings in a fraction of a second, but takes several
-seconds for 30 MB of floats or long integers, and meanwhile the server would answer nobody.
+seconds for 30 MB of floats or long integers, during which the server could not respond.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-MAX_NUMBERS = 2**18  # about a quarter of a second
+MAX_NUMBERS = 2**18  # serializing this many takes about a quarter of a second
 
 
 def has_too_many_numbers(data: Any) -> bool:

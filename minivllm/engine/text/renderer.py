@@ -23,20 +23,20 @@ if TYPE_CHECKING:
     from minivllm.engine.media.images import ImageLoader
     from minivllm.engine.text.parsing.dialect import Dialect
 
-# From this many characters, tokenizing takes about a millisecond, and others should run meanwhile.
+# From this many characters, tokenizing takes about a millisecond, and should release the GIL.
 LONG_TEXT = 2048
 _SLICE = 2**16  # characters that `trim` tokenizes at a time
 _TOKENS_PER_CUT = 64  # upper bound on the extra tokens that splitting a text can add
-_MAX_TEMPLATES = 16  # whose probes are cached. Requests may bring any number.
+_MAX_TEMPLATES = 16  # chat templates whose dialect is cached. Requests may bring their own.
 
 
 class Renderer:
     """Synchronous and thread-safe. Bad input raises RequestError."""
 
     def __init__(self, config: ModelConfig) -> None:
-        self.tokenizer: Any = None  # transformers'
+        self.tokenizer: Any = None  # a transformers tokenizer
         self.vocabulary: Vocabulary | None = None
-        self.images: ImageLoader | None = None  # if the model takes any
+        self.images: ImageLoader | None = None  # None if the model takes no images
         self._num_ids = config.get_vocab_size()
         self._probed = lru_cache(_MAX_TEMPLATES)(self._probe)
         if config.skip_tokenizer_init:
@@ -58,14 +58,14 @@ class Renderer:
             from minivllm.engine.media.images import ImageLoader
 
             self.images = ImageLoader(config, self.vocabulary.backend)
-            # The processor's template, which is the one that knows of images.
+            # Prefer the processor's chat template, since the tokenizer's lacks image support.
             if own := (config.source.read_json("chat_template.json") or {}).get("chat_template"):
                 self.tokenizer.chat_template = own
 
     def render_chat(
         self, messages: Sequence[Any], *, add_special_tokens: bool = False, **options: Any
     ) -> TokensPrompt:
-        """By default the template alone adds special tokens, so BOS comes once."""
+        """Render and tokenize. By default only the template adds special tokens, such as BOS."""
         images: list[Any] = []
         text = self.chat_text(messages, images=images, **options)
         token_ids = self.encode(text, add_special_tokens=add_special_tokens, param="messages")
@@ -87,9 +87,10 @@ class Renderer:
         tool_call_parser: str | None = None,
         images: list[Any] | None = None,
     ) -> str:
-        """Fit the conversation to the chat template, and apply that. No message is left out.
+        """Fit the conversation to the chat template and render it. No message is left out.
 
-        The sources of the messages' images are added to `images`. Without it, they are refused.
+        The sources of the messages' images are added to `images`. If it is None, images are
+        rejected.
         """
         self._need_vocabulary("Chat", "messages")
         if not isinstance(messages, list | tuple) or not messages:
@@ -110,13 +111,13 @@ class Renderer:
         return template.render(conversation, tools, documents, tool_call_parser, options)
 
     def dialect(self, chat_template: str | None, has_tools: bool = False) -> Dialect:
-        """What the template takes. Some models have a second template for chats with tools."""
+        """What the template supports. Some models have a second template for chats with tools."""
         return self._probed(self._pick_template(chat_template, has_tools)).dialect
 
     def reasoning_markers(
         self, parser: str | None, chat_template: str | None, has_tools: bool = False
     ) -> Markers | None:
-        """Those of the parser if one is named, and otherwise those that the template uses."""
+        """The reasoning markers of `parser` if one is named, and otherwise the template's."""
         found = self.dialect(chat_template, has_tools).reasoning_markers
         return reasoning_markers(parser) if parser else found
 
@@ -125,13 +126,13 @@ class Renderer:
     ) -> list[int]:
         backend = self._need_vocabulary(f"Text in {param}", param).backend
         check_text(text, param)
-        # tokenizer.json, or a user's call of the tokenizer, may have left these switched on.
+        # tokenizer.json, or a user's call of the tokenizer, may have left truncation or padding on.
         if backend.truncation or backend.padding:
             backend.no_truncation()
             backend.no_padding()
         if len(text) < LONG_TEXT:
             return backend.encode(text, add_special_tokens=add_special_tokens).ids
-        # The batch form lets go of the GIL.
+        # Unlike `encode`, the batch call releases the GIL.
         return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def trim(
@@ -159,7 +160,7 @@ class Renderer:
         return backend.decode_batch([checked], skip_special_tokens)[0]
 
     def token_bytes(self, token_id: int) -> bytes:
-        """The token's true bytes, also where it holds only part of a character."""
+        """The token's raw bytes, even if it holds only part of a UTF-8 character."""
         vocabulary = self._need_vocabulary("Decoding", "tokens")
         return vocabulary.spell(*check_token_ids([token_id], self._num_ids, "tokens")).data
 
@@ -198,7 +199,7 @@ class Renderer:
             return {}
         if not isinstance(given, Mapping):
             raise RequestError("chat_template_kwargs must be an object.", "chat_template_kwargs")
-        # These would reach apply_chat_template as its own arguments, and not the template.
+        # Reserved names would become arguments of apply_chat_template, not template variables.
         reserved = inspect.signature(self.tokenizer.apply_chat_template).parameters
         if names := [name for name in given if name in reserved or name == "messages"]:
             raise RequestError(
@@ -225,10 +226,10 @@ def load_chat_template(template: str | os.PathLike[str]) -> str:
 
 
 def _parsed(template: str) -> str:
-    """A mistake in the syntax must stop the start, and not fail every chat."""
+    """Check the template's syntax, so that a mistake fails at start-up and not in every chat."""
     import jinja2
 
-    plain = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", template)  # transformers' own tag
+    plain = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", template)  # a transformers tag
     try:
         jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
     except jinja2.TemplateSyntaxError as error:
@@ -258,7 +259,7 @@ def check_cache_salt(salt: Any) -> str | None:
 
 
 def check_token_ids(token_ids: Any, num_ids: int, param: str) -> list[int]:
-    """A new list of plain ints, each in the vocabulary. Arrays and tensors are welcome."""
+    """Validate token ids from a list, array or tensor, and return a new list of plain ints."""
     ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
     if not isinstance(ids, list | tuple | range):
         raise RequestError(f"{param} must be a list of token ids, got {type(ids).__name__}.", param)

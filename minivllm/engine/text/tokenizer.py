@@ -1,4 +1,4 @@
-"""Loads a model's tokenizer, and knows what each of its tokens spells."""
+"""Loads a model's tokenizer, and maps each of its tokens to text and bytes."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from minivllm.protocol.errors import ConfigError
 
 _FILES = ("tokenizer*", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
 _REMEDY = "Name another with --tokenizer, or pass --skip-tokenizer-init and send token ids."
-# What transformers reads, and what it builds the vocabulary from if there is no tokenizer.json.
+# The files that transformers reads. It needs the vocabulary files only without a tokenizer.json.
 _SETTINGS_FILES = (
     "tokenizer_config.json",
     "config.json",
@@ -27,7 +27,7 @@ _SETTINGS_FILES = (
 )
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _VOCABULARY_FILES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "tekken.json")
-# With one of these, the caller of get_tokenizer decides how transformers reaches the files.
+# If the caller of get_tokenizer passes one of these options, transformers downloads the files.
 _HUB_OPTIONS = {"token", "subfolder", "local_files_only", "gguf_file"}
 # How Mistral's Tekken tokenizer splits text into words: config.pattern of its tekken.json.
 _TEKKEN_PATTERN = (
@@ -59,8 +59,8 @@ def get_tokenizer(
     name = os.path.expanduser(tokenizer_name)
     if os.path.isdir(name) and not any(any(Path(name).glob(pattern)) for pattern in _FILES):
         raise ConfigError(f"{name} has no tokenizer files, such as tokenizer.json. {_REMEDY}")
-    # With mistral-common installed, transformers would wrap its tokenizer, which has no
-    # `tokenizers` back end. The regex is fixed below, so transformers need not warn of it.
+    # With mistral-common installed, transformers would wrap that library's tokenizer, which has no
+    # `tokenizers` back end. `_fix_tekken_pattern` fixes the regex, so silence the warning about it.
     defaults = {"mistral_format": False, "fix_mistral_regex": False}
     if not os.path.exists(name) and not kwargs.keys() & _HUB_OPTIONS:
         revision, is_complete = _download(ModelSource(name, revision, download_dir))
@@ -75,13 +75,13 @@ def get_tokenizer(
             cache_dir=download_dir,
             **defaults | kwargs,
         )
-    except Exception as error:  # transformers, tokenizers and the hub each raise their own
+    except Exception as error:  # transformers, tokenizers and the hub raise unrelated types
         cause = " ".join(str(error).split())[:400] or type(error).__name__
         raise ConfigError(
             f"Cannot load the tokenizer of {name}. {_REMEDY} transformers said: {cause}"
         ) from error
     if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None:
-        # Given no vocabulary, some tokenizer classes make up one of special tokens alone.
+        # Without vocabulary files, some tokenizer classes build a vocabulary of special tokens.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise ConfigError(f"{name} has no tokenizer files that hold a vocabulary. {_REMEDY}")
         if kwargs.get("fix_mistral_regex", True):
@@ -90,11 +90,11 @@ def get_tokenizer(
 
 
 def _download(source: ModelSource) -> tuple[str | None, bool]:
-    """Put a hub tokenizer's files in the cache. Returns their commit, and whether they are all.
+    """Cache a hub tokenizer's files. Returns their commit, and whether no others are needed.
 
-    transformers takes a file that it cannot download for one that does not exist, and would go on
-    without the chat template, the special tokens or the merges. It still needs the hub's listing
-    to find a vocabulary of another name, or more templates.
+    transformers treats a failed download as a missing file, and would continue without the chat
+    template, the special tokens or the merges. It still needs the hub's file listing to find a
+    vocabulary under another name, or additional templates.
     """
     for filename in _SETTINGS_FILES:
         if file := source.fetch(filename):
@@ -110,9 +110,9 @@ def _download(source: ModelSource) -> tuple[str | None, bool]:
 def _fix_tekken_pattern(backend: Any) -> None:
     """Mistral-Small-3.1 and its relatives were published with Llama 3's regex in tokenizer.json.
 
-    transformers' fix_mistral_regex finds them by tags on the hub, which an outage hides, or by
-    model_type, which other vocabularies share. So we go by the vocabulary: Tekken's has 1,000
-    special tokens, and then the bytes in order.
+    transformers' fix_mistral_regex detects them by hub tags, which an outage hides, or by
+    model_type, which other vocabularies share. This function detects the vocabulary instead:
+    Tekken's has 1,000 special tokens, followed by the bytes in order.
     """
     if any(_BYTE_OF.get(backend.id_to_token(1000 + byte)) != byte for byte in range(256)):
         return
@@ -124,17 +124,18 @@ def _fix_tekken_pattern(backend: Any) -> None:
 
 
 def torch_hidden_if_safe(config: VllmConfig) -> contextlib.AbstractContextManager[None]:
-    """A tokenizer's own code may import anything, and so may a logits processor."""
+    """`torch_hidden`, unless remote tokenizer code or a logits processor might need torch."""
     runs_other_code = config.model_config.trust_remote_code or config.logits_processors
     return contextlib.nullcontext() if runs_other_code else torch_hidden()
 
 
 @contextlib.contextmanager
 def torch_hidden() -> Iterator[None]:
-    """Let transformers start as it does where torch is not installed, with the same tokenizers.
+    """Make `import torch` fail, so that transformers loads as if torch were not installed.
 
-    That saves seconds and hundreds of megabytes. transformers remembers it, so this is only for a
-    process of our own, and one that needs no tensors.
+    That saves seconds and hundreds of megabytes, and the tokenizers are the same. transformers has
+    no switch for it: AutoTokenizer and the image processors import torch whenever it is installed.
+    transformers caches the result, so use this only in an API server's process.
     """
     if "torch" in sys.modules:
         yield
@@ -148,13 +149,13 @@ def torch_hidden() -> Iterator[None]:
 
 
 class Spelling(NamedTuple):
-    text: str  # in the middle of a text, so with its leading space
-    data: bytes  # the true bytes, also where `text` has U+FFFD
+    text: str  # the token's text in mid-sentence, so with its leading space
+    data: bytes  # the raw bytes, even where `text` has U+FFFD
     is_whole: bool  # one or more whole characters, none of them U+FFFD
 
 
 def _is_context_free(decoder: Any) -> bool:
-    """Whether a token reads the same after any text. So it does with nearly every model."""
+    """Whether a token decodes the same after any text, as it does with nearly every model."""
     state = json.loads(decoder.__getstate__()) if decoder is not None else {"type": None}
     return all(
         step["type"] in ("ByteLevel", "Metaspace", "ByteFallback", "Fuse")
@@ -165,7 +166,7 @@ def _is_context_free(decoder: Any) -> bool:
 
 
 class Vocabulary:
-    """What the tokens of a `tokenizers.Tokenizer` spell. It holds nothing of any one request."""
+    """The text and bytes of each token of a `tokenizers.Tokenizer`. Shared by all requests."""
 
     def __init__(self, backend: Any) -> None:
         self.backend = backend
@@ -173,13 +174,13 @@ class Vocabulary:
         self.added_tokens: dict[int, str] = {i: token.content for i, token in added.items()}
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
         self.size: int = max(backend.get_vocab_size(False), max(added, default=0) + 1)
-        # Decoders treat the start of a text specially: SentencePiece's drops a space there. So we
-        # decode after a plain word, and take that off again.
+        # Decoders treat the start of a text specially: SentencePiece's drops a space there. So each
+        # token is decoded after a plain lead-in word, which is then stripped.
         words = (i for i in range(self.size) if i not in added and self._is_word(i))
         self.lead_in = [word] if (word := next(words, None)) is not None else []
         self._lead_in_length = len(backend.decode(self.lead_in))
         self.is_context_free = _is_context_free(backend.decoder)
-        self.plain_texts: dict[int, str] = {}  # of the whole, ordinary tokens spelled so far
+        self.plain_texts: dict[int, str] = {}  # cache: ordinary tokens of whole characters
         self._spellings: dict[int, Spelling] = {}
 
     def spell(self, token_id: int) -> Spelling:
@@ -191,7 +192,7 @@ class Vocabulary:
         return spelling
 
     def all_bytes(self) -> list[bytes]:
-        """By id. Each token's bytes are those that it adds to an output."""
+        """The bytes that each token adds to an output, indexed by token id."""
         return [self._spell(token_id).data for token_id in range(self.size)]
 
     def _spell(self, token_id: int) -> Spelling:
@@ -210,7 +211,7 @@ class Vocabulary:
             return bytes.fromhex(match[1])
         if all(character in _BYTE_OF for character in piece):
             return bytes(_BYTE_OF[character] for character in piece)
-        return text.encode()  # a token for U+FFFD itself
+        return text.encode()  # the token really is U+FFFD
 
     def _is_word(self, token_id: int) -> bool:
         piece = self.backend.id_to_token(token_id) or ""

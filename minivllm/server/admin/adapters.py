@@ -31,7 +31,7 @@ def add_routes(
     load: Callable[[str, str, bool], Awaitable[None]],
     unload: Callable[[str], Awaitable[None]],
 ) -> None:
-    # They let a client choose which files the server reads.
+    # These routes are off by default, since they let a client choose which files the server reads.
     is_allowed = is_switched_on("ALLOW_RUNTIME_LORA_UPDATING")
 
     def check_allowed() -> None:
@@ -55,7 +55,7 @@ def add_routes(
 
 
 class AdapterLoader:
-    """Gives names their numbers, and lets only one client load a name at a time."""
+    """Assigns ids to LoRA adapter names, and lets only one client load a name at a time."""
 
     def __init__(self, engine: AsyncLLM) -> None:
         self._engine, self._added, self._loading = engine, engine.adapters.added, set[str]()
@@ -70,10 +70,10 @@ class AdapterLoader:
                 "a loaded one, set load_inplace.",
                 "lora_name",
             )
-        number = self._added[name].lora_int_id if name in self._added else next(self._ids)
+        lora_id = self._added[name].lora_int_id if name in self._added else next(self._ids)
         self._loading.add(name)
         try:
-            await self._engine.add_lora(LoRARequest(name, number, path))
+            await self._engine.add_lora(LoRARequest(name, lora_id, path))
         except AdapterNotFoundError as error:
             raise UnknownModelError(str(error), error.param) from None
         finally:

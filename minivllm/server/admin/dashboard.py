@@ -47,7 +47,7 @@ def add_routes(app: FastAPI, preprocessor: Preprocessor, admission: Admission) -
 
 
 def _content_security_policy(page: str) -> str:
-    """The page's own style and script, calls to this server, and nothing else."""
+    """A policy that allows only the page's own style and script, and calls to this server."""
     rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "base-uri 'none'"]
     rules += ["form-action 'none'", "frame-ancestors 'none'", "require-trusted-types-for 'script'"]
     for tag, text in re.findall(r"<(style|script)>(.*?)</\1>", page, re.DOTALL):
@@ -71,5 +71,5 @@ def _why_no_chat(preprocessor: Preprocessor) -> str | None:
 
 
 def _is_no_poll(record: logging.LogRecord) -> bool:
-    """An open page would add a line to the access log every second."""
+    """Keep the dashboard's polls out of the access log, where they would add a line a second."""
     return not re.search(r'/dashboard/data HTTP/[\d.]+" 200$', record.getMessage())

@@ -20,7 +20,7 @@ def add_routes(
 ) -> None:
     config, started = engine.model_config, int(time.time())
 
-    def card(name: str) -> Json:
+    def model_card(name: str) -> Json:
         lora = engine.adapters.added.get(name)
         return {
             "id": name,
@@ -36,12 +36,12 @@ def add_routes(
     @app.get("/v1/models")
     async def list_models() -> Response:
         names = [*config.served_model_names, *engine.adapters.added]
-        return json_reply({"object": "list", "data": [*map(card, names)]})
+        return json_reply({"object": "list", "data": [*map(model_card, names)]})
 
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Response:
         Body(model=name).check_model(engine)
-        return json_reply(card(name)) if name else await list_models()
+        return json_reply(model_card(name)) if name else await list_models()
 
     @app.get("/health")
     @app.head("/health")

@@ -1,4 +1,4 @@
-"""Between the protobuf messages of Generate and the completion's body and pieces."""
+"""Converts Generate's protobuf request to a request body, and its pieces to protobuf responses."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ _UNSUPPORTED = {
     "kv_transfer_params": "KV transfer",
     "kv_transfer_params_json": "KV transfer",
 }
-_CONSTRAINTS = {"json_schema": "json"}  # where the message's name is not ours
+_CONSTRAINTS = {"json_schema": "json"}  # protobuf field -> structured_outputs key
 
 
 class GenerateBody(GenerationBody):
-    """A GenerateRequest's options, so that they meet the checks and limits of an HTTP request."""
+    """A GenerateRequest's options, so that they get the validation and limits of HTTP requests."""
 
     max_tokens: int | None = None
     logprobs: int | None = None
@@ -37,7 +37,7 @@ class GenerateBody(GenerationBody):
                 message = f"minivllm does not support {feature} over gRPC. Leave {field.name} out."
                 raise Refusal(501, message)
         sampling = request.sampling_params
-        # A field that is zero is not sent. Where zero is a valid choice, it means what it says.
+        # Protobuf omits zero values. Where zero is a valid setting, a missing field means zero.
         fields: dict[str, Any] = {"top_k": 0, "min_p": 0.0, "skip_special_tokens": False}
         fields |= {"frequency_penalty": 0.0, "presence_penalty": 0.0}
         fields |= {field.name: value for field, value in sampling.ListFields()}
@@ -52,12 +52,12 @@ class GenerateBody(GenerationBody):
 
 
 class GenerateWriter:
-    """Chunks carry what is new, if the request streams. A choice's `complete` carries all of it."""
+    """Builds a chunk for each piece of a stream, and a `complete` message for each choice."""
 
     def __init__(self, body: GenerateBody, streams: bool) -> None:
         self._body, self._streams = body, streams
         self._whole: defaultdict[int, Any] = defaultdict(pb.GenerateComplete)
-        self._prompt: Any = None  # its logprobs
+        self._prompt: Any = None  # the prompt's logprobs, as a protobuf message
 
     def responses(self, piece: Piece) -> Iterator[Any]:
         new, request, whole = piece.new, piece.request, self._whole[piece.index]
@@ -76,7 +76,7 @@ class GenerateWriter:
             )
             chunk.output_logprobs.CopyFrom(part)
             whole.output_logprobs.MergeFrom(part)
-        if request.prompt_logprobs and self._prompt is None:  # they come once, for all choices
+        if request.prompt_logprobs and self._prompt is None:  # sent once for all choices
             ids = request.prompt_token_ids
             values, tops = _logprobs(ids, request.prompt_logprobs, self._body.prompt_logprobs)
             wrapped = [pb.InputTokenLogProb(value=value) for value in values]
@@ -91,7 +91,7 @@ class GenerateWriter:
             stop = "matched_stop_str" if isinstance(new.stop_reason, str) else "matched_token_id"
             end = {"finish_reason": new.finish_reason, stop: new.stop_reason}
             whole.MergeFrom(pb.GenerateComplete(**counts, **end))
-            if self._prompt is not None:  # only now, or every open choice would hold a copy
+            if self._prompt is not None:  # copied late, so that open choices hold no copy
                 whole.input_logprobs.CopyFrom(self._prompt)
             yield pb.GenerateResponse(complete=self._whole.pop(piece.index))
 

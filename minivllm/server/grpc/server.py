@@ -1,6 +1,6 @@
-"""GrpcServer: the service on a port, with health, reflection and the API key.
+"""GrpcServer: serves VllmEngine on a port, with health checks, reflection and the API key.
 
-It keeps the HTTP server's signals, drain and watch on the engine, and gives that no socket.
+It inherits the HTTP server's signal handling, draining and engine watch, but opens no HTTP socket.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from minivllm.engine.async_llm import AsyncLLM
 from minivllm.protocol.errors import ConfigError
 from minivllm.server.grpc.service import VllmEngine, user_of
 from minivllm.server.http.middleware import ApiKeys
-from minivllm.server.http.server import FINAL_FLUSH_SECONDS, Server
+from minivllm.server.http.server import FINAL_FLUSH_SECONDS, LOOPBACK_HINT, Server
 
 SERVICE, HEALTH = "vllm.grpc.engine.VllmEngine", "grpc.health.v1.Health"
 _WATCH_SECONDS = 0.25
@@ -34,11 +34,11 @@ class GrpcServer(Server):
         self._grpc = grpc.aio.server(
             interceptors=[_KeyCheck(ApiKeys(args))] if args.api_key else [],
             options=[
-                ("grpc.so_reuseport", 0),  # or a second server would silently share the port
+                ("grpc.so_reuseport", 0),  # or a second server could silently share the port
                 ("grpc.max_receive_message_length", min(args.max_body_size, 2**31 - 1)),
                 ("grpc.max_metadata_size", args.max_header_size),
                 ("grpc.absolute_max_metadata_size", args.max_header_size),
-                # Routers ping while they wait, which by default ends their connection.
+                # Allow routers' keepalive pings, for which gRPC by default closes the connection.
                 ("grpc.keepalive_permit_without_calls", 1),
                 ("grpc.http2.min_ping_interval_without_data_ms", 5000),
             ],
@@ -55,7 +55,7 @@ class GrpcServer(Server):
         await self._grpc.stop(FINAL_FLUSH_SECONDS)
 
     def _take_over_address(self) -> None:
-        """The listener has held it while the model loaded. gRPC takes no open socket."""
+        """Rebind the address that the listener reserved, as gRPC cannot adopt an open socket."""
         args, url = self.args, self.listener.url()
         self._address = f"unix:{url}" if args.uds else url.partition("://")[2]
         self._is_loopback = self.listener.is_loopback
@@ -75,13 +75,11 @@ class GrpcServer(Server):
 
     def _greeting(self) -> str:
         text = f"Serving {self.engine.model_config.served_model_name} by gRPC on {self._address}."
-        if self._is_loopback:
-            text += " To admit other machines, or from a container, pass --host 0.0.0.0."
-        return text
+        return text + LOOPBACK_HINT if self._is_loopback else text
 
 
 class _Health:
-    """The standard service. The empty name is liveness, and VllmEngine's is readiness."""
+    """gRPC's health service. The empty service name is liveness, and VllmEngine is readiness."""
 
     def __init__(self, engine: AsyncLLM, service: VllmEngine) -> None:
         self._probes = {"": lambda: not engine.errored, SERVICE: lambda: service.is_ready}
@@ -108,7 +106,7 @@ class _Health:
 
 
 class _KeyCheck(grpc.aio.ServerInterceptor):
-    """Refuses a call before its message is read. Probes need no key."""
+    """Rejects a call without a valid API key before reading it. Health checks need no key."""
 
     def __init__(self, keys: ApiKeys) -> None:
         self._keys = keys

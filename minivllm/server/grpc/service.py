@@ -40,7 +40,7 @@ from minivllm.version import __version__
 
 logger = logging.getLogger(__name__)
 
-_CODES = {  # by HTTP status
+_CODES = {  # HTTP status -> gRPC status
     400: grpc.StatusCode.INVALID_ARGUMENT,
     408: grpc.StatusCode.DEADLINE_EXCEEDED,
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -48,9 +48,9 @@ _CODES = {  # by HTTP status
     501: grpc.StatusCode.UNIMPLEMENTED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
-_MAX_DETAILS = 2000  # characters. They travel in a header, which clients limit.
+_MAX_DETAILS = 2000  # characters of an error message. It is sent in a header, which clients limit.
 _CHUNK_BYTES = 2**20
-_COST_OF_A_BYTE = 24  # of a message, in memory: two bytes of it may be a token id
+_COST_OF_A_BYTE = 24  # memory per byte of a request, where two bytes may hold a token id
 
 
 class VllmEngine:
@@ -78,10 +78,9 @@ class VllmEngine:
             prompt = request.text if is_text else await context.run(lambda: _token_ids(request))
             name = _engine_id(context.user, request.request_id)
             requests = await self._preprocessor.prepare(context, body, name, [prompt], params)
+            generation = await Generation.submit(self._engine, context, body, requests, params)
             writer = GenerateWriter(body, request.stream)
-            async for piece in await Generation.submit(
-                self._engine, context, body, requests, params
-            ):
+            async for piece in generation:
                 for response in writer.responses(piece):
                     await self._send(rpc, response)
 
@@ -148,7 +147,7 @@ class VllmEngine:
         engine, cache = self._engine, self._engine.vllm_config.cache_config
         parser = self._reasoning_parser
         return pb.GetServerInfoResponse(
-            server_type="vllm-grpc",  # routers choose their dialect by it
+            server_type="vllm-grpc",  # routers choose their protocol by this value
             active_requests=engine.num_unfinished_requests,
             is_paused=await engine.is_paused(),
             last_receive_timestamp=self._last_request,
@@ -199,10 +198,10 @@ class VllmEngine:
                 chunk = common.GetTokenizerChunk(data=data[start:end], sha256=digest)
                 await self._send(rpc, chunk)
 
-    async def _lacking(self, request: Any, rpc: Any) -> None:
+    async def _unimplemented(self, request: Any, rpc: Any) -> None:
         await rpc.abort(_CODES[501], "minivllm has no profiler and sends no KV events.")
 
-    StartProfile = StopProfile = SubscribeKvEvents = _lacking
+    StartProfile = StopProfile = SubscribeKvEvents = _unimplemented
 
     def _params(self, body: GenerateBody, streams: bool) -> SamplingParams:
         if body.grammar_from_first_token and self._reasoning_parser:
@@ -213,7 +212,7 @@ class VllmEngine:
             self._config,
             max_tokens=body.max_tokens,
             logprobs=body.logprobs,
-            detokenize=bool(body.stop),  # no text is sent
+            detokenize=bool(body.stop),  # replies carry only token ids
         )
         if streams:
             params.output_kind = RequestOutputKind.DELTA
@@ -224,7 +223,7 @@ class VllmEngine:
         with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(data, "w") as archive:
             self._engine.tokenizer.save_pretrained(folder)
             for path in sorted(Path(folder).rglob("*.*")):
-                # With no time of writing, so that equal tokenizers have equal digests.
+                # ZipInfo has a fixed timestamp, so equal tokenizers give equal digests.
                 entry = zipfile.ZipInfo(path.relative_to(folder).as_posix())
                 archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
         return data.getvalue()
@@ -237,9 +236,10 @@ class VllmEngine:
 
     @contextlib.asynccontextmanager
     async def _request_context(self, rpc: Any, queued: Any = None) -> AsyncIterator[RequestContext]:
-        """A call's life. When its client cancels or leaves, gRPC cancels the task.
+        """The RequestContext of one call. If the client cancels or leaves, gRPC cancels the task.
 
-        `queued` is its message, if that joins the queue. Other calls pass a full one.
+        `queued` is the request message of a call that joins the queue. Other calls bypass
+        admission.
         """
         self._last_request = time.time()
         try:
@@ -252,7 +252,7 @@ class VllmEngine:
                     context.body_size = queued.ByteSize()
                     context.charge(context.body_size * _COST_OF_A_BYTE)
                 yield context
-        except grpc.aio.BaseError:  # the connection has gone
+        except grpc.aio.BaseError:  # the connection is closed, so no status can be sent
             raise
         except Exception as error:
             status, message, _ = describe_error(error)
@@ -267,7 +267,7 @@ def user_of(keys: ApiKeys, metadata: Any) -> str | None:
 
 
 def _engine_id(user: str, request_id: str) -> str:
-    """Abort goes by this id, so it must differ between users. It is logged, so it hides the key."""
+    """The engine's request id. A hash of the user keeps one user from aborting another's."""
     name = request_id or uuid.uuid4().hex
     return f"{name}@{hashlib.sha256(user.encode()).hexdigest()[:16]}" if user else name
 

@@ -1,6 +1,6 @@
-"""Reads JSON bodies and forms: measured while they arrive, and parsed only within the limits.
+"""Reads JSON bodies and forms. They are measured as they arrive, and parsed only within limits.
 
-FastAPI alone would read a body of any size, and parse and check it on the event loop.
+FastAPI alone would read a body of any size, and parse and validate it on the event loop.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ class JsonRoute(APIRoute):
 async def _read(request: Request, model: type[Body]) -> Body:
     context: RequestContext = request.state.context
     context.enter()
-    # Browsers send other types to any origin without asking, so this check is part of CORS.
+    # Browsers send other content types cross-origin with no CORS preflight, so reject them.
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if not (kind.startswith("application/") and kind.endswith(("/json", "+json"))):
         raise RequestError(_NOT_AN_OBJECT)
@@ -65,7 +65,7 @@ async def _read(request: Request, model: type[Body]) -> Body:
     context.hold_queue_slots(1)
 
     def parse() -> Body:
-        with context.borrow(context.text_bytes):  # the whole body as one string
+        with context.borrow(context.text_bytes):  # the whole body decoded to one string
             return _parse(data, model)
 
     return await context.run(parse)
@@ -87,7 +87,7 @@ async def _receive(request: Request, context: RequestContext) -> bytearray:
 
 
 def measure_embedded_json(context: RequestContext, texts: Iterable[Any], param: str) -> None:
-    """JSON inside strings, such as a tool call's arguments, meets the same limits as the body.
+    """Apply the body's JSON limits to JSON inside strings, such as a tool call's arguments.
 
     Call this inside `context.run`, before the texts are parsed. Non-strings are skipped.
     """
@@ -116,18 +116,18 @@ def _charge_parsed(
 
 
 async def read_form(request: Request, model: type[_Model]) -> tuple[_Model, bytes]:
-    """A form's fields and its one file. Empty fields are unset, and `name[]` makes a list."""
+    """Read a form's fields and its one file. Empty fields are unset, and `name[]` makes a list."""
     context: RequestContext = request.state.context
     context.enter()
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise RequestError(_NOT_A_FORM, "file")
-    # Browsers send forms to any origin without asking, so CORS alone would not stop a page.
+    # Browsers send forms cross-origin with no CORS preflight, so check the origin here.
     origin = request.headers.get("origin")
     is_foreign = origin and origin.partition("://")[2] != request.headers.get("host")
     if origin and is_foreign and not context.args.allows_origin(origin):
         raise Refusal(403, "Pages of this origin may not send files. Add it to --allowed-origins.")
     parser = MultiPartParser(request.headers, _chunks(request, context), max_files=1, max_fields=64)
-    parser.spool_max_size = context.args.max_body_size  # nothing goes to disk
+    parser.spool_max_size = context.args.max_body_size  # never spool the upload to disk
     try:
         form = await parser.parse()
     except (MultiPartException, ValueError) as error:
@@ -151,7 +151,7 @@ async def _chunks(request: Request, context: RequestContext) -> AsyncGenerator[b
     _check_size(int(request.headers.get("content-length", 0)), limit)
     async for chunk in request.stream():
         _check_size(size := size + len(chunk), limit)
-        context.charge(len(chunk))  # no more yet, as the client may never finish
+        context.charge(len(chunk))  # only the raw bytes, as the client may never finish
         yield chunk
 
 
@@ -163,19 +163,19 @@ def _check_size(size: int, limit: int) -> None:
 
 
 class JsonMeter:
-    """Measures UTF-8 JSON piece by piece without parsing it, from the marks outside its strings."""
+    """Counts the values and depth of JSON as it arrives, from its punctuation, without parsing."""
 
     _ALL_BUT_MARKS = bytes(set(range(256)) - set(b'"[]{},'))
-    _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # of depth, as signed bytes
+    _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # depth +1 or -1, as signed bytes
 
     def __init__(self) -> None:
         self.num_values = 0  # an empty list or object counts as holding one
         self.num_containers = self.max_depth = 0
-        self.width = 1  # bytes per character, in the widest string that it can parse into
+        self.width = 1  # bytes per character that Python needs for the widest string
         self._depth = 0
-        self._tail = b""  # the end of the last piece, where an escape may have begun
+        self._tail = b""  # the end of the previous piece, where an escape may have begun
         self._in_string = False
-        self._backslash = b""  # one that ended the last piece
+        self._backslash = b""  # a backslash that ended the previous piece
 
     def feed(self, piece: bytes) -> None:
         seen = self._tail + piece

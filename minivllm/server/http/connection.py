@@ -1,4 +1,4 @@
-"""Connection: uvicorn's HTTP protocol, with the bounds on a client that it lacks."""
+"""Connection: uvicorn's HTTP/1.1 protocol, plus timeouts and size limits for clients."""
 
 from __future__ import annotations
 
@@ -12,29 +12,29 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 from minivllm.config.options.server_args import ServerArgs
 from minivllm.server.errors import Refusal, encode_error
 
-# What a client may send behind a request that is not answered yet (HTTP pipelining).
+# How much a client may send behind a request that is not answered yet (HTTP pipelining).
 MAX_PIPELINED_BYTES, MAX_PIPELINED_REQUESTS = 2**20, 256
 
 
 class Connection(HttpToolsProtocol):
-    """Drops a client that sends or reads too slowly, and refuses headers that are too large.
+    """Drops a client that sends or reads too slowly, and rejects headers that are too large.
 
-    To the app, a dropped client is one that has disconnected, so its request is aborted.
+    The app sees a dropped client as a disconnect, so the client's request is aborted.
     """
 
     def __init__(self, args: ServerArgs, **uvicorns: Any) -> None:
         super().__init__(**uvicorns)
         self._timeout, self._max_header_size = args.client_timeout, args.max_header_size
-        self._request_timer: asyncio.TimerHandle | None = None  # runs while we await a request
-        self._reply_timer: asyncio.TimerHandle | None = None  # runs while we cannot write
-        self._header_size = 0  # of the headers that are coming in
-        self._active: RequestResponseCycle | None = None  # `cycle` may be a later, pipelined one
+        self._request_timer: asyncio.TimerHandle | None = None  # timeout for receiving
+        self._reply_timer: asyncio.TimerHandle | None = None  # timeout for a blocked write
+        self._header_size = 0  # bytes received of the current request's headers
+        self._active: RequestResponseCycle | None = None  # the request being answered
         self._pipelined_bytes = 0
         self._drops_input = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        # For direct_stream.py, which finds them in `request.state`.
+        # direct_stream.py finds the transport and its flow control in `request.state`.
         self.app_state = self.app_state | {"transport": transport, "flow": self.flow}
         self._await_request()
 
@@ -49,8 +49,8 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         if self._drops_input:
-            return  # but it is read, as a hang-up can be seen only behind it
-        self._header_size += len(data)  # the parser keeps a header to itself until it is whole
+            return  # keep reading and discarding input, or a disconnect would go unnoticed
+        self._header_size += len(data)  # count raw bytes, as the parser buffers partial headers
         self._unset_keepalive_if_required()
         try:
             self._parse(data)
@@ -71,14 +71,14 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self._stop_awaiting_request()  # the request gets its full time, whatever came before it
+        self._stop_awaiting_request()  # restart the timeout for each new request
 
     def on_headers_complete(self) -> None:
         self._header_size = len(self.url) + sum(len(k) + len(v) + 4 for k, v in self.headers)
         if self._header_size > self._max_header_size:
-            raise ValueError  # the parser stops, and uvicorn calls send_400_response
+            raise ValueError  # this stops the parser, and uvicorn calls send_400_response
         self._header_size = 0
-        if not self.parser.should_upgrade():  # or `_parse` feeds them again
+        if not self.parser.should_upgrade():  # an upgrade is parsed again by `_parse`
             super().on_headers_complete()
 
     def on_message_complete(self) -> None:
@@ -113,22 +113,22 @@ class Connection(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._active = cycle
-        if cycle.more_body:  # a pipelined request had no deadline while it waited
+        if cycle.more_body:  # a pipelined request had no timeout while it was queued
             self._await_request()
         super()._start_asgi_task(cycle, app)
 
     def _parse(self, data: bytes) -> None:
-        """An offer to upgrade, such as h2c from `curl --http2`, is declined by ignoring it.
+        """Parse input, ignoring any Upgrade header, such as h2c from `curl --http2`.
 
-        The parser takes all that follows such headers for the new protocol, also the body. So a new
-        parser gets the request again, without the offer.
+        The parser treats everything after such headers as the new protocol, including the body. So
+        the request is fed to a new parser again, without the Upgrade header.
         """
         while True:
             try:
                 return self.parser.feed_data(data)
             except httptools.HttpParserUpgrade as upgrade:
                 method, version = self.parser.get_method(), self.parser.get_http_version()
-                if method == b"CONNECT":  # which is an upgrade by itself
+                if method == b"CONNECT":  # CONNECT is an upgrade even without the header
                     raise httptools.HttpParserError from None
                 lines = [b"%b %b HTTP/%b" % (method, self.url, version.encode())]
                 lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
@@ -136,10 +136,10 @@ class Connection(HttpToolsProtocol):
                 self.parser = httptools.HttpRequestParser(self)
 
     def _bound_pipeline(self, num_bytes: int) -> None:
-        """uvicorn stops reading while requests wait, and so would not see the client hang up.
+        """Keep reading behind pipelined requests, as uvicorn would pause and miss a disconnect.
 
-        We read on. Past the bound, the connection closes after the last request that is whole, and
-        the client must send the others again, as HTTP provides.
+        Past the limit, the connection closes after the last complete request, and the client must
+        resend the others, as HTTP allows.
         """
         self._pipelined_bytes = self._pipelined_bytes + num_bytes if self.pipeline else 0
         if self.pipeline:
@@ -150,7 +150,7 @@ class Connection(HttpToolsProtocol):
         ):
             self._drops_input = True
             if self.cycle.more_body:
-                self.pipeline.popleft()  # the newest
+                self.pipeline.popleft()  # drop the newest request, which is incomplete
             while len(self.pipeline) > MAX_PIPELINED_REQUESTS:
                 self.pipeline.popleft()
             assert self._active is not None

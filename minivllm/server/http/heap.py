@@ -1,7 +1,7 @@
-"""Has the API server give the memory of large requests back to the system once they have ended.
+"""Returns the memory of large requests to the operating system once they have ended.
 
-glibc keeps a heap for each thread, and by default lets each stay up to 64 MiB larger than it needs
-to be. The allocators of other systems lack these two functions, and are left as they are.
+glibc keeps a heap for each thread, and by default lets each stay up to 64 MiB larger than needed.
+Allocators without mallopt and malloc_trim are left as they are.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
-"""Which names a request's Host header may give.
+"""Validates the Host header, against DNS rebinding.
 
-A web page can point its own domain at 127.0.0.1 (DNS rebinding), and then read the replies of a
-server there as if they were its own. Its requests still name that domain as their host.
+A web page can point its own domain at 127.0.0.1, and then read the replies of a local server as
+same-origin. Its requests still carry that domain in their Host header.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from minivllm.server.errors import Refusal
 class HostCheck:
     def __init__(self, args: ServerArgs) -> None:
         listed = args.allowed_hosts or []
-        # A page knows no key and cannot open a Unix socket, and other addresses are open anyway.
+        # Only a loopback TCP server without an API key gains anything from the check by default.
         is_exposed = not (args.api_key or args.uds) and _resolves_to_loopback(args.host)
         self.is_on = "*" not in listed and (is_exposed or bool(listed))
         self._names = {"localhost", _name(args.host), *map(_name, listed)} - {""}
@@ -29,7 +29,7 @@ class HostCheck:
             )
 
     def refusal(self, host: str | None) -> Refusal | None:
-        """Browsers always send the header, so a request without one passes."""
+        """The error for a disallowed Host. A missing header passes, as browsers always send it."""
         if not self.is_on or host is None:
             return None
         name = _name(host)
@@ -43,7 +43,7 @@ class HostCheck:
 
 
 def _name(host: str) -> str:
-    """Without a scheme, port or brackets, and in lower case. Empty if it is malformed."""
+    """The lower-case host name without scheme, port or brackets. Empty if it is malformed."""
     with contextlib.suppress(ValueError):
         return str(ipaddress.ip_address(host))
     try:
@@ -53,7 +53,7 @@ def _name(host: str) -> str:
 
 
 def _is_local_address(name: str) -> bool:
-    """Clients also reach loopback as 0.0.0.0, and vLLM's users are used to that."""
+    """Whether the name is a loopback address, or 0.0.0.0, which vLLM's users often connect to."""
     try:
         address = ipaddress.ip_address(name)
     except ValueError:
@@ -65,6 +65,6 @@ def _is_local_address(name: str) -> bool:
 def _resolves_to_loopback(host: str) -> bool:
     try:
         found = socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)
-    except (OSError, UnicodeError):  # binding it fails too, and says why
+    except (OSError, UnicodeError):  # binding the host will fail too, with a clear error
         return False
     return any(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)

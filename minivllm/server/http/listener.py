@@ -21,8 +21,8 @@ class Listener:
         self.socket = _bind_unix(args.uds) if args.uds else _bind_tcp(args.host, args.port)
 
     def open(self) -> socket.socket:
-        """Start to take connections. Until now a TCP port refused them, as scripts expect."""
-        # Connections inherit this, and so do not block the port for the next server.
+        """Start listening. Until now the TCP port refused connections, as wait scripts expect."""
+        # Connections inherit SO_REUSEADDR, so in TIME_WAIT they do not block the next server.
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             self.socket.listen()
@@ -40,7 +40,7 @@ class Listener:
                 _remove_if_stale(self.uds)
 
     def url(self, *, for_client: bool = False) -> str:
-        """Where we listen, or `for_client`, where a client on this machine finds us."""
+        """The listening address, or with `for_client`, the URL that a local client should use."""
         if self.uds:
             return f"{self.scheme}://localhost" if for_client else self.uds
         host, port, *_ = self.socket.getsockname()
@@ -66,8 +66,8 @@ def _bind_tcp(host: str, port: int) -> socket.socket:
         ) from error
     try:
         try:
-            sock.bind(address)  # without SO_REUSEADDR, which lets others bind it until we listen
-        except OSError:  # perhaps only the last connections of a server that has just ended
+            sock.bind(address)  # no SO_REUSEADDR, or others could bind it before `open`
+        except OSError:  # perhaps only TIME_WAIT connections of a server that just exited
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             sock.bind(address)
     except OSError as error:
@@ -87,7 +87,7 @@ def _bind_unix(path: str) -> socket.socket:
     try:
         _remove_if_stale(path)  # a killed server leaves its socket behind
         sock.bind(path)
-        sock.listen()  # at once, so that a second server does not take ours for a leftover
+        sock.listen()  # listen at once, or a second server would remove the socket as stale
     except OSError as error:
         sock.close()
         raise ConfigError(
@@ -119,7 +119,7 @@ def check_certificate(args: ServerArgs) -> None:
 
 
 def allow_many_connections() -> None:
-    """The usual soft limit of 1,024 open files would be met long before the queue is full."""
+    """Raise the open-file limit, as the usual 1,024 is reached long before the queue is full."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         wanted = 65536 if hard == resource.RLIM_INFINITY else hard

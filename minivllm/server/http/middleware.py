@@ -1,4 +1,4 @@
-"""What applies to every route. All of it is pure ASGI, so a streamed chunk passes no queue."""
+"""Middleware for every route. It is pure ASGI, so a streamed chunk passes through no queue."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from minivllm.server.admission import Admission, RequestContext
 from minivllm.server.errors import Refusal, anthropic_error, encode_error, is_anthropic
 from minivllm.server.http.host_check import HostCheck
 
-# The page of the dashboard holds no data, and asks for the key.
+# Routes that need no API key. The dashboard's page holds no data, and prompts for the key.
 OPEN_ROUTES = ("/health", "/health/ready", "/ping", "/metrics", "/dashboard")
 
 
 class RequestLifetime:
-    """Gives a request its `state.context`, and cancels a handler whose client has left."""
+    """Gives a request its `state.context`, and cancels the handler if the client disconnects."""
 
     def __init__(self, app: ASGIApp, admission: Admission) -> None:
         self.app, self.admission = app, admission
@@ -44,11 +44,9 @@ class RequestLifetime:
                 cleanup.callback(asyncio.create_task(watch()).cancel)
             return message
 
-        state = scope.setdefault("state", {})
+        state, headers = scope.setdefault("state", {}), Headers(scope=scope)
         with ExitStack() as cleanup:
-            context = RequestContext(
-                self.admission, cleanup, Headers(scope=scope), state.get("user", "")
-            )
+            context = RequestContext(self.admission, cleanup, headers, state.get("user", ""))
             state["context"] = state["ticket"] = context
             try:
                 await self.app(scope, receive_then_watch, send)
@@ -70,7 +68,7 @@ class HostHeaderCheck:
 
 
 class ApiKeyCheck:
-    """Also gives a request its `state.user`."""
+    """Rejects requests without a valid API key, and sets `state.user` for the others."""
 
     def __init__(self, app: ASGIApp, args: ServerArgs) -> None:
         self.app, self.keys = app, ApiKeys(args)
@@ -93,16 +91,16 @@ class ApiKeyCheck:
 
 
 class ApiKeys:
-    """Wants `Authorization: Bearer KEY`, or `x-api-key: KEY` as Anthropic's clients send."""
+    """Accepts `Authorization: Bearer KEY`, or `x-api-key: KEY` as Anthropic's clients send."""
 
     def __init__(self, args: ServerArgs) -> None:
-        # Digests have one length, so the time of a comparison tells nothing of the key's.
+        # Keys are compared as digests, so that timing does not reveal a key's length.
         keys = args.api_key or ()
         self._digests = [_digest(key.encode(errors="surrogateescape")) for key in keys]
         self._are_one_user = args.api_keys_share_state
 
     def user_of(self, headers: dict[bytes, bytes]) -> str | None:
-        """None without a valid key. A key is the same user on every server that takes it."""
+        """The user id of the request's API key, the same on every server. None if invalid."""
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         offered = [token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")]
         valid = [d for o in offered for d in self._digests if hmac.compare_digest(_digest(o), d)]
@@ -116,7 +114,7 @@ def _digest(key: bytes) -> bytes:
 
 
 class RequestIdHeader:
-    """Answers with the request's X-Request-Id, or with a new one that the reply's id shares."""
+    """Echoes the request's X-Request-Id header, or adds a new id that the reply's body shares."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app

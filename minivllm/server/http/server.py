@@ -1,4 +1,4 @@
-"""Server: uvicorn, made to announce itself and to end cleanly at a signal or the core's death."""
+"""Server: uvicorn with a start-up message, and a graceful shutdown on a signal or engine death."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ KEEP_ALIVE_SECONDS = 75
 LINGER_SECONDS = 2
 # How long clients get to read the error that ends their stream.
 FINAL_FLUSH_SECONDS = 0.5
+LOOPBACK_HINT = " To admit other machines, or from a container, pass --host 0.0.0.0."
 _SECRETS = re.compile(r"\?.*|(?<=resp_)\w+", re.DOTALL)
 
 
@@ -42,7 +43,7 @@ class Server(uvicorn.Server):
         super().__init__(uvicorn_config(app, admission.args))
         self.engine, self.args, self.listener = engine, admission.args, listener
         self.admission = admission
-        self.deadline = float("inf")  # when open requests are cut off
+        self.deadline = float("inf")  # when shutdown aborts the remaining requests
         self.engine_died = False
 
     def run_until_stopped(self) -> None:
@@ -74,9 +75,9 @@ class Server(uvicorn.Server):
         await self._wait_while(lambda: self.admission.num_requests > 0)
         closed = asyncio.create_task(self._close(sockets))
         flushed = asyncio.create_task(self.engine.flush_stored_kv())
-        # The ends of replies may be unsent, and KV blocks unwritten.
+        # Wait for the ends of replies to be sent, and for stored KV blocks to be written.
         await self._wait_while(lambda: not (closed.done() and flushed.done()))
-        self.engine.shutdown()  # what is still open ends with an error
+        self.engine.shutdown()  # requests that are still open end with an error
         await asyncio.wait([closed], timeout=FINAL_FLUSH_SECONDS)
         self._drop_connections()
         await closed
@@ -86,7 +87,7 @@ class Server(uvicorn.Server):
 
     def _drop_connections(self) -> None:
         for connection in list(self.server_state.connections):
-            connection.transport.abort()  # a client that has stopped reading
+            connection.transport.abort()  # only clients that stopped reading remain
 
     def _sockets(self) -> list[socket.socket]:
         return [self.listener.open()]
@@ -97,7 +98,7 @@ class Server(uvicorn.Server):
 
     async def _watch_engine(self) -> None:
         await self.engine.wait_until_dead()
-        # A supervisor may send its SIGTERM to the core too.
+        # A process manager may SIGTERM the core too. A death during shutdown is not a failure.
         self.engine_died = not self.should_exit
         await asyncio.sleep(LINGER_SECONDS)
         self.should_exit, self.deadline = True, 0
@@ -106,13 +107,11 @@ class Server(uvicorn.Server):
         name = self.engine.model_config.served_model_name
         text = f"Serving {name} on {self.listener.url()}."
         if self.listener.is_loopback:
-            text += " To admit other machines, or from a container, pass --host 0.0.0.0."
+            text += LOOPBACK_HINT
         tokenizer = self.engine.tokenizer
         body: dict[str, Any]
-        tasks, hello = (
-            self.engine.model_config.supported_tasks,
-            "Hello!" if tokenizer else [1, 2, 3],
-        )
+        tasks = self.engine.model_config.supported_tasks
+        hello = "Hello!" if tokenizer else [1, 2, 3]
         if self.engine.model_config.pooling:
             route, body = "v1/embeddings" if "embed" in tasks else "pooling", {"input": hello}
         elif self.engine.model_config.speech:
@@ -150,10 +149,10 @@ def uvicorn_config(app: ASGIApp, args: ServerArgs) -> uvicorn.Config:
 
 
 def _hide_secrets(record: logging.LogRecord) -> bool:
-    """Some clients put their key in the query, and a response's id opens its conversation."""
+    """Keep query strings, which may hold API keys, and stored responses' ids out of the log."""
 
     def hidden(value: Any) -> Any:
-        if isinstance(value, dict):  # an ASGI scope or message, at the level trace
+        if isinstance(value, dict):  # an ASGI scope or message, logged at the trace level
             return {k: hidden(v) for k, v in value.items() if k in ("type", "path", "status")}
         return _SECRETS.sub("", value) if isinstance(value, str) else value
 
@@ -163,7 +162,7 @@ def _hide_secrets(record: logging.LogRecord) -> bool:
 
 
 def prepare_process() -> None:
-    gc.freeze()  # or each full collection walks all of transformers, and stalls every stream
-    gc.set_threshold(20_000)  # a step's outputs are gone before a collection would visit them
+    gc.freeze()  # or each full collection would scan all of transformers, and stall streams
+    gc.set_threshold(20_000)  # so that a step's outputs are freed before a collection runs
     heap.limit_spare_memory()
     allow_many_connections()

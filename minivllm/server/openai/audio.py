@@ -30,8 +30,8 @@ class AudioBody(Body):
         "task": ("choosing the task here (each has its route)",),
         "translate": ("choosing the task here (each has its route)", "false", "False"),
         "beam_size": ("beam search of a transcript", "1", "-1"),
-        "word_timestamps": ("times of words", "false", "False"),
-        "diarize": ("telling speakers apart", "false", "False"),
+        "word_timestamps": ("word timestamps", "false", "False"),
+        "diarize": ("speaker diarization", "false", "False"),
         "offset_t": ("transcribing a part of a recording", "0"),
         "stop": ("cutting a transcript short",),
         "logit_bias": ("token options with audio",),
@@ -39,8 +39,8 @@ class AudioBody(Body):
         "suppress_tokens": ("token options with audio", "-1"),
         "include": ("logprobs of a transcript",),
         "chunking_strategy": ("choosing where audio is cut", "auto"),
-        "known_speaker_names": ("telling speakers apart",),
-        "known_speaker_references": ("telling speakers apart",),
+        "known_speaker_names": ("speaker diarization",),
+        "known_speaker_references": ("speaker diarization",),
         "hotwords": ("hot words beside the prompt",),
         "to_language": ("translating into other languages than English", "en"),
         "use_beam_search": ("beam search of a transcript", "false", "False"),
@@ -66,10 +66,10 @@ class AudioBody(Body):
     repetition_penalty: float | None = None
 
     def sampling_params(self) -> SamplingParams:
+        name = "timestamp_granularities"
         if "word" in self.timestamp_granularities:
-            raise not_supported("times of words", "timestamp_granularities", ", or ask for segment")
+            raise not_supported("word timestamps", name, ", or ask for segment")
         if self.timestamp_granularities and self.response_format in ("json", "text"):
-            name = "timestamp_granularities"
             raise RequestError(f"{name} needs response_format verbose_json, srt or vtt.", name)
         if self.stream and self.response_format not in ("json", "text"):
             raise RequestError("stream needs response_format json or text.", "stream")
@@ -82,7 +82,7 @@ def add_routes(app: FastAPI, engine: AsyncLLM) -> None:
     schema: Json = AudioBody.model_json_schema() | {"required": ["file"]}
     schema["properties"]["file"] = {"type": "string", "format": "binary"}
     form = {"requestBody": {"content": {"multipart/form-data": {"schema": schema}}}}
-    if engine.model_config.speech:  # a text model needs none of its imports
+    if engine.model_config.speech:  # only speech models need the audio imports
         from minivllm.server.openai.transcription import Transcription
 
     async def answer(request: Request, task: str) -> Response:
@@ -127,7 +127,7 @@ def subtitles(segments: list[Segment], kind: str) -> str:
 
     cues = ["WEBVTT\n\n"] if kind == "vtt" else []
     for number, segment in enumerate(segments, 1):
-        text = " ".join(segment.text.split()).replace("-->", "->")  # either would end the cue
+        text = " ".join(segment.text.split()).replace("-->", "->")  # a newline or --> ends a cue
         if kind == "vtt":
             text = text.replace("&", "&amp;").replace("<", "&lt;")
         label = f"{number}\n" if kind == "srt" else ""
@@ -136,7 +136,7 @@ def subtitles(segments: list[Segment], kind: str) -> str:
 
 
 async def _events(job: Transcription, head: Json, usage: Json) -> AsyncIterator[bytes]:
-    """A segment at a time. Each event has OpenAI's fields and vLLM's, so both clients read it."""
+    """One event per segment, with both OpenAI's and vLLM's fields so either client can read it."""
 
     def event(kind: str, content: str, finish_reason: str | None, **own: Any) -> bytes:
         choices = [{"delta": {"content": content}, "finish_reason": finish_reason}]

@@ -36,10 +36,10 @@ class _ChatWriter:
         self, body: ChatBody, reply: ChatReply, role: str, logprobs: LogprobWriter
     ) -> None:
         self.body, self.reply, self.logprobs = body, reply, logprobs
-        self.num_calls: Counter[int] = Counter()  # sent so far, by choice
+        self.num_calls: Counter[int] = Counter()  # tool calls sent so far, by choice
         last = body.messages[-1]
         self.role = role if body.opens_new_message else last.role
-        # echo repeats the last message if the reply is in the same role.
+        # With `echo`, the reply repeats the last message if both have the same role.
         parts = (last.content or "") if body.echo and last.role == self.role else ""
         if not isinstance(parts, str):
             parts = "\n".join(map(_text_of, parts))
@@ -54,7 +54,7 @@ class _ChatWriter:
         }
 
     def chunks(self, piece: Piece) -> list[Json]:
-        """One for each part, as some clients read only one call of a chunk."""
+        """One chunk per parsed part, since some clients read only one tool call per chunk."""
         parts = self.reply.parse(piece)
         if piece.is_first and self.echoed:
             parts.insert(0, Part("content", self.echoed))
@@ -62,7 +62,7 @@ class _ChatWriter:
         chunks = [_plain_chunk(piece, delta) for delta in deltas[:-1]]
         chunks.append({"choices": [self._choice(piece, "delta", deltas[-1])]})
         if piece.is_first:
-            # The role waits for the first token, as clients time that token by the first chunk.
+            # The role is sent with the first token, since clients measure TTFT by the first chunk.
             chunks.insert(0, _plain_chunk(piece, {"role": self.role, "content": ""}))
             if self.body.return_token_ids:
                 chunks[0]["prompt_token_ids"] = piece.request.prompt_token_ids
@@ -108,7 +108,7 @@ class _ChatWriter:
             top = body.top_logprobs
             choice["logprobs"] = self.logprobs.for_chat(new.token_ids, new.logprobs, top)
         if new.finish_reason:
-            if not (self.reply.choice and self.reply.choice.is_named):  # that one says "stop"
+            if not (self.reply.choice and self.reply.choice.is_named):  # a named tool gives "stop"
                 choice["finish_reason"] = self.reply.finish_reason(piece)
             choice["stop_reason"] = new.stop_reason
         if body.return_token_ids:
@@ -117,7 +117,7 @@ class _ChatWriter:
 
 
 def _text_of(part: str | Json) -> str:
-    """Of a content part that the renderer has accepted. An image has none."""
+    """The text of a validated content part. An image part has none."""
     if isinstance(part, str):
         return part
     text = part.get("refusal" if part.get("type") == "refusal" else "text")

@@ -28,7 +28,7 @@ DEFAULT_MAX_TOKENS = 16
 
 class CompletionBody(GenerationBody):
     unsupported: ClassVar[Unsupported] = GenerationBody.unsupported | {
-        "suffix": ("filling in the middle", ""),
+        "suffix": ("fill-in-the-middle", ""),
         "tools": ("tools outside /v1/chat/completions", []),
         "top_logprobs": ("this spelling of logprobs outside a chat", 0),
     }
@@ -88,7 +88,7 @@ def _given_prompts(body: CompletionBody, engine: AsyncLLM, args: ServerArgs) -> 
     if body.echo and engine.tokenizer is None:
         raise RequestError("echo needs a tokenizer, and this server loaded none.", "echo")
     prompts: list[Any] = [{"prompt_embeds": each} for each in embeds or ()]
-    if given or not embeds:  # OpenAI's client must send a prompt, if only an empty one
+    if given or not embeds:  # OpenAI's client always sends a prompt, so ignore an empty one
         prompts += [given] if isinstance(given, str) or isinstance(given[0], int) else given
     if len(prompts) > args.max_prompts:
         raise over_limit("prompts", len(prompts), args.max_prompts, "--max-prompts", "prompt")
@@ -96,7 +96,7 @@ def _given_prompts(body: CompletionBody, engine: AsyncLLM, args: ServerArgs) -> 
 
 
 class _PromptOnly(Generation):
-    """For max_tokens 0. The engine always samples a token, which is dropped here."""
+    """A generation for max_tokens=0. The engine always samples a token, which is dropped here."""
 
     async def _pieces(self, number: int) -> AsyncIterator[Piece]:
         async for piece in super()._pieces(number):
@@ -115,8 +115,8 @@ class _PromptOnly(Generation):
 class _CompletionWriter:
     def __init__(self, body: CompletionBody, engine: AsyncLLM, logprobs: LogprobWriter) -> None:
         self.body, self.engine, self.logprobs = body, engine, logprobs
-        self.offsets: dict[int, int] = {}  # by choice: the text_offset of its next token
-        # By prompt. A stream carries them only once, but each choice echoes them.
+        self.offsets: dict[int, int] = {}  # the next token's text_offset, by choice
+        # Prompt logprobs by prompt index. The engine sends them once, but each choice echoes them.
         self.prompt_logprobs: dict[int, Any] = {}
 
     def whole(self, pieces: list[Piece]) -> Json:

@@ -13,13 +13,7 @@ from minivllm.server.chat_reply import ChatReply
 from minivllm.server.errors import error_event
 from minivllm.server.fields import GenerationBody
 from minivllm.server.generation import Generation, Piece
-from minivllm.server.http.lazy_json import fragments
-from minivllm.server.http.replies import (
-    EventStream,
-    Json,
-    chunks_of,
-    lazy_json_reply,
-)
+from minivllm.server.http.replies import EventStream, Json, chunks_of, fragments, lazy_json_reply
 
 Chunks = Callable[[Piece], Iterable[Json]]  # the fields of each chunk that a piece becomes
 
@@ -36,7 +30,7 @@ class Envelope:
         self._is_parsed = chat is not None and chat.is_parsed
 
     async def whole(self, write: Callable[[list[Piece]], Json]) -> Response:
-        """`write` gives the reply's fields, from one piece per choice."""
+        """The non-streamed reply. `write` builds its fields from one piece per choice."""
         pieces = await self.generation.whole()
         transfer = Generation.transfer_fields(pieces)
         return await lazy_json_reply(
@@ -52,36 +46,34 @@ class Envelope:
     async def _events(
         self, chunks: Chunks, body: GenerationBody, request: Request
     ) -> AsyncIterator[bytes]:
-        options = body.stream_options
-        head = b"data: " + encode(self.head)[:-1] + b","  # the same in each chunk, so encoded once
+        generation, options = self.generation, body.stream_options
+        head = b"data: " + encode(self.head)[:-1] + b","  # the same in every chunk
         continuous = options.continuous_usage_stats
-        has_logprobs = self.generation.params.logprobs is not None
-        is_direct = direct_stream.applies_to(self.generation, body)
+        has_logprobs = generation.params.logprobs is not None
+        is_direct = direct_stream.applies_to(generation, body)
 
         def events(piece: Piece) -> Iterator[bytes]:
             for fields in chunks(piece):
                 if continuous:
                     fields["usage"] = _usage(len(piece.request.prompt_token_ids), piece.num_tokens)
-                pieces = fragments(fields)
-                yield head + next(pieces)[1:]
-                yield from pieces
+                parts = fragments(fields)
+                yield head + next(parts)[1:]
+                yield from parts
                 yield b"\n\n"
 
         def write(piece: Piece) -> bytes:
             return b"".join(events(piece))
 
         try:
-            async for piece in self.generation:
-                if has_logprobs:  # a reader that fell behind may get thousands at once
-                    context, work = self.generation.context, self._work_to_write(piece)
-                    async for chunk in chunks_of(context, events(piece), work):
+            async for piece in generation:
+                if has_logprobs:  # a slow client may get thousands of logprobs in one piece
+                    work = self._work_to_write(piece)
+                    async for chunk in chunks_of(generation.context, events(piece), work):
                         yield chunk
                 else:
                     yield write(piece)
                 if is_direct and piece.new.finish_reason is None:
-                    await direct_stream.relay(
-                        request, self.generation, piece, write, self._is_parsed
-                    )
+                    await direct_stream.relay(request, generation, piece, write, self._is_parsed)
             if options.include_usage or self.args.enable_force_include_usage:
                 yield b"%b%b\n\n" % (head, encode({"choices": [], "usage": self._usage()})[1:])
         except Exception as error:

@@ -1,6 +1,6 @@
-"""LogprobWriter: the engine's logprobs in the three shapes that replies give them.
+"""LogprobWriter: formats the engine's logprobs for chat, completions and prompt_logprobs.
 
-Long lists come as iterators, for lazy_json.
+Long lists are returned as iterators, which http/replies.py encodes incrementally.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ from minivllm.config.options.server_args import ServerArgs
 from minivllm.engine.async_llm import AsyncLLM
 from minivllm.protocol.outputs import Logprob
 from minivllm.server.fields import GenerationBody
-from minivllm.server.http.lazy_json import lazy_if_long
+from minivllm.server.http.replies import lazy_if_long
 
-Position = dict[int, Logprob]  # the token that stands there, then the likeliest
-LOWEST = -9999.0  # stands for -inf, which JSON lacks
+Position = dict[int, Logprob]  # one position's actual token, then the top tokens
+LOWEST = -9999.0  # replaces -inf, which JSON cannot express
 
 
 class LogprobWriter:
@@ -27,21 +27,21 @@ class LogprobWriter:
         self.as_ids = args.return_tokens_as_token_ids if asked is None else asked
 
     def for_chat(self, ids: Sequence[int], positions: Sequence[Position], top: int) -> Any:
-        """Each token with its `top` likeliest rivals; -1 is all."""
+        """The chat format: each token with its `top` most likely alternatives; -1 is all."""
 
         def entry(token: int, position: Position) -> dict[str, Any]:
             best = _best_first(position)[: top if top >= 0 else None]
-            rivals = [self._chat_entry(*rival) for rival in best]
-            return self._chat_entry(token, position[token]) | {"top_logprobs": rivals}
+            alternatives = [self._chat_entry(*candidate) for candidate in best]
+            return self._chat_entry(token, position[token]) | {"top_logprobs": alternatives}
 
         return {"content": lazy_if_long(map(entry, ids, positions), len(ids))}
 
     def for_completion(
         self, ids: Sequence[int], parts: list[Sequence[Position | None]], offset: int
     ) -> tuple[dict[str, Iterable[Any]], int]:
-        """Four parallel lists, and the offset of the next token.
+        """The completions format: four parallel lists. Also returns the next token's text offset.
 
-        `parts` hold the tokens' positions, end to end. The first token of a prompt has no logprob.
+        `parts`, concatenated, hold one position per token. A prompt's first token has no logprob.
         """
 
         def column(write: Callable[[int, Any], Any]) -> Iterable[Any]:
@@ -56,12 +56,12 @@ class LogprobWriter:
         }, end
 
     def length(self, token: int) -> int:
-        """The characters that begin in the token. One may span several tokens."""
+        """The number of characters that begin in the token. A character may span several tokens."""
         spelled = self.renderer.token_bytes(token) if self.has_text else b""
         return sum(byte & 0xC0 != 0x80 for byte in spelled)
 
     def for_prompt(self, positions: Sequence[Position | None] | None) -> Any:
-        """vLLM's own shape, keyed by token id."""
+        """vLLM's format of prompt_logprobs, keyed by token id."""
         if positions is None:
             return None
         entries: Iterable[Any] = (
@@ -75,7 +75,7 @@ class LogprobWriter:
         return lazy_if_long(entries, len(positions))
 
     def _by_text(self, position: Position) -> dict[str, float]:
-        # Different tokens can read alike. The likeliest keeps the key, or the maximum is lost.
+        # Different tokens can have the same text. Keep the likeliest, so the maximum is not lost.
         by_text: dict[str, float] = {}
         for token, entry in _best_first(position):
             by_text.setdefault(self._text(token, entry), _finite(entry))

@@ -29,12 +29,12 @@ _FOREIGN_IDS = (
     "LangChain, give OpenAIEmbeddings check_embedding_ctx_length=False. If the ids are this "
     'model\'s own, add "model_token_ids": true, or start the server with --model-token-ids.'
 )
-# These only affect how messages are rendered. Beside `input` they would be silently ignored.
+# Fields that only affect how messages are rendered. Beside `input` they would be ignored.
 _CONVERSATION_ONLY = sorted(Conversation.model_fields.keys() - {"model", "add_special_tokens"})
 
 
 class PoolingBody(QueuedBody):
-    """PoolingParams checks the fields that it has too."""
+    """The fields of all pooling routes. Those shared with PoolingParams are validated there."""
 
     synonyms: ClassVar[Synonyms] = POOLING_SYNONYMS
     unsupported: ClassVar[Unsupported] = POOLING_UNSUPPORTED | {
@@ -67,7 +67,7 @@ class InputBody(PoolingBody, Conversation):
     add_generation_prompt: bool | None = False
     task: str | None = None
     encoding_format: Literal["float", "base64"] = "float"
-    embed_dtype: Literal["float32", "float16"] = "float32"  # this and the next are for base64
+    embed_dtype: Literal["float32", "float16"] = "float32"  # this and endianness are for base64
     endianness: Literal["native", "little", "big"] = "little"
 
     def encoded(self, output: Any) -> Any:
@@ -120,7 +120,7 @@ def add_routes(app: FastAPI, preprocessor: Preprocessor) -> None:
     @app.post("/v1/embeddings")
     async def create_embeddings(body: EmbeddingBody, request: Request) -> Response:
         job = _PoolingJob(preprocessor, body, request, "embd-")
-        # A server without a tokenizer takes nothing but its model's ids.
+        # A server without a tokenizer accepts only token ids, so they must be this model's.
         trusts_token_ids = preprocessor.args.model_token_ids or config.skip_tokenizer_init
         if body.has_token_ids and not (trusts_token_ids or body.model_token_ids):
             raise RequestError(_FOREIGN_IDS, "input")
@@ -171,7 +171,7 @@ def add_routes(app: FastAPI, preprocessor: Preprocessor) -> None:
 
 
 class _PoolingJob:
-    """One HTTP request. What it starts in the engine is aborted with its context."""
+    """Runs one pooling HTTP request, and builds its reply."""
 
     def __init__(
         self, preprocessor: Preprocessor, body: PoolingBody, request: Request, prefix: str
@@ -233,7 +233,7 @@ class _PoolingJob:
         for stream in await submit(self._engine, context, requests, self._lora):
             outputs.append(await anext(stream))
             if (cause := outputs[-1].error) == ABORTED:
-                raise Refusal(503, "The engine was told to drop its requests. Send it again.")
+                raise Refusal(503, "The engine aborted this request. Retry it.")
             if cause:
                 raise GenerationError(f"The engine failed on this request: {cause}")
             self._num_values += outputs[-1].outputs.array.size

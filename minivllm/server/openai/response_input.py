@@ -16,16 +16,16 @@ from minivllm.server.fields import ListItem, Many, RequestObject, Unsupported
 from minivllm.server.http.replies import Json
 from minivllm.server.openai.response_store import Stored
 
-LookUp = Callable[[str, str], Stored]  # by its id, and the field to blame if it is missing
+LookUp = Callable[[str, str], Stored]  # (response id, field to name if it is missing)
 
 
-class ResponseItem(ListItem):
+class InputItem(ListItem):
     type: str | None = None
     id: str | None = None
     role: Literal["user", "assistant", "system", "developer"] | None = None
     content: str | Many[dict[str, Any]] | None = None
-    summary: Many[dict[str, Any]] | None = None  # of reasoning
-    call_id: str = ""  # these of a function's call and its output
+    summary: Many[dict[str, Any]] | None = None  # belongs to reasoning items
+    call_id: str = ""  # this and the fields below belong to function calls and their outputs
     name: str | None = None
     namespace: str | None = None
     arguments: str = ""
@@ -55,7 +55,7 @@ class ResponsesBody(TranslatedBody):
         "reasoning_effort": "reasoning.effort",
     }
 
-    input: str | Many[ResponseItem] = Field(default_factory=list)
+    input: str | Many[InputItem] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
@@ -70,7 +70,7 @@ class ResponsesBody(TranslatedBody):
     metadata: dict[str, str] = Field(default_factory=dict)
 
     def conversation(self, look_up: LookUp) -> list[Json]:
-        """The earlier messages and the input's. Instructions hold for one request only."""
+        """The stored messages, then those of `input`. Earlier instructions do not carry over."""
         messages = []
         if self.previous_response_id is not None:
             messages = decode(look_up(self.previous_response_id, "previous_response_id").messages)
@@ -82,7 +82,7 @@ class ResponsesBody(TranslatedBody):
     def chat_fields(self, conversation: list[Json]) -> Json:
         if not conversation:
             raise RequestError("input must hold at least one item.", "input")
-        # Most templates take one system message, at the start.
+        # Merge the leading system messages, since most templates take only one.
         system, rest = [self.instructions] if self.instructions else [], conversation[:]
         rest.reverse()
         while rest and rest[-1]["role"] in ("system", "developer"):
@@ -111,7 +111,7 @@ class ResponsesBody(TranslatedBody):
         }
 
     def namespaced_tools(self) -> dict[str, Json]:
-        """The name that the model knows -> the fields by which a call names that tool."""
+        """Maps the flattened name that the model sees to the tool's namespace and own name."""
         return {
             _flat_name(group["name"], tool["name"]): {
                 "namespace": group["name"],
@@ -123,8 +123,8 @@ class ResponsesBody(TranslatedBody):
         }
 
 
-def chat_messages(items: Iterable[ResponseItem]) -> list[Json]:
-    """The reasoning, text and calls of one turn are separate items, and one message."""
+def chat_messages(items: Iterable[InputItem]) -> list[Json]:
+    """Translate items to messages. A turn's reasoning, text and calls merge into one message."""
     messages: list[Json] = []
 
     def turn(is_new_if: str = "") -> Json:
@@ -158,11 +158,11 @@ def chat_messages(items: Iterable[ResponseItem]) -> list[Json]:
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
-    """It says where the item is stored, for item_reference."""
+    """An output item's id. It embeds the response's id, so that item_reference can find it."""
     return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
 
 
-def _resolved(item: ResponseItem, look_up: LookUp, outputs: dict[str, list[Json]]) -> ResponseItem:
+def _resolved(item: InputItem, look_up: LookUp, outputs: dict[str, list[Json]]) -> InputItem:
     if not (item.type == "item_reference" or (item.id and item.type is None and not item.role)):
         return item
     key = "resp_" + (item.id or "").partition("_")[2].partition("_")[0]
@@ -170,18 +170,17 @@ def _resolved(item: ResponseItem, look_up: LookUp, outputs: dict[str, list[Json]
         outputs[key] = decode(look_up(key, "input").response)["output"]
     for number, stored in enumerate(outputs[key]):
         if stored["id"] == item.id:
-            return ResponseItem.model_validate(
-                outputs[key].pop(number)
-            )  # once, or input could swell
+            # Each item resolves only once, or references could inflate the input.
+            return InputItem.model_validate(outputs[key].pop(number))
     raise NotFoundError(f"The item {item.id!a:.80} is not stored, or comes twice.", "input")
 
 
 def _chat_tools(tools: list[Any]) -> Iterator[Json]:
-    """A chat has no namespaces, so each of their functions gets a longer name."""
+    """Translate tools for a chat, which has no namespaces, so each becomes a name prefix."""
     for tool in tools:
         match tool:
             case {"type": "namespace", "name": str(namespace), "tools": list(members)}:
-                about = tool.get("description")  # said once, as it may be long
+                about = tool.get("description")  # only on the first tool, as it may be long
                 for member in map(_chat_tool, members):
                     function = member["function"]
                     function["name"] = _flat_name(namespace, function["name"])

@@ -1,4 +1,4 @@
-"""ResponseStore: the latest replies of /v1/responses, each with the conversation that it ends."""
+"""ResponseStore: recent replies of /v1/responses, each with its whole conversation."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from minivllm.server.errors import NotFoundError
 
-_COST_OF_AN_ENTRY = 400  # Python's objects
+_COST_OF_AN_ENTRY = 400  # bytes of Python object overhead per stored response
 
 
 class Stored(NamedTuple):
-    """In JSON, whose size is known. It stands alone, so dropping one never breaks another."""
+    """A response and its conversation as JSON. Self-contained, so eviction breaks no other."""
 
-    user: str  # as in RequestContext. To any other user, the entry does not exist.
+    user: str  # the owner, as in RequestContext. Other users cannot see the entry.
     response: bytes
     messages: bytes
 
@@ -24,7 +24,7 @@ class Stored(NamedTuple):
 
 
 class ResponseStore:
-    """Thread-safe. When it is full, the entry that was used longest ago goes."""
+    """A thread-safe LRU cache with a limit in bytes."""
 
     def __init__(self, max_bytes: int) -> None:
         self._free = self._max_bytes = max_bytes
@@ -32,7 +32,7 @@ class ResponseStore:
         self._lock = threading.RLock()
 
     def put(self, response_id: str, entry: Stored) -> bool:
-        """False if it alone is too large."""
+        """Store the entry, evicting older ones. Returns False if it alone exceeds the limit."""
         if entry.size > self._max_bytes:
             return False
         with self._lock:
@@ -47,8 +47,8 @@ class ResponseStore:
             if response_id not in self._entries or self._entries[response_id].user != user:
                 raise NotFoundError(
                     f"The response {response_id!a:.80} is not stored. It had store: false, was "
-                    "deleted, was made with another API key or before a restart, or gave way to "
-                    "newer ones (--max-stored-response-bytes). Send the whole conversation as "
+                    "deleted, was made with another API key or before a restart, or was evicted "
+                    "(--max-stored-response-bytes). Send the whole conversation as "
                     "input.",
                     param,
                 )

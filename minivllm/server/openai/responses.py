@@ -20,25 +20,20 @@ from minivllm.server.generation import Piece
 from minivllm.server.http.bodies import measure_embedded_json
 from minivllm.server.http.replies import Json, json_reply
 from minivllm.server.openai.logprobs import LogprobWriter
-from minivllm.server.openai.response_input import (
-    ResponseItem,
-    ResponsesBody,
-    chat_messages,
-    item_id,
-)
+from minivllm.server.openai.response_input import InputItem, ResponsesBody, chat_messages, item_id
 from minivllm.server.openai.response_store import ResponseStore, Stored
 from minivllm.server.preprocessor import Preprocessor
 
 _ECHOED = {"instructions", "previous_response_id", "store", "max_output_tokens", "tools"}
 _ECHOED |= {"tool_choice", "parallel_tool_calls", "text", "reasoning", "top_logprobs", "metadata"}
-_EVENTS = {  # by an item's kind, those of its text
+_EVENTS = {  # an item's kind -> the prefix of its text events
     "reasoning": "response.reasoning_text",
     "content": "response.output_text",
     "call": "response.function_call_arguments",
 }
 _ERROR_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
-_COST_OF_A_STORED_BYTE = 20  # once it is parsed
-_COPIES_OF_A_LOGPROB = 12  # the events that end a stream repeat all of them, as does the store
+_COST_OF_A_STORED_BYTE = 20  # memory per byte of a stored response, once parsed
+_COPIES_OF_A_LOGPROB = 12  # a stream's final events and the store each repeat all logprobs
 
 
 def add_routes(app: FastAPI, preprocessor: Preprocessor, store: ResponseStore) -> None:
@@ -58,11 +53,11 @@ def add_routes(app: FastAPI, preprocessor: Preprocessor, store: ResponseStore) -
             measure_embedded_json(context, (item.arguments for item in items), "input")
             return body.conversation(look_up)
 
-        # The id is the key to a stored conversation, so no client may choose or guess it. The
-        # engine logs the names of its requests, so it knows this one by another.
+        # The response id gives access to the stored conversation, so no client may choose or guess
+        # it. The engine logs its request ids, so it is given a different id.
         response_id = new_id("resp_")
         name = request.headers.get("x-request-id") or new_id("req_")  # run-batch seeds by it
-        # In a thread, as a short body may refer to a long stored conversation.
+        # Always in a thread, as a short body may refer to a long stored conversation.
         conversation = await context.run(read_input, context.body_size + SMALL_WORK)
         chat = await context.run(lambda: body.to_chat(body.chat_fields(conversation)))
         reply = await start_chat(preprocessor, context, chat, name)
@@ -103,7 +98,7 @@ class _ResponseWriter(BlockWriter):
         self._numbers = itertools.count()
         self._items: list[Json] = []
         self._part: Json = {}  # the open item's content
-        self._place: Json = {}  # the fields by which an event points at it
+        self._item_ref: Json = {}  # the fields by which events identify the open item
         self.result = head | body.model_dump(include=_ECHOED)
         self.result |= {
             "object": "response",
@@ -146,30 +141,30 @@ class _ResponseWriter(BlockWriter):
         index = len(self._items)
         item |= {"id": item_id(prefix, self.result["id"], index), "status": "in_progress"}
         self._items.append(item)
-        self._place = {"item_id": item["id"], "output_index": index}
+        self._item_ref = {"item_id": item["id"], "output_index": index}
         self.emit("response.output_item.added", output_index=index, item=item)
         if kind != "call":
-            self._place["content_index"] = 0
-            self.emit("response.content_part.added", **self._place, part=self._part)
+            self._item_ref["content_index"] = 0
+            self.emit("response.content_part.added", **self._item_ref, part=self._part)
             item["content"].append(self._part)
 
     def add_text(self, kind: Kind, text: str) -> None:
         extra = {"logprobs": self._take_logprobs()} if kind == "content" else {}
-        self.emit(f"{_EVENTS[kind]}.delta", **self._place, delta=text, **extra)
+        self.emit(f"{_EVENTS[kind]}.delta", **self._item_ref, delta=text, **extra)
 
     def close_block(self, kind: Kind, text: str, is_cut: bool) -> None:
         item, done = self._items[-1], f"{_EVENTS[kind]}.done"
         item["status"] = "incomplete" if is_cut else "completed"
         if kind == "call":
             item["arguments"] = text
-            self.emit(done, **self._place, name=item["name"], arguments=text)
+            self.emit(done, **self._item_ref, name=item["name"], arguments=text)
         else:
             self._part["text"], extra = text, {}
             if kind == "content":
                 self._take_logprobs()
                 extra["logprobs"] = self._part["logprobs"]
-            self.emit(done, **self._place, text=text, **extra)
-            self.emit("response.content_part.done", **self._place, part=self._part)
+            self.emit(done, **self._item_ref, text=text, **extra)
+            self.emit("response.content_part.done", **self._item_ref, part=self._part)
         self.emit("response.output_item.done", output_index=len(self._items) - 1, item=item)
 
     def finish(self, reason: str, piece: Piece) -> None:
@@ -185,10 +180,12 @@ class _ResponseWriter(BlockWriter):
             "output_tokens_details": {"reasoning_tokens": self.reply.num_reasoning_tokens or 0},
             "total_tokens": counts.num_prompt_tokens + counts.num_output_tokens,
         }
-        if result["store"]:  # before the client can know that it has ended
-            said = chat_messages(map(ResponseItem.model_validate, self._items))
-            said = said or [{"role": "assistant", "content": ""}]  # roles must still alternate
-            entry = Stored(counts.context.user, encode(result), encode(self._conversation + said))
+        if result["store"]:  # store it before the final event, so a follow-up finds it
+            replies = chat_messages(map(InputItem.model_validate, self._items))
+            if not replies:  # the roles must still alternate in the next request
+                replies = [{"role": "assistant", "content": ""}]
+            messages = encode(self._conversation + replies)
+            entry = Stored(counts.context.user, encode(result), messages)
             result["store"] = self._store.put(result["id"], entry)
         self.emit(f"response.{result['status']}", response=result)
 

@@ -1,4 +1,4 @@
-"""POST /tokenize and /detokenize, which give the ids of a generation, and GET /tokenizer_info."""
+"""POST /tokenize and /detokenize, which tokenize as generation does, and GET /tokenizer_info."""
 
 from __future__ import annotations
 
@@ -36,10 +36,9 @@ def add_routes(app: FastAPI, preprocessor: Preprocessor) -> None:
         body.check_model(engine)
         if (body.prompt is not None) == bool(body.messages):
             raise RequestError("Give either prompt or messages.", "prompt")
-        given, special = body if body.prompt is None else body.prompt, body.add_special_tokens
-        prompt = await preprocessor.tokenize(
-            context, given, add_special_tokens=special is not False
-        )
+        given = body if body.prompt is None else body.prompt
+        special = body.add_special_tokens is not False
+        prompt = await preprocessor.tokenize(context, given, add_special_tokens=special)
         ids, names = prompt["prompt_token_ids"], None
         if body.return_token_strs:
             context.charge(len(ids) * costs.DECODING_A_TOKEN, "return_token_strs")

@@ -1,6 +1,6 @@
-"""Transcription: one recording of any length, as requests to the engine for a window each.
+"""Transcription: a recording of any length, run as one engine request per audio window.
 
-It is cut at pauses, so its pieces run side by side and no word lies across two of them.
+The recording is cut at pauses, so its pieces run concurrently and no word is split between two.
 """
 
 from __future__ import annotations
@@ -28,19 +28,19 @@ from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
 from minivllm.server.admission import SMALL_WORK, RequestContext
 from minivllm.server.errors import GenerationError
 
-PIECES_AT_ONCE = 8
-_TICK = 2 * HOP  # samples from one timestamp to the next
-_SILENT = 32  # of 32768, so -60 dB. Given less, Whisper makes words up.
-# Whisper's own thresholds: for text that repeats itself, and for a guess at what is not speech.
-_LOOP_RATIO, _GUESS_LOGPROB, _NO_SPEECH = 2.4, -1.0, 0.6
+MAX_CONCURRENT_PIECES = 8
+_TICK = 2 * HOP  # audio samples between two Whisper timestamp tokens
+_SILENT = 32  # amplitude out of 32768, or -60 dB. On quieter audio, Whisper hallucinates.
+# Whisper's thresholds: the compression ratio of looping text, and the two that detect non-speech.
+_LOOP_RATIO, _LOW_LOGPROB, _NO_SPEECH = 2.4, -1.0, 0.6
 _ONE_TOKEN = SamplingParams(temperature=0, max_tokens=1, output_kind=RequestOutputKind.FINAL_ONLY)
 
 
 @dataclass
 class Segment:
-    """OpenAI's fields. The last four are of the window that it was in."""
+    """OpenAI's segment fields. The last four describe the whole window that held the segment."""
 
-    seek: int  # where that window starts, in hundredths of a second
+    seek: int  # the start of the segment's window, in hundredths of a second
     start: float
     end: float
     text: str
@@ -48,7 +48,7 @@ class Segment:
     temperature: float
     avg_logprob: float
     compression_ratio: float
-    no_speech_prob: float | None  # if it was asked for, or needed
+    no_speech_prob: float | None  # None unless requested, or needed to detect silence
 
 
 class Transcription:
@@ -74,10 +74,10 @@ class Transcription:
         ids = speech.languages if speech.is_multilingual else speech.languages[:1]
         names = engine.tokenizer.convert_ids_to_tokens(list(ids))
         self._languages = {name.strip("<|>"): token for name, token in zip(names, ids, strict=True)}
-        self._items: dict[tuple[int, int], MediaItem] = {}  # made to detect the language
+        self._items: dict[tuple[int, int], MediaItem] = {}  # cached by language detection
 
     async def start(self, data: bytes, task: str, language: str | None, prompt: str) -> None:
-        """Check the request, raising RequestError, and set its pieces going."""
+        """Validate the request, decode the audio, and start transcribing. Raises RequestError."""
         speech, context = self._speech, self._context
         if task == "translate" and not speech.is_multilingual:
             raise RequestError(
@@ -89,20 +89,19 @@ class Transcription:
         charge, max_seconds = partial(context.charge, param="file"), context.args.max_audio_seconds
         self._samples = await context.run(lambda: decode(data, max_seconds, charge), size)
         self.duration = len(self._samples) / SAMPLE_RATE
-        pieces = await context.run(
-            lambda: cut_at_pauses(self._samples, self._features.window), size
-        )
-        self._is_timed |= len(self._samples) > self._features.window
-        at_once = max(1, min(len(pieces), PIECES_AT_ONCE, context.args.max_num_queued_reqs))
-        context.hold_queue_slots(at_once)
-        charge(at_once * 8 * self._features.window)
+        window, max_slots = self._features.window, context.args.max_num_queued_reqs
+        pieces = await context.run(lambda: cut_at_pauses(self._samples, window), size)
+        self._is_timed |= len(self._samples) > window
+        concurrency = max(1, min(len(pieces), MAX_CONCURRENT_PIECES, max_slots))
+        context.hold_queue_slots(concurrency)
+        charge(concurrency * 8 * window)
         if language is None and speech.is_multilingual and pieces:
             language = await self._detect_language(pieces[0])
         self.language = language or "en"
         if speech.is_multilingual:
             self._prompt += [self._languages[self.language], speech.tasks[task]]
-        turns = asyncio.Semaphore(at_once)
-        self._tasks = [asyncio.create_task(self._piece(*piece, turns)) for piece in pieces]
+        limiter = asyncio.Semaphore(concurrency)
+        self._tasks = [asyncio.create_task(self._piece(*piece, limiter)) for piece in pieces]
         for each in self._tasks:
             context.cleanup.callback(each.cancel)
 
@@ -111,16 +110,17 @@ class Transcription:
             for segment in await task:
                 yield segment
 
-    async def _piece(self, start: int, end: int, turns: asyncio.Semaphore) -> list[Segment]:
-        """If the model leaves its last segment open, it hears the rest again from there."""
+    async def _piece(self, start: int, end: int, limiter: asyncio.Semaphore) -> list[Segment]:
+        """Transcribe a piece. If the last segment is left open, run again from that segment."""
         segments: list[Segment] = []
-        async with turns:
+        async with limiter:
             while window := await self._window(start, end):
                 spans, rest = split_at_timestamps(window.tokens, self._speech.first_timestamp)
-                heard = spans[-1][1] * _TICK if spans else 0
-                goes_on = heard >= SAMPLE_RATE and not is_silent(self._samples[start + heard : end])
-                if rest and not goes_on:
-                    spans.append((heard // _TICK, end, rest))
+                consumed = spans[-1][1] * _TICK if spans else 0
+                remainder = self._samples[start + consumed : end]
+                has_more = consumed >= SAMPLE_RATE and not is_silent(remainder)
+                if rest and not has_more:
+                    spans.append((consumed // _TICK, end, rest))
                 for first, last, tokens in spans:
                     first, last = (min(start + t * _TICK, end) for t in (first, last))
                     times = [
@@ -130,23 +130,23 @@ class Transcription:
                         segments.append(
                             replace(window, start=times[0], end=times[1], text=text, tokens=tokens)
                         )
-                if rest is None or not goes_on:
+                if rest is None or not has_more:
                     break
-                start += heard
+                start += consumed
         return segments
 
     async def _window(self, start: int, end: int) -> Segment | None:
-        """All of it as one segment, with the timestamps among its tokens. None if no one speaks."""
+        """Transcribe a window as one segment with timestamp tokens. None if it has no speech."""
         speech, params = self._speech, self._params
         item = self._items.pop((start, end), None) or await self._item(start, end)
-        prompt = self._prompt + [speech.no_timestamps] * (not self._is_timed)
+        prompt = self._prompt if self._is_timed else [*self._prompt, speech.no_timestamps]
         while True:
             output = (await self._generate(prompt, item, params)).outputs[0]
             tokens = [token for token in output.token_ids if token != speech.end]
             text = self._text(tokens)
             ratio = len(text.encode()) / len(zlib.compress(text.encode()))
             is_cut = output.finish_reason == "length"
-            if is_cut and prompt != self._prompt:  # timestamps will tell where to go on
+            if is_cut and prompt != self._prompt:  # retry with timestamps, to know where to resume
                 prompt = self._prompt
             elif is_cut and ratio > _LOOP_RATIO and params.temperature < 0.8:
                 params = replace(
@@ -155,28 +155,25 @@ class Transcription:
             else:
                 break
         logprob, no_speech = (output.cumulative_logprob or 0) / len(output.token_ids), None
-        if logprob < _GUESS_LOGPROB or self._is_verbose:
-            params_of_probe = replace(_ONE_TOKEN, prompt_logprobs=0)
-            probe: Any = await self._generate(
-                [speech.start, speech.no_speech], item, params_of_probe
-            )
+        if logprob < _LOW_LOGPROB or self._is_verbose:
+            probe_params = replace(_ONE_TOKEN, prompt_logprobs=0)
+            probe: Any = await self._generate([speech.start, speech.no_speech], item, probe_params)
             no_speech = math.exp(probe.prompt_logprobs[1][speech.no_speech].logprob)
-            if logprob < _GUESS_LOGPROB and no_speech > _NO_SPEECH:
+            if logprob < _LOW_LOGPROB and no_speech > _NO_SPEECH:
                 return None
-        facts = params.temperature, logprob, ratio, no_speech
-        return Segment(start // HOP, start / SAMPLE_RATE, end / SAMPLE_RATE, text, tokens, *facts)
+        stats = params.temperature, logprob, ratio, no_speech
+        return Segment(start // HOP, start / SAMPLE_RATE, end / SAMPLE_RATE, text, tokens, *stats)
 
     async def _detect_language(self, piece: tuple[int, int]) -> str:
-        """The encoder's work stays in the cache for the transcript."""
+        """Detect the language from one piece, whose encoder output stays cached for reuse."""
         item = self._items[piece] = await self._item(*piece)
         params = replace(_ONE_TOKEN, allowed_token_ids=list(self._languages.values()))
         (found,) = (await self._generate([self._speech.start], item, params)).outputs[0].token_ids
         return next(code for code, token in self._languages.items() if token == found)
 
     async def _item(self, start: int, end: int) -> MediaItem:
-        return await self._context.run(
-            lambda: self._features.of(self._samples[start:end]), SMALL_WORK
-        )
+        samples = self._samples[start:end]
+        return await self._context.run(lambda: self._features.of(samples), SMALL_WORK)
 
     async def _generate(
         self, token_ids: list[int], item: MediaItem, params: SamplingParams
@@ -211,26 +208,26 @@ class Transcription:
         return code
 
     def _previous_text(self, prompt: str) -> list[int]:
-        """Its end, in up to half of the context, as Whisper was trained."""
+        """The tokens of the prompt's end, up to half the context length, as Whisper was trained."""
         room = max(1, self._engine.model_config.max_model_len // 2 - 1)
         if not (text := prompt.strip()[-16 * room :]):
             return []
         ids = self._engine.renderer.encode(f" {text}", add_special_tokens=False)
         if max(ids) >= self._speech.end:
             raise RequestError(
-                "prompt holds one of the model's own <|...|> marks. Remove it.", "prompt"
+                "prompt holds one of the model's special <|...|> tokens. Remove it.", "prompt"
             )
         return [self._speech.previous_text, *ids[-room:]]
 
 
 def cut_at_pauses(samples: NDArray[np.int16], window: int) -> list[tuple[int, int]]:
-    """The pieces that have sound. Each ends at the quietest place in its window's last third."""
+    """The non-silent pieces. Each ends at the quietest point in the last third of its window."""
     cuts = [0]
     while len(samples) - cuts[-1] > window:
-        # The last piece gets some seconds, as a scrap alone is misheard.
+        # Leave the last piece a few seconds, since Whisper mishears a very short clip.
         first, last = cuts[-1] + window * 2 // 3, min(cuts[-1] + window, len(samples) - window // 6)
         frames = samples[first : last - (last - first) % HOP].reshape(-1, HOP)
-        span = len(frames) // 20 | 1  # half a second, so a long pause beats the gap before a "t"
+        span = len(frames) // 20 | 1  # smooth over 0.5 s, to prefer pauses to gaps within words
         loudness = np.convolve(frames.std(axis=1), np.hanning(span + 2)[1:-1], "valid")
         cuts.append(first + (int(loudness.argmin()) + span // 2) * HOP)
     pieces = zip(cuts, [*cuts[1:], len(samples)], strict=True)
@@ -242,7 +239,7 @@ def is_silent(samples: NDArray[np.int16]) -> bool:
 
 
 def first_sound(samples: NDArray[np.int16], start: int, end: int) -> int:
-    """Whisper must open a window's first segment within a second, however late the speech is."""
+    """Where sound begins. Whisper starts a window's first segment within 1 s, even in silence."""
     step = SAMPLE_RATE // 2
     places = range(start, end, step)
     return next((at for at in places if not is_silent(samples[at : at + step])), start)
@@ -251,7 +248,7 @@ def first_sound(samples: NDArray[np.int16], start: int, end: int) -> int:
 def split_at_timestamps(
     tokens: list[int], first_timestamp: int
 ) -> tuple[list[tuple[int, int, list[int]]], list[int] | None]:
-    """The closed segments as (start, end, tokens), and the tokens of an open one, if one is."""
+    """The closed segments as (start, end, tokens), and the tokens of an unclosed one, if any."""
     spans, start, text = [], 0, None
     for token in tokens:
         if token < first_timestamp:

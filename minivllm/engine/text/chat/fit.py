@@ -1,7 +1,7 @@
-"""Rewrites a conversation into one that a template takes. Texts are moved, and never dropped.
+"""Rewrites a conversation into one that a chat template accepts. Text is moved, never dropped.
 
-Each rewrite looks only at a message and its neighbours, so one turn's prompt stays a prefix of the
-next. None changes the messages that it is given.
+Each rewrite looks only at a message and its neighbors, so one turn's prompt stays a prefix of the
+next. No rewrite modifies the messages that it is given.
 """
 
 from __future__ import annotations
@@ -18,8 +18,9 @@ from minivllm.engine.text.parsing.json_calls import MistralFormat
 from minivllm.engine.text.parsing.tags import Json
 from minivllm.engine.text.parsing.tool_format import ToolFormat
 
-# Small models are swayed by each word. One that is told of a tag for results starts to write it.
-_OFFER = """\
+# The tool prompt for templates without tool support. It mentions no tag for tool results, because
+# small models that are told of such a tag start to write it themselves.
+_TOOL_PROMPT = """\
 You have access to the following tools:
 <tools>{tools}</tools>
 
@@ -39,23 +40,24 @@ def fit(
     keeps_turns: bool = False,
     tools_as_text: bool = False,
 ) -> list[Json]:
-    """The conversation without what the dialect lacks.
+    """Rewrite the conversation so that it uses nothing that the template's dialect lacks.
 
-    `keeps_turns` leaves system messages, repeated roles and the text beside calls as they are.
-    `tools_as_text` writes calls and results into plain turns, even if the template takes them.
+    `keeps_turns` leaves system messages, repeated roles and the text beside tool calls unchanged.
+    `tools_as_text` writes tool calls and results as plain turns, even if the template supports
+    them.
     """
     if not dialect.knows_developer:
         messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
 
     tool_format = dialect.tool_format(parser) or FALLBACK
-    is_our_offer = bool(tools) and not dialect.shows_tools
-    if tools_as_text or is_our_offer or not dialect.shows_calls:
+    needs_tool_prompt = bool(tools) and not dialect.shows_tools
+    if tools_as_text or needs_tool_prompt or not dialect.shows_calls:
         has_tools = tools or any("tool_calls" in message for message in messages)
         if tools_as_text or (has_tools and not dialect.shows_tools):
             messages = _results_as_user_turns(messages)
         messages = [_calls_as_text(message, tool_format) for message in messages]
-    if is_our_offer:
-        messages = _with_offer(messages, tools, tool_format, dialect)
+    if needs_tool_prompt:
+        messages = _with_tool_prompt(messages, tools, tool_format, dialect)
 
     if not keeps_turns:
         messages = _fit_system_messages(messages, dialect)
@@ -72,7 +74,7 @@ def fit(
 
 
 def _fit_system_messages(messages: list[Json], dialect: Dialect) -> list[Json]:
-    """One that the template has no place for becomes a user's turn, where it stands."""
+    """Turn each system message that the template cannot render into a user message, in place."""
 
     def as_user(message: Json) -> Json:
         return message | {"role": "user"} if message["role"] in _SYSTEM_ROLES else message
@@ -107,18 +109,18 @@ def _merged(messages: list[Json]) -> Json:
     return merged
 
 
-def _with_offer(
+def _with_tool_prompt(
     messages: list[Json], tools: Any, tool_format: ToolFormat, dialect: Dialect
 ) -> list[Json]:
     example = tool_format.write([("tool_name", {"argument": "value"})])
     listed = json.dumps(tools, ensure_ascii=False, default=_schema_of_function)
-    offer, (first, *rest) = _OFFER.format(tools=listed, example=example), messages
+    tool_prompt, (first, *rest) = _TOOL_PROMPT.format(tools=listed, example=example), messages
     if first["role"] == "system":
-        return [first | {"content": _joined(first["content"], offer)}, *rest]
-    # A vision model's template, which wants parts, prints a system turn like any other role.
+        return [first | {"content": _joined(first["content"], tool_prompt)}, *rest]
+    # A vision model's template, which takes content parts, has no real system role.
     if dialect.takes_system and "system" not in dialect.roles_with_parts:
-        return [{"role": "system", "content": offer}, *messages]
-    return [first | {"content": _joined(offer, first["content"])}, *rest]
+        return [{"role": "system", "content": tool_prompt}, *messages]
+    return [first | {"content": _joined(tool_prompt, first["content"])}, *rest]
 
 
 def _calls_as_text(message: Json, tool_format: ToolFormat) -> Json:
@@ -137,8 +139,8 @@ def _text_before_calls(message: Json) -> list[Json]:
 
 
 def _results_as_user_turns(messages: list[Json]) -> list[Json]:
-    """A run of results becomes one turn, together with the user's message if one follows."""
-    names: dict[Any, str] = {}  # by the call's id
+    """Merge consecutive tool results into one user turn, with the next user message if any."""
+    names: dict[Any, str] = {}  # tool names by call id
     turns, results = [], []
     for message, after in zip(messages, [*messages[1:], {"role": None}], strict=True):
         names |= {c.get("id"): c["function"]["name"] for c in message.get("tool_calls", ())}
@@ -162,7 +164,7 @@ def _single_calls(message: Json) -> list[Json]:
 
 
 def _with_short_ids(message: Json) -> Json:
-    """Mistral's templates refuse any id that is not nine letters and digits."""
+    """Shorten tool call ids: Mistral's templates require exactly nine letters or digits."""
 
     def short(given: Any) -> str:
         is_good = re.fullmatch("[a-zA-Z0-9]{9}", text := str(given))

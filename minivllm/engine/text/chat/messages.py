@@ -1,4 +1,4 @@
-"""Checks a client's message, and brings its many spellings into one form."""
+"""Validates a client's chat message, and normalizes its many formats into one."""
 
 from __future__ import annotations
 
@@ -15,19 +15,19 @@ _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "ref
 
 
 def read_message(message: Any, where: str, images: list[Any] | None) -> dict[str, Any]:
-    """A copy in the form that templates expect: text content, and arguments as objects."""
-    if hasattr(message, "model_dump"):  # a reply of the openai client, sent back
+    """A copy of the message as templates expect it: string content, and parsed tool arguments."""
+    if hasattr(message, "model_dump"):  # a message object from the openai client
         message = message.model_dump()
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"{where} must be an object with a role and content.", "messages")
     if message["role"] != "assistant" and "content" not in message:
         raise RequestError(f"{where} has no content.", "messages")
     plain = {key: value for key, value in message.items() if value is not None}
-    if "reasoning" in plain:  # the field's name in templates
+    if "reasoning" in plain:  # templates call this field reasoning_content
         plain.setdefault("reasoning_content", plain["reasoning"])
     if plain.get("function_call"):
         raise RequestError(
-            f"{where} has function_call, the forerunner of tool_calls. Send tool_calls.", "messages"
+            f"{where} has function_call, which is deprecated. Send tool_calls.", "messages"
         )
     content = plain.get("content", "")
     parts = content if isinstance(content, list | tuple) else [content]
@@ -70,7 +70,7 @@ def _tool_call(call: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)
-        except ValueError:  # a reply that was cut off must not end the conversation
+        except ValueError:  # arguments of a truncated reply must not fail later turns
             arguments = {"INVALID_JSON": arguments}
     if not isinstance(call["function"]["name"], str):
         raise TypeError("The name is not a string.")

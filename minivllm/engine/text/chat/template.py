@@ -1,9 +1,9 @@
-"""ChatTemplate: renders a conversation, and makes sure that all of it reaches the prompt.
+"""ChatTemplate: renders a conversation, and verifies that all of it reaches the prompt.
 
-A template may drop a message without any error, and searching the prompt for the message's text
-would not tell: templates trim and escape text, and two messages may say the same. So we first
-render a skeleton of the conversation, in which each text is a short unique mark, and look for the
-marks. That costs the same however long the texts are.
+A template may silently drop a message, and searching the prompt for the message's text would not
+detect that: templates trim and escape text, and two messages may be equal. So a skeleton of the
+conversation is rendered first, with a short unique mark for each text, and searched for the marks.
+The cost does not depend on the length of the texts.
 """
 
 from __future__ import annotations
@@ -25,12 +25,12 @@ from minivllm.protocol.errors import RequestError
 if TYPE_CHECKING:
     from minivllm.engine.media.processors import ImageProcessor
 
-# Digits come through trimming, escaping and changes of case.
+# Marks are digits, since digits survive a template's trimming, escaping and case changes.
 _MARK, _MARK_PATTERN = "7310{:09}5946", re.compile(r"7310(\d{9})5946")
 
 
 class ChatTemplate:
-    """Thread-safe. Making one renders the probes."""
+    """Thread-safe. The constructor renders probe conversations to learn the template's dialect."""
 
     def __init__(self, text: str, apply: Callable[..., str], images: ImageProcessor | None) -> None:
         """`apply` is the tokenizer's apply_chat_template."""
@@ -38,7 +38,7 @@ class ChatTemplate:
         self.dialect = Dialect.probe(self._apply)
         self._images, self._takes_image_parts = images, False
         if images is not None:
-            with contextlib.suppress(Exception):  # a template refuses by raising an error
+            with contextlib.suppress(Exception):  # a template without image support raises
                 prompt = self._apply([{"role": "user", "content": as_parts(IMAGE_MARK)}])
                 self._takes_image_parts = images.token in prompt
 
@@ -63,14 +63,14 @@ class ChatTemplate:
             return self._render(chosen(messages, tools), tools, documents, options)
         except RequestError:
             raise
-        except Exception as error:  # a template is a program, and can raise anything
+        except Exception as error:  # a chat template can raise any exception
             cause = str(error).encode(errors="backslashreplace").decode()[:1000]
             raise RequestError(f"The chat template failed: {cause}", "messages") from error
 
     def _choose_fit(
         self, skeleton: _Skeleton, parser: str | None, options: Mapping[str, Any]
     ) -> Callable[..., list[Json]]:
-        """The first fit under which the template neither raises an error nor loses a mark."""
+        """The first rewrite of the conversation that renders with no error and no lost text."""
         tried: list[list[Json]] = []
         first_error: Exception | None = None
         loss: RequestError | None = None
@@ -91,11 +91,12 @@ class ChatTemplate:
         raise failure
 
     def _fits(self, parser: str | None) -> Iterator[Callable[..., list[Json]]]:
-        """From the one that changes least to the one that changes most."""
-        # A conversation that the template takes as it is keeps its turns.
+        """The candidate rewrites of a conversation, from the least invasive to the most."""
+        # If the template accepts the conversation as it is, its turns stay unchanged.
         yield partial(fit, dialect=self.dialect, parser=parser, keeps_turns=True)
-        # The probes cannot try every order. Some templates, for example, show the system message
-        # only if the user speaks last, or take no user's turn after a tool's result.
+        # The dialect probes cannot cover every order of roles. For example, some templates render
+        # the system message only if the user speaks last, or reject a user turn after a tool
+        # result.
         plain = replace(
             self.dialect,
             takes_system=False,
@@ -115,11 +116,11 @@ class ChatTemplate:
         options: Mapping[str, Any],
     ) -> str:
         shaped = [message | {"content": self._content(message)} for message in messages]
-        tools = tools if self.dialect.shows_tools else None  # or else they are in our offer
+        tools = tools if self.dialect.shows_tools else None  # else `fit` has listed them
         return self._apply(shaped, tools=tools or None, documents=documents or None, **options)
 
     def _content(self, message: Json) -> Any:
-        """A string or a list of parts, whichever the template takes."""
+        """The message's content as a string or a list of parts, whichever the template takes."""
         content = message["content"]
         if self._images is not None and IMAGE_MARK in content:
             if self._takes_image_parts:
@@ -141,15 +142,15 @@ class ChatTemplate:
 
 
 class _Skeleton:
-    """A request's messages, tools and documents, with a mark in place of each text.
+    """A request's messages, tools and documents, with a unique mark in place of each text.
 
-    Reasoning gets no mark, since templates drop that of earlier turns on purpose.
+    Reasoning gets no mark, since templates drop the reasoning of earlier turns on purpose.
     """
 
     def __init__(
         self, messages: list[Json], tools: Sequence[Any] | None, documents: Sequence[Any] | None
     ) -> None:
-        self._places: list[tuple[str, int]] = []  # for each mark, its field and its index there
+        self._mark_sources: list[tuple[str, int]] = []  # per mark: its request field and list index
         self.messages = [self._marked(message, index) for index, message in enumerate(messages)]
         self.tools = [sample_tool("tool_" + self._mark("tools", 0))] if tools else None
         self.documents = [
@@ -158,9 +159,9 @@ class _Skeleton:
         ]
 
     def find_loss(self, prompt: str) -> RequestError | None:
-        """The error for the first text that the skeleton's prompt lacks."""
+        """The error for the first mark missing from the rendered skeleton, or None."""
         found = set(map(int, _MARK_PATTERN.findall(prompt)))
-        lost = next((p for number, p in enumerate(self._places) if number not in found), None)
+        lost = next((p for number, p in enumerate(self._mark_sources) if number not in found), None)
         if lost is None:
             return None
         field, index = lost
@@ -188,5 +189,5 @@ class _Skeleton:
         return call | {"function": call["function"] | {"arguments": arguments}}
 
     def _mark(self, field: str, index: int) -> str:
-        self._places.append((field, index))
-        return _MARK.format(len(self._places) - 1)
+        self._mark_sources.append((field, index))
+        return _MARK.format(len(self._mark_sources) - 1)

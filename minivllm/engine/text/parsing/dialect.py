@@ -1,7 +1,7 @@
-"""Dialect: what a chat template takes, and how its model writes tool calls and reasoning.
+"""Dialect: what a chat template supports, and how its model writes tool calls and reasoning.
 
-A template is a program, so we learn this by rendering probes and reading the prompts. Its source
-text is never searched: a word in it may be prose, a comment or dead code.
+The dialect is learned by rendering probe conversations and reading the prompts. The template's
+source is never searched, since a word in it may be prose, a comment or dead code.
 """
 
 from __future__ import annotations
@@ -19,9 +19,9 @@ from minivllm.engine.text.parsing.tags import Json
 from minivllm.engine.text.parsing.tool_format import ToolFormat
 from minivllm.engine.text.parsing.xml_calls import XmlFormat
 
-# For templates without a format that we know. SmolLM2 was trained on this one.
+# The tool format for templates without a known one. SmolLM2 was trained on this format.
 FALLBACK = JsonFormat("hermes", "<tool_call>", "</tool_call>", is_list=True)
-# By how a prompt shows the sample's call, or an example of one. The first that matches counts.
+# A regex for how a rendered probe shows a tool call -> the tool format. The first match wins.
 FORMATS: dict[str, ToolFormat] = {
     r"<tool_call>\s*<function=": XmlFormat(),
     r'<tool_call>\s*\{+\s*"(name|arguments)"': JsonFormat(
@@ -35,7 +35,7 @@ FORMATS: dict[str, ToolFormat] = {
 }
 _ALIASES = {"qwen3_xml": "qwen3_coder", "llama4_json": "llama3_json", "llama4_pythonic": "pythonic"}
 
-# The texts of probes. Digits come through trimming, escaping and changes of case.
+# The texts of the probes. Digits survive a template's trimming, escaping and case changes.
 _A, _B = "73105946", "73105957"
 _USER = {"role": "user", "content": "Hi"}
 _ASSISTANT = {"role": "assistant", "content": "Hello"}
@@ -43,12 +43,12 @@ _ASSISTANT = {"role": "assistant", "content": "Hello"}
 
 @dataclass(frozen=True)
 class Dialect:
-    own_format: ToolFormat | None  # None if the template has none, or none that we know
+    own_format: ToolFormat | None  # None if the template has no known tool format
     reasoning_markers: Markers | None
-    roles_with_parts: frozenset[str]  # whose content it shows only as a list of parts
+    roles_with_parts: frozenset[str]  # roles whose content must be a list of parts
     knows_developer: bool
-    takes_system: bool  # as the first message
-    takes_several_system: bool  # at the start
+    takes_system: bool  # a system message as the first message
+    takes_several_system: bool  # several system messages at the start
     takes_later_system: bool
     takes_repeated_roles: bool
     shows_tools: bool
@@ -60,7 +60,7 @@ class Dialect:
     def probe(cls, apply: Callable[..., str]) -> Dialect:
         """`apply` renders a list of messages with the template."""
         probe = _Probe(apply)
-        system_a, system_b = _said("system", _A), _said("system", _B)
+        system_a, system_b = _message("system", _A), _message("system", _B)
         tools = [sample_tool()]
         offered = probe.render(_USER, tools=tools)
         called = probe.render(_USER, *_exchange(_B), tools=tools)
@@ -73,9 +73,9 @@ class Dialect:
             takes_system=probe.shows([_A], system_a, _USER),
             takes_several_system=probe.shows([_A, _B], system_a, system_b, _USER),
             takes_later_system=probe.shows([_A, _B], system_a, _USER, _ASSISTANT, system_b, _USER),
-            takes_repeated_roles=probe.shows([_A, _B], _said("user", _A), _said("user", _B)),
-            # A probe that raised may have lacked something that real requests have, such as a
-            # variable. So these two are assumed, and each conversation is checked anyway.
+            takes_repeated_roles=probe.shows([_A, _B], _message("user", _A), _message("user", _B)),
+            # A probe may raise for lack of something that real requests have, such as a variable.
+            # Tool support is then assumed, since each conversation is verified anyway.
             shows_tools=offered is None or "sample_tool" in offered,
             shows_calls=_B in called if called is not None else offered is None,
             shows_text_with_calls=probe.shows(
@@ -86,7 +86,7 @@ class Dialect:
         )
 
     def tool_format(self, parser: str | None) -> ToolFormat | None:
-        """By --tool-call-parser. None if the template teaches the model one that we cannot read."""
+        """The tool format to use, given --tool-call-parser. None if the template's is unknown."""
         found = self.own_format or (None if self.shows_tools else FALLBACK)
         name = _ALIASES.get(parser or "", parser)
         if name is None or (found is not None and found.name == name):
@@ -95,7 +95,7 @@ class Dialect:
 
 
 def wants_parts(role: str, roles_with_parts: Collection[str]) -> bool:
-    """Roles that have no probe of their own are taken to be like the user's."""
+    """Whether a role's content must be a list of parts. Unprobed roles are treated as `user`."""
     return (role if role in ("system", "assistant") else "user") in roles_with_parts
 
 
@@ -113,9 +113,9 @@ class _Probe:
         self._apply = apply
         self.roles_with_parts: set[str] = set()
         for role, messages in (
-            ("user", [_said("user", _A)]),
-            ("system", [_said("system", _A), _USER]),
-            ("assistant", [_USER, _said("assistant", _A), _USER]),
+            ("user", [_message("user", _A)]),
+            ("system", [_message("system", _A), _USER]),
+            ("assistant", [_USER, _message("assistant", _A), _USER]),
         ):
             if not self.shows([_A], *messages):
                 self.roles_with_parts.add(role)
@@ -123,7 +123,7 @@ class _Probe:
                     self.roles_with_parts.remove(role)
 
     def render(self, *messages: Json, **inputs: Any) -> str | None:
-        """None if the template raises an error, which is how it refuses a conversation."""
+        """The rendered prompt, or None if the template rejects the conversation by raising."""
         shaped = [
             m | {"content": as_parts(m["content"])}
             if wants_parts(m["role"], self.roles_with_parts)
@@ -140,13 +140,13 @@ class _Probe:
         return all(text in prompt for text in texts)
 
     def knows_developer(self) -> bool:
-        """Many templates print any role, so this one must be treated unlike a made-up one."""
-        prompt = self.render(_said("developer", _A), _USER) or ""
-        made_up = self.render(_said("bystander", _A), _USER) or ""
+        """Whether `developer` is rendered unlike a made-up role. Many templates print any role."""
+        prompt = self.render(_message("developer", _A), _USER) or ""
+        made_up = self.render(_message("bystander", _A), _USER) or ""
         return _A in prompt and prompt.lower() != made_up.lower().replace("bystander", "developer")
 
     def reasoning_markers(self) -> Markers | None:
-        """Those that the template writes, or by which it cuts reasoning out of an earlier turn."""
+        """The reasoning markers that the template writes, or strips from earlier turns."""
         thought = _ASSISTANT | dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "Hm.")
         prompts = [self.render(_USER, add_generation_prompt=True), self.render(_USER, thought)]
         for is_on in (True, False):
@@ -156,22 +156,22 @@ class _Probe:
         for start, end in KNOWN_MARKERS:
             if start in written or end in written:
                 return start, end
-            reply = _said("assistant", f"{start}{_A}{end}{_B}")
+            reply = _message("assistant", f"{start}{_A}{end}{_B}")
             earlier = self.render(_USER, reply, _USER, _ASSISTANT, _USER) or ""
             if _B in earlier and _A not in earlier:
                 return start, end
         return None
 
 
-def _said(role: str, text: str) -> Json:
+def _message(role: str, text: str) -> Json:
     return {"role": role, "content": text}
 
 
 def _exchange(*values: str, text: str = "") -> list[Json]:
-    """An assistant's message with a call for each value, and then the results."""
-    calls, results = [], []
+    """An assistant message with one tool call per value, followed by the tool results."""
+    name, calls, results = "sample_tool", [], []
     for number, value in enumerate(values):
-        call_id, function = f"a{number:08}", {"name": "sample_tool", "arguments": {"key": value}}
+        call_id, function = f"a{number:08}", {"name": name, "arguments": {"key": value}}
         calls.append({"id": call_id, "type": "function", "function": function})
-        results.append(_said("tool", "result") | {"name": "sample_tool", "tool_call_id": call_id})
-    return [_said("assistant", text) | {"tool_calls": calls}, *results]
+        results.append(_message("tool", "result") | {"name": name, "tool_call_id": call_id})
+    return [_message("assistant", text) | {"tool_calls": calls}, *results]

@@ -23,7 +23,7 @@ _WORD = re.compile(r"\w*")
 
 @dataclass(frozen=True)
 class JsonFormat(ToolFormat):
-    """`opener {"name": ..., "arguments": ...} closer`. Each reads both one object and a list."""
+    """`opener {"name": ..., "arguments": ...} closer`. Parses one object or a list of them."""
 
     name: str
     opener: str
@@ -113,7 +113,7 @@ class MistralFormat(JsonFormat):
             open_call(scanner, name)
             if (yield from stream_arguments(scanner, self.opener)) or scanner.is_in_call:
                 return
-            scanner.hold(self.opener)  # the next call's, which came before this one was closed
+            scanner.hold(self.opener)  # the next call's opener ended the unclosed arguments
         yield from super()._read_block(scanner)
 
     def write(self, calls: Calls) -> str:
@@ -132,7 +132,7 @@ class MistralFormat(JsonFormat):
 
 
 def read_objects(scanner: TextScanner, closer: str, known: Tools | None = None) -> ParseStep[None]:
-    """One call or several, in a list or not, then the closer. What does not fit is left held."""
+    """Parse tool calls, in a list or not, then the closer. Text that is no call stays held."""
     is_list = yield from scanner.accept("[")
     if not (yield from scanner.after_spaces("{")):
         return
@@ -147,7 +147,7 @@ def read_objects(scanner: TextScanner, closer: str, known: Tools | None = None) 
 
 
 def stream_arguments(scanner: TextScanner, stop: str) -> ParseStep[bool]:
-    """After their brace. The stop ends arguments that are never closed, which gives False."""
+    """Emit arguments after their opening brace. False if `stop` or the end leaves them open."""
     scanner.emit("arguments", "{")
     end = yield from _rest_of_object(scanner, lambda text: scanner.emit("arguments", text), stop)
     scanner.is_in_call = not end
@@ -155,7 +155,7 @@ def stream_arguments(scanner: TextScanner, stop: str) -> ParseStep[bool]:
 
 
 def _read_object(scanner: TextScanner, closer: str, known: Tools | None) -> ParseStep[bool]:
-    """After its brace. Returns whether it was a call, after which more may come."""
+    """Parse an object after its opening brace. Returns whether it was a tool call."""
     name = arguments = None
     is_out = False
     while (yield from scanner.after_spaces('"')):
@@ -170,7 +170,7 @@ def _read_object(scanner: TextScanner, closer: str, known: Tools | None) -> Pars
             open_call(scanner, name)
             if not (is_out := (yield from stream_arguments(scanner, closer))):
                 return False
-        elif start == "{":  # the name comes last, and must go out first
+        elif start == "{":  # buffer the arguments, as the name must be emitted first
             pieces = [start]
             end = yield from _rest_of_object(scanner, pieces.append, "")
             scanner.hold("".join(pieces[1:]))
@@ -191,7 +191,7 @@ def _read_object(scanner: TextScanner, closer: str, known: Tools | None) -> Pars
             scanner.drop()
         yield from scanner.after_spaces(",")
     if not (name and (yield from scanner.accept("}"))):
-        return is_out  # small models forget this brace
+        return is_out  # small models often omit the call's closing brace
     if not is_out:
         whole_call(scanner, name, arguments or "{}")
     scanner.drop()
@@ -211,5 +211,5 @@ def _rest_of_string(scanner: TextScanner) -> ParseStep[str | None]:
     scanner.hold(text := "".join(pieces))
     try:
         return json.loads(f'"{text}').encode().decode()
-    except ValueError:  # also a lone surrogate
+    except ValueError:  # invalid JSON, or a lone surrogate
         return None

@@ -1,7 +1,7 @@
 """The pythonic tool format: a reply that starts `[name(key=value, ...), ...]`.
 
-Prose can look like the start of this, so a call goes out only once it is whole. Arguments whose
-schema cannot be enforced one by one are written as `name(**{...})`.
+Prose can start the same way, so a call is emitted only once it is complete. Arguments whose schema
+cannot be enforced one by one are written as `name(**{...})`.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _QUOTES = ('"""', "'''", '"', "'")
 
 class PythonFormat(ToolFormat):
     name = "pythonic"
-    markers = ()  # as special tokens they are skipped, and the list needs none
+    markers = ()  # the list parses without its special tokens, so they may be skipped
 
     def read(self, scanner: TextScanner, tools: Tools) -> ParseStep[None]:
         yield from scanner.after_spaces(*_OPENERS)
@@ -82,7 +82,7 @@ def _arguments(schema: Json) -> Json | str:
     if (listed := parameters(schema)) is None:
         return tags.sequence("**", tags.json_value(schema))
     pairs = [(tags.sequence(f"{key}=", tags.json_value(own)), must) for key, own, must in listed]
-    chains = []  # by the parameter that comes first, which has no comma
+    chains = []  # one alternative for each parameter that may come first, without a comma
     for i, (first, is_required) in enumerate(pairs):
         rest = (tags.optional(tags.sequence(", ", pair), must) for pair, must in pairs[i + 1 :])
         chains.append(tags.sequence(first, *rest))

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from minivllm.config.reasoning import Markers
 from minivllm.engine.text.parsing.scanner import ParseStep, Part, TextScanner
 from minivllm.engine.text.parsing.tool_format import ToolFormat, Tools
+from minivllm.engine.text.tokenizer import Vocabulary
 
 
 class ReplyParser:
-    """`starts_thinking` says that the prompt has opened the reasoning already."""
+    """`starts_thinking` means that the prompt already ends inside a reasoning block."""
 
     def __init__(
         self,
@@ -23,7 +26,7 @@ class ReplyParser:
         self._steps = self._read(markers, starts_thinking, tool_format, tools or {})
 
     def feed(self, text: str, is_last: bool = False) -> list[Part]:
-        """Returns what is now certain."""
+        """Add text, and return the parts that later text can no longer change."""
         scanner = self._scanner
         scanner.add(text, is_last)
         next(self._steps, None)
@@ -52,6 +55,24 @@ class ReplyParser:
         if tool_format is not None:
             yield from tool_format.read(scanner, tools)
         else:
-            yield from scanner.until(
-                (), lambda text: scanner.emit("content", scanner.drop() + text)
-            )
+            emit, drop = scanner.emit, scanner.drop
+            yield from scanner.until((), lambda text: emit("content", drop() + text))
+
+
+def thinking_state(
+    vocabulary: Vocabulary, prompt_token_ids: list[int], markers: Markers
+) -> Literal["not begun", "open", "over"]:
+    """Where a prompt leaves the model's reasoning. The grammar and the parser must agree on it.
+
+    Only the model's own turn is searched, since a user may quote the reasoning markers.
+    """
+    (start, end), first = markers, len(prompt_token_ids)
+    while first:
+        name = vocabulary.added_tokens.get(prompt_token_ids[first - 1], "").strip()
+        if name and name not in start and name not in end:
+            break
+        first -= 1
+    turn = vocabulary.backend.decode(prompt_token_ids[first:], False)
+    if turn.rfind(end) > turn.rfind(start):
+        return "over"
+    return "open" if start in turn else "not begun"

@@ -1,9 +1,9 @@
 """TextScanner: lets a parser be written as if it had the whole text, yet run on streamed text.
 
-A parser is a generator that takes text with `yield from scanner.step(...)`. A step yields for as
-long as more text could change its answer, so the result cannot depend on how the text was split.
-Nothing is read twice: what was taken is held, until the parser either drops it as markup or
-releases it as content.
+A parser is a generator that consumes text with `yield from scanner.accept(...)` and the like. Such
+a step suspends while more text could change its result, so the parse cannot depend on how the text
+was chunked. Nothing is scanned twice: consumed text is held until the parser either drops it as
+markup or releases it as content.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _SPACES = re.compile(r"\s*")
 
 
 class Part(NamedTuple):
-    """A piece of a reply. A call is its tool's whole name, then pieces of its arguments in JSON."""
+    """A parsed piece of a reply. A tool call is its name, then fragments of its JSON arguments."""
 
     kind: Kind
     text: str
@@ -29,7 +29,7 @@ class Part(NamedTuple):
 
 class TextScanner:
     def __init__(self) -> None:
-        self.is_in_call = False  # its name is out, and its arguments are not complete
+        self.is_in_call = False  # a tool name was emitted, and its arguments are incomplete
         self._text, self._position, self._has_ended = "", 0, False
         self._held: list[str] = []
         self._parts: list[tuple[Kind, list[str]]] = []
@@ -49,7 +49,7 @@ class TextScanner:
             self._parts.append((kind, [text]))
 
     def emit_text(self, text: str, kind: Kind = "content") -> None:
-        """Emit prose. Whitespace at its end is held, as it belongs to a marker if one follows."""
+        """Emit prose. Trailing whitespace is held, and dropped if a marker follows."""
         if words := text.rstrip():
             self.emit(kind, self.drop() + words)
         self.hold(text[len(words) :])
@@ -63,7 +63,7 @@ class TextScanner:
         return "".join(held)
 
     def release(self) -> None:
-        """What looked like markup was content."""
+        """Emit the held text as content, since it turned out not to be markup."""
         self.emit_text(self.drop())
 
     def peek(self) -> ParseStep[str]:
@@ -73,12 +73,12 @@ class TextScanner:
         return self._text[self._position : self._position + 1]
 
     def accept(self, *literals: str) -> ParseStep[str]:
-        """Hold the first of these that comes next, and return it; or return ""."""
+        """Consume, hold and return the first of the literals that comes next, or return ""."""
         self.hold(found := (yield from self._match(literals)))
         return found
 
     def span(self, characters: re.Pattern[str] = _SPACES) -> ParseStep[str]:
-        """Hold and return a run. The pattern has the form `[...]*`."""
+        """Consume, hold and return a run of characters. The pattern has the form `[...]*`."""
         pieces = []
         while True:
             match = characters.match(self._text, self._position)
@@ -95,7 +95,7 @@ class TextScanner:
         return (yield from self.accept(*literals))
 
     def until(self, markers: tuple[str, ...], sink: Sink) -> ParseStep[str]:
-        """Pass text to `sink` up to a marker, which is taken and returned. "" is the end."""
+        """Pass text to `sink` up to a marker, and return the marker, or "" at the end of text."""
         search = _first_characters(markers).search
         while True:
             match = search(self._text, self._position)
@@ -112,9 +112,10 @@ class TextScanner:
                 yield
 
     def nested(self, sink: Sink, stops: tuple[str, ...], quotes: tuple[str, ...]) -> ParseStep[str]:
-        """Pass JSON or Python to `sink`, up to a stop or the close of a bracket that was open.
+        """Pass JSON or Python to `sink` up to a stop or an unmatched closing bracket.
 
-        That is taken and returned. Neither counts in a string, nor a comma in inner brackets.
+        That delimiter is consumed and returned. Delimiters inside strings are ignored, and so are
+        commas inside inner brackets.
         """
         depth = 0
         while mark := (yield from self.until((*stops, *quotes, *"([{}])"), sink)):
@@ -128,7 +129,7 @@ class TextScanner:
         return mark
 
     def string(self, quote: str, sink: Sink) -> ParseStep[None]:
-        """Pass on the rest of a string, with its closing quote."""
+        """Pass the rest of a string literal to `sink`, including its closing quote."""
         while (mark := (yield from self.until((quote, "\\"), sink))) == "\\":
             escaped = yield from self.peek()
             sink(mark + self._take(len(escaped)))

@@ -1,4 +1,4 @@
-"""Builders for structural tags, in which a tool format says what the model may write."""
+"""Builders for structural tags, the grammars in which a tool format states the allowed output."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ Json = dict[str, Any]
 
 
 def sequence(*elements: Json | str) -> Json:
-    """A string stands for itself."""
+    """The elements in order. A string element matches that literal text."""
     return {"type": "sequence", "elements": [_element(e) for e in elements if e]}
 
 
@@ -52,12 +52,12 @@ def json_value(schema: Any) -> Json:
 
 
 def after_newlines(content: Json) -> Json:
-    """A model writes these after its thinking, and only then chooses how to go on."""
+    """Allow newlines before `content`, since models write them after their reasoning."""
     return sequence(optional({"type": "regex", "pattern": r"\n{1,2}"}), content)
 
 
 def calls_or_text(calls: Json, bracket: str) -> Json:
-    """For a format without a marker, where the first character decides."""
+    """Tool calls if the reply starts with `bracket`, else free text. For marker-less formats."""
     text = {"type": "regex", "pattern": rf"\s{{0,8}}[^\s\{bracket}][\s\S]*"}
     return one_of(after_newlines(calls), text)
 

@@ -1,4 +1,4 @@
-"""ToolFormat: what a way of writing tool calls must provide, and what the formats share."""
+"""ToolFormat: the interface of a tool call format, and helpers that the formats share."""
 
 from __future__ import annotations
 
@@ -14,35 +14,35 @@ from minivllm.engine.text.parsing.tags import Json
 
 Tools = Mapping[str, Json]  # name -> the JSON schema of its arguments
 Calls = Sequence[tuple[str, Json]]  # names and arguments
-NAME = re.compile(r"""[^\x00-\x1f"'\\<>()\[\]{}=]*""")  # no format's delimiters
+NAME = re.compile(r"""[^\x00-\x1f"'\\<>()\[\]{}=]*""")  # excludes all formats' delimiters
 _NOTES = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
 _CONSTANTS = {"true": True, "false": False, "null": None}
-_MAX_PARAMETERS = 32  # a grammar of optional ones grows with their square
+_MAX_PARAMETERS = 32  # the grammar grows with the square of the optional parameters
 
 
 class ToolFormat(ABC):
-    name: str  # for --tool-call-parser
+    name: str  # the value of --tool-call-parser that selects the format
 
     @property
     @abstractmethod
     def markers(self) -> tuple[str, ...]:
-        """Those that `read` must see, even if they are special tokens."""
+        """The markers that `read` needs, so the detokenizer must not skip them as special."""
 
     @abstractmethod
     def read(self, scanner: TextScanner, tools: Tools) -> ParseStep[None]:
-        """Emit the rest of the text as content and calls."""
+        """Parse the rest of the text, emitting content and tool calls."""
 
     @abstractmethod
     def write(self, calls: Calls) -> str:
-        """Calls as the model would write them."""
+        """Format tool calls as the model would write them."""
 
     @abstractmethod
     def calls_grammar(self, tools: Tools, is_single: bool) -> Json:
-        """A reply of valid calls and nothing else."""
+        """The grammar of a reply that consists only of valid tool calls."""
 
     @abstractmethod
     def auto_grammar(self, tools: Tools, is_single: bool) -> Json:
-        """A reply that is free, except that any call in it is valid."""
+        """The grammar of a free-text reply in which any tool call is valid."""
 
 
 def open_call(scanner: TextScanner, name: str) -> None:
@@ -85,12 +85,12 @@ def _python_literal(text: str) -> Any:
 
 
 def keywords(schema: Json) -> set[str]:
-    """Those that restrict a value."""
+    """The schema's keywords that constrain a value, leaving out annotations such as title."""
     return set(schema) - _NOTES
 
 
 def is_flat(schema: Json) -> bool:
-    """Whether the schema says nothing of an object but what each of its named properties is."""
+    """Whether an object schema constrains nothing but its named properties."""
     properties, required = schema.get("properties"), schema.get("required", [])
     return (
         keywords(schema) <= {"type", "properties", "required", "additionalProperties"}
@@ -102,7 +102,7 @@ def is_flat(schema: Json) -> bool:
 
 
 def parameters(schema: Json) -> list[tuple[str, Json, bool]] | None:
-    """Each one's name, own schema and whether it is required; None if they cannot stand apart."""
+    """Each parameter's name, schema and whether it is required. None if they are inseparable."""
     if not is_flat(schema) or len(properties := schema["properties"]) > _MAX_PARAMETERS:
         return None
     if re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', json.dumps(schema)):

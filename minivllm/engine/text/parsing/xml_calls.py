@@ -42,7 +42,7 @@ class XmlFormat(ToolFormat):
     markers = (_OPEN, _CLOSE)
 
     def read(self, scanner: TextScanner, tools: Tools) -> ParseStep[None]:
-        # The model often forgets the outer tag. Then only a known name makes a call.
+        # The model often omits <tool_call>. Then only a known tool name starts a call.
         while marker := (yield from scanner.until((_OPEN, _FUNCTION), scanner.emit_text)):
             scanner.hold(marker)
             if marker == _OPEN and not (yield from scanner.after_spaces(_FUNCTION)):
@@ -94,7 +94,7 @@ def _read_function(scanner: TextScanner, schema: Json) -> ParseStep[None]:
 
 
 def _read_parameters(scanner: TextScanner, schema: Json) -> ParseStep[str]:
-    """Returns the tag that ended them, if any."""
+    """Emit the parameters as a JSON object. Returns the tag that ended them, if any."""
 
     def emit(text: str) -> None:
         scanner.emit("arguments", text)
@@ -128,7 +128,7 @@ def _read_parameters(scanner: TextScanner, schema: Json) -> ParseStep[str]:
 
 
 def _typed(text: str, types: set[str]) -> str:
-    """The value in JSON. Where a string may stand, only another allowed type is taken for one."""
+    """A parameter's text as JSON. If strings are allowed, it is one unless another type fits."""
     value = literal_as_json(text)
     if value is not None and "string" in types:
         kind = _TYPES.get(value[0], "number")
@@ -138,7 +138,7 @@ def _typed(text: str, types: set[str]) -> str:
 
 
 def _alternatives(schema: Any, root: Json, depth: int = 4) -> list[Json]:
-    """The members of a union, with references followed. {} stands for what is unclear."""
+    """The members of a union schema, with $ref resolved. {} stands for an unknown schema."""
     if not isinstance(schema, dict) or not depth:
         return [{}]
     if keywords(schema) == {"$ref"} and isinstance(schema["$ref"], str):
@@ -174,7 +174,7 @@ def _arguments(schema: Json) -> Json:
 
 
 def _value(schema: Json, root: Json) -> Json | None:
-    """A parameter's value with its closing tag, or None if plain text cannot keep to the schema."""
+    """The grammar of a parameter's value and closing tag. None if plain text cannot express it."""
     members = _alternatives(schema, root)
     types = set().union(*map(_types, members))
     if "string" not in types:

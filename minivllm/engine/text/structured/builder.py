@@ -1,11 +1,11 @@
-"""ConstraintBuilder: decides what limits a request's tokens, and checks that it can be enforced."""
+"""ConstraintBuilder: compiles a request's structured output and thinking budget to a Constraint."""
 
 from __future__ import annotations
 
 import re
 
 from minivllm.config import StructuredOutputsConfig
-from minivllm.engine.text.parsing.thinking import thinking_state
+from minivllm.engine.text.parsing.reply import thinking_state
 from minivllm.engine.text.structured.json_schema import WHITESPACE, JsonStyle
 from minivllm.engine.text.structured.trial import GrammarTrials
 from minivllm.engine.text.tokenizer import Vocabulary
@@ -16,7 +16,7 @@ from minivllm.protocol.structured_outputs import StructuredOutputsParams
 
 
 class ConstraintBuilder:
-    """Thread-safe."""
+    """Builds constraints for one vocabulary. Thread-safe."""
 
     def __init__(
         self, config: StructuredOutputsConfig, vocabulary: Vocabulary, size: int, eos_ids: list[int]
@@ -32,7 +32,7 @@ class ConstraintBuilder:
         self._trials = GrammarTrials(self._table, added_ids, special)
 
     def build(self, params: SamplingParams, prompt_token_ids: list[int]) -> Constraint | None:
-        """Raises RequestError."""
+        """None if nothing constrains the output. Raises RequestError for an invalid grammar."""
         given, budget = params.structured_outputs, params.thinking_token_budget
         grammar = None if given is None else self._checked_grammar(given)
         if grammar is not None and not (self._table.eos_ids or params.stop_token_ids):
@@ -73,7 +73,7 @@ class ConstraintBuilder:
             fault = str(error)
         if not fault:
             return grammar
-        # llguidance quotes the Lark grammar, which only the author of one would recognise.
+        # Strip llguidance's quotes of the generated Lark grammar, which the client never saw.
         fault = re.split(r"\n +\d+ \|", fault)[0]
         if kind != "grammar":
             fault = re.sub(r"^(at )?\d+\(\d+\): (failed to compile JSON schema: )?", "", fault)
@@ -86,7 +86,7 @@ class ConstraintBuilder:
     def _thinking(
         self, start: str, end: str, budget: int | None, prompt_token_ids: list[int]
     ) -> Thinking | None:
-        """None if it is over."""
+        """The reasoning state for the core, or None if the prompt has already closed reasoning."""
         state = thinking_state(self._vocabulary, prompt_token_ids, (start, end))
         if state == "over":
             return None

@@ -10,7 +10,7 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-# Enough for any pretty-printer's style, and too little for a weak model to get lost in.
+# The whitespace allowed between JSON tokens: enough for pretty-printing, too little to loop on.
 WHITESPACE = r"[ \t]{1,2}|(\r?\n){1,2}[ \t]{0,24}"
 _HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
@@ -19,7 +19,7 @@ _WITHOUT_EFFECT: list[tuple[str, Any]] = [
     ("propertyNames", {"type": "string"}),
 ]
 _WITHOUT_EFFECT += [("format", name) for name in ("path", "password", "binary", "enum")]
-_WRAPPER = {"name", "description", "schema", "strict"}  # response_format's, around a schema
+_WRAPPER = {"name", "description", "schema", "strict"}  # response_format's keys around a schema
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 _LARGEST = 2**53  # llguidance computes with doubles
 
@@ -31,7 +31,7 @@ class JsonStyle:
 
     def expression(self, given: Any) -> str:
         """The Lark expression for the values that the schema admits. Raises ValueError."""
-        schema = json.loads(given if isinstance(given, str) else json.dumps(given))  # our own copy
+        schema = json.loads(given if isinstance(given, str) else json.dumps(given))  # a deep copy
         schema = {} if schema is True else schema
         if not isinstance(schema, dict):
             raise ValueError("A schema must be a JSON object")
@@ -48,7 +48,7 @@ class JsonStyle:
                 self.closes_all_objects or (not is_composed and _lists_its_keys(node))
             ):
                 node.setdefault("additionalProperties", False)
-        # This replaces a schema's own options, some of which turn refusals into approximations.
+        # Overwrite the schema's own llguidance options, which could allow inexact enforcement.
         schema["x-guidance"] = (
             {"whitespace_pattern": self.whitespace}
             if self.whitespace
@@ -65,7 +65,7 @@ def regex_expression(pattern: Any) -> str:
 
 
 def _reword(node: dict[str, Any], root: dict[str, Any]) -> None:
-    """Say what pydantic and its like write in terms that llguidance takes. No value is added."""
+    """Rewrite idioms of pydantic and the like for llguidance, without admitting any new value."""
     for keyword, value in _WITHOUT_EFFECT:
         if node.get(keyword) == value:
             del node[keyword]
@@ -79,7 +79,7 @@ def _reword(node: dict[str, Any], root: dict[str, Any]) -> None:
             node[keyword] = sign * _LARGEST
     if re.fullmatch("uuid[1-8]", str(node.get("format"))) and "pattern" not in node:
         node["pattern"] = _UUID % node.pop("format")[-1]
-    match node:  # a tag with a default is not required, yet only it tells the options apart
+    match node:  # require the discriminator, which pydantic leaves optional if it has a default
         case {"oneOf": _, "discriminator": {"propertyName": str(tag)}} if "required" not in node:
             node["required"] = [tag]
     keys = _listed_strings(node.get("propertyNames"), root)
@@ -90,7 +90,7 @@ def _reword(node: dict[str, Any], root: dict[str, Any]) -> None:
 
 
 def _listed_strings(schema: Any, root: dict[str, Any]) -> list[str] | None:
-    """Those that the schema admits, if it is no more than a list of them."""
+    """The strings that the schema admits, if it is a plain enum. Otherwise None."""
     match schema, root:
         case {"$ref": str(target), **others}, {"$defs": dict(named)} if not others:
             return _listed_strings(named.get(target.removeprefix("#/$defs/")), {})
@@ -103,7 +103,7 @@ def _listed_strings(schema: Any, root: dict[str, Any]) -> list[str] | None:
 
 
 def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
-    """Itself and all inside it, but not the data in keywords such as const."""
+    """The schema and all schemas nested in it, but not the data in keywords such as const."""
     if isinstance(schema, list):
         for item in schema:
             yield from _subschemas(item)
@@ -117,7 +117,7 @@ def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
 
 
 def _lists_its_keys(node: dict[str, Any]) -> bool:
-    """Its author then expects those keys, and a weak model would go on inventing others."""
+    """Whether an object schema seems to list all its keys, so that others should be forbidden."""
     listed, required = node["properties"], node.get("required", [])
     return (
         isinstance(listed, dict)
@@ -129,7 +129,7 @@ def _lists_its_keys(node: dict[str, Any]) -> bool:
 
 
 def _depends_on_others(node: dict[str, Any]) -> bool:
-    """Whether one value must meet, or miss, several schemas. Closing one changes their sum."""
+    """Whether the node combines schemas, so that forbidding extra keys would change its meaning."""
     parts = sum(keyword in node for keyword in ("$ref", "anyOf", "oneOf"))
     parts += bool(node.keys() & {"properties", "required", "minProperties", "const", "enum"})
     parts += len(node["allOf"]) if isinstance(node.get("allOf"), list) else 0

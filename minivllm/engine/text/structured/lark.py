@@ -13,17 +13,17 @@ from minivllm.engine.text.structured.structural_tag import TagTranslator
 from minivllm.protocol.structured_outputs import MAX_GRAMMAR_LENGTH
 
 TOO_LONG = f"It is longer than {MAX_GRAMMAR_LENGTH:,} characters"
-# Any way to spell the allowed text is allowed, not only the one that the tokenizer would choose.
+# Allow any tokenization of the allowed text, not only the one that the tokenizer would choose.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
-# Strings, comments and regexes are matched only so that nothing inside them is. They match without
-# their closing mark too, or the search would take quadratic time.
+# Finds %json and <token> in a Lark grammar. Strings, comments and regexes are matched so that their
+# contents are skipped. They match even if unterminated, or the search would take quadratic time.
 _LARK_WORD = re.compile(r'"(?:[^"\\]|\\.)*+"?|(?://|#).*|/(?:[^/\\]|\\.)++/?|%json\s*|<[^<>\s]+>')
 
 
 def write_grammar(
     kind: str, value: Any, style: JsonStyle, added_ids: dict[str, int], special_ids: dict[str, int]
 ) -> str:
-    """The ids are by the tokens' names. Raises ValueError or TypeError."""
+    """`added_ids` and `special_ids` map token names to ids. Raises ValueError or TypeError."""
 
     def to_lark(grammar: Any) -> str:
         if not isinstance(grammar, str):
@@ -54,7 +54,7 @@ def write_grammar(
 def _from_ebnf(grammar: str) -> str:
     try:
         lark = gbnf_to_lark(grammar).removeprefix("%llguidance {}")
-    except Exception as error:  # the converter raises plain ones
+    except Exception as error:  # the GBNF converter raises plain Exception
         raise ValueError(str(error)) from None
     # Terminals are greedy, so in `digits "0"` the last digit would never be reached. Without
     # recursion the whole grammar can be one terminal, which is exact.
@@ -65,7 +65,7 @@ def _from_ebnf(grammar: str) -> str:
 
 
 def _from_lark(grammar: str, style: JsonStyle, added_ids: dict[str, int]) -> str:
-    """Its schemas get our style, and <name> may be any added token."""
+    """Apply `style` to the grammar's %json schemas, and resolve <name> to an added token's id."""
     pieces, position = [], 0
     while word := _LARK_WORD.search(grammar, position):
         pieces.append(grammar[position : word.start()])

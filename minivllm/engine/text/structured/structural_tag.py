@@ -9,8 +9,8 @@ from typing import Any
 
 from minivllm.engine.text.structured.json_schema import JsonStyle, regex_expression
 
-# The texts of which one must follow a format: [""] at the end of the output, and None before
-# another format. Free text has to know them, as it runs up to the first one.
+# The strings of which one must follow a format: [""] at the end of the output, and None before
+# another format. Free text needs to know them, since it runs up to the first one.
 Ends = list[str] | None
 _REPEATS = {"optional": "?", "star": "*", "plus": "+"}
 _FIELDS = {
@@ -28,7 +28,7 @@ _FIELDS = {
 
 
 class TagTranslator:
-    """For one use. Each method returns a Lark expression, and adds the rules that it needs."""
+    """Translates one tag. Each method returns a Lark expression, and adds the rules it needs."""
 
     def __init__(
         self, style: JsonStyle, special_ids: dict[str, int], to_lark: Callable[[str], str]
@@ -39,7 +39,7 @@ class TagTranslator:
         self._rules: dict[tuple[str, str], str] = {}  # (form of the name, definition) -> name
 
     def translate(self, given: Any) -> str:
-        """Raises ValueError."""
+        """The complete Lark grammar. Raises ValueError for an invalid tag."""
         tag = json.loads(given) if isinstance(given, str) else given
         try:
             root = _from_old_form(tag) if "structures" in tag else tag["format"]
@@ -52,7 +52,7 @@ class TagTranslator:
         return "\n".join([f"start: {start}", *rules])
 
     def _format(self, node: dict[str, Any], ends: Ends) -> str:
-        """The format, and then one of the ends."""
+        """The expression for a format node, followed by one of `ends`."""
         kind = node.get("type", "tag")
         if kind not in _FIELDS or node.get("style", "json") != "json":
             name = node.get("style", kind)
@@ -85,7 +85,7 @@ class TagTranslator:
         return f"{body} {self._ending(ends)}"
 
     def _sequence(self, elements: list[dict[str, Any]], ends: Ends) -> str:
-        """Fixed text counts as the end of the element before it."""
+        """The expression for a sequence. Fixed text serves as the end of the element before it."""
         parts: list[str] = []
         for index, element in reversed(list(enumerate(elements))):
             field = {"const_string": "value", "tag": "begin"}.get(element.get("type", "tag"))
@@ -124,7 +124,7 @@ class TagTranslator:
             rest = self._format(tag | {"begin": tag["begin"].removeprefix(own[0])}, after)
             options.append(f"{self._text_until(own, stops, excludes)} {rest}")
         first = ""
-        if node.get("at_least_one"):  # and then at once, with no text before it
+        if node.get("at_least_one"):  # the first tag must come with no text before it
             first = self._any_of(self._format(tag, after) for tag in tags)
             if is_single:
                 return first
@@ -134,13 +134,13 @@ class TagTranslator:
         return self._rule(f"{first} {self._any_of(options)}* {text}")
 
     def _text_until(self, ends: Ends, stops: list[str], excludes: list[str]) -> str:
-        """Free text and the first of the ends. None of the stops comes up before that."""
+        """Free text up to and including one of `ends`, with none of `stops` inside it."""
         if ends is None:
             raise ValueError("Free text must come last, or before a fixed string that ends it")
         options = []
         for end in ends:
             head, *rest = self._special.split(end, maxsplit=1)
-            # A special token's name must not be spelled out either: the text would look the same.
+            # Also ban spelling a special token's name in ordinary tokens, which looks the same.
             banned = [s for s in (*stops, *ends, *excludes) if s and (s != end or rest)]
             body = "/(?s:.*)/"
             if banned:
@@ -156,7 +156,7 @@ class TagTranslator:
         return self._any_of(map(self._literal, ends)) if ends and ends != [""] else ""
 
     def _literal(self, text: str) -> str:
-        """Special tokens stand for themselves, and not for the letters of their names."""
+        """A string literal, in which a special token's name matches that token and not text."""
         pieces = enumerate(self._special.split(text))
         return " ".join(
             f"<[{self._special_ids[p]}]>" if i % 2 else json.dumps(p) for i, p in pieces if p

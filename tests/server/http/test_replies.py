@@ -1,6 +1,6 @@
 import json
 
-from minivllm.server.http.lazy_json import CHUNK_BYTES, fragments
+from minivllm.server.http.replies import CHUNK_BYTES, fragments
 from tests.server.conftest import HELLO, events
 
 
