@@ -39,27 +39,13 @@ if TYPE_CHECKING:
     from minivllm.engine.async_llm_engine import AsyncLLM as AsyncLLM
     from minivllm.engine.async_llm_engine import AsyncLLMEngine as AsyncLLMEngine
     from minivllm.engine.llm_engine import LLMEngine as LLMEngine
-    from minivllm.engine.pooling_outputs import ClassificationOutput as ClassificationOutput
-    from minivllm.engine.pooling_outputs import (
-        ClassificationRequestOutput as ClassificationRequestOutput,
-    )
-    from minivllm.engine.pooling_outputs import EmbeddingOutput as EmbeddingOutput
-    from minivllm.engine.pooling_outputs import EmbeddingRequestOutput as EmbeddingRequestOutput
-    from minivllm.engine.pooling_outputs import PoolingOutput as PoolingOutput
-    from minivllm.engine.pooling_outputs import PoolingRequestOutput as PoolingRequestOutput
-    from minivllm.engine.pooling_outputs import ScoringOutput as ScoringOutput
-    from minivllm.engine.pooling_outputs import ScoringRequestOutput as ScoringRequestOutput
     from minivllm.entrypoints.llm import LLM as LLM
+    from minivllm.inputs import *  # noqa: F403
+    from minivllm.outputs import *  # noqa: F403
     from minivllm.protocol.errors import ConfigError as ConfigError
     from minivllm.protocol.errors import EngineDeadError as EngineDeadError
     from minivllm.protocol.errors import EngineNotReadyError as EngineNotReadyError
     from minivllm.protocol.errors import RequestError as RequestError
-    from minivllm.protocol.inputs import EmbedsPrompt as EmbedsPrompt
-    from minivllm.protocol.inputs import PromptType as PromptType
-    from minivllm.protocol.inputs import TextPrompt as TextPrompt
-    from minivllm.protocol.inputs import TokensPrompt as TokensPrompt
-    from minivllm.protocol.outputs import CompletionOutput as CompletionOutput
-    from minivllm.protocol.outputs import RequestOutput as RequestOutput
     from minivllm.protocol.pooling import PoolingParams as PoolingParams
     from minivllm.protocol.sampling_params import SamplingParams as SamplingParams
 else:  # hidden from type checkers, which would otherwise accept any name

@@ -24,13 +24,22 @@ from minivllm.config.options.json_keys import GenerationKeys
 from minivllm.config.options.option import checked_keys, is_switched_on
 from minivllm.config.pooling import PoolingConfig
 from minivllm.config.speech import SpeechConfig
-from minivllm.config.tasks import require_task
 from minivllm.protocol.errors import ConfigError, RequestError
 from minivllm.protocol.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
 _DTYPES = {"half": "float16", "float": "float32"}
+# By vLLM's names for the tasks: what each does, and the ways to ask for it.
+_TASKS = {
+    "generate": ("generate text", "/v1/chat/completions, /v1/completions, LLM.generate"),
+    "transcription": ("transcribe speech", "/v1/audio/transcriptions, /v1/audio/translations"),
+    "embed": ("embed texts", "/v1/embeddings, LLM.embed"),
+    "classify": ("classify texts", "/classify, LLM.classify"),
+    "score": ("score pairs of texts", "/score, /rerank, LLM.score"),
+    "token_embed": ("embed each token", "/pooling, LLM.encode"),
+    "token_classify": ("classify each token", "/pooling, LLM.encode"),
+}
 
 
 @dataclass(frozen=True)
@@ -55,7 +64,7 @@ class ModelConfig:
     sampling_defaults: dict[str, Any]  # by SamplingParams' names
     seed: int | None
     max_logprobs: int
-    supported_tasks: tuple[str, ...] = ("generate",)  # see tasks.py
+    supported_tasks: tuple[str, ...] = ("generate",)  # keys of _TASKS
     multimodal_config: MultiModalConfig = MultiModalConfig()
     pooling: PoolingConfig | None = None
     speech: SpeechConfig | None = None
@@ -144,7 +153,13 @@ class ModelConfig:
 
     def require_task(self, *tasks: str) -> None:
         """Raise a RequestError that lists the supported tasks, unless one of `tasks` is."""
-        require_task(self.supported_tasks, *tasks)
+        if any(task in self.supported_tasks for task in tasks):
+            return
+        able = "; ".join("{} ({})".format(*_TASKS[task]) for task in self.supported_tasks)
+        message = f"This model cannot {_TASKS[tasks[0]][0]}. It can {able}."
+        if tasks[0] == "embed" and "generate" in self.supported_tasks:
+            message += " To use it as an embedder, start it with --runner pooling."
+        raise RequestError(message, "model")
 
     def with_weights_from(self, folder: str | None) -> ModelConfig:
         """The same model, with the weights of this folder. None changes nothing."""

@@ -14,6 +14,7 @@ from minivllm.config.checkpoint.sentence_transformers import Dense, SentenceFile
 from minivllm.config.checkpoint.source import ModelSource
 from minivllm.config.family import Family, families_by_architecture
 from minivllm.config.model_registry import find_model_class
+from minivllm.config.options import conflicts
 from minivllm.config.options.engine_options import EngineOptions
 from minivllm.config.options.json_keys import PoolerConfig
 from minivllm.config.options.option import checked_keys, flag
@@ -22,7 +23,6 @@ from minivllm.protocol.pooling import PoolingParams
 
 _ARCHITECTURE = re.compile(r"(\w+?)((?:Text)?Model|For(?:Sequence|Token)Classification|For\w+LM)")
 _MODES = {"CLS": "cls", "LAST": "lasttoken", "MEAN": "mean", "MAX": "max"}
-_TASKS = {"embedding": "embed", "score": "classify", "reward": "classify"}  # vLLM's other names
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,11 @@ class PoolingConfig:
     @classmethod
     def find(cls, args: EngineOptions, source: ModelSource, fields: Fields) -> PoolingConfig | None:
         """None for a model that generates."""
-        _check_task_flags(args)
+        for rule in conflicts.find(conflicts.TASK_RULES, vars(args).get):
+            first, second = (f"{flag(n)} {getattr(args, n)}" for n in (rule.first, rule.second))
+            raise ConfigError(f"{first} contradicts {second}. Give only one.")
         given = _pooler_keys(args)
-        asked = {_TASKS.get(name, name) for name in (args.convert, args.task)}
-        asked &= {"embed", "classify"}
+        asked = {conflicts.POOLING_TASKS.get(name) for name in (args.convert, args.task)} - {None}
         names = fields.get("architectures")
         match = _ARCHITECTURE.fullmatch(str(names[0])) if names and type(names) is list else None
         # Such as Qwen3 and ForSequenceClassification, which runs on the class of Qwen3ForCausalLM.
@@ -156,23 +157,6 @@ class PoolingConfig:
         if task == "token_embed":
             return hidden_size
         return self.head[-1].outputs if self.head else hidden_size * len(self.modes)
-
-
-def _check_task_flags(args: EngineOptions) -> None:
-    """--task is the older form of --runner and --convert, so the three must agree."""
-    task, convert = (_TASKS.get(name, name) for name in (args.task, args.convert))
-    pools = ("embed", "classify")
-    conflicts = {
-        ("runner", "task"): "auto" not in (args.runner, task)
-        and (args.runner == "pooling") != (task in pools),
-        ("runner", "convert"): args.runner == "generate" and convert in pools,
-        ("convert", "task"): "auto" not in (convert, task)
-        and convert != (task if task in pools else "none"),
-    }
-    for names, is_conflict in conflicts.items():
-        if is_conflict:
-            first, second = (f"{flag(name)} {getattr(args, name)}" for name in names)
-            raise ConfigError(f"{first} contradicts {second}. Give only one.")
 
 
 def _pooler_keys(args: EngineOptions) -> dict[str, Any]:

@@ -29,15 +29,23 @@ def _asks_for_graphs(_: Any, value: Any) -> bool:
     return not isinstance(value, dict) and name not in ("0", "NONE", "FALSE", "")
 
 
-def _tasks_differ(task: str, other: str) -> bool:
-    """`other` is a value of --runner or --convert."""
-    if "auto" in (task, other):
-        return False
-    if other in ("generate", "pooling"):
-        return (task in ("generate", "transcription")) != (other == "generate")
-    return task != other
+def _runner_differs(runner: str, task: str) -> bool:
+    return "auto" not in (runner, task) and (runner == "pooling") != (task in POOLING_TASKS)
 
 
+def _convert_differs(convert: str, task: str) -> bool:
+    return "auto" not in (convert, task) and POOLING_TASKS.get(convert) != POOLING_TASKS.get(task)
+
+
+# The values of --task and --convert that ask for pooling, and the task that each means.
+POOLING_TASKS = dict.fromkeys(("embed", "embedding"), "embed")
+POOLING_TASKS |= dict.fromkeys(("classify", "score", "reward"), "classify")
+# --task is the older form of --runner and --convert, so the three must agree.
+TASK_RULES = (
+    Conflict("runner", "task", _runner_differs),
+    Conflict("runner", "convert", lambda r, c: r == "generate" and c in POOLING_TASKS),
+    Conflict("convert", "task", _convert_differs),
+)
 _GRAPH_KEYS = ("mode", "level", "cudagraph_mode", "use_cudagraph", "full_cuda_graph")
 
 # Pairs of options that decide one setting. The code that merges a pair refuses a contradiction.
@@ -48,9 +56,7 @@ ALTERNATIVES = (
     Conflict("rope_theta", "hf_overrides.rope_parameters.rope_theta"),
     Conflict("rope_scaling", "hf_overrides.rope_scaling"),
     Conflict("pooler_config", "override_pooler_config"),
-    Conflict("task", "convert", _tasks_differ),
-    Conflict("task", "runner", _tasks_differ),
-    Conflict("runner", "convert", lambda r, c: r == "generate" and c not in ("auto", "none")),
+    *TASK_RULES,
     Conflict("reasoning_parser", "structured_outputs_config.reasoning_parser"),
     Conflict("attention_backend", "attention_config.backend"),
     Conflict("spec_method", "speculative_config.method"),
