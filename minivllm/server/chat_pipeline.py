@@ -92,7 +92,7 @@ class ChatBody(GenerationBody, Conversation):
     }
     error_fields: ClassVar[dict[str, str]] = {"prompt": "messages", "logprobs": "top_logprobs"}
 
-    max_completion_tokens: int | None = Field(None, ge=1, description="Beats max_tokens.")
+    max_completion_tokens: int | None = Field(None, ge=1, description="Overrides max_tokens.")
     max_tokens: int | None = Field(None, description="Default: the room left in the context.")
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=-1)

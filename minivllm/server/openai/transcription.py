@@ -241,8 +241,8 @@ def is_silent(samples: NDArray[np.int16]) -> bool:
 def first_sound(samples: NDArray[np.int16], start: int, end: int) -> int:
     """Where sound begins. Whisper starts a window's first segment within 1 s, even in silence."""
     step = SAMPLE_RATE // 2
-    places = range(start, end, step)
-    return next((at for at in places if not is_silent(samples[at : at + step])), start)
+    offsets = range(start, end, step)
+    return next((at for at in offsets if not is_silent(samples[at : at + step])), start)
 
 
 def split_at_timestamps(
