@@ -126,6 +126,21 @@ def test_frozen_remote_core_is_replaced_and_a_front_end_left_alone_ends(headless
         run(main())
 
 
+def test_remote_core_on_an_overwritten_checkpoint_gets_no_request(headless, front, rigged_model):
+    headless()
+    engine = front()
+    (rigged_model / "overwritten").touch()
+
+    async def main():
+        assert await generate(engine, ["kill@9 once"], rank=1) == all_well(1)
+        await until(lambda: replica(engine, 1).phase is Phase.SERVING)
+        before = by_rank(engine, "generation_tokens")
+        assert await generate(engine, [None], rank=1) == all_well(1)
+        assert by_rank(engine, "generation_tokens") == [before[0] + LENGTH, before[1]]
+
+    run(main())
+
+
 def test_engines_that_do_not_belong_are_refused_and_the_rank_is_reported(
     headless, rigged_model, port
 ):
