@@ -33,7 +33,7 @@ from minivllm.engine.request_stream import OpenStreams, RequestStream
 from minivllm.engine.supervision.core_client import POLL_INTERVAL, CoreClient, Fault
 from minivllm.engine.supervision.launch import Cores, start_cores
 from minivllm.engine.supervision.replicas import Replicas
-from minivllm.engine.supervision.supervisor import Phase, Supervisor, SupervisorEvents
+from minivllm.engine.supervision.supervisor import CorePhase, Supervisor, SupervisorEvents
 from minivllm.engine.supervision.watchdog import Watchdog
 from minivllm.engine.supervision.wire import check_sendable
 from minivllm.engine.text.renderer import Renderer
@@ -289,8 +289,7 @@ class AsyncLLM:
 
     async def _take_snapshot(self) -> dict[str, Any]:
         self._listen()
-        cores = self._core.supervisors if isinstance(self._core, Replicas) else [self._core]
-        return await take_snapshot(cores, self.infos, self.get_metrics)
+        return await take_snapshot(self._core, self.infos, self.get_metrics)
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         """Load the adapter now. Later changes to its files count only if it is added again."""
@@ -326,7 +325,7 @@ class AsyncLLM:
 
     @property
     def errored(self) -> bool:
-        return self._core.phase is Phase.DEAD
+        return self._core.phase is CorePhase.DEAD
 
     @property
     def is_running(self) -> bool:
@@ -336,7 +335,7 @@ class AsyncLLM:
     def is_ready(self) -> bool:
         """False while the engine restarts or sleeps (requests then wait), or lacks weights."""
         state = self._core.state
-        return self._core.phase is Phase.SERVING and not (state.asleep or state.weights.missing)
+        return self._core.phase is CorePhase.SERVING and not (state.asleep or state.weights.missing)
 
     @property
     def dead_error(self) -> EngineDeadError:

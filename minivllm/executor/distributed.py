@@ -57,7 +57,7 @@ class DistributedExecutor:
         loaded = group.ask(messages.Load())
         plans = self._values(loaded, tuple[EngineInfo, KVCacheSpec], may_idle=True)
         self.info = common_capacity([info for info, _ in plans])
-        self.kv_cache_spec: KVCacheSpec = plans[0][1]  # the other ranks' differ only in size
+        self.kv_cache_spec: KVCacheSpec = plans[0][1]  # ranks differ only in their byte sizes
         group.wait(group.ask(messages.Initialize(self.info)), may_idle=True)
 
     def check_health(self) -> None:
@@ -90,7 +90,7 @@ class DistributedExecutor:
         if method != "get_weight_state":
             self._weights = None
             return self._call(method, args, kwargs, Any)
-        # The weight state is cached: it is read before every step, and an RPC would stall them.
+        # The weight state is read before every step, so it is cached to avoid an RPC each time.
         self._weights = self._weights or _merge(self._call(method, (), {}, WeightState))
         return [self._weights]
 

@@ -15,7 +15,7 @@ import msgspec
 
 from minivllm.config import VllmConfig
 from minivllm.executor.launcher import WorkerPlacement
-from minivllm.ipc.rpc import Call, Failed, Heartbeat, Message, Reply
+from minivllm.ipc.rpc import Call, Failed, Heartbeat, Reply, WireMessage
 from minivllm.protocol.control import WeightState
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.step import SchedulerOutput, TokenMasks
@@ -37,40 +37,40 @@ class WorkerHandshake(msgspec.Struct):
     log_level: int
 
 
-class Start(Message):
+class Start(WireMessage):
     config: VllmConfig
     placements: list[WorkerPlacement]
 
 
-class Join(Message):
+class Join(WireMessage):
     port: int  # of the torch.distributed store that rank 0 has opened
 
 
-class Load(Message):
+class Load(WireMessage):
     pass
 
 
-class Initialize(Message):
+class Initialize(WireMessage):
     info: EngineInfo
 
 
-class Propose(Message):
+class Propose(WireMessage):
     step: SchedulerOutput
 
 
-class Execute(Message):
+class Execute(WireMessage):
     step: SchedulerOutput
 
 
-class Sample(Message):
+class Sample(WireMessage):
     masks: TokenMasks | None
 
 
-class GetOutput(Message):
+class GetOutput(WireMessage):
     number: int  # of the Sample whose results are wanted
 
 
-class CollectiveRpc(Message):
+class CollectiveRpc(WireMessage):
     call: msgspec.Raw  # an encoded rpc.Call, so that a decoding error fails only the call
 
     @classmethod
@@ -84,7 +84,7 @@ Response = tuple[int, Reply | Heartbeat | Failed]  # with the worker's rank
 
 
 def encode(value: Any) -> bytes:
-    """Serialize plain data, tensors, and functions by import path. Else raises TypeError."""
+    """Serialize plain data, tensors, and functions by import path, or raise TypeError."""
     return msgspec.msgpack.encode(value, enc_hook=_to_extension)
 
 

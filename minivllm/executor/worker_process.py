@@ -131,7 +131,7 @@ class WorkerLoop:
     def _reply(self, number: int, value: Any) -> None:
         self._send(rpc.Reply.of_result(number, value, messages.encode))
 
-    def _send(self, message: rpc.Message) -> None:
+    def _send(self, message: rpc.WireMessage) -> None:
         with self._sending:
             self._responses.send(rpc.encode((self._rank, message)))
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import msgspec
 import zmq
 
-from minivllm.ipc.rpc import Message, encode
+from minivllm.ipc.rpc import WireMessage, encode
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -51,7 +51,7 @@ class Channel:
         self._outbox.poll(flags=zmq.POLLOUT)
         return self
 
-    def send(self, message: Message) -> None:
+    def send(self, message: WireMessage) -> None:
         self._outbox.send(encode(message))
 
     def receive(self) -> Any:

@@ -53,18 +53,18 @@ class SerializedError(msgspec.Struct, array_like=True):
         return error
 
 
-class Message(msgspec.Struct, tag=True, array_like=True):
+class WireMessage(msgspec.Struct, tag=True, array_like=True):
     """The base of all messages. The class name is the tag that selects the type to decode."""
 
 
-class Call(Message):
+class Call(WireMessage):
     method: Any  # a name. A worker also takes a function, which is sent by its import path.
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
     call_id: int = NO_REPLY
 
 
-class Reply(Message):
+class Reply(WireMessage):
     call_id: int
     result: msgspec.Raw  # still encoded, as only the caller knows its type
     error: SerializedError | None = None
@@ -85,11 +85,11 @@ class Reply(Message):
         return msgspec.msgpack.decode(self.result, type=returns)
 
 
-class Heartbeat(Message):
+class Heartbeat(WireMessage):
     used_cpu: bool = True  # since the previous heartbeat
 
 
-class Failed(Message):
+class Failed(WireMessage):
     """The last message of a process that cannot go on. It then waits for its parent to kill it."""
 
     error: SerializedError

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from minivllm.engine.observability.metric_reader import Metric
-from minivllm.engine.supervision.supervisor import Phase, Supervisor
+from minivllm.engine.supervision.replicas import Replicas
+from minivllm.engine.supervision.supervisor import CorePhase, Supervisor
 from minivllm.protocol.core import EngineInfo
 
 _STARTED = time.time()  # lets the dashboard notice that the server has restarted
@@ -20,8 +21,9 @@ _SHOWN |= {"inter_token_latency_seconds", "e2e_request_latency_seconds"}
 
 
 async def take_snapshot(
-    supervisors: list[Supervisor], infos: list[EngineInfo], get_metrics: Callable[[], list[Metric]]
+    core: Supervisor | Replicas, infos: list[EngineInfo], get_metrics: Callable[[], list[Metric]]
 ) -> dict[str, Any]:
+    supervisors = core.supervisors if isinstance(core, Replicas) else [core]
     for supervisor in supervisors:
         supervisor.ask_for_blocks()
     await asyncio.sleep(_WAIT_SECONDS)
@@ -30,16 +32,18 @@ async def take_snapshot(
         "time": time.monotonic(),
         "metrics": [each for each in get_metrics() if each.name.removeprefix("vllm:") in _SHOWN],
         "replicas": [
-            {"state": _state(each), "num_blocks": info.num_blocks, "blocks": each.blocks}
+            {"state": _state(each, core), "num_blocks": info.num_blocks, "blocks": each.blocks}
             for each, info in zip(supervisors, infos, strict=True)
         ],
     }
 
 
-def _state(supervisor: Supervisor) -> str:
+def _state(supervisor: Supervisor, core: Supervisor | Replicas) -> str:
     state = supervisor.state
-    if supervisor.phase is not Phase.SERVING:
-        return "dead" if supervisor.phase is Phase.DEAD else "restarting"
+    if supervisor.phase is not CorePhase.SERVING:
+        return "dead" if supervisor.phase is CorePhase.DEAD else "restarting"
+    if isinstance(core, Replicas) and supervisor in core.on_other_weights:
+        return "on other weights"
     if state.asleep:
         return "asleep"
     if state.is_updating or state.weights.missing:

@@ -26,7 +26,7 @@ from minivllm.config.replicas import shared_settings
 from minivllm.engine.supervision import wire
 from minivllm.engine.supervision.core_client import POLL_INTERVAL, CoreConnection, Fault
 from minivllm.ipc.curve import secure
-from minivllm.ipc.rpc import Message, encode
+from minivllm.ipc.rpc import WireMessage, encode
 from minivllm.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -45,14 +45,14 @@ class Hello(msgspec.Struct):
     origin: str = ""  # a random id of the headless process
 
 
-class JoinReply(Message):
+class JoinReply(WireMessage):
     """The answer to Hello. With a refusal, it also ends a connection later on."""
 
     refusal: str | None = None
     is_final: bool = False  # trying again cannot help
 
 
-class CoreGone(Message):
+class CoreGone(WireMessage):
     fault: Fault
 
 
@@ -200,7 +200,7 @@ class RemoteCore(CoreConnection):
         self.fault: Fault | None = None
         self.host = self.model = self.refusal = ""
 
-    def _write(self, message: Message) -> None:
+    def _write(self, message: WireMessage) -> None:
         self._outbox.put((self.peer, encode(message)))
 
     def _read(self) -> wire.FromCore | None:

@@ -22,7 +22,7 @@ from minivllm.engine.supervision.core_client import Fault
 from minivllm.engine.supervision.launch import Cores
 from minivllm.engine.supervision.load_balancer import LoadBalancer
 from minivllm.engine.supervision.served_weights import ServedWeights
-from minivllm.engine.supervision.supervisor import Phase, Supervisor, SupervisorEvents
+from minivllm.engine.supervision.supervisor import CorePhase, Supervisor, SupervisorEvents
 from minivllm.ipc.pending import new_call_id
 from minivllm.ipc.rpc import Call, Reply
 from minivllm.protocol.control import ControlState
@@ -30,12 +30,12 @@ from minivllm.protocol.core import EngineCoreOutputs, EngineInfo
 
 logger = logging.getLogger(__name__)
 
-_UP = (Phase.SERVING, Phase.TRYING)
+_UP = (CorePhase.SERVING, CorePhase.TRYING)
 
 
 class Replicas:
     def __init__(self, cores: Cores, infos: list[EngineInfo], events: SupervisorEvents) -> None:
-        self.phase = Phase.SERVING  # while any replica serves
+        self.phase = CorePhase.SERVING  # while any replica serves
         self.cause_of_death: str | None = None
         self.loop: asyncio.AbstractEventLoop | None = None
         self.state = ControlState()  # of the leading replica
@@ -55,17 +55,18 @@ class Replicas:
             sizes = [0] * len(infos)
         self._balancer = LoadBalancer(cache.block_size, sizes)
         self._can_restart = cores.configs[0].max_core_restarts > 0
-        self._served, self._on_other_weights = ServedWeights(), set[Supervisor]()
+        self._served = ServedWeights()
+        self.on_other_weights: set[Supervisor] = set()  # these replicas get no request
         self._compare_weights(self.supervisors)
         # The ranks that may get requests.
-        self._routable = [r.rank for r in self.supervisors if r not in self._on_other_weights]
+        self._routable = [r.rank for r in self.supervisors if r not in self.on_other_weights]
         self._ranks: dict[str, int] = {}  # the replica of each open choice, by its core id
         self._moved_suspects: set[RequestState] = set()
         self._is_ending = False
 
     def add(self, state: RequestState, rank: int | None = None, *, resumes: bool = False) -> None:
         """A request that is pinned to a replica that is down goes to another."""
-        ranks = self._routable or [each.rank for each in self._eligible]
+        ranks = self._routable or [each.rank for each in self._eligible or self._living]
         rank = self._balancer.assign(state.request.core, [rank] if rank in ranks else ranks)
         self._ranks.update((choice.core_id, rank) for choice in state.choices)
         self.supervisors[rank].add(state, resumes=resumes)
@@ -115,8 +116,8 @@ class Replicas:
                 message = f"EngineCore fell behind the other replicas. {reply.error.message}"
                 each.mark_failed(Fault("crashed", message, from_outside=True))
         # Other calls may read the checkpoint too, such as waking from sleep at level 2.
-        serving = [each for each in succeeded if each.phase is Phase.SERVING]
-        current = [each.client for each in serving if each not in self._on_other_weights]
+        serving = [each for each in succeeded if each.phase is CorePhase.SERVING]
+        current = [each.client for each in serving if each not in self.on_other_weights]
         if (is_reload and serving) or not all(map(self._served.matches, current)):
             self._served.reset()
             self._compare_weights(serving + self._serving)  # the first sets the new identity
@@ -127,7 +128,7 @@ class Replicas:
         restored = self.supervisors[rank]
         self._compare_weights([restored])
         self._switch_weights_if_lost([restored, *self._serving])
-        if restored in self._on_other_weights:
+        if restored in self.on_other_weights:
             logger.error(
                 "%sIt holds other weights than the replicas that serve, and gets no request. "
                 "Restart the server, or call update_weights with a folder, to bring it back.",
@@ -138,30 +139,30 @@ class Replicas:
     def _compare_weights(self, replicas: Iterable[Supervisor]) -> None:
         for each in replicas:
             if self._served.matches(each.client):
-                self._on_other_weights.discard(each)
+                self.on_other_weights.discard(each)
             else:
-                self._on_other_weights.add(each)
+                self.on_other_weights.add(each)
 
     def _switch_weights_if_lost(self, loaded: list[Supervisor]) -> None:
         """Once no replica that is up has the served weights, serve those of `loaded[0]`."""
         up = [each for each in self.supervisors if each.phase in _UP]
-        if loaded and self._on_other_weights.issuperset(up):
+        if loaded and self.on_other_weights.issuperset(up):
             logger.warning("No replica has the earlier weights. Serving the changed files now.")
             self._served.switch_to(loaded[0].client)
             self._compare_weights(loaded)
             for each in self.supervisors:
-                if each.phase is not Phase.SERVING:
+                if each.phase is not CorePhase.SERVING:
                     each.fail_begun_requests()
 
     def _reconcile(self) -> None:
         """Pick the leader and move requests, after any change of a replica's phase or state."""
         if self._is_ending or not (living := self._living):
             return
-        odd = self._on_other_weights
-        self._compare_weights([each for each in self._serving if each in odd])
+        excluded = self.on_other_weights
+        self._compare_weights([each for each in self._serving if each in excluded])
         self._switch_weights_if_lost(self._serving)
         leader = min(
-            living, key=lambda r: (r.phase not in _UP, r in odd, len(r.state.weights.missing))
+            living, key=lambda r: (r.phase not in _UP, r in excluded, len(r.state.weights.missing))
         )
         self.state = leader.state
         for each in (each for each in self.supervisors if each.phase not in _UP):
@@ -170,15 +171,17 @@ class Replicas:
                 each.fail_for_lost_tensors()  # no other replica has those tensors
             if each in living and leader.phase in _UP:
                 each.follow(leader)
-        self._routable = [each.rank for each in self._eligible if each.phase is Phase.SERVING]
-        self.phase = Phase.SERVING if self._routable else Phase.LOADING
+        self._routable = [each.rank for each in self._eligible if each.phase is CorePhase.SERVING]
+        self.phase = CorePhase.SERVING if self._routable else CorePhase.LOADING
         for each in self.supervisors:
-            if each.phase is Phase.DEAD or (self._routable and each.phase is not Phase.SERVING):
+            if each.phase is CorePhase.DEAD or (
+                self._routable and each.phase is not CorePhase.SERVING
+            ):
                 self._take_over(each)
 
     def _take_over(self, down: Supervisor) -> None:
         """Move the requests of a replica that cannot serve them."""
-        if has_other_weights := down in self._on_other_weights:
+        if has_other_weights := down in self.on_other_weights:
             down.fail_begun_requests()
         if not (keep_suspects := down.can_try_suspects and not has_other_weights):
             # A suspect gets its trial elsewhere, once, so that it cannot take every replica down.
@@ -211,23 +214,23 @@ class Replicas:
         if not self._living:
             causes = dict.fromkeys(str(each.cause_of_death) for each in self.supervisors)
             self.cause_of_death = self.cause_of_death or " ".join(causes)
-            self.phase, self.loop = Phase.DEAD, None
+            self.phase, self.loop = CorePhase.DEAD, None
             self._cores.shutdown()
             self._events.on_death()
 
     @property
     def _living(self) -> list[Supervisor]:
-        return [each for each in self.supervisors if each.phase is not Phase.DEAD]
+        return [each for each in self.supervisors if each.phase is not CorePhase.DEAD]
 
     @property
     def _serving(self) -> list[Supervisor]:
-        return [each for each in self.supervisors if each.phase is Phase.SERVING]
+        return [each for each in self.supervisors if each.phase is CorePhase.SERVING]
 
     @property
     def _eligible(self) -> list[Supervisor]:
         """The replicas that may hold requests. One that is down is checked once it is back."""
-        odd = self._on_other_weights
-        return [r for r in self._with_all_weights if r not in odd or r.phase not in _UP]
+        excluded = self.on_other_weights
+        return [r for r in self._with_all_weights if r not in excluded or r.phase not in _UP]
 
     @property
     def _with_all_weights(self) -> list[Supervisor]:

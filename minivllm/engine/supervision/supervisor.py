@@ -42,7 +42,7 @@ _NO_TENSORS = "The engine restarted, and lost the weights that were sent as tens
 _BLOCKS_CALL_ID = -2  # of the dashboard's call for the map of KV blocks
 
 
-class Phase(enum.Enum):
+class CorePhase(enum.Enum):
     SERVING = enum.auto()
     DYING = enum.auto()  # the core has failed, and its process is not gone yet
     ABSENT = enum.auto()  # the system refused to start a process
@@ -73,7 +73,7 @@ class Supervisor:
     ) -> None:
         self.client, self.rank = client, rank
         self.label = f"Replica {rank}: " if config.parallel_config.data_parallel_size > 1 else ""
-        self.phase = Phase.SERVING
+        self.phase = CorePhase.SERVING
         self.cause_of_death: str | None = None
         self.loop: asyncio.AbstractEventLoop | None = None
         # A new core gets this state and then these calls, before any request is resumed.
@@ -102,15 +102,15 @@ class Supervisor:
         self._has_failed_to_load = self._is_restoring = False
 
     def add(self, state: RequestState, rank: int | None = None, *, resumes: bool = False) -> None:
-        if self.phase is Phase.SERVING and resumes:
+        if self.phase is CorePhase.SERVING and resumes:
             self._resume(state)
-        elif self.phase is Phase.SERVING:
+        elif self.phase is CorePhase.SERVING:
             self._send(wire.Add(state.request.core))
         self._requests[state] = None
         self._report_while_stalled()
 
     def abort(self, core_ids: list[str]) -> None:
-        if self.phase in (Phase.SERVING, Phase.TRYING):
+        if self.phase in (CorePhase.SERVING, CorePhase.TRYING):
             self._send(wire.Abort(core_ids))
 
     def remove(self, state: RequestState) -> None:
@@ -128,7 +128,7 @@ class Supervisor:
         return (await self.post(Call(method, list(args), call_id=new_call_id()))).unwrap()
 
     def post(self, call: Call) -> asyncio.Future[Reply]:
-        if self.phase is Phase.SERVING:
+        if self.phase is CorePhase.SERVING:
             self._send(call)
         else:
             encode(call)  # so that arguments which cannot be serialized raise to the caller
@@ -136,7 +136,7 @@ class Supervisor:
 
     def ask_for_blocks(self) -> None:
         """Refresh `blocks`. At most one such call is pending, however many dashboards ask."""
-        if self.phase is Phase.SERVING and not self._awaits_blocks:
+        if self.phase is CorePhase.SERVING and not self._awaits_blocks:
             self._awaits_blocks = True
             self._send(Call("describe_blocks", call_id=_BLOCKS_CALL_ID))
 
@@ -162,15 +162,15 @@ class Supervisor:
 
     @property
     def can_try_suspects(self) -> bool:
-        is_broken = self.phase is Phase.DEAD or self._has_failed_to_load
-        return self.phase is Phase.TRYING or not (is_broken or self.state.weights.missing)
+        is_broken = self.phase is CorePhase.DEAD or self._has_failed_to_load
+        return self.phase is CorePhase.TRYING or not (is_broken or self.state.weights.missing)
 
     def release_requests(self, *, keep_suspects: bool) -> list[RequestState]:
         """Remove and return the requests that another replica is to resume."""
         held = dict.fromkeys(self.suspects if keep_suspects else ())
         given = [state for state in self._requests if state not in held]
         self._requests = {state: None for state in self._requests if state in held}
-        if given and self.phase is not Phase.TRYING:
+        if given and self.phase is not CorePhase.TRYING:
             self._report([])
         return given
 
@@ -189,7 +189,7 @@ class Supervisor:
     # The core's messages.
 
     def _on_messages(self, limit: int = MAX_MESSAGES_PER_TURN) -> None:
-        if self.loop is None or self.phase is Phase.ABSENT:
+        if self.loop is None or self.phase is CorePhase.ABSENT:
             return
         try:
             for _ in range(limit):
@@ -205,14 +205,14 @@ class Supervisor:
         self._watchdog.note_progress()
         match message:
             # A dying core's steps are dropped, as its requests may have moved to another replica.
-            case wire.StepDone(step) if self.phase is not Phase.DYING:
-                if self.phase is not Phase.SERVING:
+            case wire.StepDone(step) if self.phase is not CorePhase.DYING:
+                if self.phase is not CorePhase.SERVING:
                     step.stats.num_waiting += len(self._requests) - (self._on_trial is not None)
                 self._events.on_step(step, self.rank)
-                if self.phase is Phase.TRYING:
+                if self.phase is CorePhase.TRYING:
                     self._follow_trial(step)
             case wire.CallDone(reply) if reply.call_id == _BLOCKS_CALL_ID:
-                if self.phase is Phase.SERVING:
+                if self.phase is CorePhase.SERVING:
                     self.blocks = None if reply.error else reply.unwrap()
                     self._awaits_blocks = False
             case wire.CallDone(reply, state) if reply.call_id in self._calls:
@@ -223,8 +223,8 @@ class Supervisor:
                 self.mark_failed(Fault("crashed", f"Cannot restore EngineCore. {error.message}"))
             case Failed():
                 self.mark_failed(Fault.of(message))
-            case wire.Ready() if self.phase is Phase.LOADING:
-                self.phase, self._ready_ts = Phase.TRYING, time.monotonic()
+            case wire.Ready() if self.phase is CorePhase.LOADING:
+                self.phase, self._ready_ts = CorePhase.TRYING, time.monotonic()
                 self._has_failed_to_load, self._is_restoring = False, True
                 self._restore()
                 self._fail_if_weights_changed()
@@ -254,7 +254,7 @@ class Supervisor:
 
     def _report_while_stalled(self) -> None:
         """Update the metrics while there is no core to send steps."""
-        if self.phase in (Phase.DYING, Phase.ABSENT, Phase.LOADING):
+        if self.phase in (CorePhase.DYING, CorePhase.ABSENT, CorePhase.LOADING):
             self._report([])
 
     def _report(self, outputs: list[EngineCoreOutput]) -> None:
@@ -283,7 +283,7 @@ class Supervisor:
                 self._resume(suspect)
                 self._events.on_change()
                 return
-        self.phase = Phase.SERVING
+        self.phase = CorePhase.SERVING
         for call, _ in self._calls.values():
             self._send(call)
         for state in self._requests:
@@ -320,12 +320,14 @@ class Supervisor:
     def _tick(self) -> None:
         self._on_messages()
         self._timer = None
-        if self.phase is Phase.ABSENT:
+        if self.phase is CorePhase.ABSENT:
             self._restart(Fault("crashed", "EngineCore could not be started."))
-        elif self.loop is not None and (self.phase is not Phase.SERVING or not self.client.is_idle):
+        elif self.loop is not None and (
+            self.phase is not CorePhase.SERVING or not self.client.is_idle
+        ):
             self._start_timer()
-            fault = self._watchdog.check(is_loading=self.phase is Phase.LOADING)
-            if fault is not None and self.phase is Phase.DYING:
+            fault = self._watchdog.check(is_loading=self.phase is CorePhase.LOADING)
+            if fault is not None and self.phase is CorePhase.DYING:
                 self._die(f"{fault.message} It cannot be killed. Check the device's driver.")
             elif fault is not None:
                 self.mark_failed(fault)
@@ -334,9 +336,9 @@ class Supervisor:
         """Kill the core. The next one starts once the process is gone and its memory is free."""
         if self._fault is None:
             self._fault = fault
-            if self.phase is Phase.SERVING and not fault.from_outside:
+            if self.phase is CorePhase.SERVING and not fault.from_outside:
                 self._name_suspects(fault)
-        self.phase, self.blocks, self._awaits_blocks = Phase.DYING, None, False
+        self.phase, self.blocks, self._awaits_blocks = CorePhase.DYING, None, False
         self._watchdog.note_progress()
         self.client.kill()
         self._events.on_change()
@@ -345,7 +347,7 @@ class Supervisor:
         if self._is_ending:
             return
         self._on_messages(sys.maxsize)  # a Failed message says more than the exit status
-        if self.phase is Phase.DEAD:
+        if self.phase is CorePhase.DEAD:
             return
         self.mark_failed(self.client.read_exit())
         self._remove_readers()
@@ -376,9 +378,9 @@ class Supervisor:
             self.client = self._launch(replace(self._config, model_config=model))
         except EngineDeadError as error:  # out of memory or descriptors, which may pass
             logger.error("%s", error)
-            self.phase = Phase.ABSENT
+            self.phase = CorePhase.ABSENT
         else:
-            self.phase = Phase.LOADING
+            self.phase = CorePhase.LOADING
             self._loaded = self.state.weights if self.client.pid else None
             self._watchdog = Watchdog(self.client.pid, self._config)
         self._add_readers()
@@ -404,10 +406,10 @@ class Supervisor:
             self._die(*arguments)
 
     def _die(self, cause: str, log_level: int = logging.ERROR) -> None:
-        if self.phase is not Phase.DEAD:
+        if self.phase is not CorePhase.DEAD:
             logger.log(log_level, "%s%s", self.label, cause)
             self._remove_readers()
-            self.phase, self.cause_of_death, self.loop = Phase.DEAD, cause, None
+            self.phase, self.cause_of_death, self.loop = CorePhase.DEAD, cause, None
             self.client.shutdown()
             self._events.on_change()
             self._requests.clear()
@@ -423,7 +425,7 @@ class Supervisor:
 
     def _add_readers(self) -> None:
         assert self.loop is not None
-        if self.phase is not Phase.ABSENT:
+        if self.phase is not CorePhase.ABSENT:
             self.loop.add_reader(self.client.message_fd, self._on_messages)
             self.loop.add_reader(self.client.exit_fd, self._on_exit)
             self.loop.call_soon(self._on_messages)

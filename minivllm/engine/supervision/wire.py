@@ -6,37 +6,37 @@ from typing import Any
 
 import msgspec
 
-from minivllm.ipc.rpc import Call, Failed, Message, Reply
+from minivllm.ipc.rpc import Call, Failed, Reply, WireMessage
 from minivllm.protocol.control import ControlState
 from minivllm.protocol.core import EngineCoreOutputs, EngineCoreRequest, EngineInfo
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.sampling_params import SamplingParams
 
 
-class Restore(Message):
+class Restore(WireMessage):
     state: ControlState  # of the dead core that the receiver replaces
 
 
-class Add(Message):
+class Add(WireMessage):
     request: EngineCoreRequest  # for all of its `params.n` choices
     # For a resumed request: the output so far of each choice that is still open, by index.
     outputs: dict[int, list[int]] | None = None
 
 
-class Abort(Message):
+class Abort(WireMessage):
     request_ids: list[str]
 
 
-class Ready(Message):
+class Ready(WireMessage):
     info: EngineInfo
 
 
-class StepDone(Message):
+class StepDone(WireMessage):
     outputs: EngineCoreOutputs
     idle_after: int | None  # if no work is left, the number of messages that the core has read
 
 
-class CallDone(Message):
+class CallDone(WireMessage):
     reply: Reply
     state: ControlState  # after the call
 

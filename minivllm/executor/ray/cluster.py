@@ -74,7 +74,10 @@ def _hold(address: str, cpus: int, connected: Future[None], closed: threading.Ev
 
 @contextlib.contextmanager
 def _private(cpus: int) -> Iterator[dict[str, Any]]:
-    """The options of a cluster that listens on loopback, and makes no outside connection."""
+    """The options of a cluster that listens on loopback, and makes no outside connection.
+
+    Ray has no public switch for the two patches, so pyproject.toml bounds its version.
+    """
     env = {
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this selects loopback

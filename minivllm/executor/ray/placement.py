@@ -14,7 +14,7 @@ class Bundles:
     """Ray keeps a bundle on one node. A tensor-parallel group is a whole number of bundles."""
 
     count: int
-    workers: int  # in each
+    workers: int  # in each bundle
     units: int  # GPUs or CPUs for each worker
 
 
@@ -58,7 +58,7 @@ def place_workers(
         threads = max(1, actor.cores * units // actor.node_units)  # Ray counts hyperthreads
         threads = threads if actor.gpu else min(threads, units)
         index = local.index(rank)
-        # NCCL uses NVLink only between gpus that both processes see.
+        # NCCL uses NVLink only between GPUs that both processes see.
         visible = ",".join(filter(None, (actors[other].gpu for other in local)))
         placements.append(
             (WorkerPlacement(actor.host, index, sharers, gpu=index, num_threads=threads), visible)

@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from minivllm.engine.async_llm import AsyncLLM
 from minivllm.engine.protocol import EngineClient
 from minivllm.protocol.errors import EngineDeadError, RequestError
-from minivllm.server.admission import Ticket
+from minivllm.server.admission import RequestContext
 from minivllm.server.errors import Refusal, validated
 from minivllm.server.http.replies import json_reply
 
@@ -123,13 +123,13 @@ def add_routes(app: FastAPI, engine: EngineClient) -> None:
 
 async def _receive(request: Request) -> bytearray:
     """Read the body without taking a queue slot, as paused requests may hold all of them."""
-    ticket: Ticket = request.state.ticket
+    context: RequestContext = request.state.context
     origin = request.headers.get("origin")
     # Any web page can make a browser send a POST without a body, with no CORS preflight.
-    if origin is not None and not ticket.args.allows_origin(origin):
+    if origin is not None and not context.args.allows_origin(origin):
         raise Refusal(403, f"Pages of {origin[:200]} may not call this. See --allowed-origins.")
     flag = "max_queued_bytes" if _is_binary(request) else "max_body_size"
-    limit, data = getattr(ticket.args, flag), bytearray()
+    limit, data = getattr(context.args, flag), bytearray()
     async for chunk in request.stream():
         if len(data) + len(chunk) > limit:
             remedy = f"Send less at a time, or raise --{flag.replace('_', '-')}."

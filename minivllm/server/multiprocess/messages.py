@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from minivllm.config.async_engine_args import AsyncConfig
 from minivllm.config.options.server_args import ServerArgs
-from minivllm.ipc.rpc import Call, Heartbeat, Message, Reply
+from minivllm.ipc.rpc import Call, Heartbeat, Reply, WireMessage
 from minivllm.protocol.core import EngineCoreOutput, EngineCoreRequest
 from minivllm.protocol.lora import LoRARequest
 
 CHANNEL_NAMES = ("async", "blocking")
 
 
-class StartServer(Message):
+class StartServer(WireMessage):
     args: ServerArgs
     config: AsyncConfig  # without the engine's capacity yet, but enough to load the tokenizer
     index: int
@@ -23,7 +23,7 @@ class StartServer(Message):
     counters_fd: int  # the admission counters, which all servers map
 
 
-class Submit(Message):
+class Submit(WireMessage):
     """A call of `AsyncLLM.submit`, which gets a Reply like any other."""
 
     call_id: int
@@ -35,20 +35,20 @@ class Submit(Message):
     data_parallel_rank: int | None
 
 
-class CancelCall(Message):
+class CancelCall(WireMessage):
     call_id: int
 
 
-class AbortRequest(Message):
+class AbortRequest(WireMessage):
     core_id: str
 
 
-class StepOutputs(Message):
+class StepOutputs(WireMessage):
     outputs: list[EngineCoreOutput]  # of the receiving server's requests only
     timestamp: float
 
 
-class EngineState(Message):
+class EngineState(WireMessage):
     """What each API server keeps a copy of. It confirms each update with a Reply."""
 
     call_id: int

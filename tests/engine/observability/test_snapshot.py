@@ -4,7 +4,7 @@ import asyncio
 
 from minivllm import SamplingParams
 from minivllm.core.block_pool import MAP_CELLS, BlockPool
-from minivllm.engine.supervision.supervisor import Phase
+from minivllm.engine.supervision.supervisor import CorePhase
 from tests.engine.supervision.test_recovery import run, until
 
 
@@ -51,7 +51,7 @@ def test_each_replica_gives_its_own_map_also_after_a_restart(start_rigged):
         second = engine._core.supervisors[1]
         second.ask_for_blocks()
         second.client.kill()
-        await until(lambda: second.phase is not Phase.SERVING)
+        await until(lambda: second.phase is not CorePhase.SERVING)
         replicas = await with_maps(engine)
         assert [(r["state"], r["blocks"]["counts"]["c"]) for r in replicas] == [("serving", 0)] * 2
 

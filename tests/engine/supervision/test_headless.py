@@ -15,7 +15,7 @@ from minivllm import AsyncEngineArgs, ConfigError, EngineDeadError
 from minivllm.config.replicas import shared_settings
 from minivllm.engine.supervision import remote_cores
 from minivllm.engine.supervision.launch import start_cores
-from minivllm.engine.supervision.supervisor import Phase
+from minivllm.engine.supervision.supervisor import CorePhase
 from tests.engine.conftest import RIGGED_PATH, rigged_model, start_rigged  # noqa: F401
 from tests.engine.supervision.test_recovery import LENGTH, all_well, read, run, until
 from tests.engine.supervision.test_replicas import (
@@ -71,7 +71,7 @@ def test_remote_core_its_process_and_the_front_end_may_each_die(headless, front)
     engine = front()
 
     async def is_back():
-        await until(lambda: replica(engine, 1).phase is Phase.SERVING)
+        await until(lambda: replica(engine, 1).phase is CorePhase.SERVING)
         before = by_rank(engine, "generation_tokens")[1]
         assert await generate(engine, [None], rank=1) == all_well(1)
         assert by_rank(engine, "generation_tokens")[1] == before + LENGTH
@@ -133,7 +133,7 @@ def test_remote_core_on_an_overwritten_checkpoint_gets_no_request(headless, fron
 
     async def main():
         assert await generate(engine, ["kill@9 once"], rank=1) == all_well(1)
-        await until(lambda: replica(engine, 1).phase is Phase.SERVING)
+        await until(lambda: replica(engine, 1).phase is CorePhase.SERVING)
         before = by_rank(engine, "generation_tokens")
         assert await generate(engine, [None], rank=1) == all_well(1)
         assert by_rank(engine, "generation_tokens") == [before[0] + LENGTH, before[1]]

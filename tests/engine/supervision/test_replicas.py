@@ -22,7 +22,7 @@ from minivllm import (
     RequestError,
     SamplingParams,
 )
-from minivllm.engine.supervision.supervisor import Phase
+from minivllm.engine.supervision.supervisor import CorePhase
 from minivllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from tests.engine.conftest import RIGGED_PATH, rigged_model, start_rigged  # noqa: F401
 from tests.engine.supervision.test_chaos import NUM_CHOICES, NUM_STREAMS, Stream
@@ -67,13 +67,13 @@ async def take_down(engine, rank):
     before.kill()
     await until(lambda: replica(engine, rank).client is not before)
     (process := replica(engine, rank).client.process).send_signal(signal.SIGSTOP)
-    assert replica(engine, rank).phase is Phase.LOADING
+    assert replica(engine, rank).phase is CorePhase.LOADING
     return process
 
 
 async def bring_back(engine, rank, process):
     process.send_signal(signal.SIGCONT)
-    await until(lambda: replica(engine, rank).phase is Phase.SERVING)
+    await until(lambda: replica(engine, rank).phase is CorePhase.SERVING)
 
 
 def test_requests_are_spread_or_pinned_and_counted_by_engine(start_rigged):
@@ -143,7 +143,7 @@ def test_suspects_move_if_their_replica_cannot_start_again(start_rigged, rigged_
     (rigged_model / "broken").touch()
 
     assert run(generate(engine, [None, "raise@9 once"], rank=0)) == all_well(2)
-    assert (replica(engine, 0).phase, engine.is_ready) == (Phase.DEAD, True)
+    assert (replica(engine, 0).phase, engine.is_ready) == (CorePhase.DEAD, True)
     with pytest.raises(EngineDeadError, match="The weights are gone"):
         run(generate(engine, ["kill@3"]))
 
@@ -165,6 +165,8 @@ def test_replica_on_an_overwritten_checkpoint_serves_only_once_no_other_is_left(
         await engine.check_health()  # has this loop watch the cores
         await bring_back(engine, 0, await take_down(engine, 0))
         assert "Replica 0: It holds other weights" in log.text
+        shown = (await engine._take_snapshot())["replicas"]
+        assert [each["state"] for each in shown] == ["on other weights", "serving"]
         assert await generate(engine, [None] * 2, rank=0) == all_well(2)
         assert by_rank(engine, "generation_tokens") == [0, 2 * LENGTH]
 
@@ -346,7 +348,7 @@ def test_replicas_of_two_ranks_outlive_a_worker(tiny_llama, log):
     async def main():
         answers, _ = await under_load(engine, load)
         assert await under_load(engine, load, kill) == (answers, None)
-        await until(lambda: replica(engine, 1).phase is Phase.SERVING)
+        await until(lambda: replica(engine, 1).phase is CorePhase.SERVING)
         assert await under_load(engine, load) == (answers, None)
         assert await engine.collective_rpc("reload_weights") == [None] * 4
 
