@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
     from minivllm.config.async_engine_args import AsyncConfig
     from minivllm.engine.async_llm import AsyncLLM
-    from minivllm.engine.supervision.core_client import CoreClient
     from minivllm.engine.supervision.launch import Cores
     from minivllm.server.admission import Admission
     from minivllm.server.http.listener import Listener
@@ -184,7 +183,7 @@ def start_app(
     return build_app(engine, admission, template), engine, admission
 
 
-def _start_cores(config: AsyncConfig, cleanup: contextlib.ExitStack) -> CoreClient | Cores:
+def _start_cores(config: AsyncConfig, cleanup: contextlib.ExitStack) -> Cores:
     from minivllm.engine.supervision.launch import start_cores
 
     cores = start_cores(config)
@@ -195,7 +194,7 @@ def _start_cores(config: AsyncConfig, cleanup: contextlib.ExitStack) -> CoreClie
 def _wait_for_engine(
     kind: type[_Engine],
     config: AsyncConfig,
-    cores: CoreClient | Cores,
+    cores: Cores,
     adapters: list[LoRARequest],
     cleanup: contextlib.ExitStack,
 ) -> _Engine:

@@ -30,11 +30,10 @@ from minivllm.engine.output_processor import OutputProcessor, RequestState
 from minivllm.engine.pause import PauseController
 from minivllm.engine.pooling_outputs import PoolingOutput, PoolingRequestOutput
 from minivllm.engine.request_stream import OpenStreams, RequestStream
-from minivllm.engine.supervision.core_client import POLL_INTERVAL, CoreClient, Fault
+from minivllm.engine.supervision.core_client import Fault
 from minivllm.engine.supervision.launch import Cores, start_cores
 from minivllm.engine.supervision.replicas import Replicas
 from minivllm.engine.supervision.supervisor import CorePhase, Supervisor, SupervisorEvents
-from minivllm.engine.supervision.watchdog import Watchdog
 from minivllm.engine.supervision.wire import check_sendable
 from minivllm.engine.text.renderer import Renderer
 from minivllm.protocol.control import check_pause_mode
@@ -58,7 +57,7 @@ class AsyncLLM:
     def __init__(
         self,
         vllm_config: VllmConfig,
-        cores: CoreClient | Cores | None = None,
+        cores: Cores | None = None,
         log_requests: bool = False,
     ) -> None:
         configure_logging()
@@ -86,9 +85,9 @@ class AsyncLLM:
         self._died = asyncio.Event()
         events = SupervisorEvents(self._on_step, self._on_restart, self._on_death)
         self._core = (
-            Replicas(cores, self.infos, events)
-            if isinstance(cores, Cores)
-            else Supervisor(cores, self.vllm_config, events)
+            Supervisor(cores.clients[0], self.vllm_config, events)
+            if cores.is_single
+            else Replicas(cores, self.infos, events)
         )
         self._pauses = PauseController(self._core, self._call, self._streams)
         standing_calls = self._core.standing_calls
@@ -423,21 +422,18 @@ class AsyncLLM:
             self._tracer.shutdown(str(self.dead_error))
 
 
-def _load(cores: CoreClient | Cores, config: AsyncConfig) -> tuple[Renderer, list[EngineInfo]]:
+def _load(cores: Cores, config: AsyncConfig) -> tuple[Renderer, list[EngineInfo]]:
     """Load the tokenizer while the cores load the weights. Raises the first failure."""
     thread = ThreadPoolExecutor(1)
     renderer = thread.submit(Renderer, config.model_config)
     thread.shutdown(wait=False)
-    watchdog = Watchdog(cores.pid, config, POLL_INTERVAL) if isinstance(cores, CoreClient) else None
 
     def check() -> None:
         if renderer.done():
             renderer.result()
-        if watchdog and (fault := watchdog.check(is_loading=True)):
-            raise EngineDeadError(fault.message)
 
     infos = cores.wait_until_ready(check)
-    return renderer.result(), infos if isinstance(infos, list) else [infos]
+    return renderer.result(), infos
 
 
 def _log_request(request: ProcessedRequest) -> None:

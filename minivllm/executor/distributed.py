@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +14,7 @@ from minivllm.config.sampling import importable_names
 from minivllm.executor import messages
 from minivllm.executor.group import Replies, WorkerGroup
 from minivllm.executor.launcher import Launcher, WorkerPlacement
+from minivllm.ipc.children import finalizer
 from minivllm.protocol.control import WeightState
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError, RequestError, WorkerDiedError
@@ -37,7 +37,7 @@ class DistributedExecutor:
             raise ConfigError(f"An option cannot be sent to the workers: {error}.") from error
         parallel, launcher = config.parallel_config, make_launcher(config)
         self._group = WorkerGroup(launcher, parallel.distributed_timeout_seconds)
-        self._close = weakref.finalize(self, _close, self._group, bool(config.kv_transfer_config))
+        self._close = finalizer(self, _close, self._group, bool(config.kv_transfer_config))
         self._weights: WeightState | None = None
         self._output_rank = parallel.world_size - parallel.tensor_parallel_size  # in the last stage
         try:
@@ -126,7 +126,7 @@ def _merge(states: list[WeightState]) -> WeightState:
 
 def _close(group: WorkerGroup, stores_kv: bool) -> None:
     try:
-        if stores_kv and group.is_owner:
+        if stores_kv:
             group.wait(group.ask(messages.CollectiveRpc.of("flush_stored_kv", (), {})))
     except WorkerDiedError:
         pass

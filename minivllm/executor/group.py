@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-import os
 import secrets
 import shutil
 import socket
@@ -45,7 +44,6 @@ class WorkerGroup:
         self._exits: list[tuple[int, str, bool]] = []
         self._first_failure = ""  # that a worker has reported
         self._failure: tuple[str, bool] | None = None
-        self._owner_pid = os.getpid()
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(launcher.stop)
 
@@ -149,13 +147,7 @@ class WorkerGroup:
     def close(self) -> None:
         """Safe to call twice."""
         self._failure = self._failure or ("The workers were shut down.", True)
-        if self.is_owner:
-            self._cleanup.close()
-
-    @property
-    def is_owner(self) -> bool:
-        """False in a fork of the owning process, whose exit must leave the workers alone."""
-        return os.getpid() == self._owner_pid
+        self._cleanup.close()
 
     def _note_exit(self, rank: int, what: str, from_outside: bool) -> None:
         self._exits.append((rank, what, from_outside))

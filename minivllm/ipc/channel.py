@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import zmq
 
+from minivllm.ipc.children import Child, make_socket_folder
+from minivllm.ipc.lifeline import Lifeline
 from minivllm.ipc.rpc import WireMessage, encode
 
 if TYPE_CHECKING:
@@ -19,37 +22,60 @@ logger = logging.getLogger(__name__)
 MAX_MESSAGES_PER_TURN = 16  # handled at once, before the rest of an event loop gets its turn
 
 
+def connect_child(
+    cleanup: contextlib.ExitStack,
+    module: str,
+    payload: bytes,
+    incoming: Any,
+    num_channels: int = 1,
+    fds: Sequence[int] = (),
+) -> tuple[Child, list[Channel]]:
+    """Start a Child whose `main` calls `accept_parent`. Returns at once; `cleanup` ends it all."""
+    folder = make_socket_folder(cleanup)
+    child = Child(module, payload, fds=fds, socket_folder=folder)
+    cleanup.callback(child.close)
+    context = cleanup.enter_context(zmq.Context())
+    channels = []
+    for index in range(num_channels):
+        inbox, outbox = (cleanup.enter_context(_open(context, k)) for k in (zmq.PULL, zmq.PUSH))
+        inbox.connect(f"ipc://{folder}/up{index}")
+        outbox.connect(f"ipc://{folder}/down{index}")
+        outbox.send(b"")  # shows the child that this socket has connected
+        channels.append(Channel(inbox, outbox, incoming))
+    return child, channels
+
+
+def accept_parent(lifeline: Lifeline, incoming: Any, num_channels: int = 1) -> list[Channel]:
+    """The child's ends. Returns once the parent has connected, and the sockets' files are gone."""
+    context, channels = zmq.Context(), []
+    for index in range(num_channels):
+        inbox, outbox = _open(context, zmq.PULL), _open(context, zmq.PUSH)
+        inbox.bind(f"ipc://{lifeline.socket_folder}/down{index}")
+        outbox.bind(f"ipc://{lifeline.socket_folder}/up{index}")
+        inbox.recv()
+        outbox.poll(flags=zmq.POLLOUT)
+        channels.append(Channel(inbox, outbox, incoming))
+    lifeline.remove_socket_folder()
+    return channels
+
+
+def _open(context: zmq.Context[Any], kind: int) -> zmq.Socket[bytes]:
+    end = context.socket(kind)
+    end.set_hwm(0)  # no limit on the queue, so a send never blocks
+    end.linger = 0
+    end.reconnect_ivl = 10  # ms; the parent connects before the child has bound
+    return end
+
+
 class Channel:
-    """Two Unix sockets. Their queues have no limit, so a send never blocks.
+    """One side's two sockets. `incoming` is the union of the message types that it receives."""
 
-    `incoming` is the union of the message types that this side receives.
-    """
-
-    def __init__(self, context: zmq.Context[Any], incoming: Any) -> None:
-        self._inbox, self._outbox = context.socket(zmq.PULL), context.socket(zmq.PUSH)
-        for end in (self._inbox, self._outbox):
-            end.set_hwm(0)
-            end.linger = 0
-            end.reconnect_ivl = 10  # ms; the parent connects before the child has bound
+    def __init__(self, inbox: zmq.Socket[bytes], outbox: zmq.Socket[bytes], incoming: Any) -> None:
+        self._inbox, self._outbox = inbox, outbox
         self._decode = msgspec.msgpack.Decoder(incoming).decode
         self._loop: AbstractEventLoop | None = None
         # Edge-triggered: readable for a new message only after `poll` has returned None.
         self.fd = self._inbox.fileno()
-
-    def connect(self, path: str) -> Self:
-        """For the parent. Returns at once."""
-        self._outbox.connect(f"ipc://{path}-down")
-        self._inbox.connect(f"ipc://{path}-up")
-        self._outbox.send(b"")
-        return self
-
-    def accept(self, path: str) -> Self:
-        """For the child. Returns once both sockets are connected, and their files can go."""
-        self._inbox.bind(f"ipc://{path}-down")
-        self._outbox.bind(f"ipc://{path}-up")
-        self._inbox.recv()
-        self._outbox.poll(flags=zmq.POLLOUT)
-        return self
 
     def send(self, message: WireMessage) -> None:
         self._outbox.send(encode(message))
@@ -62,9 +88,9 @@ class Channel:
         """The next message, or None. POLLIN is the only event that the inbox can have."""
         return self.receive() if self._inbox.get(zmq.EVENTS) else None
 
-    def wait(self, other_fd: int, timeout_ms: int = -1) -> bool:
-        """Sleep until a message arrives or `other_fd` is readable. False after a timeout."""
-        return bool(zmq.zmq_poll([(self._inbox, zmq.POLLIN), (other_fd, zmq.POLLIN)], timeout_ms))
+    def wait(self, other_fd: int) -> None:
+        """Sleep until a message arrives or `other_fd` is readable."""
+        zmq.zmq_poll([(self._inbox, zmq.POLLIN), (other_fd, zmq.POLLIN)], -1)
 
     def listen(
         self, loop: AbstractEventLoop, handle: Callable[[Any], None], on_error: Callable[[], None]
@@ -91,7 +117,3 @@ class Channel:
         if self._loop is not None:
             self._loop.remove_reader(self.fd)
         self._loop = None
-
-    def close(self) -> None:
-        self._inbox.close()
-        self._outbox.close()

@@ -93,7 +93,7 @@ def make_socket_folder(cleanup: contextlib.ExitStack) -> str:
     return folder
 
 
-def finalizer(owner: object, close: Callable[[], None]) -> weakref.finalize:
+def finalizer(owner: object, close: Callable[..., None], *args: object) -> weakref.finalize:
     """Like `weakref.finalize`, except that an exiting fork leaves its parent's children alone."""
     pid = os.getpid()
-    return weakref.finalize(owner, lambda: close() if os.getpid() == pid else None)
+    return weakref.finalize(owner, lambda: close(*args) if os.getpid() == pid else None)

@@ -8,10 +8,8 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-import zmq
 
-from minivllm.ipc.channel import MAX_MESSAGES_PER_TURN, Channel
-from minivllm.ipc.children import Child, make_socket_folder
+from minivllm.ipc.channel import MAX_MESSAGES_PER_TURN, connect_child
 from minivllm.ipc.pending import PendingCalls, new_call_id
 from minivllm.ipc.restarts import RestartBudget
 from minivllm.ipc.rpc import Call, Reply
@@ -23,17 +21,14 @@ PAYLOAD = b"secret" * 100_000  # more than a pipe holds
 @pytest.fixture
 def echo():
     with contextlib.ExitStack() as cleanup:
-        folder = make_socket_folder(cleanup)
-        child = Child("tests.ipc.echo", PAYLOAD, socket_folder=folder)
-        cleanup.callback(child.close)
-        channel = Channel(cleanup.enter_context(zmq.Context()), Reply)
-        cleanup.callback(channel.close)
-        assert channel.connect(f"{folder}/test").receive().unwrap() == PAYLOAD
-        yield SimpleNamespace(child=child, channel=channel, folder=folder)
+        child, (channel,) = connect_child(cleanup, "tests.ipc.echo", PAYLOAD, Reply)
+        assert channel.receive().unwrap() == PAYLOAD
+        yield SimpleNamespace(child=child, channel=channel, folder=child.process.args[-1])
 
 
 def test_a_connected_child_shows_no_payload_and_keeps_no_folder(echo):
     assert "secret" not in " ".join(psutil.Process(echo.child.process.pid).cmdline())
+    assert "minivllm-" in echo.folder
     assert not os.path.exists(echo.folder)
 
 
@@ -45,7 +40,7 @@ def test_a_child_ignores_stop_signals_and_its_exit_is_noticed(echo):
 
     echo.child.kill()
 
-    assert echo.channel.wait(echo.child.exit_fd, 60_000)
+    echo.channel.wait(echo.child.exit_fd)
     what, from_outside = echo.child.wait()
     assert (what.startswith("was killed by signal 9"), from_outside) == (True, True)
 

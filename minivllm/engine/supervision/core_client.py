@@ -8,7 +8,6 @@ from __future__ import annotations
 import abc
 import contextlib
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -18,8 +17,8 @@ from minivllm.config import VllmConfig
 from minivllm.config.sampling import importable_names
 from minivllm.engine.supervision import wire
 from minivllm.ipc import rpc
-from minivllm.ipc.channel import Channel
-from minivllm.ipc.children import Child, finalizer, make_socket_folder
+from minivllm.ipc.channel import connect_child
+from minivllm.ipc.children import finalizer
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError, EngineDeadError
 
@@ -128,33 +127,14 @@ class CoreClient(CoreConnection):
             raise ConfigError(f"An option holds a value out of range: {error}.") from error
         try:
             with contextlib.ExitStack() as cleanup:
-                folder = make_socket_folder(cleanup)
-                self._child = Child(f"{__package__}.core_process", payload, socket_folder=folder)
-                cleanup.callback(self._child.close)
-                channel = Channel(cleanup.enter_context(zmq.Context()), wire.FromCore)
-                cleanup.callback(channel.close)
-                self._channel = channel.connect(f"{folder}/core")
+                self._child, (self._channel,) = connect_child(
+                    cleanup, f"{__package__}.core_process", payload, wire.FromCore
+                )
                 self._close = finalizer(self, cleanup.pop_all().close)
         except (OSError, zmq.ZMQError) as error:
             raise EngineDeadError(f"Cannot start a process for EngineCore: {error}.") from error
         self.process, self.pid = self._child.process, self._child.process.pid
-        self.message_fd, self.exit_fd = channel.fd, self._child.exit_fd
-
-    def wait_until_ready(self, meanwhile: Callable[[], None] = lambda: None) -> EngineInfo:
-        """Raises ConfigError if the core cannot start as asked, and EngineDeadError if it dies.
-
-        `meanwhile` is called a few times a second, and may end the wait by raising.
-        """
-        try:
-            # The wait is in short polls, as Python runs signal handlers only between them.
-            while not self._channel.wait(self.exit_fd, round(1000 * POLL_INTERVAL)):
-                meanwhile()
-            info = self.check_ready()
-            assert info is not None
-            return info
-        except BaseException:
-            self.shutdown()
-            raise
+        self.message_fd, self.exit_fd = self._channel.fd, self._child.exit_fd
 
     def read_exit(self) -> Fault:
         self.kill()  # ends any children that the core has left

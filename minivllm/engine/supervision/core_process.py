@@ -13,7 +13,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
-import zmq
 
 from minivllm.config import VllmConfig
 from minivllm.config.logs import configure_logging
@@ -21,7 +20,7 @@ from minivllm.core.control import Control
 from minivllm.engine.choices import resume_choices, split_into_choices
 from minivllm.engine.supervision import wire
 from minivllm.ipc import rpc
-from minivllm.ipc.channel import Channel
+from minivllm.ipc.channel import Channel, accept_parent
 from minivllm.ipc.lifeline import Lifeline
 from minivllm.protocol.errors import ConfigError, RequestError, WorkerDiedError
 
@@ -35,8 +34,7 @@ UTILITY_METHODS = frozenset({"add_lora", "remove_loras", "describe_blocks"})
 
 
 def main(payload: bytes, lifeline: Lifeline) -> NoReturn:
-    channel = Channel(zmq.Context(), wire.ToCore).accept(f"{lifeline.socket_folder}/core")
-    lifeline.remove_socket_folder()
+    (channel,) = accept_parent(lifeline, wire.ToCore)
     try:
         configure_logging()
         core = load_core(msgspec.msgpack.decode(payload, type=VllmConfig))

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 CoreLauncher = Callable[[AsyncConfig], CoreConnection]
 
 
-def start_cores(config: VllmConfig) -> CoreClient | Cores:
+def start_cores(config: VllmConfig) -> Cores:
     """Returns at once. Hand the result to AsyncLLM, or call its `shutdown`."""
     config = AsyncConfig(**vars(config))
     size, place = config.parallel_config.data_parallel_size, config.replica_config
@@ -36,7 +36,7 @@ def start_cores(config: VllmConfig) -> CoreClient | Cores:
             "Every replica runs here, so --data-parallel-address and --data-parallel-rpc-port have "
             "no effect. To let engines join, lower --data-parallel-size-local."
         )
-    return CoreClient(config) if size == 1 and place.size_local != 0 else Cores(config)
+    return Cores(config)
 
 
 class Cores:
@@ -45,6 +45,7 @@ class Cores:
     def __init__(self, config: AsyncConfig) -> None:
         size = config.parallel_config.data_parallel_size
         self.configs = list(config.replica_config.local_configs(config).values())
+        self.is_single = size == len(self.configs) == 1  # one local core, with no load balancing
         self.launchers: list[CoreLauncher] = [CoreClient] * len(self.configs)
         self.clients: list[CoreConnection] = []
         with contextlib.ExitStack() as cleanup:
@@ -61,7 +62,10 @@ class Cores:
             self.shutdown = cleanup.pop_all().close
 
     def wait_until_ready(self, meanwhile: Callable[[], None]) -> list[EngineInfo]:
-        """Like `CoreClient.wait_until_ready`. An error names the first replica that fails."""
+        """Raises ConfigError if a core cannot start as asked, and EngineDeadError if one dies.
+
+        `meanwhile` is called a few times a second, and may end the wait by raising.
+        """
         from minivllm.engine.supervision.watchdog import Watchdog
 
         pairs = zip(self.clients, self.configs, strict=True)
@@ -80,6 +84,8 @@ class Cores:
                     elif is_due and (fault := watchdog.check(is_loading=True)):
                         raise EngineDeadError(fault.message)
                 except (ConfigError, EngineDeadError) as error:
+                    if self.is_single:
+                        raise
                     raise type(error)(f"Replica {rank}: {error}") from None
         ordered = [infos[rank] for rank in sorted(infos)]
         if len(set(lengths := [info.max_model_len for info in ordered])) > 1:

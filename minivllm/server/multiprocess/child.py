@@ -14,26 +14,23 @@ from typing import Any, NoReturn, cast
 
 import msgspec
 import uvicorn
-import zmq
 
 from minivllm.config.logs import configure_logging
 from minivllm.engine.text.renderer import Renderer, load_chat_template
 from minivllm.engine.text.tokenizer import torch_hidden_if_safe
-from minivllm.ipc.channel import Channel
+from minivllm.ipc.channel import Channel, accept_parent
 from minivllm.ipc.lifeline import Lifeline
 from minivllm.ipc.rpc import Heartbeat, printable
 from minivllm.protocol.errors import ConfigError
 from minivllm.server.admission import Admission
 from minivllm.server.app import Shared, build_app
 from minivllm.server.http.server import prepare_process, uvicorn_config
-from minivllm.server.multiprocess.messages import CHANNEL_NAMES, StartServer, ToServer
+from minivllm.server.multiprocess.messages import StartServer, ToServer
 from minivllm.server.multiprocess.remote import BlockingCalls, RemoteLLM, RemoteStore
 
 
 def main(payload: bytes, lifeline: Lifeline) -> NoReturn:
-    context, folder = zmq.Context(), lifeline.socket_folder
-    channel, other = (Channel(context, ToServer).accept(f"{folder}/{n}") for n in CHANNEL_NAMES)
-    lifeline.remove_socket_folder()
+    channel, other = accept_parent(lifeline, ToServer, num_channels=2)
     blocking = BlockingCalls(other)
     try:
         configure_logging()

@@ -12,8 +12,6 @@ from minivllm.ipc.rpc import Call, Heartbeat, Reply, WireMessage
 from minivllm.protocol.core import EngineCoreOutput, EngineCoreRequest
 from minivllm.protocol.lora import LoRARequest
 
-CHANNEL_NAMES = ("async", "blocking")
-
 
 class StartServer(WireMessage):
     args: ServerArgs

@@ -21,8 +21,7 @@ from starlette.routing import Router
 
 from minivllm.config.async_engine_args import AsyncConfig
 from minivllm.config.options.server_args import ServerArgs
-from minivllm.ipc.channel import Channel
-from minivllm.ipc.children import Child, make_socket_folder
+from minivllm.ipc.channel import connect_child
 from minivllm.ipc.liveness import Liveness
 from minivllm.ipc.restarts import RestartBudget
 from minivllm.ipc.rpc import encode
@@ -32,7 +31,7 @@ from minivllm.server.app import Shared
 from minivllm.server.http.listener import Listener
 from minivllm.server.http.server import Server
 from minivllm.server.multiprocess.coordinator import STALL_SECONDS, ApiServerSession, CoordinatorLLM
-from minivllm.server.multiprocess.messages import CHANNEL_NAMES, StartServer, ToCoordinator
+from minivllm.server.multiprocess.messages import StartServer, ToCoordinator
 from minivllm.server.openai.response_store import Stored
 
 logger = logging.getLogger(__name__)
@@ -184,19 +183,14 @@ class _ApiServerProcess:
     def __init__(self, args: ServerArgs, config: AsyncConfig, index: int, counters_fd: int) -> None:
         self.is_ready, self.liveness, self._failure = False, Liveness(), ""
         with contextlib.ExitStack() as cleanup:
-            folder = make_socket_folder(cleanup)
             self._connections, childs_end = map(cleanup.enter_context, socket.socketpair())
             self._connections.setblocking(False)
             with childs_end:
                 fds = (childs_end.fileno(), counters_fd)
                 start = encode(StartServer(args, config, index, *fds))
-                self.child = Child(f"{__package__}.child", start, fds=fds, socket_folder=folder)
-            cleanup.callback(self.child.close)
-            context = cleanup.enter_context(zmq.Context())
-            self.channels: list[Channel] = []
-            for name in CHANNEL_NAMES:
-                channel = cleanup.enter_context(contextlib.closing(Channel(context, ToCoordinator)))
-                self.channels.append(channel.connect(f"{folder}/{name}"))
+                self.child, self.channels = connect_child(
+                    cleanup, f"{__package__}.child", start, ToCoordinator, num_channels=2, fds=fds
+                )
             self._cleanup = cleanup.pop_all()
 
     def note_heartbeat(self) -> None:

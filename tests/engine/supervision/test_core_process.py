@@ -18,16 +18,18 @@ from minivllm import AsyncEngineArgs, AsyncLLM, ConfigError, EngineDeadError, Sa
 from minivllm.engine import async_llm
 from minivllm.engine.supervision import wire
 from minivllm.engine.supervision.core_client import CoreClient
+from minivllm.engine.supervision.launch import start_cores
 from tests.checkpoints import save_tiny
 
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True)
 PARENT = """
 import sys, time
 from minivllm import EngineArgs
-from minivllm.engine.supervision.core_client import CoreClient
-client = CoreClient(EngineArgs(sys.argv[1], max_model_len=64).create_engine_config())
+from minivllm.engine.supervision.launch import start_cores
+cores = start_cores(EngineArgs(sys.argv[1], max_model_len=64).create_engine_config())
+(client,) = cores.clients
 if sys.argv[2] == "ready":
-    client.wait_until_ready()
+    cores.wait_until_ready(lambda: None)
 if sys.argv[2] == "loading":
     import psutil
     while not any("libtorch" in m.path for m in psutil.Process(client.process.pid).memory_maps()):
@@ -104,41 +106,42 @@ def test_start_up_error_does_not_wait_for_the_tokenizer(model, monkeypatch):
     reported = threading.Event()
     monkeypatch.setattr(async_llm, "Renderer", lambda config: reported.wait())
     config = AsyncEngineArgs(model).create_engine_config()
-    client = CoreClient(config)
+    (client,) = (cores := start_cores(config)).clients
     client.kill()
     try:
         with pytest.raises(EngineDeadError, match="killed by signal 9"):
-            AsyncLLM(config, client)
+            AsyncLLM(config, cores)
     finally:
         reported.set()
 
 
 def test_tokenizer_error_does_not_wait_for_the_core(model):
     config = AsyncEngineArgs(model, tokenizer="./missing").create_engine_config()
-    client = CoreClient(config)
+    (client,) = (cores := start_cores(config)).clients
     client.process.send_signal(signal.SIGSTOP)
 
     with pytest.raises(ConfigError, match="missing"):
-        AsyncLLM(config, client)
+        AsyncLLM(config, cores)
 
     assert is_gone(client.process.pid)
 
 
 def test_freeze_during_start_up_is_noticed(model):
     args = AsyncEngineArgs(model, skip_tokenizer_init=True, core_freeze_timeout=0.4)
-    client = CoreClient(config := args.create_engine_config())
+    cores = start_cores(config := args.create_engine_config())
+    (client,) = cores.clients
     client.process.send_signal(signal.SIGSTOP)
 
     with pytest.raises(EngineDeadError, match="was stopped"):
-        AsyncLLM(config, client)
+        AsyncLLM(config, cores)
 
 
 def test_death_during_start_up_is_noticed(model, temp):
-    client = CoreClient(AsyncEngineArgs(model).create_engine_config())
-    client.process.kill()
+    cores = start_cores(config := AsyncEngineArgs(model).create_engine_config())
+    cores.clients[0].process.kill()
 
-    with pytest.raises(EngineDeadError, match="killed by signal 9"):
-        client.wait_until_ready()
+    with pytest.raises(EngineDeadError, match=r"^EngineCore was killed by signal 9"):
+        AsyncLLM(config, cores)
 
     assert leftovers(temp) == []
 

@@ -247,14 +247,14 @@ def test_core_that_cannot_start_again_ends_the_engine_with_the_cause(start_rigge
 
 def test_refusal_to_start_a_process_is_tried_again(start_rigged, monkeypatch):
     engine = start_rigged(core_freeze_timeout=2)
-    errors, spawn = [OSError(24, "Too many open files")], core_client.Child
+    errors, spawn = [OSError(24, "Too many open files")], core_client.connect_child
 
     def refuse_once(*args, **options):
         if errors:
             raise errors.pop()
         return spawn(*args, **options)
 
-    monkeypatch.setattr(core_client, "Child", refuse_once)
+    monkeypatch.setattr(core_client, "connect_child", refuse_once)
 
     assert run(generate(engine, ["kill@3 once"])) == all_well(1)
     assert not errors
