@@ -1,6 +1,6 @@
 # docker build -t minivllm .
 # docker run --gpus all --shm-size 1g -p 127.0.0.1:8000:8000 -v minivllm:/home/minivllm/.cache \
-#   minivllm HuggingFaceTB/SmolLM2-135M-Instruct
+#   minivllm HuggingFaceTB/SmolLM2-135M-Instruct --allowed-hosts localhost
 #
 # The image runs on a CPU too: leave out --gpus. docs/install.md has the rest.
 FROM python:3.12-slim

@@ -31,7 +31,7 @@ from minivllm.kernels.types import SamplingRows
 from minivllm.protocol.sampling_params import RequestOutputKind
 from minivllm.worker import host, worker
 from minivllm.worker.gpu.model_runner import GPUModelRunner
-from minivllm.worker.gpu.simulated_device import RehearsalDevice
+from minivllm.worker.gpu.simulated_device import SimulatedDevice
 
 STEPS_PER_ROUND = 16  # each request takes one new block in that time
 
@@ -42,7 +42,7 @@ class Load(NamedTuple):
     waiting: int
 
 
-class FreeDevice(RehearsalDevice):
+class FreeDevice(SimulatedDevice):
     """Copies happen at once, and a graph replays nothing."""
 
     def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

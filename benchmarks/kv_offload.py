@@ -65,11 +65,11 @@ def _first_token(command: list[Any], prompt: list[int]) -> Trial:
     body = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": 5}
     with running(command) as server:
         read, start = _bytes_read(server), time.perf_counter()
-        status, reply = server.ask("/v1/completions", body)
+        reply = server.post("/v1/completions", body)
         seconds, read = time.perf_counter() - start, _bytes_read(server) - read
-    if status != 200:
-        raise BenchmarkError(f"The server answered {status}: {reply.decode()}")
-    answer = json.loads(reply)
+    if reply.status_code != 200:
+        raise BenchmarkError(f"The server answered {reply.status_code}: {reply.text}")
+    answer = reply.json()
     cached = answer["usage"]["prompt_tokens_details"]["cached_tokens"]
     return Trial(seconds, cached, read, answer["choices"][0]["logprobs"])
 

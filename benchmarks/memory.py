@@ -37,9 +37,9 @@ def table(checkpoint: Path, precisions: Sequence[str], flags: Sequence[str] = ()
 def _peaks_after_one_request(checkpoint: Path, precision: str, flags: Sequence[str]) -> list[float]:
     body = {"prompt": "The capital of France is", "max_tokens": 16, "ignore_eos": True}
     with running_on_cpu(checkpoint, precision, flags) as server:
-        status, reply = server.ask("/v1/completions", body)
-        if status != 200:
-            raise BenchmarkError(f"The request failed with HTTP {status}: {reply.decode()}")
+        reply = server.post("/v1/completions", body)
+        if reply.status_code != 200:
+            raise BenchmarkError(f"The request failed with HTTP {reply.status_code}: {reply.text}")
         api, *children = server.processes()
         (core,) = [
             child

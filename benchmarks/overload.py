@@ -99,7 +99,7 @@ def measure(cases: Iterator[Case], cap: int) -> list[Row]:
     """`cap` is the memory, in bytes, that the API process may take beyond what it starts with."""
     flags = (*FLAGS, "--max-num-queued-reqs", QUEUE)
     with tiny_model() as model, running([*SERVE, *model, *flags]) as server:
-        limit = server.process.memory_info().data + cap
+        limit = server.processes()[0].memory_info().data + cap
         resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (limit, limit))
         return asyncio.run(_measure(server, cases))
 

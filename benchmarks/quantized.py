@@ -109,7 +109,7 @@ def time_product(kernels: Any, scheme: Scheme | None, shape: tuple[int, int], to
         kernels.new_matrix(*shape, scheme) for _ in range((200 << 20) // matrices[0].data.nbytes)
     ]
     if scheme:
-        kernels.write_quantized(matrices[0], 0, QuantizedRows.round(weight, scheme))
+        kernels.write_quantized(matrices[0], 0, QuantizedRows.quantize(weight, scheme))
     for matrix in matrices:
         matrix.data.copy_(matrices[0].data if scheme else weight)
     x = weight[:tokens]

@@ -25,7 +25,7 @@ from benchmarks.report import OURS, markdown
 from benchmarks.servers import Server, running_on_cpu
 from benchmarks.worker import BenchmarkError, Worker, exit_status
 from benchmarks.workloads import WORKLOADS, Job, Workload
-from minivllm.tools.bench.client import Client, Reply
+from minivllm.tools.bench.client import Client, RequestResult
 
 BATCH = WORKLOADS["batch"]
 SHORT_BATCH = replace(BATCH, input_len=16, output_len=16)  # a few percent shows in many short runs
@@ -115,7 +115,7 @@ async def _time_batch(url: str, job: Job, sampling: dict[str, Any]) -> float:
 
 async def _interrupt(url: str, streams: Job, long: Job) -> tuple[float, float, float, float]:
     """The streams' gap before the long prompt, their median and longest during it, and its TTFT."""
-    client, replies = _connect(), [Reply(time.perf_counter()) for _ in streams.suffixes]
+    client, replies = _connect(), [RequestResult(time.perf_counter()) for _ in streams.suffixes]
     endless = GREEDY | {"max_tokens": streams.output_len}
 
     async def until_all(condition: Callable[[list[float]], bool]) -> None:
@@ -152,8 +152,12 @@ def split_gaps(
 
 
 async def _send(
-    client: Client, url: str, prompt: list[int], fields: dict[str, Any], reply: Reply | None = None
-) -> Reply:
+    client: Client,
+    url: str,
+    prompt: list[int],
+    fields: dict[str, Any],
+    reply: RequestResult | None = None,
+) -> RequestResult:
     body = {"prompt": prompt, "stream": True, "stream_options": {"include_usage": True}}
     body |= {"ignore_eos": True, "skip_special_tokens": False}  # every token has text to send
     reply = await client.stream(f"{url}/v1/completions", body | fields, {}, reply)

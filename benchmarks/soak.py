@@ -55,10 +55,10 @@ def soak(seconds: float, num_clients: int, pause: float, seed: int) -> Results:
         asyncio.run(_load(server, results, seconds, num_clients, pause, seed))
         files_after = _settled_files(server)
         gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
-        left = [json.loads(server.ask("/load")[1])["server_load"], *map(server.metric, gauges)]
+        left = [server.get("/load").json()["server_load"], *map(server.metric, gauges)]
         preemptions = server.metric("num_preemptions_total")
         tokens = server.metric("generation_tokens_total")
-        log = server.log.read_text(errors="replace")
+        log = server.log
     results.checks = [
         (f"Requests: {dict(results.outcomes)}; {tokens:,.0f} tokens", len(results.outcomes) == 3),
         (f"5xx, hangs and wrong replies: {dict(results.faults) or 0}", not results.faults),
@@ -172,10 +172,10 @@ def _random_request(rng: random.Random) -> tuple[str, dict[str, Any]]:
 
 def _settled_files(server: Server) -> list[int]:
     """The descriptors of each process, once it has closed the connections that have ended."""
-    server.ask(TEXT, {"prompt": "Hi", "max_tokens": 1})
+    server.post(TEXT, {"prompt": "Hi", "max_tokens": 1})
     for _ in range(300):
         time.sleep(0.1)
-        ports = [connection.laddr.port for connection in server.process.net_connections("tcp")]
+        ports = [each.laddr.port for each in server.processes()[0].net_connections("tcp")]
         if ports.count(server.port) == 1:  # the one that listens
             break
     return [process.num_fds() for process in server.processes()]

@@ -30,9 +30,9 @@ def report(model: str, flags: list[str], repeats: int, idle_seconds: float) -> N
         start = time.perf_counter()
         with running([*SERVE, checkpoint, *flags]) as server:
             times["`minivllm serve`, until healthy"] = time.perf_counter() - start
-            status, reply = server.ask("/v1/chat/completions", HELLO)
-            if status != 200:
-                raise BenchmarkError(f"The server answered {status}: {reply.decode()}")
+            reply = server.post("/v1/chat/completions", HELLO)
+            if reply.status_code != 200:
+                raise BenchmarkError(f"The server answered {reply.status_code}: {reply.text}")
             times["`minivllm serve`, until its first token"] = time.perf_counter() - start
             if number == repeats - 1:
                 idle = _share_of_a_core(server, idle_seconds)

@@ -44,7 +44,7 @@ def report(stream_counts: list[int], num_tokens: int, repeats: int) -> None:
                     if any(b"".join(events).count(b" w") != length for events in streams):
                         raise BenchmarkError(f"A stream lacks tokens: {streams[0][-2:]}")
                     recording.write_bytes(b"".join(streams[0]))
-                    bare.ask("/reload")
+                    bare.get("/reload")
                     bare_seconds, bare_streams = uvloop.run(_stream(bare, count, length))
                     chunks = sum(map(len, streams)) / seconds
                     bare_chunks = sum(map(len, bare_streams)) / bare_seconds

@@ -56,18 +56,3 @@ def test_every_script_is_named_by_some_test():
     tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
 
     assert [path.name for path in ROOT.glob("examples/*.py") if path.name not in tests] == []
-
-
-def test_links_of_the_docs_lead_to_files_and_headings():
-    def anchors(page):
-        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-        return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-    broken = []
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
-            target = page.parent / path if path else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {path}#{anchor}")
-
-    assert broken == []

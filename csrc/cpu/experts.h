@@ -8,7 +8,7 @@
 #include <numeric>
 
 #include "elementwise.h"
-#include "product.h"
+#include "matmul.h"
 
 // Picks each token's top_k experts from logits [M, E]. Writes ids and softmax weights [M, top_k].
 inline void route(ThreadPool& pool, int32_t* ids, float* weights, const float* logits, int64_t E,

@@ -1,7 +1,7 @@
 // Weights quantized at load time to 8 or 4 bits: layout, quantization and dequantization.
 //
 // Each row is cut along K into groups, and a weight is its group's scale times a signed byte. A
-// step of a panel (see product.h) is one group of its kTileCols rows: the scales in fp16, then
+// step of a panel (see matmul.h) is one group of its kTileCols rows: the scales in fp16, then
 //   8 bits  [group / 4][kTileCols] words, each with four bytes in the order of K
 //   4 bits  for each run of 32 weights, [kTileCols] pairs of bytes (spacing, lowest), then
 //           [4][kTileCols] words, with four codes in the low nibbles and the next four in the high.
@@ -9,7 +9,7 @@
 // Bytes are stored plus kByteOffset. Rows are Hadamard-transformed before they are quantized.
 #pragma once
 
-#include "product.h"
+#include "matmul.h"
 
 constexpr int64_t kHadamardSize = 64, kRun = 32, kMaxGroup = 256;
 constexpr int kByteOffset = kHasByteDot ? 128 : 0;

@@ -1,10 +1,10 @@
 // Unquantized (float32, bf16 or fp16) weights: packing, matmul and embedding lookup.
 // References: write_rows, linear, logits and embedding in reference.py.
 //
-// A step of a panel (see product.h) is [kTileCols][depth], padded with zeros.
+// A step of a panel (see matmul.h) is [kTileCols][depth], padded with zeros.
 #pragma once
 
-#include "product.h"
+#include "matmul.h"
 
 template <class T>
 struct Matrix {

@@ -1,6 +1,6 @@
 // Matmul with a checkpoint's quantized weights. Reference: linear in reference.py.
 //
-// A step of a panel (see product.h) is one group of its kTileCols rows: a header for each, then
+// A step of a panel (see matmul.h) is one group of its kTileCols rows: a header for each, then
 //   integers  [words][kTileCols] of 32 bits. A word has the even k in its low half, and the odd
 //             ones in its high half, so a shift and a mask give a pair of neighbours.
 //   fp8       [group / 2][kTileCols] pairs of bytes.
@@ -8,7 +8,7 @@
 // float32 in the order of K, so this matmul is batch-invariant.
 #pragma once
 
-#include "product.h"
+#include "matmul.h"
 
 enum class Code { kInt4, kInt8, kFp8 };
 

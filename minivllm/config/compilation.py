@@ -48,7 +48,7 @@ class CompilationConfig:
         None, "The largest of those sizes. Default: 512, or --max-num-seqs if more.", minimum=1
     )
     backend: Literal["inductor", "eager"] = option(
-        "inductor", "The back end of torch.compile. eager only traces."
+        "inductor", "The backend of torch.compile. eager only traces."
     )
     cache_dir: str = option(
         "",

@@ -19,7 +19,7 @@ class Family:
     """One entry of models/families.py. Most families need only the first two fields."""
 
     model_type: str  # as in config.json
-    # As "module:Class" within minivllm.models. None leaves the family to the transformers back end.
+    # As "module:Class" within minivllm.models. None leaves the family to the transformers backend.
     model_class: str | None = None
     # Its names under `architectures` in config.json, if those differ from the name of the class.
     architectures: tuple[str, ...] = ()

@@ -59,7 +59,7 @@ class ModelConfig:
     hf_fields: dict[str, Any]  # config.json with the overrides; see hf_fields.py
     hf_overrides: dict[str, Any]
     model_impl: str
-    model_class: str | None  # as "module:Class"; None is the transformers back end
+    model_class: str | None  # as "module:Class"; None is the transformers backend
     eos_token_ids: list[int]  # of both config files; the front end adds the tokenizer's
     sampling_defaults: dict[str, Any]  # by SamplingParams' names
     seed: int | None

@@ -45,7 +45,7 @@ class ModelRegistry:
 
     @classmethod
     def get_supported_archs(cls) -> list[str]:
-        """The architectures that have a model class. The transformers back end serves many more."""
+        """The architectures that have a model class. The transformers backend serves many more."""
         return list(families_by_architecture() | _entry_points() | cls._registered)
 
 

@@ -77,7 +77,7 @@ class PoolingConfig:
         if model_class is None or args.model_impl == "transformers":
             raise ConfigError(
                 f"minivllm cannot pool with {names or fields.get('model_type')} on the "
-                f"transformers back end. Choose one of the encoders {', '.join(encoders)}, or a "
+                f"transformers backend. Choose one of the encoders {', '.join(encoders)}, or a "
                 "decoder that has a class of its own (docs/models.md), and leave --model-impl out."
             )
         if "ForConditionalGeneration" in str(names):

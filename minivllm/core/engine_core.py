@@ -33,7 +33,7 @@ class EngineCore:
             self.constraints.cursors[self._queue(spec)] = cursor
         scheduled = self.scheduler.schedule(0 if self.in_flight else self._lookahead)
         if scheduled is not None:
-            if scheduled.draft_rooms:
+            if scheduled.max_draft_tokens:
                 scheduled.add_drafts(self.executor.propose_drafts(scheduled))
             holders = self.scheduler.slots.holders
             get_masks = self.constraints.masks_for(

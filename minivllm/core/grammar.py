@@ -19,7 +19,7 @@ from minivllm.protocol.core import Constraint, TokenTable
 
 _SPECIAL = b"\xff"  # llguidance's prefix for special tokens. This byte never occurs in UTF-8.
 _LIMITS = LLParserLimits(verbose_errors=False)
-# `find_fault` tests a grammar on a few tokens, and on more while masks are slow: in an ambiguous
+# `validate` tests a grammar on a few tokens, and on more while masks are slow: in an ambiguous
 # grammar each mask takes longer than the last, and every request waits for the step's masks.
 _TRIAL_TOKENS, _MAX_TRIAL_TOKENS = 8, 64
 _SLOW_MASK_SECONDS, _MAX_MASK_SECONDS = 0.001, 0.1
@@ -84,7 +84,7 @@ class GrammarCompiler:
                     self._cache.discard(cursor.start)
         return bits, errors
 
-    def find_fault(self, grammar: str) -> str:
+    def validate(self, grammar: str) -> str:
         """Compile the grammar and test it on a few tokens. Returns an error message, or ''."""
         matcher = self._compile(grammar)
         if warnings := matcher.get_grammar_warnings():  # features that would not be enforced

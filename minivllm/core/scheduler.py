@@ -157,7 +157,7 @@ class Scheduler:
                 if self._fit(request, 1 + room) <= room:
                     continue
                 self._acquire(request, 1 + room)
-            step.draft_rooms[slot] = room
+            step.max_draft_tokens[slot] = room
 
     def _promote_oldest(self) -> None:
         """Move the oldest request to the front, so that no priority can starve a request."""
@@ -222,7 +222,7 @@ class Scheduler:
                 output = EngineCoreOutput(request.spec.request_id, [], "error", error=error)
             elif slot in result.refusals:
                 output = EngineCoreOutput(request.spec.request_id, [], "error")
-                output.error, output.is_callers_fault = result.refusals[slot], True
+                output.error, output.is_client_error = result.refusals[slot], True
             elif slot in result.token_ids:
                 output = self._append_tokens(request, result)
             elif pooled := result.pooled.get(slot):

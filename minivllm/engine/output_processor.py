@@ -78,7 +78,7 @@ class OutputProcessor:
             if choice.finish_reason is not None:
                 if output.finish_reason is None:  # the core does not see stop strings
                     stopped.append(choice.core_id)
-                elif output.is_callers_fault:
+                elif output.is_client_error:
                     state.error = RequestError(str(output.error))
                 self._release(state, choice)
             if state.tokens_left < 0 and state.num_open_choices and not state.reserve_more():

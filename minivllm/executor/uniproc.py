@@ -8,7 +8,7 @@ from typing import Any
 from minivllm.config import VllmConfig
 from minivllm.protocol.step import PendingOutput, SchedulerOutput, TokenMasks
 from minivllm.worker.share import check_machine, take_share
-from minivllm.worker.worker import Worker
+from minivllm.worker.worker import create_worker
 
 
 class UniProcExecutor:
@@ -18,7 +18,7 @@ class UniProcExecutor:
         if config.parallel_config.data_parallel_size_local > 1:
             check_machine(config)
             config = take_share(config, config.parallel_config.data_parallel_rank_local)
-        self.worker = self.driver_worker = Worker(config)  # the second is vLLM's name
+        self.worker = self.driver_worker = create_worker(config)  # vLLM says driver_worker
         self.info = self.worker.plan_capacity()
         self.kv_cache_spec = self.worker.runner.kv_cache_spec
         self.worker.initialize(self.info)

@@ -108,9 +108,9 @@ class WorkerLoop:
             case messages.Join(port):
                 self._ranks = self._rendezvous.join(port)
             case messages.Load():
-                from minivllm.worker.worker import Worker
+                from minivllm.worker.worker import create_worker
 
-                self._worker = Worker(self._config, self._ranks)
+                self._worker = create_worker(self._config, self._ranks)
                 return self._worker.plan_capacity(), self._worker.runner.kv_cache_spec
             case messages.Initialize(info):
                 self._worker.initialize(info)

@@ -1,1 +1,1 @@
-"""The kernel interface (reference.py) and its back ends."""
+"""The kernel interface (reference.py) and its backends."""

@@ -1,4 +1,4 @@
-"""The C++ back end in csrc/cpu: allocates each kernel's outputs, and passes it raw addresses."""
+"""The C++ backend in csrc/cpu: allocates each kernel's outputs, and passes it raw addresses."""
 
 from __future__ import annotations
 
@@ -99,7 +99,7 @@ class CpuKernels(Kernels):
         self.name = f"C++ ({module.__name__.removeprefix(_PREFIX)}, {threads})"
         self.module = module
         self._bits = QUANTIZATIONS.get(quantization or "", (0, 0))
-        self.rounds_weights = any(self._bits)
+        self.quantizes_weights = any(self._bits)
         self.native = getattr(module, str(dtype).removeprefix("torch."))(num_threads)
         self._matrices = MatrixStore(self.native.matrix_bytes, module.PANEL_ROWS)
 
@@ -116,13 +116,13 @@ class CpuKernels(Kernels):
         return self._matrices.new(out_features, in_features, 0 if is_exact else self._bits[0])
 
     @contextlib.contextmanager
-    def rounding(self, quantization: str | None) -> Iterator[None]:
+    def quantizing(self, quantization: str | None) -> Iterator[None]:
         own, self._bits = self._bits, QUANTIZATIONS.get(quantization or "", (0, 0))
-        self.rounds_weights = any(self._bits)
+        self.quantizes_weights = any(self._bits)
         try:
             yield
         finally:
-            self._bits, self.rounds_weights = own, any(own)
+            self._bits, self.quantizes_weights = own, any(own)
 
     def new_embedding(self, vocab_size: int, hidden_size: int) -> Matrix:
         return self._matrices.new(vocab_size, hidden_size, self._bits[1])
@@ -137,10 +137,15 @@ class CpuKernels(Kernels):
         self._matrices.write_quantized(matrix, start, rows)
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return (self.recorder or super()).allocate(shape, dtype)
+        if self.recorder:
+            return self.recorder.allocate(shape, dtype)
+        return super().allocate(shape, dtype)
 
     def with_torch(self, step: Callable[..., None], *tensors: Tensor) -> None:
-        (self.recorder or super()).with_torch(step, *tensors)
+        if self.recorder:
+            self.recorder.with_torch(step, *tensors)
+        else:
+            step(*tensors)
 
     def embedding(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
         out = self.allocate((len(token_ids), matrix.in_features), self.dtype)

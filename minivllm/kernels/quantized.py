@@ -39,7 +39,7 @@ class QuantizedRows:
         )
 
     @classmethod
-    def round(cls, rows: Tensor, scheme: Scheme, order: Tensor | None = None) -> QuantizedRows:
+    def quantize(cls, rows: Tensor, scheme: Scheme, order: Tensor | None = None) -> QuantizedRows:
         """Quantize by round-to-nearest. A non-finite weight gives a non-finite scale."""
         width, group = rows.shape[1], scheme.group or rows.shape[1]
         x = pad(rows if order is None else rows[:, order], group).float().unflatten(1, (-1, group))
@@ -55,7 +55,7 @@ class QuantizedRows:
         words = pack(codes.view(torch.uint8).flatten(1)[:, :width], scheme.bits)
         return cls(scheme, width, words, scales[..., 0], zeros[..., 0].int(), order)
 
-    def floats(self) -> Tensor:
+    def dequantize(self) -> Tensor:
         """Dequantize to float32 [n, width], with the columns back in input order."""
         codes = unpack(self.words, self.scheme.bits)[:, : self.width]
         values = codes.view(_FP8 if self.scheme.code == "fp8" else torch.int8).float()

@@ -1,6 +1,6 @@
 """The kernel interface, and its implementation in plain torch.
 
-This is the specification. Every other back end subclasses it, overrides what it does faster, and
+This is the specification. Every other backend subclasses it, overrides what it does faster, and
 is tested against it. Arithmetic is in float32, rounded once at the end. Shapes: see types.py.
 """
 
@@ -55,7 +55,7 @@ class Kernels:
     """Activations may be views with gaps between rows; their last dimension is contiguous."""
 
     name = "reference (torch)"
-    rounds_weights = False  # whether `write_rows` applies --quantization itself
+    quantizes_weights = False  # whether `write_rows` applies --quantization itself
     cascades = False  # whether cascade attention is used for shared prefixes
     batch_invariant = False  # --batch-invariant, which is opt-in on a GPU as it costs speed
     ranks = Ranks()  # set by the worker, before the model is built
@@ -87,7 +87,7 @@ class Kernels:
         data = torch.empty(out_features, in_features, dtype=self.dtype, device=self.matrix_device)
         return Matrix(data, out_features, in_features)
 
-    def rounding(self, quantization: str | None) -> contextlib.AbstractContextManager[None]:
+    def quantizing(self, quantization: str | None) -> contextlib.AbstractContextManager[None]:
         """Within this context, new matrices get this --quantization. It is for draft models."""
         return contextlib.nullcontext()
 
@@ -104,7 +104,7 @@ class Kernels:
 
     def dense(self, matrix: Matrix) -> Tensor:
         """Dequantize to [out_features, in_features]. Not for the C++ kernels' packed matrices."""
-        return quantized.fetch(matrix).floats().to(self.dtype) if matrix.scheme else matrix.data
+        return quantized.fetch(matrix).dequantize().to(self.dtype) if matrix.scheme else matrix.data
 
     # The forward pass
 
@@ -260,7 +260,7 @@ class Kernels:
     # Attention
 
     def check_attention(self, spec: AttentionSpec, block_size: int) -> None:
-        """Raise a ConfigError that says why, if this back end cannot serve such a layer."""
+        """Raise a ConfigError that says why, if this backend cannot serve such a layer."""
 
     def kv_block_shape(self, spec: AttentionSpec, block_size: int) -> tuple[int, ...]:
         """The shape of one layer's keys and values in one KV block."""

@@ -20,7 +20,7 @@ class StepLayout:
     max_query_len: int
     has_drafts: bool = False
 
-    def draws(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    def sample_positions(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         """The slot and position of each token to sample. With drafts, every row samples one."""
         if not self.has_drafts:
             return self.slots[self.samples], self.seq_lens[self.samples]

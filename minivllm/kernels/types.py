@@ -92,7 +92,7 @@ class Scheme:
     code: str  # "int4" (0 to 15), "int8" (signed) or "fp8" (e4m3)
     group: int = 0  # weights in a row that share a scale: 32, 64 or 128, or 0 for all of them
     is_ordered: bool = False  # the columns are permuted, as with GPTQ's act-order
-    rounds_inputs: bool = False  # activations may be quantized too, where that is faster
+    quantizes_inputs: bool = False  # activations may be quantized too, where that is faster
 
     @property
     def bits(self) -> int:
@@ -101,7 +101,7 @@ class Scheme:
 
 @dataclass(frozen=True)
 class Matrix:
-    """A weight matrix [out_features, in_features], in the layout that its back end chose."""
+    """A weight matrix [out_features, in_features], in the layout that its backend chose."""
 
     data: Tensor
     out_features: int
@@ -151,7 +151,7 @@ class SamplingRows:
     top_p: Tensor  # float32; 1 is off
     min_p: Tensor  # float32; 0 is off
     keys: Tensor  # int64; the seeds of the Gumbel noise, see gumbel.py
-    all_greedy: bool  # known on the host, so that a back end can skip work without waiting
+    all_greedy: bool  # known on the host, so that a backend can skip work without waiting
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,7 @@ class Linear(WeightedLayer):
         for place, own in _overlaps(spans, start, len(rows)):
             part = rows[own]
             if isinstance(part, QuantizedRows) and not self.matrix.scheme:
-                part = part.floats()
+                part = part.dequantize()
             self._write(first, place, part[:, columns] if isinstance(part, Tensor) else part)
 
     def _write(self, first: int, start: int, rows: Tensor | QuantizedRows) -> None:
@@ -133,7 +133,7 @@ class Linear(WeightedLayer):
         if isinstance(rows, Tensor):
             if scheme.is_ordered and self._order is None:
                 self._order = torch.arange(self.in_features, device="cpu")
-            rows = QuantizedRows.round(rows.to(self.kernels.device), scheme, self._order)
+            rows = QuantizedRows.quantize(rows.to(self.kernels.device), scheme, self._order)
         self._order = rows.order
         return self.kernels.write_quantized(self.matrix, first + start, rows)
 

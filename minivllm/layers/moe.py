@@ -43,7 +43,7 @@ class SparseMLP(nn.Module):
                 "experts. Fix config.json."
             )
         self.kernels, self.top_k, self.normalize = kernels, top_k, normalize
-        self.gate = Router(kernels, hidden_size, num_experts, bias=False)
+        self.gate = MoEGate(kernels, hidden_size, num_experts, bias=False)
         ranks, held, inner = kernels.ranks, range(num_experts), range(inner_size)
         if ranks.splits_experts:
             held = ranks.share(num_experts, unit=1)
@@ -69,7 +69,7 @@ class SparseMLP(nn.Module):
         ids.sub_(self._first).masked_fill_((ids < 0) | (ids >= self._count), -1)
 
 
-class Router(Linear):
+class MoEGate(Linear):
     """The MoE gate. Its logits are float32, since 16 bits would create ties between experts."""
 
     is_exact = True

@@ -48,5 +48,5 @@ class LayerNorm(WeightedLayer):
         return self.kernels.add_layer_norm(x, residual, self.weight, self.bias, self.eps, replaces)
 
     def weights(self, path: str) -> dict[str, Weight]:
-        norm_weight = vector_weight(self.weight, is_gain=True)
+        norm_weight = vector_weight(self.weight, is_norm_weight=True)
         return {f"{path}.weight": norm_weight, f"{path}.bias": vector_weight(self.bias)}

@@ -16,7 +16,7 @@ class Weight:
 
     shape: tuple[int, ...]
     write: Callable[[int, Any], None]  # write(index of the first row, rows) stores a chunk
-    is_gain: bool = False  # a norm weight: dummy loading initializes it near 1
+    is_norm_weight: bool = False  # a norm weight: dummy loading initializes it near 1
     transposed: bool = False  # the checkpoint stores the matrix as [in, out]
     is_integer: bool = False
     spans: Sequence[range] | None = None  # the rows that this rank keeps; None for all
@@ -28,8 +28,8 @@ class WeightedLayer(nn.Module, abc.ABC):
         """The layer's weights by checkpoint name, given its dotted path in the model."""
 
 
-def vector_weight(vector: Tensor, *, is_gain: bool = False) -> Weight:
+def vector_weight(vector: Tensor, *, is_norm_weight: bool = False) -> Weight:
     def write(start: int, values: Tensor) -> None:
         vector[start : start + len(values)].copy_(values)
 
-    return Weight(tuple(vector.shape), write, is_gain)
+    return Weight(tuple(vector.shape), write, is_norm_weight)

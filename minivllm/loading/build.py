@@ -67,17 +67,17 @@ def _construct(config: ModelConfig, kernels: Kernels) -> CausalLM:
 def _from_transformers(config: ModelConfig, kernels: Kernels) -> CausalLM:
     name = ", ".join(map(str, config.architectures)) or config.hf_fields.get("model_type")
     if config.model_impl in ("minivllm", "vllm"):
-        reason = f"--model-impl {config.model_impl} rules out the transformers back end"
+        reason = f"--model-impl {config.model_impl} rules out the transformers backend"
     else:
         from minivllm.models.hf.model import TransformersForCausalLM, UnfitError
 
         try:
             model = TransformersForCausalLM(config, kernels)
         except UnfitError as error:
-            reason = f"The transformers back end cannot run it: {error}"
+            reason = f"The transformers backend cannot run it: {error}"
         else:
             if kernels.device.type != "meta":
-                logger.warning("Running %s on the transformers back end.", name)
+                logger.warning("Running %s on the transformers backend.", name)
             return model
     ours = ", ".join(ModelRegistry.get_supported_archs())
     raise ConfigError(
@@ -94,7 +94,7 @@ def weight_bytes(config: ModelConfig, kernels: Kernels | None = None) -> int:
     model = build_model(config, meta)
     weights = model.weights().values()
     size: float = sum(math.prod(w.shape) for w in weights if w.spans is None) * dtype.itemsize
-    is_native = kernels.rounds_weights if kernels else not torch.cuda.is_available()
+    is_native = kernels.quantizes_weights if kernels else not torch.cuda.is_available()
     bits = QUANTIZATIONS.get(config.quantization or "") if is_native else None
     for layer in model.modules():
         if isinstance(layer, Linear):

@@ -75,7 +75,7 @@ def float_tensors(config: ModelConfig) -> Iterator[tuple[str, Tensor]]:
             whole = replace(tensor, transposed=False, part=None)
             yield tensor.name, whole.read().clone()
             continue
-        matrix = torch.cat([rows.floats() for _, rows in tensor.chunks()])
+        matrix = torch.cat([rows.dequantize() for _, rows in tensor.chunks()])
         yield tensor.name, matrix.T if tensor.transposed else matrix
 
 
@@ -224,7 +224,9 @@ def _fill_randomly(weights: dict[str, Weight], model: CausalLM) -> None:
     device = next(m.kernels.device for m in model.modules() if isinstance(m, Linear))
     for weight in weights.values():
         rows, columns = weight.shape[0], math.prod(weight.shape[1:])
-        values = torch.randn(rows + columns, generator=generator) * 0.02 + float(weight.is_gain)
+        values = torch.randn(rows + columns, generator=generator) * 0.02 + float(
+            weight.is_norm_weight
+        )
         windows = values.to(device).as_strided(weight.shape, (1,) * len(weight.shape))
         step = max(1, CHUNK_ELEMENTS // columns)
         for start in range(0, rows, step):

@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 
 from minivllm.config import ModelConfig, VllmConfig
 from minivllm.config.checkpoint.source import ModelSource
-from minivllm.lora.packing import Update, pack
+from minivllm.lora.packing import LoRAWeights, pack
 from minivllm.lora.peft_config import MERGE, SUPPORTED, PeftConfig
 from minivllm.lora.stored_tensor import FLOAT_TYPES, StoredTensor, read_header
 from minivllm.protocol.errors import ConfigError, RequestError
@@ -76,7 +76,7 @@ class AdapterCheckpoint:
             self._check_copies()
             for layer, module in modules.items():
                 a, b = (tensor.read() for tensor in self._pairs[module])
-                updates[layer] = Update(module, a, b, self._config.scale(module))
+                updates[layer] = LoRAWeights(module, a, b, self._config.scale(module))
             data = pack([*map(updates.get, targets)], self._model.dtype)
         trained_on = self._config.base_model
         if trained_on and Path(trained_on).name != Path(self._model.model).name:

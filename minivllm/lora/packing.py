@@ -11,7 +11,7 @@ from minivllm.protocol.errors import RequestError
 from minivllm.protocol.lora import ENTRY_WORDS, PANEL, RANK_STEP, padded, table_bytes
 
 
-class Update(NamedTuple):
+class LoRAWeights(NamedTuple):
     """One layer's LoRA matrices. For an embedding, the input is the token's one-hot row."""
 
     module: str
@@ -20,7 +20,7 @@ class Update(NamedTuple):
     scale: float
 
 
-def pack(updates: Sequence[Update | None], dtype: str) -> np.ndarray:
+def pack(updates: Sequence[LoRAWeights | None], dtype: str) -> np.ndarray:
     """`updates` has one item per LoRA target of the model: None if the adapter skips it."""
     table = np.zeros(table_bytes(len(updates)) // 4, np.int32)
     chunks: list[np.ndarray] = [table]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+
 from torch import Tensor, nn
 
 from minivllm.kernels.types import ForwardBatch
@@ -22,6 +24,8 @@ class CausalLM(nn.Module):
     is_batch_invariant = True  # if the kernels are, as all arithmetic goes through them
     mrope_section: list[int] | None = None  # for M-RoPE, the rotary pairs of each of three axes
     stage: Stage | None = None  # set if the model supports pipeline parallelism
+    # Set by the worker. vLLM's worker extensions update the weights through this name.
+    load_weights: Callable[[Iterable[tuple[str, Tensor]]], set[str]]
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         """The final hidden state of every token, [T, hidden].

@@ -87,7 +87,7 @@ FAMILIES = (
     Family(
         "whisper", "whisper:WhisperForConditionalGeneration", is_speech=True, is_shardable=False
     ),
-    # These have no class here. Their facts apply on the transformers back end.
+    # These have no class here. Their facts apply on the transformers backend.
     Family("glm4", overflows_in_float16=True),
     Family("gemma3n", length_includes_rope_scaling=True),
     Family("gemma3n_text", length_includes_rope_scaling=True),

@@ -56,7 +56,9 @@ class Tower(WeightedLayer):
 
     def weights(self, path: str) -> dict[str, Weight]:
         return {
-            f"{path}.{name}": vector_weight(tensor, is_gain=tensor.ndim == 1 and "bias" not in name)
+            f"{path}.{name}": vector_weight(
+                tensor, is_norm_weight=tensor.ndim == 1 and "bias" not in name
+            )
             for name, tensor in self.state_dict().items()
         }
 

@@ -104,7 +104,7 @@ class EngineCoreOutput:
     first: FirstOutput | None = None
     error: str | None = None  # why, when finish_reason is "error"
     pooled: Pooled | None = None
-    is_callers_fault: bool = False  # the error is due to the request's own options
+    is_client_error: bool = False  # the error is due to the request's own options
 
 
 @dataclass(slots=True)

@@ -76,7 +76,7 @@ class SchedulerOutput:
 
     # By slot, in a decode-only step: the maximum number of draft tokens, and the draft tokens.
     # `num_new_tokens` includes the draft tokens, and every row of such a step is sampled.
-    draft_rooms: dict[int, int] = field(default_factory=dict)
+    max_draft_tokens: dict[int, int] = field(default_factory=dict)
     drafts: dict[int, list[int]] = field(default_factory=dict)
 
     def add_drafts(self, drafts: dict[int, list[int]]) -> None:

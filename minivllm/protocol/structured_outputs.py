@@ -14,14 +14,14 @@ _Self = TypeVar("_Self", bound="StructuredOutputsParams")
 
 @dataclass
 class StructuredOutputsParams:
-    """Exactly one of the kinds, and options for JSON. Public. See docs/structured-output.md."""
+    """Exactly one of the kinds, and options for JSON. Public. See docs/sampling.md."""
 
     json: Any = None  # a JSON schema: a dict, its text, or a pydantic model
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None  # EBNF as in llama.cpp, or Lark
     json_object: bool | None = None
-    disable_fallback: bool = False  # ignored: llguidance is the only back end
+    disable_fallback: bool = False  # ignored: llguidance is the only backend
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
@@ -66,7 +66,7 @@ class StructuredOutputsParams:
 class GuidedDecodingParams(StructuredOutputsParams):
     """vLLM's older name for StructuredOutputsParams. Public."""
 
-    backend: str | None = None  # ignored: llguidance is the only back end
+    backend: str | None = None  # ignored: llguidance is the only backend
 
 
 def _kinds_in(fields: dict[str, Any]) -> list[str]:

@@ -16,7 +16,7 @@ from minivllm.protocol.core import TokenLogprobs
 from minivllm.protocol.step import AdmittedRequest, ModelRunnerOutput
 
 # Waits for some results of a step to reach the host, and adds them to its output.
-Reader = Callable[[ModelRunnerOutput], None]
+OutputCallback = Callable[[ModelRunnerOutput], None]
 
 PROMPT_ROWS = 128  # prompt positions whose logits are computed at once, to bound memory
 
@@ -30,7 +30,7 @@ def sampled_logprobs(
     counts: NDArray[np.int32],
     *,
     as_logits: bool,
-) -> list[Reader]:
+) -> list[OutputCallback]:
     """`counts` is each row's number of top logprobs. A row with a negative count gets none."""
     readers = []
     token_ids = token_ids.clamp(min=0)
@@ -82,7 +82,7 @@ class PromptLogprobs:
         slots: NDArray[np.int32],
         query_start: NDArray[np.int32],
         seq_lens: NDArray[np.int32],
-    ) -> list[Reader]:
+    ) -> list[OutputCallback]:
         """The logprobs of the prompt tokens that follow the tokens of this step."""
         readers = []
         for s in np.flatnonzero(np.isin(slots, list(self._wanted))) if self._wanted else ():
@@ -105,7 +105,7 @@ class PromptLogprobs:
 
 def _reader(
     transfer: Transfer, results: tuple[Tensor, Tensor, Tensor], slots: list[int], *, of_prompt: bool
-) -> Reader:
+) -> OutputCallback:
     wait = transfer.download(*results)
 
     def read_into(output: ModelRunnerOutput) -> None:

@@ -21,7 +21,7 @@ from minivllm.protocol.core import EngineCoreRequest
 from minivllm.protocol.errors import ConfigError
 from minivllm.protocol.logits_processor import BatchUpdate, MoveDirectionality, bind_token_ids
 from minivllm.protocol.step import AdmittedRequest, ModelRunnerOutput
-from minivllm.sampling.logprobs import Reader
+from minivllm.sampling.logprobs import OutputCallback
 
 logger = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ class LogitsProcessors:
             # Logits that no processor changed keep their exact bits.
             logits.copy_(logits.where(changed == scaled, changed * scale))
 
-    def reader(self, slots: list[int]) -> Reader:
+    def reader(self, slots: list[int]) -> OutputCallback:
         """Reports the step's processor errors, and appends its tokens to each `output_ids`."""
         sampled = [self.held[slot] for slot in slots if slot in self.held]
         errors, self._errors = self._errors, {}

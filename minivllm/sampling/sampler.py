@@ -14,7 +14,7 @@ from minivllm.kernels.reference import NO_TOKEN, Kernels
 from minivllm.kernels.transfer import Transfer
 from minivllm.kernels.types import PenaltyRows, SamplingRows
 from minivllm.protocol.step import AdmittedRequest, ModelRunnerOutput, TokenMasks
-from minivllm.sampling.logprobs import Reader, processed_logits, sampled_logprobs
+from minivllm.sampling.logprobs import OutputCallback, processed_logits, sampled_logprobs
 from minivllm.sampling.processors import LogitsProcessors
 from minivllm.sampling.token_rules import TokenRules
 from minivllm.sampling.transcript_rules import TranscriptRules
@@ -71,7 +71,7 @@ class Sampler:
         masks: TokenMasks | None = None,
         *,
         with_logprobs: bool = True,
-    ) -> tuple[Tensor, list[Reader]]:
+    ) -> tuple[Tensor, list[OutputCallback]]:
         """Sample each slot's token at `positions`. The logits are overwritten.
 
         With speculative decoding a slot has several rows, in order. Its draft tokens must then
@@ -174,7 +174,7 @@ class Sampler:
 
     def _token_reader(
         self, slots: NDArray[np.int32], restricted: set[int], *results: Tensor
-    ) -> Reader:
+    ) -> OutputCallback:
         """`results` are the token ids and, if any row is restricted, each row's first logit."""
         wait = self._transfer.download(*results)
 

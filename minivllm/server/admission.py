@@ -36,7 +36,7 @@ _LARGE_SHARE = 1 / 16  # after a request that held this share of the budget, tri
 _REQUESTS, _QUEUE_SLOTS, _BYTES = _COLUMNS = (1, 2, 3)
 
 
-def ledger_bytes(num_servers: int) -> int:
+def counters_bytes(num_servers: int) -> int:
     return 8 * (1 + len(_COLUMNS) * num_servers)
 
 
@@ -45,7 +45,7 @@ class Admission:
 
     def __init__(self, args: ServerArgs, counters: mmap.mmap | None = None, index: int = 0) -> None:
         self.args = args
-        self._counters = memoryview(counters or bytearray(ledger_bytes(1))).cast("q")
+        self._counters = memoryview(counters or bytearray(counters_bytes(1))).cast("q")
         self._row = len(_COLUMNS) * index
         self._will_trim = False
         self.lock = threading.RLock()  # worker threads charge memory too
@@ -222,6 +222,3 @@ class RequestContext:
                 if self._peak_bytes >= self.args.max_queued_bytes * _LARGE_SHARE:
                     self._admission.return_memory()
                 self._num_bytes = self._peak_bytes = 0
-
-
-Ticket = RequestContext  # admin/control.py still uses this name

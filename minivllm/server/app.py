@@ -18,6 +18,7 @@ from starlette.middleware.cors import CORSMiddleware
 from minivllm.config.options.option import is_switched_on
 from minivllm.config.options.server_args import ServerArgs
 from minivllm.engine.async_llm import AsyncLLM
+from minivllm.engine.protocol import EngineClient
 from minivllm.server import anthropic, errors
 from minivllm.server.admin import adapters, dashboard, status
 from minivllm.server.admission import Admission
@@ -53,13 +54,15 @@ class Shared:
 
 
 def build_app(
-    engine: AsyncLLM,
+    engine: EngineClient,
     admission: Admission,
     chat_template: str | None = None,
     shared: Shared | None = None,
 ) -> FastAPI:
     args = admission.args
-    shared = shared or Shared.of(engine, args)
+    if shared is None:
+        assert isinstance(engine, AsyncLLM)
+        shared = Shared.of(engine, args)
     app = FastAPI(
         title="minivllm",
         version=__version__,

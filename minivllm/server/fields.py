@@ -21,7 +21,7 @@ from pydantic import (
 
 from minivllm.config import ModelConfig
 from minivllm.config.options.server_args import ServerArgs
-from minivllm.engine.async_llm import AsyncLLM
+from minivllm.engine.protocol import EngineClient
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.lora import LoRARequest
 from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
@@ -116,7 +116,7 @@ class Body(RequestObject):
         error.param = self.error_fields.get(field, error.param)
         return error
 
-    def check_model(self, engine: AsyncLLM) -> LoRARequest | None:
+    def check_model(self, engine: EngineClient) -> LoRARequest | None:
         """Check the model's name and task. Returns the LoRA adapter that `model` names, if any."""
         names, adapters = engine.model_config.served_model_names, engine.adapters.added
         if self.model and self.model not in names and self.model not in adapters:

@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
-from minivllm.engine.async_llm import AsyncLLM
 from minivllm.engine.input_processor import ProcessedRequest
 from minivllm.engine.kv_transfer_params import KEY, for_reply
+from minivllm.engine.protocol import EngineClient
 from minivllm.engine.request_stream import RequestStream
 from minivllm.engine.supervision.load_balancer import pinned_rank
 from minivllm.protocol.lora import LoRARequest
@@ -22,7 +22,7 @@ from minivllm.server.fields import Body
 
 
 async def submit(
-    engine: AsyncLLM,
+    engine: EngineClient,
     context: RequestContext,
     requests: list[ProcessedRequest],
     lora: LoRARequest | None = None,
@@ -84,7 +84,7 @@ class Generation:
     @classmethod
     async def submit(
         cls,
-        engine: AsyncLLM,
+        engine: EngineClient,
         context: RequestContext,
         body: Body,
         requests: list[ProcessedRequest],

@@ -12,10 +12,10 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 from minivllm.config.options.server_args import ServerArgs
-from minivllm.engine.async_llm import AsyncLLM
 from minivllm.engine.input_processor import ProcessedRequest
 from minivllm.engine.kv_transfer_params import KEY, for_prompt
 from minivllm.engine.media.prompt import need_images, read_embeds_prompt
+from minivllm.engine.protocol import EngineClient
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.inputs import EmbedsPrompt, TokensPrompt
 from minivllm.protocol.pooling import PoolingParams
@@ -33,7 +33,7 @@ RawPrompt: TypeAlias = Conversation | str | list[int] | EmbedsPrompt
 class Preprocessor:
     """One for the whole server. `chat_template` is the text of --chat-template."""
 
-    def __init__(self, engine: AsyncLLM, args: ServerArgs, chat_template: str | None) -> None:
+    def __init__(self, engine: EngineClient, args: ServerArgs, chat_template: str | None) -> None:
         self.engine, self.args, self.chat_template = engine, args, chat_template
         self._inputs, self._renderer = engine.input_processor, engine.renderer
 

@@ -32,7 +32,7 @@ class ModelProposer(Proposer):
         config = self.config.draft_model_config
         assert config is not None
         self.model_config = replace(config, hf_fields=config.hf_fields | fields)
-        with runner.kernels.rounding(self.model_config.quantization):
+        with runner.kernels.quantizing(self.model_config.quantization):
             self.model = build_model(self.model_config, runner.kernels)
         # Compare unsharded sizes: shards may be uneven, and all ranks must draft alike.
         copies = runner.kernels.ranks.tp_size if config.is_replicated else 1
@@ -44,7 +44,7 @@ class ModelProposer(Proposer):
     def sleep(self) -> tuple[list[Tensor], list[Tensor]]:
         return [m.matrix.data for m in self.model.modules() if isinstance(m, Linear)], []
 
-    def draw(self, drafts: list[Draft], logits: Tensor) -> None:
+    def sample_next(self, drafts: list[Draft], logits: Tensor) -> None:
         """Sample one token per draft from its row of `logits`, and append it to the history too.
 
         The target samples that position with the same parameters and Gumbel noise, so the
@@ -120,7 +120,7 @@ class DraftModelProposer(ModelProposer):
         for draft in drafts:
             while (missing := draft.end - self._first_missing(draft)[0]) > share:
                 self._compute([draft], min(missing - 1, step_tokens))
-        self.draw(drafts, self.model.compute_logits(self._compute(drafts, share)))
+        self.sample_next(drafts, self.model.compute_logits(self._compute(drafts, share)))
 
     def _compute(self, drafts: list[Draft], most: int) -> Tensor:
         """Run up to `most` uncomputed tokens of each draft. Returns each last hidden state."""

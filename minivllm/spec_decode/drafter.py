@@ -67,7 +67,7 @@ class Drafter:
     def propose(self, step: SchedulerOutput) -> dict[int, list[int]]:
         started, held = time.perf_counter(), self._held
         self._runner.inputs.add_blocks(step.new_blocks)
-        rooms = step.draft_rooms.items()
+        rooms = step.max_draft_tokens.items()
         drafts = [Draft(slot, *held[slot], room) for slot, room in rooms if slot in held]
         chosen = self.policy.draft(drafts, len(step.slots))
         self._asked = drafts, time.perf_counter() - started
@@ -91,7 +91,7 @@ class Drafter:
     def verify(self, layout: StepLayout, wait: PendingOutput) -> PendingOutput:
         """Wrap the step's pending output. With draft tokens, wait now and drop rejected ones."""
         step, started_at, last_rows = self._step, self._started_at, layout.query_start[1:] - 1
-        drafts, drafting_seconds = self._asked if step.draft_rooms else ([], 0.0)
+        drafts, drafting_seconds = self._asked if step.max_draft_tokens else ([], 0.0)
         contexts = {slot: self._held[slot][1] for slot in step.slots if slot in self._held}
         checked = wait() if step.drafts else None
         if checked:

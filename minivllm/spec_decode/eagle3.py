@@ -77,7 +77,7 @@ class Eagle3Proposer(ModelProposer):
         torch.index_select(self._latest, 0, rows, out=self._states[:count])
         hidden = self._forward(layout)[:count]
         self._latest.index_copy_(0, rows, self._states[:count])
-        self.draw(drafts, self.model.compute_logits(hidden))
+        self.sample_next(drafts, self.model.compute_logits(hidden))
 
     def _prepare(self, slots: list[int], starts: list[int], counts: list[int]) -> StepLayout:
         step = SchedulerOutput(slots=slots, num_computed_tokens=starts, num_new_tokens=counts)

@@ -26,7 +26,7 @@ from minivllm.protocol.step import (
     SchedulerOutput,
     TokenMasks,
 )
-from minivllm.sampling.logprobs import PromptLogprobs, Reader
+from minivllm.sampling.logprobs import OutputCallback, PromptLogprobs
 from minivllm.sampling.sampler import Sampler
 from minivllm.worker.input_batch import InputBatch
 from minivllm.worker.inputs.audio_encoder import AudioEncoder
@@ -59,7 +59,7 @@ class SlotPart(Protocol):
 class InputPart(Protocol):
     """A part of the runner that prepares other inputs: adapters, images, audio or token types."""
 
-    def prepare(self, step: SchedulerOutput, layout: StepLayout) -> Reader | None:
+    def prepare(self, step: SchedulerOutput, layout: StepLayout) -> OutputCallback | None:
         """Fill the inputs for the step. Returns a callback that reports failed requests."""
 
 
@@ -118,7 +118,7 @@ class ModelRunner(abc.ABC):
         """Launch sampling. Calling the result waits for the device, and copies to the host."""
         layout, hidden = self.executed
         del self.executed
-        readers: list[Reader] = []
+        readers: list[OutputCallback] = []
         if self.kernels.ranks.is_last_stage:
             pooler = self.pooler
             readers = pooler.pool(hidden, layout) if pooler else self._sample(layout, hidden, masks)
@@ -132,11 +132,13 @@ class ModelRunner(abc.ABC):
 
         return self.drafter.verify(layout, wait) if self.drafter else wait
 
-    def _sample(self, layout: StepLayout, hidden: Tensor, masks: TokenMasks | None) -> list[Reader]:
+    def _sample(
+        self, layout: StepLayout, hidden: Tensor, masks: TokenMasks | None
+    ) -> list[OutputCallback]:
         readers = self.prompt_logprobs.compute(
             self.compute_logits, hidden, layout.slots, layout.query_start, layout.seq_lens
         )
-        slots, positions = layout.draws()
+        slots, positions = layout.sample_positions()
         if len(slots):
             if len(slots) == layout.num_tokens:
                 last_hidden = hidden[: len(slots)]
@@ -176,7 +178,7 @@ class ModelRunner(abc.ABC):
             self.config.speculative_config,
         )
         if speculation and (draft := speculation.draft_model_config):
-            with self.kernels.rounding(draft.quantization):
+            with self.kernels.quantizing(draft.quantization):
                 size += weight_bytes(draft, self.kernels)
         return size
 

@@ -21,7 +21,7 @@ from minivllm.models.pooling import PoolingModel
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.pooling import Pooled, Pooling
 from minivllm.protocol.step import AdmittedRequest, ModelRunnerOutput, SchedulerOutput
-from minivllm.sampling.logprobs import Reader
+from minivllm.sampling.logprobs import OutputCallback
 
 
 def _weighted_mean(x: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ class Pooler:
             for target, values in zip(self._encoder.table_rows, rows, strict=True):
                 self._transfer.write(target[: len(values)], values)
 
-    def pool(self, hidden: Tensor, layout: StepLayout) -> list[Reader]:
+    def pool(self, hidden: Tensor, layout: StepLayout) -> list[OutputCallback]:
         """Pool the requests whose last chunk is in this step."""
         readers, vectors, owners = [], [], {}
         parts = hidden[: layout.num_tokens].split(np.diff(layout.query_start).tolist())
@@ -108,7 +108,7 @@ class Pooler:
             x = layer(x)
         return x.float()
 
-    def _reader(self, results: Tensor, owners: dict[int, Pooling]) -> Reader:
+    def _reader(self, results: Tensor, owners: dict[int, Pooling]) -> OutputCallback:
         # A copy, as the results may be a view of the model's output.
         wait = self._transfer.download(results.clone(), as_arrays=True)
 

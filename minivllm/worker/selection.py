@@ -15,7 +15,7 @@ from minivllm.protocol.errors import ConfigError
 from minivllm.worker.cpu.model_runner import CPUModelRunner
 from minivllm.worker.gpu.cuda_device import CudaDevice
 from minivllm.worker.gpu.model_runner import GPUModelRunner
-from minivllm.worker.gpu.simulated_device import RehearsalDevice
+from minivllm.worker.gpu.simulated_device import SimulatedDevice
 from minivllm.worker.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ GPU_BACKENDS = {
 
 
 def create_runner(config: VllmConfig) -> ModelRunner:
-    """A GPU back end without a GPU selects GPUModelRunner on a simulated GPU, for tests."""
+    """A GPU backend without a GPU selects GPUModelRunner on a simulated GPU, for tests."""
     options = config.device_config
     wants_cpu = options.wants_cpu
     if not wants_cpu and CudaDevice.is_available():
@@ -43,9 +43,9 @@ def create_runner(config: VllmConfig) -> ModelRunner:
             raise ConfigError(
                 f"--attention-backend {options.attention_backend} is for a GPU, and this runs on "
                 f"the CPU{'' if wants_cpu else ', as torch finds no CUDA device'}. Leave it out. "
-                "(For tests, TRITON_INTERPRET=1 runs the triton back end on a CPU.)"
+                "(For tests, TRITON_INTERPRET=1 runs the triton backend on a CPU.)"
             )
-        gpu = RehearsalDevice()
+        gpu = SimulatedDevice()
     else:
         return _cpu_runner(config)
     _refuse_cpp_options(config)

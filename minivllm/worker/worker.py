@@ -36,12 +36,12 @@ logger = logging.getLogger(__name__)
 
 class Worker:
     _connector: WorkerKVConnector | None = None
+    _extension_methods: Sequence[str] = ()
 
     def __init__(self, config: VllmConfig, ranks: Ranks | None = None) -> None:
         started = time.monotonic()
         self.rank, self.local_rank = config.parallel_config.rank, config.parallel_config.local_rank
         self.vllm_config = config
-        self._extension_methods = self._extend(config.parallel_config.worker_extension_cls)
         model_config = config.model_config
         self.runner = self.model_runner = create_runner(config)  # `model_runner` is vLLM's name
         self.runner.kernels.ranks = ranks or Ranks()
@@ -53,7 +53,7 @@ class Worker:
         if self.runner.drafter:
             self.runner.drafter.proposer.load_weights()
         self._sleeper = Sleeper(self.runner)
-        vars(self.runner.model)["load_weights"] = self.load_weights  # where trainers look for it
+        self.runner.model.load_weights = self.load_weights
         draft = config.speculative_config and config.speculative_config.draft_model_config
         logger.info(
             "Loaded %s: %s in %s%s, %.1f s",
@@ -162,7 +162,7 @@ class Worker:
     def get_model(self) -> CausalLM:
         self._awake_weights().reload_discarded()
         if self._connector:
-            self._connector.distrust_weights()
+            self._connector.mark_weights_modified()
         return self.runner.model
 
     def apply_model(self, func: Callable[[CausalLM], Any]) -> Any:
@@ -179,24 +179,25 @@ class Worker:
             raise RequestError("The weights are asleep. Call wake_up(tags=['weights']) first.")
         return self._weights
 
-    # Extensions.
-
     def public_methods(self) -> list[str]:
+        """The methods that a client may call by name, with `collective_rpc`."""
         return ["reload_weights", *self._extension_methods]
 
-    def _extend(self, path: str | None) -> list[str]:
-        if not path:
-            return []
-        try:
-            extension = pkgutil.resolve_name(path)
-            names = [name for name in dir(extension) if not name.startswith("__")]
-            extended = type("Worker", (Worker, extension), {})
-        except (ImportError, AttributeError, ValueError, TypeError) as error:
-            raise ConfigError(
-                f"--worker-extension-cls {path} is not a class that can be imported: {error}. "
-                "Write it as module.Class, with the module on PYTHONPATH."
-            ) from error
-        if taken := [name for name in names if hasattr(Worker, name)]:
-            raise ConfigError(f"{path} has {taken[0]}, which the worker has too. Rename it.")
-        self.__class__ = extended
-        return [name for name in names if name[0] != "_" and callable(getattr(extension, name))]
+
+def create_worker(config: VllmConfig, ranks: Ranks | None = None) -> Worker:
+    """A Worker, or with --worker-extension-cls, an instance of a subclass of both classes."""
+    if not (path := config.parallel_config.worker_extension_cls):
+        return Worker(config, ranks)
+    try:
+        extension = pkgutil.resolve_name(path)
+        names = [name for name in dir(extension) if not name.startswith("__")]
+        methods = [name for name in names if name[0] != "_" and callable(getattr(extension, name))]
+        extended = type("Worker", (Worker, extension), {"_extension_methods": methods})
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise ConfigError(
+            f"--worker-extension-cls {path} is not a class that can be imported: {error}. "
+            "Write it as module.Class, with the module on PYTHONPATH."
+        ) from error
+    if taken := [name for name in names if hasattr(Worker, name)]:
+        raise ConfigError(f"{path} has {taken[0]}, which the worker has too. Rename it.")
+    return extended(config, ranks)

@@ -205,5 +205,5 @@ def test_help_is_light_and_lists_only_what_works():
 
 
 def test_the_flags_page_is_current():
-    page = runpy.run_path(str(ROOT / "docs/make_flags.py"))["render"]()
-    assert (ROOT / "docs/flags.md").read_text() == page, "Run python docs/make_flags.py"
+    page = runpy.run_path(str(ROOT / "scripts/make_flags.py"))["render"]()
+    assert (ROOT / "docs/flags.md").read_text() == page, "Run python scripts/make_flags.py"

@@ -50,7 +50,7 @@ class FakeExecutor:
     def propose_drafts(self, step):
         """A third of their tokens are wrong."""
         drafts = {}
-        for slot, room in step.draft_rooms.items():
+        for slot, room in step.max_draft_tokens.items():
             held, draft = self.held[slot], []
             room = min(
                 room,

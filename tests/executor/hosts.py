@@ -21,7 +21,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from tests import servers
+from benchmarks import servers
 
 CLONE_NEWNET = 0x40000000
 

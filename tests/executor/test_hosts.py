@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
+from benchmarks.servers import wait_for
 from tests.executor.hosts import make_hosts
-from tests.servers import wait_for
 
 
 def test_hosts_reach_each_other_and_have_no_route_out():

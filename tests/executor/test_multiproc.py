@@ -14,6 +14,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from benchmarks.servers import serve, wait_for
 from minivllm import LLM, AsyncEngineArgs, AsyncLLM, SamplingParams
 from minivllm.protocol.beam_search import BeamSearchParams
 from minivllm.protocol.errors import ConfigError, RequestError, WorkerDiedError
@@ -24,7 +25,6 @@ from tests.engine.text.small_tokenizers import byte_level
 from tests.executor import in_workers
 from tests.generation import bits, generate, load, random_prompt
 from tests.lora.adapters import KINDS, save_adapter
-from tests.servers import serve, wait_for
 from tests.spec_decode import scripted
 from tests.spec_decode.eagle3.heads import save_head
 from tests.test_invariance import PLAIN, answer, requests_of, spy_on_preemption

@@ -14,10 +14,10 @@ import psutil
 import pytest
 from huggingface_hub import hf_hub_download
 
+from benchmarks.servers import SERVE, free_port, wait_for
 from minivllm import LLM, SamplingParams
 from tests import ROOT
 from tests.executor.hosts import Host, make_hosts
-from tests.servers import SERVE, free_port, wait_for
 
 pytestmark = pytest.mark.full
 pytest.importorskip("ray")

@@ -20,7 +20,7 @@ from minivllm.layers.linear import Linear
 from minivllm.loading import stored
 from minivllm.loading.build import build_model, weight_bytes
 from minivllm.loading.quantized import packed
-from minivllm.lora.packing import Update, pack
+from minivllm.lora.packing import LoRAWeights, pack
 from minivllm.worker.inputs.lora import LoRASlots
 from minivllm.worker.kv_cache import KVCacheLayout
 from minivllm.worker.weights.store import WeightStore
@@ -159,7 +159,7 @@ def adapted(shards):
         slots.allocate(SimpleNamespace(max_num_seqs=1, max_num_batched_tokens=LONGEST))
         rng = np.random.default_rng(0)
         updates = [
-            Update(name, rng.normal(size=(5, k)), rng.normal(size=(n, 5)), 0.01)
+            LoRAWeights(name, rng.normal(size=(5, k)), rng.normal(size=(n, 5)), 0.01)
             if i % 5 != 3
             else None
             for i, (name, (k, n)) in enumerate(slots.targets.items())

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.servers import free_port, launch
 from tests import ROOT
-from tests.servers import free_port, launch
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
 

@@ -1,4 +1,4 @@
-"""One mixture of experts with random weights, on any back end."""
+"""One mixture of experts with random weights, on any backend."""
 
 from dataclasses import replace
 

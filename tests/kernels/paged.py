@@ -26,7 +26,7 @@ def ints(values):
 
 @dataclass
 class Paged:
-    """Sequences of random q, k and v, which are fed to a back end in any steps."""
+    """Sequences of random q, k and v, which are fed to a backend in any steps."""
 
     kernels: object
     spec: AttentionSpec

@@ -1,4 +1,4 @@
-"""apply_masks on every back end, against bits that NumPy unpacks."""
+"""apply_masks on every backend, against bits that NumPy unpacks."""
 
 import numpy as np
 import pytest

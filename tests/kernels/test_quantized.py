@@ -55,8 +55,8 @@ def test_rounding_while_loading(scheme):
     weight = randn(6, 200) * torch.logspace(-4, 1, 6)[:, None]
     order = torch.arange(200).roll(3) if scheme.is_ordered else None
     limit = {"int4": 0.14, "int8": 0.01, "fp8": 0.035}[scheme.code]
-    assert 0 < error(QuantizedRows.round(weight, scheme, order).floats(), weight) < limit
+    assert 0 < error(QuantizedRows.quantize(weight, scheme, order).dequantize(), weight) < limit
     weight[0], weight[1, 8] = 0, torch.nan
-    rounded = QuantizedRows.round(weight, scheme, order).floats()
+    rounded = QuantizedRows.quantize(weight, scheme, order).dequantize()
     assert not rounded[0].any()
     assert rounded.isnan().any(1).tolist() == [False, True, False, False, False, False]

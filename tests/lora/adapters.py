@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from minivllm import SamplingParams
 from minivllm.kernels.types import LoRALayer
-from minivllm.lora.packing import Update, pack
+from minivllm.lora.packing import LoRAWeights, pack
 from minivllm.lora.request import LoRARequest
 from minivllm.worker.inputs.lora import make_tiles
 from tests.generation import bits, random_prompt
@@ -116,7 +116,7 @@ class Layer:
         def update(rank, width):
             a = randn(rank, depth, seed=next(seeds)) / depth**0.5
             b = randn(width, rank, seed=next(seeds)) / rank**0.5
-            return Update("", *(x.to(dtype).float().numpy() for x in (a, b)), 0.3 + rank / 50)
+            return LoRAWeights("", *(x.to(dtype).float().numpy() for x in (a, b)), 0.3 + rank / 50)
 
         self.updates = [
             [update(r, w) if r else None for r, w in zip(row, widths, strict=True)] for row in ranks

@@ -10,6 +10,7 @@ import psutil
 import pytest
 from fastapi.testclient import TestClient
 
+from benchmarks.servers import serve, wait_for
 from minivllm import LLM, AsyncEngineArgs, AsyncLLM, ConfigError, SamplingParams
 from minivllm.cli import serve as serve_command
 from minivllm.config.options.server_args import ServerArgs
@@ -21,7 +22,6 @@ from minivllm.tools.bench import serve as bench_serve
 from tests.checkpoints import save_tiny
 from tests.generation import bits, load, random_prompt
 from tests.lora.adapters import KINDS, SEEDED, answer, edited, run, save_adapter
-from tests.servers import serve, wait_for
 
 LONG = SamplingParams(seed=3, max_tokens=100, ignore_eos=True, logprobs=0)
 

@@ -8,6 +8,7 @@ import sys
 import pytest
 from transformers import CONFIG_MAPPING
 
+from benchmarks.servers import serve
 from minivllm import ModelRegistry
 from minivllm.config.family import families_by_architecture
 from minivllm.config.model_registry import find_model_class, load_model_class
@@ -20,7 +21,6 @@ from tests.checkpoints import save_tiny
 from tests.generation import load, our_logprobs
 from tests.loading.test_loading import edit_config
 from tests.models.families import assert_matches
-from tests.servers import serve
 from tests.worker.gpu.simulate import runner_of
 
 GUIDE = ROOT / "docs/adding-a-model.md"
@@ -87,7 +87,7 @@ def test_the_server_runs_a_plugin_and_the_transformers_back_end(granite, install
     body = {"prompt": [5, 6, 7], "max_tokens": 4, "temperature": 0, "return_token_ids": True}
     with serve(granite, *flags, env={"PYTHONPATH": os.pathsep.join(sys.path)}) as server:
         (choice,) = server.post("/v1/completions", body).json()["choices"]
-        assert ("transformers back end" in server.log) == (impl == "transformers")
+        assert ("transformers backend" in server.log) == (impl == "transformers")
     assert choice["token_ids"] == expected[3:]
 
 

@@ -42,14 +42,14 @@ MATCHING = """
 def test_it_is_chosen_for_an_architecture_that_we_lack(tmp_path, name, log):
     model = save_tiny(tmp_path, name, **OTHERS[name])
     assert_matches(load(model, **CHUNKED), model)
-    assert "on the transformers back end" in log.text
+    assert "on the transformers backend" in log.text
 
 
 @pytest.mark.parametrize("name", ["gemma2", "phi3", "gpt2"])
 def test_it_can_be_asked_for(tmp_path, name, log):
     model = save_tiny(tmp_path, name, **FAMILIES[name])
     assert_matches(load(model, model_impl="transformers", **CHUNKED), model)
-    assert "on the transformers back end" in log.text
+    assert "on the transformers backend" in log.text
 
 
 def test_frequencies_do_not_follow_the_batch(tmp_path):

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from tests.servers import serve, wait_for
+from benchmarks.servers import serve, wait_for
 
 ENDLESS = {"max_tokens": 100_000, "ignore_eos": True}
 LONG_CONTEXT = ("--hf-overrides.max_position_embeddings", "131072")

@@ -2,12 +2,12 @@
 
 import pytest
 
+from benchmarks.servers import serve
 from minivllm.config.options.server_args import ServerArgs
 from minivllm.protocol.errors import ConfigError
 from minivllm.server.http.host_check import HostCheck
 from minivllm.server.http.middleware import ApiKeys
 from tests.server.conftest import refusal
-from tests.servers import serve
 
 A, B = {"Authorization": "Bearer key-a"}, {"x-api-key": "key-b"}
 

@@ -6,8 +6,8 @@ import socket
 import openai
 import pytest
 
+from benchmarks.servers import wait_for
 from tests.server.conftest import ENDLESS, HELLO, events, open_request, refusal, wait_until_idle
-from tests.servers import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai, of text completions
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from benchmarks.free_model import write_free_model
-from tests.servers import serve
+from benchmarks.servers import serve
 
 # Without these, nearly every request would end at the model's name or at its first odd field.
 HOOKS = """

@@ -20,11 +20,11 @@ from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 from tokenizers import Tokenizer
 
+from benchmarks.servers import GRPC_READY, launch, serve, wait_for
 from minivllm import LLM, SamplingParams
 from minivllm.cli.main import main
 from tests.models.pooling.models import mean_embedding, save_embedder, tokenizer
 from tests.server.conftest import ENDLESS, LONG_CONTEXT
-from tests.servers import GRPC_READY, launch, serve, wait_for
 
 KEY = [("authorization", "Bearer secret")]
 SERVICE = "vllm.grpc.engine.VllmEngine"

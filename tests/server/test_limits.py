@@ -11,12 +11,12 @@ import httpx
 import pytest
 
 from benchmarks.free_model import write_free_model
+from benchmarks.servers import serve, wait_for
 from minivllm.config.options.server_args import ServerArgs
 from minivllm.server.admission import Admission, RequestContext
 from minivllm.server.errors import Refusal
 from minivllm.server.http.bodies import JsonMeter
 from tests.server.conftest import LONG_CONTEXT, events, open_request, refusal, wait_until_idle
-from tests.servers import serve, wait_for
 
 TEXT = "/v1/completions"
 JSON = {"Content-Type": "application/json"}

@@ -16,6 +16,7 @@ import psutil
 import pytest
 from PIL import Image
 
+from benchmarks.servers import serve
 from tests.engine.media.images.models import data_url, file_of, picture, save_idefics3
 from tests.engine.media.images.test_server import chat
 from tests.server.conftest import HELLO, wait_until_idle
@@ -26,7 +27,6 @@ from tests.server.large_requests import (
     VOCABULARY,
     Draw,
 )
-from tests.servers import serve
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
 

@@ -15,6 +15,7 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.servers import SERVE, launch, serve, wait_for
 from minivllm.config.options.server_args import ServerArgs
 from minivllm.protocol.errors import ConfigError
 from tests.lora.adapters import save_adapter
@@ -27,7 +28,6 @@ from tests.server.conftest import (
     refusal,
     wait_until_idle,
 )
-from tests.servers import SERVE, launch, serve, wait_for
 
 FLAGS = ("--api-server-count", "2", "--num-threads", "1", "--dtype", "float32", *LONG_CONTEXT)
 ENV = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}

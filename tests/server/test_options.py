@@ -5,8 +5,8 @@ import openai
 import psutil
 import pytest
 
+from benchmarks.servers import serve
 from tests.server.conftest import HELLO, refusal
-from tests.servers import serve
 
 KEY = {"Authorization": "Bearer first"}
 TEMPLATE = """\

@@ -5,11 +5,11 @@ import json
 import pytest
 
 from benchmarks import speculation
+from benchmarks.servers import serve
 from minivllm.engine.observability.stats import IterationStats
 from minivllm.engine.observability.status_line import StatusLine
 from minivllm.protocol.core import SchedulerStats
 from minivllm.tools.bench.cli import main
-from tests.servers import serve
 
 
 def assert_all_accepted(result, num_requests):

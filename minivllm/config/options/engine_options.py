@@ -222,7 +222,7 @@ class EngineOptions(ParallelArgs, VllmOnlyArgs):
         "kernels) on a CPU. reference is plain torch, and slow.",
     )
     attention_config: dict[str, Any] | None = option(
-        None, "vLLM's other way to choose the attention back end.", "-ac", keys=AttentionKeys
+        None, "vLLM's other way to choose the attention backend.", "-ac", keys=AttentionKeys
     )
     batch_invariant: bool = option(
         False,

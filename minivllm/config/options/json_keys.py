@@ -86,8 +86,8 @@ class PoolerConfig:
 class StructuredOutputsConfig:
     """The keys of --structured-outputs-config. Public."""
 
-    backend: str = option("auto", "Has no effect: llguidance serves every back end.")
-    disable_fallback: bool = option(False, "Has no effect: there is no other back end.")
+    backend: str = option("auto", "Has no effect: llguidance serves every backend.")
+    disable_fallback: bool = option(False, "Has no effect: there is no other backend.")
     disable_any_whitespace: bool = option(False, "Allow no whitespace between JSON tokens.")
     disable_additional_properties: bool = option(
         False, "Allow only the properties that a schema lists."

@@ -11,7 +11,7 @@ from minivllm.config.options.option import absent, ignored
 @dataclass(kw_only=True)
 class VllmOnlyArgs:
     calculate_kv_scales: bool = absent("calibrating the scales of an fp8 KV cache", False)
-    kv_offloading_backend: str | None = absent("this back end for KV offload", "native")
+    kv_offloading_backend: str | None = absent("this backend for KV offload", "native")
     media_io_kwargs: dict[str, Any] | None = absent("options for reading media", None, {})
     enable_mm_embeds: bool = absent("images given as embeddings", False)
     otlp_traces_endpoint: str | None = absent("tracing")

@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from minivllm.config import ModelConfig
+from minivllm.engine.media import processors
 from minivllm.engine.media.chat import LowDetail
 from minivllm.engine.media.decode import decode, open_image
 from minivllm.engine.media.memory import bytes_to_open, bytes_to_process, bytes_to_read
-from minivllm.engine.media.processors import Idefics3Processor, ProcessedImage, Qwen2VLProcessor
+from minivllm.engine.media.processors import ProcessedImage
 from minivllm.engine.media.sources import Charge, fetch, is_remote, read_local
 from minivllm.protocol.errors import ConfigError, RequestError
 from minivllm.protocol.media import MediaItem
@@ -30,7 +31,7 @@ class ImageLoader:
 
     def __init__(self, config: ModelConfig, tokenizer: Any) -> None:
         self._config = config.multimodal_config
-        kind = Qwen2VLProcessor if "qwen" in str(config.model_class) else Idefics3Processor
+        kind = getattr(processors, str(config.multimodal_config.image_processor))
         self.processor = kind(config, tokenizer)
         try:
             self.processor.check_options(self._config.processor_kwargs)

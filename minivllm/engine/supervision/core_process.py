@@ -1,6 +1,6 @@
 """The process in which EngineCore runs under AsyncLLM. CoreClient starts it.
 
-It handles token ids only, and imports transformers only for the transformers back end.
+It handles token ids only, and imports transformers only for the transformers backend.
 """
 
 from __future__ import annotations
@@ -43,9 +43,8 @@ def main(payload: bytes, lifeline: Lifeline) -> NoReturn:
         run_busy_loop(Control(core), channel)
     except Exception as error:
         channel.send(rpc.Failed.of(error, "EngineCore"))
-    time.sleep(
-        5
-    )  # exiting now could drop the message. The parent kills this process on reading it.
+    # Exiting now could drop the message. The parent kills this process on reading it.
+    time.sleep(5)
     os._exit(1)
 
 

@@ -12,21 +12,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from minivllm.config import VllmConfig
+from minivllm.config.checkpoint.content import TOOL_TEMPLATE, tokenizer_files
 from minivllm.config.checkpoint.source import ModelSource
 from minivllm.protocol.errors import ConfigError
 
 _FILES = ("tokenizer*", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
 _REMEDY = "Name another with --tokenizer, or pass --skip-tokenizer-init and send token ids."
-# The files that transformers reads. It needs the vocabulary files only without a tokenizer.json.
-_SETTINGS_FILES = (
-    "tokenizer_config.json",
-    "config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-)
-_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-_VOCABULARY_FILES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "tekken.json")
 # If the caller of get_tokenizer passes one of these options, transformers downloads the files.
 _HUB_OPTIONS = {"token", "subfolder", "local_files_only", "gguf_file"}
 # How Mistral's Tekken tokenizer splits text into words: config.pattern of its tekken.json.
@@ -60,7 +51,7 @@ def get_tokenizer(
     if os.path.isdir(name) and not any(any(Path(name).glob(pattern)) for pattern in _FILES):
         raise ConfigError(f"{name} has no tokenizer files, such as tokenizer.json. {_REMEDY}")
     # With mistral-common installed, transformers would wrap that library's tokenizer, which has no
-    # `tokenizers` back end. `_fix_tekken_pattern` fixes the regex, so silence the warning about it.
+    # `tokenizers` backend. `_fix_tekken_pattern` fixes the regex, so silence the warning about it.
     defaults = {"mistral_format": False, "fix_mistral_regex": False}
     if not os.path.exists(name) and not kwargs.keys() & _HUB_OPTIONS:
         revision, is_complete = _download(ModelSource(name, revision, download_dir))
@@ -96,15 +87,8 @@ def _download(source: ModelSource) -> tuple[str | None, bool]:
     template, the special tokens or the merges. It still needs the hub's file listing to find a
     vocabulary under another name, or additional templates.
     """
-    for filename in _SETTINGS_FILES:
-        if file := source.fetch(filename):
-            source = source.pinned_to(file)
-    has_more_templates = source.fetch(_TOOL_TEMPLATE) is not None
-    if source.fetch("tokenizer.json"):
-        return source.revision, not has_more_templates
-    for filename in _VOCABULARY_FILES:
-        source.fetch(filename)
-    return source.revision, False
+    source, files = tokenizer_files(source)
+    return source.revision, "tokenizer.json" in files and TOOL_TEMPLATE not in files
 
 
 def _fix_tekken_pattern(backend: Any) -> None:

@@ -114,7 +114,8 @@ class TritonKernels(Kernels):
         if scheme := matrix.scheme:
             triton_quantized_linear(
                 out, x, matrix.data, bias, scheme.code, scheme.group, scheme.is_ordered,
-                scheme.rounds_inputs, self.gpu.capability, self.gpu.num_sms, self.batch_invariant,
+                scheme.quantizes_inputs, self.gpu.capability, self.gpu.num_sms,
+                self.batch_invariant,
             )  # fmt: skip
         elif self.batch_invariant:
             triton_linear(out, x, matrix.data, bias)

@@ -15,8 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minivllm.kernels.triton.chain import pdl_trigger_and_wait, use_pdl
 from minivllm.kernels.triton.op import cdiv, op, power_of_2
+from minivllm.kernels.triton.pdl import pdl_trigger_and_wait, use_pdl
 from minivllm.kernels.triton.tiles import AttentionTiles
 from minivllm.kernels.types import AttentionSpec, ForwardBatch, KVCache
 

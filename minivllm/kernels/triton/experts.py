@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minivllm.kernels.triton.chain import pdl_trigger, pdl_trigger_and_wait, pdl_wait, use_pdl
 from minivllm.kernels.triton.op import cdiv, op, power_of_2
+from minivllm.kernels.triton.pdl import pdl_trigger, pdl_trigger_and_wait, pdl_wait, use_pdl
 from minivllm.kernels.triton.quantized import layout_arguments, matmul_tile
 
 

@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minivllm.kernels.triton.chain import pdl_trigger_and_wait, use_pdl
 from minivllm.kernels.triton.op import cdiv, op
+from minivllm.kernels.triton.pdl import pdl_trigger_and_wait, use_pdl
 from minivllm.protocol.lora import ENTRY_WORDS, PANEL, TILE_TOKENS, padded
 
 _RANKS, _DEPTH_BYTES, _COLUMNS = 16, 256, 128

@@ -15,9 +15,9 @@ import triton.language as tl
 from torch import Tensor
 
 from minivllm.kernels.quantized import COUNTERS, STEP, stored_words
-from minivllm.kernels.triton.chain import pdl_trigger, pdl_trigger_and_wait, pdl_wait, use_pdl
 from minivllm.kernels.triton.fp8 import decode, encode
 from minivllm.kernels.triton.op import cdiv, op, power_of_2
+from minivllm.kernels.triton.pdl import pdl_trigger, pdl_trigger_and_wait, pdl_wait, use_pdl
 from minivllm.kernels.types import Scheme
 
 QUANTIZE_ABOVE, DEQUANTIZE_ABOVE = 32, 256  # token counts, for the inputs and for the weights
@@ -55,7 +55,7 @@ def triton_quantized_linear(
     code: str,
     group: int,
     is_ordered: bool,
-    rounds_inputs: bool,
+    quantizes_inputs: bool,
     capability: int,
     num_sms: int,
     invariant: bool,
@@ -68,7 +68,7 @@ def triton_quantized_linear(
     x_scales, is_free = None, not invariant and x.itemsize == 2 and out.dtype == x.dtype
     if (
         is_free
-        and rounds_inputs
+        and quantizes_inputs
         and tokens > QUANTIZE_ABOVE
         and (code != "fp8" or capability >= 89)
     ):

@@ -1,7 +1,7 @@
 """The matmul for small batches (skinny GEMM), which is bound by reading the weights.
 
 A program streams a band of weight rows over all of K, so there is no split-K and no second kernel.
-On an H100 that takes up to 20% less time than cuBLAS, and it supports PDL (see chain.py).
+On an H100 that takes up to 20% less time than cuBLAS, and it supports PDL (see pdl.py).
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minivllm.kernels.triton.chain import pdl_trigger, pdl_wait, use_pdl
 from minivllm.kernels.triton.op import cdiv, op
+from minivllm.kernels.triton.pdl import pdl_trigger, pdl_wait, use_pdl
 
 THIN_TOKENS = 32  # the largest batch for this kernel; at 64 tokens cuBLAS is as fast
 _WIDE = (64, 128, 4, 5)  # weight rows per program, K per iteration, warps, stages

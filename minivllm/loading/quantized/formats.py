@@ -25,7 +25,7 @@ FORMATS: dict[str, Callable[[dict[str, Any]], Format]] = {
 }
 # For --quantization on an unquantized checkpoint. The C++ kernels have their own int8 and int4.
 _WHILE_LOADING = {
-    "fp8": Scheme("fp8", rounds_inputs=True),
+    "fp8": Scheme("fp8", quantizes_inputs=True),
     "int8": Scheme("int8"),
     "int4": Scheme("int4", 64),
 }
@@ -102,7 +102,7 @@ def allocate(model: CausalLM, config: ModelConfig) -> None:
     for path, layer, parts in layer_readers(model, found):
         schemes = {reader.scheme if reader else None for reader in parts.values()}
         scheme = schemes.pop() if len(schemes) == 1 else None
-        if not found and not layer.kernels.rounds_weights and not isinstance(layer, Embedding):
+        if not found and not layer.kernels.quantizes_weights and not isinstance(layer, Embedding):
             scheme = _WHILE_LOADING.get(config.quantization or "")
         if layer.is_exact or (isinstance(layer, Embedding) and path != "lm_head"):
             scheme = None

@@ -1,1 +1,1 @@
-"""The transformers back end: its model classes, on minivllm's paged attention and matmuls."""
+"""The transformers backend: its model classes, on minivllm's paged attention and matmuls."""

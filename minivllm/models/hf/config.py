@@ -22,7 +22,7 @@ _GENERATORS = (
 
 
 class UnfitError(Exception):
-    """The transformers back end cannot run a model. The message is a clause that says why."""
+    """The transformers backend cannot run a model. The message is a clause that says why."""
 
 
 def read_config(model: ModelConfig) -> Any:

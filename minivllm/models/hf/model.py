@@ -36,7 +36,7 @@ class TransformersForCausalLM(CausalLM):
     def __init__(self, config: ModelConfig, kernels: Kernels) -> None:
         super().__init__()
         require(config.hf_fields, "is_causal", True)
-        # Gemma 4's "vision" is for image tokens, and this back end serves only text.
+        # Gemma 4's "vision" is for image tokens, and this backend serves only text.
         require(config.hf_fields, "use_bidirectional_attention", False, "vision")
         try:
             hf_config = read_config(config)
@@ -89,7 +89,7 @@ class TransformersForCausalLM(CausalLM):
 
     def weights(self) -> dict[str, Weight]:
         return super().weights() | {
-            name: vector_weight(part, is_gain="norm" in name.lower() and part.ndim == 1)
+            name: vector_weight(part, is_norm_weight="norm" in name.lower() and part.ndim == 1)
             for whole, tensor in self._parts.model.state_dict().items()
             if whole not in self.tied_weights
             for name, part in self._as_stored(whole, torch.atleast_1d(tensor))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from minivllm.engine.async_llm import AsyncLLM
+from minivllm.engine.protocol import EngineClient
 from minivllm.server.admission import Admission
 from minivllm.server.fields import Body
 from minivllm.server.http.replies import Json, json_reply
@@ -16,7 +16,7 @@ from minivllm.version import __version__
 
 
 def add_routes(
-    app: FastAPI, engine: AsyncLLM, admission: Admission, render_metrics: Callable[[], bytes]
+    app: FastAPI, engine: EngineClient, admission: Admission, render_metrics: Callable[[], bytes]
 ) -> None:
     config, started = engine.model_config, int(time.time())
 

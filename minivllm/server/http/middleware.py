@@ -47,7 +47,7 @@ class RequestLifetime:
         state, headers = scope.setdefault("state", {}), Headers(scope=scope)
         with ExitStack() as cleanup:
             context = RequestContext(self.admission, cleanup, headers, state.get("user", ""))
-            state["context"] = state["ticket"] = context
+            state["context"] = context
             try:
                 await self.app(scope, receive_then_watch, send)
             except asyncio.CancelledError:

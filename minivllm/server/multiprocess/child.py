@@ -10,7 +10,7 @@ import mmap
 import os
 import socket
 import traceback
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import msgspec
 import uvicorn
@@ -59,7 +59,7 @@ class _ApiServer(uvicorn.Server):
         )
         admission = Admission(args, mmap.mmap(start.counters_fd, 0), start.index)
         template = load_chat_template(args.chat_template) if args.chat_template else None
-        app = build_app(cast(Any, engine), admission, template, shared)
+        app = build_app(engine, admission, template, shared)
         super().__init__(uvicorn_config(app, args))
         # Only the coordinator logs the start and the shutdown.
         logging.getLogger("uvicorn.error").addFilter(lambda entry: entry.levelno != logging.INFO)

@@ -71,9 +71,8 @@ class CoordinatorLLM(AsyncLLM):
 
     def _on_step(self, step: EngineCoreOutputs, rank: int = 0) -> None:
         self._forward(step.outputs, step.timestamp)
-        for (
-            output
-        ) in step.outputs:  # logprobs are costly to process, and only the servers need them
+        # Logprobs are costly to process, and only the API servers need them.
+        for output in step.outputs:
             output.logprobs = None
             if output.first is not None:
                 output.first.prompt_logprobs = None

@@ -26,7 +26,7 @@ from minivllm.ipc.liveness import Liveness
 from minivllm.ipc.restarts import RestartBudget
 from minivllm.ipc.rpc import encode
 from minivllm.protocol.errors import EngineDeadError
-from minivllm.server.admission import Admission, ledger_bytes
+from minivllm.server.admission import Admission, counters_bytes
 from minivllm.server.app import Shared
 from minivllm.server.http.listener import Listener
 from minivllm.server.http.server import Server
@@ -48,7 +48,7 @@ class ApiServerPool:
     ) -> None:
         self._args, self._config = args, config
         self._counters = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self._counters.truncate(ledger_bytes(args.api_server_count))
+        self._counters.truncate(counters_bytes(args.api_server_count))
         self.admission = Admission(args, mmap.mmap(self._counters.fileno(), 0))
         self.servers: dict[int, _ApiServerProcess] = {}
         cleanup.callback(self.end)

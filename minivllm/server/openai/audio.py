@@ -11,7 +11,7 @@ from fastapi import FastAPI, Request, Response
 from msgspec.json import encode
 from pydantic import Field
 
-from minivllm.engine.async_llm import AsyncLLM
+from minivllm.engine.protocol import EngineClient
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
 from minivllm.server.errors import error_event
@@ -78,7 +78,7 @@ class AudioBody(Body):
         return SamplingParams.from_optional(**own, max_tokens=None, logprobs=0, output_kind=kind)
 
 
-def add_routes(app: FastAPI, engine: AsyncLLM) -> None:
+def add_routes(app: FastAPI, engine: EngineClient) -> None:
     schema: Json = AudioBody.model_json_schema() | {"required": ["file"]}
     schema["properties"]["file"] = {"type": "string", "format": "binary"}
     form = {"requestBody": {"content": {"multipart/form-data": {"schema": schema}}}}

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from minivllm.config import ModelConfig
 from minivllm.config.options.server_args import ServerArgs
-from minivllm.engine.async_llm import AsyncLLM
+from minivllm.engine.protocol import EngineClient
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.sampling_params import SamplingParams
 from minivllm.server.admission import RequestContext
@@ -78,7 +78,7 @@ def _sampling_params(body: CompletionBody, config: ModelConfig) -> SamplingParam
     )
 
 
-def _given_prompts(body: CompletionBody, engine: AsyncLLM, args: ServerArgs) -> list[RawPrompt]:
+def _given_prompts(body: CompletionBody, engine: EngineClient, args: ServerArgs) -> list[RawPrompt]:
     given: Any = body.prompt
     embeds = [body.prompt_embeds] if isinstance(body.prompt_embeds, str) else body.prompt_embeds
     if given in (None, []) and not embeds:
@@ -113,7 +113,7 @@ class _PromptOnly(Generation):
 
 
 class _CompletionWriter:
-    def __init__(self, body: CompletionBody, engine: AsyncLLM, logprobs: LogprobWriter) -> None:
+    def __init__(self, body: CompletionBody, engine: EngineClient, logprobs: LogprobWriter) -> None:
         self.body, self.engine, self.logprobs = body, engine, logprobs
         self.offsets: dict[int, int] = {}  # the next token's text_offset, by choice
         # Prompt logprobs by prompt index. The engine sends them once, but each choice echoes them.

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from minivllm.config.options.server_args import ServerArgs
-from minivllm.engine.async_llm import AsyncLLM
+from minivllm.engine.protocol import EngineClient
 from minivllm.protocol.outputs import Logprob
 from minivllm.server.fields import GenerationBody
 from minivllm.server.http.replies import lazy_if_long
@@ -20,7 +20,7 @@ LOWEST = -9999.0  # replaces -inf, which JSON cannot express
 
 
 class LogprobWriter:
-    def __init__(self, engine: AsyncLLM, args: ServerArgs, body: GenerationBody) -> None:
+    def __init__(self, engine: EngineClient, args: ServerArgs, body: GenerationBody) -> None:
         self.renderer = engine.renderer
         self.has_text = engine.tokenizer is not None
         asked = body.return_tokens_as_token_ids

@@ -17,9 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from minivllm.engine.async_llm import AsyncLLM
 from minivllm.engine.media.audio_features import HOP
 from minivllm.engine.media.audio_file import SAMPLE_RATE, decode
+from minivllm.engine.protocol import EngineClient
 from minivllm.engine.supervision.load_balancer import pinned_rank
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.media import MediaItem
@@ -54,7 +54,7 @@ class Segment:
 class Transcription:
     def __init__(
         self,
-        engine: AsyncLLM,
+        engine: EngineClient,
         context: RequestContext,
         name: str,
         params: SamplingParams,
@@ -180,14 +180,13 @@ class Transcription:
     ) -> RequestOutput:
         prompt: Any = {"prompt_token_ids": token_ids, "media": [item]}
         prompt["cache_salt"] = self._context.cache_salt
-        outputs = self._engine.generate(
-            prompt,
-            params,
-            self._name,
-            trace_headers=self._context.headers,
-            data_parallel_rank=pinned_rank(self._context.headers),
-        )
-        (result,) = [output async for output in outputs]
+        engine, headers = self._engine, self._context.headers
+        request = await engine.input_processor.process_async(self._name, prompt, params)
+        stream = await engine.submit(request, None, headers, pinned_rank(headers))
+        try:
+            (result,) = [output async for output in stream]
+        finally:
+            stream.abort()
         if (output := result.outputs[0]).finish_reason not in ("stop", "length"):
             cause = output.stop_reason or "it was aborted."
             raise GenerationError(f"The engine failed on this request: {cause}")

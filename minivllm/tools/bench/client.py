@@ -17,7 +17,7 @@ _NETWORK_ERRORS = (aiohttp.ClientError, asyncio.TimeoutError, OSError)
 
 
 @dataclass
-class Reply:
+class RequestResult:
     """One request's outcome and timings. Times are `time.perf_counter` readings."""
 
     start: float
@@ -81,14 +81,18 @@ class Client:
         )
 
     async def stream(
-        self, url: str, body: dict[str, Any], headers: dict[str, str], reply: Reply | None = None
-    ) -> Reply:
+        self,
+        url: str,
+        body: dict[str, Any],
+        headers: dict[str, str],
+        reply: RequestResult | None = None,
+    ) -> RequestResult:
         """Send one request. A failure is recorded in the reply, and never raised.
 
         Pass a `reply` to observe it while the stream is in progress.
         """
         data = msgspec.json.encode(body)
-        reply = reply or Reply(start=time.perf_counter())
+        reply = reply or RequestResult(start=time.perf_counter())
         try:
             post = self.session.post(url, data=data, headers=headers, allow_redirects=False)
             async with post as response:
@@ -135,7 +139,7 @@ class Client:
             return []
 
 
-async def _read_events(response: aiohttp.ClientResponse, reply: Reply) -> None:
+async def _read_events(response: aiohttp.ClientResponse, reply: RequestResult) -> None:
     rest, event = b"", b""
     async for data in response.content.iter_any():
         now = time.perf_counter()
@@ -156,7 +160,7 @@ async def _read_events(response: aiohttp.ClientResponse, reply: Reply) -> None:
         reply.error = "The stream ended with neither a finish reason nor [DONE]."
 
 
-def _note_chunk(data: bytes, now: float, reply: Reply) -> None:
+def _note_chunk(data: bytes, now: float, reply: RequestResult) -> None:
     if data in (b"[DONE]", b""):
         reply.is_finished |= bool(data)
         return

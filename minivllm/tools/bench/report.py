@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from minivllm.tools.bench.client import Reply
+    from minivllm.tools.bench.client import RequestResult
 
 METRICS = {
     "ttft": "Time to First Token",
@@ -34,7 +34,10 @@ _LABELS = {
 
 
 def summarize(
-    replies: list[Reply], duration: float, percentiles: Sequence[float], goals: dict[str, float]
+    replies: list[RequestResult],
+    duration: float,
+    percentiles: Sequence[float],
+    goals: dict[str, float],
 ) -> dict[str, Any]:
     """Failed requests count towards the duration, and towards nothing else."""
     import numpy as np
@@ -66,14 +69,14 @@ def summarize(
     return result
 
 
-def meets(reply: Reply, goals: dict[str, float]) -> bool:
+def meets(reply: RequestResult, goals: dict[str, float]) -> bool:
     if reply.error:
         return False
     times = _milliseconds(reply) if goals else {}
     return all(time <= limit for name, limit in goals.items() for time in times[name])
 
 
-def details(replies: list[Reply]) -> dict[str, list[Any]]:
+def details(replies: list[RequestResult]) -> dict[str, list[Any]]:
     """Per-request lists for --save-detailed. Times are in seconds."""
     return {
         "input_lens": [reply.input_len for reply in replies],
@@ -107,7 +110,7 @@ def print_report(
         print(f"There are {len(result['failures']) - 10} more causes. --save-result keeps all.")
 
 
-def _milliseconds(reply: Reply) -> dict[str, list[float]]:
+def _milliseconds(reply: RequestResult) -> dict[str, list[float]]:
     """Each metric's values for one request. A reply of one token has no TPOT and no ITL."""
     first, later_tokens = reply.arrivals[0], (reply.output_len or 0) - 1
     return {
@@ -118,7 +121,7 @@ def _milliseconds(reply: Reply) -> dict[str, list[float]]:
     }
 
 
-def _peak_tokens_per_second(replies: list[Reply]) -> float:
+def _peak_tokens_per_second(replies: list[RequestResult]) -> float:
     """A chunk may hold several tokens, so a reply's tokens are spread over its chunks."""
     start = min((reply.start for reply in replies), default=0.0)
     tokens: dict[int, float] = {}
@@ -129,6 +132,6 @@ def _peak_tokens_per_second(replies: list[Reply]) -> float:
     return max(tokens.values(), default=0.0)
 
 
-def _peak_concurrency(replies: list[Reply]) -> int:
+def _peak_concurrency(replies: list[RequestResult]) -> int:
     changes = sorted([(r.start, 1) for r in replies] + [(r.end, -1) for r in replies])
     return max(itertools.accumulate(change for _, change in changes), default=0)

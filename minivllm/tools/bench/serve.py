@@ -24,7 +24,7 @@ from minivllm.tools.bench.results import ResultFile
 from minivllm.tools.bench.serve_args import ServeArgs
 
 if TYPE_CHECKING:
-    from minivllm.tools.bench.client import Client, Reply
+    from minivllm.tools.bench.client import Client, RequestResult
 
 _SMALLEST_VOCABULARY = 256  # without a tokenizer, random ids stay below this
 
@@ -69,7 +69,7 @@ class LoadGenerator:
 
     def run(
         self, args: ServeArgs, samples: list[SampleRequest]
-    ) -> tuple[dict[str, Any], list[Reply]]:
+    ) -> tuple[dict[str, Any], list[RequestResult]]:
         import uvloop
 
         warmups, tokenizer = (
@@ -134,7 +134,7 @@ async def _measure(
     fields: dict[str, Any],
     warmups: list[SampleRequest],
     samples: list[SampleRequest],
-) -> tuple[list[Reply], float, Counts]:
+) -> tuple[list[RequestResult], float, Counts]:
     """Returns the replies in sample order, the total seconds, and the draft token counters."""
     from tqdm import tqdm
 
@@ -145,7 +145,7 @@ async def _measure(
     rng = random.Random(f"adapters {args.seed}")
     slots = asyncio.Semaphore(args.max_concurrency or len(warmups) + len(samples))
 
-    async def send(sample: SampleRequest, number: object, progress: Any = None) -> Reply:
+    async def send(sample: SampleRequest, number: object, progress: Any = None) -> RequestResult:
         prefix = args.request_id_prefix
         headers = {"X-Request-Id": f"{prefix}{number}"} if prefix else {}
         adapter = {"model": rng.choice(args.lora_modules)} if args.lora_modules else {}
@@ -214,7 +214,7 @@ def _load_tokenizer(name: str, args: ServeArgs) -> Any:
 
 
 def _count_missing_tokens(
-    replies: list[Reply], samples: list[SampleRequest], tokenizer: Any
+    replies: list[RequestResult], samples: list[SampleRequest], tokenizer: Any
 ) -> None:
     """Count tokens on the client, for servers that report no usage."""
     for reply, sample in zip(replies, samples, strict=True):

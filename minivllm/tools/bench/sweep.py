@@ -19,7 +19,7 @@ from minivllm.tools.bench.serve_args import ServeArgs
 from minivllm.tools.bench.sweep_plot import Plot
 
 if TYPE_CHECKING:
-    from minivllm.tools.bench.client import Reply
+    from minivllm.tools.bench.client import RequestResult
 
 _Run = dict[str, Any]
 _NUM_ALONE = 3  # requests sent one at a time first, to choose the starting rate
@@ -110,7 +110,9 @@ def _first_rate(load: LoadGenerator, args: ServeArgs) -> float | None:
     return 1000 / result["median_e2el_ms"] if math.isinf(args.request_rate) else args.request_rate
 
 
-def judge(replies: list[Reply], goals: dict[str, float], attainment: float) -> dict[str, Any]:
+def judge(
+    replies: list[RequestResult], goals: dict[str, float], attainment: float
+) -> dict[str, Any]:
     """A short run can meet the goal while its queue grows, so rising latency also fails it."""
     percent = 100 * sum(report.meets(reply, goals) for reply in replies) / len(replies)
     good, keeps_up = [reply for reply in replies if not reply.error], True

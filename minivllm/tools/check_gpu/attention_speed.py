@@ -48,7 +48,7 @@ class _Step:
         )
         kernels.check_attention(spec, block_size)
         lengths = [self.context] * self.requests, [new] * self.requests
-        # Tables as wide as a server's, since back ends size their grids by them.
+        # Tables as wide as a server's, since backends size their grids by them.
         width = model["max_position_embeddings"]
         batch, blocks = paged_batch(*lengths, block_size, width, kernels.device)
         shape = kernels.kv_block_shape(spec, block_size)

@@ -34,7 +34,7 @@ def check_24_gb_gpu(stage: StageContext) -> None:
     with stage.row("Llama starts in 24 GB, at a utilization of 0.9", "kv") as row:
         gpu = stage.new_gpu()
         total, free = gpu.memory_bytes()
-        size = total // 2 if stage.is_rehearsal else _SMALL_GPU_BYTES
+        size = total // 2 if stage.is_simulated else _SMALL_GPU_BYTES
         if free < 0.93 * size:
             raise Skip(f"needs a free GPU of 24 GB, and {free / 2**30:.1f} GiB is free")
         options: dict[str, Any] = {"gpu_memory_utilization": 0.9}
@@ -143,14 +143,14 @@ class _Model:
         row.value, row.share = count / seconds, least and least / seconds
 
     def _measure_idle(self, row: Row, engine: Engine, batch: int) -> None:
-        plan, is_rehearsal = self._stage.plan, self._stage.is_rehearsal
+        plan, is_simulated = self._stage.plan, self._stage.is_simulated
         steps = math.ceil(plan.decode_steps / 4)
         self._need_room(engine, batch, plan.prompt_len + 4 * steps)
-        activity = ProfilerActivity.CPU if is_rehearsal else ProfilerActivity.CUDA
+        activity = ProfilerActivity.CPU if is_simulated else ProfilerActivity.CUDA
         with engine.decoding(batch, plan.prompt_len), profile(activities=[activity]) as profiler:
             for _ in range(steps):
                 engine.step()
-        device = DeviceType.CPU if is_rehearsal else DeviceType.CUDA
+        device = DeviceType.CPU if is_simulated else DeviceType.CUDA
         events = [event for event in profiler.events() if event.device_type == device]
         if not events:
             raise Skip("torch's profiler saw no kernels; it may lack permission here")

@@ -25,10 +25,10 @@ from minivllm.protocol.errors import ConfigError
 from minivllm.tools.check_gpu.plan import PLANS, STAGES
 from minivllm.tools.check_gpu.report import Row
 from minivllm.worker.gpu.cuda_device import CudaDevice
-from minivllm.worker.gpu.simulated_device import RehearsalDevice
+from minivllm.worker.gpu.simulated_device import SimulatedDevice
 from minivllm.worker.selection import gpu_kernels
 
-BLOCK_SIZES = {"triton": 16, "cuda": 16, "flash_attn": 256}  # by back end
+BLOCK_SIZES = {"triton": 16, "cuda": 16, "flash_attn": 256}  # by backend
 
 
 class Skip(Exception):
@@ -42,7 +42,7 @@ class Failure(Exception):
 class StageContext:
     def __init__(self, name: str, plan: str, folder: Path, facts: dict[str, Any]) -> None:
         self.name, self.plan, self.folder = name, PLANS[plan], folder
-        self.is_rehearsal = plan == "rehearsal"
+        self.is_simulated = plan == "rehearsal"
         self.facts = facts  # about the GPU, measured by the first stage
 
     @contextlib.contextmanager
@@ -73,8 +73,8 @@ class StageContext:
     # The device
 
     def new_gpu(self) -> CudaDevice:
-        if self.is_rehearsal:
-            return RehearsalDevice()
+        if self.is_simulated:
+            return SimulatedDevice()
         if not CudaDevice.is_available():
             raise Failure(
                 f"torch {torch.__version__} finds no CUDA device. Check the driver and the build "
@@ -126,7 +126,7 @@ class StageContext:
         return gpu_kernels(config, self.new_gpu())
 
     def backends(self) -> list[str]:
-        """The attention back ends that can run here. Each other one gets a row that says why."""
+        """The attention backends that can run here. Each other one gets a row that says why."""
         usable = ["triton"]
         for backend in ("cuda", "flash_attn"):
             with self.row(f"{backend}: loads"):

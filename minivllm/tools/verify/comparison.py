@@ -21,7 +21,7 @@ from minivllm.tools.verify.reference import Reference, choose_dtype
 
 
 class Limits(NamedTuple):
-    """The errors that rounding alone can explain. docs/verify.md has the measured ones."""
+    """The errors that rounding alone can explain. docs/performance.md has the measured ones."""
 
     logprob: float  # the mean absolute difference
     layer: float  # the relative error that `layer_errors` returns

@@ -1,4 +1,4 @@
-"""RehearsalDevice: a simulated GPU, on which GPUModelRunner runs unchanged on the CPU.
+"""SimulatedDevice: a simulated GPU, on which GPUModelRunner runs unchanged on the CPU.
 
 It exposes bugs that a real GPU would hide. A graph replays the same ops on the same memory, with
 the Python numbers seen at capture. An async copy completes only when a later event is waited for.
@@ -32,7 +32,7 @@ class SimulationError(RuntimeError):
     """On a GPU, this would have stalled the host or given a wrong result."""
 
 
-class RehearsalDevice(CudaDevice):
+class SimulatedDevice(CudaDevice):
     """On the device "meta" it computes nothing, but still measures a model of any size."""
 
     is_simulated = True

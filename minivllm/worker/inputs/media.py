@@ -22,7 +22,7 @@ from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError
 from minivllm.protocol.media import CACHE_TOKENS, MediaItem, overlapping
 from minivllm.protocol.step import AdmittedRequest, SchedulerOutput
-from minivllm.sampling.logprobs import Reader
+from minivllm.sampling.logprobs import OutputCallback
 from minivllm.worker.input_batch import InputBatch
 from minivllm.worker.inputs.mrope import MRope
 
@@ -84,7 +84,7 @@ class MediaInputs:
     def release(self, slot: int) -> None:
         self._media.pop(slot, None)
 
-    def prepare(self, step: SchedulerOutput, layout: StepLayout) -> Reader:
+    def prepare(self, step: SchedulerOutput, layout: StepLayout) -> OutputCallback:
         batch = self._inputs.batch(layout.num_tokens, len(layout.slots), layout.max_query_len)
         if embeds := self._is_first_stage:
             for slot, index in step.to_encode:

@@ -39,7 +39,7 @@ LOAD_BYTES = 128 << 20  # the read-ahead limit, and so the most that one step lo
 BACKLOG_BYTES = 1 << 30  # while more than this is queued for the disk, new writes are skipped
 OFFER_BYTES = 4 << 30  # default kv_buffer_size of a producer; raised to fit one whole request
 TOUCH_SECONDS = 5.0  # a block file's mtime is refreshed at most this often
-PATIENCE_SECONDS = 10.0  # a disk lookup or read that takes longer counts as a miss
+DISK_TIMEOUT_SECONDS = 10.0  # a disk lookup or read that takes longer counts as a miss
 IDLE_SECONDS = 0.002  # a step with nothing to compute waits this long for the disk
 
 
@@ -124,7 +124,7 @@ class WorkerKVConnector:
         if self._target:
             self._writer.submit(self._target.clear, self._identity).result()
 
-    def distrust_weights(self) -> None:
+    def mark_weights_modified(self) -> None:
         """Switch to a unique identity: a caller may now modify the weights without notice."""
         self._settings = self._settings | {"weights handed out": f"#{uuid.uuid4().hex}"}
         self._identified = ""
@@ -182,7 +182,7 @@ class WorkerKVConnector:
 
     def _look_up(self, lookup: KVLookup, pulled: Container[bytes]) -> None:
         found = self._finder.submit(self._find, lookup, self._identity, pulled)
-        self._lookups.append((lookup.lookup_id, found, time.monotonic() + PATIENCE_SECONDS))
+        self._lookups.append((lookup.lookup_id, found, time.monotonic() + DISK_TIMEOUT_SECONDS))
 
     def _identify(self) -> Future[Facts] | None:
         """Refresh the identity if the weights changed. The link compares them by content hash."""
@@ -255,7 +255,7 @@ class WorkerKVConnector:
         while self._unread and len(self._reads) * self._block_bytes < LOAD_BYTES:
             block, key, data = self._unread.popleft()
             read = self._readers.submit(self._read, self._identity + key, data)
-            self._reads.append(((block, key), read, time.monotonic() + PATIENCE_SECONDS))
+            self._reads.append(((block, key), read, time.monotonic() + DISK_TIMEOUT_SECONDS))
 
     def _is_done_or_timed_out(self, task: Future[Any], deadline: float) -> bool:
         """Whether a disk task is done or timed out. While one hangs, the rest time out at once."""

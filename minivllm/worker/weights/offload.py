@@ -11,7 +11,7 @@ import torch
 from minivllm.config.units import format_bytes
 from minivllm.kernels.reference import Kernels
 from minivllm.layers.linear import Embedding, Linear
-from minivllm.layers.moe import ExpertStack, Router
+from minivllm.layers.moe import ExpertStack, MoEGate
 from minivllm.models.causal_lm import CausalLM
 from minivllm.worker.gpu.cuda_device import CudaDevice
 
@@ -35,7 +35,7 @@ def build_offloaded(
     layers.sort(key=lambda layer: (not isinstance(layer, ExpertStack), layer.matrix.data.nbytes))
     for layer in layers:
         matrix = layer.matrix
-        if moved < wanted_bytes and not isinstance(layer, Embedding | Router):
+        if moved < wanted_bytes and not isinstance(layer, Embedding | MoEGate):
             data = gpu.pinned(tuple(matrix.data.shape), matrix.data.dtype).zero_()
             layer.matrix = replace(matrix, data=data, is_offloaded=True)
             moved += layer.matrix.data.nbytes

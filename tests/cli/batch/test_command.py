@@ -11,8 +11,8 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 from benchmarks.free_model import write_free_model
+from benchmarks.servers import launch, wait_for
 from tests.checkpoints import save_tiny
-from tests.servers import launch, wait_for
 
 COMMAND = (sys.executable, "-m", "minivllm", "run-batch")
 

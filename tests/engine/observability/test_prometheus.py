@@ -8,8 +8,8 @@ import httpx
 import pytest
 import yaml
 
+from benchmarks.servers import free_port, launch, serve, wait_for
 from tests import ROOT
-from tests.servers import free_port, launch, serve, wait_for
 
 EXAMPLES = ROOT / "examples"
 NAME = 'a "model"\\"} 1'  # stays one label

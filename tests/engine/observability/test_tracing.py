@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from benchmarks.servers import serve
 from minivllm import ConfigError, SamplingParams
 from tests.engine.conftest import RIGGED_PATH
-from tests.servers import serve
 
 grpc = pytest.importorskip("grpc", reason="needs the extra otel")
 COLLECTOR = "opentelemetry.proto.collector.trace.v1"

@@ -8,7 +8,7 @@ import aiohttp
 import psutil
 import pytest
 
-from tests.servers import serve
+from benchmarks.servers import serve
 
 OPTIONS = [
     {},

@@ -11,6 +11,7 @@ import pytest
 import zmq
 from huggingface_hub import snapshot_download
 
+from benchmarks.servers import SERVE, free_port, launch, wait_for
 from minivllm import AsyncEngineArgs, ConfigError, EngineDeadError
 from minivllm.config.replicas import shared_settings
 from minivllm.engine.supervision import remote_cores
@@ -27,7 +28,6 @@ from tests.engine.supervision.test_replicas import (
     run_streams,
 )
 from tests.executor.hosts import make_hosts
-from tests.servers import SERVE, free_port, launch, wait_for
 
 # ruff: noqa: F811
 

@@ -9,12 +9,12 @@ import psutil
 import pytest
 import uvloop
 
+from benchmarks.servers import serve
 from minivllm import AsyncEngineArgs, ConfigError, EngineDeadError, SamplingParams
 from minivllm.engine.supervision import core_client, wire
 from minivllm.sampling_params import RequestOutputKind
 from tests.core.fake import next_token
 from tests.engine.conftest import RIGGED_PATH
-from tests.servers import serve
 
 LENGTH = 40
 

@@ -14,6 +14,7 @@ import pytest
 from smg_grpc_proto import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
+from benchmarks.servers import GRPC_READY, serve, wait_for
 from minivllm import (
     AsyncEngineArgs,
     AsyncLLM,
@@ -30,7 +31,6 @@ from tests.engine.supervision.test_recovery import LENGTH, all_well, read, run, 
 from tests.executor.test_multiproc import is_gone, workers_below
 from tests.generation import bits
 from tests.lora.adapters import save_adapter
-from tests.servers import GRPC_READY, serve, wait_for
 from tests.worker.weights.conftest import new, old, tensors_of  # noqa: F401
 
 # ruff: noqa: F811

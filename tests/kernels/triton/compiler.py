@@ -1,4 +1,4 @@
-"""Compiles, with no GPU, every kernel that a back end would launch. One process serves one card.
+"""Compiles, with no GPU, every kernel that a backend would launch. One process serves one card.
 
     python -m tests.kernels.triton.compiler 90 [CASE ...]
 

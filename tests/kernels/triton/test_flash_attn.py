@@ -1,4 +1,4 @@
-"""The flash-attn back end: on a card with the package if there is one, else with a stand-in."""
+"""The flash-attn backend: on a card with the package if there is one, else with a stand-in."""
 
 import importlib.util
 import inspect

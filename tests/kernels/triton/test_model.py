@@ -7,7 +7,7 @@ import torch
 
 from minivllm import SamplingParams
 from minivllm.worker.gpu import cascade
-from minivllm.worker.gpu.simulated_device import RehearsalDevice
+from minivllm.worker.gpu.simulated_device import SimulatedDevice
 from tests.checkpoints import save_tiny
 from tests.generation import bits, generate, load, our_logprobs, random_prompt, their_logprobs
 from tests.kernels.triton.backend import DEVICE, plant
@@ -71,7 +71,7 @@ def variants_met_only_while_serving(model, monkeypatch, prefix=(), **options):
                 arguments[name].zero_()
 
     monkeypatch.setattr(InterpretedFunction, "run", note)
-    monkeypatch.setattr(RehearsalDevice, "dry_run", lambda self, run: [run(), 0][1])
+    monkeypatch.setattr(SimulatedDevice, "dry_run", lambda self, run: [run(), 0][1])
     llm = load_triton(model, dtype="bfloat16", max_model_len=600, **options)
     at_start = set(keys)
     keys.clear()

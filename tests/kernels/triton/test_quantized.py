@@ -27,7 +27,9 @@ def check(scheme, dtype, height, width, counts, **options):
         whole[:, width:] = torch.nan
         x, expected = whole.to(DEVICE)[:, :width], whole[:, :width].double() @ weight.T
         ours = kernels.linear(x, matrix, bias.to(DEVICE))
-        limit = {"int8": 0.015, "fp8": 0.05}[scheme.code] if scheme.rounds_inputs else LIMITS[dtype]
+        limit = (
+            {"int8": 0.015, "fp8": 0.05}[scheme.code] if scheme.quantizes_inputs else LIMITS[dtype]
+        )
         assert error(ours, expected + bias) < limit, count
         assert not matrix.data[-COUNTERS:].any()
         if DEVICE.type == "cuda":  # where programs finish in any order
@@ -61,11 +63,11 @@ def test_many_tokens(scheme):
 
 @pytest.mark.parametrize("scheme", ROUNDING, ids=name)
 def test_inputs_in_8_bits(scheme):
-    check(replace(scheme, rounds_inputs=True), torch.bfloat16, 32, 200, [33], capability=89)
+    check(replace(scheme, quantizes_inputs=True), torch.bfloat16, 32, 200, [33], capability=89)
 
 
 def test_a_row_has_the_same_bits_in_any_batch():
-    check_invariance(Scheme("fp8", 64, rounds_inputs=True), 40, 600, 40)
+    check_invariance(Scheme("fp8", 64, quantizes_inputs=True), 40, 600, 40)
 
 
 @pytest.mark.full
@@ -90,7 +92,7 @@ def test_compiled_at_size(scheme):
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", ROUNDING, ids=name)
 def test_compiled_with_inputs_in_8_bits(scheme):
-    scheme = replace(scheme, rounds_inputs=True)
+    scheme = replace(scheme, quantizes_inputs=True)
     check(scheme, torch.bfloat16, 1008, 4160, [700, 33], num_sms=132)
     check_invariance(scheme, 1008, 4160, 300)
 

@@ -28,7 +28,9 @@ def random_matrix(kernels, scheme, height, width):
     shape = (height, int(groups[-1]) + 1)
     codes = torch.randint(1 << scheme.bits, (height, width), generator=generator, dtype=torch.uint8)
     low, high = {"int4": (0, 16), "int8": (-128, 128), "fp8": (0, 1)}[scheme.code]
-    zeros = torch.randint(low, high, shape, generator=generator).int() * (not scheme.rounds_inputs)
+    zeros = torch.randint(low, high, shape, generator=generator).int() * (
+        not scheme.quantizes_inputs
+    )
     if scheme.code == "fp8":
         codes[codes & 127 == 127] = 0  # NaN
     values = codes.view(torch.float8_e4m3fn if scheme.code == "fp8" else torch.int8).double()

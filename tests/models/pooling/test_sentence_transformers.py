@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from benchmarks.embeddings import mixed_texts
+from benchmarks.servers import serve
 from tests.models.pooling.models import TEXTS, assert_close, encode, load, save
-from tests.servers import serve
 
 pytestmark = pytest.mark.full
 

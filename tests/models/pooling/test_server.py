@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.servers import serve, wait_for
 from minivllm import AsyncEngineArgs, AsyncLLM, PoolingParams
 from minivllm.cli.main import main
 from tests.models.pooling.models import (
@@ -24,7 +25,6 @@ from tests.models.pooling.models import (
 )
 from tests.models.pooling.test_models import PAIR_TEMPLATE
 from tests.server.conftest import HELLO, open_request, refusal, wait_until_idle
-from tests.servers import serve, wait_for
 
 
 @pytest.fixture(scope="module")

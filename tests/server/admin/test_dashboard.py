@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.servers import serve
+from benchmarks.servers import serve
 
 pytestmark = pytest.mark.full
 KEY = {"x-api-key": "sesame"}

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.servers import serve
 from tests import ROOT
 from tests.checkpoints import SMOLLM, save_tiny
 from tests.server.agents.templates import QWEN3
 from tests.server.conftest import strict_json
-from tests.servers import serve
 
 KEY = "secret"
 AUTH = {"x-api-key": KEY}

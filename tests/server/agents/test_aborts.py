@@ -2,8 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+from benchmarks.servers import serve, wait_for
 from tests.server.agents.conftest import ASK
-from tests.servers import serve, wait_for
 
 
 def test_an_aborted_reply_says_that_it_is_unfinished(model):

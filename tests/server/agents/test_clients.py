@@ -8,9 +8,9 @@ from openai import AsyncOpenAI
 from openai.types.responses import Response
 from pydantic import BaseModel, Field
 
+from benchmarks.servers import serve
 from tests import ROOT
 from tests.server.agents.conftest import KEY, OSLO, ROME, THOUGHT
-from tests.servers import serve
 
 EXAMPLES = ROOT / "examples"
 FLAGS = ("--api-key", KEY, "--max-model-len", 1024)

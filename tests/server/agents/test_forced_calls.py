@@ -5,12 +5,12 @@ import json
 import jsonschema_rs
 import pytest
 
+from benchmarks.servers import serve
 from minivllm import LLM, SamplingParams
 from minivllm.sampling_params import StructuredOutputsParams
 from tests.server.agents import templates
 from tests.server.agents.conftest import ASK, AUTH, CITY, KEY, OSLO, ROME, THOUGHT, WEATHER
 from tests.server.conftest import refusal
-from tests.servers import serve
 
 ROUTE = "/v1/chat/completions"
 _OTHERS = ["HERMES", "LLAMA3", "MISTRAL_NEMO", "MISTRAL_SMALL", "GLM"]

@@ -6,9 +6,9 @@ import socket
 
 import pytest
 
+from benchmarks.servers import wait_for
 from minivllm.server.http.connection import MAX_PIPELINED_BYTES, MAX_PIPELINED_REQUESTS
 from tests.server.conftest import ENDLESS, wait_until_idle
-from tests.servers import wait_for
 
 H2C = "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABkAAQ\r\n"
 CLOSE = "Connection: close\r\n"

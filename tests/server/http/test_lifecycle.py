@@ -16,10 +16,10 @@ import httpx
 import openai
 import pytest
 
+from benchmarks.servers import READY, SERVE, free_port, launch, serve, wait_for
 from tests import ROOT
 from tests.checkpoints import save_tiny
 from tests.server.conftest import ENDLESS, LONG_CONTEXT, events, refusal
-from tests.servers import READY, SERVE, free_port, launch, serve, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai, of text completions
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.servers import serve
 from tests import ROOT
-from tests.servers import serve
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
 

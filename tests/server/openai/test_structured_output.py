@@ -7,10 +7,10 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel
 
+from benchmarks.servers import serve, wait_for
 from minivllm import LLM
 from minivllm.sampling_params import BeamSearchParams
 from tests.server.conftest import HELLO, events, open_request, refusal, wait_until_idle
-from tests.servers import serve, wait_for
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 BOOLEAN = {"type": "boolean"}

@@ -17,12 +17,12 @@ def with_head(model, head, depth=3, **options):
 @pytest.fixture
 def drafts(monkeypatch):
     """The logits of each draft token, by the tokens before it and how many of those are drafts."""
-    found, draw = {}, Eagle3Proposer.draw
+    found, draw = {}, Eagle3Proposer.sample_next
 
     def spy(self, drafts, logits):
         for draft, row in zip(drafts, logits, strict=True):
             found[(*draft.context, *draft.token_ids), len(draft.token_ids)] = row.clone()
         draw(self, drafts, logits)
 
-    monkeypatch.setattr(Eagle3Proposer, "draw", spy)
+    monkeypatch.setattr(Eagle3Proposer, "sample_next", spy)
     return found

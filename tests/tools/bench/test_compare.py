@@ -10,9 +10,9 @@ import pytest
 from benchmarks import compare, report
 from benchmarks.ceilings import ceiling
 from benchmarks.engines import Transformers
+from benchmarks.servers import wait_for
 from benchmarks.worker import BenchmarkError, Launch, Worker
 from benchmarks.workloads import WORKLOADS, Job, Workload
-from tests.servers import wait_for
 
 SMOLLM_360M = {
     "hidden_size": 960,

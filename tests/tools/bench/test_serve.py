@@ -9,12 +9,12 @@ import threading
 
 import pytest
 
+from benchmarks.servers import serve
 from minivllm.protocol.errors import ConfigError
 from minivllm.tools.bench import report
 from minivllm.tools.bench.cli import main
-from minivllm.tools.bench.client import Reply
+from minivllm.tools.bench.client import RequestResult
 from minivllm.tools.bench.serve import arrival_times
-from tests.servers import serve
 from tests.tools.bench.mock_server import DONE, HANG_UP, event, mock_server, token, whole_stream
 
 NO_TOKENIZER = "--skip-tokenizer-init"
@@ -211,9 +211,11 @@ def test_bad_flags_are_refused_before_any_request(mock, bench, flags, message):
 
 def test_figures_from_known_times():
     replies = [
-        Reply(0.0, 0.7, [0.1, 0.3, 0.7], input_len=10, output_len=4),  # a chunk of two tokens
-        Reply(0.5, 1.5, [1.5], input_len=20, output_len=1),
-        Reply(0.0, 0.2, [0.1], input_len=99, output_len=99, error="broke"),
+        RequestResult(
+            0.0, 0.7, [0.1, 0.3, 0.7], input_len=10, output_len=4
+        ),  # a chunk of two tokens
+        RequestResult(0.5, 1.5, [1.5], input_len=20, output_len=1),
+        RequestResult(0.0, 0.2, [0.1], input_len=99, output_len=99, error="broke"),
     ]
     result = report.summarize(replies, 2.0, [50, 99.9], {"ttft": 500, "tpot": 250})
     expected = {

@@ -7,7 +7,7 @@ import pytest
 from minivllm.protocol.errors import ConfigError
 from minivllm.tools.bench import sweep
 from minivllm.tools.bench.cli import main
-from minivllm.tools.bench.client import Reply
+from minivllm.tools.bench.client import RequestResult
 from tests.tools.bench.mock_server import mock_server, whole_stream
 
 
@@ -33,7 +33,7 @@ def test_search_gives_up_on_ever_lower_rates():
 
 def replies(waits):
     """One a second, each with two tokens 10 ms apart."""
-    made = [Reply(start=float(second)) for second in range(len(waits))]
+    made = [RequestResult(start=float(second)) for second in range(len(waits))]
     for reply, wait in zip(made, waits, strict=True):
         reply.arrivals = [reply.start + wait, reply.start + wait + 0.01]
         reply.end, reply.output_len = reply.arrivals[-1], 2

@@ -66,7 +66,7 @@ for _schema, _run, _fake in [
 
 
 class PlainKernels(Kernels):
-    """Plain torch behind ops, as a GPU back end is. Its sums are the same in any batch, as they
+    """Plain torch behind ops, as a GPU backend is. Its sums are the same in any batch, as they
     are made in float64 and then rounded to float32."""
 
     def linear(self, x, matrix, bias=None):

@@ -1,4 +1,4 @@
-"""The families and the transformers back end on the GPU's runner and the Triton kernels."""
+"""The families and the transformers backend on the GPU's runner and the Triton kernels."""
 
 import pytest
 import torch

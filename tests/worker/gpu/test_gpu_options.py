@@ -11,7 +11,7 @@ from minivllm.config.options.flags import FlagParser
 from minivllm.kernels.gpu import GpuSpec
 from minivllm.protocol.errors import ConfigError
 from minivllm.worker import selection, worker
-from minivllm.worker.gpu.simulated_device import RehearsalDevice
+from minivllm.worker.gpu.simulated_device import SimulatedDevice
 from minivllm.worker.weights import store as weight_store
 
 
@@ -24,7 +24,7 @@ def model(tmp_path_factory):
 def card(monkeypatch):
     """CUDA is there."""
 
-    class Card(RehearsalDevice):
+    class Card(SimulatedDevice):
         is_available = staticmethod(lambda: True)
 
     monkeypatch.setattr(selection, "CudaDevice", Card)
@@ -129,7 +129,7 @@ def test_a_card_is_used_when_there_is_one(model, card, log):
 
 
 def test_no_card_and_an_old_card(model, card, monkeypatch):
-    old = RehearsalDevice(GpuSpec("T4", 75, 40, 64 << 10))
+    old = SimulatedDevice(GpuSpec("T4", 75, 40, 64 << 10))
     with pytest.raises(ConfigError, match=r"T4 has 7\.5"):
         selection.gpu_kernels(configure(model), old)
     monkeypatch.setattr(card, "is_available", lambda: False)

@@ -17,7 +17,7 @@ from minivllm.layers.linear import Embedding, Linear
 from minivllm.protocol.errors import ConfigError
 from minivllm.worker import selection, worker
 from minivllm.worker.gpu import model_runner as gpu_model_runner
-from minivllm.worker.gpu.simulated_device import RehearsalDevice
+from minivllm.worker.gpu.simulated_device import SimulatedDevice
 from minivllm.worker.weights import store as weight_store
 from tests.checkpoints import LLAMA_8B
 from tests.worker.gpu.simulate import (
@@ -33,7 +33,7 @@ RTX_4090 = int(23.5 * GIB)  # a little less than its driver reports
 WEIGHTS = 8_030_261_248 * 2
 
 
-class MetaCard(RehearsalDevice):
+class MetaCard(SimulatedDevice):
     def __init__(self, memory, taken):
         super().__init__(GPUS[89], memory, "meta")
         self._taken = taken
@@ -52,7 +52,7 @@ def plan(tmp_path, monkeypatch):
     monkeypatch.setattr(selection.CudaDevice, "is_available", lambda: False)
 
     def plan(memory=RTX_4090, taken=GIB // 2, offline=False, **options):
-        monkeypatch.setattr(selection, "RehearsalDevice", lambda: MetaCard(memory, taken))
+        monkeypatch.setattr(selection, "SimulatedDevice", lambda: MetaCard(memory, taken))
         args = EngineArgs(tmp_path, attention_backend="triton", **options)
         return worker.Worker(args.create_engine_config(offline=offline)).plan_capacity()
 

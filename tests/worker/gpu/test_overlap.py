@@ -10,7 +10,7 @@ from benchmarks.free_model import write_free_model
 from minivllm import SamplingParams
 from minivllm.core.resource import Slots
 from minivllm.worker.gpu.pinned_transfer import PinnedTransfer
-from minivllm.worker.gpu.simulated_device import RehearsalDevice, SimulationError
+from minivllm.worker.gpu.simulated_device import SimulatedDevice, SimulationError
 from minivllm.worker.input_batch import InputBatch
 from tests.generation import bits, generate, load, random_prompt
 from tests.test_invariance import spy_on_preemption
@@ -78,7 +78,7 @@ def test_a_planted_sync_is_caught(llm, monkeypatch, sync):
 
 
 def launches_and_waits(llm, monkeypatch):
-    trace, prepare, record = [], InputBatch.prepare, RehearsalDevice.record_event
+    trace, prepare, record = [], InputBatch.prepare, SimulatedDevice.record_event
 
     def record_event(self):
         step, wait = sum(what == "launch" for what, _ in trace) - 1, record(self)
@@ -89,7 +89,7 @@ def launches_and_waits(llm, monkeypatch):
         return prepare(self, step)
 
     with monkeypatch.context() as patch:
-        patch.setattr(RehearsalDevice, "record_event", record_event)
+        patch.setattr(SimulatedDevice, "record_event", record_event)
         patch.setattr(InputBatch, "prepare", launch)
         generate(llm, [[1, 2]], SHORT)
     return " ".join(f"{what}{step}" for what, step in trace)
@@ -102,27 +102,27 @@ def test_a_step_is_launched_before_the_one_before_it_is_waited_for(model, llm, m
 
 
 def test_reusing_a_pinned_buffer_is_caught(model, monkeypatch):
-    llm, buffers, pinned = rehearse(model, enforce_eager=True), {}, RehearsalDevice.pinned
+    llm, buffers, pinned = rehearse(model, enforce_eager=True), {}, SimulatedDevice.pinned
 
     def one_per_shape(self, shape, dtype):
         return buffers.setdefault((*shape, dtype), pinned(self, shape, dtype))
 
-    monkeypatch.setattr(RehearsalDevice, "pinned", one_per_shape)
+    monkeypatch.setattr(SimulatedDevice, "pinned", one_per_shape)
     with pytest.raises(SimulationError, match="written again before its copy had run"):
         generate(llm, [[1, 2]], SHORT)
 
 
 def test_reading_a_result_without_waiting_is_caught(monkeypatch):
-    transfer = PinnedTransfer(RehearsalDevice())
+    transfer = PinnedTransfer(SimulatedDevice())
     assert transfer.download(torch.arange(2))() == [[0, 1]]
-    monkeypatch.setattr(RehearsalDevice, "record_event", lambda self: lambda: None)
+    monkeypatch.setattr(SimulatedDevice, "record_event", lambda self: lambda: None)
     assert transfer.download(torch.arange(2))() != [[0, 1]]
 
 
 def test_arrays_that_travel_together_arrive_whole_and_aligned():
     arrays = [np.arange(6, dtype=np.float32)[::2], np.array([2**40]), np.arange(5, dtype=np.int32)]
     for array, tensor in zip(
-        arrays, PinnedTransfer(RehearsalDevice()).upload_all(*arrays), strict=True
+        arrays, PinnedTransfer(SimulatedDevice()).upload_all(*arrays), strict=True
     ):
         np.testing.assert_array_equal(tensor.numpy(), array, strict=True)
         assert tensor.data_ptr() % 16 == 0

@@ -10,6 +10,7 @@ import pytest
 import zmq
 from safetensors.torch import load_file
 
+from benchmarks.servers import wait_for
 from minivllm import ConfigError, EngineArgs, SamplingParams
 from minivllm.config.options.secret import VARIABLE, cluster_secret
 from minivllm.core import kv_connector
@@ -21,7 +22,6 @@ from tests.checkpoints import save_tiny
 from tests.engine.media.images.models import QWEN_IMAGE, picture, save_qwen
 from tests.generation import bits, random_prompt
 from tests.lora.adapters import KINDS, save_adapter
-from tests.servers import wait_for
 from tests.worker.gpu.simulate import rehearse, runner_of, save_windowed
 from tests.worker.kv_transfer import helpers
 from tests.worker.kv_transfer.helpers import PARAMS, PROMPT, flush, on_disk, restored_tokens

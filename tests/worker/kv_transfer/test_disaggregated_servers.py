@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from benchmarks.servers import SERVE, free_port, launch, serve, wait_for
 from minivllm.config.options.secret import VARIABLE
 from tests.executor.hosts import make_hosts
 from tests.generation import random_prompt
-from tests.servers import SERVE, free_port, launch, serve, wait_for
 
 ROUTER = (sys.executable, "-m", "minivllm", "router")
 ENV = {VARIABLE: "a secret of the tests", "VLLM_SERVER_DEV_MODE": "1"}

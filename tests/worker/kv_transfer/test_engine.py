@@ -282,7 +282,7 @@ def test_others_run_during_a_load(model, expected, slow_disk, ending):
 
 
 def test_a_disk_that_hangs_is_a_miss(expected, slow_disk, monkeypatch, log):
-    monkeypatch.setattr(kv_connector, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(kv_connector, "DISK_TIMEOUT_SECONDS", 0.2)
     assert answer(slow_disk[0]) == (expected, 0)
     assert "does not answer" in log.text
 

@@ -11,9 +11,9 @@ import httpx
 import pytest
 
 from benchmarks import kv_offload
+from benchmarks.servers import serve, wait_for
 from minivllm import SamplingParams
 from tests.generation import generate, load, random_prompt
-from tests.servers import serve, wait_for
 from tests.worker.kv_transfer.helpers import PROMPT, block_files, on_disk
 
 OPTIONS = {"temperature": 0, "max_tokens": 4, "ignore_eos": True, "logprobs": 0}

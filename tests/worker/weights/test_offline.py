@@ -146,7 +146,7 @@ def test_a_transformers_model_can_be_sent_as_it_is(old, new, expected):
     ("architecture", "fields"),
     [
         ("gpt2", {}),
-        ("olmo2", {"pad_token_id": 0}),  # on the transformers back end
+        ("olmo2", {"pad_token_id": 0}),  # on the transformers backend
         ("mixtral", {"num_local_experts": 3}),
         ("qwen3_moe", {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
     ],

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from benchmarks.servers import serve, wait_for
 from minivllm import AsyncEngineArgs, AsyncLLM, EngineNotReadyError, RequestError, SamplingParams
 from minivllm.engine import weight_update
 from tests.engine.supervision.test_recovery import run, until
 from tests.generation import bits, generate, load
-from tests.servers import serve, wait_for
 from tests.worker.weights.conftest import PARAMS, PROMPTS, answers, tensors_of
 
 EXTENSION = "tests.worker.weights.extension.Extension"

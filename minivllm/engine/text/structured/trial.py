@@ -146,7 +146,7 @@ def main(payload: bytes, lifeline: Lifeline) -> None:
         try:
             kind, value, style = json.loads(request)
             grammar = write_grammar(kind, value, JsonStyle(*style), *names)
-            fault = compiler.find_fault(grammar)
+            fault = compiler.validate(grammar)
         except RecursionError:
             fault = "It is nested too deeply"
         except MemoryError:

@@ -8,9 +8,9 @@ import sys
 import pytest
 import torch
 
+from benchmarks.servers import serve, wait_for
 from tests.engine.media.images.models import data_url, file_of, picture, saved_tensor
 from tests.server.conftest import refusal
-from tests.servers import serve, wait_for
 
 CHAT, PNG = "/v1/chat/completions", file_of(picture(0))
 FLAGS = ("--device", "cpu", "--num-gpu-blocks-override", "160", "--served-model-name", "tiny")

@@ -13,13 +13,13 @@ import httpx
 import numpy as np
 import pytest
 
+from benchmarks.servers import serve, wait_for
 from benchmarks.speech import speak, their_transcriber, wav
 from minivllm import LLM, SamplingParams
 from tests import ROOT
 from tests.engine.media.speech.sounds import KINDS, encoded, needs_espeak, noise, tone
 from tests.server.conftest import events, refusal, wait_until_idle
 from tests.server.http.test_lifecycle import core_of
-from tests.servers import serve, wait_for
 
 pytestmark = needs_espeak
 MODEL, ROUTE = "openai/whisper-tiny", "/v1/audio/transcriptions"
@@ -233,9 +233,9 @@ def test_a_client_that_leaves_frees_its_pieces(server, monkeypatch):
 
 
 @pytest.mark.full
-def test_an_english_only_model(short):
+def test_an_english_only_model_behind_two_api_servers(short):
     theirs = their_transcriber(name := f"{MODEL}.en")
-    with serve(name, "--kv-cache-memory-bytes", "100M") as server:
+    with serve(name, "--kv-cache-memory-bytes", "100M", "--api-server-count", "2") as server:
         assert post(server, wav(short)).json()["text"] == theirs(short)
         verbose = post(server, wav(short), response_format="verbose_json", language="en").json()
         assert verbose["text"] == theirs(short, return_timestamps=True)

@@ -16,7 +16,7 @@ from minivllm.config.options.server_args import ServerArgs
 INTRODUCTION = """\
 # Flags
 
-<!-- Written by `python docs/make_flags.py`. Edit the option fields, not this page. -->
+<!-- Written by `python scripts/make_flags.py`. Edit the option fields, not this page. -->
 
 These are the flags of `minivllm serve`. The engine's are also keywords of `LLM`, with `_` for `-`.
 
@@ -110,4 +110,4 @@ def render() -> str:
 
 
 if __name__ == "__main__":
-    Path(__file__).with_name("flags.md").write_text(render())
+    (Path(__file__).parents[1] / "docs/flags.md").write_text(render())
