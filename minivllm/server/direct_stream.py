@@ -3,7 +3,8 @@
 On the normal path, each token wakes the request's task, builds a RequestOutput, and passes through
 the `send` of every middleware. Here the engine's step callback writes the chunk itself, through
 `RequestStream.relay_text`. The first chunk, the last one and any that meet backpressure take the
-normal path. The bytes sent are the same either way.
+normal path. The bytes sent are the same either way. A saturated server sends 2 to 4 times as many
+chunks per second this way: see Streaming in docs/performance.md.
 """
 
 from __future__ import annotations
@@ -18,14 +19,12 @@ from minivllm.server.fields import GenerationBody
 from minivllm.server.generation import Generation, Piece
 from minivllm.server.http.replies import escape_line_breaks
 
-ENABLED = True
-
 
 def applies_to(generation: Generation, body: GenerationBody) -> bool:
     """Whether the stream has one choice, and its chunks differ only in their text."""
     has_logprobs = generation.params.logprobs is not None
     has_extras = has_logprobs or body.stream_options.continuous_usage_stats or body.return_token_ids
-    return ENABLED and generation.num_choices == 1 and not has_extras
+    return generation.num_choices == 1 and not has_extras
 
 
 async def relay(
