@@ -241,7 +241,7 @@ class Attention {
     Pages<float> wide{};
     for (int64_t p = 0; p < passes; p++) {
       if (widens && p == 1)  // pass 0 has brought the segment into the CPU cache
-        wide = widen(segment, fresh + kTileRows * partial_floats_);
+        wide = to_float32(segment, fresh + kTileRows * partial_floats_);
       const int64_t first = count * p / passes, rows = count * (p + 1) / passes - first;
       // Row r sees the keys from[r] to to[r]; begin to end covers the keys of all rows.
       int64_t from[kTileRows] = {}, to[kTileRows] = {};
@@ -413,7 +413,7 @@ class Attention {
   }
 
   // Converts a segment to float32 pages. The summation order, and so the result, is unchanged.
-  Pages<float> widen(const Segment& segment, float* memory) const {
+  Pages<float> to_float32(const Segment& segment, float* memory) const {
     Pages<float> wide{{}, segment.start, segment.first_page, segment.end_page};
     const int64_t half_page = cache_.half_page();
     for (int64_t page = segment.first_page; page < segment.end_page; page++) {

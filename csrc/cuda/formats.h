@@ -25,23 +25,24 @@ __device__ inline float fast_exp2(float x) {
 }
 #endif
 
-// Each format's `widen` converts to float. It takes the number in a word's top bits, zeros below.
+// Each format's `from_top_bits` converts to float. It takes the number in a word's top bits, zeros
+// below.
 
 struct Float32 {
   using Bits = unsigned;
-  __device__ static float widen(unsigned top) { return __uint_as_float(top); }
+  __device__ static float from_top_bits(unsigned top) { return __uint_as_float(top); }
   __device__ static Bits narrow(float x) { return __float_as_uint(x); }
 };
 
 struct Float16 {
   using Bits = unsigned short;
-  __device__ static float widen(unsigned top) { return half_to_float(top >> 16); }
+  __device__ static float from_top_bits(unsigned top) { return half_to_float(top >> 16); }
   __device__ static Bits narrow(float x) { return float_to_half(x); }
 };
 
 struct BFloat16 {
   using Bits = unsigned short;
-  __device__ static float widen(unsigned top) { return __uint_as_float(top); }
+  __device__ static float from_top_bits(unsigned top) { return __uint_as_float(top); }
   __device__ static Bits narrow(float x) {  // to nearest, ties to even
     unsigned bits = __float_as_uint(x);
     return x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
@@ -52,21 +53,21 @@ struct BFloat16 {
 
 struct Float8E5M2 {  // the upper half of a float16
   using Bits = unsigned char;
-  __device__ static float widen(unsigned top) { return half_to_float(top >> 16); }
+  __device__ static float from_top_bits(unsigned top) { return half_to_float(top >> 16); }
 };
 
 struct Float8E4M3 {
   using Bits = unsigned char;
   // Align the exponent with the low end of a float32's exponent, then correct the bias. This also
   // handles subnormals. The NaN bit pattern reads as 480.
-  __device__ static float widen(unsigned top) {
+  __device__ static float from_top_bits(unsigned top) {
     return __uint_as_float(static_cast<int>(top) >> 4 & 0x87F00000u) * 0x1p120f;
   }
 };
 
 template <class Format>
 __device__ inline float to_float(typename Format::Bits bits) {
-  return Format::widen(static_cast<unsigned>(bits) << (32 - 8 * sizeof(bits)));
+  return Format::from_top_bits(static_cast<unsigned>(bits) << (32 - 8 * sizeof(bits)));
 }
 
 // kVector numbers, aligned so that copying them is a vector load.
@@ -77,6 +78,6 @@ struct alignas(sizeof(typename Format::Bits) == 1 ? 8 : 16) Vector {
 
   __device__ float operator[](int i) const {
     unsigned top = words[i / kPerWord] << (32 - kBits * (i % kPerWord + 1));
-    return Format::widen(top & ~0u << (32 - kBits));
+    return Format::from_top_bits(top & ~0u << (32 - kBits));
   }
 };

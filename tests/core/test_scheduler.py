@@ -19,6 +19,25 @@ def test_a_long_prompt_is_chunked_while_others_keep_decoding():
     assert len(stream.tokens) == 4
 
 
+def test_the_worked_example_of_the_paged_attention_page():
+    engine = Harness(num_blocks=5, block_size=4, budget=8)
+    engine.add([1, 2, 3, 4, 10, 11], max_tokens=3)
+    engine.add([1, 2, 3, 4, 20, 21, 22, 23, 24], max_tokens=3)
+    evicted = []
+    engine.pool.on_evict = lambda block, key: evicted.append((len(engine.worker.steps) + 1, block))
+    engine.step()
+    engine.step()
+    engine.add(range(30, 37), max_tokens=3)
+    engine.run()
+
+    steps = engine.worker.steps
+    assert [step.num_new_tokens for step in steps] == [[6, 2], [1, 3], [1, 1], [1, 7], [1], [1]]
+    blocks = [[block for *_, block in step.new_blocks] for step in steps]
+    assert blocks == [[0, 1, 0, 2], [3], [], [4, 1], [], [3]]
+    assert evicted == [(4, 1)]
+    assert engine.pool.describe()["counts"]["c"] == 4
+
+
 def test_without_chunking_a_prompt_waits_for_a_step_that_holds_it():
     engine = Harness(budget=10, chunked=False)
     engine.add(range(1, 7), max_tokens=1)

@@ -47,7 +47,7 @@ class Watched:
             assert server.post(route, body).status_code == 200
         self.start = self._memory("VmRSS")
 
-    def send(self, *requests, patience=PATIENCE):
+    def send(self, *requests, patience=PATIENCE, bound=BUDGET + CONSTANT):
         """Sends them at once, checks the bounds, and returns each one's status."""
         bodies = [
             (route, json.dumps(body, ensure_ascii=False).encode()) for route, body in requests
@@ -73,7 +73,7 @@ class Watched:
         print(f"{statuses} {growth / MIB:.0f} MiB {stall:.2f} s {summary}")
 
         assert set(statuses) <= {None, 200, 400, 404, 413, 429}, summary
-        assert growth <= BUDGET + CONSTANT, summary
+        assert growth <= bound, summary
         assert stall < 1, summary
         return statuses
 
@@ -82,6 +82,7 @@ class Watched:
         process = psutil.Process(self.server.process.pid)
         began, used = time.monotonic(), sum(process.cpu_times()[:2])
         assert self.client.get("/health").status_code == 200
+        assert time.monotonic() - began < 15  # an event loop that blocks uses no processor time
         return min(time.monotonic() - began, sum(process.cpu_times()[:2]) - used)
 
     def _memory(self, name):
@@ -153,7 +154,8 @@ REFUSED = {
 @pytest.mark.parametrize("name", [*SERVED, *REFUSED])
 def test_fields_that_multiply(generator, name):
     body = {"prompt": "a", "max_tokens": 1} | (SERVED | REFUSED)[name]()
-    assert generator.send((TEXT, body), patience=300) == [200 if name in SERVED else 400]
+    statuses = generator.send((TEXT, body), patience=300, bound=BUDGET)
+    assert statuses == [200 if name in SERVED else 400]
 
 
 def test_json_inside_the_arguments_of_a_call(generator):

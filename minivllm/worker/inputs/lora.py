@@ -50,7 +50,7 @@ class _Target(NamedTuple):
         depth, width = (depth, width) if is_head else (width, depth)
         return cls(
             layer,
-            {path: ShardSpec(depth, width, range(depth), [range(width)] * layer.is_held)},
+            {path: ShardSpec(depth, width, range(depth), [range(width)] if layer.is_held else [])},
             is_head,
         )
 

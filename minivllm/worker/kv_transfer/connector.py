@@ -79,8 +79,9 @@ class WorkerKVConnector:
         self._link = self._open_link(options.link) if options.link else None
         if facts := self._identify():
             facts.result()  # wait for the weights' hash, or the first prompts would be recomputed
-        places = [f"{format_bytes(host_bytes)} of host memory"] * bool(host_bytes)
-        places += [f"{format_bytes(extra['max_disk_bytes'])} in {root}"] * bool(root)
+        places = [f"{format_bytes(host_bytes)} of host memory"] if host_bytes else []
+        if root:
+            places.append(f"{format_bytes(extra['max_disk_bytes'])} in {root}")
         if places:
             logger.info("KV offload: %s", " and ".join(places))
 

@@ -24,8 +24,11 @@ def settings_of(runner: ModelRunner, rank: int) -> Facts:
     """The settings that affect KV bits. Source code is hashed too, so no change can be missed."""
     config, model, length = runner.config, runner.model, runner.info.max_model_len
     options, parallel = config.model_config, config.parallel_config
-    libraries = ["torch", "numpy", "triton", "flash_attn"][: 4 if runner.is_asynchronous else 2]
-    libraries += ["transformers"] * (options.model_class is None)
+    libraries = ["torch", "numpy"]
+    if runner.is_asynchronous:
+        libraries += ["triton", "flash_attn"]
+    if options.model_class is None:
+        libraries.append("transformers")
     rotaries = (each.frequencies(length) for each in model.modules() if isinstance(each, Rotary))
     facts = {
         "tensor parallel size": parallel.tensor_parallel_size,
