@@ -25,9 +25,7 @@ __device__ inline float fast_exp2(float x) {
 }
 #endif
 
-// Each format's `from_top_bits` converts to float. It takes the number in a word's top bits, zeros
-// below.
-
+// `from_top_bits` converts to float. It takes the number in a word's top bits, with zeros below.
 struct Float32 {
   using Bits = unsigned;
   __device__ static float from_top_bits(unsigned top) { return __uint_as_float(top); }
