@@ -80,7 +80,7 @@ class AsyncLLM:
         self.metrics = Metrics(self.vllm_config, lambda: self._core.state)
         self.log_requests = log_requests or config.enable_log_requests
         self._outputs = OutputProcessor(self.renderer.vocabulary)
-        self._status = StatusLine(is_on=config.log_stats)
+        self._status = StatusLine(self.metrics, is_on=config.log_stats)
         self._streams = OpenStreams(self._outputs, self._on_abort, self._on_end, self._listen)
         self._died = asyncio.Event()
         events = SupervisorEvents(self._on_step, self._on_restart, self._on_death)
@@ -385,16 +385,15 @@ class AsyncLLM:
         if stopped:
             self._core.abort(stopped)
         self._streams.wake(ready, step.timestamp)
-        self.metrics.record(step.stats, stats, rank)
+        self.metrics.replicas[rank].record(step.stats, stats)
         self._timeline.record(step, stats, rank)
-        self._status.record(step.stats, stats, rank)
         self._status.start_timer(self._core.loop)
 
     def _on_abort(self, state: RequestState, core_ids: list[str]) -> None:
         self._core.abort(core_ids)
         if isinstance(self._core, Replicas):  # count it now: the next step may be another replica's
             stats = self._outputs.take_stats()
-            self.metrics.record_ends(stats, self._core.rank_of(state))
+            self.metrics.replicas[self._core.rank_of(state)].record_ends(stats)
             self._timeline.record(None, stats)
         if self.log_requests:
             logger.info("Aborted request %r.", state.request.request_id)
@@ -409,14 +408,14 @@ class AsyncLLM:
         return await self._core.call(method, *args)
 
     def _on_restart(self, fault: Fault, rank: int) -> None:
-        self.metrics.record_restart(fault, rank)
+        self.metrics.replicas[rank].restarts[fault.kind] += 1
         self._pauses.num_restarts += 1
 
     def _on_death(self) -> None:
         self._status.stop_timer()
         self._streams.fail_all(str(self.dead_error))
-        for rank in range(len(self.infos)):
-            self.metrics.record(SchedulerStats(), self._outputs.take_stats(), rank)
+        for replica in self.metrics.replicas:
+            replica.record(SchedulerStats(), self._outputs.take_stats())
         self._died.set()
         if self._tracer is not None:
             self._tracer.shutdown(str(self.dead_error))

@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minivllm.config import EngineArgs, ModelConfig, VllmConfig
 from minivllm.config.logs import configure_logging
@@ -21,6 +21,7 @@ from minivllm.engine.absent import refuse_keywords
 from minivllm.engine.adapters import Adapters
 from minivllm.engine.choices import split_into_choices
 from minivllm.engine.input_processor import InputProcessor, ProcessedRequest
+from minivllm.engine.observability.metric_reader import Metric, read_metrics
 from minivllm.engine.observability.metrics import Metrics
 from minivllm.engine.observability.status_line import STATUS_INTERVAL, StatusLine
 from minivllm.engine.observability.timeline import Timeline
@@ -38,9 +39,6 @@ from minivllm.protocol.lora import LoRARequest
 from minivllm.protocol.outputs import RequestOutput
 from minivllm.protocol.pooling import PoolingParams
 from minivllm.protocol.sampling_params import SamplingParams
-
-if TYPE_CHECKING:
-    from minivllm.engine.observability.metric_reader import Metric
 
 
 class LLMEngine:
@@ -82,7 +80,7 @@ class LLMEngine:
         self._metrics = Metrics(self.vllm_config, lambda: control.state)
         self._metrics.adapter_names = self._outputs.adapter_names
         self._adapters = Adapters(self.vllm_config, self._core)
-        self._status = StatusLine(is_on=vllm_config.log_stats)
+        self._status = StatusLine(self._metrics, is_on=vllm_config.log_stats)
         self._is_inconsistent = False  # a change to the state was begun and not completed
         self._background_rpc: threading.Thread | None = None  # a collective_rpc with a timeout
         if len(sys.modules) > num_modules:
@@ -138,20 +136,17 @@ class LLMEngine:
         if self._control.state.is_blocked and self.has_unfinished_requests():
             raise EngineNotReadyError(self._control.state.why_blocked())
         with self._changing():
-            if has_requests := self._outputs.num_unfinished_requests > 0:
+            if self._outputs.num_unfinished_requests:
                 self._status.begin()
             step = self._control.step()
             ready, stopped = self._outputs.process(step)
             if stopped:
                 self._core.abort_requests(stopped)
             stats = self._outputs.take_stats()
-            self._metrics.record(step.stats, stats)
+            self._metrics.replicas[0].record(step.stats, stats)
             self._timeline.record(step, stats)
-            if has_requests:
-                self._status.record(step.stats, stats)
-                is_done = not self._outputs.num_unfinished_requests
-                if is_done or (self._status.age or 0) >= STATUS_INTERVAL:
-                    self._status.log()
+            if not self._outputs.num_unfinished_requests or self._status.age >= STATUS_INTERVAL:
+                self._status.log()
             return [state.take_output() for state in ready]
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
@@ -253,10 +248,8 @@ class LLMEngine:
         return self._call(self._control.collective_rpc, "apply_model", func)
 
     def get_metrics(self) -> list[Metric]:
-        from minivllm.engine.observability.metric_reader import read_metrics
-
         stats = self._outputs.take_stats()
-        self._metrics.record(self._core.scheduler.take_stats(), stats)
+        self._metrics.replicas[0].record(self._core.scheduler.take_stats(), stats)
         self._timeline.record(None, stats)
         return read_metrics(self._metrics.collect())
 

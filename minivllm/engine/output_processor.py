@@ -11,6 +11,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,10 @@ import numpy as np
 from minivllm.engine.input_processor import ProcessedRequest
 from minivllm.engine.kv_transfer_params import write_kv_transfer_params
 from minivllm.engine.logprobs import FlatLogprobs, add_position
-from minivllm.engine.observability.stats import FinishedChoice, IterationStats
 from minivllm.engine.pooling_outputs import PoolingOutput, PoolingRequestOutput
 from minivllm.engine.text.detokenizer import Detokenizer, StopMatcher
 from minivllm.engine.text.tokenizer import Vocabulary
-from minivllm.protocol.core import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
+from minivllm.protocol.core import EngineCoreOutput, EngineCoreOutputs
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.outputs import CompletionOutput, RequestOutput, RequestStateStats
 from minivllm.protocol.pooling import Pooled
@@ -31,6 +31,18 @@ from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
 logger = logging.getLogger(__name__)
 
 ABORTED = "It was aborted."
+
+
+@dataclass(slots=True)
+class IterationStats:
+    """The front end's statistics for one step, which the metrics and the timeline read."""
+
+    num_prompt_tokens: int = 0
+    num_cached_tokens: int = 0
+    num_generation_tokens: int = 0
+    first_token_latencies: list[float] = field(default_factory=list)
+    inter_token_latencies: list[float] = field(default_factory=list)
+    finished: list[Choice] = field(default_factory=list)
 
 
 class OutputProcessor:
@@ -136,28 +148,16 @@ class OutputProcessor:
     def _release(self, state: RequestState, choice: Choice) -> None:
         """Record a finished choice and stop tracking it. Every finish reason comes through here."""
         del self._choices[choice.core_id]
-        request = state.request
-        self._stats.finished.append(
-            FinishedChoice(
-                finish_reason=choice.finish_reason or "abort",
-                request=request.core if choice.index == 0 else None,
-                num_generation_tokens=len(choice.token_ids),
-                queued_ts=request.queued_ts,
-                scheduled_ts=choice.scheduled_ts,
-                first_token_ts=choice.first_token_ts,
-                last_token_ts=choice.last_token_ts,
-                finished_ts=time.monotonic(),
-                request_id=request.request_id,
-            )
-        )
+        choice.finished_ts = time.monotonic()
+        self._stats.finished.append(choice)
         state.num_open_choices -= 1
         if not state.num_open_choices:
             self.num_unfinished_requests -= 1
             self.waiting.discard(state)
-            same_id = self._by_caller_id[request.request_id]
+            same_id = self._by_caller_id[choice.request_id]
             same_id.remove(state)
             if not same_id:
-                del self._by_caller_id[request.request_id]
+                del self._by_caller_id[choice.request_id]
 
 
 class RequestState:
@@ -165,8 +165,8 @@ class RequestState:
 
     def __init__(self, request: ProcessedRequest, vocabulary: Vocabulary | None) -> None:
         self.request = request
-        first_id, *other_ids = request.core.choice_ids()
-        first = Choice(first_id, request.core, vocabulary)
+        other_ids = request.core.choice_ids()[1:]
+        first = Choice(request, vocabulary)
         self.choices = [first, *(first.fork(id_, i) for i, id_ in enumerate(other_ids, 1))]
         self.num_open_choices = len(self.choices)
         self.changed: dict[int, Choice] = {}  # choices with new output, by index
@@ -262,19 +262,20 @@ class PoolingState(RequestState):
 
 
 class Choice:
-    """One of a request's `n` outputs."""
+    """One of a request's `n` outputs. Each `_ts` is `time.monotonic()`, or 0 if not reached."""
 
-    def __init__(
-        self, core_id: str, request: EngineCoreRequest, vocabulary: Vocabulary | None
-    ) -> None:
-        self.core_id = core_id
+    def __init__(self, request: ProcessedRequest, vocabulary: Vocabulary | None) -> None:
+        # The ProcessedRequest is not kept, as it would keep its LoRA adapter loaded.
+        self.request_id, self.request = request.request_id, request.core
+        self.core_id = request.core.request_id
         self.index = 0
         self.vocabulary = vocabulary
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
         self.pooled: Pooled | None = None
-        self.scheduled_ts = self.first_token_ts = self.last_token_ts = 0.0
-        self._params = params = request.params
+        self.queued_ts = request.queued_ts
+        self.scheduled_ts = self.first_token_ts = self.last_token_ts = self.finished_ts = 0.0
+        self._params = params = request.core.params
         self._stop_reason: int | str | None = None
         self._num_taken = 0  # tokens already returned by `take_new`
         self._pieces: list[str] = []
@@ -284,7 +285,7 @@ class Choice:
         self._stops: StopMatcher | None = None
         self._is_plain = not params.stop and params.logprobs is None
         if vocabulary is not None:
-            self._detokenizer = Detokenizer(vocabulary, request.prompt_token_ids, params)
+            self._detokenizer = Detokenizer(vocabulary, request.core.prompt_token_ids, params)
         if params.stop:
             self._stops = StopMatcher(list(params.stop), params.include_stop_str_in_output)
 
@@ -333,9 +334,8 @@ class Choice:
 
     def take_new(self) -> CompletionOutput:
         logprobs = self._logprobs
-        output = self._output("".join(self._pieces), self.token_ids[self._num_taken :], logprobs)
+        output = self._output(self.take_text(), self.token_ids[self._num_taken :], logprobs)
         self._num_taken = len(self.token_ids)
-        self._pieces.clear()
         if logprobs is not None:
             self._logprobs = _no_logprobs(self._params, self.vocabulary)
         return output

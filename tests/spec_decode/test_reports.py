@@ -6,8 +6,11 @@ import pytest
 
 from benchmarks import speculation
 from benchmarks.servers import serve
-from minivllm.engine.observability.stats import IterationStats
+from minivllm import EngineArgs
+from minivllm.engine.observability.metrics import Metrics
 from minivllm.engine.observability.status_line import StatusLine
+from minivllm.engine.output_processor import IterationStats
+from minivllm.protocol.control import ControlState
 from minivllm.protocol.core import SchedulerStats
 from minivllm.tools.bench.cli import main
 
@@ -40,11 +43,13 @@ def test_bench_serve_reads_the_metrics_of_a_server(model, tmp_path):
     assert_all_accepted(json.loads((tmp_path / "r.json").read_text()), 3)
 
 
-def test_the_log(log):
+def test_the_log(model, log):
     log.set_level("INFO", "minivllm")
-    line = StatusLine()
+    config = EngineArgs(model, skip_tokenizer_init=True).create_engine_config()
+    line = StatusLine(metrics := Metrics(config, ControlState))
     for drafts in ([(4, 1), (4, 2)], []):
-        line.record(SchedulerStats(drafts=drafts), IterationStats())
+        line.begin()
+        metrics.replicas[0].record(SchedulerStats(drafts=drafts), IterationStats())
         line.log()
     assert 2 * log.text.count("Drafts") == log.text.count("Prompt")
     assert "Drafts: 2, accepted: 3 of 8 tokens (37.5%), mean acceptance length: 2.50" in log.text

@@ -5,8 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import prometheus_client
+if TYPE_CHECKING:
+    import prometheus_client
 
 
 @dataclass

@@ -16,15 +16,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from minivllm.config import VllmConfig
-from minivllm.engine.observability.stats import FinishedChoice, IterationStats
+from minivllm.engine.output_processor import Choice, IterationStats
 from minivllm.protocol.control import ControlState
 from minivllm.protocol.core import SchedulerStats
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry, Metric
 
-    from minivllm.engine.supervision.core_client import Fault
-
+_Sample = tuple[str, dict[str, str], float]  # the name's suffix, more labels, and the value
 _GAUGES = {
     "num_requests_running": "Requests in the running batch.",
     "num_requests_waiting": "Requests that wait to be scheduled.",
@@ -73,7 +72,7 @@ class Metrics:
     def __init__(self, config: VllmConfig, get_state: Callable[[], ControlState]) -> None:
         self._get_state = get_state
         ranks = range(config.parallel_config.data_parallel_size)
-        self._engines = [_ReplicaMetrics(config, rank) for rank in ranks]
+        self.replicas = [ReplicaMetrics(config, rank) for rank in ranks]
         self._max_loras = config.lora_config.max_loras if config.lora_config else 0
         self.adapter_names: Callable[[], tuple[set[str], set[str]]] = lambda: (set(), set())
 
@@ -86,19 +85,15 @@ class Metrics:
         ProcessCollector(registry=registry)
         return registry
 
-    def record(self, scheduler: SchedulerStats, iteration: IterationStats, rank: int = 0) -> None:
-        self._engines[rank].record(scheduler, iteration)
-
-    def record_ends(self, iteration: IterationStats, rank: int) -> None:
-        self._engines[rank].record_ends(iteration)
-
-    def record_restart(self, fault: Fault, rank: int = 0) -> None:
-        self._engines[rank].restarts[fault.kind] += 1
+    def totals(self) -> dict[str, float]:
+        """Each gauge and counter, summed over the replicas."""
+        names = [*_GAUGES, *_COUNTERS]
+        return {name: sum(each.values[name] for each in self.replicas) for name in names}
 
     def collect(self) -> Iterator[Metric]:
         """Called by the registry for each scrape."""
         state = self._get_state()
-        for family, *others in zip(*(each.collect(state) for each in self._engines), strict=True):
+        for family, *others in zip(*(each.collect(state) for each in self.replicas), strict=True):
             family.samples += (sample for other in others for sample in other.samples)
             yield family
         running, waiting = self.adapter_names() if self._max_loras else ((), ())
@@ -108,10 +103,11 @@ class Metrics:
             "waiting_lora_adapters": ",".join(sorted(waiting)),
         }
         now = time.time() if self._max_loras else 1  # routers take the series with the latest time
-        yield _info("lora_requests_info", "The adapters in use, as labels.", adapters, now)
+        help = "The adapters in use, as labels."
+        yield from _families("lora_requests_info", help, "gauge", adapters, [("", {}, now)])
 
 
-class _ReplicaMetrics:
+class ReplicaMetrics:
     """The series of one replica."""
 
     def __init__(self, config: VllmConfig, rank: int) -> None:
@@ -119,12 +115,12 @@ class _ReplicaMetrics:
         self._cache_labels = {"engine": str(rank)} | {
             name: str(value) for name, value in vars(config.cache_config).items()
         }
-        self._values: dict[str, float] = dict.fromkeys([*_GAUGES, *_COUNTERS], 0)
+        self.values: dict[str, float] = dict.fromkeys([*_GAUGES, *_COUNTERS], 0)
         self._finished = Counter(dict.fromkeys(["stop", "length", "abort", "error"], 0))
         self.restarts = Counter(dict.fromkeys(["killed", "crashed", "frozen"], 0))
         speculation = config.speculative_config
         positions = range(speculation.num_speculative_tokens if speculation else 1)
-        self._accepted_by_position = Counter(dict.fromkeys(map(str, positions), 0))
+        self._accepted = Counter(dict.fromkeys(map(str, positions), 0))  # by position in the draft
         most = max(config.model_config.max_model_len, 20)
         counts = [m * 10**e for e in range(9) for m in (1, 2, 5) if m * 10**e < 2.5 * most]
         self._histograms = {
@@ -133,7 +129,7 @@ class _ReplicaMetrics:
         }
 
     def record(self, scheduler: SchedulerStats, iteration: IterationStats) -> None:
-        values, histograms = self._values, self._histograms
+        values, histograms = self.values, self._histograms
         values["num_requests_running"] = scheduler.num_running
         values["num_requests_waiting"] = scheduler.num_waiting
         values["kv_cache_usage_perc"] = scheduler.kv_cache_usage
@@ -149,7 +145,7 @@ class _ReplicaMetrics:
             values["spec_decode_num_drafts"] += 1
             values["spec_decode_num_draft_tokens"] += length
             values["spec_decode_num_accepted_tokens"] += num_accepted
-            self._accepted_by_position.update(map(str, range(num_accepted)))
+            self._accepted.update(map(str, range(num_accepted)))
         histograms["time_to_first_token_seconds"].observe(iteration.first_token_latencies)
         for gap, times in Counter(iteration.inter_token_latencies).items():  # most gaps are equal
             histograms["inter_token_latency_seconds"].observe([gap], times)
@@ -159,71 +155,62 @@ class _ReplicaMetrics:
 
     def record_ends(self, iteration: IterationStats) -> None:
         for choice in iteration.finished:
-            self._finished[choice.finish_reason] += 1
+            self._finished[choice.finish_reason or "abort"] += 1
             for name, value in _observations(choice):
                 self._histograms[name].observe([value])
 
     def collect(self, state: ControlState) -> Iterator[Metric]:
+        own, values = self._labels, self.values
         for name, help in _GAUGES.items():
-            yield from self._families(name, help, "gauge", [("", {}, self._values[name])])
+            yield from _families(name, help, "gauge", own, [("", {}, values[name])])
         for name, help in _COUNTERS.items():
-            yield from self._families(name, help, "counter", [("_total", {}, self._values[name])])
+            yield from _families(name, help, "counter", own, [("_total", {}, values[name])])
+        per_position = "Accepted draft tokens, by their position in the draft."
         for name, help, label, counts in (
             ("request_success", "Choices that ended.", "finished_reason", self._finished),
             ("engine_core_restarts", "Cores that were replaced.", "cause", self.restarts),
-            (
-                "spec_decode_num_accepted_tokens_per_pos",
-                "Accepted draft tokens, by their position in the draft.",
-                "position",
-                self._accepted_by_position,
-            ),
+            ("spec_decode_num_accepted_tokens_per_pos", per_position, "position", self._accepted),
         ):
             samples = [("_total", {label: key}, count) for key, count in counts.items()]
-            yield from self._families(name, help, "counter", samples)
+            yield from _families(name, help, "counter", own, samples)
         flags = {"awake": not state.asleep} | {
             key: bool(state.asleep) and state.sleep_level == level
             for key, level in (("weights_offloaded", 1), ("discard_all", 2))
         }
         states = [("", {"sleep_state": key}, int(flag)) for key, flag in flags.items()]
-        yield from self._families("engine_sleep_state", "1 for the present state.", "gauge", states)
+        yield from _families("engine_sleep_state", "1 for the present state.", "gauge", own, states)
         for name, help in _HISTOGRAMS.items():
-            yield from self._families(name, help, "histogram", self._histograms[name].samples())
-        yield _info("cache_config_info", "The KV cache's settings, as labels.", self._cache_labels)
-
-    def _families(
-        self, name: str, help: str, kind: str, samples: Iterable[tuple[str, dict[str, str], float]]
-    ) -> Iterator[Metric]:
-        from prometheus_client import Metric
-
-        for spelling in filter(None, [name, _OLD_NAMES.get(name)]):
-            family = Metric(f"vllm:{spelling}", help, kind)
-            for suffix, labels, value in samples:
-                family.add_sample(family.name + suffix, self._labels | labels, value)
-            yield family
+            yield from _families(name, help, "histogram", own, self._histograms[name].samples())
+        help = "The KV cache's settings, as labels."
+        yield from _families("cache_config_info", help, "gauge", self._cache_labels, [("", {}, 1)])
 
 
-def _info(name: str, help: str, labels: dict[str, str], value: float = 1) -> Metric:
+def _families(
+    name: str, help: str, kind: str, labels: dict[str, str], samples: Iterable[_Sample]
+) -> Iterator[Metric]:
     from prometheus_client import Metric
 
-    info = Metric(f"vllm:{name}", help, "gauge")
-    info.add_sample(info.name, labels, value)
-    return info
+    for spelling in filter(None, [name, _OLD_NAMES.get(name)]):
+        family = Metric(f"vllm:{spelling}", help, kind)
+        for suffix, more_labels, value in samples:
+            family.add_sample(family.name + suffix, labels | more_labels, value)
+        yield family
 
 
-def _observations(choice: FinishedChoice) -> Iterator[tuple[str, float]]:
+def _observations(choice: Choice) -> Iterator[tuple[str, float]]:
     yield "e2e_request_latency_seconds", choice.finished_ts - choice.queued_ts
-    yield "request_generation_tokens", choice.num_generation_tokens
-    if (request := choice.request) is not None:
-        yield "request_prompt_tokens", len(request.prompt_token_ids)
-        yield "request_params_n", request.params.n
-        yield "request_params_max_tokens", request.params.max_tokens or 0
+    yield "request_generation_tokens", len(choice.token_ids)
+    if choice.index == 0:  # so that a request counts once
+        yield "request_prompt_tokens", len(choice.request.prompt_token_ids)
+        yield "request_params_n", choice.request.params.n
+        yield "request_params_max_tokens", choice.request.params.max_tokens or 0
     if choice.last_token_ts:
         decode_time = choice.last_token_ts - choice.first_token_ts
         yield "request_queue_time_seconds", choice.scheduled_ts - choice.queued_ts
         yield "request_prefill_time_seconds", choice.first_token_ts - choice.scheduled_ts
         yield "request_inference_time_seconds", choice.last_token_ts - choice.scheduled_ts
         yield "request_decode_time_seconds", decode_time
-        if (num_gaps := choice.num_generation_tokens - 1) > 0:
+        if (num_gaps := len(choice.token_ids) - 1) > 0:
             yield "request_time_per_output_token_seconds", decode_time / num_gaps
 
 
@@ -238,7 +225,7 @@ class _Histogram:
             self._counts[bisect.bisect_left(self._bounds, value)] += times
             self._sum += value * times
 
-    def samples(self) -> list[tuple[str, dict[str, str], float]]:
+    def samples(self) -> list[_Sample]:
         from prometheus_client.utils import floatToGoString
 
         totals = list(itertools.accumulate(self._counts))

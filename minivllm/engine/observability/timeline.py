@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from minivllm.engine.observability.stats import FinishedChoice, IterationStats
+from minivllm.engine.output_processor import Choice, IterationStats
 from minivllm.output_file import OutputFile
 from minivllm.protocol.core import EngineCoreOutputs
 from minivllm.protocol.errors import ConfigError
@@ -96,7 +96,7 @@ class Timeline:
         ):
             yield {"ph": "C", "name": name, "ts": end, "pid": pid, "args": values}
 
-    def _of_choice(self, choice: FinishedChoice) -> Iterator[_Event]:
+    def _of_choice(self, choice: Choice) -> Iterator[_Event]:
         """Choices that overlap in time get separate lanes. A free lane is reused."""
         start, end = self._microseconds(choice.queued_ts), self._microseconds(choice.finished_ts)
         start = min(start, end)  # the caller may have given the time of arrival
@@ -107,8 +107,8 @@ class Timeline:
             yield _title("thread", f"Lane {lane - _REQUESTS}", _REQUESTS, lane)
         bisect.insort(self._lanes, (end, lane))
 
-        facts = {"finish_reason": choice.finish_reason, "new_tokens": choice.num_generation_tokens}
-        if choice.request is not None:
+        facts = {"finish_reason": choice.finish_reason, "new_tokens": len(choice.token_ids)}
+        if choice.index == 0:
             facts["prompt_tokens"] = len(choice.request.prompt_token_ids)
         name = str(choice.request_id)[:256].encode(errors="replace").decode()
         yield _slice(name, start, end, _REQUESTS, lane) | {"args": facts}
@@ -136,10 +136,5 @@ def _slice(name: str, start: int, end: int, pid: int, tid: int) -> _Event:
 
 
 def _title(kind: str, name: str, pid: int, tid: int | None = None) -> _Event:
-    return {
-        "ph": "M",
-        "name": f"{kind}_name",
-        "pid": pid,
-        "tid": tid or pid,
-        "args": {"name": name},
-    }
+    event = {"ph": "M", "name": f"{kind}_name", "pid": pid, "tid": tid or pid}
+    return event | {"args": {"name": name}}
