@@ -1,5 +1,3 @@
 """vLLM's import path for PoolingParams. The name is public."""
 
-from minivllm.protocol.pooling import PoolingParams
-
-__all__ = ["PoolingParams"]
+from minivllm.protocol.pooling import PoolingParams as PoolingParams

@@ -1,5 +1,3 @@
 """vLLM's import path for get_tokenizer. The names are public."""
 
-from minivllm.engine.text.tokenizer import get_tokenizer
-
-__all__ = ["get_tokenizer"]
+from minivllm.engine.text.tokenizer import get_tokenizer as get_tokenizer

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import http.client
 import json
 import sys
@@ -55,6 +56,10 @@ def main(command: str, argv: list[str]) -> int:
                 raise
             if str(error):
                 print(f"error: {error}", file=sys.stderr)
+
+
+chat = functools.partial(main, "chat")
+complete = functools.partial(main, "complete")
 
 
 def _show(choices: Iterator[dict[str, Any]]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 
@@ -25,7 +26,17 @@ commands:
 
 `minivllm COMMAND --help` lists a command's flags. `minivllm --version` gives the version."""
 
-_COMMANDS = ["serve", "router", "chat", "complete", "run-batch", "verify", "bench", "check-gpu"]
+# Each command's module is imported only when the command runs.
+_COMMANDS = {
+    "serve": "cli.serve:main",
+    "router": "server.pd_router:main",
+    "chat": "cli.interactive:chat",
+    "complete": "cli.interactive:complete",
+    "run-batch": "cli.run_batch:main",
+    "verify": "tools.verify.cli:main",
+    "bench": "tools.bench.cli:main",
+    "check-gpu": "tools.check_gpu.cli:main",
+}
 
 
 def main(argv: Sequence[str] | None = None, **serve_defaults: object) -> int:
@@ -44,37 +55,13 @@ def main(argv: Sequence[str] | None = None, **serve_defaults: object) -> int:
 
 
 def _run(command: str, args: list[str], serve_defaults: dict[str, object]) -> int:
-    if command == "serve":
-        from minivllm.cli import serve
-
-        return serve.main(args, **serve_defaults)
     if command == "router":
         from minivllm.config.options.api_key import server_key_from_environment
-        from minivllm.server import pd_router
 
         # The instances check API keys, but an empty or placeholder key stops the router too.
         server_key_from_environment()
-        return pd_router.main(args)
-    if command in ("chat", "complete"):
-        from minivllm.cli import interactive
-
-        return interactive.main(command, args)
-    if command in ("run-batch", "run_batch"):
-        from minivllm.cli import run_batch
-
-        return run_batch.main(args)
-    if command == "verify":
-        from minivllm.tools.verify import cli as verify
-
-        return verify.main(args)
-    if command == "bench":
-        from minivllm.tools.bench import cli
-
-        return cli.main(args)
-    if command in ("check-gpu", "check_gpu"):
-        from minivllm.tools.check_gpu import cli as check_gpu
-
-        return check_gpu.main(args)
+    if path := _COMMANDS.get(command.replace("_", "-")):
+        return pkgutil.resolve_name(f"minivllm.{path}")(args, **serve_defaults)
     if command in ("-h", "--help", "help", "-v", "--version"):
         print(__version__ if command in ("-v", "--version") else _HELP)
         return 0

@@ -6,24 +6,19 @@ import contextlib
 import dataclasses
 import logging
 import re
-from typing import TYPE_CHECKING
 
 from minivllm.cli.batch.job import Job
 from minivllm.cli.batch.requests import RequestFile, digest
 from minivllm.cli.batch.results import ResultFile
-from minivllm.cli.serve import config_and_adapters, start_app
+from minivllm.cli.serve import Launcher, config_and_adapters
 from minivllm.config import AsyncEngineArgs
 from minivllm.config.logs import configure_logging
-from minivllm.config.options.flags import FlagParser, add_flags
-from minivllm.config.options.option import option, options_of
+from minivllm.config.options.flags import FlagParser, command_parser
+from minivllm.config.options.option import from_attributes, option, options_of
 from minivllm.config.options.server_args import ServerArgs
 from minivllm.engine.observability.timeline import trace_file
 from minivllm.output_file import require_distinct
 from minivllm.protocol.errors import ConfigError
-
-if TYPE_CHECKING:
-    from minivllm.config.async_engine_args import AsyncConfig
-    from minivllm.protocol.lora import LoRARequest
 
 logger = logging.getLogger(__name__)
 
@@ -51,8 +46,7 @@ def main(argv: list[str]) -> int:
     if any("://" in path for path in (args.input_file, args.output_file)):
         raise ConfigError("minivllm reads and writes no URLs. Give a file, or - for a pipe.")
     configure_logging()
-    names = [field.name for field in dataclasses.fields(ServerArgs) if hasattr(args, field.name)]
-    server_args = ServerArgs(**{name: getattr(args, name) for name in names})
+    server_args = from_attributes(ServerArgs, args)
     server_args.validate()
     engine_args = AsyncEngineArgs.from_cli_args(args)
     source = 0 if args.input_file == "-" else args.input_file  # a shell may redirect either
@@ -74,7 +68,7 @@ def main(argv: list[str]) -> int:
         if answers := results.num_answers:
             logger.info("%s has %d of %d answers.", results.path, answers, results.num_rows)
         if answers < results.num_rows:
-            _run(server_args, config, adapters, results, cleanup)
+            _run(Launcher(server_args, config, adapters, cleanup), results)
         results.finish()
         answers, failed = results.num_answers, results.num_failed
         if not answers:
@@ -84,16 +78,10 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _run(
-    args: ServerArgs,
-    config: AsyncConfig,
-    adapters: list[LoRARequest],
-    results: ResultFile,
-    cleanup: contextlib.ExitStack,
-) -> None:
-    app, engine, _ = start_app(args, config, adapters, cleanup, offline=True)
+def _run(launcher: Launcher, results: ResultFile) -> None:
+    app, engine, _ = launcher.start_app(offline=True)
     results.begin(engine.info.device, engine.info.max_model_len)
-    if (seed := config.model_config.seed) is not None:
+    if (seed := launcher.config.model_config.seed) is not None:
         # Seed each row by its content, not by its order, so its answer is the same in any run.
         engine.input_processor.seed_for = lambda name: int(digest([seed, name])[:15], 16)
 
@@ -111,20 +99,18 @@ def _run(
 
 
 def _make_parser() -> FlagParser:
-    parser = FlagParser(
-        prog="minivllm run-batch",
-        usage="minivllm run-batch -i REQUESTS.jsonl -o RESULTS.jsonl --model MODEL [flags]",
-        description="Answer a file of requests in OpenAI's batch format. After an interruption, "
-        "the same command resumes where it stopped.",
-    )
-    parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="The same as --model.")
     fields = [
         (field.name, kind, dataclasses.field(default=field.default, metadata=field.metadata))
         for field, kind, _ in options_of(ServerArgs)
         if not _NETWORK.match(field.name)
     ]
-    add_flags(parser, _BatchArgs, "files")
-    add_flags(parser, dataclasses.make_dataclass("RouteArgs", fields), "routes")
-    add_flags(parser, AsyncEngineArgs, "engine")
+    routes = dataclasses.make_dataclass("RouteArgs", fields)
+    parser = command_parser(
+        "run-batch",
+        "-i REQUESTS.jsonl -o RESULTS.jsonl --model MODEL [flags]",
+        {"files": _BatchArgs, "routes": routes, "engine": AsyncEngineArgs},
+        description="Answer a file of requests in OpenAI's batch format. After an interruption, "
+        "the same command resumes where it stopped.",
+    )
     parser.set_defaults(disable_log_stats=True)  # stats lines would break the progress bar
     return parser

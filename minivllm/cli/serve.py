@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import signal
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from minivllm.config import AsyncEngineArgs
-from minivllm.config.options.flags import FlagParser, add_flags
+from minivllm.config.async_engine_args import AsyncConfig
+from minivllm.config.logs import configure_logging
+from minivllm.config.options.flags import FlagParser, command_parser
 from minivllm.config.options.server_args import ServerArgs
 from minivllm.protocol.errors import ConfigError
 from minivllm.protocol.lora import LoRARequest
@@ -15,7 +18,6 @@ from minivllm.protocol.lora import LoRARequest
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-    from minivllm.config.async_engine_args import AsyncConfig
     from minivllm.engine.async_llm import AsyncLLM
     from minivllm.engine.supervision.launch import Cores
     from minivllm.server.admission import Admission
@@ -35,9 +37,6 @@ def main(argv: list[str], **defaults: Any) -> int:
         parser.error(
             "name a model, before the flags: minivllm serve HuggingFaceTB/SmolLM2-135M-Instruct"
         )
-
-    from minivllm.config.logs import configure_logging
-
     configure_logging()
     server_args, engine_args = ServerArgs.from_cli_args(args), AsyncEngineArgs.from_cli_args(args)
     if server_args.headless and engine_args.trace is not None:
@@ -59,26 +58,21 @@ def main(argv: list[str], **defaults: Any) -> int:
 
 
 def make_parser() -> FlagParser:
-    parser = FlagParser(
-        prog="minivllm serve",
-        usage="minivllm serve MODEL [flags]",
+    return command_parser(
+        "serve",
+        "MODEL [flags]",
+        {"server": ServerArgs, "engine": AsyncEngineArgs},
         description="Serve a model over OpenAI's HTTP API.",
         epilog="_ equals - in a flag. --no-x turns off --x. JSON flags also take "
         "--flag.key value. 1k is 1000 and 1K is 1024.",
     )
-    parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="The same as --model.")
-    add_flags(parser, ServerArgs, "server")
-    add_flags(parser, AsyncEngineArgs, "engine")
-    return parser
 
 
 def _dry_run(args: ServerArgs, engine_args: AsyncEngineArgs) -> int:
-    from minivllm.engine.text.renderer import load_chat_template
     from minivllm.server.http.listener import check_certificate
 
     check_certificate(args)
-    if args.chat_template:
-        load_chat_template(args.chat_template)
+    _chat_template(args)
     from minivllm.cli.dry_run import dry_run  # imports torch
 
     return dry_run(*config_and_adapters(args, engine_args))
@@ -98,114 +92,93 @@ def config_and_adapters(
     return config, read_modules(args.lora_modules, config)
 
 
-def _add_adapters(engine: AsyncLLM, adapters: list[LoRARequest]) -> None:
-    import asyncio
-
-    from minivllm.lora.modules import as_config_errors
-
-    with as_config_errors():
-        for adapter in adapters:
-            asyncio.run(engine.add_lora(adapter))
-
-
 def _serve(args: ServerArgs, engine_args: AsyncEngineArgs, interrupter: _Interrupter) -> None:
     from minivllm.server.http.listener import Listener
 
     with contextlib.ExitStack() as cleanup:
         listener = cleanup.enter_context(contextlib.closing(Listener(args)))
-        start = _start_server if args.api_server_count == 1 else _start_pool
-        server = start(args, engine_args, listener, cleanup)
+        launcher = Launcher(args, *config_and_adapters(args, engine_args), cleanup)
+        start = launcher.start_server if args.api_server_count == 1 else launcher.start_pool
+        server = start(listener)
         for number in STOP_SIGNALS:
             signal.signal(number, server.handle_exit)
         if not interrupter.fired:  # a library may have swallowed the interrupt
             server.run_until_stopped()
 
 
-def _start_server(
-    args: ServerArgs,
-    engine_args: AsyncEngineArgs,
-    listener: Listener,
-    cleanup: contextlib.ExitStack,
-) -> Server:
-    app, engine, admission = start_app(args, *config_and_adapters(args, engine_args), cleanup)
+@dataclass
+class Launcher:
+    """Starts the engine cores first, so that the heavy imports happen while the weights load."""
 
-    from minivllm.server.http.server import Server
+    args: ServerArgs
+    config: AsyncConfig
+    adapters: list[LoRARequest]
+    cleanup: contextlib.ExitStack
 
-    if args.grpc:
-        from minivllm.server.grpc.server import GrpcServer
+    def start_server(self, listener: Listener) -> Server:
+        app, engine, admission = self.start_app()
 
-        return GrpcServer(app, engine, admission, listener)
-    return Server(app, engine, admission, listener)
+        from minivllm.server.http.server import Server
+
+        if self.args.grpc:
+            from minivllm.server.grpc.server import GrpcServer
+
+            return GrpcServer(app, engine, admission, listener)
+        return Server(app, engine, admission, listener)
+
+    def start_pool(self, listener: Listener) -> Server:
+        cores = self._start_cores()
+
+        from minivllm.server.multiprocess.coordinator import CoordinatorLLM
+        from minivllm.server.multiprocess.pool import ApiServerPool, CoordinatorServer
+
+        _chat_template(self.args)  # a bad template fails here once, not in each API server
+        pool = ApiServerPool(self.args, self.config, self.cleanup)
+        return CoordinatorServer(pool, self._wait_for_engine(CoordinatorLLM, cores), listener)
+
+    def start_app(self, *, offline: bool = False) -> tuple[FastAPI, AsyncLLM, Admission]:
+        cores = self._start_cores()
+
+        from minivllm.engine.async_llm import AsyncLLM
+        from minivllm.server.admission import Admission
+        from minivllm.server.app import build_app
+
+        if not offline:
+            import minivllm.server.http.server  # noqa: F401
+
+        template = _chat_template(self.args)
+        engine = self._wait_for_engine(AsyncLLM, cores)
+        admission = Admission(self.args)
+        return build_app(engine, admission, template), engine, admission
+
+    def _start_cores(self) -> Cores:
+        from minivllm.engine.supervision.launch import start_cores
+
+        cores = start_cores(self.config)
+        self.cleanup.callback(cores.shutdown)
+        return cores
+
+    def _wait_for_engine(self, kind: type[_Engine], cores: Cores) -> _Engine:
+        from minivllm.engine.text.tokenizer import torch_hidden_if_safe
+
+        with torch_hidden_if_safe(self.config):
+            engine = kind(self.config, cores)
+        self.cleanup.callback(engine.shutdown)
+        if self.adapters:
+            import asyncio
+
+            from minivllm.lora.modules import as_config_errors
+
+            with as_config_errors():
+                for adapter in self.adapters:
+                    asyncio.run(engine.add_lora(adapter))
+        return engine
 
 
-def _start_pool(
-    args: ServerArgs,
-    engine_args: AsyncEngineArgs,
-    listener: Listener,
-    cleanup: contextlib.ExitStack,
-) -> Server:
-    config, adapters = config_and_adapters(args, engine_args)
-    cores = _start_cores(config, cleanup)
-
+def _chat_template(args: ServerArgs) -> str | None:
     from minivllm.engine.text.renderer import load_chat_template
-    from minivllm.server.multiprocess.coordinator import CoordinatorLLM
-    from minivllm.server.multiprocess.pool import ApiServerPool, CoordinatorServer
 
-    if args.chat_template:
-        load_chat_template(args.chat_template)
-    pool = ApiServerPool(args, config, cleanup)
-    engine = _wait_for_engine(CoordinatorLLM, config, cores, adapters, cleanup)
-    return CoordinatorServer(pool, engine, listener)
-
-
-def start_app(
-    args: ServerArgs,
-    config: AsyncConfig,
-    adapters: list[LoRARequest],
-    cleanup: contextlib.ExitStack,
-    *,
-    offline: bool = False,
-) -> tuple[FastAPI, AsyncLLM, Admission]:
-    """Start the core first, so that the heavy imports happen while it loads its weights."""
-    cores = _start_cores(config, cleanup)
-
-    from minivllm.engine.async_llm import AsyncLLM
-    from minivllm.engine.text.renderer import load_chat_template
-    from minivllm.server.admission import Admission
-    from minivllm.server.app import build_app
-
-    if not offline:
-        import minivllm.server.http.server  # noqa: F401
-
-    template = load_chat_template(args.chat_template) if args.chat_template else None
-    engine = _wait_for_engine(AsyncLLM, config, cores, adapters, cleanup)
-    admission = Admission(args)
-    return build_app(engine, admission, template), engine, admission
-
-
-def _start_cores(config: AsyncConfig, cleanup: contextlib.ExitStack) -> Cores:
-    from minivllm.engine.supervision.launch import start_cores
-
-    cores = start_cores(config)
-    cleanup.callback(cores.shutdown)
-    return cores
-
-
-def _wait_for_engine(
-    kind: type[_Engine],
-    config: AsyncConfig,
-    cores: Cores,
-    adapters: list[LoRARequest],
-    cleanup: contextlib.ExitStack,
-) -> _Engine:
-    from minivllm.engine.text.tokenizer import torch_hidden_if_safe
-
-    with torch_hidden_if_safe(config):
-        engine = kind(config, cores)
-    cleanup.callback(engine.shutdown)
-    if adapters:
-        _add_adapters(engine, adapters)
-    return engine
+    return load_chat_template(args.chat_template) if args.chat_template else None
 
 
 class _Interrupter:

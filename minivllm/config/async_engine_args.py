@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from minivllm.config.engine_args import EngineArgs
-from minivllm.config.options.option import flag, operational
+from minivllm.config.options.option import flag, from_attributes, operational
 from minivllm.config.replicas import ReplicaArgs, ReplicaConfig
 from minivllm.config.resolved import VllmConfig
-from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError
 
 
@@ -24,9 +23,6 @@ class AsyncConfig(VllmConfig):
     otlp_traces_endpoint: str | None = None
     enable_log_requests: bool = False
     replica_config: ReplicaConfig = ReplicaConfig()
-
-    def settled(self, info: EngineInfo) -> AsyncConfig:
-        return AsyncConfig(**vars(super().settled(info)))
 
 
 @dataclass(kw_only=True)
@@ -60,8 +56,7 @@ class AsyncEngineArgs(ReplicaArgs, EngineArgs):
             if not 0 < (seconds := getattr(self, name)) < math.inf:
                 raise ConfigError(f"{flag(name)} must be above 0 seconds, got {seconds}.")
         args = self._with_plain_values()
-        shared = shared | {"replica_config": args._replica_config(args.data_parallel_size)}
-        own = {f.name: getattr(args, f.name) for f in fields(AsyncConfig) if f.name not in shared}
-        config = AsyncConfig(**shared, **own)
+        replicas = args._replica_config(args.data_parallel_size)
+        config = from_attributes(AsyncConfig, args, **shared, replica_config=replicas)
         # Return the first local replica's config, so that a dry run plans with its share of memory.
         return next(iter(config.replica_config.local_configs(config).values()), config)

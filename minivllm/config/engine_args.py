@@ -7,7 +7,7 @@ import dataclasses
 import logging
 import os
 from dataclasses import dataclass
-from typing import Any, TypeVar, get_args
+from typing import Any, Self, get_args
 
 from minivllm.config.compilation import CompilationConfig, CUDAGraphMode
 from minivllm.config.kv_transfer import KVTransferConfig
@@ -24,6 +24,7 @@ from minivllm.config.options.option import (
     check_options,
     checked_keys,
     flag,
+    from_attributes,
     from_environment,
     is_switched_on,
     options_of,
@@ -43,7 +44,6 @@ from minivllm.config.speculative import SpeculativeConfig, with_short_flags
 from minivllm.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
-_Self = TypeVar("_Self", bound="EngineArgs")
 
 
 @dataclass
@@ -58,9 +58,8 @@ class EngineArgs(EngineOptions):
         return parser
 
     @classmethod
-    def from_cli_args(cls: type[_Self], args: argparse.Namespace) -> _Self:
-        names = [field.name for field in dataclasses.fields(cls)]
-        return cls(**{name: getattr(args, name) for name in names if hasattr(args, name)})
+    def from_cli_args(cls, args: argparse.Namespace) -> Self:
+        return from_attributes(cls, args)
 
     def create_engine_config(
         self, usage_context: Any = None, *, offline: bool = False
@@ -146,7 +145,7 @@ class EngineArgs(EngineOptions):
             lora_config=args._lora_config(model.dtype) if args.enable_lora else None,
         )
 
-    def _for_whole_prompts(self: _Self, longest: int) -> _Self:
+    def _for_whole_prompts(self, longest: int) -> Self:
         if self.long_prefill_token_threshold or (self.max_num_batched_tokens or longest) < longest:
             raise ConfigError(
                 f"An encoder computes a prompt of up to {longest:,} tokens in one step. Leave "
@@ -195,7 +194,7 @@ class EngineArgs(EngineOptions):
             logger.warning("Structured output runs on llguidance, not on %s.", config.backend)
         return config
 
-    def _with_plain_values(self: _Self) -> _Self:
+    def _with_plain_values(self) -> Self:
         """A copy with the values that flags would give, for the objects that scripts pass."""
         changes: dict[str, Any] = {}
         for field, _, spec in options_of(type(self)):  # type: ignore[arg-type]

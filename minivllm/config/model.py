@@ -21,7 +21,7 @@ from minivllm.config.model_registry import find_model_class
 from minivllm.config.multimodal import MultiModalConfig
 from minivllm.config.options.engine_options import EngineOptions
 from minivllm.config.options.json_keys import GenerationKeys
-from minivllm.config.options.option import checked_keys, is_switched_on
+from minivllm.config.options.option import checked_keys, from_attributes, is_switched_on
 from minivllm.config.pooling import PoolingConfig
 from minivllm.config.speech import SpeechConfig
 from minivllm.protocol.errors import ConfigError, RequestError
@@ -87,46 +87,34 @@ class ModelConfig:
         may_shrink = args.max_model_len in (None, -1, "auto")
         model_class = None if args.model_impl == "transformers" else find_model_class(fields)
         max_model_len = _max_model_len(None if may_shrink else args.max_model_len, fields)
-        config = cls(
-            model=args.model,
+        multimodal = MultiModalConfig.from_args(args, model_class)
+        tasks: tuple[str, ...] = ("transcription",) if speech else ("generate",)
+        if pooling := PoolingConfig.find(args, source, fields):
+            model_class, tasks = pooling.model_class, pooling.tasks
+            if may_shrink:
+                max_model_len = min(max_model_len, pooling.max_length or max_model_len)
+        check_auto_map(fields, model_class, is_pooling=bool(pooling))
+        return from_attributes(
+            cls,
+            args,
             source=source,
             served_model_names=[names] if isinstance(names, str) else names,
             tokenizer=args.tokenizer or source.name,
             tokenizer_revision=args.tokenizer_revision
             or (None if args.tokenizer else source.revision),
-            trust_remote_code=args.trust_remote_code,
-            skip_tokenizer_init=args.skip_tokenizer_init,
             dtype=_dtype(args.dtype, fields),
             quantization=args.quantization or _quant_method(fields),
-            load_format=args.load_format,
             max_model_len=max_model_len,
             max_model_len_may_shrink=may_shrink,
             hf_fields=fields,
             hf_overrides=overrides,
-            model_impl=args.model_impl,
             model_class=model_class,
-            multimodal_config=MultiModalConfig.from_args(args, model_class),
+            multimodal_config=multimodal,
             eos_token_ids=sorted({*_eos_ids(fields), *_eos_ids(generation)}),
             sampling_defaults=_sampling_defaults(args, generation),
-            seed=args.seed,
-            max_logprobs=args.max_logprobs,
-            supported_tasks=("transcription",) if speech else ("generate",),
-            speech=speech,
-        )
-        pooling = PoolingConfig.find(args, source, fields)
-        check_auto_map(
-            fields, pooling.model_class if pooling else model_class, is_pooling=bool(pooling)
-        )
-        if pooling is None:
-            return config
-        if may_shrink:
-            max_model_len = min(max_model_len, pooling.max_length or max_model_len)
-        return replace(
-            config,
+            supported_tasks=tasks,
             pooling=pooling,
-            supported_tasks=pooling.tasks,
-            model_class=pooling.model_class,
-            max_model_len=max_model_len,
+            speech=speech,
         )
 
     @property

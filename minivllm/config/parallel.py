@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 from minivllm.config.options.option import from_environment, operational, option
@@ -84,13 +84,6 @@ class ParallelConfig:
         counts = text.split(",") if text else []
         if not all(count.strip().isdecimal() for count in counts):
             raise ConfigError(f"VLLM_PP_LAYER_PARTITION must be numbers like 14,16, got {text!r}.")
-        return cls(
-            tensor_parallel_size=args.tensor_parallel_size,
-            pipeline_parallel_size=args.pipeline_parallel_size,
-            data_parallel_size=args.data_parallel_size,
-            worker_extension_cls=args.worker_extension_cls,
-            enable_expert_parallel=args.enable_expert_parallel,
-            distributed_executor_backend=backend,
-            distributed_timeout_seconds=args.distributed_timeout_seconds,
-            layer_partition=tuple(map(int, counts)),
-        )
+        given = {field.name: getattr(args, field.name) for field in fields(ParallelArgs)}
+        given["distributed_executor_backend"] = backend
+        return cls(**given, layer_partition=tuple(map(int, counts)))

@@ -7,7 +7,7 @@ in an EngineInfo.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from minivllm.config.compilation import CompilationConfig
 from minivllm.config.kv_transfer import KVTransferConfig
@@ -107,7 +107,7 @@ class VllmConfig:
                 "--kv-transfer-config out."
             )
 
-    def settled(self, info: EngineInfo) -> VllmConfig:
+    def settled(self, info: EngineInfo) -> Self:
         """A copy with the device-dependent values that the worker chose."""
         return replace(
             self,

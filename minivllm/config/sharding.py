@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from minivllm.config.family import family_of_class
+from minivllm.config.model import ModelConfig
+from minivllm.config.parallel import ParallelConfig
 from minivllm.protocol.errors import ConfigError
-
-if TYPE_CHECKING:
-    from minivllm.config.model import ModelConfig
-    from minivllm.config.parallel import ParallelConfig
 
 
 def check_parallel_sizes(

@@ -1,5 +1,3 @@
 """vLLM's import path for LoRARequest. The names are public."""
 
-from minivllm.protocol.lora import LoRARequest
-
-__all__ = ["LoRARequest"]
+from minivllm.protocol.lora import LoRARequest as LoRARequest

@@ -30,13 +30,8 @@ async def run_batch(app: ASGIApp, results: ResultFile, concurrency: int) -> None
 
     with tqdm(total=results.num_rows, initial=num_done, desc="Running batch", unit="row") as bar:
         count = min(concurrency, results.num_rows - num_done)
-        workers = [asyncio.create_task(work()) for _ in range(count)]
-        try:
-            await asyncio.gather(*workers)
-        finally:
-            for worker in workers:
-                worker.cancel()
-            await asyncio.gather(*workers, return_exceptions=True)
+        # If one worker fails, closing the event loop cancels the others.
+        await asyncio.gather(*(work() for _ in range(count)))
 
 
 async def _answer(app: ASGIApp, row: Row, key: str) -> tuple[int, Any, str | None]:

@@ -80,11 +80,6 @@ OVERRIDES = (
     Conflict("uds", "port", _always),
 )
 
-# Options that have no effect unless another option, the value here, is set.
-_REQUIREMENTS = dict.fromkeys(
-    ("allowed_methods", "allowed_headers", "allow_credentials"), "allowed_origins"
-)
-
 ValueOf = Callable[[str], Any]  # an option's value, or None if it is not set
 
 
@@ -101,10 +96,10 @@ def without_effect(value_of: ValueOf) -> Iterator[tuple[str, str]]:
     for conflict in find(OVERRIDES, value_of):
         first, second = spell(conflict.first), spell(conflict.second)
         yield conflict.second, f"{first} leaves {second} without effect. Leave one of them out."
-    for name, switch in _REQUIREMENTS.items():
-        if value_of(name) and not value_of(switch):
+    for name in ("allowed_methods", "allowed_headers", "allow_credentials"):
+        if value_of(name) and not value_of("allowed_origins"):
             remedy = "Add that, or leave it out."
-            yield name, f"{flag(name)} has no effect without {flag(switch)}. {remedy}"
+            yield name, f"{flag(name)} has no effect without --allowed-origins. {remedy}"
 
 
 def values_in(options: Any, default_of: Callable[[str], Any]) -> ValueOf:

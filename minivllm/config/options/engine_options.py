@@ -23,6 +23,9 @@ from minivllm.config.parallel import ParallelArgs
 
 _GIB = {"minimum": 0, "maximum": 10**9}
 _LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
+_Quantization = Literal[
+    "fp8", "int8", "int4", "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors"
+]
 _Task = Literal[
     "auto", "generate", "transcription", "embed", "embedding", "classify", "score", "reward"
 ]
@@ -47,12 +50,7 @@ class EngineOptions(ParallelArgs, VllmOnlyArgs):
         "The type of weights and activations. auto is the checkpoint's, but bfloat16 in place of "
         "float16 for Gemma 2, Gemma 3 and GLM-4, which can overflow in it.",
     )
-    quantization: (
-        Literal[
-            "fp8", "int8", "int4", "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors"
-        ]
-        | None
-    ) = option(
+    quantization: _Quantization | None = option(
         None,
         "fp8, int8 and int4 quantize an unquantized checkpoint while it loads. A quantized "
         "checkpoint is recognised without this flag; if given, the flag must name its format.",

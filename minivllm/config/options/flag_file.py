@@ -34,7 +34,7 @@ _Loader.add_implicit_resolver(
 
 
 def read_flag_file(path: str) -> list[Entry]:
-    text = _read_text(path)
+    text = read_text(path, "the --config file")
     # A failed download or template leaves an empty file, and the server would start without a key.
     if not text.strip():
         raise ConfigError(f"The --config file {path} is empty. Fill it, or leave --config out.")
@@ -53,15 +53,18 @@ def read_flag_file(path: str) -> list[Entry]:
         ) from error
 
 
-def _read_text(path: str) -> str:
+def read_text(path: str, what: str) -> str:
+    """A user's text file in UTF-8, 16 or 32, with a BOM or without. `what` names it in errors."""
     try:
         data = Path(path).expanduser().read_bytes()
-        return data.decode(json.detect_encoding(data))  # UTF-8, 16 or 32, with a BOM or without
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
-        raise ConfigError(f"Cannot read the --config file {path}: {error.strerror}.") from error
+        raise ConfigError(f"Cannot read {what} {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}, line {line}: not Unicode. Save the file as UTF-8.") from error
+        raise ConfigError(
+            f"{path}, line {line}: not Unicode text. Save the file as UTF-8, uncompressed."
+        ) from error
 
 
 def _entries(path: str, loader: _Loader) -> list[Entry]:

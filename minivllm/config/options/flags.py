@@ -22,8 +22,10 @@ from minivllm.config.options import conflicts
 from minivllm.config.options.flag_file import Entry, read_flag_file
 from minivllm.config.options.option import (
     alternatives,
+    check_options,
     describe_type,
     flag,
+    from_attributes,
     options_of,
     wrong_value_hint,
 )
@@ -34,6 +36,29 @@ logger = logging.getLogger(__name__)
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 _JsonPart = tuple[str, str, Any]  # an option, the dotted keys or "" for all of it, and the value
+
+
+def command_parser(command: str, usage: str, groups: dict[str, type], **about: Any) -> FlagParser:
+    """The parser of `minivllm COMMAND`. `groups` has the option classes, by heading in the help."""
+    parser = FlagParser(prog=f"minivllm {command}", usage=f"%(prog)s {usage}", **about)
+    if "MODEL" in usage:
+        parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="The same as --model.")
+    for title, cls in groups.items():
+        add_flags(parser, cls, title)
+    return parser
+
+
+def parse_options(
+    command: str, argv: Sequence[str], groups: dict[str, type], about: str = "", **defaults: Any
+) -> list[Any]:
+    """A validated instance of each class in `groups`, for a command that takes only flags."""
+    parser = command_parser(command, "[flags]", groups, description=about)
+    parser.set_defaults(**defaults)
+    values = parser.parse_args(argv)
+    parsed: list[Any] = [from_attributes(cls, values) for cls in groups.values()]
+    for args in parsed:
+        check_options(args)
+    return parsed
 
 
 def add_flags(parser: argparse.ArgumentParser, cls: type, title: str | None = None) -> None:
@@ -74,11 +99,10 @@ class FlagParser(argparse.ArgumentParser):
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         namespace, unknown = self.parse_known_args(args, namespace)
+        if name := next((word.split("=")[0] for word in unknown if word[:1] == "-"), None):
+            self.error(f"unknown flag {name}. {self._suggestion(name)}")
         if unknown:
-            parser = self._chosen_parser(sys.argv[1:] if args is None else args)
-            if name := next((word.split("=")[0] for word in unknown if word[:1] == "-"), None):
-                parser.error(f"unknown flag {name}. {parser._suggestion(name)}")
-            parser.error(f"unexpected argument {unknown[0]!r}. See {parser.prog} --help.")
+            self.error(f"unexpected argument {unknown[0]!r}. See {self.prog} --help.")
         return namespace
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
@@ -244,15 +268,6 @@ class FlagParser(argparse.ArgumentParser):
         close = [known for known in self.flags if len(name) > 4 and known.startswith(name)]
         close = close or difflib.get_close_matches(name, self.flags, n=1, cutoff=0.7)
         return f"Did you mean {close[0]}?" if close else f"See {self.prog} --help."
-
-    def _chosen_parser(self, args: Sequence[str]) -> FlagParser:
-        """The parser of the subcommand that `args` names, which knows the flags to suggest."""
-        for action in self._actions:
-            if isinstance(action, argparse._SubParsersAction) and args:
-                chosen = action.choices.get(args[0])
-                if isinstance(chosen, FlagParser):
-                    return chosen._chosen_parser(args[1:])
-        return self
 
 
 def describe_option(field: dataclasses.Field[Any], kind: Any) -> str:

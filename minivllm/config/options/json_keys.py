@@ -49,14 +49,11 @@ class SpeculativeKeys:
 
     draft_tensor_parallel_size: int = absent("choosing the draft's tensor-parallel size", 1)
     parallel_drafting: bool = absent("parallel drafting", False)
-    disable_logprobs: bool = absent("speculation without logprobs", False)
     rejection_sample_method: str = absent("this way of accepting drafts", "standard", "strict")
-    acceptance_method: str = absent("this way of accepting drafts", "rejection_sampler")
 
     attention_backend: Any = ignored()
     code_revision: Any = ignored()
     disable_log_stats: Any = ignored()
-    disable_mqa_scorer: Any = ignored()
     disable_padded_drafter_batch: Any = ignored()
     draft_sample_method: Any = ignored()
     moe_backend: Any = ignored()

@@ -14,11 +14,12 @@ import numbers
 import os
 import types
 import typing
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from minivllm.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
+_T = TypeVar("_T")
 
 _QUANTIZED = ("fp8", "int8", "int4", "awq", "gptq")
 _TYPE_NAMES = {
@@ -48,8 +49,11 @@ class Option:
 
 
 def option(default: Any, help: str, *aliases: str, **rules: Any) -> Any:
-    """Declare a dataclass field as an option. `rules` are `minimum`, `maximum` and `keys`."""
-    return _field(default, Option(help, aliases, **rules))
+    """Declare a dataclass field as an option. `rules` are further fields of Option."""
+    metadata = {"option": Option(help, aliases, **rules)}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def operational(default: Any, help: str, *aliases: str, **rules: Any) -> Any:
@@ -59,18 +63,12 @@ def operational(default: Any, help: str, *aliases: str, **rules: Any) -> Any:
 
 def absent(feature: str, *neutral: Any, aliases: tuple[str, ...] = ()) -> Any:
     """An option of vLLM's that is refused, unless it is None or has one of the neutral values."""
-    spec = Option(feature, aliases, status="absent", neutral=neutral)
-    return _field(neutral[0] if neutral else None, spec)
+    default = neutral[0] if neutral else None
+    return option(default, feature, *aliases, status="absent", neutral=neutral)
 
 
 def ignored() -> Any:
-    return _field(None, Option("Has no effect here.", status="ignored"))
-
-
-def _field(default: Any, spec: Option) -> Any:
-    if isinstance(default, dict):
-        return dataclasses.field(default_factory=default.copy, metadata={"option": spec})
-    return dataclasses.field(default=default, metadata={"option": spec})
+    return option(None, "Has no effect here.", status="ignored")
 
 
 @functools.cache
@@ -79,6 +77,12 @@ def options_of(cls: type) -> list[tuple[dataclasses.Field[Any], Any, Option]]:
     hints = typing.get_type_hints(cls)
     fields = (field for field in dataclasses.fields(cls) if "option" in field.metadata)
     return [(field, hints[field.name], field.metadata["option"]) for field in fields]
+
+
+def from_attributes(cls: type[_T], source: object, /, **given: Any) -> _T:
+    """Build a dataclass. A field that is not given takes `source`'s attribute of the same name."""
+    names = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+    return cls(**{name: getattr(source, name) for name in names if hasattr(source, name)} | given)
 
 
 def flag(name: str) -> str:

@@ -15,6 +15,7 @@ from minivllm.config.options.option import (
     absent,
     check_options,
     flag,
+    from_attributes,
     ignored,
     operational,
     option,
@@ -185,10 +186,9 @@ class ServerArgs:
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> ServerArgs:
         """The validated options. Without --api-key, the key comes from the environment."""
-        values = {field.name: getattr(args, field.name) for field in dataclasses.fields(cls)}
-        if values["api_key"] is None and (key := server_key_from_environment()):
-            values["api_key"] = [key]
-        server_args = cls(**values)
+        server_args = from_attributes(cls, args)
+        if server_args.api_key is None and (key := server_key_from_environment()):
+            server_args = dataclasses.replace(server_args, api_key=[key])
         server_args.validate()
         return server_args
 

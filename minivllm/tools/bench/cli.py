@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Sequence
 
 from minivllm.protocol.errors import ConfigError
@@ -17,25 +18,20 @@ kinds:
 
 `minivllm bench KIND --help` lists a kind's flags."""
 
+_KINDS = {
+    "latency": "offline:latency",
+    "throughput": "offline:throughput",
+    "serve": "serve:main",
+    "sweep": "sweep:main",
+}
+
 
 def main(argv: Sequence[str]) -> int:
     """Return the exit status. Bad input raises ConfigError, which the caller prints."""
     kind, *flags = argv or ["--help"]
-    if kind == "serve":
-        from minivllm.tools.bench import serve
-
-        return serve.main(flags)
-    if kind == "sweep":
-        from minivllm.tools.bench import sweep
-
-        return sweep.main(flags)
-    if kind in ("latency", "throughput"):
-        from minivllm.tools.bench import offline
-
-        return offline.latency(flags) if kind == "latency" else offline.throughput(flags)
+    if kind in _KINDS:
+        return pkgutil.resolve_name(f"{__package__}.{_KINDS[kind]}")(flags)
     if kind in ("-h", "--help"):
         print(_HELP)
         return 0
-    raise ConfigError(
-        f"There is no benchmark {kind!r}. Choose latency, throughput, serve or sweep."
-    )
+    raise ConfigError(f"There is no benchmark {kind!r}. Choose from {', '.join(_KINDS)}.")

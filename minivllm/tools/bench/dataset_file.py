@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
+from minivllm.config.options.flag_file import read_text
 from minivllm.protocol.errors import ConfigError
 
 _T = TypeVar("_T")
@@ -17,7 +17,7 @@ _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 
 def read_records(path: str, convert: Callable[[dict[str, Any]], _T]) -> list[_T]:
     """Apply `convert` to each JSON object. Its ValueError is reported with the line number."""
-    text = _read_text(path)
+    text = read_text(path, "--dataset-path").replace("\r\n", "\n").replace("\r", "\n")
     decoder, records = json.JSONDecoder(), []
 
     def skip_gap(start: int) -> int:
@@ -64,17 +64,3 @@ def field_of(record: Any, key: str, kind: type[_T]) -> _T:
     if isinstance(value, str) and not value.isascii() and re.search("[\ud800-\udfff]", value):
         raise ValueError(f'"{key}" holds half of a surrogate pair, which is not text. Remove it.')
     return value
-
-
-def _read_text(path: str) -> str:
-    try:
-        data = Path(path).expanduser().read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise ConfigError(f"Cannot read --dataset-path {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ConfigError(
-            f"{path}, line {line}: not Unicode text. Save the file as UTF-8, uncompressed."
-        ) from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")

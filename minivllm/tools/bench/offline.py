@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from minivllm.config.engine_args import EngineArgs
+from minivllm.config.options.flags import parse_options
 from minivllm.config.options.option import absent, option
 from minivllm.output_file import require_distinct
 from minivllm.protocol.errors import ConfigError, RequestError
 from minivllm.protocol.lora import LoRARequest
 from minivllm.protocol.sampling_params import SamplingParams
 from minivllm.tools.bench.acceptance import acceptance, counts_in_metrics, print_acceptance
-from minivllm.tools.bench.arguments import parse
 from minivllm.tools.bench.datasets import Dataset, DatasetArgs, SampleRequest, Words
 from minivllm.tools.bench.results import ResultFile
 
@@ -57,7 +57,7 @@ class ThroughputArgs(OfflineArgs):
 def latency(argv: Sequence[str]) -> int:
     # Every run has the same prompts, so a prefix cache would skip their prefill.
     groups = {"benchmark": LatencyArgs, "engine (here, prefix caching is off)": EngineArgs}
-    args, engine_args = parse("latency", argv, groups, enable_prefix_caching=False)
+    args, engine_args = parse_options("bench latency", argv, groups, enable_prefix_caching=False)
     result_file = _result_file(args, engine_args)
     llm = _load(engine_args)
     import numpy as np
@@ -94,7 +94,7 @@ def latency(argv: Sequence[str]) -> int:
 
 def throughput(argv: Sequence[str]) -> int:
     groups = {"benchmark": ThroughputArgs, "dataset": DatasetArgs, "engine": EngineArgs}
-    args, dataset_args, engine_args = parse("throughput", argv, groups)
+    args, dataset_args, engine_args = parse_options("bench throughput", argv, groups)
     has_tokenizer = not engine_args.skip_tokenizer_init
     dataset = Dataset(dataset_args, engine_args.seed, has_tokenizer=has_tokenizer)
     result_file = _result_file(args, engine_args)

@@ -14,11 +14,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from minivllm.config.options.flags import parse_options
 from minivllm.protocol.errors import ConfigError
 from minivllm.server.http.listener import allow_many_connections
 from minivllm.tools.bench import report
 from minivllm.tools.bench.acceptance import Counts, acceptance, counts_in_text, print_acceptance
-from minivllm.tools.bench.arguments import parse
 from minivllm.tools.bench.datasets import Dataset, DatasetArgs, SampleRequest, Words
 from minivllm.tools.bench.results import ResultFile
 from minivllm.tools.bench.serve_args import ServeArgs
@@ -31,7 +31,8 @@ _SMALLEST_VOCABULARY = 256  # without a tokenizer, random ids stay below this
 
 def main(argv: Sequence[str]) -> int:
     """The exit status is 1 if any request failed."""
-    args, dataset_args = parse("serve", argv, {"benchmark": ServeArgs, "dataset": DatasetArgs})
+    groups = {"benchmark": ServeArgs, "dataset": DatasetArgs}
+    args, dataset_args = parse_options("bench serve", argv, groups)
     load = LoadGenerator(args, dataset_args)
     limit = f"-concurrency{args.max_concurrency}" if args.max_concurrency else ""
     result_file = load.result_file(f"{args.request_rate}qps{limit}")

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from minivllm.config.options.flags import parse_options
 from minivllm.config.options.option import option
 from minivllm.output_file import require_distinct
 from minivllm.protocol.errors import ConfigError
 from minivllm.tools.bench import report
-from minivllm.tools.bench.arguments import parse
 from minivllm.tools.bench.datasets import DatasetArgs
 from minivllm.tools.bench.serve import LoadGenerator
 from minivllm.tools.bench.serve_args import ServeArgs
@@ -60,7 +60,7 @@ def main(argv: Sequence[str]) -> int:
             "is running: minivllm bench sweep --goodput ttft:500 tpot:50"
         )
     groups = {"sweep": SweepArgs, "benchmark": ServeArgs, "dataset": DatasetArgs}
-    sweep, args, dataset_args = parse("sweep", argv, groups, num_prompts=30)
+    sweep, args, dataset_args = parse_options("bench sweep", argv, groups, num_prompts=30)
     sweep.check(args)
     percentiles = sorted({50, sweep.attainment, *args.percentiles()})
     args.metric_percentiles = ",".join(map(str, percentiles))

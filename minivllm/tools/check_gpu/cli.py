@@ -19,8 +19,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from minivllm.config.options.flags import FlagParser, add_flags
-from minivllm.config.options.option import check_options, option
+from minivllm.config.options.flags import parse_options
+from minivllm.config.options.option import option
 from minivllm.protocol.errors import ConfigError
 from minivllm.tools.check_gpu.plan import STAGES
 from minivllm.tools.check_gpu.report import REHEARSAL, Report, Row, report_file
@@ -33,8 +33,7 @@ _RUN_STAGE = "import sys; from minivllm.tools.check_gpu.stage import run; run(*s
 @dataclass
 class CheckGpuArgs:
     stages: list[str] | None = option(
-        None,
-        f"Any of {', '.join(STAGES)}. card always runs. Default: all but tiles and sanitizer.",
+        None, f"Any of {', '.join(STAGES)}. card always runs. Default: all but tiles and sanitizer."
     )
     long: bool = option(False, "Run wider sweeps, and by default every stage.")
     rehearse: bool = option(False, "Use a simulated GPU and tiny shapes. This measures no GPU.")
@@ -49,7 +48,12 @@ class CheckGpuArgs:
 
 def main(argv: Sequence[str]) -> int:
     """Return the exit status. Bad input raises ConfigError, which the caller prints."""
-    args = _parse(argv)
+    about = "Check and measure this machine's GPU, offline and on random weights."
+    (args,) = parse_options("check-gpu", argv, {"": CheckGpuArgs}, about)
+    if not math.isfinite(args.time_limit or 0):
+        raise ConfigError(f"--time-limit must be a number of seconds, got {args.time_limit}.")
+    if args.long and args.rehearse:
+        raise ConfigError("A simulated GPU has no long plan. Leave out --long or --rehearse.")
     names = _chosen_stages(args)
     report = Report("rehearsal" if args.rehearse else "long" if args.long else "default")
     output = report_file(args.output_json)
@@ -80,24 +84,6 @@ def main(argv: Sequence[str]) -> int:
         report.save(output)
         print(f"Saved to {output.path}")
     return 0 if report.has_passed else 1
-
-
-def _parse(argv: Sequence[str]) -> CheckGpuArgs:
-    parser = FlagParser(
-        prog="minivllm check-gpu",
-        usage="%(prog)s [flags]",
-        description="Check and measure this machine's GPU, offline and on random weights.",
-    )
-    add_flags(parser, CheckGpuArgs)
-    values = vars(parser.parse_args(argv))
-    del values["config"]
-    args = CheckGpuArgs(**values)
-    check_options(args)
-    if not math.isfinite(args.time_limit or 0):
-        raise ConfigError(f"--time-limit must be a number of seconds, got {args.time_limit}.")
-    if args.long and args.rehearse:
-        raise ConfigError("A simulated GPU has no long plan. Leave out --long or --rehearse.")
-    return args
 
 
 def _chosen_stages(args: CheckGpuArgs) -> list[str]:
@@ -155,14 +141,9 @@ def _process(
     command: list[str], environment: dict[str, str], log: Path
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Start a new process group, so that the stage's compiler subprocesses are killed with it."""
-    with log.open("wb") as output:
+    with log.open("wb") as out:
         process = subprocess.Popen(
-            command,
-            cwd=log.parent,
-            env=environment,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
+            command, cwd=log.parent, env=environment, stdout=out, stderr=out, start_new_session=True
         )
     try:
         yield process

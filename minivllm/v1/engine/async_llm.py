@@ -1,5 +1,3 @@
 """vLLM's import path for AsyncLLM. The names are public."""
 
-from minivllm.engine.async_llm import AsyncLLM
-
-__all__ = ["AsyncLLM"]
+from minivllm.engine.async_llm import AsyncLLM as AsyncLLM

@@ -1,5 +1,3 @@
 """vLLM's import path for LLMEngine. The names are public."""
 
-from minivllm.engine.llm_engine import LLMEngine
-
-__all__ = ["LLMEngine"]
+from minivllm.engine.llm_engine import LLMEngine as LLMEngine
