@@ -58,7 +58,7 @@ class ChatReply:
         return reason
 
     def _new_parser(self, prompt: list[int]) -> ReplyParser:
-        markers, tools = self._markers, self.choice.schemas if self.choice else None
+        markers, tools = self._markers, self.choice.schemas if self.choice else {}
         state = thinking_state(self._vocabulary, prompt, markers) if markers else "over"
         return ReplyParser(markers, state == "open", self._tool_format, tools)
 

@@ -12,13 +12,12 @@ from typing import Any
 from PIL import Image, PngImagePlugin, TiffImagePlugin
 
 from minivllm.config.multimodal import MultiModalConfig
-from minivllm.engine.media.processors import ImageProcessor, Qwen2VLProcessor
+from minivllm.engine.media.processors import ImageProcessor
 
 # Peak bytes per pixel of the file. Most formats peak in the image processor, which copies the image
 # to arrays and back. The WebP and AVIF decoders keep several canvases of their own.
 _PER_PIXEL, _PER_PIXEL_BY_FORMAT = 19, {"WEBP": 26, "AVIF": 32}
 _PER_ROW_OR_COLUMN = 70  # the resampling filter's weights, which dominate in a narrow image
-_PER_QWEN_PIXEL, _PER_IDEFICS3_PIXEL = 65, 24  # bytes per pixel of the resized image
 
 
 def bytes_to_read(source: str | Path, config: MultiModalConfig) -> int:
@@ -44,12 +43,4 @@ def bytes_to_process(image: Image.Image, processor: ImageProcessor, options: dic
         sides = (TiffImagePlugin.TILEWIDTH, TiffImagePlugin.TILELENGTH)
         tile = [image.tag_v2.get(side) for side in sides]
         total += 8 * math.prod(abs(side) if isinstance(side, int) else 0 for side in tile)
-
-    size = dict(processor.hf_processor.size) | options.get("size", {})
-    if isinstance(processor, Qwen2VLProcessor):
-        least = options.get("min_pixels", size["shortest_edge"])
-        most = options.get("max_pixels", size["longest_edge"])
-        return total + max(least, min(width * height, most)) * _PER_QWEN_PIXEL
-    tile_edge = processor.hf_processor.max_image_size["longest_edge"]
-    edge = math.ceil(size["longest_edge"] / tile_edge) * tile_edge
-    return total + edge**2 * _PER_IDEFICS3_PIXEL
+    return total + processor.bytes_to_resize(width * height, options)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import abc
 import importlib
+import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -76,8 +77,15 @@ class ImageProcessor(abc.ABC):
     @abc.abstractmethod
     def process(self, image: Image, options: dict[str, Any]) -> ProcessedImage: ...
 
+    @abc.abstractmethod
+    def bytes_to_resize(self, num_pixels: int, options: dict[str, Any]) -> int:
+        """An upper estimate of the memory that `process` takes for the resized image."""
+
+    def _size(self, options: dict[str, Any]) -> dict[str, int]:
+        return dict(self.hf_processor.size) | options.get("size", {})
+
     def _resize(self, image: Image, options: dict[str, Any], **own: Any) -> Any:
-        own["size"] = dict(self.hf_processor.size) | options.get("size", {})
+        own["size"] = self._size(options)
         try:
             return self.hf_processor([image], **options | own, do_rescale=False, do_normalize=False)
         except ValueError as error:
@@ -112,6 +120,11 @@ class Idefics3Processor(ImageProcessor):
         placed = [replace(item, start=start) for item, start in zip(items, starts, strict=True)]
         return ProcessedImage(token_ids, placed)
 
+    def bytes_to_resize(self, num_pixels: int, options: dict[str, Any]) -> int:
+        tile_edge = self.hf_processor.max_image_size["longest_edge"]
+        edge = math.ceil(self._size(options)["longest_edge"] / tile_edge) * tile_edge
+        return 24 * edge**2  # the measured peak in bytes per pixel, rounded up
+
 
 class Qwen2VLProcessor(ImageProcessor):
     hf_class_path = "qwen2_vl.image_processing_pil_qwen2_vl:Qwen2VLImageProcessorPil"
@@ -124,10 +137,18 @@ class Qwen2VLProcessor(ImageProcessor):
     low_detail: ClassVar = {"max_pixels": 512 * 512}
 
     def process(self, image: Image, options: dict[str, Any]) -> ProcessedImage:
-        size = {edge: options[name] for name, edge in self._sizes.items() if name in options}
-        result = self._resize(image, {"size": options.get("size", {}) | size})
+        result = self._resize(image, {"size": self._size(options)})
         pixels, grid = result["pixel_values"], result["image_grid_thw"][0, 1:]
         grid = grid // self.hf_processor.merge_size  # from patches to tokens
         length = int(grid.prod())
         item = self._item(pixels.reshape(len(pixels), 3, -1), len(pixels), length, grid=grid)
         return ProcessedImage([self.token_id] * length, [item])
+
+    def bytes_to_resize(self, num_pixels: int, options: dict[str, Any]) -> int:
+        size = self._size(options)
+        resized = max(size["shortest_edge"], min(num_pixels, size["longest_edge"]))
+        return 65 * resized  # the measured peak in bytes per pixel, rounded up
+
+    def _size(self, options: dict[str, Any]) -> dict[str, int]:
+        own = {edge: options[name] for name, edge in self._sizes.items() if name in options}
+        return super()._size(options) | own

@@ -103,12 +103,14 @@ class Renderer:
         images = images if self.images else None
         conversation = [read_message(m, f"messages[{i}]", images) for i, m in enumerate(messages)]
         template = self._probed(self._pick_template(chat_template, bool(tools)))
-        options = {
+        inputs = {
+            "tools": tools or None,
+            "documents": documents or None,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             **self._template_variables(chat_template_kwargs),
         }
-        return template.render(conversation, tools, documents, tool_call_parser, options)
+        return template.render(conversation, tool_call_parser, inputs)
 
     def dialect(self, chat_template: str | None, has_tools: bool = False) -> Dialect:
         """What the template supports. Some models have a second template for chats with tools."""
@@ -214,19 +216,14 @@ def load_chat_template(template: str | os.PathLike[str]) -> str:
     """The text of a template that is given as text or as a file."""
     if not isinstance(template, str | os.PathLike):
         raise ConfigError(f"--chat-template must be a file or a Jinja template, got {template!r}.")
-    if isinstance(template, str) and ("{{" in template or "{%" in template):
-        return _parsed(template)
-    try:
-        text = Path(template).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise ConfigError(
-            f"--chat-template is neither a Jinja template nor a UTF-8 file: {error}."
-        ) from error
-    return _parsed(text)
-
-
-def _parsed(template: str) -> str:
-    """Check the template's syntax, so that a mistake fails at start-up and not in every chat."""
+    if not (isinstance(template, str) and ("{{" in template or "{%" in template)):
+        try:
+            template = Path(template).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise ConfigError(
+                f"--chat-template is neither a Jinja template nor a UTF-8 file: {error}."
+            ) from error
+    # Check the syntax, so that a mistake fails at start-up and not in every chat.
     import jinja2
 
     plain = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", template)  # a transformers tag

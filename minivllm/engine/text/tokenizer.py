@@ -54,8 +54,13 @@ def get_tokenizer(
     # `tokenizers` backend. `_fix_tekken_pattern` fixes the regex, so silence the warning about it.
     defaults = {"mistral_format": False, "fix_mistral_regex": False}
     if not os.path.exists(name) and not kwargs.keys() & _HUB_OPTIONS:
-        revision, is_complete = _download(ModelSource(name, revision, download_dir))
+        # Download first: transformers treats a failed download as a missing file, and would go on
+        # without the chat template, the special tokens or the merges. It still needs the hub's file
+        # listing to find a vocabulary under another name, or additional templates.
+        source, files = tokenizer_files(ModelSource(name, revision, download_dir))
+        is_complete = "tokenizer.json" in files and TOOL_TEMPLATE not in files
         defaults["local_files_only"] = is_complete and not trust_remote_code
+        revision = source.revision
     from transformers import AutoTokenizer
 
     try:
@@ -78,17 +83,6 @@ def get_tokenizer(
         if kwargs.get("fix_mistral_regex", True):
             _fix_tekken_pattern(backend)
     return tokenizer
-
-
-def _download(source: ModelSource) -> tuple[str | None, bool]:
-    """Cache a hub tokenizer's files. Returns their commit, and whether no others are needed.
-
-    transformers treats a failed download as a missing file, and would continue without the chat
-    template, the special tokens or the merges. It still needs the hub's file listing to find a
-    vocabulary under another name, or additional templates.
-    """
-    source, files = tokenizer_files(source)
-    return source.revision, "tokenizer.json" in files and TOOL_TEMPLATE not in files
 
 
 def _fix_tekken_pattern(backend: Any) -> None:

@@ -10,8 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -35,52 +34,46 @@ class ChatTemplate:
     def __init__(self, text: str, apply: Callable[..., str], images: ImageProcessor | None) -> None:
         """`apply` is the tokenizer's apply_chat_template."""
         self._apply = partial(apply, chat_template=text, tokenize=False)
-        self.dialect = Dialect.probe(self._apply)
+        self.dialect = Dialect(self._apply)
         self._images, self._takes_image_parts = images, False
         if images is not None:
             with contextlib.suppress(Exception):  # a template without image support raises
                 prompt = self._apply([{"role": "user", "content": as_parts(IMAGE_MARK)}])
                 self._takes_image_parts = images.token in prompt
 
-    def render(
-        self,
-        messages: list[Json],
-        tools: Sequence[Any] | None,
-        documents: Sequence[Any] | None,
-        parser: str | None,
-        options: Mapping[str, Any],
-    ) -> str:
-        """The messages come from `read_message`. Raises RequestError."""
+    def render(self, messages: list[Json], parser: str | None, inputs: Json) -> str:
+        """The messages come from `read_message`. Raises RequestError.
+
+        `inputs` holds `tools`, `documents` and the other keywords of apply_chat_template.
+        """
         self._check_placeholders(messages)
         try:
-            if has_too_many_numbers([messages, tools, documents, options]):
+            if has_too_many_numbers([messages, inputs]):
                 raise RequestError(
                     f"The tool calls, tools and other JSON of the chat hold over {MAX_NUMBERS:,} "
                     "numbers, where a long one counts as several. Send fewer, or send text.",
                     "messages",
                 )
-            chosen = self._choose_fit(_Skeleton(messages, tools, documents), parser, options)
-            return self._render(chosen(messages, tools), tools, documents, options)
+            chosen = self._choose_fit(_Skeleton(messages, inputs), parser)
+            return self._render(chosen(messages, inputs["tools"]), inputs)
         except RequestError:
             raise
         except Exception as error:  # a chat template can raise any exception
             cause = str(error).encode(errors="backslashreplace").decode()[:1000]
             raise RequestError(f"The chat template failed: {cause}", "messages") from error
 
-    def _choose_fit(
-        self, skeleton: _Skeleton, parser: str | None, options: Mapping[str, Any]
-    ) -> Callable[..., list[Json]]:
+    def _choose_fit(self, skeleton: _Skeleton, parser: str | None) -> Callable[..., list[Json]]:
         """The first rewrite of the conversation that renders with no error and no lost text."""
         tried: list[list[Json]] = []
         first_error: Exception | None = None
         loss: RequestError | None = None
         for candidate in self._fits(parser):
-            messages = candidate(skeleton.messages, skeleton.tools)
+            messages = candidate(skeleton.messages, skeleton.inputs["tools"])
             if messages in tried:
                 continue
             tried.append(messages)
             try:
-                prompt = self._render(messages, skeleton.tools, skeleton.documents, options)
+                prompt = self._render(messages, skeleton.inputs)
             except Exception as error:
                 first_error = first_error or error
                 continue
@@ -97,27 +90,15 @@ class ChatTemplate:
         # The dialect probes cannot cover every order of roles. For example, some templates render
         # the system message only if the user speaks last, or reject a user turn after a tool
         # result.
-        plain = replace(
-            self.dialect,
-            takes_system=False,
-            takes_several_system=False,
-            takes_later_system=False,
-            takes_repeated_roles=False,
-        )
         for tools_as_text in (False, True):
-            for dialect in (self.dialect, plain):
+            for dialect in (self.dialect, self.dialect.with_plain_turns()):
                 yield partial(fit, dialect=dialect, parser=parser, tools_as_text=tools_as_text)
 
-    def _render(
-        self,
-        messages: list[Json],
-        tools: Sequence[Any] | None,
-        documents: Sequence[Any] | None,
-        options: Mapping[str, Any],
-    ) -> str:
+    def _render(self, messages: list[Json], inputs: Json) -> str:
         shaped = [message | {"content": self._content(message)} for message in messages]
-        tools = tools if self.dialect.shows_tools else None  # else `fit` has listed them
-        return self._apply(shaped, tools=tools or None, documents=documents or None, **options)
+        if not self.dialect.shows_tools:  # `fit` has listed them in the messages
+            inputs = inputs | {"tools": None}
+        return self._apply(shaped, **inputs)
 
     def _content(self, message: Json) -> Any:
         """The message's content as a string or a list of parts, whichever the template takes."""
@@ -147,16 +128,15 @@ class _Skeleton:
     Reasoning gets no mark, since templates drop the reasoning of earlier turns on purpose.
     """
 
-    def __init__(
-        self, messages: list[Json], tools: Sequence[Any] | None, documents: Sequence[Any] | None
-    ) -> None:
+    def __init__(self, messages: list[Json], inputs: Json) -> None:
         self._mark_sources: list[tuple[str, int]] = []  # per mark: its request field and list index
         self.messages = [self._marked(message, index) for index, message in enumerate(messages)]
-        self.tools = [sample_tool("tool_" + self._mark("tools", 0))] if tools else None
-        self.documents = [
+        tools = [sample_tool("tool_" + self._mark("tools", 0))] if inputs["tools"] else None
+        documents = [
             dict.fromkeys(document, self._mark("documents", index))
-            for index, document in enumerate(documents or ())
+            for index, document in enumerate(inputs["documents"] or ())
         ]
+        self.inputs = inputs | {"tools": tools, "documents": documents or None}
 
     def find_loss(self, prompt: str) -> RequestError | None:
         """The error for the first mark missing from the rendered skeleton, or None."""

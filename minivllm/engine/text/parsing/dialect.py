@@ -6,9 +6,9 @@ source is never searched, since a word in it may be prose, a comment or dead cod
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from typing import Any
 
 from minivllm.config.reasoning import KNOWN_MARKERS, Markers
@@ -41,49 +41,43 @@ _USER = {"role": "user", "content": "Hi"}
 _ASSISTANT = {"role": "assistant", "content": "Hello"}
 
 
-@dataclass(frozen=True)
 class Dialect:
-    own_format: ToolFormat | None  # None if the template has no known tool format
-    reasoning_markers: Markers | None
-    roles_with_parts: frozenset[str]  # roles whose content must be a list of parts
-    knows_developer: bool
-    takes_system: bool  # a system message as the first message
-    takes_several_system: bool  # several system messages at the start
-    takes_later_system: bool
-    takes_repeated_roles: bool
-    shows_tools: bool
-    shows_calls: bool
-    shows_text_with_calls: bool
-    takes_parallel_calls: bool
-
-    @classmethod
-    def probe(cls, apply: Callable[..., str]) -> Dialect:
+    def __init__(self, apply: Callable[..., str]) -> None:
         """`apply` renders a list of messages with the template."""
         probe = _Probe(apply)
-        system_a, system_b = _message("system", _A), _message("system", _B)
+        self.roles_with_parts = probe.roles_with_parts  # whose content must be a list of parts
+        self.reasoning_markers = probe.reasoning_markers()
+        self.knows_developer = probe.knows_developer()
+
+        first, second = _message("system", _A), _message("system", _B)
+        self.takes_system = probe.shows([_A], first, _USER)
+        self.takes_several_system = probe.shows([_A, _B], first, second, _USER)
+        self.takes_later_system = probe.shows([_A, _B], first, _USER, _ASSISTANT, second, _USER)
+        self.takes_repeated_roles = probe.shows(
+            [_A, _B], _message("user", _A), _message("user", _B)
+        )
+
         tools = [sample_tool()]
         offered = probe.render(_USER, tools=tools)
         called = probe.render(_USER, *_exchange(_B), tools=tools)
         prompt = called or offered or ""
-        return cls(
-            own_format=next((f for sign, f in FORMATS.items() if re.search(sign, prompt)), None),
-            reasoning_markers=probe.reasoning_markers(),
-            roles_with_parts=frozenset(probe.roles_with_parts),
-            knows_developer=probe.knows_developer(),
-            takes_system=probe.shows([_A], system_a, _USER),
-            takes_several_system=probe.shows([_A, _B], system_a, system_b, _USER),
-            takes_later_system=probe.shows([_A, _B], system_a, _USER, _ASSISTANT, system_b, _USER),
-            takes_repeated_roles=probe.shows([_A, _B], _message("user", _A), _message("user", _B)),
-            # A probe may raise for lack of something that real requests have, such as a variable.
-            # Tool support is then assumed, since each conversation is verified anyway.
-            shows_tools=offered is None or "sample_tool" in offered,
-            shows_calls=_B in called if called is not None else offered is None,
-            shows_text_with_calls=probe.shows(
-                [_A, _B], _USER, *_exchange(_B, text=_A), tools=tools
-            ),
-            takes_parallel_calls=called is None
-            or probe.shows([_A, _B], _USER, *_exchange(_A, _B), tools=tools),
+        self.own_format = next((f for sign, f in FORMATS.items() if re.search(sign, prompt)), None)
+        # A probe may raise for lack of something that real requests have, such as a variable.
+        # Tool support is then assumed, since each conversation is verified anyway.
+        self.shows_tools = offered is None or "sample_tool" in offered
+        self.shows_calls = _B in called if called is not None else offered is None
+        with_text, parallel = _exchange(_B, text=_A), _exchange(_A, _B)
+        self.shows_text_with_calls = probe.shows([_A, _B], _USER, *with_text, tools=tools)
+        self.takes_parallel_calls = called is None or probe.shows(
+            [_A, _B], _USER, *parallel, tools=tools
         )
+
+    def with_plain_turns(self) -> Dialect:
+        """A copy that takes no system messages, and only alternating roles."""
+        plain = copy.copy(self)
+        plain.takes_system = plain.takes_several_system = plain.takes_later_system = False
+        plain.takes_repeated_roles = False
+        return plain
 
     def tool_format(self, parser: str | None) -> ToolFormat | None:
         """The tool format to use, given --tool-call-parser. None if the template's is unknown."""

@@ -9,14 +9,7 @@ from dataclasses import dataclass
 from minivllm.engine.text.parsing import tags
 from minivllm.engine.text.parsing.scanner import ParseStep, Sink, TextScanner
 from minivllm.engine.text.parsing.tags import Json
-from minivllm.engine.text.parsing.tool_format import (
-    NAME,
-    Calls,
-    ToolFormat,
-    Tools,
-    open_call,
-    whole_call,
-)
+from minivllm.engine.text.parsing.tool_format import NAME, Calls, ToolFormat, Tools
 
 _WORD = re.compile(r"\w*")
 
@@ -110,7 +103,7 @@ class MistralFormat(JsonFormat):
             yield from scanner.accept("[ARGS]")
             if not (yield from scanner.after_spaces("{")):
                 return
-            open_call(scanner, name)
+            scanner.open_call(name)
             if (yield from stream_arguments(scanner, self.opener)) or scanner.is_in_call:
                 return
             scanner.hold(self.opener)  # the next call's opener ended the unclosed arguments
@@ -148,8 +141,8 @@ def read_objects(scanner: TextScanner, closer: str, known: Tools | None = None) 
 
 def stream_arguments(scanner: TextScanner, stop: str) -> ParseStep[bool]:
     """Emit arguments after their opening brace. False if `stop` or the end leaves them open."""
-    scanner.emit("arguments", "{")
-    end = yield from _rest_of_object(scanner, lambda text: scanner.emit("arguments", text), stop)
+    scanner.emit_arguments("{")
+    end = yield from _rest_of_object(scanner, scanner.emit_arguments, stop)
     scanner.is_in_call = not end
     return bool(end) and end != stop
 
@@ -167,7 +160,7 @@ def _read_object(scanner: TextScanner, closer: str, known: Tools | None) -> Pars
             return False
         start = yield from scanner.after_spaces('"', *(("{", "null") if is_arguments else ()))
         if start == "{" and name:
-            open_call(scanner, name)
+            scanner.open_call(name)
             if not (is_out := (yield from stream_arguments(scanner, closer))):
                 return False
         elif start == "{":  # buffer the arguments, as the name must be emitted first
@@ -193,7 +186,7 @@ def _read_object(scanner: TextScanner, closer: str, known: Tools | None) -> Pars
     if not (name and (yield from scanner.accept("}"))):
         return is_out  # small models often omit the call's closing brace
     if not is_out:
-        whole_call(scanner, name, arguments or "{}")
+        scanner.whole_call(name, arguments or "{}")
     scanner.drop()
     return True
 

@@ -17,7 +17,6 @@ from minivllm.engine.text.parsing.tool_format import (
     dumps,
     literal_as_json,
     parameters,
-    whole_call,
 )
 
 _OPENERS = ("<|python_start|>", "<|python_tag|>", "<|tool_call_start|>")
@@ -74,7 +73,7 @@ def _read_call(scanner: TextScanner, tools: Tools) -> ParseStep[bool]:
         pairs.append(value[1:-1].strip() if is_spread else f"{dumps(key)}: {value}")
         if end == ",":
             end = yield from scanner.after_spaces(")")
-    whole_call(scanner, name, f"{{{', '.join(filter(None, pairs))}}}")
+    scanner.whole_call(name, f"{{{', '.join(filter(None, pairs))}}}")
     return True
 
 

@@ -11,19 +11,15 @@ from minivllm.engine.text.tokenizer import Vocabulary
 
 
 class ReplyParser:
-    """`starts_thinking` means that the prompt already ends inside a reasoning block."""
+    """`is_open` means that the prompt already ends inside a reasoning block."""
 
     def __init__(
-        self,
-        markers: Markers | None = None,
-        starts_thinking: bool = False,
-        tool_format: ToolFormat | None = None,
-        tools: Tools | None = None,
+        self, markers: Markers | None, is_open: bool, tool_format: ToolFormat | None, tools: Tools
     ) -> None:
         self.has_thought = False
         self.num_calls = 0
         self._scanner = TextScanner()
-        self._steps = self._read(markers, starts_thinking, tool_format, tools or {})
+        self._steps = self._read(markers, is_open, tool_format, tools)
 
     def feed(self, text: str, is_last: bool = False) -> list[Part]:
         """Add text, and return the parts that later text can no longer change."""

@@ -54,6 +54,19 @@ class TextScanner:
             self.emit(kind, self.drop() + words)
         self.hold(text[len(words) :])
 
+    def open_call(self, name: str) -> None:
+        self.drop()
+        self.emit("call", name)
+        self.is_in_call = True
+
+    def emit_arguments(self, text: str) -> None:
+        self.emit("arguments", text)
+
+    def whole_call(self, name: str, arguments: str) -> None:
+        self.drop()
+        self.emit("call", name)
+        self.emit_arguments(arguments)
+
     def hold(self, text: str) -> None:
         if text:
             self._held.append(text)

@@ -45,18 +45,6 @@ class ToolFormat(ABC):
         """The grammar of a free-text reply in which any tool call is valid."""
 
 
-def open_call(scanner: TextScanner, name: str) -> None:
-    scanner.drop()
-    scanner.emit("call", name)
-    scanner.is_in_call = True
-
-
-def whole_call(scanner: TextScanner, name: str, arguments: str) -> None:
-    scanner.drop()
-    scanner.emit("call", name)
-    scanner.emit("arguments", arguments)
-
-
 def dumps(value: Any) -> str:
     """Raises ValueError or TypeError unless the value fits in strict JSON and in UTF-8."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()

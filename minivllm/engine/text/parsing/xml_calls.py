@@ -27,7 +27,6 @@ from minivllm.engine.text.parsing.tool_format import (
     dumps,
     keywords,
     literal_as_json,
-    open_call,
     parameters,
 )
 
@@ -50,7 +49,7 @@ class XmlFormat(ToolFormat):
             else:
                 name = (yield from scanner.span(NAME)).strip()
                 if name and (marker == _OPEN or name in tools) and (yield from scanner.accept(">")):
-                    open_call(scanner, name)
+                    scanner.open_call(name)
                     yield from _read_function(scanner, tools.get(name, {}))
             scanner.release()
 
@@ -95,10 +94,7 @@ def _read_function(scanner: TextScanner, schema: Json) -> ParseStep[None]:
 
 def _read_parameters(scanner: TextScanner, schema: Json) -> ParseStep[str]:
     """Emit the parameters as a JSON object. Returns the tag that ended them, if any."""
-
-    def emit(text: str) -> None:
-        scanner.emit("arguments", text)
-
+    emit = scanner.emit_arguments
     emit("{")
     separator, properties = "", schema.get("properties")
     while (

@@ -21,6 +21,7 @@ _WITHOUT_EFFECT: list[tuple[str, Any]] = [
 _WITHOUT_EFFECT += [("format", name) for name in ("path", "password", "binary", "enum")]
 _WRAPPER = {"name", "description", "schema", "strict"}  # response_format's keys around a schema
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
+_BOUND_SIGNS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 _LARGEST = 2**53  # llguidance computes with doubles
 
 
@@ -69,12 +70,7 @@ def _reword(node: dict[str, Any], root: dict[str, Any]) -> None:
     for keyword, value in _WITHOUT_EFFECT:
         if node.get(keyword) == value:
             del node[keyword]
-    for keyword, sign in (
-        ("minimum", -1),
-        ("exclusiveMinimum", -1),
-        ("maximum", 1),
-        ("exclusiveMaximum", 1),
-    ):
+    for keyword, sign in _BOUND_SIGNS.items():
         if isinstance(bound := node.get(keyword), int | float) and sign * bound > _LARGEST:
             node[keyword] = sign * _LARGEST
     if re.fullmatch("uuid[1-8]", str(node.get("format"))) and "pattern" not in node:
