@@ -46,14 +46,6 @@ class NotFoundError(RequestError):
     """A request names something that does not exist. Over HTTP it is a 404."""
 
 
-class UnknownModelError(NotFoundError):
-    pass
-
-
-class GenerationError(RuntimeError):
-    """The engine failed on one request. Over HTTP it is a 500."""
-
-
 class ErrorInfo(BaseModel):
     message: str
     type: str
@@ -75,19 +67,25 @@ def over_limit(
     )
 
 
+def engine_failure(cause: object) -> Refusal:
+    return Refusal(500, f"The engine failed on this request: {cause}")
+
+
 def add_handlers(app: FastAPI) -> None:
     async def handle(request: Request, error: Exception) -> Response:
-        headers = None
-        if isinstance(error, HTTPException):
-            headers = error.headers
-            if error.status_code in (404, 405):
-                error.detail = f"There is no route {request.method} {request.scope['path'][:200]}."
-        status, body = encode_error(error, request.scope["path"])
-        return Response(body, status, headers, "application/json")
+        if isinstance(error, HTTPException) and error.status_code in (404, 405):
+            error.detail = f"There is no route {request.method} {request.scope['path'][:200]}."
+        return error_reply(error, request.scope["path"])
 
     expected = (RequestError, HTTPException, EngineDeadError, EngineNotReadyError, ClientDisconnect)
-    for kind in (*expected, GenerationError, Exception):  # uvicorn logs only the Exception case
+    for kind in (*expected, Exception):  # uvicorn logs only the Exception case
         app.add_exception_handler(kind, handle)
+
+
+def error_reply(error: Exception, path: str) -> Response:
+    status, body = encode_error(error, path)
+    headers = error.headers if isinstance(error, HTTPException) else None
+    return Response(body, status, headers, "application/json")
 
 
 def encode_error(error: Exception, path: str = "") -> tuple[int, bytes]:
@@ -101,7 +99,7 @@ def encode_error(error: Exception, path: str = "") -> tuple[int, bytes]:
 
 def log_stream_failure(error: Exception) -> None:
     """Log an unexpected error in a stream, which no exception handler sees after the headers."""
-    if not isinstance(error, RequestError | Refusal | EngineDeadError | GenerationError):
+    if not isinstance(error, RequestError | Refusal | EngineDeadError):
         logger.error("A stream failed.", exc_info=error)
 
 
@@ -125,16 +123,13 @@ def anthropic_error(error: Exception) -> dict[str, Any]:
 
 def describe_error(error: Exception) -> tuple[int, str, str | None]:
     """The HTTP status, the message and the field at fault."""
-    message, param = str(error), None
     if isinstance(error, RequestError):
-        status, param = 404 if isinstance(error, NotFoundError) else 400, error.param
-    elif isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-    elif isinstance(error, EngineDeadError | EngineNotReadyError | GenerationError):
-        status = 500 if isinstance(error, GenerationError) else 503
-    else:
-        status, message = 500, "Internal error. The server's log has the cause."
-    return status, message, param
+        return 404 if isinstance(error, NotFoundError) else 400, str(error), error.param
+    if isinstance(error, HTTPException):
+        return error.status_code, error.detail, None
+    if isinstance(error, EngineDeadError | EngineNotReadyError):
+        return 503, str(error), None
+    return 500, "Internal error. The server's log has the cause.", None
 
 
 def validated(model: type[_Model], fields: dict[str, Any]) -> _Model:

@@ -27,7 +27,7 @@ from minivllm.protocol.lora import LoRARequest
 from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
 from minivllm.protocol.structured_outputs import KINDS, StructuredOutputsParams
 from minivllm.server import unknown_fields
-from minivllm.server.errors import UnknownModelError, over_limit
+from minivllm.server.errors import NotFoundError, over_limit
 from minivllm.server.unknown_fields import Synonyms, Unsupported
 
 _Item = TypeVar("_Item")
@@ -120,7 +120,7 @@ class Body(RequestObject):
         """Check the model's name and task. Returns the LoRA adapter that `model` names, if any."""
         names, adapters = engine.model_config.served_model_names, engine.adapters.added
         if self.model and self.model not in names and self.model not in adapters:
-            raise UnknownModelError(
+            raise NotFoundError(
                 f"The model `{self.model[:200]}` does not exist. "
                 f"This server has {', '.join([*names, *adapters]):.2000}.",
                 "model",
@@ -253,17 +253,13 @@ class GenerationBody(QueuedBody, SamplingFields, StructuredFields):
     kv_transfer_params: dict[str, Any] | None = None
 
     @model_validator(mode="after")
-    def _check_streaming(self) -> GenerationBody:
+    def _check_combinations(self) -> GenerationBody:
         if not self.stream and any(dict(self.stream_options).values()):
             raise RequestError("stream_options needs stream: true.", "stream_options")
         if self.stream and self.prompt_logprobs is not None:
             raise RequestError("prompt_logprobs needs stream: false.", "prompt_logprobs")
         if self.stream and (self.kv_transfer_params or {}).get("do_remote_decode"):
             raise RequestError("do_remote_decode needs stream: false.", "kv_transfer_params")
-        return self
-
-    @model_validator(mode="after")
-    def _parse_constraint(self) -> GenerationBody:
         _ = self.constraint  # parse now, so that `client_error` never renames its errors
         return self
 

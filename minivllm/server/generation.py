@@ -17,7 +17,7 @@ from minivllm.protocol.outputs import CompletionOutput, RequestOutput
 from minivllm.protocol.sampling_params import SamplingParams
 from minivllm.server import costs
 from minivllm.server.admission import RequestContext
-from minivllm.server.errors import GenerationError
+from minivllm.server.errors import engine_failure
 from minivllm.server.fields import Body
 
 
@@ -122,7 +122,7 @@ class Generation:
                 self.num_cached_tokens += output.num_cached_tokens
             for new in output.outputs:
                 if new.finish_reason == "error":
-                    raise GenerationError(f"The engine failed on this request: {new.stop_reason}")
+                    raise engine_failure(new.stop_reason)
                 is_first = new.index not in counts
                 count = counts[new.index] = counts.get(new.index, 0) + len(new.token_ids)
                 self.num_output_tokens += len(new.token_ids)

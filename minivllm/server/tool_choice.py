@@ -58,12 +58,10 @@ class ToolChoice:
         self, tool_format: ToolFormat, given: StructuredOutputsParams | None
     ) -> StructuredOutputsParams | None:
         """The grammar for the tools. `given`, the request's own, applies to non-call replies."""
-        enforced = self.schemas
-        if not self.is_forced:
-            enforced = {n: s if n in self.strict else _ANY_OBJECT for n, s in enforced.items()}
+        enforced = {n: s if n in self.strict else _ANY_OBJECT for n, s in self.schemas.items()}
         is_bound = self.strict or self.is_single or self.is_narrowed
         if self.is_forced:
-            grammar = tags.after_newlines(tool_format.calls_grammar(enforced, self.is_single))
+            grammar = tags.after_newlines(tool_format.calls_grammar(self.schemas, self.is_single))
         elif given is None:
             if not is_bound:
                 return None

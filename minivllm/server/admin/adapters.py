@@ -13,7 +13,7 @@ from minivllm.config.options.option import is_switched_on
 from minivllm.engine.async_llm import AsyncLLM
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.lora import AdapterNotFoundError, LoRARequest
-from minivllm.server.errors import UnknownModelError
+from minivllm.server.errors import NotFoundError
 from minivllm.server.fields import MAX_ID_LENGTH, Body
 
 
@@ -36,7 +36,7 @@ def add_routes(
 
     def check_allowed() -> None:
         if not is_allowed:
-            raise UnknownModelError(
+            raise NotFoundError(
                 "This server does not load or unload adapters while it runs. Start it with "
                 "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
             )
@@ -75,11 +75,11 @@ class AdapterLoader:
         try:
             await self._engine.add_lora(LoRARequest(name, lora_id, path))
         except AdapterNotFoundError as error:
-            raise UnknownModelError(str(error), error.param) from None
+            raise NotFoundError(str(error), error.param) from None
         finally:
             self._loading.remove(name)
 
     async def unload(self, name: str) -> None:
         if name not in self._added:
-            raise UnknownModelError(f"There is no adapter {name!r}. See /v1/models.", "lora_name")
+            raise NotFoundError(f"There is no adapter {name!r}. See /v1/models.", "lora_name")
         await self._engine.remove_lora(self._added[name].lora_int_id)

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Awaitable, Callable
-from typing import Any, ClassVar
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from minivllm.engine.async_llm import AsyncLLM
 from minivllm.engine.protocol import EngineClient
@@ -20,54 +20,32 @@ from minivllm.server.errors import Refusal, validated
 from minivllm.server.http.replies import json_reply
 
 
-class _Fields(BaseModel):
-    """The keywords of an engine method, from the query or from a JSON body."""
-
-    model_config = ConfigDict(extra="forbid")
-    lists: ClassVar[tuple[str, ...]] = ()  # given in a query by repeating the key
-    as_one: ClassVar[str | None] = None  # the keyword under which all fields go as one dict
+def _fields(**fields: Any) -> type[BaseModel]:
+    """The keywords in a route's query or JSON body. Each is (type, default), or a required type."""
+    return create_model("Fields", __config__=ConfigDict(extra="forbid"), **fields)
 
 
-class _Sleep(_Fields):
-    level: int = 1
-    mode: str = "abort"
-
-
-class _WakeUp(_Fields):
-    lists = ("tags",)
-    tags: list[str] | None = None
-
-
-class _Pause(_Fields):
-    mode: str = "abort"
-    wait_for_inflight_requests: bool = False
-    clear_cache: bool = True
-
-
-class _Reset(_Fields):
-    reset_running_requests: bool = False
-    reset_connector: bool = Field(False, alias="reset_external")
-
-
-class _Rpc(_Fields):
-    method: str
-    timeout: float | None = None
-    args: list[Any] | None = None
-    kwargs: dict[str, Any] | None = None
-
-
-class _Init(_Fields):
-    as_one = "request"
-    init_info: dict[str, Any] | None = None
-
-
-class _Update(_Fields):
-    as_one = "weights"
-    update_info: dict[str, Any]
-
-
-class _Finish(_Fields):
-    weight_version: str | None = None
+_NO_FIELDS = _fields()
+_SLEEP = _fields(level=(int, 1), mode=(str, "abort"))
+_WAKE_UP = _fields(tags=(list[str] | None, None))
+_PAUSE = _fields(
+    mode=(str, "abort"), wait_for_inflight_requests=(bool, False), clear_cache=(bool, True)
+)
+_RESET = _fields(
+    reset_running_requests=(bool, False),
+    reset_connector=(bool, Field(False, alias="reset_external")),
+)
+_RPC = _fields(
+    method=str,
+    timeout=(float | None, None),
+    args=(list[Any] | None, None),
+    kwargs=(dict[str, Any] | None, None),
+)
+_INIT = _fields(init_info=(dict[str, Any] | None, None))
+_UPDATE = _fields(update_info=dict[str, Any])
+_FINISH = _fields(weight_version=(str | None, None))
+# The methods behind these take all fields as one dict, under this keyword.
+_AS_ONE = {_INIT: "request", _UPDATE: "weights"}
 
 
 def add_routes(app: FastAPI, engine: EngineClient) -> None:
@@ -75,7 +53,7 @@ def add_routes(app: FastAPI, engine: EngineClient) -> None:
         verb: str,
         path: str,
         method: Callable[..., Awaitable[Any]],
-        fields: type[_Fields] = _Fields,
+        fields: type[BaseModel] = _NO_FIELDS,
         reply: Callable[[Any], Any] = lambda _: {},
     ) -> None:
         """Serve a method of AsyncLLM. It is called by name, as it may be in another process."""
@@ -83,7 +61,7 @@ def add_routes(app: FastAPI, engine: EngineClient) -> None:
         async def handle(request: Request) -> Response:
             data = await _receive(request)
             try:
-                if fields is _Update and _is_binary(request):
+                if fields is _UPDATE and _is_binary(request):
                     keywords: dict[str, Any] = {"weights": bytes(data)}
                 else:
                     keywords = _parse(request, data, fields)
@@ -101,23 +79,23 @@ def add_routes(app: FastAPI, engine: EngineClient) -> None:
     def keyed(key: str) -> Callable[[Any], Any]:
         return lambda result: {key: result}
 
-    route("POST", "/sleep", AsyncLLM.sleep, _Sleep)
-    route("POST", "/wake_up", AsyncLLM.wake_up, _WakeUp)
+    route("POST", "/sleep", AsyncLLM.sleep, _SLEEP)
+    route("POST", "/wake_up", AsyncLLM.wake_up, _WAKE_UP)
     route("GET", "/is_sleeping", AsyncLLM.is_sleeping, reply=keyed("is_sleeping"))
-    route("POST", "/pause", AsyncLLM.pause_generation, _Pause, lambda _: {"status": "paused"})
+    route("POST", "/pause", AsyncLLM.pause_generation, _PAUSE, lambda _: {"status": "paused"})
     route("POST", "/resume", AsyncLLM.resume_generation, reply=lambda _: {"status": "resumed"})
     route("GET", "/is_paused", AsyncLLM.is_paused, reply=keyed("is_paused"))
-    route("POST", "/reset_prefix_cache", AsyncLLM.reset_prefix_cache, _Reset, keyed("success"))
-    route("POST", "/collective_rpc", AsyncLLM.collective_rpc, _Rpc, keyed("results"))
-    route("POST", "/init_weight_transfer_engine", AsyncLLM.init_weight_transfer_engine, _Init)
+    route("POST", "/reset_prefix_cache", AsyncLLM.reset_prefix_cache, _RESET, keyed("success"))
+    route("POST", "/collective_rpc", AsyncLLM.collective_rpc, _RPC, keyed("results"))
+    route("POST", "/init_weight_transfer_engine", AsyncLLM.init_weight_transfer_engine, _INIT)
     route("POST", "/start_weight_update", AsyncLLM.start_weight_update)
-    route("POST", "/update_weights", AsyncLLM.update_weights, _Update)
-    route("POST", "/finish_weight_update", AsyncLLM.finish_weight_update, _Finish)
+    route("POST", "/update_weights", AsyncLLM.update_weights, _UPDATE)
+    route("POST", "/finish_weight_update", AsyncLLM.finish_weight_update, _FINISH)
     route("GET", "/weight_info", AsyncLLM.get_weight_version, reply=keyed("weight_version"))
 
     @app.get("/server_info", include_in_schema=False)
     async def server_info(request: Request) -> Response:
-        _parse(request, await _receive(request), _Fields)  # checks the origin, and takes no field
+        _parse(request, await _receive(request), _NO_FIELDS)  # checks the origin and the fields
         return json_reply({"vllm_config": engine.vllm_config})
 
 
@@ -142,10 +120,11 @@ def _is_binary(request: Request) -> bool:
     return request.headers.get("content-type", "").lower() == "application/octet-stream"
 
 
-def _parse(request: Request, data: bytearray, fields: type[_Fields]) -> dict[str, Any]:
+def _parse(request: Request, data: bytearray, fields: type[BaseModel]) -> dict[str, Any]:
+    """The engine method's keywords. In a query, `tags` is a list, given by repeating the key."""
     query = request.query_params
     try:
-        given = {key: query.getlist(key) if key in fields.lists else query[key] for key in query}
+        given = {key: query.getlist(key) if key == "tags" else query[key] for key in query}
         given |= {**json.loads(data or "{}")}
     except (ValueError, TypeError, RecursionError):
         raise RequestError(
@@ -153,4 +132,4 @@ def _parse(request: Request, data: bytearray, fields: type[_Fields]) -> dict[str
             "with Content-Type: application/octet-stream."
         ) from None
     keywords = dict(validated(fields, given))
-    return {fields.as_one: keywords} if fields.as_one else keywords
+    return {_AS_ONE[fields]: keywords} if fields in _AS_ONE else keywords

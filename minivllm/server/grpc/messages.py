@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from smg_grpc_proto import vllm_engine_pb2 as pb
@@ -11,7 +11,7 @@ from smg_grpc_proto import vllm_engine_pb2 as pb
 from minivllm.protocol.outputs import Logprob
 from minivllm.server.errors import Refusal, validated
 from minivllm.server.fields import GenerationBody
-from minivllm.server.generation import Piece
+from minivllm.server.generation import Generation
 
 _UNSUPPORTED = {
     "mm_inputs": "images",
@@ -51,16 +51,14 @@ class GenerateBody(GenerationBody):
         return validated(cls, fields)
 
 
-class GenerateWriter:
-    """Builds a chunk for each piece of a stream, and a `complete` message for each choice."""
-
-    def __init__(self, body: GenerateBody, streams: bool) -> None:
-        self._body, self._streams = body, streams
-        self._whole: defaultdict[int, Any] = defaultdict(pb.GenerateComplete)
-        self._prompt: Any = None  # the prompt's logprobs, as a protobuf message
-
-    def responses(self, piece: Piece) -> Iterator[Any]:
-        new, request, whole = piece.new, piece.request, self._whole[piece.index]
+async def responses(
+    generation: Generation, body: GenerateBody, is_streamed: bool
+) -> AsyncIterator[Any]:
+    """A chunk for each piece of a stream, and a `complete` message for each choice."""
+    wholes: defaultdict[int, Any] = defaultdict(pb.GenerateComplete)  # by choice
+    prompt: Any = None  # the prompt's logprobs, as a protobuf message
+    async for piece in generation:
+        new, request, whole = piece.new, piece.request, wholes[piece.index]
         counts = {
             "index": piece.index,
             "prompt_tokens": len(request.prompt_token_ids),
@@ -70,30 +68,28 @@ class GenerateWriter:
         chunk = pb.GenerateStreamChunk(token_ids=new.token_ids, **counts)
         whole.output_ids.extend(new.token_ids)
         if new.logprobs:
-            values, tops = _logprobs(new.token_ids, new.logprobs, self._body.logprobs)
+            values, tops = _logprobs(new.token_ids, new.logprobs, body.logprobs)
             part = pb.OutputLogProbs(
                 token_ids=new.token_ids, token_logprobs=values, top_logprobs=tops
             )
             chunk.output_logprobs.CopyFrom(part)
             whole.output_logprobs.MergeFrom(part)
-        if request.prompt_logprobs and self._prompt is None:  # sent once for all choices
+        if request.prompt_logprobs and prompt is None:  # sent once for all choices
             ids = request.prompt_token_ids
-            values, tops = _logprobs(ids, request.prompt_logprobs, self._body.prompt_logprobs)
+            values, tops = _logprobs(ids, request.prompt_logprobs, body.prompt_logprobs)
             wrapped = [pb.InputTokenLogProb(value=value) for value in values]
-            self._prompt = pb.InputLogProbs(
-                token_ids=ids, token_logprobs=wrapped, top_logprobs=tops
-            )
-        if piece.is_first and self._prompt is not None:
-            chunk.input_logprobs.CopyFrom(self._prompt)
-        if self._streams and new.token_ids:
+            prompt = pb.InputLogProbs(token_ids=ids, token_logprobs=wrapped, top_logprobs=tops)
+        if piece.is_first and prompt is not None:
+            chunk.input_logprobs.CopyFrom(prompt)
+        if is_streamed and new.token_ids:
             yield pb.GenerateResponse(chunk=chunk)
         if new.finish_reason:
             stop = "matched_stop_str" if isinstance(new.stop_reason, str) else "matched_token_id"
             end = {"finish_reason": new.finish_reason, stop: new.stop_reason}
             whole.MergeFrom(pb.GenerateComplete(**counts, **end))
-            if self._prompt is not None:  # copied late, so that open choices hold no copy
-                whole.input_logprobs.CopyFrom(self._prompt)
-            yield pb.GenerateResponse(complete=self._whole.pop(piece.index))
+            if prompt is not None:  # copied late, so that open choices hold no copy
+                whole.input_logprobs.CopyFrom(prompt)
+            yield pb.GenerateResponse(complete=wholes.pop(piece.index))
 
 
 def _logprobs(

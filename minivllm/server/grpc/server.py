@@ -26,8 +26,7 @@ _WATCH_SECONDS = 0.25
 
 
 class GrpcServer(Server):
-    def _sockets(self) -> list[socket.socket]:
-        return []
+    serves_http = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         args, service = self.args, VllmEngine(self.engine, self.admission)

@@ -30,10 +30,10 @@ from minivllm.protocol.errors import RequestError
 from minivllm.protocol.pooling import PoolingParams
 from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
 from minivllm.server.admission import Admission, RequestContext
-from minivllm.server.errors import GenerationError, Refusal, describe_error
+from minivllm.server.errors import Refusal, describe_error
 from minivllm.server.fields import QueuedBody
 from minivllm.server.generation import Generation, submit
-from minivllm.server.grpc.messages import GenerateBody, GenerateWriter
+from minivllm.server.grpc.messages import GenerateBody, responses
 from minivllm.server.http.middleware import ApiKeys
 from minivllm.server.preprocessor import Preprocessor
 from minivllm.version import __version__
@@ -79,10 +79,8 @@ class VllmEngine:
             name = _engine_id(context.user, request.request_id)
             requests = await self._preprocessor.prepare(context, body, name, [prompt], params)
             generation = await Generation.submit(self._engine, context, body, requests, params)
-            writer = GenerateWriter(body, request.stream)
-            async for piece in generation:
-                for response in writer.responses(piece):
-                    await self._send(rpc, response)
+            async for response in responses(generation, body, request.stream):
+                await self._send(rpc, response)
 
     async def Embed(self, request: Any, rpc: Any) -> Any:
         async with self._request_context(rpc, request) as context:
@@ -256,7 +254,7 @@ class VllmEngine:
             raise
         except Exception as error:
             status, message, _ = describe_error(error)
-            if status == 500 and not isinstance(error, GenerationError | Refusal):
+            if status == 500 and not isinstance(error, Refusal):
                 logger.exception("A gRPC call failed.")
             code = _CODES.get(status, grpc.StatusCode.INTERNAL)
             await rpc.abort(code, message[:_MAX_DETAILS])

@@ -9,12 +9,12 @@ import uuid
 from contextlib import ExitStack
 
 from starlette.datastructures import Headers, MutableHeaders
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from minivllm.config.options.server_args import ServerArgs
 from minivllm.server.admission import Admission, RequestContext
-from minivllm.server.errors import Refusal, anthropic_error, encode_error, is_anthropic
+from minivllm.server.errors import Refusal, anthropic_error, error_reply, is_anthropic
 from minivllm.server.http.host_check import HostCheck
 
 # Routes that need no API key. The dashboard's page holds no data, and prompts for the key.
@@ -60,10 +60,8 @@ class HostHeaderCheck:
         self.app, self.check = app, check
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self.app
-        if refusal := self.check.refusal(Headers(scope=scope).get("host")):
-            status, body = encode_error(refusal, scope["path"])
-            app = Response(body, status, media_type="application/json")
+        refusal = self.check.refusal(Headers(scope=scope).get("host"))
+        app = error_reply(refusal, scope["path"]) if refusal else self.app
         await app(scope, receive, send)
 
 

@@ -19,6 +19,7 @@ from starlette.types import ASGIApp
 
 from minivllm.config.options.server_args import ServerArgs
 from minivllm.engine.async_llm import AsyncLLM
+from minivllm.protocol.errors import EngineDeadError
 from minivllm.server.admission import Admission
 from minivllm.server.http import heap
 from minivllm.server.http.connection import Connection
@@ -37,6 +38,8 @@ _SECRETS = re.compile(r"\?.*|(?<=resp_)\w+", re.DOTALL)
 
 
 class Server(uvicorn.Server):
+    serves_http = True  # False if a subclass takes the listener's connections itself
+
     def __init__(
         self, app: ASGIApp, engine: AsyncLLM, admission: Admission, listener: Listener
     ) -> None:
@@ -44,14 +47,14 @@ class Server(uvicorn.Server):
         self.engine, self.args, self.listener = engine, admission.args, listener
         self.admission = admission
         self.deadline = float("inf")  # when shutdown aborts the remaining requests
-        self.engine_died = False
+        self.failure: EngineDeadError | None = None
 
     def run_until_stopped(self) -> None:
         """Returns after a signal. Raises EngineDeadError if the engine died first."""
         prepare_process()
-        self.run(self._sockets())
-        if self.engine_died:
-            raise self.engine.dead_error
+        self.run([self.listener.open()] if self.serves_http else [])
+        if self.failure is not None:
+            raise self.failure
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -89,9 +92,6 @@ class Server(uvicorn.Server):
         for connection in list(self.server_state.connections):
             connection.transport.abort()  # only clients that stopped reading remain
 
-    def _sockets(self) -> list[socket.socket]:
-        return [self.listener.open()]
-
     async def _wait_while(self, is_busy: Callable[[], bool]) -> None:
         while is_busy() and time.monotonic() < self.deadline:
             await asyncio.sleep(0.02)
@@ -99,7 +99,8 @@ class Server(uvicorn.Server):
     async def _watch_engine(self) -> None:
         await self.engine.wait_until_dead()
         # A process manager may SIGTERM the core too. A death during shutdown is not a failure.
-        self.engine_died = not self.should_exit
+        if not self.should_exit:
+            self.failure = self.engine.dead_error
         await asyncio.sleep(LINGER_SECONDS)
         self.should_exit, self.deadline = True, 0
 

@@ -20,7 +20,7 @@ from minivllm.engine.text.renderer import Renderer, load_chat_template
 from minivllm.engine.text.tokenizer import torch_hidden_if_safe
 from minivllm.ipc.channel import Channel, accept_parent
 from minivllm.ipc.lifeline import Lifeline
-from minivllm.ipc.rpc import Heartbeat, printable
+from minivllm.ipc.rpc import Call, printable
 from minivllm.protocol.errors import ConfigError
 from minivllm.server.admission import Admission
 from minivllm.server.app import Shared, build_app
@@ -75,7 +75,7 @@ class _ApiServer(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 5 == 0:  # twice a second
-            self._channel.send(Heartbeat())
+            self._channel.send(Call("heartbeat"))
         return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: Any) -> None:

@@ -11,7 +11,7 @@ import inspect
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -21,9 +21,8 @@ from minivllm.engine.output_processor import RequestState
 from minivllm.engine.request_stream import RequestStream
 from minivllm.ipc.channel import Channel
 from minivllm.ipc.pending import PendingCalls, new_call_id
-from minivllm.ipc.rpc import Call, Heartbeat, Reply
+from minivllm.ipc.rpc import NO_REPLY, Call, Reply
 from minivllm.protocol.core import EngineCoreOutput, EngineCoreOutputs, TokenTable
-from minivllm.protocol.lora import LoRARequest
 from minivllm.server.multiprocess import messages
 
 logger = logging.getLogger(__name__)
@@ -57,17 +56,13 @@ class CoordinatorLLM(AsyncLLM):
         if core_id in self._owners:
             self._owners[core_id][1].abort()
 
-    async def add_lora(self, lora_request: LoRARequest) -> bool:
+    async def change_adapters(self, change: Callable[..., Awaitable[None]], *args: Any) -> None:
+        """Every server must know of a change before one of them reports it to its client."""
         try:
-            return await super().add_lora(lora_request)
+            await change(*args)
         finally:
-            await self._share_adapters()
-
-    async def remove_lora(self, lora_id: int) -> bool:
-        try:
-            return await super().remove_lora(lora_id)
-        finally:
-            await self._share_adapters()
+            if confirmations := [self._send_state(server) for server in self._servers]:
+                await asyncio.wait(confirmations, timeout=STALL_SECONDS)
 
     def _on_step(self, step: EngineCoreOutputs, rank: int = 0) -> None:
         self._forward(step.outputs, step.timestamp)
@@ -101,11 +96,6 @@ class CoordinatorLLM(AsyncLLM):
         for server, own in by_server.items():
             server.send(messages.StepOutputs(own, timestamp))
 
-    async def _share_adapters(self) -> None:
-        """Every server must know of a change before one of them reports it to its client."""
-        if confirmations := [self._send_state(server) for server in self._servers]:
-            await asyncio.wait(confirmations, timeout=STALL_SECONDS)
-
     def _send_state(self, server: Channel) -> asyncio.Future[Reply]:
         cause = str(self.dead_error) if self.errored else None
         server.send(state := messages.EngineState(new_call_id(), self.adapters.added, cause))
@@ -115,16 +105,12 @@ class CoordinatorLLM(AsyncLLM):
 class ApiServerSession:
     """Answers the messages of one API server, for as long as that process lives.
 
-    A Call runs the function of that name in `calls`, or else the engine's method.
+    A Call runs the function of that name in `calls`, or else the engine's method. One that wants no
+    reply runs at once, and the others as tasks, which the server can cancel.
     """
 
-    def __init__(
-        self,
-        engine: CoordinatorLLM,
-        calls: dict[str, Callable[..., Any]],
-        on_heartbeat: Callable[[], None],
-    ) -> None:
-        self._engine, self._calls, self._on_heartbeat = engine, calls, on_heartbeat
+    def __init__(self, engine: CoordinatorLLM, calls: dict[str, Callable[..., Any]]) -> None:
+        self._engine, self._calls = engine, calls | {"cancel": self._cancel}
         self._tasks: dict[int, asyncio.Task[None]] = {}  # by call id
         self._unconfirmed = PendingCalls()
         self._token_table: TokenTable | None = None
@@ -152,24 +138,27 @@ class ApiServerSession:
                 if constraint := request.constraint:
                     constraint.table = self._token_table = constraint.table or self._token_table
                 self._tasks[call_id] = asyncio.create_task(self._answer(channel, message))
-            case Call(call_id=call_id):
+            case Call(call_id=call_id) if call_id != NO_REPLY:
                 self._tasks[call_id] = asyncio.create_task(self._answer(channel, message))
-            case messages.CancelCall(call_id) if call_id in self._tasks:
-                self._tasks.pop(call_id).cancel()
-            case messages.AbortRequest(core_id):
-                self._engine.abort_by_core_id(core_id)
+            case Call():
+                self._run(message)
             case Reply():
                 self._unconfirmed.resolve(message)
-            case Heartbeat():
-                self._on_heartbeat()
+
+    def _run(self, call: Call) -> Any:
+        function = self._calls.get(call.method) or getattr(self._engine, call.method)
+        return function(*call.args, **call.kwargs)
+
+    def _cancel(self, call_id: int) -> None:
+        if task := self._tasks.pop(call_id, None):
+            task.cancel()
 
     async def _answer(self, channel: Channel, call: Call | messages.Submit) -> None:
         try:
             if isinstance(call, messages.Submit):
                 result: Any = self._engine.submit_for(channel, call)
             else:
-                function = self._calls.get(call.method) or getattr(self._engine, call.method)
-                result = function(*call.args, **call.kwargs)
+                result = self._run(call)
             value = await result if inspect.isawaitable(result) else result
             reply = Reply.of_result(call.call_id, value)
         except Exception as error:

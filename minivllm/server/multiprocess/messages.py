@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from minivllm.config.async_engine_args import AsyncConfig
 from minivllm.config.options.server_args import ServerArgs
-from minivllm.ipc.rpc import Call, Heartbeat, Reply, WireMessage
+from minivllm.ipc.rpc import Call, Reply, WireMessage
 from minivllm.protocol.core import EngineCoreOutput, EngineCoreRequest
 from minivllm.protocol.lora import LoRARequest
 
@@ -33,14 +33,6 @@ class Submit(WireMessage):
     data_parallel_rank: int | None
 
 
-class CancelCall(WireMessage):
-    call_id: int
-
-
-class AbortRequest(WireMessage):
-    core_id: str
-
-
 class StepOutputs(WireMessage):
     outputs: list[EngineCoreOutput]  # of the receiving server's requests only
     timestamp: float
@@ -54,5 +46,5 @@ class EngineState(WireMessage):
     cause_of_death: str | None
 
 
-ToCoordinator = Call | Submit | CancelCall | AbortRequest | Reply | Heartbeat
+ToCoordinator = Call | Submit | Reply
 ToServer = Reply | StepOutputs | EngineState

@@ -14,6 +14,7 @@ import mmap
 import socket
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import zmq
@@ -72,19 +73,14 @@ class CoordinatorServer(Server):
     """Serves no route itself. It handles signals, drains and watches the engine like any Server."""
 
     engine: CoordinatorLLM
+    serves_http = False
 
     def __init__(self, pool: ApiServerPool, engine: CoordinatorLLM, listener: Listener) -> None:
         super().__init__(Router(), engine, pool.admission, listener)
         self._pool, self._calls = pool, _calls(engine, self.args)
         self._restarts = RestartBudget(engine.vllm_config.max_core_restarts)
-        self._failure: EngineDeadError | None = None
         self._dispatcher: asyncio.Task[None] | None = None
         self._is_closing = False
-
-    def run_until_stopped(self) -> None:
-        super().run_until_stopped()
-        if self._failure is not None:
-            raise self._failure
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         servers = self._pool.servers
@@ -107,9 +103,6 @@ class CoordinatorServer(Server):
                 server.note_failure(f"It was silent for {limit:g} s (--core-freeze-timeout).")
                 server.child.kill()
         return await super().on_tick(counter)
-
-    def _sockets(self) -> list[socket.socket]:
-        return []
 
     async def _close(self, sockets: list[socket.socket] | None) -> None:
         assert self._dispatcher is not None
@@ -144,7 +137,8 @@ class CoordinatorServer(Server):
             while True:
                 server = self._pool.servers[index]
                 calls = self._calls | {"fail": server.note_failure}
-                session = ApiServerSession(self.engine, calls, server.note_heartbeat)
+                calls["heartbeat"] = server.note_heartbeat
+                session = ApiServerSession(self.engine, calls)
                 await session.serve(server.channels, server.child.exit_fd)
                 cause = f"API server {index} {server.end()}"
                 self.admission.forget(index)
@@ -156,7 +150,7 @@ class CoordinatorServer(Server):
                 logger.warning("%s", self._restarts.spend(cause))
                 self._pool.start(index)
         except EngineDeadError as error:
-            self._failure, self.deadline = error, 0
+            self.failure, self.deadline = self.failure or error, 0
             self.should_exit = self.admission.is_draining = True
 
 
@@ -169,8 +163,8 @@ def _calls(engine: CoordinatorLLM, args: ServerArgs) -> dict[str, Callable[..., 
         "is_ready": lambda: engine.is_ready,
         "num_unfinished_requests": lambda: engine.num_unfinished_requests,
         "render_metrics": shared.render_metrics,
-        "load_adapter": shared.load_adapter,
-        "unload_adapter": shared.unload_adapter,
+        "load_adapter": partial(engine.change_adapters, shared.load_adapter),
+        "unload_adapter": partial(engine.change_adapters, shared.unload_adapter),
         "put_response": lambda key, *entry: store.put(key, Stored(*entry)),
         "get_response": store.get,
         "delete_response": store.delete,

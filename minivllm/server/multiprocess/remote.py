@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 from minivllm.config.async_engine_args import AsyncConfig
@@ -35,7 +36,7 @@ class RemoteLLM:
         # Each server has its own seed, or all would give their requests the same random seeds.
         seeded = replace(self.vllm_config, model_config=replace(self.model_config, seed=seed))
         self.input_processor = InputProcessor(seeded, renderer)
-        self.adapters = _AdapterList({})
+        self.adapters = SimpleNamespace(added={})  # a copy of the coordinator's
         self._outputs = OutputProcessor(renderer.vocabulary)
         self._streams = OpenStreams(self._outputs, self._on_abort, self._on_end)
         self._channel, self._blocking, self._calls = channel, blocking, PendingCalls()
@@ -110,7 +111,7 @@ class RemoteLLM:
             return (await self._calls.add(call)).unwrap()
         except asyncio.CancelledError:
             self._calls.pop(call.call_id, None)
-            self._channel.send(messages.CancelCall(call.call_id))
+            self._channel.send(Call("cancel", [call.call_id]))
             raise
 
     def _on_abort(self, state: RequestState, core_ids: list[str]) -> None:
@@ -119,12 +120,7 @@ class RemoteLLM:
     def _on_end(self, state: RequestState) -> None:
         """The coordinator sees a normal end for itself, stop strings included."""
         if any(choice.finish_reason in ("abort", "error") for choice in state.choices):
-            self._channel.send(messages.AbortRequest(state.request.core.request_id))
-
-
-@dataclass
-class _AdapterList:
-    added: dict[str, LoRARequest]
+            self._channel.send(Call("abort_by_core_id", [state.request.core.request_id]))
 
 
 class BlockingCalls:

@@ -17,7 +17,7 @@ from minivllm.protocol.errors import RequestError
 from minivllm.protocol.pooling import POOLING_TASKS, PoolingParams
 from minivllm.server.admission import RequestContext
 from minivllm.server.conversation import Conversation, Message
-from minivllm.server.errors import GenerationError, Refusal
+from minivllm.server.errors import Refusal, engine_failure
 from minivllm.server.fields import ListItem, Many, Prompts, QueuedBody, Unsupported
 from minivllm.server.generation import submit
 from minivllm.server.http.replies import Json, lazy_json_reply
@@ -235,7 +235,7 @@ class _PoolingJob:
             if (cause := outputs[-1].error) == ABORTED:
                 raise Refusal(503, "The engine aborted this request. Retry it.")
             if cause:
-                raise GenerationError(f"The engine failed on this request: {cause}")
+                raise engine_failure(cause)
             self._num_values += outputs[-1].outputs.array.size
             await context.yield_to_loop()
         return outputs

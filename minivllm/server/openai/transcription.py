@@ -26,7 +26,7 @@ from minivllm.protocol.media import MediaItem
 from minivllm.protocol.outputs import RequestOutput
 from minivllm.protocol.sampling_params import RequestOutputKind, SamplingParams
 from minivllm.server.admission import SMALL_WORK, RequestContext
-from minivllm.server.errors import GenerationError
+from minivllm.server.errors import engine_failure
 
 MAX_CONCURRENT_PIECES = 8
 _TICK = 2 * HOP  # audio samples between two Whisper timestamp tokens
@@ -188,8 +188,7 @@ class Transcription:
         finally:
             stream.abort()
         if (output := result.outputs[0]).finish_reason not in ("stop", "length"):
-            cause = output.stop_reason or "it was aborted."
-            raise GenerationError(f"The engine failed on this request: {cause}")
+            raise engine_failure(output.stop_reason or "it was aborted.")
         return result
 
     def _text(self, tokens: list[int]) -> str:
