@@ -13,7 +13,7 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from minivllm.config import EngineArgs, ModelConfig, VllmConfig
+from minivllm.config import EngineArgs, VllmConfig
 from minivllm.config.async_engine_args import AsyncConfig
 from minivllm.config.logs import configure_logging
 from minivllm.engine import weight_update
@@ -55,10 +55,7 @@ class AsyncLLM:
     """
 
     def __init__(
-        self,
-        vllm_config: VllmConfig,
-        cores: Cores | None = None,
-        log_requests: bool = False,
+        self, vllm_config: VllmConfig, cores: Cores | None = None, log_requests: bool = False
     ) -> None:
         configure_logging()
         config = AsyncConfig(**vars(vllm_config))  # with defaults, if it came from EngineArgs
@@ -189,8 +186,9 @@ class AsyncLLM:
         self._core.add(state, rank)
         if self._tracer is not None:
             self._tracer.start(state, trace_headers or {})
-        if self.log_requests:
-            _log_request(request)
+        if self.log_requests:  # never the prompt. %r keeps a caller's line breaks out of the log.
+            facts = request.request_id, len(request.core.prompt_token_ids), request.core.params
+            logger.info("Received request %r: %d prompt tokens, %r.", *facts)
         return stream
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
@@ -353,12 +351,6 @@ class AsyncLLM:
     def get_tokenizer(self) -> Any:
         return self.renderer.get_tokenizer()
 
-    async def get_vllm_config(self) -> VllmConfig:
-        return self.vllm_config
-
-    async def get_model_config(self) -> ModelConfig:
-        return self.model_config
-
     async def get_supported_tasks(self) -> tuple[str, ...]:
         return self.model_config.supported_tasks
 
@@ -433,13 +425,3 @@ def _load(cores: Cores, config: AsyncConfig) -> tuple[Renderer, list[EngineInfo]
 
     infos = cores.wait_until_ready(check)
     return renderer.result(), infos
-
-
-def _log_request(request: ProcessedRequest) -> None:
-    """The prompt is never logged. %r keeps a caller's line breaks out of the log."""
-    logger.info(
-        "Received request %r: %d prompt tokens, %r.",
-        request.request_id,
-        len(request.core.prompt_token_ids),
-        request.core.params,
-    )

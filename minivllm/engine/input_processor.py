@@ -165,18 +165,10 @@ class InputProcessor:
         return ProcessedRequest(request_id, text, request, queued_ts)
 
     async def process_async(
-        self,
-        request_id: str,
-        prompt: PromptType,
-        params: SamplingParams | PoolingParams,
-        priority: int = 0,
-        arrival_time: float | None = None,
-        *,
-        is_validated: bool = False,
+        self, request_id: str, prompt: PromptType, params: Any, *args: Any, **kwargs: Any
     ) -> ProcessedRequest:
-        """`process`, in a thread if it would block the event loop."""
-        arguments = (request_id, prompt, params, priority, arrival_time)
-        process = partial(self.process, *arguments, is_validated=is_validated)
+        """`process`, with the same arguments, in a thread if it would block the event loop."""
+        process = partial(self.process, request_id, prompt, params, *args, **kwargs)
         if not self.is_slow(prompt, params):
             return process()
         threads = _GRAMMAR_THREADS if is_constrained(params) else None

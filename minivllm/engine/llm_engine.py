@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from minivllm.config import EngineArgs, ModelConfig, VllmConfig
+from minivllm.config import EngineArgs, VllmConfig
 from minivllm.config.logs import configure_logging
 from minivllm.core.control import Control
 from minivllm.engine import weight_update
@@ -28,12 +28,7 @@ from minivllm.engine.observability.timeline import Timeline
 from minivllm.engine.output_processor import OutputProcessor
 from minivllm.engine.text.renderer import Renderer
 from minivllm.protocol.control import check_pause_mode
-from minivllm.protocol.errors import (
-    ConfigError,
-    EngineDeadError,
-    EngineNotReadyError,
-    RequestError,
-)
+from minivllm.protocol.errors import ConfigError, EngineDeadError, EngineNotReadyError, RequestError
 from minivllm.protocol.inputs import PromptType
 from minivllm.protocol.lora import LoRARequest
 from minivllm.protocol.outputs import RequestOutput
@@ -284,12 +279,6 @@ class LLMEngine:
     def get_tokenizer(self) -> Any:
         return self.renderer.get_tokenizer()
 
-    def get_vllm_config(self) -> VllmConfig:
-        return self.vllm_config
-
-    def get_model_config(self) -> ModelConfig:
-        return self.model_config
-
     def get_supported_tasks(self) -> tuple[str, ...]:
         return self.model_config.supported_tasks
 
@@ -298,12 +287,9 @@ class LLMEngine:
         with self._changing():
             try:
                 return method(*args)
-            except Exception as error:
-                failure = error
-        try:
-            raise failure
-        finally:
-            del failure  # or its traceback would keep the engine alive
+            except Exception:
+                self._is_inconsistent = False
+                raise
 
     def _join_background_rpc(self, timeout: float | None = None) -> bool:
         """False at the timeout. A worker's method cannot be interrupted, or run beside a step."""

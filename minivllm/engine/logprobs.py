@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from minivllm.engine.text.tokenizer import Vocabulary
@@ -47,9 +47,6 @@ class FlatLogprobs(Sequence[Any]):
     def __getitem__(self, index: Any) -> Any:
         chosen = range(len(self))[index]
         return [*map(self._at, chosen)] if isinstance(chosen, range) else self._at(chosen)
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self._at, range(len(self)))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)

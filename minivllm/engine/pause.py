@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from minivllm.engine import weight_update
@@ -16,19 +17,14 @@ from minivllm.protocol.errors import EngineNotReadyError
 _DRAIN_POLL_SECONDS = 0.005
 
 
+@dataclass
 class PauseController:
-    def __init__(
-        self,
-        core: Supervisor | Replicas,
-        call: Callable[..., Awaitable[Any]],
-        streams: OpenStreams,
-    ) -> None:
-        self._core = core
-        self._call = call
-        self._streams = streams
-        self._drains: list[asyncio.Event] = []  # one for each pause under way; new requests wait
-        self._num_transfers = 0  # weight updates whose tensors are still being sent
-        self.num_restarts = 0
+    _core: Supervisor | Replicas
+    _call: Callable[..., Awaitable[Any]]
+    _streams: OpenStreams
+    _drains: list[asyncio.Event] = field(default_factory=list)  # one for each pause under way
+    _num_transfers: int = 0  # weight updates whose tensors are still being sent
+    num_restarts: int = 0
 
     async def pause(self, mode: str, method: str, argument: Any) -> None:
         """Abort, drain or keep the open requests, as `mode` says. Then call the core's `method`."""
@@ -58,6 +54,7 @@ class PauseController:
             raise EngineNotReadyError(describe_missing(missing))
 
     async def wait_for_drains(self) -> None:
+        """New requests wait while a pause is under way."""
         while self._drains:
             await self._drains[0].wait()
 

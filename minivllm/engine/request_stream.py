@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from minivllm.engine.output_processor import OutputProcessor, RequestState
 from minivllm.protocol.errors import EngineDeadError
@@ -13,24 +14,20 @@ from minivllm.protocol.outputs import RequestOutput
 BEHIND_SECONDS = 0.02  # the text of steps older than this is merged into one write, to catch up
 
 
+@dataclass
 class OpenStreams:
     """The streams of an engine's unfinished requests. AsyncLLM and RemoteLLM each hold one.
 
-    `on_abort` gets a request and the core ids of its aborted choices. `on_end` follows the end of
+    `_on_abort` gets a request and the core ids of its aborted choices. `_on_end` follows the end of
     every request, and `before_wait` runs whenever a reader is about to wait for output.
     """
 
-    def __init__(
-        self,
-        outputs: OutputProcessor,
-        on_abort: Callable[[RequestState, list[str]], None],
-        on_end: Callable[[RequestState], None],
-        before_wait: Callable[[], None] = lambda: None,
-    ) -> None:
-        self.by_request: dict[RequestState, RequestStream] = {}
-        self.cause_of_death: str | None = None  # set once the engine is dead for good
-        self.before_wait = before_wait
-        self._outputs, self._on_abort, self._on_end = outputs, on_abort, on_end
+    _outputs: OutputProcessor
+    _on_abort: Callable[[RequestState, list[str]], None]
+    _on_end: Callable[[RequestState], None]
+    before_wait: Callable[[], None] = lambda: None
+    by_request: dict[RequestState, RequestStream] = field(default_factory=dict)
+    cause_of_death: str | None = None  # set once the engine is dead for good
 
     def open(self, state: RequestState) -> RequestStream:
         stream = self.by_request[state] = RequestStream(self, state)

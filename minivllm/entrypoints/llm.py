@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -330,7 +331,7 @@ class LLM:
         engine = self.llm_engine
         engine.add_processed(requests)
         outputs: dict[str, RequestOutput] = {}
-        with _ProgressBar(len(requests), use_tqdm) as progress:
+        with contextlib.closing(_ProgressBar(len(requests), use_tqdm)) as progress:
             while engine.has_unfinished_requests():
                 finished = engine.step()
                 outputs.update((output.request_id, output) for output in finished)
@@ -354,10 +355,7 @@ class _ProgressBar:
             self._bar = make(total=total, desc="Processed prompts", dynamic_ncols=True)
         self._num_input_tokens = self._num_output_tokens = 0
 
-    def __enter__(self) -> _ProgressBar:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
 

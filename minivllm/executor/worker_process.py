@@ -92,9 +92,9 @@ class WorkerLoop:
             case messages.Start(config, placements):
                 gc.disable()  # garbage collection takes a seventh of the time to import torch
                 placement = placements[self._rank]
-                parallel = replace(config.parallel_config, rank=self._rank)
                 parallel = replace(
-                    parallel,
+                    config.parallel_config,
+                    rank=self._rank,
                     local_rank=placement.local_rank,
                     local_world_size=placement.local_world_size,
                 )

@@ -45,7 +45,8 @@ class Child:
         self.exit_fd = self._lifeline.fileno()  # readable once the child is gone
         with childs_end:
             fd = childs_end.fileno()
-            lifeline.prepare(fd, has_socket_folder=bool(socket_folder))
+            # A child that must remove a folder when its parent dies is only woken, and not killed.
+            lifeline.signal_on_close(fd, signal.SIGCONT if socket_folder else signal.SIGKILL)
             arguments = [module, str(fd), str(os.getpid()), socket_folder]
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "minivllm.ipc", *arguments],

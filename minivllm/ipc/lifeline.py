@@ -28,7 +28,7 @@ class Lifeline:
     def remove_socket_folder(self) -> None:
         """Call it once the sockets are connected. After that, even SIGKILL leaves no file."""
         shutil.rmtree(self.socket_folder, ignore_errors=True)
-        _signal_on_close(self._fd, signal.SIGKILL)
+        signal_on_close(self._fd, signal.SIGKILL)
 
     def _exit_with_parent(self) -> NoReturn:
         poller = select.poll()
@@ -41,11 +41,6 @@ class Lifeline:
         os._exit(1)
 
 
-def prepare(fd: int, *, has_socket_folder: bool) -> None:
-    """Choose the signal, before the child starts. One that must remove a folder is only woken."""
-    _signal_on_close(fd, signal.SIGCONT if has_socket_folder else signal.SIGKILL)
-
-
 def arm(fd: int, group: int) -> None:
     """Have Linux signal this process group when the parent's end closes."""
     if hasattr(fcntl, "F_SETSIG"):
@@ -53,6 +48,7 @@ def arm(fd: int, group: int) -> None:
         fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_ASYNC)
 
 
-def _signal_on_close(fd: int, number: signal.Signals) -> None:
+def signal_on_close(fd: int, number: signal.Signals) -> None:
+    """Choose the signal that `arm` asks for."""
     if hasattr(fcntl, "F_SETSIG"):
         fcntl.fcntl(fd, fcntl.F_SETSIG, number)

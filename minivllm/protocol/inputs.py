@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, NotRequired, TypeAlias, TypedDict
 
 from minivllm.protocol.media import MediaItem
 
@@ -13,21 +13,18 @@ class _Options(TypedDict, total=False):
     mm_processor_kwargs: dict[str, Any]
 
 
-class _TokensOptions(_Options, total=False):
-    prompt: str  # the text of the ids, handed back in RequestOutput.prompt
-    media: list[MediaItem]  # not public: images that the API server has processed
-
-
 class TextPrompt(_Options):
     """Text, which the engine tokenizes. Public."""
 
     prompt: str
 
 
-class TokensPrompt(_TokensOptions):
+class TokensPrompt(_Options):
     """Token ids, which the engine takes as they are. Public."""
 
     prompt_token_ids: list[int]
+    prompt: NotRequired[str]  # the text of the ids, handed back in RequestOutput.prompt
+    media: NotRequired[list[MediaItem]]  # not public: images that the API server has processed
 
 
 class EmbedsPrompt(_Options):

@@ -29,19 +29,17 @@ class LoRARequest:
     lora_path: str = field(default="", compare=False)
     base_model_name: str | None = field(default=None, compare=False)  # its parent in /v1/models
     load_inplace: bool = field(default=False, compare=False)  # reload an already added adapter
-    lora_local_path: str | None = field(default=None, compare=False, repr=False)  # lora_path alias
 
     def __post_init__(self) -> None:
-        path = self.lora_path or self.lora_local_path
         if not isinstance(self.lora_name, str) or not self.lora_name.strip():
             raise RequestError("lora_name must be a name that is not empty.", "lora_name")
         if not isinstance(self.lora_int_id, numbers.Integral) or self.lora_int_id < 1:
             raise RequestError(
                 f"lora_int_id must be an integer from 1, got {self.lora_int_id!r}.", "lora_int_id"
             )
-        if not isinstance(path, str | os.PathLike) or not path:
+        if not isinstance(self.lora_path, str | os.PathLike) or not self.lora_path:
             raise RequestError("lora_path must name the adapter's folder.", "lora_path")
-        object.__setattr__(self, "lora_path", os.fspath(path))
+        object.__setattr__(self, "lora_path", os.fspath(self.lora_path))
 
     @property
     def name(self) -> str:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from minivllm.protocol.errors import RequestError
 
 KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 MAX_GRAMMAR_LENGTH = 2**20  # characters
-_Self = TypeVar("_Self", bound="StructuredOutputsParams")
 
 
 @dataclass
@@ -30,12 +29,6 @@ class StructuredOutputsParams:
     def __post_init__(self) -> None:
         self.kind()
 
-    @classmethod
-    def from_optional(cls: type[_Self], **fields: Any) -> _Self | None:
-        """Like the constructor, but None if no kind is given."""
-        given = {name: value for name, value in fields.items() if value is not None}
-        return cls(**given) if _kinds_in(given) else None
-
     @staticmethod
     def from_dict(fields: dict[str, Any]) -> StructuredOutputsParams:
         """Build the params from untrusted JSON, in which any key or type may be wrong."""
@@ -52,7 +45,9 @@ class StructuredOutputsParams:
 
     def kind(self) -> str:
         """The name of the one kind that is set."""
-        kinds = _kinds_in(vars(self))
+        kinds = [kind for kind in KINDS if getattr(self, kind) is not None]
+        if "json_object" in kinds and not self.json_object:
+            kinds.remove("json_object")
         if len(kinds) != 1:
             raise RequestError(
                 f"Structured output takes exactly one of {', '.join(KINDS)}, "
@@ -67,7 +62,3 @@ class GuidedDecodingParams(StructuredOutputsParams):
     """vLLM's older name for StructuredOutputsParams. Public."""
 
     backend: str | None = None  # ignored: llguidance is the only backend
-
-
-def _kinds_in(fields: dict[str, Any]) -> list[str]:
-    return [k for k in KINDS if fields.get(k) is not None and (k != "json_object" or fields[k])]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Callable
+from functools import partial
 
 import zmq
 
@@ -55,7 +56,7 @@ class Cores:
                 listener = HeadlessListener(config, remote)
                 cleanup.callback(listener.close)
                 self.configs += [config] * len(remote)
-                self.launchers += map(listener.launcher, remote)
+                self.launchers += (partial(listener.next_core, rank) for rank in remote)
             for launch, own in zip(self.launchers, self.configs, strict=True):
                 self.clients.append(launch(own))
                 cleanup.callback(self.clients[-1].shutdown)

@@ -12,9 +12,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -92,10 +90,8 @@ class HeadlessListener:
         self._thread = threading.Thread(target=self._run, name="headless", daemon=True)
         self._thread.start()
 
-    def launcher(self, rank: int) -> Callable[[AsyncConfig], CoreConnection]:
-        return partial(self._await_engine, rank)
-
-    def _await_engine(self, rank: int, config: AsyncConfig) -> CoreConnection:
+    def next_core(self, rank: int, config: AsyncConfig) -> CoreConnection:
+        """Returns at once. The next engine that joins with this rank will run the core."""
         self._cores[rank] = RemoteCore(self.outbox, config, is_first=rank not in self._cores)
         return self._cores[rank]
 

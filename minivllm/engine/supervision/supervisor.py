@@ -399,7 +399,7 @@ class Supervisor:
         self._is_ending = True
         arguments = ("The engine was shut down.", logging.DEBUG)
         loop = self.loop
-        if loop is not None and loop.is_running() and loop is not _running_loop():
+        if loop is not None and loop.is_running() and loop is not asyncio._get_running_loop():
             loop.call_soon_threadsafe(self._die, *arguments)  # only that thread may use the sockets
             self.client.kill(wait=True)
         else:
@@ -447,10 +447,3 @@ class Supervisor:
         """The watchdog's timer runs only while the core has work, so an idle engine never wakes."""
         if self._timer is None and self.loop is not None and not self.loop.is_closed():
             self._timer = self.loop.call_later(self._watchdog.interval, self._tick)
-
-
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
