@@ -1,6 +1,7 @@
 """What only a fresh interpreter can show, and the names that scripts import."""
 
 import importlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -84,6 +85,8 @@ def test_vllm_import_path_gives_the_same_object_as_the_top_level(module, names):
 
 def test_every_top_level_name_exists_and_type_checkers_see_it():
     source = Path(minivllm.__file__).read_text()
+    modules = map(importlib.import_module, re.findall(r"from (\S+) import \*", source))
+    starred = [name for module in modules for name in getattr(module, "__all__", vars(module))]
     for name in minivllm.__all__:
         assert getattr(minivllm, name)
-        assert f" {name} as {name}" in source
+        assert f" {name} as {name}" in source or name in starred

@@ -137,7 +137,8 @@ def test_freeze_during_start_up_is_noticed(model):
 
 
 def test_death_during_start_up_is_noticed(model, temp):
-    cores = start_cores(config := AsyncEngineArgs(model).create_engine_config())
+    config = AsyncEngineArgs(model, skip_tokenizer_init=True).create_engine_config()
+    cores = start_cores(config)
     cores.clients[0].process.kill()
 
     with pytest.raises(EngineDeadError, match=r"^EngineCore was killed by signal 9"):
