@@ -18,7 +18,7 @@ from minivllm.config import ModelConfig, VllmConfig
 from minivllm.config.units import format_bytes
 from minivllm.engine.observability import timeline
 from minivllm.kernels.reference import Kernels
-from minivllm.loading.build import build_model, weight_bytes
+from minivllm.loading.build import build_on_meta, weight_bytes
 from minivllm.loading.loader import check_headers
 from minivllm.lora.checkpoint import AdapterCheckpoint
 from minivllm.lora.modules import as_config_errors
@@ -49,20 +49,15 @@ def dry_run(config: VllmConfig, adapters: Sequence[LoRARequest] = ()) -> int:
     if config.trace is not None:
         timeline.trace_file(config.trace)
     model = config.model_config
-    meta = Kernels(torch.device("meta"), getattr(torch, model.dtype))
-    shapes = build_model(model, meta)
+    shapes = build_on_meta(model)
     draft = config.speculative_config and config.speculative_config.draft_model_config
     if model.load_format == "dummy":
         checkpoint = "not read (--load-format dummy)"
     else:
         checkpoint = f"{check_headers(shapes, model):,} tensors, whose headers match the config"
         if draft:
-            check_headers(build_model(draft, meta), draft)
-    rows = {
-        "Model": model.model,
-        "Checkpoint": checkpoint,
-        "Weights": _weights(model),
-    }
+            check_headers(build_on_meta(draft), draft)
+    rows = {"Model": model.model, "Checkpoint": checkpoint, "Weights": _weights(model)}
     if draft:
         rows["Draft"] = f"{draft.model}, {_weights(draft)}"
     if (parallel := config.parallel_config).data_parallel_size > 1:

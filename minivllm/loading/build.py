@@ -37,6 +37,13 @@ def build_model(config: ModelConfig, kernels: Kernels) -> CausalLM:
     return model
 
 
+def build_on_meta(config: ModelConfig, ranks: Ranks | None = None) -> CausalLM:
+    """The model on the meta device, where it has shapes and takes no memory."""
+    kernels = Kernels(torch.device("meta"), getattr(torch, config.dtype))
+    kernels.ranks = ranks or Ranks()
+    return build_model(config, kernels)
+
+
 def _divide(model: CausalLM, config: ModelConfig, ranks: Ranks) -> None:
     """Check that the model can be sharded, and drop the layers of other pipeline stages."""
     lacks = None
@@ -89,9 +96,7 @@ def _from_transformers(config: ModelConfig, kernels: Kernels) -> CausalLM:
 def weight_bytes(config: ModelConfig, kernels: Kernels | None = None) -> int:
     """The memory that a rank's weights will take on these kernels, found on the meta device."""
     dtype = getattr(torch, config.dtype)
-    meta = Kernels(torch.device("meta"), dtype)
-    meta.ranks = (kernels or meta).ranks
-    model = build_model(config, meta)
+    model = build_on_meta(config, kernels.ranks if kernels else None)
     weights = model.weights().values()
     size: float = sum(math.prod(w.shape) for w in weights if w.spans is None) * dtype.itemsize
     is_native = kernels.quantizes_weights if kernels else not torch.cuda.is_available()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,11 +14,10 @@ from torch import Tensor
 from minivllm.config import ModelConfig
 from minivllm.config.checkpoint.content import weight_files
 from minivllm.config.checkpoint.source import ModelSource
-from minivllm.kernels.reference import Kernels
 from minivllm.layers.linear import Linear
 from minivllm.layers.moe import unstack
 from minivllm.layers.weights import Weight
-from minivllm.loading.build import build_model
+from minivllm.loading.build import build_on_meta
 from minivllm.loading.quantized.packed import PackedLayer, gather
 from minivllm.loading.stored import CHUNK_ELEMENTS, FLOAT_TYPES, MISMATCH_REMEDY, OpenFile, Stored
 from minivllm.models.causal_lm import CausalLM
@@ -68,7 +67,7 @@ def file_stamps(source: ModelSource) -> list[tuple[str, int, int, int]]:
 
 def float_tensors(config: ModelConfig) -> Iterator[tuple[str, Tensor]]:
     """The checkpoint's tensors, dequantized, under their stored names."""
-    model = build_model(config, Kernels(torch.device("meta"), getattr(torch, config.dtype)))
+    model = build_on_meta(config)
     stored = _as_model_sees(model, _read_headers(weight_files(config.source)))
     for tensor in gather(model, config, stored).values():
         if not isinstance(tensor, PackedLayer):
@@ -86,11 +85,7 @@ def stored_names(source: ModelSource) -> list[str]:
 def _as_model_sees(model: CausalLM, stored: dict[str, Stored]) -> dict[str, Stored]:
     weights = model.weights()
     seen: dict[str, Stored] = {}
-
-    def is_wanted_whole(stored_name: str) -> bool:
-        return model.own_name(stored_name) in weights
-
-    for stored_name, tensor in _with_experts_apart(stored, is_wanted_whole):
+    for stored_name, tensor in _with_experts_apart(model, weights, stored):
         if (name := model.own_name(stored_name)) is None:
             continue
         if name in seen:
@@ -105,10 +100,10 @@ def _as_model_sees(model: CausalLM, stored: dict[str, Stored]) -> dict[str, Stor
 
 
 def _with_experts_apart(
-    stored: dict[str, Stored], is_wanted_whole: Callable[[str], bool]
+    model: CausalLM, weights: dict[str, Weight], stored: dict[str, Stored]
 ) -> Iterator[tuple[str, Stored]]:
     for whole, tensor in stored.items():
-        if is_wanted_whole(whole):
+        if model.own_name(whole) in weights:
             yield whole, tensor
             continue
         for name, shape, part in unstack(whole, tensor.shape):
@@ -162,25 +157,22 @@ def _read_headers(files: list[Path]) -> dict[str, Stored]:
     opened = OpenFile()
     for path in files:
         try:
-            with safe_open(path, "pt") as file:
-                views = {name: file.get_slice(name) for name in file.offset_keys()}
-                found = [
-                    Stored(path, n, tuple(v.get_shape()), v.get_dtype(), opened=opened)
-                    for n, v in views.items()
-                ]
+            file = safe_open(path, "pt")  # parses and validates the header
         except (SafetensorError, OSError) as error:
             raise ConfigError(
                 f"The weight file {path} is truncated or damaged ({error}). "
                 "Delete it and download it again."
             ) from error
-        for tensor in found:
-            if tensor.name in stored:
+        for name in file.offset_keys():
+            if name in stored:
                 raise ConfigError(
-                    f"{tensor.name} is in both {stored[tensor.name].file} and {path}. "
+                    f"{name} is in both {stored[name].file} and {path}. "
                     "Remove the file that does not belong to the checkpoint."
                 )
-            if not tensor.name.endswith(_DERIVED):
-                stored[tensor.name] = tensor
+            if not name.endswith(_DERIVED):
+                view = file.get_slice(name)
+                shape = tuple(view.get_shape())
+                stored[name] = Stored(path, name, shape, view.get_dtype(), opened=opened)
     return stored
 
 
@@ -224,9 +216,8 @@ def _fill_randomly(weights: dict[str, Weight], model: CausalLM) -> None:
     device = next(m.kernels.device for m in model.modules() if isinstance(m, Linear))
     for weight in weights.values():
         rows, columns = weight.shape[0], math.prod(weight.shape[1:])
-        values = torch.randn(rows + columns, generator=generator) * 0.02 + float(
-            weight.is_norm_weight
-        )
+        mean = 1.0 if weight.is_norm_weight else 0.0
+        values = mean + 0.02 * torch.randn(rows + columns, generator=generator)
         windows = values.to(device).as_strided(weight.shape, (1,) * len(weight.shape))
         step = max(1, CHUNK_ELEMENTS // columns)
         for start in range(0, rows, step):

@@ -146,13 +146,10 @@ class AdapterCheckpoint:
 def _locate(path: str, model: ModelConfig) -> tuple[dict[str, Any], Path]:
     """The fields of the adapter's config, and the path of its weights file."""
     folder = Path(path).expanduser()
-    is_here = folder.is_dir()
     remedy = f"Give the folder that holds {CONFIG_FILE}, or a Hugging Face name such as owner/name."
-    if not is_here and (folder.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path)):
+    if not folder.is_dir() and (folder.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path)):
         raise AdapterNotFoundError(f"is not at {path!a:.300}, which is not a folder. {remedy}")
-    source = ModelSource(
-        str(folder.resolve()) if is_here else path, None, model.source.download_dir
-    )
+    source = ModelSource.named(path, None, model.source.download_dir)
     if (config := source.fetch(CONFIG_FILE)) is None:
         raise AdapterNotFoundError(f"is not at {path!a:.300}: there is no {CONFIG_FILE}. {remedy}")
     source = source.pinned_to(config)  # so that both files come from one commit

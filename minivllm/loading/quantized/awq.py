@@ -8,16 +8,8 @@ import torch
 from torch import Tensor
 
 from minivllm.kernels.quantized import unpack
-from minivllm.loading.quantized.reader import (
-    SCALE_TYPES,
-    Expected,
-    Format,
-    Get,
-    QuantizedReader,
-    group_size,
-    naming,
-    setting,
-)
+from minivllm.loading.quantized.reader import SCALE_TYPES, Expected, Format, Get, QuantizedReader
+from minivllm.loading.quantized.settings import group_size, naming, setting
 
 _NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of each of an int32's eight outputs
 

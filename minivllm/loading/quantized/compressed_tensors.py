@@ -11,17 +11,8 @@ from torch import Tensor
 
 from minivllm.kernels.quantized import unpack
 from minivllm.loading.quantized.fp8 import ByteReader
-from minivllm.loading.quantized.reader import (
-    SCALE_TYPES,
-    Expected,
-    Format,
-    Get,
-    QuantizedReader,
-    group_size,
-    refuse,
-    setting,
-    signed,
-)
+from minivllm.loading.quantized.reader import SCALE_TYPES, Expected, Format, Get, QuantizedReader
+from minivllm.loading.quantized.settings import group_size, refuse, setting
 
 _NAME = "compressed-tensors"
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
@@ -98,5 +89,5 @@ class PackedReader(QuantizedReader):
         zeros = torch.tensor(1 << bits - 1)
         if self.has_zeros:
             zeros = unpack(get("weight_zero_point").T, bits)[:, rows].T
-        words, zeros = signed(get("weight_packed")[rows, self.words_of(columns)], zeros, self.code)
+        words, zeros = self.signed(get("weight_packed")[rows, self.words_of(columns)], zeros)
         return words, get("weight_scale")[rows], zeros

@@ -13,7 +13,8 @@ from minivllm.loading.quantized.awq import awq
 from minivllm.loading.quantized.compressed_tensors import compressed_tensors
 from minivllm.loading.quantized.fp8 import fp8
 from minivllm.loading.quantized.gptq import gptq
-from minivllm.loading.quantized.reader import Format, QuantizedReader, refuse
+from minivllm.loading.quantized.reader import Format, QuantizedReader
+from minivllm.loading.quantized.settings import refuse
 from minivllm.models.causal_lm import CausalLM
 from minivllm.protocol.errors import ConfigError
 

@@ -9,17 +9,8 @@ import torch
 from torch import Tensor
 
 from minivllm.kernels.quantized import pack
-from minivllm.loading.quantized.reader import (
-    SCALE_TYPES,
-    Expected,
-    Format,
-    Get,
-    QuantizedReader,
-    group_size,
-    naming,
-    refuse,
-    setting,
-)
+from minivllm.loading.quantized.reader import SCALE_TYPES, Expected, Format, Get, QuantizedReader
+from minivllm.loading.quantized.settings import group_size, naming, refuse, setting
 
 
 def fp8(config: dict[str, Any]) -> Format:
@@ -63,8 +54,5 @@ class ByteReader(QuantizedReader):
             return values.view(len(values), -1)[blocks]
 
         zeros = by_row("weight_zero_point") if self.has_zeros else torch.tensor(0)
-        return (
-            pack(get("weight")[rows, columns].view(torch.uint8), 8),
-            by_row("weight_scale"),
-            zeros,
-        )
+        words = pack(get("weight")[rows, columns].view(torch.uint8), 8)
+        return words, by_row("weight_scale"), zeros

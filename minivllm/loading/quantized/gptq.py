@@ -9,17 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from minivllm.kernels.quantized import unpack
-from minivllm.loading.quantized.reader import (
-    SCALE_TYPES,
-    Expected,
-    Format,
-    Get,
-    QuantizedReader,
-    group_size,
-    naming,
-    setting,
-    signed,
-)
+from minivllm.loading.quantized.reader import SCALE_TYPES, Expected, Format, Get, QuantizedReader
+from minivllm.loading.quantized.settings import group_size, naming, setting
 
 
 def gptq(config: dict[str, Any]) -> Format:
@@ -67,5 +58,5 @@ class GptqReader(QuantizedReader):
     def read(self, get: Get, rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
         ones = (0x11111111 if self.code == "int4" else 0x01010101) * self.lowers_zeros
         zeros = unpack(get("qzeros") + ones, self.scheme.bits)[:, rows].T
-        words, zeros = signed(get("qweight")[self.words_of(columns), rows].T, zeros, self.code)
+        words, zeros = self.signed(get("qweight")[self.words_of(columns), rows].T, zeros)
         return words, get("scales")[:, rows].T, zeros

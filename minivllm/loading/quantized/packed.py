@@ -13,7 +13,8 @@ from torch import Tensor
 from minivllm.config import ModelConfig
 from minivllm.kernels.quantized import QuantizedRows
 from minivllm.loading.quantized.formats import layer_readers, recognise
-from minivllm.loading.quantized.reader import Expected, QuantizedReader, refuse
+from minivllm.loading.quantized.reader import Expected, QuantizedReader
+from minivllm.loading.quantized.settings import refuse
 from minivllm.loading.stored import CHUNK_ELEMENTS, MISMATCH_REMEDY, Stored
 from minivllm.models.causal_lm import CausalLM
 from minivllm.protocol.errors import ConfigError

@@ -15,7 +15,7 @@ from transformers.core_model_loading import WeightRenaming
 
 from minivllm.config import ModelConfig
 from minivllm.kernels.reference import Kernels
-from minivllm.kernels.types import AttentionSpec, ForwardBatch
+from minivllm.kernels.types import ForwardBatch
 from minivllm.layers.attention import Attention
 from minivllm.layers.linear import Embedding, Linear
 from minivllm.layers.rotary import Rotary
@@ -53,7 +53,7 @@ class TransformersForCausalLM(CausalLM):
         self._transforms = get_model_conversion_mapping(hf_model)
         # Kept outside the module tree, so that module paths match the checkpoint's names.
         self._parts = SimpleNamespace(model=hf_model, output_type=found.output_type)
-        self._current = _CurrentBatch()
+        self._current = SimpleNamespace()  # holds the batch, for the attention layers
         decoder = hf_model.base_model.get_decoder()
         self._decoder_path = next(path for path, m in hf_model.named_modules() if m is decoder)
 
@@ -61,7 +61,8 @@ class TransformersForCausalLM(CausalLM):
         self._allocate_the_rest(hf_model, kernels.device)
         no_rotary = Rotary(kernels.device, next(iter(found.specs.values())).head_dim, None)
         for path, spec in found.specs.items():
-            layer = _PagedAttention(kernels, spec, no_rotary, self._current)
+            layer = _PagedAttention(kernels, spec, no_rotary)
+            layer.current = self._current
             hf_model.get_submodule(path).paged_attention = layer
         for name, child in hf_model._modules.items():
             self.add_module(name, child)
@@ -158,18 +159,10 @@ class TransformersForCausalLM(CausalLM):
         hf_model.to(device)
 
 
-class _CurrentBatch:
-    batch: ForwardBatch
-
-
 class _PagedAttention(Attention):
     """Paged attention with transformers' tensor shapes. q and k arrive already rotated."""
 
-    def __init__(
-        self, kernels: Kernels, spec: AttentionSpec, no_rotary: Rotary, current: _CurrentBatch
-    ) -> None:
-        super().__init__(kernels, spec, no_rotary)
-        self.current = current
+    current: SimpleNamespace  # its `batch` is the step that runs
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Tensor:
         """[1, heads, T, D] to [1, T, heads, D]. Values may be narrower than keys."""

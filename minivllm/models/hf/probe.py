@@ -77,11 +77,8 @@ def probe(model_class: Any, config: Any, max_length: int) -> Findings:
     _use_fake_weights(model, found)
 
     def inputs(token_ids: list[int], positions: list[int]) -> dict[str, Any]:
-        tensors = {
-            "input_ids": torch.tensor([token_ids]),
-            "position_ids": torch.tensor([positions]),
-        }
-        return tensors | {"use_cache": False}
+        ids, position_ids = torch.tensor([token_ids]), torch.tensor([positions])
+        return {"input_ids": ids, "position_ids": position_ids, "use_cache": False}
 
     model.config._attn_implementation = _PROBING
     plain = model(input_ids=torch.tensor([[3, 4, 5]]), use_cache=False).logits

@@ -69,9 +69,8 @@ def latency(argv: Sequence[str]) -> int:
         for _ in range(args.batch_size)
     ]
     latencies: list[float] = []
-    for run in tqdm(
-        range(-args.num_iters_warmup, args.num_iters), disable=args.disable_tqdm or None
-    ):
+    runs = range(-args.num_iters_warmup, args.num_iters)
+    for run in tqdm(runs, disable=args.disable_tqdm or None):
         if run == 0:
             latencies, before = [], counts_in_metrics(llm.get_metrics())
         latencies.append(_time(llm, batch, args)[0])

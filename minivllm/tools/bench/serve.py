@@ -73,10 +73,8 @@ class LoadGenerator:
     ) -> tuple[dict[str, Any], list[RequestResult]]:
         import uvloop
 
-        warmups, tokenizer = (
-            self._words.warmups(samples[0], args.num_warmups),
-            self._words.tokenizer,
-        )
+        tokenizer = self._words.tokenizer
+        warmups = self._words.warmups(samples[0], args.num_warmups)
         fields = {"model": self._name, "stream": True, "stream_options": {"include_usage": True}}
         if args.ignore_eos or (args.ignore_eos is None and self._dataset.name == "random"):
             fields["ignore_eos"] = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from minivllm.tools.bench.client import RequestResult
 
 _Run = dict[str, Any]
+_rate = operator.itemgetter("request_rate")
 _NUM_ALONE = 3  # requests sent one at a time first, to choose the starting rate
 _MAX_HALVINGS = 3  # each doubles the run time, and requests hardly overlap by then
 _MAX_LAG = 0.1  # allowed latency growth, as a fraction of the run's sending time
@@ -135,10 +137,6 @@ def next_rate(runs: list[_Run], tolerance: float) -> float | None:
     if math.isinf(failed):
         return 2 * passed
     return math.sqrt(passed * failed) if failed > passed * (1 + tolerance) else None
-
-
-def _rate(run: _Run) -> float:
-    return run["request_rate"]
 
 
 def _describe(run: _Run, args: ServeArgs) -> str:

@@ -43,9 +43,8 @@ class _Step:
     def time(self, kernels: Kernels, block_size: int) -> float:
         model = self.stage.plan.llama
         spec, new = attention_spec(model), 1 if self.is_decode else self.context
-        self.stage.need_memory(
-            1.1 * self.layers * self.kv_bytes * max(1, block_size / self.context)
-        )
+        padding = max(1, block_size / self.context)
+        self.stage.need_memory(1.1 * self.layers * self.kv_bytes * padding)
         kernels.check_attention(spec, block_size)
         lengths = [self.context] * self.requests, [new] * self.requests
         # Tables as wide as a server's, since backends size their grids by them.

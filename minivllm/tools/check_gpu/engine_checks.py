@@ -89,7 +89,7 @@ class Checkpoint:
         self.layer_bytes = sum(w.nbytes for w in self._bf16.model.layers.parameters())
 
     def start(self, **options: Any) -> Engine:
-        sizes = self._stage.plan.capture_sizes
+        sizes = list(self._stage.plan.capture_sizes)
         config = self._stage.config(
             self._folder,
             max_model_len=2 * max(self._stage.plan.prompt_lens) + 32,

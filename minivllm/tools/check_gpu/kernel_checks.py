@@ -42,7 +42,7 @@ def check_kernels(stage: StageContext) -> None:
     ]
     longest, many = max(plan.contexts), plan.batches[-1]
     steps = [  # each request's context, and how many of its tokens are new
-        (plan.contexts, [max(1, n // 3) for n in plan.contexts]),  # prefills mixed with decodes
+        (list(plan.contexts), [max(1, n // 3) for n in plan.contexts]),  # prefills and decodes
         ([longest], [1]),  # too little work to fill the GPU, so the context is split
         ([1] * (many - 1) + [longest], [1] * many),  # only the last request is split
         ([1 + longest * i // (16 * many) for i in range(many)], [1] * many),

@@ -7,6 +7,7 @@ import gc
 import math
 import time
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -167,23 +168,12 @@ class _Model:
         """transformers' decode tokens/s with its defaults, timed from the first token on."""
         plan, model = self._stage.plan, transformers_model(self._stage, self._fields)
         prompt = torch.randint(3, 60, (1, plan.prompt_len), device=model.device)
-        clock = _TokenClock()
+        times: list[float] = []  # when each token reached the host, as a streamer sees it
+        clock = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
         lengths = dict.fromkeys(["min_new_tokens", "max_new_tokens"], plan.decode_steps + 1)
         for _ in range(2):  # the first run warms up cuDNN, which plans for each length
             model.generate(prompt, do_sample=False, pad_token_id=0, streamer=clock, **lengths)
-        return plan.decode_steps / (clock.times[-1] - clock.times[-1 - plan.decode_steps])
-
-
-class _TokenClock:
-    """A transformers streamer that records when each token reaches the host."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, tokens: object) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None: ...
+        return plan.decode_steps / (times[-1] - times[-1 - plan.decode_steps])
 
 
 def idle_share(spans: Iterable[tuple[float, float]]) -> float:

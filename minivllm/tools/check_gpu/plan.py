@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 
 class StageEntry(NamedTuple):
-    function: str  # module.name, in this package
+    function: str  # module:name, in this package
     weight: int  # the stage's relative share of the time limit
     is_default: bool = True
 
 
 STAGES = {
-    "card": StageEntry("device.measure_ceilings", 30),
-    "kernels": StageEntry("kernel_checks.check_kernels", 110),
-    "engine": StageEntry("engine_checks.check_engine", 100),
-    "attention": StageEntry("attention_speed.measure_attention", 40),
-    "llama": StageEntry("model_speed.measure_llama", 90),
-    "24gb": StageEntry("model_speed.check_24_gb_gpu", 50),
-    "qwen": StageEntry("model_speed.measure_qwen", 40),
-    "tiles": StageEntry("attention_speed.sweep_tiles", 100, is_default=False),
+    "card": StageEntry("device:measure_ceilings", 30),
+    "kernels": StageEntry("kernel_checks:check_kernels", 110),
+    "engine": StageEntry("engine_checks:check_engine", 100),
+    "attention": StageEntry("attention_speed:measure_attention", 40),
+    "llama": StageEntry("model_speed:measure_llama", 90),
+    "24gb": StageEntry("model_speed:check_24_gb_gpu", 50),
+    "qwen": StageEntry("model_speed:measure_qwen", 40),
+    "tiles": StageEntry("attention_speed:sweep_tiles", 100, is_default=False),
     # The kernel checks again, which the parent starts under NVIDIA's compute-sanitizer.
-    "sanitizer": StageEntry("kernel_checks.check_kernels", 150, is_default=False),
+    "sanitizer": StageEntry("kernel_checks:check_kernels", 150, is_default=False),
 }
 
 LLAMA = {  # Llama-3.1-8B
@@ -72,54 +73,40 @@ _TINY = {
     "head_dim": 16,
     "max_position_embeddings": 64,
 }
+_DECODES = ((1, 128), (1, 4096), (1, 32768), (32, 1024), (32, 8192), (256, 128), (256, 2048))
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The defaults are the plan that runs without --long or --rehearse."""
+
     llama: dict[str, Any]  # config.json
     qwen: dict[str, Any]
-    copy_bytes: int  # several times any GPU's L2 cache
-    matmul_size: int
-    timed_seconds: float  # the minimum GPU work that is queued for one timing
+    copy_bytes: int = 1 << 30  # several times any GPU's L2 cache
+    matmul_size: int = 8192
+    timed_seconds: float = 0.02  # the minimum GPU work that is queued for one timing
     # Checks
-    contexts: list[int]  # context lengths of the requests in a kernel check
-    far_element: int  # a cache index that 32 bits cannot hold
-    dtypes: list[str]
-    prompt_lens: list[int]  # of the requests in an engine check
-    capture_sizes: list[int]
+    contexts: Sequence[int] = (9000, 1, 517, 16, 2049)  # of the requests in a kernel check
+    far_element: int = 1 << 31  # a cache index that 32 bits cannot hold
+    dtypes: Sequence[str] = ("bfloat16", "float16")
+    prompt_lens: Sequence[int] = (3, 300, 17, 64, 1, 33, 150, 16, 90)  # in an engine check
+    capture_sizes: Sequence[int] = (1, 2, 4, 8, 16, 64)
     # Speed
-    decodes: list[tuple[int, int]]  # requests, context
-    large_decode: tuple[int, int]  # the entry of `decodes` that the attention target applies to
-    prefills: list[int]
-    batches: list[int]  # batch sizes, largest last
-    prompt_len: int
-    decode_steps: int
-    workloads: list[tuple[int, int, int]]  # (max requests, input tokens, output tokens)
+    decodes: Sequence[tuple[int, int]] = _DECODES  # requests, context
+    large_decode: tuple[int, int] = (256, 2048)  # the attention target applies to this decode
+    prefills: Sequence[int] = (512, 8192)
+    batches: Sequence[int] = (1, 32, 256)  # batch sizes, largest last
+    prompt_len: int = 128
+    decode_steps: int = 64
+    # (max requests, input tokens, output tokens)
+    workloads: Sequence[tuple[int, int, int]] = ((1024, 128, 128), (64, 1000, 1000))
 
 
-_DEFAULT = Plan(
-    llama=LLAMA,
-    qwen=QWEN,
-    copy_bytes=1 << 30,
-    matmul_size=8192,
-    timed_seconds=0.02,
-    contexts=[9000, 1, 517, 16, 2049],
-    far_element=1 << 31,
-    dtypes=["bfloat16", "float16"],
-    prompt_lens=[3, 300, 17, 64, 1, 33, 150, 16, 90],
-    capture_sizes=[1, 2, 4, 8, 16, 64],
-    decodes=[(1, 128), (1, 4096), (1, 32768), (32, 1024), (32, 8192), (256, 128), (256, 2048)],
-    large_decode=(256, 2048),
-    prefills=[512, 8192],
-    batches=[1, 32, 256],
-    prompt_len=128,
-    decode_steps=64,
-    workloads=[(1024, 128, 128), (64, 1000, 1000)],
-)
 PLANS = {
-    "default": _DEFAULT,
-    "long": replace(
-        _DEFAULT,
+    "default": Plan(LLAMA, QWEN),
+    "long": Plan(
+        LLAMA,
+        QWEN,
         dtypes=["bfloat16", "float16", "float32"],
         decodes=[
             (requests, context)
@@ -139,7 +126,6 @@ PLANS = {
         timed_seconds=0,
         contexts=[40, 1],
         far_element=1 << 12,
-        dtypes=["bfloat16", "float16"],
         prompt_lens=[2, 5, 1],
         capture_sizes=[1, 4],
         decodes=[(2, 20)],

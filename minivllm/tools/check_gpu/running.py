@@ -25,15 +25,12 @@ class Answer:
     logprobs: list[float] = field(default_factory=list)  # of every token but the first, if asked
 
 
-class Engine:
+class Engine(contextlib.AbstractContextManager["Engine"]):
     def __init__(self, config: VllmConfig) -> None:
         self._executor = UniProcExecutor(config)
         self._core = EngineCore(config, self._executor)
         self._vocab_size = config.model_config.get_vocab_size()
         self.info = self._core.info
-
-    def __enter__(self) -> Engine:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self._core.shutdown()

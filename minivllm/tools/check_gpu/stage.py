@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import importlib
 import json
 import math
+import pkgutil
 import statistics
 import tempfile
 import time
@@ -147,6 +147,5 @@ def attention_spec(model: dict[str, Any]) -> AttentionSpec:
 def run(name: str, plan: str, folder: str, facts: str) -> None:
     configure_logging()
     torch.manual_seed(0)
-    module, _, function = STAGES[name].function.partition(".")
-    run_checks = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+    run_checks = pkgutil.resolve_name(f"{__package__}.{STAGES[name].function}")
     run_checks(StageContext(name, plan, Path(folder), json.loads(facts)))

@@ -55,11 +55,8 @@ def layer_errors(
     reference: Reference, token_ids: list[int], streams: dict[str, Tensor]
 ) -> dict[str, float]:
     """Each stream's relative L2 error against transformers, averaged over tokens."""
-    lists = (
-        m
-        for m in reference.model.base_model.get_decoder().modules()
-        if isinstance(m, nn.ModuleList)
-    )
+    decoder = reference.model.base_model.get_decoder()
+    lists = (m for m in decoder.modules() if isinstance(m, nn.ModuleList))
     layers = next((m for m in lists if len(m) == len(streams) - 1), None)
     if not layers:
         return {}

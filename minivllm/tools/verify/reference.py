@@ -11,8 +11,7 @@ from transformers.utils import logging as their_logging
 
 from minivllm.config import ModelConfig
 from minivllm.config.units import format_bytes
-from minivllm.kernels.reference import Kernels
-from minivllm.loading.build import build_model
+from minivllm.loading.build import build_on_meta
 from minivllm.models.hf.config import model_class, pin_rotary, read_config
 from minivllm.protocol.errors import ConfigError
 from minivllm.worker import host
@@ -20,7 +19,7 @@ from minivllm.worker import host
 
 def choose_dtype(config: ModelConfig) -> str:
     """float32 if the weights fit in host memory with 20% to spare, else bfloat16."""
-    weights = build_model(config, Kernels(torch.device("meta"), torch.float32)).weights()
+    weights = build_on_meta(config).weights()
     count, (_, available) = sum(math.prod(w.shape) for w in weights.values()), host.memory_bytes()
     if 2.4 * count > available:
         raise ConfigError(
