@@ -14,7 +14,6 @@ from minivllm.engine.input_processor import InputProcessor, ProcessedRequest
 from minivllm.engine.request_stream import RequestStream
 from minivllm.engine.text.renderer import Renderer
 from minivllm.protocol.core import EngineInfo
-from minivllm.protocol.errors import EngineDeadError
 from minivllm.protocol.lora import LoRARequest
 
 
@@ -43,18 +42,12 @@ class EngineClient(Protocol):
     async def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """Await a method of the AsyncLLM, in whichever process that is. Takes plain data."""
 
-    async def _take_snapshot(self) -> dict[str, Any]:
-        """The dashboard's data. The underscore keeps it out of AsyncLLM's public interface."""
-
     @property
     def adapters(self) -> LoadedAdapters: ...
 
     @property
     def errored(self) -> bool:
         """Whether the engine is dead for good. A restart does not count."""
-
-    @property
-    def dead_error(self) -> EngineDeadError: ...
 
     @property
     def is_ready(self) -> bool: ...

@@ -19,7 +19,7 @@ from minivllm.ipc.channel import Channel
 from minivllm.ipc.pending import PendingCalls, new_call_id
 from minivllm.ipc.rpc import Call, Reply, printable
 from minivllm.protocol.core import EngineCoreOutputs, EngineInfo, SchedulerStats
-from minivllm.protocol.errors import EngineDeadError, RequestError
+from minivllm.protocol.errors import RequestError
 from minivllm.protocol.lora import LoRARequest
 from minivllm.server.multiprocess import messages
 from minivllm.server.openai.response_store import ResponseStore, Stored
@@ -72,16 +72,9 @@ class RemoteLLM:
     async def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         return await self._send(Call(method, list(args), kwargs, new_call_id()))
 
-    async def _take_snapshot(self) -> dict[str, Any]:
-        return await self.call("_take_snapshot")
-
     @property
     def errored(self) -> bool:
         return self._streams.cause_of_death is not None
-
-    @property
-    def dead_error(self) -> EngineDeadError:
-        return EngineDeadError(self._streams.cause_of_death)
 
     @property
     def is_ready(self) -> bool:
