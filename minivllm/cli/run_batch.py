@@ -10,7 +10,7 @@ import re
 from minivllm.cli.batch.job import Job
 from minivllm.cli.batch.requests import RequestFile, digest
 from minivllm.cli.batch.results import ResultFile
-from minivllm.cli.serve import Launcher, config_and_adapters
+from minivllm.cli.serve import ServerStartup, config_and_adapters
 from minivllm.config import AsyncEngineArgs
 from minivllm.config.logs import configure_logging
 from minivllm.config.options.flags import FlagParser, command_parser
@@ -68,7 +68,7 @@ def main(argv: list[str]) -> int:
         if answers := results.num_answers:
             logger.info("%s has %d of %d answers.", results.path, answers, results.num_rows)
         if answers < results.num_rows:
-            _run(Launcher(server_args, config, adapters, cleanup), results)
+            _run(ServerStartup(server_args, config, adapters, cleanup), results)
         results.finish()
         answers, failed = results.num_answers, results.num_failed
         if not answers:
@@ -78,10 +78,10 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _run(launcher: Launcher, results: ResultFile) -> None:
-    app, engine, _ = launcher.start_app(offline=True)
+def _run(startup: ServerStartup, results: ResultFile) -> None:
+    app, engine, _ = startup.start_app(offline=True)
     results.begin(engine.info.device, engine.info.max_model_len)
-    if (seed := launcher.config.model_config.seed) is not None:
+    if (seed := startup.config.model_config.seed) is not None:
         # Seed each row by its content, not by its order, so its answer is the same in any run.
         engine.input_processor.seed_for = lambda name: int(digest([seed, name])[:15], 16)
 

@@ -97,8 +97,8 @@ def _serve(args: ServerArgs, engine_args: AsyncEngineArgs, interrupter: _Interru
 
     with contextlib.ExitStack() as cleanup:
         listener = cleanup.enter_context(contextlib.closing(Listener(args)))
-        launcher = Launcher(args, *config_and_adapters(args, engine_args), cleanup)
-        start = launcher.start_server if args.api_server_count == 1 else launcher.start_pool
+        startup = ServerStartup(args, *config_and_adapters(args, engine_args), cleanup)
+        start = startup.start_server if args.api_server_count == 1 else startup.start_pool
         server = start(listener)
         for number in STOP_SIGNALS:
             signal.signal(number, server.handle_exit)
@@ -107,7 +107,7 @@ def _serve(args: ServerArgs, engine_args: AsyncEngineArgs, interrupter: _Interru
 
 
 @dataclass
-class Launcher:
+class ServerStartup:
     """Starts the engine cores first, so that the heavy imports happen while the weights load."""
 
     args: ServerArgs

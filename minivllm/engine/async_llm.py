@@ -284,7 +284,7 @@ class AsyncLLM:
     def get_metrics(self) -> list[Metric]:
         return read_metrics(self.metrics.collect())
 
-    async def _take_snapshot(self) -> dict[str, Any]:
+    async def dashboard_snapshot(self) -> dict[str, Any]:
         self._listen()
         return await take_snapshot(self._core, self.infos, self.get_metrics)
 

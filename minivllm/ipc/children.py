@@ -1,4 +1,4 @@
-"""Child: the one way to start a child process, and to end it.
+"""Child: how the engine and the server start a child process, and end it.
 
 A child is a fresh interpreter, so the caller needs no `__main__` guard and no fork is involved. It
 leads its own process group, which the terminal's Ctrl-C does not reach and which is killed as one.

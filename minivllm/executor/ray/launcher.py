@@ -140,8 +140,8 @@ class RayLauncher:
         nodes = {node["NodeID"]: node for node in ray.nodes()}
         node_of = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
         ours = ray.get_runtime_context().get_node_id()
-        command = sorted(node_of, key=lambda bundle: (node_of[bundle] != ours, node_of[bundle]))
-        by_rank = [bundle for bundle in command for _ in range(bundles.workers)]
+        order = sorted(node_of, key=lambda bundle: (node_of[bundle] != ours, node_of[bundle]))
+        by_rank = [bundle for bundle in order for _ in range(bundles.workers)]
         needs: dict[str, Any] = {"num_cpus": 0, f"num_{self._unit.lower()}s": bundles.units}
         needs["max_concurrency"] = 2
         actor_class: Any = ray.remote(**needs)(RayWorker)

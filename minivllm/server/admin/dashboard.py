@@ -42,7 +42,7 @@ def add_routes(app: FastAPI, preprocessor: Preprocessor, admission: Admission) -
 
     @app.get("/dashboard/data", include_in_schema=False)
     async def data() -> Response:
-        snapshot = await engine.call("_take_snapshot")
+        snapshot = await engine.call("dashboard_snapshot")
         return json_reply(describe() | snapshot | {"is_draining": admission.is_draining})
 
 

@@ -33,7 +33,7 @@ from minivllm.server.http.listener import Listener
 from minivllm.server.http.server import Server
 from minivllm.server.multiprocess.coordinator import STALL_SECONDS, ApiServerSession, CoordinatorLLM
 from minivllm.server.multiprocess.messages import StartServer, ToCoordinator
-from minivllm.server.openai.response_store import Stored
+from minivllm.server.openai.response_store import StoredResponse
 
 logger = logging.getLogger(__name__)
 
@@ -165,7 +165,7 @@ def _calls(engine: CoordinatorLLM, args: ServerArgs) -> dict[str, Callable[..., 
         "render_metrics": shared.render_metrics,
         "load_adapter": partial(engine.change_adapters, shared.load_adapter),
         "unload_adapter": partial(engine.change_adapters, shared.unload_adapter),
-        "put_response": lambda key, *entry: store.put(key, Stored(*entry)),
+        "put_response": lambda key, *entry: store.put(key, StoredResponse(*entry)),
         "get_response": store.get,
         "delete_response": store.delete,
     }

@@ -22,7 +22,7 @@ from minivllm.protocol.core import EngineCoreOutputs, EngineInfo, SchedulerStats
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.lora import LoRARequest
 from minivllm.server.multiprocess import messages
-from minivllm.server.openai.response_store import ResponseStore, Stored
+from minivllm.server.openai.response_store import ResponseStore, StoredResponse
 
 
 class RemoteLLM:
@@ -133,11 +133,13 @@ class RemoteStore(ResponseStore):
     def __init__(self, blocking: BlockingCalls) -> None:
         self._call = blocking.call
 
-    def put(self, response_id: str, entry: Stored) -> bool:
+    def put(self, response_id: str, entry: StoredResponse) -> bool:
         return self._call("put_response", response_id, *entry)
 
-    def get(self, response_id: str, user: str, param: str) -> Stored:
-        return self._call("get_response", printable(response_id), user, param, returns=Stored)
+    def get(self, response_id: str, user: str, param: str) -> StoredResponse:
+        return self._call(
+            "get_response", printable(response_id), user, param, returns=StoredResponse
+        )
 
     def delete(self, response_id: str, user: str) -> None:
         self._call("delete_response", printable(response_id), user)

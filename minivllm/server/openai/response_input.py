@@ -14,9 +14,9 @@ from minivllm.server.chat_reply import as_object, tool_call
 from minivllm.server.errors import NotFoundError
 from minivllm.server.fields import ListItem, Many, RequestObject, Unsupported
 from minivllm.server.http.replies import Json
-from minivllm.server.openai.response_store import Stored
+from minivllm.server.openai.response_store import StoredResponse
 
-LookUp = Callable[[str, str], Stored]  # (response id, field to name if it is missing)
+LookUp = Callable[[str, str], StoredResponse]  # (response id, field to name if it is missing)
 
 
 class InputItem(ListItem):

@@ -11,7 +11,7 @@ from minivllm.server.errors import NotFoundError
 _COST_OF_AN_ENTRY = 400  # bytes of Python object overhead per stored response
 
 
-class Stored(NamedTuple):
+class StoredResponse(NamedTuple):
     """A response and its conversation as JSON. Self-contained, so eviction breaks no other."""
 
     user: str  # the owner, as in RequestContext. Other users cannot see the entry.
@@ -28,10 +28,10 @@ class ResponseStore:
 
     def __init__(self, max_bytes: int) -> None:
         self._free = self._max_bytes = max_bytes
-        self._entries: OrderedDict[str, Stored] = OrderedDict()
+        self._entries: OrderedDict[str, StoredResponse] = OrderedDict()
         self._lock = threading.RLock()
 
-    def put(self, response_id: str, entry: Stored) -> bool:
+    def put(self, response_id: str, entry: StoredResponse) -> bool:
         """Store the entry, evicting older ones. Returns False if it alone exceeds the limit."""
         if entry.size > self._max_bytes:
             return False
@@ -42,7 +42,7 @@ class ResponseStore:
                 self._free += self._entries.popitem(last=False)[1].size
         return True
 
-    def get(self, response_id: str, user: str, param: str) -> Stored:
+    def get(self, response_id: str, user: str, param: str) -> StoredResponse:
         with self._lock:
             if response_id not in self._entries or self._entries[response_id].user != user:
                 raise NotFoundError(

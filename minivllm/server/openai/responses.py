@@ -21,7 +21,7 @@ from minivllm.server.http.bodies import measure_embedded_json
 from minivllm.server.http.replies import Json, json_reply
 from minivllm.server.openai.logprobs import LogprobWriter
 from minivllm.server.openai.response_input import InputItem, ResponsesBody, chat_messages, item_id
-from minivllm.server.openai.response_store import ResponseStore, Stored
+from minivllm.server.openai.response_store import ResponseStore, StoredResponse
 from minivllm.server.preprocessor import Preprocessor
 
 _ECHOED = {"instructions", "previous_response_id", "store", "max_output_tokens", "tools"}
@@ -41,7 +41,7 @@ def add_routes(app: FastAPI, preprocessor: Preprocessor, store: ResponseStore) -
     async def create_response(body: ResponsesBody, request: Request) -> Response:
         context = request.state.context
 
-        def look_up(stored_id: str, param: str) -> Stored:
+        def look_up(stored_id: str, param: str) -> StoredResponse:
             stored = store.get(stored_id, context.user, param)
             context.charge(stored.size * _COST_OF_A_STORED_BYTE, param)
             context.body_size += stored.size
@@ -185,7 +185,7 @@ class _ResponseWriter(BlockWriter):
             if not replies:  # the roles must still alternate in the next request
                 replies = [{"role": "assistant", "content": ""}]
             messages = encode(self._conversation + replies)
-            entry = Stored(counts.context.user, encode(result), messages)
+            entry = StoredResponse(counts.context.user, encode(result), messages)
             result["store"] = self._store.put(result["id"], entry)
         self.emit(f"response.{result['status']}", response=result)
 

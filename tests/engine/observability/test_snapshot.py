@@ -34,7 +34,7 @@ def test_map_of_a_large_pool_samples_all_that_was_used():
 
 async def with_maps(engine):
     while True:
-        replicas = (await engine._take_snapshot())["replicas"]
+        replicas = (await engine.dashboard_snapshot())["replicas"]
         if all(replica["blocks"] for replica in replicas):
             return replicas
 

@@ -165,7 +165,7 @@ def test_replica_on_an_overwritten_checkpoint_serves_only_once_no_other_is_left(
         await engine.check_health()  # has this loop watch the cores
         await bring_back(engine, 0, await take_down(engine, 0))
         assert "Replica 0: It holds other weights" in log.text
-        shown = (await engine._take_snapshot())["replicas"]
+        shown = (await engine.dashboard_snapshot())["replicas"]
         assert [each["state"] for each in shown] == ["on other weights", "serving"]
         assert await generate(engine, [None] * 2, rank=0) == all_well(2)
         assert by_rank(engine, "generation_tokens") == [0, 2 * LENGTH]
