@@ -49,12 +49,12 @@ def available_isas() -> list[str]:
 def native_module(isa: str) -> ModuleType | None:
     """None if this copy of the package has no C++ kernels."""
     available = available_isas()
-    if available and isa not in ("auto", *available):
+    if not available:
+        return None
+    if isa not in ("auto", *available):
         raise ConfigError(
             f"--cpu-isa {isa} cannot run on this processor. Choose from: {', '.join(available)}."
         )
-    if not available:
-        return None
     return importlib.import_module(_PREFIX + (available[0] if isa == "auto" else isa))
 
 
@@ -296,7 +296,7 @@ class CpuKernels(Kernels):
         count = num_layers * math.prod(shape)
         # Blocks a multiple of 64 KiB apart would all compete for the same sets of the L2 cache.
         stride = count + (4096 // self.dtype.itemsize if count % 8192 == 0 else 0)
-        blocks = map_pages(num_blocks * stride, self.dtype, huge=True).view(num_blocks, stride)
+        blocks = map_pages(num_blocks * stride, self.dtype).view(num_blocks, stride)
         return blocks[:, :count].unflatten(1, (num_layers, *shape)).transpose(0, 1)
 
     def rotate_and_cache(

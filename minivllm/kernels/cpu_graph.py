@@ -33,12 +33,13 @@ class NativeGraph:
         self._kernels = kernels
         self._recording = kernels.module.Recording()  # the calls after the last torch call
         self._pieces: list[tuple[Any, Callable[..., None], list[Tensor]]] = []
-        guard = _ViewsOnly()
-        self._buffers = _Buffers(guard)
+        self._guard = _ViewsOnly()
+        self._free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)  # by size
+        self._by_address: dict[int, Tensor] = {}
         kernels.recorder = self
         kernels.native.record_into(self._recording)
         try:
-            with guard:
+            with self._guard:
                 self._output = forward()
         finally:
             kernels.native.record_into(None)
@@ -52,28 +53,17 @@ class NativeGraph:
         self._kernels.native.replay(self._recording, num_tokens)
         return self._output
 
-    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return self._buffers.allocate(shape, dtype)
-
     def with_torch(self, step: Callable[..., None], *tensors: Tensor) -> None:
-        self._pieces.append((self._recording, step, [*map(self._buffers.alias, tensors)]))
+        self._pieces.append((self._recording, step, [*map(self._alias, tensors)]))
         self._recording = self._kernels.module.Recording()
         self._kernels.native.record_into(self._recording)
 
-
-class _Buffers:
-    """Reuses a buffer once its tensor is freed, so that all layers share a few buffers."""
-
-    def __init__(self, guard: _ViewsOnly) -> None:
-        self._guard = guard
-        self._free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
-        self._by_address: dict[int, Tensor] = {}
-
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Reuses a buffer once its tensor is freed, so that all layers share a few buffers."""
         size = math.prod(shape) * dtype.itemsize
         free = self._free[size]
         self._guard.is_active = False
-        buffer = free.pop() if free else map_pages(size, torch.uint8, huge=True).numpy()
+        buffer = free.pop() if free else map_pages(size, torch.uint8).numpy()
         lease = buffer[:]  # this view lives as long as the tensor or any view of the tensor
         weakref.finalize(lease, free.append, buffer).atexit = False
         tensor = torch.from_numpy(lease).view(dtype).view(shape)
@@ -81,7 +71,7 @@ class _Buffers:
         self._guard.is_active = True
         return tensor
 
-    def alias(self, x: Tensor) -> Tensor:
+    def _alias(self, x: Tensor) -> Tensor:
         """A view of x's memory that does not keep its buffer from being reused."""
         if (buffer := self._by_address.get(x.untyped_storage().data_ptr())) is None:
             return x
@@ -96,15 +86,14 @@ class _ViewsOnly(TorchDispatchMode):
         return False  # True would import torch._dynamo, which takes a second
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.is_active and not op.is_view:
+        if not self.is_active:
+            return op(*args, **(kwargs or {}))
+        if not op.is_view:
             raise NotCapturableError(f"the model calls {op}, which cannot be recorded.")
         result = op(*args, **(kwargs or {}))
         # reshape, flatten, to and contiguous count as views, but copy when they must.
         first = result[0] if isinstance(result, list | tuple) else result
-        if (
-            self.is_active
-            and first.untyped_storage().data_ptr() != args[0].untyped_storage().data_ptr()
-        ):
+        if first.untyped_storage().data_ptr() != args[0].untyped_storage().data_ptr():
             raise NotCapturableError(
                 f"the model copies a tensor in {op}, which cannot be recorded."
             )

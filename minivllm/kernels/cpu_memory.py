@@ -59,7 +59,7 @@ class MatrixStore:
     def _take(self, wanted: int) -> Tensor:
         size = round_up(wanted, 64)
         if size > len(self._pages):
-            self._pages = map_pages(max(size, 256 << 20), torch.uint8, huge=True)
+            self._pages = map_pages(max(size, 256 << 20), torch.uint8)
         data, self._pages = self._pages[:size], self._pages[size:]
         return data[:wanted]
 
@@ -69,13 +69,13 @@ class MatrixStore:
         return -(-rows // height), -(-columns // group), 1 + group * scheme.bits // 32, height
 
 
-def map_pages(count: int, dtype: torch.dtype, *, huge: bool) -> Tensor:
+def map_pages(count: int, dtype: torch.dtype) -> Tensor:
     """A zero tensor whose pages are committed on first write, and unmapped when it is freed."""
     size = count * dtype.itemsize
     pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     everything = torch.frombuffer(pages, dtype=torch.uint8)
     start = -everything.data_ptr() % _HUGE_PAGE
-    if huge and size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # the OS may lack transparent huge pages
             pages.madvise(mmap.MADV_HUGEPAGE, start, size // _HUGE_PAGE * _HUGE_PAGE)
     return everything[start : start + size].view(dtype)

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from minivllm.kernels.gpu import GpuSpec
 from minivllm.kernels.triton.backend import TritonKernels
 from minivllm.kernels.triton.op import op
 from minivllm.kernels.types import AttentionSpec, ForwardBatch, KVCache
@@ -18,29 +17,17 @@ _OLDEST_VERSION = (2, 6)  # the first version that supports a logit soft cap
 
 class FlashAttnKernels(TritonKernels):
     name = "triton, with flash-attn"
+    cascades = False
 
-    def __init__(
-        self,
-        device: torch.device,
-        dtype: torch.dtype,
-        gpu: GpuSpec,
-        *,
-        kv_cache_dtype: str = "auto",
-        batch_invariant: bool = False,
-    ) -> None:
-        if gpu.capability < 80:
-            found = f"the {gpu.name} has {gpu.capability / 10}"
-            raise _refusal(f"needs compute capability 8.0, and {found}", backend="reference")
-        if dtype not in (torch.float16, torch.bfloat16):
+    def _check_options(self) -> None:
+        if self.dtype not in (torch.float16, torch.bfloat16):
             raise _refusal("computes only in float16 and bfloat16", "Pass --dtype bfloat16")
-        if kv_cache_dtype != "auto":
+        if self.kv_dtype != self.dtype:
             raise _refusal("cannot read an fp8 KV cache", "Leave out --kv-cache-dtype")
-        if batch_invariant:
+        if self.batch_invariant:
             raise _refusal("is not batch-invariant", "Leave out --batch-invariant")
         _check_package()
-        _check_device(device)
-        super().__init__(device, dtype, gpu)
-        self.cascades = False
+        _check_device(self.device)
 
     def check_attention(self, spec: AttentionSpec, block_size: int) -> None:
         if spec.head_dim % 8 or spec.head_dim > 256:
@@ -116,9 +103,8 @@ def _check_package() -> None:
         if error.name == "flash_attn":
             raise _refusal("needs the package flash-attn", install) from error
         # flash-attn's extension loads only with the torch version that it was built for.
-        raise _refusal(
-            f"cannot load flash-attn ({error})", "Build it again for this torch"
-        ) from error
+        rebuild = "Build it again for this torch"
+        raise _refusal(f"cannot load flash-attn ({error})", rebuild) from error
     # flash-attn-4 has the same import name, but has no __version__ and lacks these functions.
     version = getattr(flash_attn, "__version__", "0.0")
     found = tuple(map(int, version.split(".")[:2]))
@@ -131,8 +117,8 @@ def _check_device(device: torch.device) -> None:
         raise _refusal(f"runs only on a CUDA device, not on {device.type}")
 
 
-def _refusal(reason: str, remedy: str = "", backend: str = "triton") -> ConfigError:
+def _refusal(reason: str, remedy: str = "") -> ConfigError:
     lead = f"{remedy}, or pass" if remedy else "Pass"
     return ConfigError(
-        f"--attention-backend flash_attn {reason}. {lead} --attention-backend {backend}."
+        f"--attention-backend flash_attn {reason}. {lead} --attention-backend triton."
     )

@@ -59,9 +59,8 @@ class Linear(WeightedLayer):
         self._height = sum(len(span) for spans in rows for span in spans)
         self.is_held, self.bias = self._height > 0, None
         if self._has_bias:
-            self.bias = torch.zeros(
-                self._height, dtype=self.kernels.dtype, device=self.kernels.device
-            )
+            kernels = self.kernels
+            self.bias = torch.zeros(self._height, dtype=kernels.dtype, device=kernels.device)
 
     @functools.cached_property
     def matrix(self) -> Matrix:
@@ -86,10 +85,8 @@ class Linear(WeightedLayer):
     def weights(self, path: str) -> dict[str, Weight]:
         weights, first = {}, 0
         for (name, width), spans in zip(self.parts(path).items(), self.rows, strict=True):
-            write, shape = (
-                functools.partial(self._write_share, first, spans),
-                (width, self.in_features),
-            )
+            shape = (width, self.in_features)
+            write = functools.partial(self._write_share, first, spans)
             weights[f"{name}.weight"] = Weight(
                 shape, write, transposed=self.transposed, spans=spans
             )

@@ -112,10 +112,8 @@ class ExpertStack(Linear):
                     "cannot shard them. Pass --enable-expert-parallel, which keeps each whole."
                 )
             order = torch.arange(self.in_features, dtype=torch.int32, device=self.kernels.device)
-            self.orders, scheme = (
-                order.repeat(self.num_experts, 1),
-                replace(scheme, is_ordered=False),
-            )
+            self.orders = order.repeat(self.num_experts, 1)
+            scheme = replace(scheme, is_ordered=False)
         super().allocate(scheme)
 
     def _write(self, first: int, start: int, rows: Tensor | QuantizedRows) -> None:

@@ -16,12 +16,7 @@ class QKVLinear(Linear):
     """Projects to this rank's heads. With fewer KV heads than ranks, KV heads are replicated."""
 
     def __init__(
-        self,
-        kernels: Kernels,
-        in_features: int,
-        heads: tuple[int, int],
-        dim: int,
-        **options: Any,
+        self, kernels: Kernels, in_features: int, heads: tuple[int, int], dim: int, **options: Any
     ) -> None:
         """`heads` is the unsharded (query heads, KV heads). `options` go to Linear."""
         (num_heads, num_kv_heads), ranks = heads, kernels.ranks

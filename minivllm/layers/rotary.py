@@ -121,9 +121,8 @@ def _longrope(plain: Frequencies, s: Settings, length: int) -> Scaled:
     if not short.shape == long.shape == plain.shape or not np.all(np.minimum(short, long) > 0):
         raise ValueError(f"short_factor and long_factor need {len(plain)} positive numbers each")
     mscale = math.sqrt(1 + math.log(max(_stretch(s), 1), original))
-    return plain / (long if length > original else short), _positive(
-        s.get("attention_factor") or mscale
-    )
+    factors = long if length > original else short
+    return plain / factors, _positive(s.get("attention_factor") or mscale)
 
 
 def _stretch(s: Settings) -> float:

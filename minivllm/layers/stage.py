@@ -22,13 +22,9 @@ class Stage:
     def __init__(self, kernels: Kernels, layers: nn.ModuleList, hidden_size: int) -> None:
         ranks, self._all = kernels.ranks, layers
         own = stage_layers(len(layers), ranks.pp_size, ranks.layer_partition)[ranks.pp_rank]
-        self._start, self._stop = own.start, own.stop
+        self.layers = list(layers)[own.start : own.stop]
         self.is_first, self.is_last = ranks.is_first_stage, ranks.is_last_stage
         self._zeros = torch.zeros(1, hidden_size, dtype=kernels.dtype, device=kernels.device)
-
-    @property
-    def layers(self) -> list[nn.Module]:
-        return list(self._all)[self._start : self._stop]
 
     def resume(self, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
         """The (x, residual) for this stage's first layer: zeros, and the previous stage's sum."""

@@ -21,29 +21,6 @@ OutputCallback = Callable[[ModelRunnerOutput], None]
 PROMPT_ROWS = 128  # prompt positions whose logits are computed at once, to bound memory
 
 
-def sampled_logprobs(
-    kernels: Kernels,
-    transfer: Transfer,
-    logits: Tensor,
-    token_ids: Tensor,
-    slots: NDArray[np.int32],
-    counts: NDArray[np.int32],
-    *,
-    as_logits: bool,
-) -> list[OutputCallback]:
-    """`counts` is each row's number of top logprobs. A row with a negative count gets none."""
-    readers = []
-    token_ids = token_ids.clamp(min=0)
-    for count in np.unique(counts[counts >= 0]).tolist():
-        rows = np.flatnonzero(counts == count)
-        chosen = slice(None) if len(rows) == len(slots) else transfer.upload(rows)
-        source = logits[chosen]
-        ids, values, ranks = kernels.logprobs(source, token_ids[chosen], count)
-        results = ids, source.gather(1, ids.long()) if as_logits else values, ranks
-        readers.append(_reader(transfer, results, slots[rows].tolist(), of_prompt=False))
-    return readers
-
-
 def processed_logits(
     logits: Tensor, rows: SamplingRows, token_ids: Tensor, truncates: bool
 ) -> Tensor:
@@ -95,7 +72,7 @@ class PromptLogprobs:
                 logits = compute_logits(hidden[start + shift : stop + shift], slot)
                 results = self._kernels.logprobs(logits, self._history[slot, start:stop], count)
                 owners = [slot] * (stop - start)
-                readers.append(_reader(self._transfer, results, owners, of_prompt=True))
+                readers.append(logprobs_reader(self._transfer, results, owners, of_prompt=True))
             if end == prompt_len:
                 self.release(slot)
             else:
@@ -103,8 +80,8 @@ class PromptLogprobs:
         return readers
 
 
-def _reader(
-    transfer: Transfer, results: tuple[Tensor, Tensor, Tensor], slots: list[int], *, of_prompt: bool
+def logprobs_reader(
+    transfer: Transfer, results: tuple[Tensor, ...], slots: list[int], *, of_prompt: bool = False
 ) -> OutputCallback:
     wait = transfer.download(*results)
 

@@ -45,9 +45,7 @@ class LogitsProcessors:
                 raise ConfigError(f"The logits processor {kind} failed: {error!r}") from error
         self._late = [each for each in self._instances if each.is_argmax_invariant()]
         self._early = [each for each in self._instances if each not in self._late]
-        self.held: dict[
-            int, _TrackedRequest
-        ] = {}  # by slot; only requests that a processor applies to
+        self.held: dict[int, _TrackedRequest] = {}  # by slot, if a processor applies to the request
         self._batch: list[_TrackedRequest] = []  # LogitsProcessor's batch: stable rows with no gaps
         self._errors: dict[int, str] = {}
 

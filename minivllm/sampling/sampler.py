@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ from minivllm.kernels.reference import NO_TOKEN, Kernels
 from minivllm.kernels.transfer import Transfer
 from minivllm.kernels.types import PenaltyRows, SamplingRows
 from minivllm.protocol.step import AdmittedRequest, ModelRunnerOutput, TokenMasks
-from minivllm.sampling.logprobs import OutputCallback, processed_logits, sampled_logprobs
+from minivllm.sampling.logprobs import OutputCallback, logprobs_reader, processed_logits
 from minivllm.sampling.processors import LogitsProcessors
 from minivllm.sampling.token_rules import TokenRules
 from minivllm.sampling.transcript_rules import TranscriptRules
@@ -126,9 +127,7 @@ class Sampler:
             truncates = (options["top_k"] > 0) | (options["top_p"] < 1) | (options["min_p"] > 0)
             logprob_source = processed_logits(logits, rows, token_ids, bool(truncates.any()))
         if wants_logprobs:
-            arguments = (self._kernels, self._transfer, logprob_source, token_ids, slots)
-            counts, as_logits = options["num_logprobs"], self._logprobs_are_logits
-            readers += sampled_logprobs(*arguments, counts, as_logits=as_logits)
+            readers += self._logprobs(logprob_source, token_ids, slots)
         return token_ids, readers
 
     def admit(self, admitted: AdmittedRequest) -> None:
@@ -171,6 +170,21 @@ class Sampler:
         tensors = dict(zip(columns, self._transfer.upload_all(*columns.values()), strict=True))
         penalties = PenaltyRows(history=self._history, max_seq_len=int(positions.max()), **tensors)
         self._kernels.apply_penalties(logits, penalties)
+
+    def _logprobs(
+        self, logits: Tensor, token_ids: Tensor, slots: NDArray[np.int32]
+    ) -> Iterator[OutputCallback]:
+        """The sampled tokens' logprobs, with one kernel call for each number of top logprobs."""
+        transfer, counts = self._transfer, self._options["num_logprobs"][slots]
+        token_ids = token_ids.clamp(min=0)
+        for count in np.unique(counts[counts >= 0]).tolist():
+            rows = np.flatnonzero(counts == count)
+            chosen = slice(None) if len(rows) == len(slots) else transfer.upload(rows)
+            source = logits[chosen]
+            ids, values, ranks = self._kernels.logprobs(source, token_ids[chosen], count)
+            if self._logprobs_are_logits:
+                values = source.gather(1, ids.long())
+            yield logprobs_reader(transfer, (ids, values, ranks), slots[rows].tolist())
 
     def _token_reader(
         self, slots: NDArray[np.int32], restricted: set[int], *results: Tensor

@@ -17,7 +17,6 @@ from minivllm.protocol.step import AdmittedRequest, TokenMasks
 
 # Rows are processed together up to this many token ids, which bounds the index arrays.
 _IDS_PER_BATCH = 2**18
-_Ids = NDArray[np.int64]
 
 
 class _Rules:
@@ -32,8 +31,8 @@ class _Rules:
         self.biased = np.array(list(biases), np.int64)
         self.biases = np.array(list(biases.values()), np.float32)
         # EOS and stop tokens, which min_tokens forbids before `first_end_position`.
-        self.stop_ids = np.unique([*request.eos_token_ids, *(params.stop_token_ids or ())])
-        self.stop_ids = self.stop_ids.astype(np.int64)
+        stop_ids = [*request.eos_token_ids, *(params.stop_token_ids or ())]
+        self.stop_ids = np.unique(stop_ids).astype(np.int64)
         self.first_end_position = self.prompt_len + params.min_tokens
 
         # Bad words of several tokens, shortest first. Their prefixes (all tokens but the last) are
@@ -100,9 +99,8 @@ class TokenRules:
         """Apply allowed_token_ids, logit_bias, and single-token bad words."""
         width, flat, upload = logits.shape[1], logits.view(-1), self._upload
         if limited := [(row, rules) for row, rules in ruled if len(rules.allowed)]:
-            indices = upload(
-                np.concatenate([row * width + rules.allowed for row, rules in limited])
-            )
+            allowed = [row * width + rules.allowed for row, rules in limited]
+            indices = upload(np.concatenate(allowed))
             kept = flat[indices]
             logits.index_fill_(0, upload(np.array([row for row, _ in limited])), -torch.inf)
             flat[indices] = kept
@@ -158,7 +156,7 @@ def _batches(ruled: _Rows) -> Iterator[_Rows]:
             start, size = end, 0
 
 
-def _grammar_has_finished(masks: TokenMasks | None, row: int, stop_ids: _Ids) -> bool:
+def _grammar_has_finished(masks: TokenMasks | None, row: int, stop_ids: NDArray[np.int64]) -> bool:
     """Whether the row's grammar mask allows only EOS and stop tokens."""
     if masks is None or row not in masks.rows:
         return False

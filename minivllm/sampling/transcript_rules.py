@@ -31,9 +31,8 @@ class TranscriptRules(TokenRules):
     def admit(self, admitted: AdmittedRequest) -> None:
         super().admit(admitted)
         speech, prompt = self._speech, admitted.request.prompt_token_ids
-        is_timed = prompt[-1] in (
-            speech.tasks.values() if speech.is_multilingual else [speech.start]
-        )
+        timed_endings = speech.tasks.values() if speech.is_multilingual else [speech.start]
+        is_timed = prompt[-1] in timed_endings
         self._is_timed[admitted.slot] = is_timed
         self._begins[admitted.slot] = len(prompt) * (is_timed or prompt[-1] == speech.no_timestamps)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -17,9 +17,7 @@ from minivllm.loading.build import build_model
 from minivllm.loading.loader import load_weights
 from minivllm.protocol.step import AdmittedRequest, KVCacheSpec, SchedulerOutput
 from minivllm.spec_decode.proposer import Draft, Proposer
-
-if TYPE_CHECKING:
-    from minivllm.spec_decode.runner import Runner
+from minivllm.spec_decode.runner import Runner
 
 SHORT_BACKLOG = 16  # tokens. Longer catch-ups run alone, so a shared prefix is computed once.
 
@@ -41,8 +39,16 @@ class ModelProposer(Proposer):
     def load_weights(self) -> None:
         load_weights(self.model, self.model_config)
 
+    def capture_graphs(self) -> None:
+        is_eager = self.config.enforce_eager or not self.model.is_capturable
+        self._forward = (self.runner.eager if is_eager else self.runner.graphed)(self._run_model)
+
     def sleep(self) -> tuple[list[Tensor], list[Tensor]]:
+        self._forward = self.runner.eager(self._run_model)
         return [m.matrix.data for m in self.model.modules() if isinstance(m, Linear)], []
+
+    def _run_model(self, batch: ForwardBatch) -> Tensor:
+        return self.model(replace(batch, embeds=None))  # only the target can use `embeds`
 
     def sample_next(self, drafts: list[Draft], logits: Tensor) -> None:
         """Sample one token per draft from its row of `logits`, and append it to the history too.
@@ -98,11 +104,9 @@ class DraftModelProposer(ModelProposer):
 
     def capture_graphs(self) -> None:
         self._clamp_token_ids()
-        is_eager = self.config.enforce_eager or not self.model.is_capturable
-        self._forward = (self.runner.eager if is_eager else self.runner.graphed)(self._run_model)
+        super().capture_graphs()
 
     def sleep(self) -> tuple[list[Tensor], list[Tensor]]:
-        self._forward = self.runner.eager(self._run_model)
         self._tags = np.zeros(self._tags.shape, np.int64)
         return super().sleep()[0], [self._kv_cache]
 
@@ -137,9 +141,6 @@ class DraftModelProposer(ModelProposer):
         self._clamp_token_ids()
         return self._forward(layout)[self.runner.transfer.upload(layout.query_start[1:] - 1)]
 
-    def _run_model(self, batch: ForwardBatch) -> Tensor:
-        return self.model(replace(batch, embeds=None))  # only the target can use `embeds`
-
     def _first_missing(self, draft: Draft) -> tuple[int, int]:
         """The first position without valid draft KV, and the tag of the position before it.
 
@@ -163,9 +164,8 @@ class DraftModelProposer(ModelProposer):
         """Clamp prompt ids that exist only in the padding of the target's larger vocabulary."""
         runner, size = self.runner, self.model.shape.vocab_size
         if size < runner.model.shape.vocab_size:
-            runner.inputs.batch(runner.info.max_num_batched_tokens, 1, 1).token_ids.clamp_(
-                0, size - 1
-            )
+            batch = runner.inputs.batch(runner.info.max_num_batched_tokens, 1, 1)
+            batch.token_ids.clamp_(0, size - 1)
 
 
 def _num_weights(model: nn.Module) -> int:

@@ -11,11 +11,11 @@ import math
 import pkgutil
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
+from minivllm.kernels.step_layout import StepLayout
 from minivllm.protocol.core import EngineCoreRequest
 from minivllm.protocol.errors import ConfigError
 from minivllm.protocol.step import (
@@ -26,10 +26,7 @@ from minivllm.protocol.step import (
 )
 from minivllm.spec_decode.policy import AdaptivePolicy, DraftPolicy
 from minivllm.spec_decode.proposer import Draft, Proposer
-
-if TYPE_CHECKING:
-    from minivllm.kernels.step_layout import StepLayout
-    from minivllm.spec_decode.runner import Runner
+from minivllm.spec_decode.runner import Runner
 
 
 class Drafter:
@@ -47,9 +44,7 @@ class Drafter:
         self._group = self._runner.kernels.ranks.tp_group if proposer.config.adaptive else None
         if self._group and isinstance(self.policy, AdaptivePolicy):
             self.policy.clock = lambda: self._from_rank_0(time.perf_counter())[0]
-        (proposer.relative_cost,) = self._from_rank_0(
-            proposer.relative_cost
-        )  # shards may be uneven
+        (proposer.relative_cost,) = self._from_rank_0(proposer.relative_cost)  # shards may differ
         self._held: dict[int, tuple[EngineCoreRequest, list[int]]] = {}  # by slot: request, tokens
         self._settled_at = 0.0
 
@@ -109,9 +104,10 @@ class Drafter:
             seconds, drafting, running = self._from_rank_0(
                 now - self._settled_at - drafting_seconds, drafting_seconds, now - started_at
             )
-            if step.drafts or (all_sample and layout.max_query_len == 1 and not step.admitted):
-                self.policy.learn(drafts, output.token_ids, layout, seconds, drafting)
-            self.policy.note_rate(layout.num_tokens, running)
+            if isinstance(self.policy, AdaptivePolicy):
+                if step.drafts or (all_sample and layout.max_query_len == 1 and not step.admitted):
+                    self.policy.learn(drafts, output.token_ids, layout, seconds, drafting)
+                self.policy.note_rate(layout.num_tokens, running)
             output.lookahead = self.policy.lookahead(len(step.slots)) if all_sample else 0
             self._settled_at = now
             return output

@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from minivllm.kernels.step_layout import StepLayout
 from minivllm.kernels.types import ForwardBatch
 from minivllm.loading.loader import stored_names
+from minivllm.models.causal_lm import CausalLM
 from minivllm.models.eagle3 import Eagle3Head
 from minivllm.models.gpt2 import GPT2LMHeadModel
 from minivllm.models.llama import LlamaModel
@@ -21,11 +23,7 @@ from minivllm.protocol.errors import ConfigError
 from minivllm.protocol.step import KVCacheSpec, SchedulerOutput
 from minivllm.spec_decode.draft_model import ModelProposer
 from minivllm.spec_decode.proposer import Draft
-
-if TYPE_CHECKING:
-    from minivllm.kernels.step_layout import StepLayout
-    from minivllm.models.causal_lm import CausalLM
-    from minivllm.spec_decode.runner import Runner
+from minivllm.spec_decode.runner import Runner
 
 
 class Eagle3Proposer(ModelProposer):
@@ -83,7 +81,7 @@ class Eagle3Proposer(ModelProposer):
         step = SchedulerOutput(slots=slots, num_computed_tokens=starts, num_new_tokens=counts)
         return self.runner.inputs.prepare(step, shift=1)
 
-    def _run_head(self, batch: ForwardBatch) -> Tensor:
+    def _run_model(self, batch: ForwardBatch) -> Tensor:
         return self.model(batch, self._states[: len(batch.token_ids)])
 
     def plan_kv_cache(self, spec: KVCacheSpec) -> KVCacheSpec:
@@ -97,16 +95,6 @@ class Eagle3Proposer(ModelProposer):
         self._tapped = zeros(tokens, len(head.target_layers), runner.model.shape.hidden_size)
         self._latest = zeros(info.max_num_seqs, head.shape.hidden_size)  # each slot's last state
         self._states = zeros(tokens, head.shape.hidden_size)  # the head's input in one pass
-
-    def capture_graphs(self) -> None:
-        runner = self.runner
-        self._forward = (runner.eager if self.config.enforce_eager else runner.graphed)(
-            self._run_head
-        )
-
-    def sleep(self) -> tuple[list[Tensor], list[Tensor]]:
-        self._forward = self.runner.eager(self._run_head)
-        return super().sleep()
 
 
 def _parts_of(target: CausalLM) -> tuple[Any, Any]:

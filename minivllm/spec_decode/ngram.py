@@ -15,10 +15,8 @@ class NgramProposer(Proposer):
         self._indices: dict[int, NgramIndex] = {}  # by slot
 
     def admit(self, admitted: AdmittedRequest) -> None:
-        config = self.config
-        self._indices[admitted.slot] = NgramIndex(
-            config.prompt_lookup_min, config.prompt_lookup_max
-        )
+        shortest, longest = self.config.prompt_lookup_min, self.config.prompt_lookup_max
+        self._indices[admitted.slot] = NgramIndex(shortest, longest)
 
     def release(self, slot: int) -> None:
         self._indices.pop(slot, None)

@@ -7,25 +7,20 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from minivllm.kernels.step_layout import StepLayout
 from minivllm.protocol.core import EngineInfo
 from minivllm.sampling.logprobs import PROMPT_ROWS
 from minivllm.spec_decode.estimates import MEMORY_STEPS, AcceptanceRates, StepCosts
 from minivllm.spec_decode.proposer import Draft, Proposer
 
-if TYPE_CHECKING:
-    from minivllm.kernels.step_layout import StepLayout
-
 ALLOWANCE = 0.01  # the fraction of time that unprofitable drafting may waste
 MAX_CREDIT = 4.0  # in plain steps: the time that drafting may lose before it is paused
 HORIZON = 128  # the remaining output tokens assumed for a request that has just started
-_OPTIMISTIC_ACCEPTANCE = (
-    0.9  # optimistic acceptance rate, assumed for a proposer that costs nothing
-)
+_OPTIMISTIC_ACCEPTANCE = 0.9  # the acceptance rate assumed for a proposer that costs nothing
 
 
 class DraftPolicy:
@@ -51,19 +46,6 @@ class DraftPolicy:
         while growing:
             growing = self._extend(growing)
         return {draft.slot: draft.token_ids for draft in drafts if draft.token_ids}
-
-    def learn(
-        self,
-        drafts: list[Draft],
-        sampled: Mapping[int, list[int]],
-        layout: StepLayout,
-        seconds: float,
-        drafting_seconds: float,
-    ) -> None:
-        """Record a decode-only step. `drafts` is empty if the proposer was skipped."""
-
-    def note_rate(self, num_rows: int, seconds: float) -> None:
-        """Record the time of any step, prefill included."""
 
     def _extend(self, drafts: list[Draft]) -> list[Draft]:
         """Run one proposer pass. Returns the drafts that may grow further."""
@@ -140,6 +122,7 @@ class AdaptivePolicy(DraftPolicy):
         seconds: float,
         drafting_seconds: float,
     ) -> None:
+        """Record a decode-only step. `drafts` is empty if the proposer was skipped."""
         for draft in drafts:  # even an unverified first draft token can be compared with the sample
             self._acceptance.learn(draft, sampled.get(draft.slot, []))
         self._idle_steps = 0 if any(d.token_ids for d in drafts) else self._idle_steps + 1
@@ -160,6 +143,7 @@ class AdaptivePolicy(DraftPolicy):
         self._credit = min(self._credit + ALLOWANCE, max(1, MAX_CREDIT / math.sqrt(num_requests)))
 
     def note_rate(self, num_rows: int, seconds: float) -> None:
+        """Record the time of any step, prefill included."""
         self._costs.note_rate(num_rows, seconds)
 
     def _pass_cost(self) -> float:
@@ -169,12 +153,9 @@ class AdaptivePolicy(DraftPolicy):
         """Step costs by extra rows, and the speedup and rows used with one-token drafts."""
         if num_requests not in self._outlooks:
             costs = self._costs.by_extra_rows(num_requests, self._max_rows)
-            chance = (
-                self._acceptance.mean if self._proposer.relative_cost else _OPTIMISTIC_ACCEPTANCE
-            )
-            rate, best = _best_rows(
-                [chance] * num_requests, num_requests, costs + self._pass_cost()
-            )
+            is_free = not self._proposer.relative_cost
+            probs = [_OPTIMISTIC_ACCEPTANCE if is_free else self._acceptance.mean] * num_requests
+            rate, best = _best_rows(probs, num_requests, costs + self._pass_cost())
             self._outlooks[num_requests] = costs, rate / num_requests, len(best)
         return self._outlooks[num_requests]
 

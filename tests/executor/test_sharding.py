@@ -95,7 +95,7 @@ def test_a_recording_reuses_its_buffers_across_collectives(folder):
         overrides = {"hf_overrides": {"num_hidden_layers": layers}, "load_format": "dummy"}
         shards = Shards(folder("llama"), tp=2, **overrides)
         shards.logits(SHORT, recorded=True)
-        return len(shards.ranks[0].graph._buffers._by_address)
+        return len(shards.ranks[0].graph._by_address)
 
     assert buffers(6) == buffers(3)
 

@@ -42,8 +42,8 @@ class Variant(NamedTuple):
     def heads_per_block(self) -> int:
         return max(n for n in range(1, _MAX_HEADS_PER_BLOCK + 1) if self.group_size % n == 0)
 
-    def defines(self) -> dict[str, object]:
-        return {
+    def compile(self, capability: int) -> Binary:
+        defines = {
             "QUERY_FORMAT": _FORMATS[self.dtype],
             "CACHE_FORMAT": _FORMATS[self.kv_dtype],
             "HEAD_DIM": self.head_dim,
@@ -53,9 +53,7 @@ class Variant(NamedTuple):
             "MIN_PARTITION": _MIN_PARTITION,
             "SOFT_CAP": int(self.has_soft_cap),
         }
-
-    def compile(self, capability: int) -> Binary:
-        return compile_source("paged_attention.cu", self.defines(), capability)
+        return compile_source("paged_attention.cu", defines, capability)
 
 
 class _Arguments(ctypes.Structure):

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from minivllm.kernels.cuda import attention
-from minivllm.kernels.gpu import GpuSpec
 from minivllm.kernels.triton.backend import TritonKernels
 from minivllm.kernels.types import AttentionSpec, ForwardBatch, KVCache
 from minivllm.protocol.errors import ConfigError
@@ -20,21 +18,12 @@ class CudaKernels(TritonKernels):
 
     name = "triton, with CUDA decode attention"
 
-    def __init__(
-        self,
-        device: torch.device,
-        dtype: torch.dtype,
-        gpu: GpuSpec,
-        *,
-        kv_cache_dtype: str = "auto",
-        batch_invariant: bool = False,
-    ) -> None:
-        if batch_invariant:
+    def _check_options(self) -> None:
+        if self.batch_invariant:
             raise ConfigError(
                 "--attention-backend cuda is not batch-invariant: the batch size decides how "
                 "it splits a context into partitions. Pass --attention-backend triton."
             )
-        super().__init__(device, dtype, gpu, kv_cache_dtype=kv_cache_dtype)
 
     def check_attention(self, spec: AttentionSpec, block_size: int) -> None:
         """Validate the layer and compile its kernel variant now, so that no step compiles."""

@@ -8,15 +8,10 @@ from torch import Tensor
 
 from minivllm.kernels.gpu import GpuSpec
 from minivllm.kernels.reference import Kernels
+from minivllm.kernels.triton import experts
 from minivllm.kernels.triton.activation import triton_silu_and_mul
 from minivllm.kernels.triton.attention import triton_paged_attention
 from minivllm.kernels.triton.cascade import cascade_attention
-from minivllm.kernels.triton.experts import (
-    triton_add_choices,
-    triton_grouped_linear,
-    triton_list_pairs,
-    triton_route,
-)
 from minivllm.kernels.triton.fp8 import KV_DTYPES
 from minivllm.kernels.triton.layer_norm import triton_layer_norm
 from minivllm.kernels.triton.logprobs import triton_logprobs
@@ -49,6 +44,7 @@ class TritonKernels(Kernels):
     """Matmuls are left to cuBLAS, unless they are thin, quantized or batch-invariant."""
 
     name = "triton"
+    cascades = True
     fixed_tiles: AttentionTiles | None = None  # used instead of the table, when tuning
 
     def __init__(
@@ -70,6 +66,13 @@ class TritonKernels(Kernels):
             raise ConfigError(
                 f"--kv-cache-dtype must be auto, {', '.join(KV_DTYPES)}; got {kv_cache_dtype!r}."
             )
+        self.gpu = gpu
+        self.kv_dtype = KV_DTYPES.get(kv_cache_dtype, dtype)
+        self.batch_invariant = batch_invariant
+        self.cascades &= not batch_invariant  # cascade attention's splits depend on the batch
+        # The matmul for few tokens is used only where it was measured to beat cuBLAS.
+        self.has_thin_matmul = (device.type, gpu.capability, dtype.itemsize) == ("cuda", 90, 2)
+        self._check_options()
         if triton.knobs.runtime.interpret:
             from minivllm.kernels.triton import interpreter
 
@@ -79,12 +82,9 @@ class TritonKernels(Kernels):
                 "Triton kernels run on a CPU only in Triton's interpreter, which is for tests. "
                 "Set TRITON_INTERPRET=1 before starting, or leave out --attention-backend."
             )
-        self.gpu = gpu
-        self.kv_dtype = KV_DTYPES.get(kv_cache_dtype, dtype)
-        self.batch_invariant = batch_invariant
-        self.cascades = not batch_invariant  # cascade attention's splits depend on the batch
-        # The matmul for few tokens is used only where it was measured to beat cuBLAS.
-        self.has_thin_matmul = (device.type, gpu.capability, dtype.itemsize) == ("cuda", 90, 2)
+
+    def _check_options(self) -> None:
+        """Raise a ConfigError for what a subclass's attention kernel does not support."""
 
     # The forward pass
 
@@ -180,7 +180,7 @@ class TritonKernels(Kernels):
     def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
         weights = logits.new_empty(logits.shape[0], top_k)
         ids = torch.empty_like(weights, dtype=torch.int32)
-        triton_route(ids, weights, logits, normalize)
+        experts.triton_route(ids, weights, logits, normalize)
         return Routing(ids, weights, logits.shape[1])
 
     def experts(
@@ -192,21 +192,19 @@ class TritonKernels(Kernels):
         orders: Orders = (None, None),
     ) -> Tensor:
         ids, (tokens, top_k), out = routing.ids, routing.ids.shape, x.new_empty(x.shape)
-        lists, counts = (
-            ids.new_empty(routing.num_experts, tokens),
-            ids.new_empty(routing.num_experts),
-        )
-        triton_list_pairs(lists, counts, ids)
+        lists = ids.new_empty(routing.num_experts, tokens)
+        counts = ids.new_empty(routing.num_experts)
+        experts.triton_list_pairs(lists, counts, ids)
         widths = down.in_features, gate_up.in_features
         matmuls = zip((gate_up, down), widths, (None, routing.weights), orders, strict=True)
         for matrix, width, weights, order in matmuls:
             source, x = x, x.new_empty(tokens * top_k, width)
             code, group = (matrix.scheme.code, matrix.scheme.group) if matrix.scheme else ("", 0)
-            triton_grouped_linear(
+            experts.triton_grouped_linear(
                 x, source, matrix.data, weights, lists, counts, ids, order,
                 code, group, self.gpu.capability, self.batch_invariant,
             )  # fmt: skip
-        triton_add_choices(out, x, ids)
+        experts.triton_add_choices(out, x, ids)
         return out
 
     # Attention

@@ -66,12 +66,8 @@ def triton_quantized_linear(
     if is_ordered:
         x = x.index_select(1, data[-depth - COUNTERS : -COUNTERS])
     x_scales, is_free = None, not invariant and x.itemsize == 2 and out.dtype == x.dtype
-    if (
-        is_free
-        and quantizes_inputs
-        and tokens > QUANTIZE_ABOVE
-        and (code != "fp8" or capability >= 89)
-    ):
+    has_8_bit_matmul = code != "fp8" or capability >= 89
+    if is_free and quantizes_inputs and tokens > QUANTIZE_ABOVE and has_8_bit_matmul:
         x, x_scales = _quantize_inputs(x, steps * STEP, code)
         if (code, group, capability, out.dtype, width % 16) == ("fp8", 0, 90, torch.bfloat16, 0):
             codes, scales, *_ = data.split(stored_words(Scheme("fp8"), width, depth))
