@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from minivllm import SamplingParams
-from minivllm.worker.weights.offload import HostMatrix
 from tests.checkpoints import MIXTRAL, QWEN3_MOE, save_tiny
 from tests.generation import bits, generate, our_logprobs, random_prompt, their_logprobs
 from tests.kernels.experts import Mixture, check_experts_elsewhere, check_routing
@@ -103,7 +102,7 @@ def check_model(model, length, **options):
 def test_experts_are_the_first_to_be_offloaded(model):
     loaded = check_model(model, 3, cpu_offload_gb=1e-4)
     matrices = {name: getattr(layer, "matrix", None) for name, layer in loaded.named_modules()}
-    on_host = [name for name, matrix in matrices.items() if isinstance(matrix, HostMatrix)]
+    on_host = [name for name, matrix in matrices.items() if matrix and matrix.is_offloaded]
     assert on_host == ["model.layers.0.mlp.experts_gate_up", "model.layers.0.mlp.experts_down"]
 
 
