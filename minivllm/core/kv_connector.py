@@ -74,9 +74,8 @@ class KVConnector(Resource):
 
     def defers_after_lookup(self, request: Request) -> bool:
         spec, length = request.spec, len(request.token_ids)
-        source = (
-            spec.kv_source if length == request.num_prompt_tokens and not spec.parent_id else []
-        )
+        may_pull = length == request.num_prompt_tokens and not spec.parent_id
+        source = spec.kv_source if may_pull else []
         # In a full pool, pulled blocks may be evicted before their request is admitted.
         is_lost = request.num_computed_tokens < self._restored.get(request, range(0)).stop
         if source and is_lost and (count := self._repulls.get(request, 0)) < MAX_REPULLS:
@@ -166,10 +165,8 @@ class KVConnector(Resource):
                 self._start_loads(fetch)
                 if fetch.request.spec.kv_source:
                     self._next.settled.append(lookup_id)
-            pending = (self._loading, self._backlog)
-            if fetch.awaited is not None and all(
-                p.keys().isdisjoint(fetch.awaited) for p in pending
-            ):
+            keys, pending = fetch.awaited, (self._loading, self._backlog)
+            if keys is not None and all(each.keys().isdisjoint(keys) for each in pending):
                 self._end(lookup_id)
 
     def reset(self) -> None:

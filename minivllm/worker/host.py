@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import platform
 import resource
@@ -11,15 +10,12 @@ from pathlib import Path
 
 import psutil
 
-# The limit, the usage, and the line of memory.stat for what can be reclaimed: cgroup v2, then v1.
+# The limit, the usage, and the prefix of the lines in memory.stat: cgroup v2, then v1.
 _MEMORY_FILES = (
-    ("memory.max", "memory.current", ("inactive_file", "active_file")),
-    (
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_inactive_file", "total_active_file"),
-    ),
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
+_RECLAIMABLE = ("inactive_file", "active_file")
 
 
 def memory_bytes(root: Path = Path("/")) -> tuple[int, int]:
@@ -27,11 +23,11 @@ def memory_bytes(root: Path = Path("/")) -> tuple[int, int]:
     system = psutil.virtual_memory()
     total, available = system.total, system.available
     for folder in _cgroup_folders(root, "memory"):
-        for limit_file, usage_file, reclaimable in _MEMORY_FILES:
+        for limit_file, usage_file, prefix in _MEMORY_FILES:
             limit, usage = _read(folder / limit_file), _read(folder / usage_file)
             if limit.isdigit() and usage.isdigit():
                 stat = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
-                used = int(usage) - sum(int(stat.get(name, 0)) for name in reclaimable)
+                used = int(usage) - sum(int(stat.get(prefix + name, 0)) for name in _RECLAIMABLE)
                 total, available = min(total, int(limit)), min(available, int(limit) - used)
     address_limit = resource.getrlimit(resource.RLIMIT_AS)[0]
     if address_limit != resource.RLIM_INFINITY:
@@ -59,7 +55,7 @@ def usable_cores(root: Path = Path("/")) -> int:
         if not quota:
             quota, period = _read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")
         if quota.isdigit() and period.isdigit():
-            count = min(count, max(1, math.floor(int(quota) / int(period))))
+            count = min(count, max(1, int(quota) // int(period)))
     return count
 
 

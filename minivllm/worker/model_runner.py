@@ -143,9 +143,8 @@ class ModelRunner(abc.ABC):
             if len(slots) == layout.num_tokens:
                 last_hidden = hidden[: len(slots)]
             else:
-                last_hidden = hidden[
-                    self.transfer.upload(layout.query_start[1:][layout.samples] - 1)
-                ]
+                last_rows = layout.query_start[1:][layout.samples] - 1
+                last_hidden = hidden[self.transfer.upload(last_rows)]
             logits = self.compute_logits(last_hidden, slots)
             token_ids, sampler_readers = self.sampler.sample(logits, slots, positions, masks)
             self.inputs.append_tokens(slots, positions, token_ids)
@@ -173,10 +172,8 @@ class ModelRunner(abc.ABC):
     # Start-up, in the order of the calls.
 
     def count_weight_bytes(self) -> int:
-        size, speculation = (
-            weight_bytes(self.config.model_config, self.kernels),
-            self.config.speculative_config,
-        )
+        size = weight_bytes(self.config.model_config, self.kernels)
+        speculation = self.config.speculative_config
         if speculation and (draft := speculation.draft_model_config):
             with self.kernels.quantizing(draft.quantization):
                 size += weight_bytes(draft, self.kernels)

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import torch
 
 from minivllm.protocol.step import PendingOutput, SchedulerOutput, TokenMasks
 from minivllm.worker.model_runner import ModelRunner, Stepper
 
-if TYPE_CHECKING:
-    from torch.distributed import Work
-
 
 class PipelineStage:
     def __init__(self, runner: ModelRunner, inner: Stepper) -> None:
         self._runner, self._inner = runner, inner
-        self._sending: Work | None = None
+        self._sending: torch.distributed.Work | None = None
 
     @torch.inference_mode()
     def execute_model(self, step: SchedulerOutput) -> None:

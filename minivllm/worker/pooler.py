@@ -94,10 +94,9 @@ class Pooler:
             if not held.pooling.is_per_token:
                 vectors += [mode(x) for mode in self._modes]
                 owners[slot] = held.pooling
-            elif held.pooling.has_head:
-                readers.append(self._reader(self._project(x)[None], {slot: held.pooling}))
             else:
-                readers.append(self._reader(x[None].float(), {slot: held.pooling}))
+                rows = self._project(x) if held.pooling.has_head else x.float()
+                readers.append(self._reader(rows[None], {slot: held.pooling}))
         if owners:
             pooled = torch.stack(vectors).view(len(owners), -1)
             readers.append(self._reader(self._project(pooled), owners))

@@ -58,11 +58,6 @@ def gpu_kernels(config: VllmConfig, gpu: CudaDevice) -> Kernels:
     if backend == "reference":
         _refuse_for_reference(config)
         return Kernels(gpu.device, dtype)
-    if gpu.spec.capability < 80:
-        raise ConfigError(
-            f"The GPU kernels need compute capability 8.0, and the {gpu.spec.name} has "
-            f"{gpu.spec.capability / 10}. Pass --attention-backend reference, or --device cpu."
-        )
     module, name = GPU_BACKENDS[backend]
     try:
         kernels_class = getattr(importlib.import_module(module), name)
@@ -85,11 +80,8 @@ def _cpu_runner(config: VllmConfig) -> CPUModelRunner:
         raise ConfigError("--cpu-offload-gb is for a GPU, and this runs on the CPU. Leave it out.")
     if config.cache_config.cache_dtype != "auto":
         raise ConfigError("--kv-cache-dtype is for a GPU, and this runs on the CPU. Leave it out.")
-    if (
-        compilation.mode
-        or compilation.cudagraph_capture_sizes
-        or compilation.max_cudagraph_capture_size
-    ):
+    sizes = compilation.cudagraph_capture_sizes or compilation.max_cudagraph_capture_size
+    if compilation.mode or sizes:
         logger.warning(
             "Ignoring torch.compile and the sizes of CUDA graphs: on a CPU, one recording "
             "replays a step of any size with no Python."
@@ -103,11 +95,8 @@ def _cpu_runner(config: VllmConfig) -> CPUModelRunner:
 
 def _refuse_cpp_options(config: VllmConfig) -> None:
     options = config.device_config
-    asked = {
-        "--cpu-isa": options.cpu_isa != "auto",
-        "--attention-backend cpu": options.attention_backend == "cpu",
-    }
-    for flag in filter(asked.get, asked):
+    if options.cpu_isa != "auto" or options.attention_backend == "cpu":
+        flag = "--cpu-isa" if options.cpu_isa != "auto" else "--attention-backend cpu"
         raise ConfigError(
             f"{flag} is for the C++ kernels. Leave it out, or pass --device cpu "
             "--attention-backend cpu."
@@ -115,11 +104,8 @@ def _refuse_cpp_options(config: VllmConfig) -> None:
 
 
 def _refuse_for_reference(config: VllmConfig) -> None:
-    asked = {
-        "--batch-invariant": config.device_config.batch_invariant,
-        "--kv-cache-dtype": config.cache_config.cache_dtype != "auto",
-    }
-    for flag in filter(asked.get, asked):
+    if config.device_config.batch_invariant or config.cache_config.cache_dtype != "auto":
+        flag = "--batch-invariant" if config.device_config.batch_invariant else "--kv-cache-dtype"
         raise ConfigError(
             f"The reference kernels cannot honour {flag}. Leave it out, or choose another "
             "--attention-backend."

@@ -22,14 +22,8 @@ def ranks_of(parallel: ParallelConfig) -> Ranks:
     """A worker's ranks, without the process groups."""
     tp_size, pp_size = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
     pp_rank, tp_rank = divmod(parallel.rank, tp_size)
-    return Ranks(
-        tp_rank,
-        tp_size,
-        pp_rank,
-        pp_size,
-        parallel.enable_expert_parallel,
-        parallel.layer_partition,
-    )
+    splits_experts = parallel.enable_expert_parallel
+    return Ranks(tp_rank, tp_size, pp_rank, pp_size, splits_experts, parallel.layer_partition)
 
 
 def count_gpus(config: VllmConfig) -> int:

@@ -30,9 +30,8 @@ class CudaDevice:
             num_sms=properties.multi_processor_count,
             shared_memory=properties.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         )
-        self._capture_stream = torch.cuda.Stream(
-            self.device
-        )  # one only: each gets a cuBLAS workspace
+        # Only one capture stream, since each stream gets a cuBLAS workspace.
+        self._capture_stream = torch.cuda.Stream(self.device)
         self._graph: torch.cuda.CUDAGraph | None = None  # the graph being captured
 
     def selected(self) -> contextlib.AbstractContextManager[object]:
@@ -102,9 +101,7 @@ class CudaDevice:
                 try:
                     yield
                 finally:
-                    if (
-                        self._graph is not None
-                    ):  # the capture failed: end it, but raise the first error
+                    if self._graph is not None:  # end a failed capture, but raise the first error
                         with contextlib.suppress(RuntimeError):
                             self.end_graph()
         finally:

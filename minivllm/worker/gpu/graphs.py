@@ -105,9 +105,8 @@ class StepGraphs:
         index = bisect.bisect_left(sizes, count)
         if index == len(sizes):
             return None
-        pieces, replay_rest, hidden = self._graphs[
-            sizes[index], is_decode, is_decode and bool(cascade)
-        ]
+        key = sizes[index], is_decode, is_decode and bool(cascade)
+        pieces, replay_rest, hidden = self._graphs[key]
         if pieces:
             batch = self._inputs.batch(count, len(layout.slots), layout.max_query_len)
             batch = cascade.attach(batch) if cascade else batch

@@ -79,8 +79,7 @@ class GPUModelRunner(ModelRunner):
         return (self._compiled or self.model)(batch)
 
     def graphed(self, forward: Callable[[ForwardBatch], Tensor]) -> Callable[[StepLayout], Tensor]:
-        info, eager = self.info, self.eager(forward)
-        sizes = GraphSizes.plan(self._compilation, info.max_num_seqs, info.max_num_batched_tokens)
+        sizes, eager = self._graph_sizes, self.eager(forward)
         if not sizes.largest:
             return eager
         replay = StepGraphs(self.gpu, self.kernels, self.inputs, sizes, forward).replay
@@ -90,7 +89,16 @@ class GPUModelRunner(ModelRunner):
 
     def check_room_for_weights(self, weight_bytes: int) -> None:
         self._weight_bytes = weight_bytes
-        self._check_fits(weight_bytes - self.config.device_config.cpu_offload_bytes)
+        weight_bytes -= self.config.device_config.cpu_offload_bytes
+        room = min(int(self._share * self._total), self._free_at_start)
+        if weight_bytes > room:
+            is_shared = room == self._free_at_start and room < 0.9 * self._total
+            remedy = "End its other programs" if is_shared else "Raise --gpu-memory-utilization"
+            raise ConfigError(
+                f"The weights need {format_bytes(weight_bytes)} on the {self.device_name}, and "
+                f"{format_bytes(room)} is available. {remedy}, raise --cpu-offload-gb, or choose "
+                "a smaller model."
+            )
 
     def build_model(self) -> CausalLM:
         if not (wanted := self.config.device_config.cpu_offload_bytes):
@@ -155,13 +163,14 @@ class GPUModelRunner(ModelRunner):
 
     def initialize(self, info: EngineInfo) -> None:
         super().initialize(info)
+        limits = info.max_num_seqs, info.max_num_batched_tokens
+        self._graph_sizes = GraphSizes.plan(self._compilation, *limits)
         kv = self.kv_cache_spec, len(self.kv_cache)
         self.cascade = Cascade(info, *kv, self.inputs, self.transfer, self.kernels.cascades)
 
     @torch.inference_mode()
     def capture_graphs(self) -> None:
-        started, info = time.monotonic(), self.info
-        sizes = GraphSizes.plan(self._compilation, info.max_num_seqs, info.max_num_batched_tokens)
+        started, sizes = time.monotonic(), self._graph_sizes
         forward: Callable[[ForwardBatch], Tensor] = self.model
         if self._compilation.mode:
             forward = self._compiled = self._compiled or self._compile(has_graphs=sizes.largest > 0)
@@ -194,17 +203,6 @@ class GPUModelRunner(ModelRunner):
         gc.collect()
         gpu.memory_bytes()  # empties torch's cache
 
-    def _check_fits(self, weight_bytes: int) -> None:
-        room = min(int(self._share * self._total), self._free_at_start)
-        if weight_bytes > room:
-            is_shared = room == self._free_at_start and room < 0.9 * self._total
-            remedy = "End its other programs" if is_shared else "Raise --gpu-memory-utilization"
-            raise ConfigError(
-                f"The weights need {format_bytes(weight_bytes)} on the {self.device_name}, and "
-                f"{format_bytes(room)} is available. {remedy}, raise --cpu-offload-gb, or choose "
-                "a smaller model."
-            )
-
     @torch.inference_mode()
     def _profile(self, trial: EngineInfo) -> tuple[int, int]:
         """The bytes that steps take with their buffers, and those that graphs will take."""
@@ -214,7 +212,7 @@ class GPUModelRunner(ModelRunner):
             self._run_dummy_steps()
 
         steps, graphs = self.gpu.dry_run(run_steps), 0
-        sizes = GraphSizes.plan(self._compilation, trial.max_num_seqs, trial.max_num_batched_tokens)
+        sizes = self._graph_sizes
         if tokens := sizes.largest:
             batch = self.inputs.batch(tokens, min(tokens, trial.max_num_seqs), tokens)
             pool = self.gpu.dry_run(lambda: self.model(batch))

@@ -59,15 +59,8 @@ class PinnedTransfer(Transfer):
 
     def read(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
         with self._gpu.selected():
-            staged = self._gpu.pinned(tensor.shape, tensor.dtype)
-            self._gpu.copy(staged, tensor)
-            wait = self._gpu.record_event()
-
-        def read() -> NDArray[Any]:
-            wait()
-            return staged.numpy().copy()  # pinned memory is scarce, and comes in powers of two
-
-        return read
+            wait = self.download(tensor, as_arrays=True)
+        return lambda: wait()[0].copy()  # pinned memory is scarce, and comes in powers of two
 
     def download(self, *tensors: Tensor, as_arrays: bool = False) -> Callable[[], list[Any]]:
         staged = [self._gpu.pinned(tensor.shape, tensor.dtype) for tensor in tensors]

@@ -42,14 +42,8 @@ class AudioEncoder:
         count, size = self._spec.cross_tokens, self._spec.block_size
         indices = np.arange(count, dtype=np.int32)
         places = self._host_tables[slot, indices // size] * size + indices % size
-        zeros = np.zeros(count, np.int32)
-        columns = (
-            indices,
-            zeros,
-            np.array([0, count], np.int32),
-            np.array([slot], np.int32),
-            places,
-        )
+        bounds = np.array([0, count], np.int32)
+        columns = indices, np.zeros_like(indices), bounds, np.array([slot], np.int32), places
         ids, positions, query_start, slots, mapping = self._transfer.upload_all(*columns)
         requests = query_start, self._lengths[:1], slots, self._tables
         batch = ForwardBatch(ids, positions, *requests, mapping[None], count)

@@ -43,16 +43,12 @@ class _Target(NamedTuple):
         depth, width = layer.in_features, layer.out_features
         if not isinstance(layer, Embedding):
             parts = zip(layer.parts(path).items(), layer.rows, strict=True)
-            return cls(
-                layer, {name: ShardSpec(depth, n, layer.columns, rows) for (name, n), rows in parts}
-            )
+            cuts = {name: ShardSpec(depth, n, layer.columns, rows) for (name, n), rows in parts}
+            return cls(layer, cuts)
         is_head = path.rpartition(".")[2] in ("lm_head", "embed_out")
         depth, width = (depth, width) if is_head else (width, depth)
-        return cls(
-            layer,
-            {path: ShardSpec(depth, width, range(depth), [range(width)] if layer.is_held else [])},
-            is_head,
-        )
+        cut = ShardSpec(depth, width, range(depth), [range(width)] if layer.is_held else [])
+        return cls(layer, {path: cut}, is_head)
 
 
 class LoRASlots:

@@ -52,10 +52,8 @@ class AdapterShard:
             if rank:
                 a, b = np.split(whole[start:], [rank * padded(cut.depth)])
                 b = b[: rank * padded(cut.width)].reshape(-1, rank, PANEL).swapaxes(0, 1)
-                a, b = (
-                    _take(a.reshape(rank, -1), [cut.columns]),
-                    _take(b.reshape(rank, -1), cut.rows),
-                )
+                a = _take(a.reshape(rank, -1), [cut.columns])
+                b = _take(b.reshape(rank, -1), cut.rows)
                 chunks += a, b.reshape(rank, -1, PANEL).swapaxes(0, 1)
                 end += a.size + b.size
         return np.concatenate([chunk.ravel().view(np.uint8) for chunk in chunks])

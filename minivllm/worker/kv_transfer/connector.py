@@ -67,8 +67,8 @@ class WorkerKVConnector:
             is_writer = options.kv_role != "kv_consumer"
             folder = KVFolder(root, extra["max_disk_bytes"], size, is_writer=is_writer)
             self._source = folder if options.kv_role != "kv_producer" else None
-            self._target = folder if is_writer else None
             if is_writer:
+                self._target = folder
                 self._writer.submit(folder.make_room)
         self._lookups: deque[tuple[int, Future[Any], float]] = deque()  # with their deadlines
         self._unread: deque[tuple[int, bytes, Block | Future[Block] | None]] = deque()
@@ -144,12 +144,10 @@ class WorkerKVConnector:
         runner, parallel = self._runner, self._runner.config.parallel_config
         link = KVLink(options, self._rank, self._block_bytes)
         if options.sends:
-            count = (
-                (options.buffer_bytes or OFFER_BYTES) // parallel.world_size // self._block_bytes
-            )
+            own_bytes = (options.buffer_bytes or OFFER_BYTES) // parallel.world_size
             length = runner.info.max_model_len
             least = 1 if options.buffer_bytes else runner.kv_cache_spec.blocks_for(length, length)
-            link.listen(parallel.machine_share[0], max(count, least))
+            link.listen(parallel.machine_share[0], max(own_bytes // self._block_bytes, least))
         return link
 
     def _before_forward(self, transfers: KVTransfers) -> None:

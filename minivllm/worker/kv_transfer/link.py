@@ -191,7 +191,7 @@ class KVLink:
         def ask(keys: list[bytes]) -> list[zmq.Frame]:
             client.send_multipart(keys, zmq.DONTWAIT)
             left = deadline - time.monotonic()
-            if left <= 0 or not (ready := dict(poller.poll(math.ceil(1000 * left)))):
+            if left <= 0 or not (ready := zmq.select([client, events], [], [], left)[0]):
                 limit = self._config.timeout_seconds
                 raise _PullError(f"took over {limit:g} seconds, the kv_transfer_timeout")
             if client not in ready:
@@ -202,9 +202,6 @@ class KVLink:
             secure(client, self._secret, "kv", is_server=False)
             # Without a monitor, ZMQ would hide a dead peer and retry until the deadline.
             with client.get_monitor_socket(_BROKEN, f"inproc://{uuid.uuid4()}") as events:
-                poller = zmq.Poller()
-                for each in (client, events):
-                    poller.register(each, zmq.POLLIN)
                 try:
                     client.connect(f"tcp://{endpoint}")
                     yield ask
