@@ -40,7 +40,7 @@ from minivllm.protocol.inputs import PromptType
 from minivllm.protocol.lora import LoRARequest
 from minivllm.protocol.media import MediaItem
 from minivllm.protocol.pooling import PoolingParams
-from minivllm.protocol.sampling_params import SamplingParams
+from minivllm.protocol.sampling_params import TOKEN_ID_FIELDS, SamplingParams
 
 if TYPE_CHECKING:
     from minivllm.engine.media.audio_features import AudioFeatureExtractor
@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 _MEDIA_KEYS = ("multi_modal_data", "mm_processor_kwargs", "prompt_embeds")
-_TOKEN_LISTS = ("stop_token_ids", "allowed_token_ids", "logit_bias")
+_TOKEN_LISTS = (*TOKEN_ID_FIELDS, "logit_bias")
 _CONSTRAINTS = ("structured_outputs", "guided_decoding", "thinking_token_budget")
 _LONG_TOKEN_IDS = 16384  # validating this many token ids takes about a millisecond
 # Threads for requests with a grammar, which mostly wait for the grammar-checking process. In the

@@ -1,9 +1,6 @@
 """SamplingParams: how one request picks its tokens, and when it stops.
 
-To add a sampling option:
-1. Add its field here, and its range check in one of the `_validate_*` methods.
-2. Add a field of the same name to `SamplingFields` in server/fields.py, which all text APIs share.
-3. Read it from the params in sampling/sampler.py. It reaches the workers with no further code.
+"Where to add things" in docs/architecture.md has the steps to add an option.
 """
 
 from __future__ import annotations
@@ -199,6 +196,8 @@ class SamplingParams:
 
 
 _BOOL_FIELDS = [name for name, kind in SamplingParams.__annotations__.items() if kind == "bool"]
+# Each of these lists is checked against the model's vocabulary, and charged to the memory budget.
+TOKEN_ID_FIELDS = [name for name in SamplingParams.__annotations__ if name.endswith("_token_ids")]
 
 
 def _invalid(name: str, expected: str, value: Any) -> RequestError:

@@ -11,7 +11,7 @@ import msgspec
 from minivllm.config import ModelConfig, VllmConfig
 from minivllm.engine.input_processor import ProcessedRequest
 from minivllm.protocol.pooling import PoolingParams
-from minivllm.protocol.sampling_params import SamplingParams
+from minivllm.protocol.sampling_params import TOKEN_ID_FIELDS, SamplingParams
 
 JSON_VALUE = 50  # per value of a parsed JSON body
 JSON_CONTAINER = 300  # per JSON list or object
@@ -49,7 +49,7 @@ def of_request(request: ProcessedRequest, config: VllmConfig, is_first: bool) ->
     core, params = request.core, request.core.params
     length = len(core.prompt_token_ids)
     texts = [*(params.stop or ()), *(params.bad_words or ()), core.cache_salt or ""]
-    id_lists = [params.allowed_token_ids, params.stop_token_ids, *core.bad_words_token_ids]
+    id_lists = [getattr(params, name) for name in TOKEN_ID_FIELDS] + core.bad_words_token_ids
     shared = (
         length * _PROMPT_TOKEN
         + (len(texts) + len(id_lists) + len(params.logit_bias or ())) * _RULE
