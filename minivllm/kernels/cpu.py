@@ -34,7 +34,7 @@ from minivllm.kernels.types import (
 from minivllm.paths import PACKAGE
 from minivllm.protocol.errors import ConfigError
 
-_ISAS = ("avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable")  # best first
+_ISAS = ("avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable")  # the fastest ISA is first
 _PREFIX = "minivllm.kernels._cpu_"
 
 

@@ -31,10 +31,10 @@ class NativeGraph:
 
     def __init__(self, kernels: CpuKernels, forward: Callable[[], Tensor]) -> None:
         self._kernels = kernels
-        self._recording = kernels.module.Recording()  # the calls after the last torch call
+        self._recording = kernels.module.Recording()  # the C++ calls since the last torch call
         self._pieces: list[tuple[Any, Callable[..., None], list[Tensor]]] = []
         self._guard = _ViewsOnly()
-        self._free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)  # by size
+        self._free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)  # size -> buffers
         self._by_address: dict[int, Tensor] = {}
         kernels.recorder = self
         kernels.native.record_into(self._recording)
@@ -64,7 +64,7 @@ class NativeGraph:
         free = self._free[size]
         self._guard.is_active = False
         buffer = free.pop() if free else map_pages(size, torch.uint8).numpy()
-        lease = buffer[:]  # this view lives as long as the tensor or any view of the tensor
+        lease = buffer[:]  # the lease lives as long as the tensor or any view of the tensor
         weakref.finalize(lease, free.append, buffer).atexit = False
         tensor = torch.from_numpy(lease).view(dtype).view(shape)
         self._by_address[tensor.data_ptr()] = torch.from_numpy(buffer)
@@ -83,7 +83,7 @@ class _ViewsOnly(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import torch._dynamo, which takes a second
+        return False  # returning True would import torch._dynamo, which takes a second
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not self.is_active:

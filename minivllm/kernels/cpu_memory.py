@@ -14,7 +14,7 @@ from minivllm.kernels.quantized import STEP, QuantizedRows, pad
 from minivllm.kernels.types import Matrix, Scheme
 
 _HUGE_PAGE = 2 << 20
-_CODES = ("int4", "int8", "fp8")  # in the order of `enum class Code` in quantized_linear.h
+_CODES = ("int4", "int8", "fp8")  # the order must match `enum class Code` in quantized_linear.h
 
 
 class MatrixStore:

@@ -88,7 +88,7 @@ def flash_attn_paged_attention(
             values,
             cu_seqlens_q=query_start,
             cu_seqlens_k=functional.pad(seq_lens.cumsum(0, dtype=torch.int32), (1, 0)),
-            max_seqlen_q=max(max_query_len, 2),  # at 1, flash-attn takes each row for a request
+            max_seqlen_q=max(max_query_len, 2),  # a 1 makes flash-attn assume one row per request
             max_seqlen_k=block_table.shape[1] * keys.shape[1],
             **common,
         )

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class GpuSpec:
     name: str
-    capability: int  # 90 for sm_90
+    capability: int  # the compute capability, such as 90 for sm_90
     num_sms: int
-    shared_memory: int  # the most bytes that one thread block may ask for
+    shared_memory: int  # the most shared memory that one thread block may ask for, in bytes
 
 
 # One GPU of each supported generation, for checks that run without a GPU.

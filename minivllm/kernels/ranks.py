@@ -27,7 +27,7 @@ class Ranks:
     splits_experts: bool = False  # expert parallelism: each rank holds whole experts
     layer_partition: tuple[int, ...] = ()  # layers per pipeline stage; empty splits them evenly
     tp_group: ProcessGroup | None = None
-    pp_group: ProcessGroup | None = None  # the workers with this tp_rank, one per stage
+    pp_group: ProcessGroup | None = None  # one worker per pipeline stage, all with one tp_rank
 
     @property
     def is_first_stage(self) -> bool:

@@ -31,7 +31,7 @@ from minivllm.kernels.types import (
 )
 from minivllm.protocol.lora import ENTRY_WORDS, PANEL, padded
 
-NO_TOKEN = -1  # sampled from a row that holds NaN or +inf, or nothing but -inf
+NO_TOKEN = -1  # the id sampled from logits that hold NaN or +inf, or nothing but -inf
 
 
 def truncated(logits: Tensor, rows: SamplingRows) -> Tensor:
@@ -58,11 +58,11 @@ class Kernels:
     quantizes_weights = False  # whether `write_rows` applies --quantization itself
     cascades = False  # whether cascade attention is used for shared prefixes
     batch_invariant = False  # --batch-invariant, which is opt-in on a GPU as it costs speed
-    ranks = Ranks()  # set by the worker, before the model is built
+    ranks = Ranks()  # the worker sets the parallel ranks before the model is built
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
-        self.matrix_device = device  # "meta" while a model is built for --cpu-offload-gb
+        self.matrix_device = device  # weights go to "meta" while building for --cpu-offload-gb
         self.dtype = dtype
         self.kv_dtype = dtype
 
@@ -248,7 +248,7 @@ class Kernels:
         def multiply(rows: Tensor, which: int, expert: int) -> Tensor:
             if (order := orders[which]) is not None:
                 rows = rows[:, order[expert]]
-            return rows @ stacks[which][expert].to(x.device).T  # `to` fetches offloaded experts
+            return rows @ stacks[which][expert].to(x.device).T  # .to() fetches offloaded experts
 
         out = torch.zeros_like(x, dtype=torch.float32)
         for expert in routing.ids[routing.ids >= 0].unique().tolist():
@@ -301,7 +301,7 @@ class Kernels:
         requests = zip(batch.slots.tolist(), batch.seq_lens.tolist(), strict=True)
         for s, (slot, seq_len) in enumerate(requests):
             table = batch.block_tables[cache.group, slot]
-            # A few queries at a time, which bounds the memory of the scores.
+            # Attend for a few queries at a time, to bound the memory of the attention scores.
             for start in range(starts[s], starts[s + 1], 256):
                 end = min(start + 256, starts[s + 1])
                 shift = seq_len - starts[s + 1]

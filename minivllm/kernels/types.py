@@ -21,9 +21,9 @@ class SharedPrefixes:
 
     tokens: Tensor  # indices into T; group p has tokens[query_start[p]:query_start[p + 1]]
     query_start: Tensor  # [P + 1]
-    lengths: Tensor  # [P]; whole blocks, all before the step's own tokens
+    lengths: Tensor  # [P]; a shared prefix is whole blocks, all before the step's own tokens
     slots: Tensor  # [P]; the slot of any request in the group
-    rest_lens: Tensor  # [S]; seq_lens, less the prefix
+    rest_lens: Tensor  # [S]; each request's length without its shared prefix
     rest_starts: Tensor  # [S]; where the blocks after the prefix begin, in the flattened table
 
 
@@ -38,15 +38,15 @@ class ForwardBatch:
     token_ids: Tensor  # [T]
     positions: Tensor  # [T]
     query_start: Tensor  # [S + 1]; request s has the tokens query_start[s]:query_start[s + 1]
-    seq_lens: Tensor  # [S]; with this step's tokens, which are the last ones
+    seq_lens: Tensor  # [S]; each request's length, including this step's tokens
     slots: Tensor  # [S]; each request's row of the block tables
     block_tables: Tensor  # [G, slots, blocks]; entries that no query can see hold anything
     slot_mapping: Tensor  # [G, T]; where each token's KV goes: block * block_size + offset
-    max_query_len: int  # no request has more tokens in this step; 1 is a pure decode
-    embeds: Tensor | None = None  # [T, hidden]; used instead of the token ids' embeddings
-    prefixes: SharedPrefixes | None = None  # for causal layers with no window
+    max_query_len: int  # the most tokens that any request has in this step; 1 is a pure decode
+    embeds: Tensor | None = None  # [T, hidden]; input embeddings that replace the token lookup
+    prefixes: SharedPrefixes | None = None  # only causal layers with no window use cascades
     stream: Tensor | None = None  # float32 [T, hidden], the previous pipeline stage's output
-    # Called instead of Kernels.paged_attention. A piecewise capture ends its CUDA graph here.
+    # The hook replaces Kernels.paged_attention. A piecewise capture ends its CUDA graph there.
     attention_hook: Callable[[Tensor, KVCache, ForwardBatch, AttentionSpec], Tensor] | None = None
 
 
@@ -59,9 +59,8 @@ class AttentionSpec:
     head_dim: int
     scale: float
     window: int | None = None  # sliding window: a token sees itself and window - 1 before it
-    soft_cap: float | None = None  # scores become cap * tanh(score / cap)
-    # If False, each query sees all of its request's seq_lens keys, which may be fewer than the
-    # queries. With no keys, the output is undefined.
+    soft_cap: float | None = None  # soft-capping turns a score into cap * tanh(score / cap)
+    # Non-causal queries see all seq_lens keys, even fewer than queries. No keys: undefined output.
     is_causal: bool = True
 
     def __post_init__(self) -> None:
@@ -82,17 +81,17 @@ ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 # For --quantization on the C++ kernels: the bits of the linear layers, and of the embedding and
 # LM head. Those two keep 8 bits, since their errors go straight into the logits.
 QUANTIZATIONS = {"int8": (8, 8), "int4": (4, 8)}
-BYTES_PER_WEIGHT = {8: 1.01, 4: 0.575}  # with the scales
+BYTES_PER_WEIGHT = {8: 1.01, 4: 0.575}  # the sizes include the quantization scales
 
 
 @dataclass(frozen=True)
 class Scheme:
     """How a matrix is quantized, whatever the checkpoint's format. See quantized.py."""
 
-    code: str  # "int4" (0 to 15), "int8" (signed) or "fp8" (e4m3)
+    code: str  # the weight type: "int4" (0 to 15), "int8" (signed) or "fp8" (e4m3)
     group: int = 0  # weights in a row that share a scale: 32, 64 or 128, or 0 for all of them
     is_ordered: bool = False  # the columns are permuted, as with GPTQ's act-order
-    quantizes_inputs: bool = False  # activations may be quantized too, where that is faster
+    quantizes_inputs: bool = False  # activations may also be quantized, where that is faster
 
     @property
     def bits(self) -> int:
@@ -107,7 +106,7 @@ class Matrix:
     out_features: int
     in_features: int
     bits: int = 0  # 4 or 8, if the C++ kernels quantize the weights on loading
-    scheme: Scheme | None = None  # with neither bits nor scheme, floats in the model's dtype
+    scheme: Scheme | None = None  # a matrix with no bits and no scheme is in the model's dtype
     is_offloaded: bool = False  # the data is in pinned host memory (--cpu-offload-gb)
 
 
@@ -133,7 +132,7 @@ class LoRALayer:
 
     data: Tensor  # [adapter slots, elements], laid out as protocol/lora.py says
     first_entry: int  # where this layer's parts begin in an adapter slot's table
-    depth: int  # K
+    depth: int  # the layer's input features, the matmul's K
     widths: list[int]  # output features of each fused part
     bounds: Tensor  # [parts + 1]: 0 and the running sums of the widths
     max_rank: int
@@ -146,19 +145,19 @@ class LoRALayer:
 class SamplingRows:
     """The sampling parameters of each row of logits. Every tensor is [R]."""
 
-    temperature: Tensor  # float32; 0 is greedy
-    top_k: Tensor  # 0 is off
-    top_p: Tensor  # float32; 1 is off
-    min_p: Tensor  # float32; 0 is off
+    temperature: Tensor  # float32; a temperature of 0 means greedy sampling
+    top_k: Tensor  # 0 disables top-k
+    top_p: Tensor  # float32; 1 disables top-p
+    min_p: Tensor  # float32; 0 disables min-p
     keys: Tensor  # int64; the seeds of the Gumbel noise, see gumbel.py
-    all_greedy: bool  # known on the host, so that a backend can skip work without waiting
+    all_greedy: bool  # the host knows this flag, so a backend can skip sampling work without a sync
 
 
 @dataclass(frozen=True)
 class PenaltyRows:
     """The rows of logits that have penalties. Every tensor but `history` is [P]."""
 
-    rows: Tensor  # indices into the logits, without repeats
+    rows: Tensor  # the logits rows to penalize, without repeats
     history: Tensor  # [slots, max_model_len]: each slot's prompt, then its output
     slots: Tensor
     prompt_lens: Tensor

@@ -13,7 +13,7 @@ from minivllm.layers.rotary import Rotary
 
 
 class Attention(nn.Module):
-    cache: KVCache  # set by the runner, once it has sized the KV cache
+    cache: KVCache  # the runner sets each layer's KV cache after sizing the cache
     is_held = True  # whether this pipeline stage holds the layer
     # Under torch.compile, a custom op that calls `run`, so that the compiler does not trace it.
     opaque_op: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
@@ -41,8 +41,8 @@ class Attention(nn.Module):
 class CrossAttention(Attention):
     """Attends to the `length` keys that an encoder stored, which have their own block table."""
 
-    block_tables: Tensor  # [1, slots, blocks], set by the runner
-    seq_lens: Tensor  # [slots], all `length`
+    block_tables: Tensor  # [1, slots, blocks]; the runner sets the cross-attention block tables
+    seq_lens: Tensor  # [slots]; every request has the same number of encoder keys
 
     def __init__(self, kernels: Kernels, spec: AttentionSpec, rotary: Rotary, length: int) -> None:
         super().__init__(kernels, replace(spec, is_causal=False), rotary)

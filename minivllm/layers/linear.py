@@ -24,8 +24,8 @@ class Linear(WeightedLayer):
     Sizes are unsharded. `rows` (of each part) and `columns` select a tensor-parallel rank's shard.
     """
 
-    lora: LoRALayer | None = None  # set by the runner, with --enable-lora
-    is_exact = False  # if True, the layer is left unquantized in a quantized model
+    lora: LoRALayer | None = None  # the runner attaches the adapters under --enable-lora
+    is_exact = False  # an exact layer is left unquantized in a quantized model
     takes_lora = True
     _order: Tensor | None = None  # the columns' act-order, if the checkpoint has one
 
@@ -72,7 +72,7 @@ class Linear(WeightedLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         matrix = self.matrix
-        if matrix.is_offloaded:  # a CUDA graph captures this copy like any other work
+        if matrix.is_offloaded:  # a CUDA graph can capture the copy of offloaded weights to the GPU
             matrix = replace(matrix, data=matrix.data.to(x.device, non_blocking=True, copy=True))
         return self._adapted(self.kernels.linear(x, matrix, self.bias), x, self.lora)
 

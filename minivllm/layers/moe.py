@@ -101,7 +101,7 @@ class ExpertStack(Linear):
         own = [rows if e in held else range(0) for e in range(num_experts) for _ in outputs]
         super().__init__(kernels, in_features, parts, bias=False, rows=own, columns=columns)
         self.num_experts = len(held)
-        # A Matrix has one act-order, but each expert has its own, so they are stored here.
+        # A Matrix has one act-order, but each expert has its own, so the layer stores the orders.
         self.orders: Tensor | None = None
 
     def allocate(self, scheme: Scheme | None) -> None:

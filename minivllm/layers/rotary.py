@@ -18,7 +18,7 @@ from torch import nn
 from minivllm.protocol.errors import ConfigError
 
 Frequencies = NDArray[np.float32]
-Settings = dict[str, Any]  # rope_parameters, with the model's max_position_embeddings
+Settings = dict[str, Any]  # the config's rope_parameters, plus max_position_embeddings
 Scaled = tuple[Frequencies, float]  # the frequencies, and mscale: the factor on the cos/sin table
 
 
@@ -34,7 +34,7 @@ class Rotary(nn.Module):
         self.settings = settings
         if head_dim % 2:
             raise ConfigError(f"Attention kernels need an even head_dim, got {head_dim}.")
-        self.frequencies(1)  # validate the settings before the weights load
+        self.frequencies(1)  # validate the RoPE settings before the weights load
 
     def set_max_length(self, length: int) -> None:
         frequencies, mscale = self.frequencies(length)
@@ -44,7 +44,7 @@ class Rotary(nn.Module):
 
     def frequencies(self, length: int) -> Scaled:
         settings = self.settings
-        if settings is None:  # one pair with frequency 0, so that kernels need no case without RoPE
+        if settings is None:  # a model without RoPE gets frequency 0, so kernels need no branch
             return np.zeros(1, np.float32), 1
         kind = str(settings["rope_type"])
         if kind not in _SCALINGS:

@@ -16,7 +16,7 @@ class Weight:
 
     shape: tuple[int, ...]
     write: Callable[[int, Any], None]  # write(index of the first row, rows) stores a chunk
-    is_norm_weight: bool = False  # a norm weight: dummy loading initializes it near 1
+    is_norm_weight: bool = False  # dummy loading initializes a norm weight near 1
     transposed: bool = False  # the checkpoint stores the matrix as [in, out]
     is_integer: bool = False
     spans: Sequence[range] | None = None  # the rows that this rank keeps; None for all

@@ -157,7 +157,7 @@ def _read_headers(files: list[Path]) -> dict[str, Stored]:
     opened = OpenFile()
     for path in files:
         try:
-            file = safe_open(path, "pt")  # parses and validates the header
+            file = safe_open(path, "pt")  # safe_open parses and validates the file's header
         except (SafetensorError, OSError) as error:
             raise ConfigError(
                 f"The weight file {path} is truncated or damaged ({error}). "

@@ -39,8 +39,8 @@ class Stored:
     name: str
     shape: tuple[int, ...]
     dtype: str
-    transposed: bool = False  # if so, `shape` is the reverse of the file's
-    part: tuple[int, slice] | None = None  # in stacked experts: the expert, and its rows
+    transposed: bool = False  # a transposed tensor's `shape` is the reverse of the file's
+    part: tuple[int, slice] | None = None  # (expert, rows) within a tensor of stacked experts
     opened: OpenFile = field(default_factory=OpenFile)
 
     def read(self) -> Tensor:

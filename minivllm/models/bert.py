@@ -24,7 +24,7 @@ from minivllm.models.shape import ModelShape, activation, number, require, size,
 class BertModel(CausalLM):
     """An encoder without an LM head, so it runs only as the body of a PoolingModel."""
 
-    table_rows: Tensor  # [2, T]: `rows_of` for the step's tokens, which the runner fills in
+    table_rows: Tensor  # [2, T]: the runner fills in each token's embedding rows, from `rows_of`
 
     def __init__(self, fields: dict[str, Any], kernels: Kernels) -> None:
         super().__init__()

@@ -20,11 +20,11 @@ class CausalLM(nn.Module):
     # Tensors that a checkpoint may hold a second time: the copy's name -> the original's
     tied_weights: dict[str, str]
     max_positions: int | None = None  # the size of a learned position embedding
-    is_capturable = True  # in a CUDA graph, as `forward` never synchronizes with the host
-    is_batch_invariant = True  # if the kernels are, as all arithmetic goes through them
+    is_capturable = True  # a CUDA graph can capture a `forward` that never syncs with the host
+    is_batch_invariant = True  # a model that computes only through the kernels is as invariant
     mrope_section: list[int] | None = None  # for M-RoPE, the rotary pairs of each of three axes
     stage: Stage | None = None  # set if the model supports pipeline parallelism
-    # Set by the worker. vLLM's worker extensions update the weights through this name.
+    # The worker sets `load_weights`, which vLLM's worker extensions call to update the weights.
     load_weights: Callable[[Iterable[tuple[str, Tensor]]], set[str]]
 
     def forward(self, batch: ForwardBatch) -> Tensor:

@@ -28,7 +28,7 @@ class Eagle3Head(CausalLM):
     """`fields` comes from config/eagle3.py. Its key `tensors` names the checkpoint's tensors."""
 
     shape: DecoderShape
-    target_embedding: Callable[[Tensor], Tensor]  # set by the proposer, if the head has none
+    target_embedding: Callable[[Tensor], Tensor]  # a head with no embedding uses the target's
 
     def __init__(self, fields: dict[str, Any], kernels: Kernels) -> None:
         super().__init__()
@@ -90,7 +90,7 @@ class Eagle3Head(CausalLM):
         layer = self.midlayer
         x, residual = layer.hidden_norm.add(states, None)
         if self.norm_before_residual:
-            residual = layer.hidden_norm.add(x, None)[1]  # x, as a residual stream
+            residual = layer.hidden_norm.add(x, None)[1]  # the residual is the normed states
         x = layer.self_attn(self._with_tokens(x, batch), batch)
         x, residual = layer.post_attention_layernorm.add(x, residual)
         x = layer.mlp(x)

@@ -11,7 +11,7 @@ from minivllm.config.family import Family
 _LLAMA_SIZES = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
 _GEMMA2_SIZES = {"num_attention_heads": 8, "num_key_value_heads": 4, "sliding_window": 4096}
 
-# Relatives that share a class and its facts.
+# Related model families share a model class and its settings.
 _gemma3 = partial(
     Family,
     model_class="gemma:Gemma3ForCausalLM",
@@ -87,7 +87,7 @@ FAMILIES = (
     Family(
         "whisper", "whisper:WhisperForConditionalGeneration", is_speech=True, is_shardable=False
     ),
-    # These have no class here. Their facts apply on the transformers backend.
+    # Families without a native model class, whose settings apply on the transformers backend.
     Family("glm4", overflows_in_float16=True),
     Family("gemma3n", length_includes_rope_scaling=True),
     Family("gemma3n_text", length_includes_rope_scaling=True),

@@ -69,7 +69,7 @@ class GPT2LMHeadModel(CausalLM):
         return self.lm_head.logits(hidden)
 
     def own_name(self, stored: str) -> str | None:
-        if stored.endswith((".attn.bias", ".attn.masked_bias")):  # the causal mask
+        if stored.endswith((".attn.bias", ".attn.masked_bias")):  # skip the stored causal mask
             return None
         return stored if stored.startswith(("transformer.", "lm_head")) else f"transformer.{stored}"
 

@@ -30,7 +30,7 @@ class PoolingModel(CausalLM):
             self.add_module(name, part)
         self.shape, self.max_positions = body.shape, body.max_positions
         self.is_capturable, self.is_batch_invariant = body.is_capturable, body.is_batch_invariant
-        self.tied_weights = body.tied_weights  # for copies that `own_name` lets through
+        self.tied_weights = body.tied_weights  # `own_name` lets copies of tied weights through
         self.modes = config.modes
         self.head = [HeadLayer(kernels, dense) for dense in config.head]
         self._head_names = tuple(f"{dense.name}." for dense in config.head)
@@ -53,7 +53,7 @@ class PoolingModel(CausalLM):
         if stored.startswith(self._head_names):
             return stored
         if stored.partition(".")[0] in getattr(self._modules.get("model"), "_modules", ()):
-            stored = f"model.{stored}"  # a decoder that was saved with no head
+            stored = f"model.{stored}"  # a decoder saved without a head lacks the "model." prefix
         name = self.body.own_name(stored)
         if name is None or name.startswith(self._head_names):
             return name
@@ -76,7 +76,7 @@ class HeadLayer(Linear):
         if self.bias is not None:
             x += self.bias
         if self.activation == "tanh":
-            kernels.soft_cap(x, 1)  # a tanh that, unlike torch's, is batch-invariant
+            kernels.soft_cap(x, 1)  # soft_cap with cap 1 is a tanh that is batch-invariant
         elif self.activation != "identity":
             x = kernels.activate(x.to(kernels.dtype), self.activation).float()
         return x

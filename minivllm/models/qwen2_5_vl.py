@@ -31,7 +31,7 @@ class Qwen2_5_VLForConditionalGeneration(Qwen2ForCausalLM):
         )
 
     def embed_image(self, arrays: dict[str, Tensor]) -> Tensor:
-        patches = arrays["grid"].new_tensor([1, 1, 1])  # frames, rows and columns
+        patches = arrays["grid"].new_tensor([1, 1, 1])  # the grid is (frames, rows, columns)
         patches[1:] = arrays["grid"] * self.tower.config.spatial_merge_size
         return self.tower.visual(self.tower.pixels(arrays).flatten(1), patches[None]).pooler_output
 

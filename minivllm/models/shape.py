@@ -28,7 +28,7 @@ class ModelShape:
     vocab_size: int
     hidden_size: int
     intermediate_size: int
-    windows: tuple[int | None, ...]  # per layer; None is full attention
+    windows: tuple[int | None, ...]  # each layer's sliding window; None is full attention
 
 
 @dataclass(frozen=True)
@@ -41,18 +41,18 @@ class DecoderShape(ModelShape):
     rms_norm_eps: float
     rope_parameters: dict[str, Any]
     activation: str
-    attention_bias: bool  # of q, k and v
+    attention_bias: bool  # whether the q, k and v projections have a bias
     output_bias: bool
     mlp_bias: bool
     tie_word_embeddings: bool
     qk_norm: bool = False
     stored_fused: bool = False  # the checkpoint holds qkv_proj and gate_up_proj
-    sliding_rope_parameters: dict[str, Any] | None = None  # if sliding layers have their own
-    attention_scale: float | None = None  # None is head_dim ** -0.5
+    sliding_rope_parameters: dict[str, Any] | None = None  # sliding layers may have their own RoPE
+    attention_scale: float | None = None  # the attention scale defaults to head_dim ** -0.5
     attention_cap: float | None = None
     logit_cap: float | None = None
     embedding_scale: float = 1
-    norm_offset: float = 0  # see RMSNorm
+    norm_offset: float = 0  # RMSNorm adds this offset to its weight
 
     @classmethod
     def read(

@@ -15,7 +15,7 @@ from minivllm.kernels.types import SamplingRows
 from minivllm.protocol.core import TokenLogprobs
 from minivllm.protocol.step import AdmittedRequest, ModelRunnerOutput
 
-# Waits for some results of a step to reach the host, and adds them to its output.
+# An output callback waits for a step's results to reach the host, and adds them to the output.
 OutputCallback = Callable[[ModelRunnerOutput], None]
 
 PROMPT_ROWS = 128  # prompt positions whose logits are computed at once, to bound memory
@@ -66,7 +66,7 @@ class PromptLogprobs:
             slot, seq_len = int(slots[s]), int(seq_lens[s])
             first, prompt_len, count = self._wanted[slot]
             end = min(prompt_len, seq_len + 1)
-            shift = int(query_start[s + 1]) - seq_len - 1  # row predicting position p: p + shift
+            shift = int(query_start[s + 1]) - seq_len - 1  # row p + shift predicts position p
             for start in range(first, end, PROMPT_ROWS):
                 stop = min(start + PROMPT_ROWS, end)
                 logits = compute_logits(hidden[start + shift : stop + shift], slot)

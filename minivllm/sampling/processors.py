@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 class _TrackedRequest:
     slot: int
     request: EngineCoreRequest
-    output_ids: list[int]  # appended to in place: the processors hold a reference to this list
+    output_ids: list[int]  # logits processors alias the output list, so append to it in place
     functions: list[Callable[[Tensor], Tensor]] = field(default_factory=list)
 
 
@@ -45,8 +45,8 @@ class LogitsProcessors:
                 raise ConfigError(f"The logits processor {kind} failed: {error!r}") from error
         self._late = [each for each in self._instances if each.is_argmax_invariant()]
         self._early = [each for each in self._instances if each not in self._late]
-        self.held: dict[int, _TrackedRequest] = {}  # by slot, if a processor applies to the request
-        self._batch: list[_TrackedRequest] = []  # LogitsProcessor's batch: stable rows with no gaps
+        self.held: dict[int, _TrackedRequest] = {}  # slot -> request that uses a logits processor
+        self._batch: list[_TrackedRequest] = []  # the processors' batch has stable rows and no gaps
         self._errors: dict[int, str] = {}
 
     def admit(self, admitted: AdmittedRequest) -> None:
@@ -141,7 +141,7 @@ class LogitsProcessors:
                     row, error = errors.popitem()
                     self._fail([self._batch[row].slot], error)
             logits.copy_(batch[rows])
-        except Exception as error:  # the cause cannot be attributed to one request, so all fail
+        except Exception as error:  # a processor's error names no request, so the whole batch fails
             self._fail(slots, error)
 
     def _fail(self, slots: list[int], error: Exception) -> None:

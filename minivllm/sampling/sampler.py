@@ -78,7 +78,7 @@ class Sampler:
         With speculative decoding a slot has several rows, in order. Its draft tokens must then
         already be in the token history.
         """
-        options = self._options.take(slots)  # on a structured array, much faster than indexing
+        options = self._options.take(slots)  # take() is much faster than structured indexing
         penalised = np.flatnonzero(
             (options["repetition"] != 1) | (options["frequency"] != 0) | (options["presence"] != 0)
         )
@@ -87,14 +87,14 @@ class Sampler:
         processors = self._processors if self._processors.held else None
         edits_logits = len(penalised) or has_rules or masks or processors
         keeps_raw = wants_logprobs and self._logprobs_are_raw and edits_logits
-        logprob_source = logits.clone() if keeps_raw else logits  # the source of the logprobs
+        logprob_source = logits.clone() if keeps_raw else logits
         # If a restricted row yields no token, either its options masked every token or the model
         # gave NaN. A NaN hidden state reaches every logit, so one raw column tells which.
         restricted = {*self._rules.rows_with_rules(slots), *(masks.rows if masks else ())}
         restricted.update(range(len(slots)) if processors else ())
         first_logits = [logits[:, 0].clone()] if restricted else []
 
-        if processors:  # first, so that a processor cannot unmask a token that an option forbids
+        if processors:  # processors run before the masks, so they cannot unmask a forbidden token
             processors.apply(logits, slots.tolist())
         if has_rules:
             self._rules.apply(logits, slots, positions, masks)
@@ -135,7 +135,7 @@ class Sampler:
         self._options[admitted.slot] = (
             params.temperature,
             min(max(params.top_k, 0), 2**31 - 1),
-            max(params.top_p, 1e-30),  # stays above 0 in float32
+            max(params.top_p, 1e-30),  # top_p must stay above 0 in float32
             params.min_p,
             params.seed,
             request.choice_index,

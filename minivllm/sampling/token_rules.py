@@ -15,7 +15,7 @@ from minivllm.kernels.transfer import Transfer
 from minivllm.protocol.core import EngineCoreRequest
 from minivllm.protocol.step import AdmittedRequest, TokenMasks
 
-# Rows are processed together up to this many token ids, which bounds the index arrays.
+# The most token ids that one batch of rows may hold, which bounds the index arrays.
 _IDS_PER_BATCH = 2**18
 
 
@@ -26,7 +26,7 @@ class _Rules:
         params, words = request.params, request.bad_words_token_ids
         self.request = request  # keeps alive the objects whose id() is the key in `_shared`
         self.prompt_len = len(request.prompt_token_ids)
-        self.allowed = np.array(params.allowed_token_ids or [], np.int64)  # empty allows all
+        self.allowed = np.array(params.allowed_token_ids or [], np.int64)  # no ids: any is allowed
         biases = (params.logit_bias or {}) | {word[0]: -np.inf for word in words if len(word) == 1}
         self.biased = np.array(list(biases), np.int64)
         self.biases = np.array(list(biases.values()), np.float32)
@@ -35,8 +35,7 @@ class _Rules:
         self.stop_ids = np.unique(stop_ids).astype(np.int64)
         self.first_end_position = self.prompt_len + params.min_tokens
 
-        # Bad words of several tokens, shortest first. Their prefixes (all tokens but the last) are
-        # concatenated in `prefix_ids`.
+        # Multi-token bad words, shortest first. `prefix_ids` joins them without their last tokens.
         phrases = sorted((word for word in words if len(word) > 1), key=len)
         self.last_ids = np.array([phrase[-1] for phrase in phrases], np.int64)
         self.prefix_lens = np.array([len(phrase) - 1 for phrase in phrases], np.int64)
@@ -52,7 +51,7 @@ class TokenRules:
     def __init__(self, transfer: Transfer, history: Tensor) -> None:
         self._upload = transfer.upload
         self._history = history
-        self._rules: dict[int, _Rules] = {}  # by slot; most requests have none
+        self._rules: dict[int, _Rules] = {}  # slot -> token rules; most requests have none
         self._shared: WeakValueDictionary[tuple[int, int], _Rules] = WeakValueDictionary()
         self._vocab_sizes = np.zeros(len(history), np.int64)
 
@@ -62,7 +61,7 @@ class TokenRules:
         self._vocab_sizes[admitted.slot] = request.vocab_size
         lists = (params.allowed_token_ids, params.logit_bias, request.bad_words_token_ids)
         if any(lists) or params.min_tokens:
-            key = id(params), id(request.prompt_token_ids)  # the same for a request's choices
+            key = id(params), id(request.prompt_token_ids)  # a request's n choices share one key
             rules = self._shared.get(key) or _Rules(request)
             self._rules[admitted.slot] = self._shared[key] = rules
 

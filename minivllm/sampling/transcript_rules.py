@@ -25,7 +25,7 @@ class TranscriptRules(TokenRules):
         self._speech = speech
         self._suppressed = np.array([*speech.suppressed, speech.no_timestamps], np.int64)
         self._suppressed_first = np.array(speech.suppressed_first, np.int64)
-        self._begins = np.zeros(len(history), np.int64)  # each slot's transcript start; 0 if none
+        self._begins = np.zeros(len(history), np.int64)  # each slot's transcript start, or 0
         self._is_timed = np.zeros(len(history), np.bool_)
 
     def admit(self, admitted: AdmittedRequest) -> None:

@@ -19,7 +19,8 @@ from minivllm.protocol.step import AdmittedRequest, KVCacheSpec, SchedulerOutput
 from minivllm.spec_decode.proposer import Draft, Proposer
 from minivllm.spec_decode.runner import Runner
 
-SHORT_BACKLOG = 16  # tokens. Longer catch-ups run alone, so a shared prefix is computed once.
+# A draft KV backlog of more tokens than this runs alone, so a shared prefix is computed once.
+SHORT_BACKLOG = 16
 
 
 class ModelProposer(Proposer):
@@ -48,7 +49,7 @@ class ModelProposer(Proposer):
         return [m.matrix.data for m in self.model.modules() if isinstance(m, Linear)], []
 
     def _run_model(self, batch: ForwardBatch) -> Tensor:
-        return self.model(replace(batch, embeds=None))  # only the target can use `embeds`
+        return self.model(replace(batch, embeds=None))  # input embeddings fit only the target model
 
     def sample_next(self, drafts: list[Draft], logits: Tensor) -> None:
         """Sample one token per draft from its row of `logits`, and append it to the history too.
@@ -72,9 +73,8 @@ class ModelProposer(Proposer):
 class DraftModelProposer(ModelProposer):
     """Drafts with a smaller model, whose KV cache mirrors the target's blocks and fills lazily.
 
-    Each cache position is tagged with a hash of the tokens up to it, which tells whether its KV is
-    valid. So cached prefixes and accepted draft tokens are reused across requests, and the proposer
-    need not be told when a block is reallocated.
+    A position's tag, a hash of the tokens up to it, tells whether its KV is valid. So requests
+    reuse cached prefixes and accepted draft tokens, and reallocating a block needs no notification.
     """
 
     def plan_kv_cache(self, spec: KVCacheSpec) -> KVCacheSpec:
@@ -100,7 +100,7 @@ class DraftModelProposer(ModelProposer):
             own = data.flatten(1)[:, : math.prod(shape)].unflatten(1, shape)
             layer.cache = KVCache(own, self._block_size, self._group)
         self._tags = np.zeros((info.num_blocks, self._block_size), np.int64)
-        self._known: dict[int, tuple[int, int]] = {}  # by slot: (tokens with KV, last tag)
+        self._known: dict[int, tuple[int, int]] = {}  # slot -> (tokens with draft KV, last tag)
 
     def capture_graphs(self) -> None:
         self._clamp_token_ids()
@@ -116,7 +116,8 @@ class DraftModelProposer(ModelProposer):
     def backlog(self, draft: Draft) -> float:
         if draft.end + draft.room > self._max_length:
             return math.inf
-        return max(0, draft.end - self._first_missing(draft)[0] - 2)  # any pass covers two tokens
+        # Every draft pass covers two tokens, so those two are not part of the backlog.
+        return max(0, draft.end - self._first_missing(draft)[0] - 2)
 
     def extend(self, drafts: list[Draft]) -> None:
         step_tokens = self.runner.info.max_num_batched_tokens

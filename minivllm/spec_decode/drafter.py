@@ -44,14 +44,15 @@ class Drafter:
         self._group = self._runner.kernels.ranks.tp_group if proposer.config.adaptive else None
         if self._group and isinstance(self.policy, AdaptivePolicy):
             self.policy.clock = lambda: self._from_rank_0(time.perf_counter())[0]
-        (proposer.relative_cost,) = self._from_rank_0(proposer.relative_cost)  # shards may differ
-        self._held: dict[int, tuple[EngineCoreRequest, list[int]]] = {}  # by slot: request, tokens
+        # TP ranks' shards may differ in size, so all ranks use rank 0's drafting cost.
+        (proposer.relative_cost,) = self._from_rank_0(proposer.relative_cost)
+        self._held: dict[int, tuple[EngineCoreRequest, list[int]]] = {}  # slot -> request, tokens
         self._settled_at = 0.0
 
     def admit(self, admitted: AdmittedRequest) -> None:
         self.release(admitted.slot)
         request = admitted.request
-        if not request.params.logits_processors:  # processors need each token before the next one
+        if not request.params.logits_processors:  # logits processors rule out speculative decoding
             self._held[admitted.slot] = request, admitted.token_ids[:]
         self.proposer.admit(admitted)
 

@@ -93,8 +93,8 @@ class Eagle3Proposer(ModelProposer):
         kernels, tokens = runner.kernels, info.max_num_batched_tokens
         zeros = functools.partial(torch.zeros, dtype=kernels.dtype, device=kernels.device)
         self._tapped = zeros(tokens, len(head.target_layers), runner.model.shape.hidden_size)
-        self._latest = zeros(info.max_num_seqs, head.shape.hidden_size)  # each slot's last state
-        self._states = zeros(tokens, head.shape.hidden_size)  # the head's input in one pass
+        self._latest = zeros(info.max_num_seqs, head.shape.hidden_size)  # slot -> last hidden state
+        self._states = zeros(tokens, head.shape.hidden_size)  # the EAGLE head's input hidden states
 
 
 def _parts_of(target: CausalLM) -> tuple[Any, Any]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from minivllm.spec_decode.proposer import Draft
 
 MEMORY_STEPS = 256  # an estimate that is not refreshed for this many steps expires
-_LEVELS = 10  # confidence buckets
+_LEVELS = 10  # the number of buckets that draft confidences are sorted into
 _PRIOR_MEAN, _PRIOR_TRIALS, _DECAY = 0.7, 3, 0.98
 
 
@@ -25,10 +25,10 @@ class StepCosts:
     """
 
     def __init__(self) -> None:
-        # By requests, then rows: (step when last seen, recent times divided by `_pace`).
+        # Request count -> row count -> (step when last seen, recent step times divided by `_pace`).
         self._curves: defaultdict[int, dict[int, tuple[int, deque[float]]]] = defaultdict(dict)
         self._steps: Counter[int] = Counter()
-        self._pace = 1.0  # tracks slowdowns common to all sizes: a busy machine, longer contexts
+        self._pace = 1.0  # the pace tracks slowdowns of all batch sizes: load, longer contexts
         self.row_seconds, self._fastest_rows = math.inf, 1  # the best time per row in any step
 
     def record(self, num_requests: int, num_rows: int, seconds: float) -> None:
@@ -61,7 +61,7 @@ class StepCosts:
         curve, plain = self._curves[num_requests], self.plain_seconds(num_requests)
         sizes, rows = sorted(curve), np.arange(num_requests, max_rows + 1)
         times = [self._pace * statistics.median_low(curve[size][1]) for size in sizes]
-        times = np.minimum.accumulate(times[::-1])[::-1].tolist()  # no smaller step takes longer
+        times = np.minimum.accumulate(times[::-1])[::-1].tolist()  # time never falls as rows grow
         # Lower bound: no step beats the best time per row so far, unless it has more rows.
         least = self.row_seconds * np.minimum(rows, np.sqrt(rows * self._fastest_rows))
         costs = np.maximum(np.interp(rows, sizes, times), least) / plain
@@ -73,7 +73,7 @@ class AcceptanceRates:
     """Calibrates a proposer's confidence: maps it to the recent acceptance rate at that level."""
 
     def __init__(self) -> None:
-        self._counts: dict[object, tuple[float, float]] = {}  # by kind: (accepted, proposed)
+        self._counts: dict[object, tuple[float, float]] = {}  # draft kind -> (accepted, proposed)
 
     @property
     def mean(self) -> float:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from minivllm.protocol.step import AdmittedRequest
 from minivllm.spec_decode.proposer import Draft, Proposer
 
-MAX_CANDIDATES = 64  # earlier occurrences that one search compares
-MAX_NEW_TOKENS = 4096  # indexed per search, so that a long prompt does not stall the step
+MAX_CANDIDATES = 64  # the most earlier occurrences of an n-gram that one search compares
+MAX_NEW_TOKENS = 4096  # a search indexes at most this many tokens, so long prompts do not stall
 CONFIDENT_LENGTH = 20  # a match longer than this does not raise the confidence further
 
 
 class NgramProposer(Proposer):
     def initialize(self) -> None:
-        self._indices: dict[int, NgramIndex] = {}  # by slot
+        self._indices: dict[int, NgramIndex] = {}  # slot -> the request's n-gram index
 
     def admit(self, admitted: AdmittedRequest) -> None:
         shortest, longest = self.config.prompt_lookup_min, self.config.prompt_lookup_max
@@ -24,7 +24,7 @@ class NgramProposer(Proposer):
     def extend(self, drafts: list[Draft]) -> None:
         for draft in drafts:
             start, matched = self._indices[draft.slot].find(draft.context)
-            # The copy may run on into the draft itself, if the text repeats with a short period.
+            # The copied continuation may run into the draft itself, if the text has a short period.
             while matched and (count := len(draft.token_ids)) < draft.room:
                 draft.add(draft[start + count], (matched + count) / (matched + count + 2))
 
@@ -36,7 +36,7 @@ class NgramIndex:
         self._shortest, self._longest = shortest, longest
         self._latest: dict[int, int] = {}  # n-gram hash -> end of its latest occurrence
         self._previous = [0] * shortest  # end position -> end of the previous occurrence, or 0
-        self._distance = 0  # from the end of the tokens back to the last match
+        self._distance = 0  # the distance from the end of the tokens back to the last match
 
     def find(self, tokens: list[int]) -> tuple[int, int]:
         """The end and length of the longest earlier match of the last tokens; length 0 if none.

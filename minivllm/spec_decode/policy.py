@@ -18,7 +18,7 @@ from minivllm.spec_decode.estimates import MEMORY_STEPS, AcceptanceRates, StepCo
 from minivllm.spec_decode.proposer import Draft, Proposer
 
 ALLOWANCE = 0.01  # the fraction of time that unprofitable drafting may waste
-MAX_CREDIT = 4.0  # in plain steps: the time that drafting may lose before it is paused
+MAX_CREDIT = 4.0  # the time that drafting may lose before it is paused, in plain decode steps
 HORIZON = 128  # the remaining output tokens assumed for a request that has just started
 _OPTIMISTIC_ACCEPTANCE = 0.9  # the acceptance rate assumed for a proposer that costs nothing
 
@@ -66,10 +66,10 @@ class AdaptivePolicy(DraftPolicy):
 
     def __init__(self, proposer: Proposer, info: EngineInfo) -> None:
         super().__init__(proposer, info)
-        self._overlaps = info.max_steps_in_flight > 1  # a step that drafts loses this overlap
+        self._overlaps = info.max_steps_in_flight > 1  # drafting forfeits async step overlap
         self._costs = StepCosts()
         self._credit = MAX_CREDIT
-        self._outlooks: dict[int, tuple[NDArray, float, int]] = {}  # by number of requests
+        self._outlooks: dict[int, tuple[NDArray, float, int]] = {}  # batch size -> cached outlook
         self._forget()
 
     def _forget(self) -> None:
@@ -84,19 +84,19 @@ class AdaptivePolicy(DraftPolicy):
         return 0
 
     def draft(self, drafts: list[Draft], num_requests: int) -> dict[int, list[int]]:
-        if not drafts or not self.lookahead(num_requests):  # room was for another batch size
+        if not drafts or not self.lookahead(num_requests):  # the batch size may have changed
             return {}
         proposer, plain = self._proposer, self._costs.plain_seconds(num_requests)
         costs, gain, num_extra_rows = self._outlook(num_requests)
         # Catching up the draft KV must pay off before the request is expected to end.
-        saving = (1 - 1 / gain) / num_requests  # per output token of one request
+        saving = (1 - 1 / gain) / num_requests  # the saving per output token of one request
         row_cost = proposer.relative_cost * self._costs.row_seconds / plain
         backlogs = {draft: proposer.backlog(draft) for draft in drafts}
         growing = [d for d in drafts if backlogs[d] * row_cost <= saving * _tokens_ahead(d)]
         is_behind, spent = any(backlogs[draft] for draft in growing), 0.0
         trial = growing[:num_extra_rows]
         if is_behind and num_requests + len(trial) > self._costs.most_rows(num_requests):
-            # Before catching up, time a step of this size. Dummy draft tokens suffice for that.
+            # Time a step of this size with dummy draft tokens before catching up the draft KV.
             return {draft.slot: [0] for draft in trial}
 
         while growing:
@@ -130,7 +130,7 @@ class AdaptivePolicy(DraftPolicy):
             self._forget()
 
         num_requests, num_rows = len(layout.slots), layout.num_tokens
-        if num_rows > num_requests or not self._idle_steps % 16:  # else little has changed
+        if num_rows > num_requests or not self._idle_steps % 16:  # idle estimates change slowly
             self._outlooks.clear()
         is_plain = num_rows == num_requests and not (drafts and self._overlaps)
         if is_plain or num_rows > num_requests:
@@ -138,7 +138,7 @@ class AdaptivePolicy(DraftPolicy):
         if drafts and (plain := self._costs.plain_seconds(num_requests)):
             cost = (drafting_seconds + (plain if is_plain else seconds)) / plain
             gain = sum(map(len, sampled.values())) / num_requests - cost
-            self._credit += max(gain, -1)  # a larger loss is a one-off stall or catch-up
+            self._credit += max(gain, -1)  # losing over one step is a one-off stall or catch-up
         # Acceptance varies less in a larger batch, so a smaller loss there pauses drafting.
         self._credit = min(self._credit + ALLOWANCE, max(1, MAX_CREDIT / math.sqrt(num_requests)))
 

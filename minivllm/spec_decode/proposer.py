@@ -56,8 +56,8 @@ class Draft:
 class Proposer(abc.ABC):
     """Created after the target, `runner.model`, is built. Only `extend` is required. Public."""
 
-    relative_cost = 0.0  # one `extend` call as a fraction of a step; used until it is timed
-    kv_modules: Sequence[nn.Module] = ()  # their attention layers join the target's KV cache
+    relative_cost = 0.0  # the cost of `extend` as a fraction of a step, assumed until it is timed
+    kv_modules: Sequence[nn.Module] = ()  # draft attention layers join the target's KV cache
 
     def __init__(self, runner: Runner) -> None:
         assert runner.config.speculative_config is not None

@@ -45,7 +45,7 @@ class Runner(Protocol):
     config: VllmConfig
     kernels: Kernels
     transfer: Transfer
-    model: CausalLM  # the target
+    model: CausalLM  # the target model, which verifies the drafts
     info: EngineInfo
     sampler: Sampler
 

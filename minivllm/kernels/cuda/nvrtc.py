@@ -54,14 +54,14 @@ def compile_source(name: str, defines: Mapping[str, object], capability: int) ->
 
 
 class Module:
-    """A cubin's kernels, loaded on one device. Each kernel takes one struct, by value."""
+    """A cubin's kernels, loaded in torch's CUDA context. Each takes one struct, by value."""
 
     def __init__(self, cubin: bytes, kernels: Sequence[str], device: torch.device) -> None:
         self._device = device
         index = _device_index(device)
         _checked(*driver.cuInit(0))
         (handle,) = _checked(*driver.cuDeviceGet(index))
-        (self._context,) = _checked(*driver.cuDevicePrimaryCtxRetain(handle))  # shared with torch
+        (self._context,) = _checked(*driver.cuDevicePrimaryCtxRetain(handle))
         with self._in_context():
             (module,) = _checked(*driver.cuModuleLoadData(cubin))
             # Look up all kernels now: a lookup loads the kernel, which graph capture forbids.
@@ -75,7 +75,7 @@ class Module:
     ) -> None:
         """`arguments` is copied before this returns, even during CUDA graph capture."""
         stream = torch.cuda.current_stream(self._device).cuda_stream
-        parameters = ((arguments,), (None,))  # values and types; a Structure is its own type
+        parameters = ((arguments,), (None,))  # ctypes Structure arguments need no explicit type
         with self._in_context():
             function = self._kernels[kernel]
             _checked(

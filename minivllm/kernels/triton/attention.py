@@ -73,7 +73,7 @@ def triton_paged_attention(
         rows = min(max_query_len, tokens) * packed  # the most rows of a tile that can be in use
         per_tile = kv_heads * cdiv(group, packed)
         programs = per_tile * num_seqs
-        if skipped >= 0:  # the full tiles, and a partly filled one for each request
+        if skipped >= 0:  # a prefill launch needs the full tiles, plus a partial tile per request
             requests = min(num_seqs, cdiv(num_tokens, skipped + 1))
             programs = per_tile * (num_tokens // tokens + requests)
         if not batch_invariant:
@@ -94,7 +94,7 @@ def triton_paged_attention(
         sizes = (rows, segments, kv_heads, group, head_dim, width, segment, is_causal)
         # With FMA fusion, `_attention` and `_merge` could round the same merge differently.
         options = {"enable_fp_fusion": not batch_invariant, "launch_pdl": use_pdl(q)}
-        # Without maxnreg=255, ptxas spills in these variants to save a few registers.
+        # Without maxnreg=255, ptxas spills in the batch-invariant and emulated-fp8 kernels.
         is_tight = batch_invariant or (fp8 and not native_fp8)
         _attention[grid](
             *common, *sizes, q, cache, block_table, slots, block_table.stride(0), *q.stride()[:2],
@@ -148,7 +148,7 @@ def _attention(
         seq, tile, heads, row, query_start_ptr, seq_lens_ptr, skipped, GROUP, ROWS, CAUSAL
     )
     table_ptr += tl.load(slots_ptr + seq).to(tl.int64) * table_stride
-    begin = tl.maximum(first_position - window + 1, 0)  # the tile sees the keys begin:end
+    begin = tl.maximum(first_position - window + 1, 0)  # the first key in the tile's window
     origin, length, segments = _segments(begin, end, splits, KEYS, SEGMENT)
     if (end == 0) | (split >= segments):
         return
@@ -158,11 +158,11 @@ def _attention(
     cache_ptr += kv_head * HEAD_DIM
 
     # A prefill tile is compute-bound. Keys that all its rows see are processed without masks,
-    # and the rest in smaller key tiles, which leaves registers for the masks.
+    # and the other keys in smaller key tiles, which leaves registers for the masks.
     IS_PREFILL: tl.constexpr = ROWS >= 64 and not SEGMENT
     MASKED_KEYS: tl.constexpr = 32 if IS_PREFILL and KEYS > 32 else KEYS
     top, total, acc = _empty(ROWS, WIDTH)
-    # The bounds are constants without SEGMENT, so that the loop and its state compile away.
+    # Without SEGMENT the loop bounds are constants, so the loop and its state compile away.
     for i in range(tl.cdiv(segments - split, splits) if SEGMENT else 1):
         segment = split + i * splits
         start = origin + segment * length
@@ -182,7 +182,7 @@ def _attention(
             soft_cap, KV_HEADS, HEAD_DIM, BLOCK_STRIDE, BLOCK_SIZE, MASKED_KEYS, CAPPED, FP8,
             NATIVE_FP8, MASKED=True,
         )  # fmt: skip
-        # Recomputing these indices is cheaper than holding them in registers through the loops.
+        # Recomputing the row indices is cheaper than holding them in registers through the loops.
         _, token, head, live, _, _, _ = _locate(
             seq, tile, heads, row, query_start_ptr, seq_lens_ptr, skipped, GROUP, ROWS, CAUSAL
         )
@@ -230,7 +230,7 @@ def _attend(
         k = decode(tl.load(k_ptr, mask, 0), FP8, NATIVE_FP8).to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="tf32x3")
         if CAPPED:
-            scores = 2 / (1 + tl.exp(scores * (-2 * scale / soft_cap))) - 1  # tanh
+            scores = 2 / (1 + tl.exp(scores * (-2 * scale / soft_cap))) - 1  # tanh, through exp
         if MASKED:
             # The unsigned distance wraps around for a key after the query, which masks that key.
             distance = (position[:, None] - key[None, :]).to(tl.uint32)

@@ -45,7 +45,7 @@ class TritonKernels(Kernels):
 
     name = "triton"
     cascades = True
-    fixed_tiles: AttentionTiles | None = None  # used instead of the table, when tuning
+    fixed_tiles: AttentionTiles | None = None  # tuning sets tiles that override the tile table
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class TritonKernels(Kernels):
     def _has_own_matmul(self, x: Tensor, matrix: Matrix) -> bool:
         if matrix.scheme or self.batch_invariant:
             return True
-        # A compiled step serves any number of tokens, so there the op decides at run time.
+        # A compiled step serves any number of tokens, so its op picks the matmul at run time.
         return self.has_thin_matmul and (torch.compiler.is_compiling() or len(x) <= THIN_TOKENS)
 
     def _own_matmul(

@@ -40,7 +40,7 @@ def cascade_attention(
     )
     whole, long_tiles = replace(spec, is_causal=False), tiles._replace(short=tiles.long)
     shared = attend(queries, cache, groups, whole, long_tiles, shared_sums)
-    tables = batch.block_tables.flatten(1)[..., None]  # so that any entry can start a table
+    tables = batch.block_tables.flatten(1)[..., None]  # a block table may now start at any entry
     rests = replace(batch, seq_lens=p.rest_lens, slots=p.rest_starts, block_tables=tables)
     out = attend(q, cache, rests, spec, tiles, own_sums)
     triton_add_prefixes(out, own_sums, shared, shared_sums, p.tokens, p.query_start[-1:])

@@ -20,15 +20,14 @@ from minivllm.kernels.triton.quantized import layout_arguments, matmul_tile
 
 
 class _ExpertTile(NamedTuple):
-    rows: int  # (token, expert) pairs
+    rows: int  # (token, expert) pairs per tile
     columns: int
     depth_bytes: int  # the tile's extent along K, in bytes; for unquantized weights only
     warps: int
     stages: int
 
 
-# Tiles for few pairs per expert, for many, and for batch-invariant mode, where one compiled kernel
-# must handle every batch.
+# Tiles for few tokens per expert, for many, and for batch-invariant mode (one kernel for all).
 _FLOATS = (
     _ExpertTile(16, 64, 256, 4, 4),
     _ExpertTile(128, 128, 128, 8, 3),
@@ -36,7 +35,7 @@ _FLOATS = (
 )
 _CODES = _ExpertTile(16, 64, 0, 4, 4), _ExpertTile(64, 128, 0, 8, 3), _ExpertTile(32, 64, 0, 4, 3)
 _FLOAT32 = _ExpertTile(16, 32, 128, 4, 1)
-_BAND = 8  # row tiles scheduled together, so that the weights they share are still in L2
+_BAND = 8  # a band of row tiles is scheduled together, so that their shared weights stay in L2
 
 
 @op("ids", "weights")
@@ -92,7 +91,7 @@ def triton_grouped_linear(
         tile.depth_bytes // x.itemsize, _BAND, tile.stages,
         *layout_arguments(code, group, capability),
         num_warps=tile.warps, num_stages=tile.stages, launch_pdl=use_pdl(x),
-        maxnreg=255,  # otherwise ptxas spills to save a few registers
+        maxnreg=255,  # without maxnreg, ptxas spills to save a few registers
     )  # fmt: skip
 
 
@@ -117,7 +116,7 @@ def _route(
     live = (token < tokens) & (expert < EXPERTS)
     logits = tl.load(logits_ptr + token * EXPERTS + expert, live, -float("inf"))
     scores = tl.where(logits == logits, logits, -float("inf"))  # CUDA graph padding may be NaN
-    choice = tl.full((ROWS, WIDTH), TOP_K, tl.int32)  # TOP_K means not chosen
+    choice = tl.full((ROWS, WIDTH), TOP_K, tl.int32)  # TOP_K marks an expert as not chosen
     for i in range(TOP_K):
         free = choice == TOP_K
         best = tl.max(tl.where(free, scores, -float("inf")), 1)[:, None]

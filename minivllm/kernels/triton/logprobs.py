@@ -19,7 +19,7 @@ from minivllm.kernels.triton.vocabulary import (
     score_of,
 )
 
-MAX_SELECTED = 128  # the kernel selects top tokens one at a time; above this, a sort is faster
+MAX_SELECTED = 128  # top tokens are selected one at a time; for more than 128, a sort is faster
 
 
 @op("ids", "logprobs", "ranks")

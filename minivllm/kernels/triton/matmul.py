@@ -14,7 +14,7 @@ from minivllm.kernels.triton.op import cdiv, op
 
 _ROWS, _COLUMNS = 64, 64
 _DEPTH_BYTES = 128
-_BAND = 16  # row tiles scheduled together, so that the weights they share are still in L2
+_BAND = 16  # a band of row tiles is scheduled together, so that their shared weights stay in L2
 
 
 @op("out")
@@ -25,7 +25,7 @@ def triton_linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -
         out, x, weight, bias, tokens, x.stride(0), width, depth,
         _ROWS, _COLUMNS, _DEPTH_BYTES // x.itemsize, _BAND, num_warps=4, num_stages=4,
         enable_fp_fusion=False,
-        maxnreg=255,  # otherwise ptxas spills to save a few registers
+        maxnreg=255,  # without maxnreg, ptxas spills to save a few registers
     )  # fmt: skip
 
 

@@ -9,7 +9,7 @@ import torch
 
 P = ParamSpec("P")
 
-# torch.library.custom_op does the same, but runs several layers of Python on every call.
+# torch.library.custom_op also registers ops, but runs several layers of Python on every call.
 _LIBRARY = torch.library.Library("minivllm", "FRAGMENT")
 
 

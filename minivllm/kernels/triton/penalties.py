@@ -9,7 +9,7 @@ from torch import Tensor
 
 from minivllm.kernels.triton.op import op
 
-MAX_PROGRAMS = 64  # bounds scratch memory: each program needs a counter per vocabulary token
+MAX_PROGRAMS = 64  # the cap bounds scratch memory: a program needs a counter per vocabulary token
 _BLOCK = 1024
 
 
@@ -34,7 +34,7 @@ def triton_apply_penalties(
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=range(5, 15))  # num_rows and all after it
+@triton.jit(do_not_specialize=range(5, 15))  # arguments from num_rows on are not specialized
 def _penalise(
     logits_ptr: tl.tensor, stride: int, counters_ptr: tl.tensor, VOCAB: tl.constexpr,
     BLOCK: tl.constexpr, num_rows: int, rows_ptr: tl.tensor, history_ptr: tl.tensor,
@@ -49,7 +49,7 @@ def _penalise(
         prompt_len, seq_len = tl.load(prompt_lens_ptr + p), tl.load(seq_lens_ptr + p)
         repetition = tl.load(repetition_ptr + p)
         frequency, presence = tl.load(frequency_ptr + p), tl.load(presence_ptr + p)
-        first = tl.where(repetition == 1, prompt_len, 0)  # the other penalties ignore the prompt
+        first = tl.where(repetition == 1, prompt_len, 0)  # only repetition counts prompt tokens
 
         for start in range(first, seq_len, BLOCK):
             i = start + tl.arange(0, BLOCK)
@@ -64,7 +64,7 @@ def _penalise(
             i = start + tl.arange(0, BLOCK)
             ids = tl.load(tokens_ptr + i, i < seq_len, 0)
             counter = tl.atomic_or(counters_ptr + ids, 1, i < seq_len, sem="relaxed")
-            mine = (i < seq_len) & (counter % 2 == 0)  # true for one occurrence of each token
+            mine = (i < seq_len) & (counter % 2 == 0)  # one lane wins each distinct token id
             x = tl.load(row_ptr + ids, mine, 0.0)
             x = tl.where(x > 0, x / repetition, x * repetition)
             x -= tl.where(counter > 0, (counter // 2) * frequency + presence, 0.0)

@@ -20,11 +20,12 @@ from minivllm.kernels.triton.op import cdiv, op, power_of_2
 from minivllm.kernels.triton.pdl import pdl_trigger, pdl_trigger_and_wait, pdl_wait, use_pdl
 from minivllm.kernels.types import Scheme
 
-QUANTIZE_ABOVE, DEQUANTIZE_ABOVE = 32, 256  # token counts, for the inputs and for the weights
+# Above these token counts, a matmul quantizes its inputs, or dequantizes its weights up front.
+QUANTIZE_ABOVE, DEQUANTIZE_ABOVE = 32, 256
 
 
 class MatmulTile(NamedTuple):
-    rows: int  # tokens
+    rows: int  # tokens per tile
     columns: int
     warps: int
     stages: int
@@ -195,7 +196,7 @@ def matmul_tile(
     total = tl.zeros((column.shape[0], x_ptrs.shape[0]), tl.float32)
     dot = tl.zeros(total.shape, SUM)
     scale, zero = _header(data_ptr, column, height, depth, 0, CODE)
-    for step in tl.range(first, last, num_stages=STAGES):  # pipelines the scale loads too
+    for step in tl.range(first, last, num_stages=STAGES):  # num_stages also pipelines scale loads
         for k in tl.static_range(0, 128, SPAN):
             start = step * 128 + k
             if GROUP and k % max(GROUP, 1) == 0:
@@ -333,7 +334,7 @@ def _quantize_rows(
     pdl_trigger_and_wait()
     token, k = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     x_ptr += token * token_stride + k
-    sizes = tl.zeros((BLOCK,), tl.int32)  # magnitudes as integer bits, so that NaN is the max
+    sizes = tl.zeros((BLOCK,), tl.int32)  # magnitudes compare as integer bits, so NaN is the max
     for start in range(0, depth, BLOCK):
         x = tl.load(x_ptr + start, start + k < depth, 0.0).to(tl.float32)
         sizes = tl.maximum(sizes, tl.abs(x).to(tl.int32, bitcast=True))

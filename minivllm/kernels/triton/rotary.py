@@ -10,7 +10,7 @@ from minivllm.kernels.triton.fp8 import as_stored, encode
 from minivllm.kernels.triton.op import cdiv, op, power_of_2
 from minivllm.kernels.triton.pdl import pdl_trigger_and_wait, use_pdl
 
-_TILE = 1024  # elements: one 16-byte load for each thread
+_TILE = 1024  # elements per program: one 16-byte load for each thread
 
 
 @op("out", "cache")

@@ -37,7 +37,7 @@ def triton_sample(
 ) -> None:
     chunks = Chunks.of(logits.shape[1])
     grid = len(logits), chunks.number
-    best = sampled = logits.new_empty(grid, dtype=torch.int64)  # a packed (score, id) per chunk
+    best = sampled = logits.new_empty(grid, dtype=torch.int64)  # each chunk's best (score, id)
     _best_of_chunks[grid](best, logits, logits.stride(0), *chunks[:3], **LAUNCH)
     if not all_greedy:
         limits = find_limits(logits, best, temperature, top_k, top_p, min_p)

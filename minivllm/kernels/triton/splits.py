@@ -15,7 +15,7 @@ import triton.language as tl
 
 MAX_SPLITS = tl.constexpr(32)
 _REQUESTS = tl.constexpr(256)  # requests scanned per loop iteration
-_LEAST_LONG_SHARE = tl.constexpr(8)  # min key tiles per prefill split, whose partials are large
+_LEAST_LONG_SHARE = tl.constexpr(8)  # min key tiles per split: prefill partial results are large
 
 
 @triton.jit
@@ -31,7 +31,7 @@ def assignment(
     packed = tl.minimum(GROUP, tile_rows)
     tokens, per_tile = tile_rows // packed, KV_HEADS * tl.cdiv(GROUP, packed)
     step = (query_start_ptr, seq_lens_ptr, num_seqs, skipped, window, tokens, tile_keys)
-    # Reversed, so that spare programs and a prompt's last tiles, with the most keys, start first.
+    # Programs run in reverse: spare ones and a prompt's last tiles (the most keys) start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     index, heads = program // per_tile, program % per_tile
 

@@ -16,7 +16,7 @@ from minivllm.kernels.triton.pdl import pdl_trigger, pdl_wait, use_pdl
 
 THIN_TOKENS = 32  # the largest batch for this kernel; at 64 tokens cuBLAS is as fast
 _WIDE = (64, 128, 4, 5)  # weight rows per program, K per iteration, warps, stages
-_NARROW = (16, 512, 2, 3)  # used where _WIDE would leave half the SMs idle
+_NARROW = (16, 512, 2, 3)  # the narrow tile is used where _WIDE would leave half the SMs idle
 
 
 @op("out")
@@ -52,7 +52,7 @@ def _thin_linear(
         weight = tl.load(weight_ptr + start, start + k[None, :] < depth, 0.0)
         x = tl.load(x_ptr + start, (token < tokens) & (start + k[:, None] < depth), 0.0)
         total = tl.dot(weight, x, total)
-    pdl_trigger()  # not earlier: the next kernel would occupy SMs while it waits
+    pdl_trigger()  # an earlier PDL trigger would let the next kernel occupy SMs while it waits
     if bias_ptr is not None:
         total += tl.load(bias_ptr + row, row < width).to(tl.float32)
     tl.store(out_ptr + token * width + row, total, (token < tokens) & (row < width))

@@ -14,7 +14,7 @@ MAX_HEAD_DIM = 512
 class Tile(NamedTuple):
     """The tile shape and launch options of the attention kernel."""
 
-    rows: int  # (token, query head) pairs
+    rows: int  # (token, query head) pairs per tile
     keys: int
     warps: int
     stages: int  # software pipeline stages (Triton's num_stages)
@@ -22,15 +22,15 @@ class Tile(NamedTuple):
 
 
 class AttentionTiles(NamedTuple):
-    short: Tile  # for requests whose new tokens fit in one such tile: decode and draft verification
-    long: Tile  # for all other requests: prefill
+    short: Tile  # the tile for decode and draft verification, where all new tokens fit in one tile
+    long: Tile  # the tile for prefill: any request whose new tokens overflow a short tile
 
 
 # Each table is keyed by the largest head size that an entry handles. Two constraints shaped them:
 # - A key's address is itself loaded from the block table, which halves the pipeline's lookahead.
 #   It takes 5 stages to load one tile of keys while computing on another.
 # - Before sm_90, a tile's rows are divided among warps only if rows >= the head size.
-_ANY_GPU = {  # fits the 99 KiB of shared memory of sm_86 and sm_89
+_ANY_GPU = {  # the default tiles fit the 99 KiB of shared memory of sm_86 and sm_89
     64: AttentionTiles(Tile(16, 64, 4, 5), Tile(128, 64, 8, 5)),
     128: AttentionTiles(Tile(16, 32, 4, 5), Tile(128, 64, 8, 5)),
     256: AttentionTiles(Tile(16, 32, 4, 5), Tile(64, 32, 8, 3)),

@@ -19,7 +19,7 @@ from torch import Tensor
 from minivllm.kernels.triton.vocabulary import LAUNCH, Chunks, load_chunk, load_entries, score_of
 
 MAX_CANDIDATES = 16384
-_LEVELS = tl.constexpr(64)  # histogram bins; the last one takes every larger gap
+_LEVELS = tl.constexpr(64)  # the number of histogram bins; the last bin takes all larger logit gaps
 _LEVEL_GAP = tl.constexpr(0.5)
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 _OPTIONS = ["temperature_ptr", "top_k_ptr", "top_p_ptr", "min_p_ptr"]
@@ -85,7 +85,7 @@ def _copy_candidates(
         tails = tl.cumsum(counts * tl.exp(scaled(level * _LEVEL_GAP, temperature)), reverse=True)
         spare = (1 - top_p) * _total(masses_ptr, CHUNKS, SPAN)
         last = tl.sum(((tails > spare) & (level > 0)).to(tl.int32))
-    if limit < (_LEVELS - 1) * _LEVEL_GAP:  # then the last level holds only what min-p drops
+    if limit < (_LEVELS - 1) * _LEVEL_GAP:  # the last histogram bin holds only tokens min-p drops
         last = tl.minimum(last, _LEVELS - 2)
 
     by_chunk = tl.where(level <= last, by_chunk, 0)
@@ -139,7 +139,7 @@ def _bisect(
     """The float bits of the smallest gap whose tokens reach mass `target`, or else `high`."""
     low = high * 0
     while low < high:
-        # Both bounds snap to gaps that occur, so this takes about log2(tokens) iterations.
+        # Both bisection bounds snap to logit gaps that occur, giving about log2(tokens) steps.
         middle = low + (high - low) // 2
         weight, below, above = _weigh(source, number, top, temperature, middle, BLOCK)
         low = tl.where(weight >= target, low, above)

@@ -19,7 +19,7 @@ from minivllm.kernels.triton.op import cdiv, power_of_2
 _CHUNK = 4096
 # No fused multiply-add, so that every kernel rounds a token's score identically.
 LAUNCH = {"num_warps": 8, "enable_fp_fusion": False}
-NO_ENTRY = tl.constexpr(-(2**63) + 1)  # smaller than any token's entry
+NO_ENTRY = tl.constexpr(-(2**63) + 1)  # the sentinel is smaller than any packed (score, id) entry
 
 
 class Chunks(NamedTuple):

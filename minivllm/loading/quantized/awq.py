@@ -11,7 +11,7 @@ from minivllm.kernels.quantized import unpack
 from minivllm.loading.quantized.reader import SCALE_TYPES, Expected, Format, Get, QuantizedReader
 from minivllm.loading.quantized.settings import group_size, naming, setting
 
-_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of each of an int32's eight outputs
+_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # AWQ packs output i of eight into nibble _NIBBLES[i]
 
 
 def awq(config: dict[str, Any]) -> Format:

@@ -24,7 +24,7 @@ FORMATS: dict[str, Callable[[dict[str, Any]], Format]] = {
     "fp8": fp8,
     "compressed-tensors": compressed_tensors,
 }
-# For --quantization on an unquantized checkpoint. The C++ kernels have their own int8 and int4.
+# Formats for --quantization of a float checkpoint. The C++ kernels have their own int8 and int4.
 _WHILE_LOADING = {
     "fp8": Scheme("fp8", quantizes_inputs=True),
     "int8": Scheme("int8"),

@@ -32,7 +32,7 @@ class ByteReader(QuantizedReader):
     has_zeros: bool = False
 
     marker = "weight_scale"
-    aliases: ClassVar = {"weight_scale_inv": "weight_scale"}  # a multiplier, despite its name
+    aliases: ClassVar = {"weight_scale_inv": "weight_scale"}  # weight_scale_inv is a multiplier
 
     def __post_init__(self) -> None:
         if not isinstance(self.block_rows, int) or self.block_rows < 1:

@@ -87,7 +87,7 @@ def gather(model: CausalLM, config: ModelConfig, stored: dict[str, Stored]) -> d
         logger.warning("The checkpoint's scales for an fp8 KV cache are not used.")
     for path, layer, parts in layer_readers(model, found):
         scheme = layer.matrix.scheme
-        firsts: dict[str, PackedLayer] = {}  # by parent, as each expert has an order of its own
+        firsts: dict[str, PackedLayer] = {}  # keyed by parent module: act-order is per expert
         for (name, reader), height in zip(parts.items(), layer.parts(path).values(), strict=True):
             if reader is None:
                 continue

@@ -15,7 +15,7 @@ from minivllm.kernels.quantized import STEP, QuantizedRows, pack, scheme_from, u
 from minivllm.kernels.types import Scheme
 
 SCALE_TYPES = ("F16", "BF16", "F32", "F8_E8M0")
-Get = Callable[[str], Tensor]  # a tensor of the layer, as a view of its file
+Get = Callable[[str], Tensor]  # maps a tensor's name in a layer to a view of the checkpoint file
 
 
 class Expected(NamedTuple):
@@ -25,15 +25,15 @@ class Expected(NamedTuple):
 
 @dataclass(frozen=True)
 class QuantizedReader(abc.ABC):
-    code: str  # as in Scheme
+    code: str  # the weight type: "int4", "int8" or "fp8"
     group: int  # the group size in the checkpoint; 0 is a whole row
     is_ordered: bool = False  # activation order, GPTQ's desc_act
     quantizes_inputs: bool = False
 
-    # Tensors are named by what follows the layer's name.
+    # A tensor is named by its suffix after the layer's name, such as "weight_scale".
     marker: ClassVar[str]  # a tensor that only a quantized layer has
     group_ids: ClassVar[str] = ""  # the tensor that gives each input column's group
-    aliases: ClassVar[dict[str, str]] = {}  # other names of the tensors in `expected`
+    aliases: ClassVar[dict[str, str]] = {}  # alternative tensor name -> the name in `expected`
 
     @abc.abstractmethod
     def expected(self, height: int, width: int) -> dict[str, Expected]:

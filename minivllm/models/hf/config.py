@@ -34,7 +34,8 @@ def read_config(model: ModelConfig) -> Any:
     if isinstance(stored.get("text_config"), dict):
         stored["text_config"] |= {k: v for k, v in plain.items() if k != "model_type"}
     stored |= plain
-    if quantization := model.hf_fields.get("quantization_config"):  # perhaps from another file
+    # The quantization config may come from a file other than config.json.
+    if quantization := model.hf_fields.get("quantization_config"):
         stored["quantization_config"] = quantization
     if str(stored.get("model_type")) not in transformers.CONFIG_MAPPING:
         raise UnfitError(
@@ -46,7 +47,7 @@ def read_config(model: ModelConfig) -> Any:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
     rope = getattr(config.get_text_config(), "rope_parameters", None)
-    if rope and len(plain) < len(overrides):  # transformers would ignore some spellings
+    if rope and len(plain) < len(overrides):  # transformers would ignore some RoPE override keys
         rope.get("sliding_attention", {}).update(model.hf_fields.get("sliding_rope_parameters", {}))
         rope = rope.get("full_attention", rope)
         for name in rope.keys() - {*ROTARY_KEYS}:

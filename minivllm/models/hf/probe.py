@@ -21,7 +21,7 @@ from transformers.pytorch_utils import Conv1D
 from minivllm.kernels.types import AttentionSpec
 from minivllm.models.hf.config import UnfitError, pin_rotary
 
-# Two attention implementations. transformers makes no mask to serve, and `_marked_mask` to probe.
+# Attention implementation names: serving builds no mask, and probing builds `_marked_mask`.
 _SERVING, _PROBING = "minivllm", "minivllm_probe"
 
 
@@ -30,9 +30,9 @@ class Findings:
     """What the probe found. Modules are given by their path."""
 
     specs: dict[str, AttentionSpec] = field(default_factory=dict)
-    linears: set[str] = field(default_factory=set)  # that are called, not just read for weights
+    linears: set[str] = field(default_factory=set)  # linear layers whose forward is called
     is_capturable: bool = True  # the forward pass never synchronizes with the host
-    output_type: Any = None  # of the decoder
+    output_type: Any = None  # the class of the decoder's output
 
 
 def parameters_on_meta() -> Any:
@@ -168,7 +168,7 @@ class _WatchForSyncs(TorchDispatchMode):
         waits = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {*op.tags}
         if op is torch.ops.aten.index.Tensor:
             waits = {index for index in args[1] if index is not None and index.dtype is torch.bool}
-        if waits or op is torch.ops.aten.lift_fresh.default:  # a constant from the host
+        if waits or op is torch.ops.aten.lift_fresh.default:  # lift_fresh copies a host constant
             self._found.is_capturable = False
         return op(*args, **(kwargs or {}))
 
