@@ -48,7 +48,7 @@ if TYPE_CHECKING:
     from minivllm.protocol.errors import RequestError as RequestError
     from minivllm.protocol.pooling import PoolingParams as PoolingParams
     from minivllm.protocol.sampling_params import SamplingParams as SamplingParams
-else:  # hidden from type checkers, which would otherwise accept any name
+else:  # the lazy imports are hidden from type checkers, which would otherwise accept any name
     __all__ = sorted(_MODULE_OF)
 
     def __getattr__(name: str) -> Any:

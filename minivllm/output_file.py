@@ -21,7 +21,7 @@ from typing import IO
 
 from minivllm.protocol.errors import ConfigError
 
-_SEARCHED_BYTES = 1 << 20  # of an existing file, for the signature
+_SEARCHED_BYTES = 1 << 20  # how much of an existing file is searched for the signature
 _Place = str | os.PathLike[str] | int  # a path or a file descriptor
 
 
@@ -81,7 +81,7 @@ class OutputFile:
                     try:
                         os.replace(temporary, self._real_path)
                     except OSError as error:
-                        if error.errno != errno.EBUSY:  # a file mounted alone into a container
+                        if error.errno != errno.EBUSY:  # a bind-mounted file gives EBUSY
                             raise
                         self._write_in_place(data)
             self._seen = _stamp(self._real_path)
@@ -96,7 +96,7 @@ class OutputFile:
             is_unfinished = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
             data = (b"\n" if is_unfinished else b"") + line + b"\n"
             try:
-                while data:  # unbuffered, so that nothing is left to flush after a failure
+                while data:  # write unbuffered, so that nothing is left to flush after a failure
                     data = data[os.write(file.fileno(), data) :]
             except OSError:
                 os.ftruncate(file.fileno(), size)
@@ -223,4 +223,4 @@ def _lock(file: IO[bytes], path: Path, wait: bool) -> bool:
         return False
     except OSError:  # the file system has no locks
         return True
-    return os.path.samestat(os.fstat(file.fileno()), path.stat())  # else it was replaced meanwhile
+    return os.path.samestat(os.fstat(file.fileno()), path.stat())  # the file may have been replaced

@@ -3,5 +3,5 @@
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent
-# A wheel holds csrc/cuda inside the package, and a checkout beside it.
+# A wheel holds csrc/cuda inside the package, and a git checkout holds it beside the package.
 CUDA_SOURCES = (PACKAGE if (PACKAGE / "csrc").is_dir() else PACKAGE.parent) / "csrc/cuda"

@@ -29,7 +29,7 @@ from minivllm.worker.capacity import plan_capacity
 from minivllm.worker.selection import create_runner
 from minivllm.worker.share import check_machine, common_capacity, default_threads, ranks_of
 
-_WORTHWHILE = 1.1  # a flag must gain this factor to be named
+_WORTHWHILE = 1.1  # a flag is suggested only if it improves the plan by this factor
 
 
 class _NoOpGroup:
@@ -148,7 +148,7 @@ def _requests(info: EngineInfo) -> str:
 
 def _advice(config: VllmConfig, base: EngineInfo | None) -> Iterator[tuple[str, str]]:
     for flag, variant in _variants(config, base):
-        with contextlib.suppress(ConfigError), _quiet():  # skips flags that this device lacks
+        with contextlib.suppress(ConfigError), _quiet():  # skip flags that the device cannot run
             info = plan(variant)
             if (
                 base is None

@@ -51,7 +51,7 @@ def main(command: str, argv: list[str]) -> int:
         try:
             if text.strip():
                 answer(text)
-        except (RequestError, ConfigError, KeyboardInterrupt) as error:  # drop this turn
+        except (RequestError, ConfigError, KeyboardInterrupt) as error:  # the chat continues
             if not is_typed:
                 raise
             if str(error):

@@ -22,7 +22,7 @@ from minivllm.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-# The server's flags that concern its sockets, by how their names begin.
+# The name prefixes of the server flags that concern sockets.
 _NETWORK = re.compile(
     "host|port|uds|api_|ssl_|root_|allowed_(hosts|origins|methods|headers)|allow_credentials"
     "|max_header|client_|shutdown_|(disable_)?uvicorn|disable_fastapi|dry_run|enable_request_id"
@@ -49,7 +49,7 @@ def main(argv: list[str]) -> int:
     server_args = from_attributes(ServerArgs, args)
     server_args.validate()
     engine_args = AsyncEngineArgs.from_cli_args(args)
-    source = 0 if args.input_file == "-" else args.input_file  # a shell may redirect either
+    source = 0 if args.input_file == "-" else args.input_file  # "-" means stdin or stdout
     target = 1 if args.output_file == "-" else args.output_file
     require_distinct({"-i": source, "-o": target, "--trace": engine_args.trace})
     if engine_args.trace is not None:
@@ -90,7 +90,7 @@ def _run(startup: ServerStartup, results: ResultFile) -> None:
     from minivllm.cli.batch.runner import run_batch
 
     try:
-        # Twice what can run at once, so that the scheduler always has waiting requests.
+        # Send twice as many requests as can run at once, so the scheduler's queue is never empty.
         concurrency = 2 * sum(info.max_num_seqs for info in engine.infos)
         uvloop.run(run_batch(app, results, concurrency))
     except KeyboardInterrupt:

@@ -73,7 +73,7 @@ def _dry_run(args: ServerArgs, engine_args: AsyncEngineArgs) -> int:
 
     check_certificate(args)
     _chat_template(args)
-    from minivllm.cli.dry_run import dry_run  # imports torch
+    from minivllm.cli.dry_run import dry_run  # imported late, as it loads torch
 
     return dry_run(*config_and_adapters(args, engine_args))
 
@@ -102,7 +102,7 @@ def _serve(args: ServerArgs, engine_args: AsyncEngineArgs, interrupter: _Interru
         server = start(listener)
         for number in STOP_SIGNALS:
             signal.signal(number, server.handle_exit)
-        if not interrupter.fired:  # a library may have swallowed the interrupt
+        if not interrupter.fired:  # a library may have swallowed the KeyboardInterrupt
             server.run_until_stopped()
 
 

@@ -27,10 +27,10 @@ class CUDAGraphMode(enum.Enum):
     PIECEWISE = 1
     FULL = 2
     FULL_DECODE_ONLY = 3
-    FULL_AND_PIECEWISE = 4  # full for decode batches, piecewise for mixed ones
+    FULL_AND_PIECEWISE = 4  # full graphs for decode batches, piecewise graphs for mixed ones
 
 
-# The graphs of each optimization level, from -O0 to -O3.
+# The CUDA graph mode of each optimization level, from -O0 to -O3.
 _GRAPHS_OF_LEVEL = ("NONE", "PIECEWISE", "FULL_AND_PIECEWISE", "FULL_AND_PIECEWISE")
 
 
@@ -39,7 +39,7 @@ class CompilationConfig:
     """The keys of --compilation-config. None leaves the choice to `-O`. Public."""
 
     mode: CompilationMode | None = option(None, "All but NONE run torch.compile. Also 0 to 3.")
-    # Stays None in the resolved config if neither a key nor `-O` chooses a mode.
+    # cudagraph_mode stays None in the resolved config if neither a key nor `-O` chooses a mode.
     cudagraph_mode: CUDAGraphMode | None = option(None, "Which steps replay a CUDA graph.")
     cudagraph_capture_sizes: list[int] | None = option(
         None, "The step sizes, in tokens, for which a graph is captured.", minimum=1
@@ -56,7 +56,7 @@ class CompilationConfig:
         "Default: torch_compile_cache in VLLM_CACHE_ROOT or ~/.cache/minivllm.",
     )
 
-    # Older spellings, which `from_options` turns into the keys above.
+    # vLLM's older key names, which `from_options` translates into the current ones.
     level: CompilationMode | None = option(None, "Same as mode.")
     use_inductor: bool | None = option(None, "false is the same as backend eager.")
     use_cudagraph: bool | None = option(None, "false is the same as cudagraph_mode NONE.")

@@ -74,7 +74,7 @@ class EngineArgs(EngineOptions):
         values = conflicts.values_in(args, lambda name: getattr(type(args), name))
         for _, problem in conflicts.without_effect(values):
             raise ConfigError(problem)
-        # Only a warning: scripts set the LoRA sizes even when they use no adapter.
+        # Unused LoRA sizes get only a warning, as scripts set them even without an adapter.
         sizes = ("max_loras", "max_lora_rank", "max_cpu_loras", "lora_dtype")
         if not args.enable_lora and (unused := [flag(name) for name in sizes if values(name)]):
             logger.warning("Ignoring %s: --enable-lora is off.", ", ".join(unused))
@@ -91,7 +91,7 @@ class EngineArgs(EngineOptions):
             )
         structured_outputs = args._structured_outputs_config()
         reasoning_parser = structured_outputs.reasoning_parser or args.reasoning_parser
-        reasoning_markers(reasoning_parser)  # refuses an unknown name
+        reasoning_markers(reasoning_parser)  # raises on an unknown reasoning parser
         compilation = CompilationConfig.from_options(
             args.compilation_config, args.optimization_level, args.enforce_eager
         )
@@ -203,7 +203,7 @@ class EngineArgs(EngineOptions):
             changes[field.name] = vars(value) if is_config_object else plain_value(value)
         changes["dtype"] = str(self.dtype).removeprefix("torch.")
         changes["attention_backend"] = _lowercase_name(self.attention_backend)
-        if self.block_size is None:  # vLLM's default
+        if self.block_size is None:  # vLLM's default block_size is None
             changes["block_size"] = EngineArgs.block_size
         return dataclasses.replace(self, **changes)
 

@@ -18,25 +18,25 @@ MODELS_PACKAGE = "minivllm.models"
 class Family:
     """One entry of models/families.py. Most families need only the first two fields."""
 
-    model_type: str  # as in config.json
-    # As "module:Class" within minivllm.models. None leaves the family to the transformers backend.
+    model_type: str  # the model_type field of config.json
+    # The model class, as "module:Class" in minivllm.models. None selects the transformers backend.
     model_class: str | None = None
-    # Its names under `architectures` in config.json, if those differ from the name of the class.
+    # The family's names under `architectures` in config.json, if they differ from the class name.
     architectures: tuple[str, ...] = ()
 
-    # How to read config.json. These facts go by its model_type, whichever class runs the model.
-    defaults: dict[str, Any] = field(default_factory=dict)  # transformers', for missing fields
+    # How to read config.json. Its model_type selects these facts, whichever class runs the model.
+    defaults: dict[str, Any] = field(default_factory=dict)  # transformers' config defaults
     rope_type_aliases: dict[str, str] = field(default_factory=dict)
     length_includes_rope_scaling: bool = False  # max_position_embeddings is already scaled
     positions_follow_padding: bool = False  # the first position is pad_token_id + 1
     overflows_in_float16: bool = False
-    auto_map_is_copy: bool = False  # the code in its repositories is a copy of transformers'
-    is_speech: bool = False  # it transcribes audio, with Whisper's special tokens
+    auto_map_is_copy: bool = False  # the family's remote code is only a copy of transformers' code
+    is_speech: bool = False  # the model transcribes audio, with Whisper's special tokens
 
     # What the model class can do.
-    image_processor: str | None = None  # a class in engine/media/processors.py, if it takes images
-    is_shardable: bool = True  # by tensor and pipeline parallelism
-    is_encoder: bool = False  # its attention is bidirectional, so it only pools
+    image_processor: str | None = None  # a vision model's class in engine/media/processors.py
+    is_shardable: bool = True  # the model supports tensor and pipeline parallelism
+    is_encoder: bool = False  # an encoder's attention is bidirectional, so it supports only pooling
     # A classifier's layers, by their names in the checkpoint. The hidden layer has a tanh.
     classifier_hidden: str | None = None
     classifier: str = "score"

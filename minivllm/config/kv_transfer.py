@@ -31,7 +31,7 @@ _NIXL, _MULTI = "NixlConnector", "MultiConnector"
 _FLAG, _EXTRA = "--kv-transfer-config", "kv_connector_extra_config"
 _BYTES = {"minimum": 0, "maximum": 2**63 - 1}
 _SECONDS = {"minimum": 0.001, "maximum": 10**6}
-# The keys, at either level, that only one connector reads.
+# The top-level and extra-config keys that only one KV connector reads.
 _CONNECTOR_OF = {
     **dict.fromkeys(("kv_ip", "kv_port", "kv_buffer_size"), _NIXL),
     **dict.fromkeys(("kv_lease_duration", "kv_transfer_timeout"), _NIXL),
@@ -95,8 +95,8 @@ class KVLinkConfig:
     sends: bool
     receives: bool
     host: str
-    port: int  # of the first worker on a machine; 0 picks free ports
-    buffer_bytes: int  # 0 is the default, which depends on the model
+    port: int  # the port of the first worker on a machine; 0 picks free ports
+    buffer_bytes: int  # 0 selects a default buffer size, which depends on the model
     lease_seconds: float
     timeout_seconds: float
     is_strict: bool
@@ -154,7 +154,7 @@ class KVTransferConfig:
     )
     kv_connector_module_path: str | None = absent("connectors from other packages")
     enable_permute_local_kv: bool | None = absent("permuting the KV layout", None, False)
-    # Not a key: `from_options` sets it for a NixlConnector, and kv_role then applies to the folder.
+    # `link` is no key: `from_options` sets it for NixlConnector. kv_role then governs the folder.
     link: KVLinkConfig | None = None
 
     @classmethod

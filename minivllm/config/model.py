@@ -30,7 +30,7 @@ from minivllm.protocol.sampling_params import SamplingParams
 logger = logging.getLogger(__name__)
 
 _DTYPES = {"half": "float16", "float": "float32"}
-# By vLLM's names for the tasks: what each does, and the ways to ask for it.
+# vLLM's name for a task -> what the task does, and the ways to ask for it.
 _TASKS = {
     "generate": ("generate text", "/v1/chat/completions, /v1/completions, LLM.generate"),
     "transcription": ("transcribe speech", "/v1/audio/transcriptions, /v1/audio/translations"),
@@ -44,7 +44,7 @@ _TASKS = {
 
 @dataclass(frozen=True)
 class ModelConfig:
-    model: str  # as the user gave it
+    model: str  # the model's name or path, as the user gave it
     source: ModelSource
     served_model_names: list[str]
     tokenizer: str
@@ -52,19 +52,19 @@ class ModelConfig:
     trust_remote_code: bool
     skip_tokenizer_init: bool
     dtype: str  # "bfloat16", "float16" or "float32"
-    quantization: str | None  # as asked for, or else the checkpoint's
+    quantization: str | None  # the requested quantization method, or else the checkpoint's
     load_format: str
     max_model_len: int
-    max_model_len_may_shrink: bool  # the user gave no length, so it may shrink to fit memory
+    max_model_len_may_shrink: bool  # a max_model_len that the user did not give may shrink to fit
     hf_fields: dict[str, Any]  # config.json with the overrides; see hf_fields.py
     hf_overrides: dict[str, Any]
     model_impl: str
     model_class: str | None  # as "module:Class"; None is the transformers backend
-    eos_token_ids: list[int]  # of both config files; the front end adds the tokenizer's
-    sampling_defaults: dict[str, Any]  # by SamplingParams' names
+    eos_token_ids: list[int]  # EOS ids from both config files; the front end adds the tokenizer's
+    sampling_defaults: dict[str, Any]  # keyed by the field names of SamplingParams
     seed: int | None
     max_logprobs: int
-    supported_tasks: tuple[str, ...] = ("generate",)  # keys of _TASKS
+    supported_tasks: tuple[str, ...] = ("generate",)
     multimodal_config: MultiModalConfig = MultiModalConfig()
     pooling: PoolingConfig | None = None
     speech: SpeechConfig | None = None

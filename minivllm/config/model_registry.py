@@ -21,7 +21,7 @@ class ModelRegistry:
     """Adds architectures from outside the package. Public; see docs/adding-a-model.md."""
 
     _registered: ClassVar[dict[str, str]] = {}
-    _classes: ClassVar[dict[str, type]] = {}  # by their path, which need not be importable
+    _classes: ClassVar[dict[str, type]] = {}  # keyed by class path, which need not be importable
 
     @classmethod
     def register_model(cls, model_arch: str, model_cls: type | str) -> None:
@@ -55,7 +55,7 @@ def find_model_class(fields: dict[str, Any]) -> str | None:
         raise ConfigError("it started an engine again")
     built_in = families_by_architecture()
     names = fields.get("architectures")
-    if not names:  # the model_type then implies the family's generating architecture
+    if not names:  # without `architectures`, the model_type implies the causal LM architecture
         family = family_of_config(fields)
         names = [name for name, each in built_in.items() if each is family and not each.is_encoder]
     if not isinstance(names, list):

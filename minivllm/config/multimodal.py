@@ -17,7 +17,7 @@ from minivllm.protocol.errors import ConfigError
 class MultiModalConfig:
     """EngineOptions documents the fields."""
 
-    max_images: int = 0  # in a prompt; 0 if the model takes none
+    max_images: int = 0  # the limit on images per prompt; 0 if the model takes none
     image_processor: str | None = None  # the name of a class in engine/media/processors.py
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
     processor_cache_bytes: int = 2**28

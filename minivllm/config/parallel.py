@@ -51,7 +51,7 @@ class ParallelConfig:
     data_parallel_rank_local: int = 0
     data_parallel_size_local: int = 1
     distributed_timeout_seconds: int = 60
-    layer_partition: tuple[int, ...] = ()  # the layers of each stage; empty splits them evenly
+    layer_partition: tuple[int, ...] = ()  # layers per pipeline stage; empty splits them evenly
     # The rank of the worker that holds this config: in its engine, and on its machine.
     rank: int = 0
     local_rank: int = 0

@@ -27,18 +27,18 @@ _MODES = {"CLS": "cls", "LAST": "lasttoken", "MEAN": "mean", "MAX": "max"}
 
 @dataclass(frozen=True)
 class PoolingConfig:
-    tasks: tuple[str, ...]  # the first is the default
+    tasks: tuple[str, ...]  # the first pooling task is the default
     model_class: str
     is_encoder: bool  # attention is bidirectional, so a prompt is computed in one step
-    modes: tuple[str, ...]  # by sentence-transformers' names; their results are concatenated
+    modes: tuple[str, ...]  # sentence-transformers' pooling modes, whose results are concatenated
     head: tuple[Dense, ...]
-    activation: str  # the last step, under `use_activation`
+    activation: str  # the activation is applied last, if `use_activation` is set
     use_activation: bool = True
     dimensions: int | None = None
     labels: list[str] = field(default_factory=list)
     max_length: int | None = None  # the default of max_model_len
     lowercases: bool = False
-    prompt: str = ""  # prepended to every text
+    prompt: str = ""  # a prefix that is prepended to every input text
 
     @classmethod
     def find(cls, args: EngineOptions, source: ModelSource, fields: Fields) -> PoolingConfig | None:
@@ -50,7 +50,7 @@ class PoolingConfig:
         asked = {conflicts.POOLING_TASKS.get(name) for name in (args.convert, args.task)} - {None}
         names = fields.get("architectures")
         match = _ARCHITECTURE.fullmatch(str(names[0])) if names and type(names) is list else None
-        # Such as Qwen3 and ForSequenceClassification, which runs on the class of Qwen3ForCausalLM.
+        # An architecture such as Qwen3ForSequenceClassification runs on Qwen3ForCausalLM's class.
         prefix, kind = match.groups() if match else ("", "")
         built_in = families_by_architecture()
         encoders = [name.removesuffix("Model") for name in built_in if built_in[name].is_encoder]

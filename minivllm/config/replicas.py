@@ -134,7 +134,7 @@ def _checkpoint(model: ModelConfig) -> str:
     source, folder = model.source, Path(model.source.name)
     if model.load_format == "dummy":
         return "random weights"
-    if not source.is_local or folder.parent.name == "snapshots":  # the hub's cache
+    if not source.is_local or folder.parent.name == "snapshots":  # a hub snapshot is one commit
         return f"commit {folder.name if source.is_local else source.revision}"
     hashes = "".join(hash_files(sorted(folder.glob("*.safetensors"))))
     return f"files {hashlib.sha256(hashes.encode()).hexdigest()[:16]}" if hashes else "no weights"

@@ -26,8 +26,8 @@ class CacheConfig:
     enable_prefix_caching: bool
     gpu_memory_utilization: float | None
     kv_cache_memory_bytes: int | None
-    cpu_kv_cache_bytes: int | None  # from VLLM_CPU_KVCACHE_SPACE; applies on a CPU only
-    num_gpu_blocks: int | None  # vLLM's name, on any device
+    cpu_kv_cache_bytes: int | None  # VLLM_CPU_KVCACHE_SPACE sets the KV cache size on a CPU only
+    num_gpu_blocks: int | None  # the number of KV blocks, on any device despite vLLM's name
     cache_dtype: str = "auto"
 
 
@@ -48,7 +48,7 @@ class DeviceConfig:
     attention_backend: str
     cpu_isa: str
     num_threads: int | None
-    enforce_eager: bool  # no graphs, because of --enforce-eager, -O0 or cudagraph_mode
+    enforce_eager: bool  # CUDA graphs are off, because of --enforce-eager, -O0 or cudagraph_mode
     batch_invariant: bool
     cpu_offload_bytes: int
     disable_cascade_attn: bool = False
@@ -78,7 +78,7 @@ class VllmConfig:
     speculative_config: SpeculativeConfig | None = None
     reasoning_parser: str | None = None
     structured_outputs_config: StructuredOutputsConfig = StructuredOutputsConfig()
-    logits_processors: tuple[Any, ...] = ()  # classes, or their names
+    logits_processors: tuple[Any, ...] = ()  # logits processor classes, or their names
     logprobs_mode: str = "raw_logprobs"
     kv_transfer_config: KVTransferConfig | None = None
     trace: str | None = None

@@ -31,7 +31,7 @@ def load_logits_processors(given: tuple[Any, ...]) -> list[Any]:
             module, _, name = each.partition(":") if ":" in each else each.rpartition(".")
             try:
                 found = operator.attrgetter(name)(importlib.import_module(module))
-            except Exception as error:  # whatever the module raises
+            except Exception as error:  # importing a user's module may raise anything
                 raise ConfigError(
                     f"Cannot load the logits processor {each!r}: {error!r}. Give it as "
                     "package.module:Class, installed or on PYTHONPATH."

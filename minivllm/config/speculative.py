@@ -17,7 +17,7 @@ _PROPOSERS = {
     "ngram": "minivllm.spec_decode.ngram:NgramProposer",
     "draft_model": "minivllm.spec_decode.draft_model:DraftModelProposer",
     "eagle3": "minivllm.spec_decode.eagle3:Eagle3Proposer",
-    "custom_class": "",  # the key `model` names the class
+    "custom_class": "",  # a custom proposer's class is named by the key `model`
 }
 _FOR_NGRAM = ("prompt_lookup_min", "prompt_lookup_max")
 _FOR_DRAFT_MODELS = ("revision", "quantization", "max_model_len", "enforce_eager")
@@ -49,7 +49,7 @@ class SpeculativeConfig(SpeculativeKeys):
         unused += [name for name in _FOR_DRAFT_MODELS if name in keys and not has_weights]
         warn_ignored(unused, _FLAG)
         keys = {name: value for name, value in keys.items() if name not in unused}
-        # A length that is given alone sets both the minimum and the maximum.
+        # An n-gram length that is given alone sets both the minimum and the maximum.
         if lengths := [keys[name] for name in _FOR_NGRAM if name in keys]:
             if lengths[0] > lengths[-1]:
                 raise _error(f"prompt_lookup_min must be at most prompt_lookup_max, got {lengths}.")

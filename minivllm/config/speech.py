@@ -11,7 +11,7 @@ from minivllm.config.options.engine_options import EngineOptions
 from minivllm.config.options.option import flag
 from minivllm.protocol.errors import ConfigError
 
-_NUM_TIMESTAMPS = 1501  # the last tokens of the vocabulary: 0 to 30 seconds
+_NUM_TIMESTAMPS = 1501  # Whisper's vocabulary ends with timestamp tokens for 0 to 30 seconds
 _MULTILINGUAL_VOCAB_SIZE = 51865
 
 
@@ -24,11 +24,11 @@ class SpeechConfig:
     """
 
     num_mel_bins: int
-    num_positions: int  # of the encoder; each is two frames of features, and one timestamp
+    num_positions: int  # each encoder position is two frames of features, and one timestamp
     is_multilingual: bool
     start: int
     no_timestamps: int
-    max_initial_timestamp: int  # in positions
+    max_initial_timestamp: int  # measured in encoder positions
     suppressed: list[int]
     suppressed_first: list[int]
 

@@ -17,7 +17,8 @@ def as_sampling_params(params: BeamSearchParams, max_logprobs: int) -> SamplingP
     width = fields.pop("beam_width")
     if not isinstance(width, int) or width < 1:
         raise RequestError(f"beam_width must be at least 1, got {width!r}.", "beam_width")
-    count = 2 * width if max_logprobs == -1 else min(2 * width, max_logprobs)  # vLLM's count
+    # Like vLLM, take two candidate tokens per beam, as far as max_logprobs allows.
+    count = 2 * width if max_logprobs == -1 else min(2 * width, max_logprobs)
     return SamplingParams(
         n=width, use_beam_search=True, logprobs=count, skip_special_tokens=False, **fields
     )

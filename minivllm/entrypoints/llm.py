@@ -377,7 +377,7 @@ class _ProgressBar:
 
 def _as_batch(prompts: Any) -> list[Any]:
     """A list of token ids is one prompt; any other list is many."""
-    if hasattr(prompts, "tolist"):  # an array, a tensor or a column of a data frame
+    if hasattr(prompts, "tolist"):  # prompts may be an array, a tensor or a data frame's column
         prompts = prompts.tolist()
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]

@@ -14,5 +14,5 @@ if __name__ == "__main__":
     faulthandler.enable()  # a native crash leaves its Python stack in the log
     module, lifeline_fd, parent_pid, folder = sys.argv[1:]
     lifeline = Lifeline(int(lifeline_fd), int(parent_pid), folder)
-    payload = sys.stdin.buffer.read()  # before the slow imports, as the parent may block on it
+    payload = sys.stdin.buffer.read()  # read stdin before the slow imports, as the parent may block
     importlib.import_module(module).main(payload, lifeline)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-MAX_MESSAGES_PER_TURN = 16  # handled at once, before the rest of an event loop gets its turn
+MAX_MESSAGES_PER_TURN = 16  # after this many messages, the event loop's other tasks get a turn
 
 
 def connect_child(
@@ -40,7 +40,7 @@ def connect_child(
         inbox, outbox = (cleanup.enter_context(_open(context, k)) for k in (zmq.PULL, zmq.PUSH))
         inbox.connect(f"ipc://{folder}/up{index}")
         outbox.connect(f"ipc://{folder}/down{index}")
-        outbox.send(b"")  # shows the child that this socket has connected
+        outbox.send(b"")  # an empty message shows the child that the socket has connected
         channels.append(Channel(inbox, outbox, incoming))
     return child, channels
 
@@ -74,7 +74,7 @@ class Channel:
         self._inbox, self._outbox = inbox, outbox
         self._decode = msgspec.msgpack.Decoder(incoming).decode
         self._loop: AbstractEventLoop | None = None
-        # Edge-triggered: readable for a new message only after `poll` has returned None.
+        # ZeroMQ's fd is edge-triggered: it signals a new message only after `poll` returned None.
         self.fd = self._inbox.fileno()
 
     def send(self, message: WireMessage) -> None:

@@ -42,7 +42,7 @@ class Child:
         # The child imports from this process's sys.path, and not from the working directory.
         path = os.pathsep.join(map(os.path.abspath, sys.path))
         self._lifeline, childs_end = socket.socketpair()
-        self.exit_fd = self._lifeline.fileno()  # readable once the child is gone
+        self.exit_fd = self._lifeline.fileno()  # becomes readable once the child has exited
         with childs_end:
             fd = childs_end.fileno()
             # A child that must remove a folder when its parent dies is only woken, and not killed.
@@ -62,8 +62,8 @@ class Child:
 
     def kill(self, number: int = signal.SIGKILL) -> None:
         """Signal the child and its own children. Returns at once."""
-        if self.process.returncode is None:  # until it is waited for, its pid cannot be reused
-            with contextlib.suppress(ProcessLookupError, PermissionError):  # a group of zombies
+        if self.process.returncode is None:  # a child's pid cannot be reused until it is reaped
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # child may be a zombie
                 os.killpg(self.process.pid, number)
 
     def wait(self) -> tuple[str, bool]:
@@ -81,7 +81,7 @@ class Child:
     def close(self) -> None:
         """Kill the child, and wait until it is gone. Safe to call twice."""
         self.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a device driver
+        with contextlib.suppress(subprocess.TimeoutExpired):  # the child may be stuck in a driver
             self.process.wait(30)
         self._lifeline.close()
 

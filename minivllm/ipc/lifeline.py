@@ -22,7 +22,7 @@ class Lifeline:
     def __init__(self, fd: int, parent_pid: int, socket_folder: str) -> None:
         self.socket_folder = socket_folder
         self._fd, self._parent_pid = fd, parent_pid
-        os.set_inheritable(fd, False)  # so that it closes when this process ends
+        os.set_inheritable(fd, False)  # the lifeline must close when this process ends
         threading.Thread(target=self._exit_with_parent, daemon=True).start()
 
     def remove_socket_folder(self) -> None:
@@ -37,7 +37,7 @@ class Lifeline:
         while os.getppid() == self._parent_pid and not poller.poll(2000):
             pass
         shutil.rmtree(self.socket_folder, ignore_errors=True)
-        os.killpg(os.getpid(), signal.SIGKILL)  # this process and its children
+        os.killpg(os.getpid(), signal.SIGKILL)  # kill this process and its children
         os._exit(1)
 
 

@@ -13,8 +13,8 @@ class Liveness:
     was stopped or busy never counts against the process.
     """
 
-    silent: float = 0.0  # since the last message from the process
-    stalled: float = 0.0  # since it last used the CPU
+    silent: float = 0.0  # seconds since the last message from the process
+    stalled: float = 0.0  # seconds since the process last used the CPU
 
     def tick(self, seconds: float) -> None:
         self.silent += seconds

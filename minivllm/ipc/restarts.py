@@ -6,13 +6,13 @@ import time
 
 from minivllm.protocol.errors import EngineDeadError
 
-HEALTHY_SECONDS = 600  # after which a restart can stop counting against the limit
+HEALTHY_SECONDS = 600  # after this much uptime, a restart can stop counting against the limit
 
 
 class RestartBudget:
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._times: list[float] = []  # of the restarts that count
+        self._times: list[float] = []  # the times of the restarts that count against the limit
 
     def spend(self, cause: str) -> str:
         """Count a restart, and return the line to log. Raises EngineDeadError past the limit."""

@@ -24,14 +24,14 @@ logger = logging.getLogger(__name__)
 
 NO_REPLY = -1  # the id of a call whose reply nobody waits for
 encode = msgspec.msgpack.Encoder().encode
-# A serialized error is raised again as its nearest base class among these. Subclasses of
+# A serialized error is raised again as its nearest base class listed here. Subclasses of
 # minivllm's errors keep their own type too, if the receiver has imported them.
 _MINIVLLM_ERRORS = (RequestError, ConfigError, EngineDeadError, EngineNotReadyError)
 _BUILTIN_ERRORS = (TypeError, ValueError, OverflowError, TimeoutError, RuntimeError, Exception)
 
 
 class SerializedError(msgspec.Struct, array_like=True):
-    types: list[str]  # the names of its class and all base classes, nearest first
+    types: list[str]  # the names of the error's class and all its base classes, nearest first
     message: str
     fields: dict[str, str | bool | None]
 
@@ -48,7 +48,7 @@ class SerializedError(msgspec.Struct, array_like=True):
         kinds: list[type[Exception]] = [*_BUILTIN_ERRORS, *_family(*_MINIVLLM_ERRORS)]
         known = {kind.__name__: kind for kind in kinds}
         kind = next(known[name] for name in self.types if name in known)
-        error = kind.__new__(kind, prefix + self.message)  # a subclass's __init__ may want more
+        error = kind.__new__(kind, prefix + self.message)  # skip __init__, whose arguments vary
         vars(error).update(self.fields)
         return error
 
@@ -58,7 +58,7 @@ class WireMessage(msgspec.Struct, tag=True, array_like=True):
 
 
 class Call(WireMessage):
-    method: Any  # a name. A worker also takes a function, which is sent by its import path.
+    method: Any  # a method's name, or for a worker also a function, sent by its import path
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
     call_id: int = NO_REPLY
@@ -66,7 +66,7 @@ class Call(WireMessage):
 
 class Reply(WireMessage):
     call_id: int
-    result: msgspec.Raw  # still encoded, as only the caller knows its type
+    result: msgspec.Raw  # the result stays encoded, as only the caller knows its type
     error: SerializedError | None = None
 
     @classmethod
@@ -86,7 +86,7 @@ class Reply(WireMessage):
 
 
 class Heartbeat(WireMessage):
-    used_cpu: bool = True  # since the previous heartbeat
+    used_cpu: bool = True  # whether the process used the CPU since the previous heartbeat
 
 
 class Failed(WireMessage):

@@ -26,7 +26,7 @@ from minivllm.protocol.lora import AdapterNotFoundError, LoRARequest
 logger = logging.getLogger(__name__)
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
-Targets = Mapping[str, tuple[int, int]]  # EngineInfo.lora_targets
+Targets = Mapping[str, tuple[int, int]]  # the type of EngineInfo.lora_targets
 
 _FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(\.\w+)?(\.weight)?")
 # With an adapter on the embedding or the LM head, PEFT also saves the base model's matrix.
@@ -152,7 +152,7 @@ def _locate(path: str, model: ModelConfig) -> tuple[dict[str, Any], Path]:
     source = ModelSource.named(path, None, model.source.download_dir)
     if (config := source.fetch(CONFIG_FILE)) is None:
         raise AdapterNotFoundError(f"is not at {path!a:.300}: there is no {CONFIG_FILE}. {remedy}")
-    source = source.pinned_to(config)  # so that both files come from one commit
+    source = source.pinned_to(config)  # an adapter's config and weights must come from one commit
     if (file := source.fetch(WEIGHTS_FILE)) is None:
         raise RequestError(
             f"has no {WEIGHTS_FILE}. Pickled weights (adapter_model.bin) are never loaded: "

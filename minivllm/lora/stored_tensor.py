@@ -11,7 +11,7 @@ import numpy as np
 from safetensors import safe_open
 
 FLOAT_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-_CHUNK = 1 << 20  # elements
+_CHUNK = 1 << 20  # tensor elements per chunk
 
 
 @dataclass(frozen=True)

@@ -99,10 +99,10 @@ class RequestContext:
     ) -> None:
         self.cleanup, self.headers, self.args = cleanup, headers, admission.args
         self.user = user  # a hash of the API key; empty if all clients count as one user
-        self.cache_salt = user or None  # so that users do not share the prefix cache
+        self.cache_salt = user or None  # users must not share the prefix cache
         self.body_size = self.num_json_values = 0
         self.text_bytes = 0  # upper bound on the memory of the body's text as Python strings
-        self._jobs: set[Future[Any]] = set()  # jobs of `run` still in a thread
+        self._jobs: set[Future[Any]] = set()  # jobs that `run` has in a worker thread
         self._has_left = False
         self._admission = admission
         self._num_slots = self._num_bytes = self._peak_bytes = 0

@@ -37,10 +37,10 @@ class ContentBlock(ListItem):
     id: str = ""  # id, name and input belong to tool_use blocks
     name: str = ""
     input: dict[str, Any] = Field(default_factory=dict)
-    tool_use_id: str = ""  # this and the next two belong to tool_result blocks
+    tool_use_id: str = ""  # tool_use_id, content and is_error belong to tool_result blocks
     content: Any = None
     is_error: bool | None = None
-    source: Any = None  # belongs to image blocks
+    source: Any = None  # only image blocks have a source
 
 
 class Turn(ListItem):
@@ -86,7 +86,7 @@ class CountBody(TranslatedBody):
 
     def chat_fields(self, preprocessor: Preprocessor) -> Json:
         engine, template = preprocessor.engine, preprocessor.chat_template
-        engine.model_config.require_task("generate")  # before any template error
+        engine.model_config.require_task("generate")  # a wrong task outranks a template error
         system = _without_billing_line(self.system) if self.system else None
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
         messages += (message for turn in self.messages for message in _chat_messages(turn))
@@ -168,7 +168,7 @@ def _chat_messages(turn: Turn) -> list[Json]:
             parts = block.content if isinstance(block.content, list) else [block.content or ""]
             parts = ["Error:", *parts] if block.is_error else parts
             results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": parts})
-        elif block.type != "redacted_thinking":  # encrypted by Anthropic, so it is skipped
+        elif block.type != "redacted_thinking":  # redacted thinking is encrypted, so skip it
             raise RequestError(
                 f"minivllm does not support content of type {block.type!a:.80} yet. "
                 "Send text, image, thinking, tool_use and tool_result blocks.",
@@ -225,7 +225,7 @@ class _MessageWriter(BlockWriter):
 
     def close_block(self, kind: Kind, text: str, is_cut: bool) -> None:
         block = self._blocks[-1]
-        if kind == "reasoning":  # clients drop unsigned thinking blocks; minivllm never verifies it
+        if kind == "reasoning":  # clients drop unsigned thinking; signatures are never checked
             block.update(thinking=text, signature=hashlib.sha256(text.encode()).hexdigest())
             self._emit_delta({"type": "signature_delta", "signature": block["signature"]})
         else:

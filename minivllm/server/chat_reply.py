@@ -30,7 +30,7 @@ class ChatReply:
         self.generation, self.choice = generation, choice
         self._markers = generation.params.reasoning_markers
         self.is_parsed = bool(self._markers or choice)
-        self.num_reasoning_tokens = 0 if self._markers else None  # over finished choices
+        self.num_reasoning_tokens = 0 if self._markers else None  # counts finished choices only
         self._vocabulary, self._tool_format = vocabulary, tool_format
         self._include_reasoning = include_reasoning
         self._token_ids: dict[int, list[int]] = defaultdict(list)

@@ -13,30 +13,30 @@ from minivllm.engine.input_processor import ProcessedRequest
 from minivllm.protocol.pooling import PoolingParams
 from minivllm.protocol.sampling_params import TOKEN_ID_FIELDS, SamplingParams
 
-JSON_VALUE = 50  # per value of a parsed JSON body
-JSON_CONTAINER = 300  # per JSON list or object
-VALIDATED_CONTAINER = 1000  # at most, per JSON object that becomes a pydantic model
+JSON_VALUE = 50  # bytes per value of a parsed JSON body
+JSON_CONTAINER = 300  # bytes per JSON list or object
+VALIDATED_CONTAINER = 1000  # most bytes per JSON object that becomes a pydantic model
 DECODING_A_TOKEN, DECODING_A_BYTE = 100, 12
 RENDERING_A_BYTE = 3  # copies of a conversation's text, while the chat template joins it
-TOKENIZING_A_BYTE = 250  # per byte of text, held only while the tokenizer runs
-TOKEN_ID = 40  # per token id: a Python int and its list entry
-TOOL_SCHEMA_BYTE = 500  # at worst, in the grammar of a tool format that lists each parameter
-EMBEDS_BYTE = 5  # per base64 character of prompt_embeds, decoded and sent to the core
-POOLED_VALUE = 24  # per float32 of a pooling result: in the core, in transit, in the reply
+TOKENIZING_A_BYTE = 250  # bytes per byte of text, held only while the tokenizer runs
+TOKEN_ID = 40  # bytes per token id: a Python int and its list entry
+TOOL_SCHEMA_BYTE = 500  # most bytes per schema byte, in a grammar that lists each parameter
+EMBEDS_BYTE = 5  # bytes per base64 character of prompt_embeds, decoded and sent to the core
+POOLED_VALUE = 24  # bytes per float32 of a pooling result: in the core, in transit, in the reply
 
-_PREPAID_TOKENS = 64  # output tokens per prompt that are charged before it starts
-_CHOICE = 4096  # per choice: its objects in the output processor and the scheduler
+_PREPAID_TOKENS = 64  # output tokens per prompt that are charged before generation starts
+_CHOICE = 4096  # bytes per choice, for its objects in the output processor and the scheduler
 _PROMPT_TOKEN = 64
 _PROMPT_TOKEN_PER_CHOICE = 16  # each choice has its own prompt list and block hashes
 _PROMPT_LOGPROB = 200  # prompt logprobs arrive from the core as Python lists
 _OUTPUT_TOKEN = 128
 _OUTPUT_LOGPROB = 32
-_RULE = 200  # per logit_bias entry, stop string or bad word, not counting its text
-_RULE_TOKEN = 80  # per id in allowed_token_ids, stop_token_ids or a bad word
-_SENT_CHARACTER = 8  # per character of a stop string or grammar, serialized and decoded
-_MATCHER_BYTE = 2  # per character of a grammar, for each choice
+_RULE = 200  # bytes per logit_bias entry, stop string or bad word, not counting its text
+_RULE_TOKEN = 80  # bytes per id in allowed_token_ids, stop_token_ids or a bad word
+_SENT_CHARACTER = 8  # bytes per character of a stop string or grammar, serialized and decoded
+_MATCHER_BYTE = 2  # bytes per character of a grammar, for each choice
 _COMPILED_BYTE, _MAX_COMPILED = 200, 96 * 2**20
-_EXTRA_ARGS_BYTE = 32  # per byte of vllm_xargs as JSON, where two bytes may decode into a list
+_EXTRA_ARGS_BYTE = 32  # bytes per byte of vllm_xargs' JSON, where two bytes may decode into a list
 
 
 def of_bad_words(params: SamplingParams) -> int:

@@ -38,7 +38,7 @@ async def relay(
 
     `is_parsed` means that `to_events` looks for reasoning or tool calls, so it must see all text.
     """
-    transport, flow = request.state.transport, request.state.flow  # set by Connection
+    transport, flow = request.state.transport, request.state.flow  # Connection sets this state
     template = replace(previous, is_first=False, new=replace(previous.new, text="\0", token_ids=[]))
     if not is_parsed:
         before, _, after = escape_line_breaks(to_events(template)).rpartition(encode("\0"))

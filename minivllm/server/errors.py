@@ -50,7 +50,7 @@ class ErrorInfo(BaseModel):
     message: str
     type: str
     param: str | None
-    code: int  # the HTTP status
+    code: int
 
 
 class ErrorReply(BaseModel):
@@ -78,7 +78,7 @@ def add_handlers(app: FastAPI) -> None:
         return error_reply(error, request.scope["path"])
 
     expected = (RequestError, HTTPException, EngineDeadError, EngineNotReadyError, ClientDisconnect)
-    for kind in (*expected, Exception):  # uvicorn logs only the Exception case
+    for kind in (*expected, Exception):  # uvicorn logs only unexpected exceptions
         app.add_exception_handler(kind, handle)
 
 
@@ -116,7 +116,7 @@ def is_anthropic(path: str) -> bool:
 def anthropic_error(error: Exception) -> dict[str, Any]:
     status, message, _ = describe_error(error)
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
-    if "maximum context length" in message:  # Anthropic's clients look for this wording
+    if "maximum context length" in message:  # Anthropic's clients match "prompt is too long"
         message = f"prompt is too long. {message}"
     return {"type": "error", "error": {"type": kind, "message": message}}
 

@@ -33,7 +33,7 @@ from minivllm.server.unknown_fields import Synonyms, Unsupported
 _Item = TypeVar("_Item")
 # A list whose validation stops at the first bad item, so a million cannot make a million errors.
 Many = Annotated[list[_Item], Field(fail_fast=True)]
-MAX_ID_LENGTH = 1024  # bounded, as every chunk of a stream repeats the request id
+MAX_ID_LENGTH = 1024  # ids are bounded, as every chunk of a stream repeats the request id
 
 
 def _check_prompts(given: Any, check: Any, info: ValidationInfo) -> Any:
@@ -63,7 +63,7 @@ class RequestObject(BaseModel):
 
     unsupported: ClassVar[Unsupported] = {}
     synonyms: ClassVar[Synonyms] = {}
-    passthrough_fields: ClassVar[frozenset[str]] = frozenset()  # accepted but not declared
+    passthrough_fields: ClassVar[frozenset[str]] = frozenset()  # undeclared fields to accept
 
     @classmethod
     @functools.cache
@@ -104,7 +104,7 @@ def _check_unicode(name: str, value: Any) -> None:
 class Body(RequestObject):
     """Base class of every JSON request body."""
 
-    tasks: ClassVar[tuple[str, ...]] = ()  # the model must support one of these, if any
+    tasks: ClassVar[tuple[str, ...]] = ()  # the model must support one of the listed tasks
     # The engine's name for a field -> this API's name for it, for the `param` of errors.
     error_fields: ClassVar[dict[str, str]] = {}
 
@@ -249,7 +249,7 @@ class GenerationBody(QueuedBody, SamplingFields, StructuredFields):
     echo: bool = False
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
-    vllm_xargs: dict[str, Any] | None = None  # for the server's logits processors
+    vllm_xargs: dict[str, Any] | None = None  # extra arguments for logits processors
     kv_transfer_params: dict[str, Any] | None = None
 
     @model_validator(mode="after")
@@ -260,7 +260,7 @@ class GenerationBody(QueuedBody, SamplingFields, StructuredFields):
             raise RequestError("prompt_logprobs needs stream: false.", "prompt_logprobs")
         if self.stream and (self.kv_transfer_params or {}).get("do_remote_decode"):
             raise RequestError("do_remote_decode needs stream: false.", "kv_transfer_params")
-        _ = self.constraint  # parse now, so that `client_error` never renames its errors
+        _ = self.constraint  # parse the constraint now, or `client_error` renames its errors
         return self
 
     def client_error(self, error: RequestError) -> RequestError:
@@ -298,7 +298,7 @@ def _from_response_format(given: dict[str, Any]) -> dict[str, Any]:
             return {}
         case {"type": "json_schema", "json_schema": {"schema": schema}} if schema is not None:
             return {"json": schema}
-        case {"type": "json_object", "schema": dict(schema)}:  # llama.cpp's and Fireworks' form
+        case {"type": "json_object", "schema": dict(schema)}:  # llama.cpp/Fireworks schema form
             return {"json": schema}
         case {"type": "json_object"}:
             return {"json_object": True}

@@ -61,7 +61,7 @@ class Piece:
     index: int  # the choice's index in the reply: prompt index * n + choice index
     is_first: bool
     new: CompletionOutput
-    request: RequestOutput  # for the prompt's token ids, logprobs and cache hits
+    request: RequestOutput  # holds the prompt's token ids, logprobs and cache hits
     num_tokens: int  # tokens that this choice has generated so far
 
 

@@ -108,7 +108,7 @@ class PrefillDecodeRouter:
     def __init__(self, prefill: list[str], decode: list[str], args: ServerArgs) -> None:
         self._prefillers, self._decoders = [*map(Upstream, prefill)], [*map(Upstream, decode)]
         self._warned_urls: set[str] = set()
-        self._hosts = HostCheck(args)  # checked here, as the Host header is not forwarded
+        self._hosts = HostCheck(args)  # the router checks Host, which it does not forward
         self.app = web.Application(client_max_size=args.max_body_size)
         self.app.cleanup_ctx.append(self._watching)
         for path in ("/health", "/health/ready", "/ping"):
@@ -160,7 +160,7 @@ class PrefillDecodeRouter:
 
     async def _prefill(self, request: web.Request, body: bytes) -> bytes:
         """Run the prefill, and return the body for the decode instance."""
-        try:  # msgspec.Raw keeps values verbatim, and makes long ones cheap
+        try:  # msgspec.Raw keeps JSON values verbatim, and avoids decoding long ones
             fields: dict[str, Any] = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
         except (msgspec.DecodeError, RecursionError, UnicodeError):
             return body

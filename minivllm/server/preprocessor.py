@@ -127,7 +127,7 @@ class Preprocessor:
     def template_for(self, context: RequestContext, chat: Conversation) -> tuple[str | None, int]:
         """The chat template to use, and the work of rendering it, as `context.run` counts it."""
         if template := chat.own_template(self.args):
-            return template, context.body_size + SMALL_WORK  # a short one may run long
+            return template, context.body_size + SMALL_WORK  # even a short template may be slow
         return self.chat_template, context.body_size
 
     def _validate(self, context: RequestContext, params: SamplingParams) -> None:

@@ -68,7 +68,7 @@ class ToolChoice:
             grammar = tool_format.auto_grammar(enforced, self.is_single)
         elif answer := _as_tag(given):
             grammar = tags.one_of(tool_format.calls_grammar(enforced, self.is_single), answer)
-            if answer["type"] == "json_schema":  # only JSON tolerates leading newlines
+            if answer["type"] == "json_schema":  # only a JSON answer may start with newlines
                 grammar = tags.after_newlines(grammar)
         elif is_bound:
             raise RequestError(
@@ -127,7 +127,7 @@ def _schema(function: Json) -> Json:
 def _as_tag(given: StructuredOutputsParams) -> Json | None:
     if given.json is not None:
         is_text = isinstance(given.json, str)
-        if is_text and len(given.json) > MAX_GRAMMAR_LENGTH:  # parsing takes 30x its size
+        if is_text and len(given.json) > MAX_GRAMMAR_LENGTH:  # parsed JSON is 30x larger
             raise RequestError(
                 f"The JSON schema is longer than {MAX_GRAMMAR_LENGTH:,} characters. Shorten it.",
                 "structured_outputs",

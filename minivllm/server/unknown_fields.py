@@ -19,7 +19,7 @@ Unsupported = dict[str, tuple[Any, ...]]
 # Another server's field -> minivllm's, optionally with a map of valid values (None means unset).
 Synonyms = dict[str, str | tuple[str, dict[Any, Any]]]
 
-MAX_UNKNOWN_FIELDS = 256  # bounded, as each is compared with every known field for typos
+MAX_UNKNOWN_FIELDS = 256  # each unknown field is compared with every known field for typos
 
 # The fields of llama.cpp, Ollama, KoboldCpp, LM Studio, SGLang, TGI, TEI and hosted APIs.
 SAMPLING_SYNONYMS: Synonyms = {
@@ -130,7 +130,7 @@ def translate(fields: dict[str, Any], name: str, synonym: str | tuple[str, dict[
         if not isinstance(value, bool | str) or value not in values:
             raise RequestError(f"{name} must be one of {list(values)}. Or use {target}.", name)
         value = values[value]
-    if target == "max_tokens" and value in (-1, -2):  # llama.cpp's "until the context is full"
+    if target == "max_tokens" and value in (-1, -2):  # llama.cpp's values for no limit
         value = None if target in fields else 2**31
     if value not in (None, "", []) and fields.setdefault(target, value) != value:
         raise RequestError(f"{name} means {target}, and the two differ. Give only {target}.", name)

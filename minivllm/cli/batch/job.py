@@ -40,16 +40,16 @@ _RESOLVED_OPTIONS = frozenset(
     "rope_theta generation_config override_generation_config runner convert task pooler_config "
     "override_pooler_config chat_template enable_lora lora_modules logits_processors "
     "attention_backend attention_config batch_invariant reasoning_parser structured_outputs_config "
-    "device max_model_len".split()  # the engine chooses these two: see results.py
+    "device max_model_len".split()  # the engine chooses device and max_model_len: see results.py
 )
-# The options that format 1 recorded, with the defaults that it left out.
+# The options that results format 1 recorded, with the defaults that it left out.
 _FORMAT_1_OPTIONS: dict[str, Any] = {
     **{"dtype": "auto", "load_format": "auto", "seed": 0, "generation_config": "auto"},
     **dict.fromkeys(("revision", "tokenizer", "quantization", "hf_overrides", "chat_template")),
     **dict.fromkeys(("override_generation_config", "lora_modules", "mm_processor_kwargs")),
     **dict.fromkeys(("pooler_config", "override_pooler_config")),
 }
-# What each eight digits of an id stand for.
+# What a mismatch in each group of eight digits of a job id means.
 _PARTS = ("other weights or adapters", "another tokenizer or chat template", "other settings")
 
 
@@ -124,7 +124,7 @@ class _FileHasher:
 
     def weights(self, model: ModelConfig) -> list[str]:
         source = model.source
-        # `_resolved` covers the content of these two files.
+        # `_resolved` covers the content of config.json and generation_config.json.
         configs = source.fetch_all(["config.json", "generation_config.json"])
         self.watch(configs.values(), source.is_local)
         if model.load_format == "dummy":
@@ -142,12 +142,12 @@ class _FileHasher:
     def tokenizer(self, model: ModelConfig) -> dict[str, Any]:
         where = model.tokenizer, model.tokenizer_revision, model.source.download_dir
         source, files = tokenizer_files(ModelSource.named(*where))
-        files.pop("config.json", None)  # it counts among the settings
+        files.pop("config.json", None)  # config.json is hashed with the settings
         configs = map(source.read_json, ("tokenizer_config.json", "config.json"))
         runs_code = model.trust_remote_code and any(c and c.get("auto_map") for c in configs)
         reads_others = runs_code or not files.keys() & {"tokenizer.json", *VOCABULARY_FILES}
         if not source.is_local:
-            # Listing a repository needs the network, so its commit stands for the other files.
+            # Listing a repository needs the network, so its commit stands for its unlisted files.
             return self._hash(source, files) | ({"commit": source.revision} if reads_others else {})
         folder, patterns = Path(source.name), _OTHER_TOKENIZER_FILES if reads_others else ()
         for pattern in ("additional_chat_templates/*", *patterns):
@@ -178,9 +178,9 @@ def _options(args: Any) -> dict[str, Any]:
 def _resolved(config: VllmConfig) -> dict[str, Any]:
     """The settings that result from the model's files, the environment and `_RESOLVED_OPTIONS`."""
     model, device = config.model_config, config.device_config
-    # Not `hf_fields`, which also holds defaults and spellings that a release may change.
+    # Read config.json itself, as `hf_fields` holds defaults and spellings that may change.
     fields = model.source.read_json("config.json") or {}
-    for name in ("_name_or_path", "transformers_version"):  # where and how it was saved
+    for name in ("_name_or_path", "transformers_version"):  # save metadata changes no answer
         fields.pop(name, None)
     overrides = {k: v for k, v in model.hf_overrides.items() if k not in fields or fields[k] != v}
     processors = load_logits_processors(config.logits_processors)

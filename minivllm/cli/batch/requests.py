@@ -20,8 +20,8 @@ _SHAPE = '{"custom_id": ..., "method": "POST", "url": "/v1/chat/completions", "b
 
 @dataclass(frozen=True)
 class Row:
-    line: int  # from 1
-    digest: str  # of the parsed request, so formatting and key order do not matter
+    line: int  # line numbers start at 1
+    digest: str  # a hash of the parsed request, so formatting and key order do not matter
     custom_id: Any = None
     url: str = ""
     body: bytes = b""

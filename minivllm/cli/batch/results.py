@@ -31,7 +31,7 @@ _ID = re.compile(r"batch-(\d+)-(\w+)-(?:(\w+)-)?(\w+)")
 _ROW_START = b'{"id": "batch-'
 # No OutputFile signature: each line is checked as it is read, which gives a more exact error.
 _ANY_CONTENT = b""
-# JSON allows these characters in a string, but readers that use str.splitlines would split there.
+# JSON allows Unicode line breaks in a string, but readers that use str.splitlines split there.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 _TABLES = """
     PRAGMA journal_mode = OFF;
@@ -54,7 +54,7 @@ class ResultFile:
             None if path in ("-", "/dev/stdout") else OutputFile(path, "-o", _ANY_CONTENT)
         )
         self._is_stream = self._output is None or self._output.is_stream
-        self._engine: str | None = None  # the ENGINE part of the ids, once it is known
+        self._engine: str | None = None  # the ENGINE part of the result ids, once it is known
         self._num_format_1 = 0
         self._has_errors = False
         self._end: int | None = None  # the offset after the last whole row, until `_repair_end`
@@ -66,7 +66,7 @@ class ResultFile:
                 self._file: IO[bytes] = open(sys.stdout.fileno(), "wb", closefd=False)  # noqa: SIM115
             else:
                 self._file = self._output.open()
-            self._cleanup.callback(lambda: self._file.close())  # `_rewrite` replaces it
+            self._cleanup.callback(lambda: self._file.close())  # `_rewrite` may swap the file
             if not self._is_stream:
                 self._index_results()
                 if self._num_format_1 and self._engine is None:
@@ -206,7 +206,7 @@ class ResultFile:
             raise self._unrelated(f"line {number} was not written by run-batch") from None
         if version not in ("1", "2"):
             raise self._unrelated("a newer minivllm wrote it")
-        if result.get("error") is not None:  # an error is retried, so its job does not matter
+        if result.get("error") is not None:  # a failed row is retried, whichever job wrote it
             return key, True
         if version == "1":
             if job != self._job.format_1_id:
@@ -249,7 +249,7 @@ class ResultFile:
         assert self._output is not None
         try:
             new = self._output.rewrite(rows())
-        except OSError as error:  # for example, a single file mounted into a container
+        except OSError as error:  # a file mounted alone into a container cannot be replaced
             logger.warning("Cannot replace %s, so its rows stay as they are: %s", self.path, error)
             return
         self._file.close()
@@ -283,11 +283,11 @@ class ResultFile:
 
 def _is_cut_off(text: bytes, is_first: bool) -> bool:
     """Whether a last line without a line break is a row that was being written at a kill."""
-    head = text.rstrip(b"\0")[: len(_ROW_START)]  # a power cut may leave zeros
+    head = text.rstrip(b"\0")[: len(_ROW_START)]  # a power cut may leave trailing zero bytes
     if head != _ROW_START:
         return not is_first and _ROW_START.startswith(head)
     try:
         json.loads(text)
     except (ValueError, RecursionError):
         return True
-    return False  # a whole row, as an editor may save it
+    return False  # an editor may save a whole last row without its line break

@@ -16,7 +16,7 @@ from minivllm.protocol.errors import EngineDeadError
 
 logger = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 0.1  # after a 429
+_RETRY_SECONDS = 0.1  # the wait before retrying a request that got a 429
 
 
 async def run_batch(app: ASGIApp, results: ResultFile, concurrency: int) -> None:
@@ -58,7 +58,7 @@ async def _post(app: ASGIApp, row: Row, key: str) -> tuple[int, bytes]:
     unsent: list[Message] = [{"type": "http.request", "body": row.body}]
 
     async def receive() -> Message:
-        return unsent.pop() if unsent else await asyncio.Future()  # never disconnects
+        return unsent.pop() if unsent else await asyncio.Future()  # the client never disconnects
 
     async def send(message: Message) -> None:
         nonlocal status
@@ -70,6 +70,6 @@ async def _post(app: ASGIApp, row: Row, key: str) -> tuple[int, bytes]:
     scope = {"type": "http", "method": "POST", "path": path.rstrip("/") or "/", "headers": headers}
     try:
         await app(scope | {"query_string": query.encode(errors="replace")}, receive, send)
-    except Exception:  # the app has sent its 500
+    except Exception:  # the app has already sent a 500 reply
         logger.exception("Line %d failed.", row.line)
     return status, b"".join(parts)

@@ -20,7 +20,7 @@ _TOKENIZER_SETTINGS = (
     "chat_template.jinja",
 )
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-# transformers builds the vocabulary from these files only if there is no tokenizer.json.
+# The files from which transformers builds the vocabulary if there is no tokenizer.json.
 VOCABULARY_FILES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "tekken.json")
 
 

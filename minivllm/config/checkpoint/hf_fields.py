@@ -21,9 +21,9 @@ ALIASES = {
 }
 # "su" is the old name of LongRoPE. M-RoPE is recognised by its mrope_section.
 _ROPE_TYPE_ALIASES = {"su": "longrope", "mrope": "default"}
-# In a multimodal config, the outer value of these fields overrides the one in text_config.
+# The fields of a multimodal config whose outer value overrides the one in text_config.
 _OUTER = ("architectures", "model_type", "dtype", "torch_dtype", "eos_token_id")
-# A null in one of these fields turns something off, or derives a size. Other nulls mean "unset".
+# The config.json fields where null turns something off or derives a size, and is not "unset".
 _MEANINGFUL_NULLS = (
     "attn_logit_softcapping",
     "final_logit_softcapping",
@@ -45,10 +45,10 @@ def read_fields(stored: Fields, overrides: Fields) -> Fields:
     rope: Fields = {}
     for layer in (stored, overrides):
         given = _object(layer, "rope_parameters") | _object(layer, "rope_scaling")
-        if sliding := _object(given, "sliding_attention"):  # settings by type of layer
+        if sliding := _object(given, "sliding_attention"):  # RoPE settings may vary by layer type
             fields["sliding_rope_parameters"] = _completed(sliding, fields)
         given = _object(given, "full_attention") | given
-        if "rope_parameters" in layer or "rope_scaling" in layer:  # replaces the kind of scaling
+        if "rope_parameters" in layer or "rope_scaling" in layer:  # the later RoPE scaling wins
             rope = {k: v for k, v in rope.items() if k in ROTARY_KEYS}
         rope |= {k: layer[k] for k in ("rope_theta", "partial_rotary_factor") if layer.get(k)}
         rope |= {k: v for k, v in _without_nulls(given).items() if not k.endswith("_attention")}

@@ -24,7 +24,7 @@ def read_overrides(args: EngineOptions) -> Fields:
     options = [(flag(key), key, value) for key, value in short.items()]
     options += [(f"--hf-overrides.{key}", key, value) for key, value in full.items()]
     if isinstance(text := full.get("text_config"), dict):
-        # The text model has a type of its own, so these two fields may differ from the outer ones.
+        # The text model's model_type and architectures may differ from the outer config's.
         shared = (key for key in text if key not in ("model_type", "architectures"))
         options += [(f"--hf-overrides.text_config.{key}", key, text[key]) for key in shared]
     seen: dict[str, tuple[str, Any]] = {}

@@ -7,9 +7,9 @@ from typing import Any
 from minivllm.config.checkpoint.hf_fields import Fields
 from minivllm.config.checkpoint.source import ModelSource
 
-# These files are read only if --quantization asks, as dequantized checkpoints often keep a copy.
+# GPTQ and AWQ config files count only with --quantization, as dequantized models often keep them.
 _OWN_FILES = {"gptq": "quantize_config.json", "awq": "quant_config.json"}
-# Configs from before quant_method existed are recognised by one of these keys.
+# The keys that identify a quantization config from before quant_method existed.
 _SIGNS = {
     "load_in_4bit": "bitsandbytes",
     "load_in_8bit": "bitsandbytes",

@@ -28,7 +28,7 @@ def check_auto_map(fields: Fields, model_class: str | None, *, is_pooling: bool)
     classes = {k: str(v) for k, v in auto_map.items() if v and k.startswith("AutoModel")}
     is_copy = family_of_config(fields).auto_map_is_copy
     own = [classes[k] for k in _POOLING_CLASSES if k in classes and is_pooling and not is_copy]
-    # The class that generates. Some repositories list it only under AutoModel.
+    # Find the causal LM class. Some repositories list it only under AutoModel.
     generator = classes.get("AutoModelForCausalLM") or classes.get("AutoModel")
     names = [str(name) for name in fields.get("architectures") or []]
     families = {_family(name) for name in names or [str(fields.get("model_type"))]}

@@ -10,7 +10,7 @@ from minivllm.config.checkpoint.hf_fields import Fields
 from minivllm.config.checkpoint.source import ModelSource
 from minivllm.protocol.errors import ConfigError
 
-# The older format has a switch for each mode. Results are concatenated in this order.
+# The older pooling config has a switch for each mode. Results are concatenated in this order.
 _SWITCHES = {
     "cls": "cls_token",
     "max": "max_tokens",
@@ -29,12 +29,12 @@ _ORDER = ["Transformer", "Pooling", "Dense", "Normalize"]
 class Dense:
     """A linear layer that follows the pooling."""
 
-    name: str  # in the checkpoint
+    name: str  # the layer's name in the checkpoint
     inputs: int
     outputs: int
     activation: str = "identity"
     has_bias: bool = True
-    folder: str | None = None  # if its weights have a file of their own
+    folder: str | None = None  # set if the layer's weights have a file of their own
 
 
 @dataclass
@@ -46,7 +46,7 @@ class SentenceFiles:
     lowercases: bool = False
     prompt: str = ""
     dimensions: int | None = None
-    activation: str | None = None  # a cross-encoder's, as the path of a class
+    activation: str | None = None  # a cross-encoder's activation, as the path of a class
 
     @staticmethod
     def pool(source: ModelSource) -> bool:
@@ -83,12 +83,12 @@ class SentenceFiles:
         own = next(filter(None, map(source.read_json, _TRANSFORMER_FILES)), {})
         _only(own, "transformer_task", "feature-extraction", "sequence-classification")
         _only(own, "processing_kwargs", {})
-        for key in ("config_args", "config_kwargs"):  # they replace fields of config.json
+        for key in ("config_args", "config_kwargs"):  # both keys override fields of config.json
             if changed := sorted(set(own.get(key) or ()) - {"trust_remote_code", "use_cache"}):
                 _refuse(f"{key} {', '.join(changed)}")
         if "message" in own.get("modality_config", ()):
             _refuse("a model that puts every text through its chat template")
-        # Newer releases of sentence-transformers keep the length in the tokenizer's config.
+        # Newer releases of sentence-transformers keep the max length in the tokenizer's config.
         tokenizer = source.read_json("tokenizer_config.json") or {}
         length = own.get("max_seq_length") or tokenizer.get("model_max_length")
         self.max_length = int(min(length, 2**31)) if length else None

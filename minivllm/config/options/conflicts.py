@@ -17,7 +17,7 @@ from minivllm.config.options.option import flag
 class Conflict:
     first: str
     second: str
-    clashes: Callable[[Any, Any], object] = operator.ne  # given the values of both
+    clashes: Callable[[Any, Any], object] = operator.ne  # takes the values of the two options
 
 
 def _always(first: Any, second: Any) -> bool:

@@ -15,12 +15,11 @@ from minivllm.protocol.errors import ConfigError
 
 @dataclass(frozen=True)
 class Entry:
-    where: str  # file and line
-    key: str  # as written
-    flag: str  # as on the command line
-    value: Any  # as parsed by YAML
-    # The value's text, one for each item of a list, so that an API key 007 or a model name 1.10 is
-    # not read as a number. None if the value is null.
+    where: str  # the config file and line that hold the entry
+    key: str  # the key as written in the config file
+    flag: str  # the key as a command-line flag
+    value: Any
+    # Each item's raw text (None if null), so that an API key 007 or a model 1.10 is not a number.
     texts: list[str] | None
 
 
@@ -100,4 +99,4 @@ def _text(loader: _Loader, node: yaml.Node) -> str:
         return json.dumps(loader.construct_object(node, deep=True), default=str)
     if variable := re.search(r"\$\{\w[^{}]*\}|\$\([A-Z_]\w*\)|\A\$[A-Z_][A-Z_0-9]*\Z", node.value):
         raise ValueError(f"variables such as {variable[0]} are not filled in; write the value")
-    return node.value if node.style else node.value.strip()  # a style is quotes, or a block
+    return node.value if node.style else node.value.strip()  # only quoted or block YAML has a style

@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
-_JsonPart = tuple[str, str, Any]  # an option, the dotted keys or "" for all of it, and the value
+_JsonPart = tuple[str, str, Any]  # (option, dotted keys or "" for the whole JSON object, value)
 
 
 def command_parser(command: str, usage: str, groups: dict[str, type], **about: Any) -> FlagParser:
@@ -177,7 +177,7 @@ class FlagParser(argparse.ArgumentParser):
             _set_key(typed, dest, keys, value, may_replace=False)
             if keys:
                 _set_key(namespace, dest, keys, value, may_replace=True)
-            elif isinstance(getattr(namespace, dest), dict):  # else a later `--flag None` reset it
+            elif isinstance(getattr(namespace, dest), dict):  # a later `--flag None` resets a dict
                 setattr(namespace, dest, getattr(typed, dest))
         return typed
 
@@ -216,7 +216,7 @@ class FlagParser(argparse.ArgumentParser):
         for name, problem in conflicts.without_effect(value_of):
             if not is_from_file(name):
                 raise ConfigError(problem)
-            # Only a warning: one file serves many commands, and any may turn a feature off.
+            # An unused --config option only warns: commands that share a file may disable features.
             logger.warning("In the --config file, %s", problem)
             unset(name)
 

@@ -123,7 +123,7 @@ class MediaCountKeys:
 
     count: int = option(999, "The most items of this kind in a prompt.", minimum=0)
 
-    # vLLM sizes the inputs of its memory profiling by these.
+    # vLLM uses these media dimensions only to size the inputs of its memory profiling.
     width: Any = ignored()
     height: Any = ignored()
     num_frames: Any = ignored()

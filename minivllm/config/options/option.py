@@ -37,15 +37,15 @@ class Option:
     """The declaration of an option, beyond the name, type and default of its field."""
 
     help: str
-    aliases: tuple[str, ...] = ()  # other flags, with their dashes
-    minimum: float | None = None  # both bounds are inclusive, and apply to each item of a list
+    aliases: tuple[str, ...] = ()  # the option's other flag names, with their dashes
+    minimum: float | None = None  # minimum and maximum are inclusive, and apply to each list item
     maximum: float | None = None
     keys: type | None = None  # for a JSON option, the dataclass that declares its keys
     # "absent": a vLLM feature that minivllm lacks, refused unless its value is among `neutral`.
     # "ignored": tunes vLLM's internals and cannot change an answer, so it only gets a warning.
     status: Literal["supported", "absent", "ignored"] = "supported"
     neutral: tuple[Any, ...] = ()
-    changes_answers: bool = True  # if so, run-batch does not resume with another value
+    changes_answers: bool = True  # run-batch does not resume after such an option has changed
 
 
 def option(default: Any, help: str, *aliases: str, **rules: Any) -> Any:
@@ -163,7 +163,7 @@ def _check_value(name: str, value: Any, kind: Any, spec: Option) -> None:
         if isinstance(item, int | float):
             if spec.minimum is not None and item < spec.minimum:
                 raise ConfigError(f"{name} must be at least {spec.minimum}, got {item}.")
-            if spec.maximum is not None and not item <= spec.maximum:  # also refuses NaN
+            if spec.maximum is not None and not item <= spec.maximum:  # NaN fails the comparison
                 raise ConfigError(f"{name} must be at most {spec.maximum}, got {item}.")
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from minivllm.config.options.api_key import check_secret
 from minivllm.protocol.errors import ConfigError
 
-VARIABLE = "MINIVLLM_CLUSTER_SECRET"  # not a flag, which `ps` would show to every user
+VARIABLE = "MINIVLLM_CLUSTER_SECRET"  # the secret has no flag, which `ps` would show to all users
 _MIN_LENGTH = 16
 
 
@@ -39,9 +39,9 @@ def _own_secret() -> bytes:
     try:
         if not file.exists():
             file.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile("wb", 0, dir=file.parent) as draft:  # mode 0600
+            with tempfile.NamedTemporaryFile("wb", 0, dir=file.parent) as draft:  # file mode 0600
                 draft.write(secrets.token_hex(32).encode())
-                with contextlib.suppress(FileExistsError):  # another process created it first
+                with contextlib.suppress(FileExistsError):  # another process wrote the secret first
                     os.link(draft.name, file)
         return file.read_bytes()
     except OSError as error:

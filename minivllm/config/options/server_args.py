@@ -177,9 +177,9 @@ class ServerArgs:
     log_config_file: str | None = absent("a logging config file")
 
     disable_frontend_multiprocessing: bool | None = ignored()
-    enable_reasoning: bool | None = ignored()  # on unless --reasoning-parser is none
-    enable_server_load_tracking: bool | None = ignored()  # /load always answers
-    h11_max_incomplete_event_size: int | None = ignored()  # see --max-header-size
+    enable_reasoning: bool | None = ignored()  # reasoning is parsed unless the parser is "none"
+    enable_server_load_tracking: bool | None = ignored()  # the /load route is always on
+    h11_max_incomplete_event_size: int | None = ignored()  # --max-header-size is the limit
     h11_max_header_count: int | None = ignored()
     max_log_len: int | None = ignored()  # prompts are never logged
 
@@ -198,7 +198,7 @@ class ServerArgs:
             self._validate_headless()
         if self.grpc:
             self._validate_grpc()
-        # An unset shell variable must not leave the server open.
+        # An empty API key, as from an unset shell variable, must not leave the server open.
         if self.api_key is not None:
             for key in self.api_key or [""]:
                 check_secret(key, "--api-key", "leave the flag out")
@@ -226,7 +226,7 @@ class ServerArgs:
         for name in ("grpc", "api_server_count"):
             if name in given:
                 raise ConfigError(f"--headless serves no API. Give {flag(name)} to the front end.")
-        if given:  # only a warning, since every machine often gets the same flags
+        if given:  # unused flags get only a warning, since every machine often gets the same flags
             logger.warning("Ignoring %s: --headless serves no API.", ", ".join(map(flag, given)))
 
     def _validate_grpc(self) -> None:

@@ -37,5 +37,5 @@ class VllmOnlyArgs:
     guided_decoding_backend: str | None = ignored()
     disable_mm_preprocessor_cache: bool | None = ignored()
     skip_mm_profiling: bool | None = ignored()
-    # This only sizes a feature, extra LoRA tokens, that is refused when an adapter uses it.
+    # The extra LoRA vocabulary needs no size, since an adapter that adds tokens is refused.
     lora_extra_vocab_size: int | None = ignored()

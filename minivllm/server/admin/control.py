@@ -44,7 +44,7 @@ _RPC = _fields(
 _INIT = _fields(init_info=(dict[str, Any] | None, None))
 _UPDATE = _fields(update_info=dict[str, Any])
 _FINISH = _fields(weight_version=(str | None, None))
-# The methods behind these take all fields as one dict, under this keyword.
+# The engine methods behind these routes take all fields as one dict, under the given keyword.
 _AS_ONE = {_INIT: "request", _UPDATE: "weights"}
 
 
@@ -95,7 +95,7 @@ def add_routes(app: FastAPI, engine: EngineClient) -> None:
 
     @app.get("/server_info", include_in_schema=False)
     async def server_info(request: Request) -> Response:
-        _parse(request, await _receive(request), _NO_FIELDS)  # checks the origin and the fields
+        _parse(request, await _receive(request), _NO_FIELDS)  # raises on a bad origin or field
         return json_reply({"vllm_config": engine.vllm_config})
 
 

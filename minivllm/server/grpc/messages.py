@@ -55,7 +55,7 @@ async def responses(
     generation: Generation, body: GenerateBody, is_streamed: bool
 ) -> AsyncIterator[Any]:
     """A chunk for each piece of a stream, and a `complete` message for each choice."""
-    wholes: defaultdict[int, Any] = defaultdict(pb.GenerateComplete)  # by choice
+    wholes: defaultdict[int, Any] = defaultdict(pb.GenerateComplete)
     prompt: Any = None  # the prompt's logprobs, as a protobuf message
     async for piece in generation:
         new, request, whole = piece.new, piece.request, wholes[piece.index]
@@ -74,7 +74,7 @@ async def responses(
             )
             chunk.output_logprobs.CopyFrom(part)
             whole.output_logprobs.MergeFrom(part)
-        if request.prompt_logprobs and prompt is None:  # sent once for all choices
+        if request.prompt_logprobs and prompt is None:  # choices share the prompt logprobs
             ids = request.prompt_token_ids
             values, tops = _logprobs(ids, request.prompt_logprobs, body.prompt_logprobs)
             wrapped = [pb.InputTokenLogProb(value=value) for value in values]
@@ -87,7 +87,7 @@ async def responses(
             stop = "matched_stop_str" if isinstance(new.stop_reason, str) else "matched_token_id"
             end = {"finish_reason": new.finish_reason, stop: new.stop_reason}
             whole.MergeFrom(pb.GenerateComplete(**counts, **end))
-            if prompt is not None:  # copied late, so that open choices hold no copy
+            if prompt is not None:  # only a finished choice holds a copy of the prompt logprobs
                 whole.input_logprobs.CopyFrom(prompt)
             yield pb.GenerateResponse(complete=wholes.pop(piece.index))
 

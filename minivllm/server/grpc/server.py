@@ -33,7 +33,7 @@ class GrpcServer(Server):
         self._grpc = grpc.aio.server(
             interceptors=[_KeyCheck(ApiKeys(args))] if args.api_key else [],
             options=[
-                ("grpc.so_reuseport", 0),  # or a second server could silently share the port
+                ("grpc.so_reuseport", 0),  # a second server must not silently share the port
                 ("grpc.max_receive_message_length", min(args.max_body_size, 2**31 - 1)),
                 ("grpc.max_metadata_size", args.max_header_size),
                 ("grpc.absolute_max_metadata_size", args.max_header_size),

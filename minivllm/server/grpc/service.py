@@ -48,7 +48,7 @@ _CODES = {  # HTTP status -> gRPC status
     501: grpc.StatusCode.UNIMPLEMENTED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
-_MAX_DETAILS = 2000  # characters of an error message. It is sent in a header, which clients limit.
+_MAX_DETAILS = 2000  # characters; an error message is sent in a header, which clients limit
 _CHUNK_BYTES = 2**20
 _COST_OF_A_BYTE = 24  # memory per byte of a request, where two bytes may hold a token id
 
@@ -145,7 +145,7 @@ class VllmEngine:
         engine, cache = self._engine, self._engine.vllm_config.cache_config
         parser = self._reasoning_parser
         return pb.GetServerInfoResponse(
-            server_type="vllm-grpc",  # routers choose their protocol by this value
+            server_type="vllm-grpc",  # routers choose their protocol by server_type
             active_requests=engine.num_unfinished_requests,
             is_paused=await engine.is_paused(),
             last_receive_timestamp=self._last_request,

@@ -24,8 +24,7 @@ from minivllm.server.errors import Refusal, over_limit, validated
 from minivllm.server.fields import Body
 
 _SLICE = 2**16
-# One character past U+FFFF makes Python store a whole string at 4 bytes per character, and one
-# past U+00FF at 2. Each may come as UTF-8 or as an escape.
+# A character past U+FFFF, raw or escaped, makes a whole Python string 4 bytes wide; past U+00FF, 2.
 _WIDTHS = {4: re.compile(rb"[\xf0-\xff]|\\u[dD][89abAB]"), 2: re.compile(rb"[\xc4-\xff]|\\u")}
 _NOT_AN_OBJECT = "The body must be a JSON object, sent with Content-Type: application/json."
 _NOT_A_FORM = "The body must be multipart/form-data, with an uploaded file in the field `file`."
@@ -65,7 +64,7 @@ async def _read(request: Request, model: type[Body]) -> Body:
     context.hold_queue_slots(1)
 
     def parse() -> Body:
-        with context.borrow(context.text_bytes):  # the whole body decoded to one string
+        with context.borrow(context.text_bytes):  # parsing decodes the whole body to one string
             return _parse(data, model)
 
     return await context.run(parse)
@@ -151,7 +150,7 @@ async def _chunks(request: Request, context: RequestContext) -> AsyncGenerator[b
     _check_size(int(request.headers.get("content-length", 0)), limit)
     async for chunk in request.stream():
         _check_size(size := size + len(chunk), limit)
-        context.charge(len(chunk))  # only the raw bytes, as the client may never finish
+        context.charge(len(chunk))  # charge raw bytes only, as the upload may never finish
         yield chunk
 
 
@@ -166,16 +165,16 @@ class JsonMeter:
     """Counts the values and depth of JSON as it arrives, from its punctuation, without parsing."""
 
     _ALL_BUT_MARKS = bytes(set(range(256)) - set(b'"[]{},'))
-    _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # depth +1 or -1, as signed bytes
+    _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # bracket -> depth change, as int8
 
     def __init__(self) -> None:
-        self.num_values = 0  # an empty list or object counts as holding one
+        self.num_values = 0  # an empty JSON list or object counts as holding one value
         self.num_containers = self.max_depth = 0
         self.width = 1  # bytes per character that Python needs for the widest string
         self._depth = 0
-        self._tail = b""  # the end of the previous piece, where an escape may have begun
+        self._tail = b""  # the end of the previous body chunk, where a JSON escape may have begun
         self._in_string = False
-        self._backslash = b""  # a backslash that ended the previous piece
+        self._backslash = b""  # a backslash that ended the previous body chunk
 
     def feed(self, piece: bytes) -> None:
         seen = self._tail + piece

@@ -25,7 +25,7 @@ class Connection(HttpToolsProtocol):
     def __init__(self, args: ServerArgs, **uvicorns: Any) -> None:
         super().__init__(**uvicorns)
         self._timeout, self._max_header_size = args.client_timeout, args.max_header_size
-        self._request_timer: asyncio.TimerHandle | None = None  # timeout for receiving
+        self._request_timer: asyncio.TimerHandle | None = None  # timeout for receiving a request
         self._reply_timer: asyncio.TimerHandle | None = None  # timeout for a blocked write
         self._header_size = 0  # bytes received of the current request's headers
         self._active: RequestResponseCycle | None = None  # the request being answered
@@ -76,9 +76,9 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._header_size = len(self.url) + sum(len(k) + len(v) + 4 for k, v in self.headers)
         if self._header_size > self._max_header_size:
-            raise ValueError  # this stops the parser, and uvicorn calls send_400_response
+            raise ValueError  # raising stops the HTTP parser, and uvicorn sends a 400
         self._header_size = 0
-        if not self.parser.should_upgrade():  # an upgrade is parsed again by `_parse`
+        if not self.parser.should_upgrade():  # `_parse` parses an upgrade request again
             super().on_headers_complete()
 
     def on_message_complete(self) -> None:
@@ -128,7 +128,7 @@ class Connection(HttpToolsProtocol):
                 return self.parser.feed_data(data)
             except httptools.HttpParserUpgrade as upgrade:
                 method, version = self.parser.get_method(), self.parser.get_http_version()
-                if method == b"CONNECT":  # CONNECT is an upgrade even without the header
+                if method == b"CONNECT":  # the parser treats every CONNECT request as an upgrade
                     raise httptools.HttpParserError from None
                 lines = [b"%b %b HTTP/%b" % (method, self.url, version.encode())]
                 lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]

@@ -65,6 +65,6 @@ def _is_local_address(name: str) -> bool:
 def _resolves_to_loopback(host: str) -> bool:
     try:
         found = socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)
-    except (OSError, UnicodeError):  # binding the host will fail too, with a clear error
+    except (OSError, UnicodeError):  # a bad host fails later at bind, with a clear error
         return False
     return any(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)

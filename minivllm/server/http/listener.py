@@ -58,7 +58,7 @@ def _bind_tcp(host: str, port: int) -> socket.socket:
         found = socket.getaddrinfo(
             host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
         )
-        family, _, _, _, address = min(found, key=lambda entry: entry[0])  # IPv4 first
+        family, _, _, _, address = min(found, key=lambda entry: entry[0])  # prefer an IPv4 address
         sock = socket.socket(family)
     except (OSError, UnicodeError) as error:
         raise ConfigError(
@@ -66,8 +66,8 @@ def _bind_tcp(host: str, port: int) -> socket.socket:
         ) from error
     try:
         try:
-            sock.bind(address)  # no SO_REUSEADDR, or others could bind it before `open`
-        except OSError:  # perhaps only TIME_WAIT connections of a server that just exited
+            sock.bind(address)  # with SO_REUSEADDR, others could bind the port before `open`
+        except OSError:  # the port may only be in TIME_WAIT, after a server just exited
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             sock.bind(address)
     except OSError as error:

@@ -56,7 +56,7 @@ def fragments(value: Any) -> Iterator[bytes]:
     """Yield the JSON of `value` in fragments, each ending on a JSON token boundary."""
     try:
         whole = encode(value)
-    except TypeError:  # the value is or contains an iterator or a function
+    except TypeError:  # a value that contains an iterator or a function cannot be encoded whole
         pass
     else:
         yield whole

@@ -27,7 +27,7 @@ from minivllm.server.http.listener import Listener, allow_many_connections
 
 logger = logging.getLogger(__name__)
 
-# Longer than clients and proxies keep an idle connection, so that they never reuse a closing one.
+# The keep-alive outlasts those of clients and proxies, so they never reuse a closing connection.
 KEEP_ALIVE_SECONDS = 75
 # How long /health answers 503 after the engine has died for good, before the process exits.
 LINGER_SECONDS = 2
@@ -46,7 +46,7 @@ class Server(uvicorn.Server):
         super().__init__(uvicorn_config(app, admission.args))
         self.engine, self.args, self.listener = engine, admission.args, listener
         self.admission = admission
-        self.deadline = float("inf")  # when shutdown aborts the remaining requests
+        self.deadline = float("inf")  # the time at which shutdown aborts the remaining requests
         self.failure: EngineDeadError | None = None
 
     def run_until_stopped(self) -> None:
@@ -153,7 +153,7 @@ def _hide_secrets(record: logging.LogRecord) -> bool:
     """Keep query strings, which may hold API keys, and stored responses' ids out of the log."""
 
     def hidden(value: Any) -> Any:
-        if isinstance(value, dict):  # an ASGI scope or message, logged at the trace level
+        if isinstance(value, dict):  # uvicorn's trace level logs ASGI scopes and messages
             return {k: hidden(v) for k, v in value.items() if k in ("type", "path", "status")}
         return _SECRETS.sub("", value) if isinstance(value, str) else value
 
@@ -163,7 +163,7 @@ def _hide_secrets(record: logging.LogRecord) -> bool:
 
 
 def prepare_process() -> None:
-    gc.freeze()  # or each full collection would scan all of transformers, and stall streams
-    gc.set_threshold(20_000)  # so that a step's outputs are freed before a collection runs
+    gc.freeze()  # unfrozen, each full GC would scan all of transformers, and stall streams
+    gc.set_threshold(20_000)  # a high GC threshold lets a step's outputs be freed first
     heap.limit_spare_memory()
     allow_many_connections()

@@ -37,7 +37,7 @@ def main(payload: bytes, lifeline: Lifeline) -> NoReturn:
         server = _ApiServer(msgspec.msgpack.decode(payload, type=StartServer), channel, blocking)
         prepare_process()
         server.run([])
-    except Exception as error:  # the coordinator reports it, only once if all servers fail alike
+    except Exception as error:  # the coordinator reports an error once, even if all servers fail
         cause = str(error) if isinstance(error, ConfigError) else traceback.format_exc()
         blocking.call("fail", printable(cause))
         os._exit(1)
@@ -74,7 +74,7 @@ class _ApiServer(uvicorn.Server):
         loop.add_reader(self._incoming, self._take_connections)
 
     async def on_tick(self, counter: int) -> bool:
-        if counter % 5 == 0:  # twice a second
+        if counter % 5 == 0:  # send a heartbeat twice a second
             self._channel.send(Call("heartbeat"))
         return await super().on_tick(counter)
 
@@ -88,12 +88,12 @@ class _ApiServer(uvicorn.Server):
                     task = asyncio.create_task(self._serve_connection(socket.socket(fileno=fd)))
                     self._handshakes.add(task)
                     task.add_done_callback(self._handshakes.remove)
-            asyncio.get_running_loop().remove_reader(self._incoming)  # closed to start a shutdown
+            asyncio.get_running_loop().remove_reader(self._incoming)  # EOF means shut down
             self.should_exit = True
 
     async def _serve_connection(self, connection: socket.socket) -> None:
         config, loop = self.config, asyncio.get_running_loop()
         state = {"server_state": self.server_state, "app_state": self.lifespan.state}
         protocol = functools.partial(config.http_protocol_class, config=config, **state)  # type: ignore[call-arg]
-        with contextlib.suppress(OSError):  # a client that has left, or speaks no TLS
+        with contextlib.suppress(OSError):  # the client may have left, or may not speak TLS
             await loop.connect_accepted_socket(protocol, connection, ssl=config.ssl)

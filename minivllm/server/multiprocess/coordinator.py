@@ -27,13 +27,13 @@ from minivllm.server.multiprocess import messages
 
 logger = logging.getLogger(__name__)
 
-STALL_SECONDS = 2  # an API server that is silent for longer is not waited for
+STALL_SECONDS = 2  # the coordinator stops waiting for an API server that is silent this long
 
 
 class CoordinatorLLM(AsyncLLM):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._servers: dict[Channel, PendingCalls] = {}  # each with its unconfirmed EngineStates
-        self._owners: dict[str, tuple[Channel, RequestStream]] = {}  # by the core id of a choice
+        self._servers: dict[Channel, PendingCalls] = {}  # API server -> its unconfirmed states
+        self._owners: dict[str, tuple[Channel, RequestStream]] = {}  # keyed by core request id
         super().__init__(*args, **kwargs)
 
     def attach(self, server: Channel, unconfirmed: PendingCalls) -> None:
@@ -111,7 +111,7 @@ class ApiServerSession:
 
     def __init__(self, engine: CoordinatorLLM, calls: dict[str, Callable[..., Any]]) -> None:
         self._engine, self._calls = engine, calls | {"cancel": self._cancel}
-        self._tasks: dict[int, asyncio.Task[None]] = {}  # by call id
+        self._tasks: dict[int, asyncio.Task[None]] = {}  # call id -> the task that runs the call
         self._unconfirmed = PendingCalls()
         self._token_table: TokenTable | None = None
 

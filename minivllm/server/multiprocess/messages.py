@@ -15,7 +15,7 @@ from minivllm.protocol.lora import LoRARequest
 
 class StartServer(WireMessage):
     args: ServerArgs
-    config: AsyncConfig  # without the engine's capacity yet, but enough to load the tokenizer
+    config: AsyncConfig  # the config still lacks the engine's capacity, but can load the tokenizer
     index: int
     connections_fd: int  # the socket on which clients' connections are passed
     counters_fd: int  # the admission counters, which all servers map
@@ -25,7 +25,7 @@ class Submit(WireMessage):
     """A call of `AsyncLLM.submit`, which gets a Reply like any other."""
 
     call_id: int
-    request_id: str  # the client's; the core's id is in `request`
+    request_id: str  # the client's request id; the core's id is in `request`
     request: EngineCoreRequest
     queued_ts: float
     lora: LoRARequest | None
@@ -34,7 +34,7 @@ class Submit(WireMessage):
 
 
 class StepOutputs(WireMessage):
-    outputs: list[EngineCoreOutput]  # of the receiving server's requests only
+    outputs: list[EngineCoreOutput]  # an API server gets only its own requests' outputs
     timestamp: float
 
 

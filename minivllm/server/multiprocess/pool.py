@@ -125,7 +125,7 @@ class CoordinatorServer(Server):
         while True:
             try:
                 connection, _ = await asyncio.get_running_loop().sock_accept(port)
-            except OSError:  # out of descriptors, or the client has left
+            except OSError:  # accept fails if file descriptors run out, or the client has left
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             with connection:

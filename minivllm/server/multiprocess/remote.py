@@ -36,7 +36,7 @@ class RemoteLLM:
         # Each server has its own seed, or all would give their requests the same random seeds.
         seeded = replace(self.vllm_config, model_config=replace(self.model_config, seed=seed))
         self.input_processor = InputProcessor(seeded, renderer)
-        self.adapters = SimpleNamespace(added={})  # a copy of the coordinator's
+        self.adapters = SimpleNamespace(added={})  # mirrors the coordinator's LoRA adapters
         self._outputs = OutputProcessor(renderer.vocabulary)
         self._streams = OpenStreams(self._outputs, self._on_abort, self._on_end)
         self._channel, self._blocking, self._calls = channel, blocking, PendingCalls()
@@ -53,7 +53,7 @@ class RemoteLLM:
         self._streams.raise_if_dead()
         core, request.lora_request = request.core, lora_request
         core.request_id = f"{self._serial}-{core.request_id}"
-        if core.constraint and self._has_sent_token_table:  # a megabyte, which the receiver keeps
+        if core.constraint and self._has_sent_token_table:  # send the 1 MB token table only once
             core.constraint = replace(core.constraint, table=None)
         headers = trace_headers or {}
         traces = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
@@ -89,7 +89,7 @@ class RemoteLLM:
             case messages.StepOutputs(outputs, timestamp):
                 step = EngineCoreOutputs(outputs, SchedulerStats(), timestamp)
                 self._streams.wake(self._outputs.process(step)[0], timestamp)
-                self._outputs.take_stats()  # discarded: the coordinator keeps the metrics
+                self._outputs.take_stats()  # drop the stats, as the coordinator keeps the metrics
             case Reply():
                 self._calls.resolve(message)
             case messages.EngineState(call_id, adapters, cause_of_death):

@@ -108,7 +108,8 @@ class _ChatWriter:
             top = body.top_logprobs
             choice["logprobs"] = self.logprobs.for_chat(new.token_ids, new.logprobs, top)
         if new.finish_reason:
-            if not (self.reply.choice and self.reply.choice.is_named):  # a named tool gives "stop"
+            # As in OpenAI, a call to a named tool finishes with "stop", not "tool_calls".
+            if not (self.reply.choice and self.reply.choice.is_named):
                 choice["finish_reason"] = self.reply.finish_reason(piece)
             choice["stop_reason"] = new.stop_reason
         if body.return_token_ids:

@@ -15,7 +15,7 @@ from minivllm.server.fields import GenerationBody
 from minivllm.server.generation import Generation, Piece
 from minivllm.server.http.replies import EventStream, Json, chunks_of, fragments, lazy_json_reply
 
-Chunks = Callable[[Piece], Iterable[Json]]  # the fields of each chunk that a piece becomes
+Chunks = Callable[[Piece], Iterable[Json]]  # maps a choice's new output to its stream chunks
 
 
 class Envelope:
@@ -47,7 +47,7 @@ class Envelope:
         self, chunks: Chunks, body: GenerationBody, request: Request
     ) -> AsyncIterator[bytes]:
         generation, options = self.generation, body.stream_options
-        head = b"data: " + encode(self.head)[:-1] + b","  # the same in every chunk
+        head = b"data: " + encode(self.head)[:-1] + b","  # every stream chunk starts the same
         continuous = options.continuous_usage_stats
         has_logprobs = generation.params.logprobs is not None
         is_direct = direct_stream.applies_to(generation, body)

@@ -16,7 +16,7 @@ from minivllm.server.fields import GenerationBody
 from minivllm.server.http.replies import lazy_if_long
 
 Position = dict[int, Logprob]  # one position's actual token, then the top tokens
-LOWEST = -9999.0  # replaces -inf, which JSON cannot express
+LOWEST = -9999.0  # replaces a logprob of -inf, which JSON cannot express
 
 
 class LogprobWriter:

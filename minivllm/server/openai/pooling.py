@@ -67,7 +67,7 @@ class InputBody(PoolingBody, Conversation):
     add_generation_prompt: bool | None = False
     task: str | None = None
     encoding_format: Literal["float", "base64"] = "float"
-    embed_dtype: Literal["float32", "float16"] = "float32"  # this and endianness are for base64
+    embed_dtype: Literal["float32", "float16"] = "float32"  # applies to base64 embeddings only
     endianness: Literal["native", "little", "big"] = "little"
 
     def encoded(self, output: Any) -> Any:

@@ -16,7 +16,7 @@ from minivllm.server.fields import ListItem, Many, RequestObject, Unsupported
 from minivllm.server.http.replies import Json
 from minivllm.server.openai.response_store import StoredResponse
 
-LookUp = Callable[[str, str], StoredResponse]  # (response id, field to name if it is missing)
+LookUp = Callable[[str, str], StoredResponse]  # takes a response id, and the param for a 404
 
 
 class InputItem(ListItem):
@@ -24,8 +24,8 @@ class InputItem(ListItem):
     id: str | None = None
     role: Literal["user", "assistant", "system", "developer"] | None = None
     content: str | Many[dict[str, Any]] | None = None
-    summary: Many[dict[str, Any]] | None = None  # belongs to reasoning items
-    call_id: str = ""  # this and the fields below belong to function calls and their outputs
+    summary: Many[dict[str, Any]] | None = None  # only reasoning items have a summary
+    call_id: str = ""  # call_id and the later fields belong to function calls and their outputs
     name: str | None = None
     namespace: str | None = None
     arguments: str = ""
@@ -180,7 +180,7 @@ def _chat_tools(tools: list[Any]) -> Iterator[Json]:
     for tool in tools:
         match tool:
             case {"type": "namespace", "name": str(namespace), "tools": list(members)}:
-                about = tool.get("description")  # only on the first tool, as it may be long
+                about = tool.get("description")  # a long namespace description goes on one tool
                 for member in map(_chat_tool, members):
                     function = member["function"]
                     function["name"] = _flat_name(namespace, function["name"])

@@ -14,7 +14,7 @@ _COST_OF_AN_ENTRY = 400  # bytes of Python object overhead per stored response
 class StoredResponse(NamedTuple):
     """A response and its conversation as JSON. Self-contained, so eviction breaks no other."""
 
-    user: str  # the owner, as in RequestContext. Other users cannot see the entry.
+    user: str  # only the user who stored a response can see it
     response: bytes
     messages: bytes
 

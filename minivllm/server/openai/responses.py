@@ -56,8 +56,8 @@ def add_routes(app: FastAPI, preprocessor: Preprocessor, store: ResponseStore) -
         # The response id gives access to the stored conversation, so no client may choose or guess
         # it. The engine logs its request ids, so it is given a different id.
         response_id = new_id("resp_")
-        name = request.headers.get("x-request-id") or new_id("req_")  # run-batch seeds by it
-        # Always in a thread, as a short body may refer to a long stored conversation.
+        name = request.headers.get("x-request-id") or new_id("req_")  # run-batch seeds by this id
+        # Read the input in a thread, as a short body may refer to a long stored conversation.
         conversation = await context.run(read_input, context.body_size + SMALL_WORK)
         chat = await context.run(lambda: body.to_chat(body.chat_fields(conversation)))
         reply = await start_chat(preprocessor, context, chat, name)
@@ -97,8 +97,8 @@ class _ResponseWriter(BlockWriter):
         self._unsent_logprobs: list[Raw] = []
         self._numbers = itertools.count()
         self._items: list[Json] = []
-        self._part: Json = {}  # the open item's content
-        self._item_ref: Json = {}  # the fields by which events identify the open item
+        self._part: Json = {}  # the content of the output item being written
+        self._item_ref: Json = {}  # the fields by which events identify the open output item
         self.result = head | body.model_dump(include=_ECHOED)
         self.result |= {
             "object": "response",
@@ -180,7 +180,7 @@ class _ResponseWriter(BlockWriter):
             "output_tokens_details": {"reasoning_tokens": self.reply.num_reasoning_tokens or 0},
             "total_tokens": counts.num_prompt_tokens + counts.num_output_tokens,
         }
-        if result["store"]:  # store it before the final event, so a follow-up finds it
+        if result["store"]:  # store the response before the final event, so a follow-up finds it
             replies = chat_messages(map(InputItem.model_validate, self._items))
             if not replies:  # the roles must still alternate in the next request
                 replies = [{"role": "assistant", "content": ""}]

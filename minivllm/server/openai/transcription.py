@@ -48,7 +48,7 @@ class Segment:
     temperature: float
     avg_logprob: float
     compression_ratio: float
-    no_speech_prob: float | None  # None unless requested, or needed to detect silence
+    no_speech_prob: float | None  # computed only on request, or to detect silence
 
 
 class Transcription:
@@ -74,7 +74,7 @@ class Transcription:
         ids = speech.languages if speech.is_multilingual else speech.languages[:1]
         names = engine.tokenizer.convert_ids_to_tokens(list(ids))
         self._languages = {name.strip("<|>"): token for name, token in zip(names, ids, strict=True)}
-        self._items: dict[tuple[int, int], MediaItem] = {}  # cached by language detection
+        self._items: dict[tuple[int, int], MediaItem] = {}  # audio that language detection cached
 
     async def start(self, data: bytes, task: str, language: str | None, prompt: str) -> None:
         """Validate the request, decode the audio, and start transcribing. Raises RequestError."""
@@ -222,10 +222,10 @@ def cut_at_pauses(samples: NDArray[np.int16], window: int) -> list[tuple[int, in
     """The non-silent pieces. Each ends at the quietest point in the last third of its window."""
     cuts = [0]
     while len(samples) - cuts[-1] > window:
-        # Leave the last piece a few seconds, since Whisper mishears a very short clip.
+        # Give the last audio chunk a few seconds, since Whisper mishears a very short clip.
         first, last = cuts[-1] + window * 2 // 3, min(cuts[-1] + window, len(samples) - window // 6)
         frames = samples[first : last - (last - first) % HOP].reshape(-1, HOP)
-        span = len(frames) // 20 | 1  # smooth over 0.5 s, to prefer pauses to gaps within words
+        span = len(frames) // 20 | 1  # smooth loudness over 0.5 s, to cut at real pauses
         loudness = np.convolve(frames.std(axis=1), np.hanning(span + 2)[1:-1], "valid")
         cuts.append(first + (int(loudness.argmin()) + span // 2) * HOP)
     pieces = zip(cuts, [*cuts[1:], len(samples)], strict=True)

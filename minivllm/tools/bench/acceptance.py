@@ -9,7 +9,7 @@ from typing import Any
 
 _PREFIX = "vllm:spec_decode_num_"
 _SAMPLE = re.compile(rf"^{_PREFIX}(\w+)_total(\{{.*\}})? (\d[\d.e+]*)$", re.MULTILINE)
-Counts = Counter[str | int]  # keyed by metric name suffix, or by draft position
+Counts = Counter[str | int]  # counters are keyed by metric name suffix, or by draft position
 
 
 def counts_in_text(text: str) -> Counts:

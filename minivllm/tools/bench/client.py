@@ -24,14 +24,13 @@ class RequestResult:
     end: float = 0.0
     arrivals: list[float] = field(default_factory=list)  # time of each chunk with output
     pieces: list[str] = field(default_factory=list)
-    input_len: int | None = None  # by the server's count, if it gives one
+    input_len: int | None = None  # the prompt's token count, if the server reports it
     output_len: int | None = None
     is_finished: bool = False
     error: str = ""
 
 
-# Decode only the fields that are used, since the server may share the client's CPU cores. Typed
-# structs also turn any malformed chunk into one kind of error.
+# Typed structs skip unused fields, to leave CPU for the server, and fail alike on any bad chunk.
 class _Delta(msgspec.Struct):
     role: str | None = None
     content: str | None = None
@@ -59,7 +58,7 @@ class _Chunk(msgspec.Struct):
 
 class ModelCard(msgspec.Struct):
     id: str
-    root: str | None = None  # where the weights came from
+    root: str | None = None  # the path or repository of the served model's weights
 
 
 class _ModelList(msgspec.Struct):

@@ -62,7 +62,7 @@ class DatasetArgs:
 
 @dataclass(frozen=True)
 class SampleRequest:
-    text: str | None  # None without a tokenizer
+    text: str | None  # a prompt has no text if no tokenizer is loaded
     token_ids: list[int]
     output_len: int
 

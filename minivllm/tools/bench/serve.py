@@ -26,7 +26,7 @@ from minivllm.tools.bench.serve_args import ServeArgs
 if TYPE_CHECKING:
     from minivllm.tools.bench.client import Client, RequestResult
 
-_SMALLEST_VOCABULARY = 256  # without a tokenizer, random ids stay below this
+_SMALLEST_VOCABULARY = 256  # without a tokenizer, random token ids stay below this bound
 
 
 def main(argv: Sequence[str]) -> int:
@@ -120,7 +120,7 @@ class LoadGenerator:
 
 def arrival_times(count: int, rate: float, burstiness: float, seed: int) -> list[float]:
     """Seconds from the start. The gaps follow a gamma distribution whose shape is `burstiness`."""
-    rng = random.Random(f"arrivals {seed}")  # independent of the prompts' RNG
+    rng = random.Random(f"arrivals {seed}")  # arrival times do not share the prompts' RNG
     is_even = math.isinf(burstiness)
     gaps = [1.0 if is_even else rng.gammavariate(burstiness, 1) for _ in range(count)]
     # Rescale to the exact rate, so that sampling noise does not show in the throughput.
@@ -195,7 +195,7 @@ async def _find_model(args: ServeArgs) -> tuple[str, str]:
         raise ConfigError(f"{url} lists no model. Check the address, or pass --model.")
     root = next((card.root for card in cards if card.id == name), None)
     if root and Path(root).is_absolute() and not os.path.exists(root):
-        root = None  # a folder on the server's machine
+        root = None  # the model's folder exists only on the server's machine
     return (args.served_model_name and args.model) or root or name, name
 
 

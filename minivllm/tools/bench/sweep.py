@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _Run = dict[str, Any]
 _rate = operator.itemgetter("request_rate")
 _NUM_ALONE = 3  # requests sent one at a time first, to choose the starting rate
-_MAX_HALVINGS = 3  # each doubles the run time, and requests hardly overlap by then
+_MAX_HALVINGS = 3  # each halving of the rate doubles the run time, and soon no requests overlap
 _MAX_LAG = 0.1  # allowed latency growth, as a fraction of the run's sending time
 
 

@@ -47,7 +47,7 @@ class _Step:
         self.stage.need_memory(1.1 * self.layers * self.kv_bytes * padding)
         kernels.check_attention(spec, block_size)
         lengths = [self.context] * self.requests, [new] * self.requests
-        # Tables as wide as a server's, since backends size their grids by them.
+        # Block tables are as wide as a server's, since backends size their grids by them.
         width = model["max_position_embeddings"]
         batch, blocks = paged_batch(*lengths, block_size, width, kernels.device)
         shape = kernels.kv_block_shape(spec, block_size)
@@ -88,7 +88,7 @@ class _Step:
             row.share = self.stage.share("bytes_per_second", rate)
         else:
             spec, pairs = attention_spec(self.stage.plan.llama), self.context * (self.context + 1)
-            rate = 2 * pairs * spec.num_heads * spec.head_dim / seconds  # the visible half only
+            rate = 2 * pairs * spec.num_heads * spec.head_dim / seconds  # causal: half the matrix
             row.value, row.unit = rate / 1e12, "TFLOP/s"
             row.share = self.stage.share("flops_per_second", rate)
 
@@ -98,7 +98,7 @@ def measure_attention(stage: StageContext) -> None:
     steps += [_Step(stage, 1, length, is_decode=False) for length in stage.plan.prefills]
     for backend, step in itertools.product(stage.backends(), steps):
         if backend == "cuda" and not step.is_decode:
-            continue  # that is the Triton kernel again
+            continue  # the cuda backend prefills with the Triton kernel, which is already timed
         sizes = (step.requests, step.context)
         is_target = backend == "triton" and step.is_decode and sizes == stage.plan.large_decode
         with stage.row(f"{backend}: {step}", "attention" if is_target else None) as row:

@@ -99,7 +99,7 @@ def _run_stage(name: str, report: Report, seconds: float) -> Iterator[Row]:
     """Yield each row as it arrives, and a failed row if the process crashes or times out."""
     command = [sys.executable, "-X", "faulthandler", "-c", _RUN_STAGE]  # a crash logs its stack
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": "0"}
-    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))  # the same package
+    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     if report.plan == "rehearsal":
         environment |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     if name == "sanitizer":
@@ -108,7 +108,8 @@ def _run_stage(name: str, report: Report, seconds: float) -> Iterator[Row]:
             yield Row(name, "memory errors", "skip", note=note)
             return
         command[:0] = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no"]
-        environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # each tensor gets its own bounds
+        # Without the caching allocator, compute-sanitizer knows the bounds of each tensor.
+        environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
 
     started, running = time.monotonic(), "start-up"
     with tempfile.TemporaryDirectory(prefix="minivllm-check-gpu-") as folder:

@@ -34,7 +34,7 @@ def check_engine(stage: StageContext) -> None:
         check_no_sync(stage, qwen)
     with stage.row("--batch-invariant: the same bits in graphs, eager and alone"):
         check_invariance(stage, qwen)
-    with stage.row("Qwen3 matches transformers: torch.compile") as row:  # the slowest, so last
+    with stage.row("Qwen3 matches transformers: torch.compile") as row:  # slowest check last
         qwen.check(row, optimization_level=2)
 
 
@@ -77,7 +77,7 @@ class Checkpoint:
         self._stage, self._folder = stage, Path(stage.folder, fields["model_type"])
         self._bf16 = transformers_model(stage, fields)
         with torch.no_grad():
-            # Weights large enough for peaked attention, so that a wrong position or block shows.
+            # The weights are large enough to peak attention, so a wrong position or block shows.
             for weight in self._bf16.parameters():
                 if weight.ndim == 2:
                     weight.normal_(0, 1.5 / weight.shape[1] ** 0.5)

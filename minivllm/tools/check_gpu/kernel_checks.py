@@ -14,7 +14,7 @@ from minivllm.tools.check_gpu.paged import paged_batch
 from minivllm.tools.check_gpu.report import Row
 from minivllm.tools.check_gpu.stage import BLOCK_SIZES, Failure, StageContext, attention_spec
 
-# Relative to the largest magnitude in the row: a few rounding errors of each dtype.
+# Error tolerances, relative to a row's largest magnitude: a few rounding errors of each dtype.
 _TOLERANCE = {
     torch.float32: 1e-4,
     torch.float16: 6e-3,
@@ -42,9 +42,9 @@ def check_kernels(stage: StageContext) -> None:
     ]
     longest, many = max(plan.contexts), plan.batches[-1]
     steps = [  # each request's context, and how many of its tokens are new
-        (list(plan.contexts), [max(1, n // 3) for n in plan.contexts]),  # prefills and decodes
+        (list(plan.contexts), [max(1, n // 3) for n in plan.contexts]),
         ([longest], [1]),  # too little work to fill the GPU, so the context is split
-        ([1] * (many - 1) + [longest], [1] * many),  # only the last request is split
+        ([1] * (many - 1) + [longest], [1] * many),  # only the last request's context is split
         ([1 + longest * i // (16 * many) for i in range(many)], [1] * many),
     ]
     for backend in stage.backends():
@@ -62,7 +62,7 @@ def compare(row: Row, what: str, actual: Tensor, expected: Tensor) -> None:
     """Check `actual`, and record the worst error in `row` as a percentage of the tolerance."""
     error = (actual.float() - expected).abs().amax(-1) / expected.abs().amax(-1).clamp(min=1e-6)
     worst, tolerance = error.max().item(), _TOLERANCE[actual.dtype]
-    if not worst <= tolerance:  # NaN too
+    if not worst <= tolerance:  # a NaN error also fails the check
         raise Failure(f"The error of {what} is {worst:.3g}, and may be {tolerance}.")
     row.value, row.unit = max(row.value or 0, 100 * worst / tolerance), "% of tolerance"
 
@@ -86,7 +86,7 @@ def _check_elementwise(stage: StageContext, row: Row, kernels: Kernels) -> None:
     x = randn(tokens, 2 * model["intermediate_size"])
     compare(row, "silu_and_mul", kernels.silu_and_mul(x), reference.silu_and_mul(x))
     x = randn(3, model["hidden_size"])
-    for width in (model["hidden_size"], model["intermediate_size"]):  # the small-batch matmul
+    for width in (model["hidden_size"], model["intermediate_size"]):  # test the small-batch matmul
         matrix = Matrix(randn(width, x.shape[1]), width, x.shape[1])
         compare(row, "linear", kernels.linear(x, matrix), x.float() @ matrix.data.float().T)
 
@@ -135,7 +135,7 @@ def _check_attention(
     kernels.check_attention(spec, block_size)
     batch, is_cached = paged_batch(contexts, new, block_size, max(contexts), device)
     shape = kernels.kv_block_shape(spec, block_size)
-    skipped = -(-offset // math.prod(shape))  # blocks that are allocated and never touched
+    skipped = -(-offset // math.prod(shape))  # leading KV blocks are allocated but never touched
     cache = KVCache(kernels.new_kv_cache(1, skipped + len(is_cached), shape)[0], block_size, 0)
     used = cache.data[skipped:]
     earlier = torch.randn(used.shape, device=device)
@@ -148,7 +148,7 @@ def _check_attention(
     heads = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
     qkv = torch.randn(sum(new), sum(heads), spec.head_dim, device=device).to(kernels.dtype)
     q, k, v = qkv.split(heads, dim=1)
-    q *= 3  # sharp attention: an average over all keys would hide a wrong one
+    q *= 3  # sharpen attention, as an average over all keys would hide a wrong key
     angles = 7 * torch.rand(max(contexts), spec.head_dim // 2, device=device)
     cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
 

@@ -43,7 +43,7 @@ def check_24_gb_gpu(stage: StageContext) -> None:
         if total > 1.05 * size:
             options = {"gpu_memory_utilization": 0.9 * size / total}
             row.note = f"the other {ballast.nbytes / 2**30:.1f} GiB of this GPU were filled"
-        if total >= 70 << 30:  # use the defaults of a small GPU
+        if total >= 70 << 30:  # a large GPU must be given a small GPU's batch limits
             options |= {"max_num_seqs": 256, "max_num_batched_tokens": 2048}
         with Engine(stage.config(stage.plan.llama, **options)) as engine:
             requests, prompt_len = stage.plan.batches[-1], stage.plan.prompt_len
@@ -86,7 +86,7 @@ class _Model:
                     if batch == 1 and row.value and peer.value:
                         row.note = f"{row.value / peer.value:.2f} x transformers"
             for most, inputs, outputs in plan.workloads:
-                # No more than the KV cache holds at once, so that a small GPU finishes in time too.
+                # Send only as many requests as fit the KV cache, so a small GPU finishes in time.
                 requests = max(1, min(most, engine.info.kv_cache_tokens // (inputs + outputs + 16)))
                 with stage.row(f"{requests} requests, {inputs} in and {outputs} out") as row:
                     self._measure_workload(row, engine, requests, inputs, outputs)
@@ -99,7 +99,7 @@ class _Model:
                 finally:
                     engine.runner.graphs = graphs
                     del graphs
-            # Measured last, because the profiler may slow down whatever runs after it.
+            # GPU idle time is measured last, as the profiler may slow down whatever follows.
             target = "idle" if self._has_targets else None
             with stage.row(f"GPU idle, batch {plan.batches[-1]}", target) as row:
                 self._measure_idle(row, engine, plan.batches[-1])
@@ -156,7 +156,7 @@ class _Model:
         if not events:
             raise Skip("torch's profiler saw no kernels; it may lack permission here")
         spans = sorted((event.time_range.start, event.time_range.end) for event in events)
-        # Skip the first quarter: the GPU queue drained while the profiler started.
+        # Skip the first quarter of the profile: the GPU queue drained while the profiler started.
         row.value, row.unit = 100 * idle_share(spans[len(spans) // 4 :]), "%"
         by_kernel: collections.Counter[str] = collections.Counter()
         for event in events:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 
 class StageEntry(NamedTuple):
-    function: str  # module:name, in this package
+    function: str  # the stage's function, as module:name within check_gpu
     weight: int  # the stage's relative share of the time limit
     is_default: bool = True
 
@@ -22,11 +22,11 @@ STAGES = {
     "24gb": StageEntry("model_speed:check_24_gb_gpu", 50),
     "qwen": StageEntry("model_speed:measure_qwen", 40),
     "tiles": StageEntry("attention_speed:sweep_tiles", 100, is_default=False),
-    # The kernel checks again, which the parent starts under NVIDIA's compute-sanitizer.
+    # The sanitizer stage repeats the kernel checks under NVIDIA's compute-sanitizer.
     "sanitizer": StageEntry("kernel_checks:check_kernels", 150, is_default=False),
 }
 
-LLAMA = {  # Llama-3.1-8B
+LLAMA = {  # the config.json of Llama-3.1-8B
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
     "vocab_size": 128256,
@@ -48,7 +48,7 @@ LLAMA = {  # Llama-3.1-8B
         "original_max_position_embeddings": 8192,
     },
 }
-QWEN = {  # Qwen3-0.6B
+QWEN = {  # the config.json of Qwen3-0.6B
     "architectures": ["Qwen3ForCausalLM"],
     "model_type": "qwen3",
     "vocab_size": 151936,
@@ -80,20 +80,20 @@ _DECODES = ((1, 128), (1, 4096), (1, 32768), (32, 1024), (32, 8192), (256, 128),
 class Plan:
     """The defaults are the plan that runs without --long or --rehearse."""
 
-    llama: dict[str, Any]  # config.json
+    llama: dict[str, Any]  # the fields of the test model's config.json
     qwen: dict[str, Any]
-    copy_bytes: int = 1 << 30  # several times any GPU's L2 cache
+    copy_bytes: int = 1 << 30  # the bandwidth test copies several times any GPU's L2 cache
     matmul_size: int = 8192
     timed_seconds: float = 0.02  # the minimum GPU work that is queued for one timing
     # Checks
-    contexts: Sequence[int] = (9000, 1, 517, 16, 2049)  # of the requests in a kernel check
+    contexts: Sequence[int] = (9000, 1, 517, 16, 2049)  # context lengths in a kernel check
     far_element: int = 1 << 31  # a cache index that 32 bits cannot hold
     dtypes: Sequence[str] = ("bfloat16", "float16")
-    prompt_lens: Sequence[int] = (3, 300, 17, 64, 1, 33, 150, 16, 90)  # in an engine check
+    prompt_lens: Sequence[int] = (3, 300, 17, 64, 1, 33, 150, 16, 90)  # engine check prompt lengths
     capture_sizes: Sequence[int] = (1, 2, 4, 8, 16, 64)
     # Speed
-    decodes: Sequence[tuple[int, int]] = _DECODES  # requests, context
-    large_decode: tuple[int, int] = (256, 2048)  # the attention target applies to this decode
+    decodes: Sequence[tuple[int, int]] = _DECODES  # (number of requests, context length)
+    large_decode: tuple[int, int] = (256, 2048)  # the decode batch that the speed target is for
     prefills: Sequence[int] = (512, 8192)
     batches: Sequence[int] = (1, 32, 256)  # batch sizes, largest last
     prompt_len: int = 128

@@ -28,7 +28,7 @@ class Row:
     unit: str = ""
     share: float | None = None  # fraction of the GPU's peak, as the stage `card` measured it
     note: str = ""
-    target: str | None = None  # a key of TARGETS
+    target: str | None = None  # the row's performance target, as a key of TARGETS
     details: dict[str, Any] = field(default_factory=dict)
 
 
@@ -52,7 +52,7 @@ TARGETS = {
 class Report:
     plan: str
     rows: list[Row] = field(default_factory=list)
-    stages: dict[str, dict[str, Any]] = field(default_factory=dict)  # seconds and log of each
+    stages: dict[str, dict[str, Any]] = field(default_factory=dict)  # stage -> its time and log
     is_complete: bool = False
 
     @property

@@ -22,7 +22,7 @@ from minivllm.worker.gpu.model_runner import GPUModelRunner
 @dataclass
 class Answer:
     token_ids: list[int]  # the prompt, then the output
-    logprobs: list[float] = field(default_factory=list)  # of every token but the first, if asked
+    logprobs: list[float] = field(default_factory=list)  # the first token has no logprob
 
 
 class Engine(contextlib.AbstractContextManager["Engine"]):

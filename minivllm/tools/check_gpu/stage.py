@@ -28,7 +28,7 @@ from minivllm.worker.gpu.cuda_device import CudaDevice
 from minivllm.worker.gpu.simulated_device import SimulatedDevice
 from minivllm.worker.selection import gpu_kernels
 
-BLOCK_SIZES = {"triton": 16, "cuda": 16, "flash_attn": 256}  # by backend
+BLOCK_SIZES = {"triton": 16, "cuda": 16, "flash_attn": 256}  # attention backend -> KV block size
 
 
 class Skip(Exception):
@@ -43,7 +43,7 @@ class StageContext:
     def __init__(self, name: str, plan: str, folder: Path, facts: dict[str, Any]) -> None:
         self.name, self.plan, self.folder = name, PLANS[plan], folder
         self.is_simulated = plan == "rehearsal"
-        self.facts = facts  # about the GPU, measured by the first stage
+        self.facts = facts  # the GPU's properties, as the first stage measured them
 
     @contextlib.contextmanager
     def row(self, name: str, target: str | None = None) -> Iterator[Row]:
@@ -88,7 +88,7 @@ class StageContext:
 
     def seconds(self, run: Callable[[], object]) -> float:
         """The median time of `run` on the device. It is replayed from a graph, without Python."""
-        gpu = self.new_gpu()  # has its own memory pool, which is freed with this graph
+        gpu = self.new_gpu()  # a new GPU object has its own memory pool, freed with the graph
         with gpu.capturing():
             run()
             gpu.begin_graph()

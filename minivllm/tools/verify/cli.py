@@ -26,6 +26,6 @@ def main(argv: Sequence[str]) -> int:
     if values.lora_modules:
         raise ConfigError("verify cannot compare adapters. Leave --lora-modules out.")
 
-    from minivllm.tools.verify.comparison import verify  # imports torch
+    from minivllm.tools.verify.comparison import verify  # imported late, as it loads torch
 
     return 0 if verify(args, EngineArgs.from_cli_args(values)) else 1

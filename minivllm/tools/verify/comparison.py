@@ -23,11 +23,11 @@ from minivllm.tools.verify.reference import Reference, choose_dtype
 class Limits(NamedTuple):
     """The errors that rounding alone can explain. docs/performance.md has the measured ones."""
 
-    logprob: float  # the mean absolute difference
+    logprob: float  # the limit on the mean absolute difference of logprobs
     layer: float  # the relative error that `layer_errors` returns
 
 
-LIMITS = {  # from the finest precision to the coarsest
+LIMITS = {  # error limits by dtype, from the finest precision to the coarsest
     "float32": Limits(0.001, 0.0002),
     "float16": Limits(0.03, 0.005),
     "bfloat16": Limits(0.2, 0.02),
