@@ -26,7 +26,7 @@ def refuse_keywords(given: Mapping[str, Any], known: Iterable[str]) -> None:
             raise TypeError(f"Unknown keyword {name!r}. Pass SamplingParams({name}=...).")
         if name not in _KEYWORDS:
             raise TypeError(f"Unknown keyword {name!r}.{did_you_mean(name, [*known, *_KEYWORDS])}")
-        # vLLM takes a list with one entry per prompt, too.
+        # vLLM takes an argument either as one value or as a list with one entry per prompt.
         if any(v not in (None, {}) for v in (value if isinstance(value, list) else [value])):
             raise RequestError(
                 f"minivllm does not support {_KEYWORDS[name]} yet. Leave {name} out.", name

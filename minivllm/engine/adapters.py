@@ -33,7 +33,7 @@ PIECE_BYTES = 4 << 20
 class Adapter:
     digest: str
     pieces: list[memoryview]
-    stamp: Hashable  # its files' sizes and times, taken before they were read
+    stamp: Hashable  # the sizes and times of the adapter's files, taken before they were read
     is_in_core: bool = False
 
 
@@ -49,12 +49,12 @@ class _AdapterSource:
 class _AdapterCache:
     def __init__(self, config: VllmConfig, info: EngineInfo) -> None:
         self._config, self._targets = config, info.lora_targets
-        self.added: dict[str, LoRARequest] = {}  # through add_lora; by name
-        self._known: dict[str, LoRARequest] = {}  # `added`, and adapters named by requests
+        self.added: dict[str, LoRARequest] = {}  # the adapters from add_lora, by name
+        self._known: dict[str, LoRARequest] = {}  # added adapters and those that requests named
         self._sources: dict[tuple[str, str], _AdapterSource] = {}
-        self._recent: OrderedDict[str, Adapter] = OrderedDict()  # the LRU list, by digest
+        self._recent: OrderedDict[str, Adapter] = OrderedDict()  # LRU adapter cache, by digest
         self._alive: weakref.WeakValueDictionary[str, Adapter] = weakref.WeakValueDictionary()
-        self._sent: set[str] = set()  # the digests that the core holds
+        self._sent: set[str] = set()  # the digests of the adapters that the core holds
 
     def ids(self) -> set[int]:
         return {
@@ -104,7 +104,7 @@ class _AdapterCache:
     def _keep(self, request: LoRARequest, adapter: Adapter, stamp: Hashable, *, adds: bool) -> None:
         self._touch(adapter)
         if self._is_frozen(request) and not adds:
-            return  # an added adapter was only reloaded after its eviction
+            return  # reloading an added adapter after its eviction changes no registration
         name = request.lora_name
         source = _AdapterSource(adapter.digest, stamp)
         if adds or name not in self.added or _key(self.added[name]) == _key(request):
@@ -247,19 +247,19 @@ class AsyncAdapters(_AdapterCache):
         try:
             await self._send_pieces(adapter)
         except RuntimeError:  # the core crashed, most likely because of some request
-            await self._call("remove_loras", [])  # a no-op that waits for the new core
+            await self._call("remove_loras", [])  # an empty removal waits for the new core
             await self._send_pieces(adapter)
         adapter.is_in_core = True
 
     async def _send_pieces(self, adapter: Adapter) -> None:
-        # Registered first, so that a core which restarts between two pieces gets all of them.
+        # The pieces are registered before sending, so a core that restarts midway gets them all.
         key = f"lora:{adapter.digest}"
         self._standing_calls[key] = ("add_lora", [adapter.digest, 0, adapter.pieces])
         try:
             for index, piece in enumerate(adapter.pieces):
                 await self._call("add_lora", adapter.digest, index * PIECE_BYTES, [piece])
         except BaseException:
-            del self._standing_calls[key]  # this adapter may have crashed the core
+            del self._standing_calls[key]  # the adapter being sent may have crashed the core
             raise
 
     async def _drop_unused(self) -> None:

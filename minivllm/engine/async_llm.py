@@ -58,13 +58,13 @@ class AsyncLLM:
         self, vllm_config: VllmConfig, cores: Cores | None = None, log_requests: bool = False
     ) -> None:
         configure_logging()
-        config = AsyncConfig(**vars(vllm_config))  # with defaults, if it came from EngineArgs
+        config = AsyncConfig(**vars(vllm_config))  # a config from EngineArgs gains async defaults
         cores = cores or start_cores(config)
         try:
             endpoint = config.otlp_traces_endpoint
             self._tracer = Tracer(endpoint, config.model_config) if endpoint else None
             self._timeline = Timeline(config.trace)
-            self.renderer, self.infos = _load(cores, config)  # by rank
+            self.renderer, self.infos = _load(cores, config)  # `infos` is indexed by replica rank
         except BaseException:
             cores.shutdown()
             raise
@@ -186,7 +186,7 @@ class AsyncLLM:
         self._core.add(state, rank)
         if self._tracer is not None:
             self._tracer.start(state, trace_headers or {})
-        if self.log_requests:  # never the prompt. %r keeps a caller's line breaks out of the log.
+        if self.log_requests:  # Prompts are never logged. %r escapes an id's line breaks.
             facts = request.request_id, len(request.core.prompt_token_ids), request.core.params
             logger.info("Received request %r: %d prompt tokens, %r.", *facts)
         return stream
@@ -209,7 +209,7 @@ class AsyncLLM:
             with contextlib.suppress(EngineDeadError):
                 await self._call("flush_stored_kv")
 
-    # For RL loops. docs/rl.md describes these.
+    # Methods for RL training loops, described in docs/rl.md.
 
     async def pause_generation(
         self,
@@ -383,7 +383,7 @@ class AsyncLLM:
 
     def _on_abort(self, state: RequestState, core_ids: list[str]) -> None:
         self._core.abort(core_ids)
-        if isinstance(self._core, Replicas):  # count it now: the next step may be another replica's
+        if isinstance(self._core, Replicas):  # the aborted request's replica may not step next
             stats = self._outputs.take_stats()
             self.metrics.replicas[self._core.rank_of(state)].record_ends(stats)
             self._timeline.record(None, stats)

@@ -12,7 +12,7 @@ from minivllm.protocol.core import EngineCoreRequest
 
 
 def split_into_choices(request: EngineCoreRequest) -> list[EngineCoreRequest]:
-    if request.params.n == 1 or request.params.use_beam_search:  # one beam search yields all n
+    if request.params.n == 1 or request.params.use_beam_search:  # a beam search yields all choices
         return [request]
     params = request.params  # all choices share the params and the prompt
     if params.prompt_logprobs is not None:

@@ -50,7 +50,7 @@ _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 _MEDIA_KEYS = ("multi_modal_data", "mm_processor_kwargs", "prompt_embeds")
 _TOKEN_LISTS = (*TOKEN_ID_FIELDS, "logit_bias")
 _CONSTRAINTS = ("structured_outputs", "guided_decoding", "thinking_token_budget")
-_LONG_TOKEN_IDS = 16384  # validating this many token ids takes about a millisecond
+_LONG_TOKEN_IDS = 16384  # validating a prompt of this many token ids takes about a millisecond
 # Threads for requests with a grammar, which mostly wait for the grammar-checking process. In the
 # event loop's small default pool, a few slow grammars would block every other request.
 _GRAMMAR_THREADS = ThreadPoolExecutor(1024, "grammar-trial")
@@ -58,12 +58,12 @@ _GRAMMAR_THREADS = ThreadPoolExecutor(1024, "grammar-trial")
 
 @dataclass(slots=True)
 class ProcessedRequest:
-    request_id: str  # chosen by the caller, and not necessarily unique
+    request_id: str  # the caller chooses the request id, so it may not be unique
     prompt: str | None
     core: EngineCoreRequest  # the core request of choice 0
     queued_ts: float  # time.monotonic() at arrival
     lora_request: LoRARequest | None = None
-    adapter: Adapter | None = None  # holding this reference keeps the LoRA adapter loaded
+    adapter: Adapter | None = None  # a request's reference keeps its LoRA adapter loaded
 
     def use_adapter(self, lora_request: LoRARequest, adapter: Adapter) -> None:
         self.lora_request, self.adapter, self.core.adapter = lora_request, adapter, adapter.digest
@@ -97,7 +97,7 @@ class InputProcessor:
         self.pooling = PoolingInputs(model, renderer)
         self._config = config
         self._processors = load_logits_processors(config.logits_processors)
-        self._constraints: ConstraintBuilder | None = None  # created on first use
+        self._constraints: ConstraintBuilder | None = None
         self._constraints_lock = threading.Lock()
         self._reasoning_markers = reasoning_markers(config.reasoning_parser)
         # Open requests with the same bad words share one tokenization of them.
@@ -176,7 +176,7 @@ class InputProcessor:
 
     def trim(self, text: str, params: SamplingParams, param: str = "prompt") -> str:
         """Reject a text far longer than the context, or keep its end if it is to be truncated."""
-        if len(text) <= 6 * self._max_model_len:  # most text that fits is shorter
+        if len(text) <= 6 * self._max_model_len:  # few prompts that fit have more characters
             return text
         text, count = self._renderer.trim(text, self._max_model_len, keeps_end=True, param=param)
         if count and not self._is_truncated(params):
@@ -232,8 +232,8 @@ class InputProcessor:
         elif text is not None:
             check_text(text, "prompt")
         if isinstance(token_ids, list) and not self._is_truncated(params):
-            self._fit_to_context(params, len(token_ids))  # reject a huge list before scanning it
-        # Ids from the tokenizer are validated too: it may have ids that the model lacks.
+            self._fit_to_context(params, len(token_ids))  # reject a huge prompt before scanning it
+        # The tokenizer's own output is validated, as a tokenizer may have ids that the model lacks.
         token_ids = check_token_ids(token_ids, self._num_ids, "prompt")
         if not token_ids:
             raise RequestError("The prompt is empty. Give at least one token.", "prompt")
@@ -250,7 +250,7 @@ class InputProcessor:
                 "sampling_params",
             )
         params = copy.copy(given)
-        params.validate()  # also replaces each list and dict with a copy
+        params.validate()  # validation also replaces each list and dict in the params with a copy
         self.check_against_model(params)
         return params
 
@@ -260,7 +260,7 @@ class InputProcessor:
         for name in _TOKEN_LISTS:
             if token_ids := getattr(params, name):
                 check_token_ids(list(token_ids), self._num_ids, name)
-        if params.allowed_token_ids:  # deduplicate, so the vocabulary size bounds the list
+        if params.allowed_token_ids:  # without duplicates, the vocabulary size bounds the id list
             params.allowed_token_ids = list(dict.fromkeys(params.allowed_token_ids))
         for name in ("logprobs", "prompt_logprobs"):
             if (asked := getattr(params, name)) is not None:
@@ -361,7 +361,7 @@ class InputProcessor:
             bare = word.lstrip()
             for form in dict.fromkeys([word, bare, f" {bare}"] if bare else [word]):
                 token_ids = self._renderer.encode(form, add_special_tokens=False, param="bad_words")
-                if token_ids and max(token_ids) < self._num_ids:  # other ids are never sampled
+                if token_ids and max(token_ids) < self._num_ids:  # out-of-range ids are not sampled
                     sequences.append(token_ids)
         self._bad_words[tuple(words)] = sequences
         return sequences

@@ -58,7 +58,7 @@ class LLMEngine:
         self._has_worker_processes = parallel.distributed_executor_backend != "uni"
         self._timeline = Timeline(vllm_config.trace)
         num_modules = len(sys.modules)
-        self.renderer = Renderer(vllm_config.model_config)  # first, as it fails faster than weights
+        self.renderer = Renderer(vllm_config.model_config)  # a bad tokenizer fails before weights
         self.tokenizer = self.renderer.tokenizer
         self._core = EngineCore(vllm_config, create_executor(vllm_config))
         self._close = weakref.finalize(self, self._core.shutdown)
@@ -76,11 +76,10 @@ class LLMEngine:
         self._metrics.adapter_names = self._outputs.adapter_names
         self._adapters = Adapters(self.vllm_config, self._core)
         self._status = StatusLine(self._metrics, is_on=vllm_config.log_stats)
-        self._is_inconsistent = False  # a change to the state was begun and not completed
-        self._background_rpc: threading.Thread | None = None  # a collective_rpc with a timeout
+        self._is_inconsistent = False  # True while a change to the engine's state is incomplete
+        self._background_rpc: threading.Thread | None = None  # runs a timed collective_rpc
         if len(sys.modules) > num_modules:
-            # Importing torch leaves cycles of frames, which reach back to this one. They would
-            # keep `self`, and so the model, alive after `del`.
+            # Importing torch leaves frame cycles that would keep the model alive after `del llm`.
             gc.collect()
 
     @classmethod
@@ -171,7 +170,7 @@ class LLMEngine:
         """Evict every cached prefix. False while requests run, unless those are reset too."""
         return self._call(self._control.reset_prefix_cache, reset_running_requests, reset_connector)
 
-    # For RL loops. docs/rl.md describes these.
+    # Methods for RL training loops, described in docs/rl.md.
 
     def sleep(self, level: int = 1, mode: str = "abort") -> None:
         check_pause_mode(mode, level)

@@ -30,8 +30,8 @@ class FlatLogprobs(Sequence[Any]):
 
     def __init__(self, vocabulary: Vocabulary | None) -> None:
         self._vocabulary = vocabulary
-        self._token_ids, self._values = array("i"), array("f")  # all positions, concatenated
-        self._ends, self._ranks = array("q"), array("i")  # one entry per position
+        self._token_ids, self._values = array("i"), array("f")  # all positions' logprobs, flattened
+        self._ends, self._ranks = array("q"), array("i")  # each position has one end and one rank
 
     def add(self, position: TokenLogprobs | None) -> None:
         """Append a position. Pass None for a prompt's first token, which has no logprob."""

@@ -48,7 +48,7 @@ class IterationStats:
 class OutputProcessor:
     def __init__(self, vocabulary: Vocabulary | None) -> None:
         self._vocabulary = vocabulary
-        self._choices: dict[str, tuple[RequestState, Choice]] = {}  # open choices, by core id
+        self._choices: dict[str, tuple[RequestState, Choice]] = {}  # maps core ids to open choices
         self._by_caller_id: dict[str, set[RequestState]] = {}
         self._stats = IterationStats()
         self.num_unfinished_requests = 0
@@ -82,7 +82,7 @@ class OutputProcessor:
                 choice.last_token_ts = now
             try:
                 stats.num_generation_tokens += choice.extend(output)
-            except Exception as error:  # e.g. a tokenizer bug: fail only this request
+            except Exception as error:  # an error such as a tokenizer bug fails only its request
                 logger.exception("Cannot process the output of %r.", state.request.request_id)
                 choice.fail(f"Its output could not be processed ({type(error).__name__}).")
             state.changed[choice.index] = choice
@@ -173,7 +173,7 @@ class RequestState:
         self.num_cached_tokens = 0
         self.kv_transfer_params: dict[str, Any] | None = None
         self.prompt_logprobs: Any = None
-        self.error: Exception | None = None  # for the client, if not an internal error
+        self.error: Exception | None = None  # a failure to show the client; None if it is internal
         # The API server charges memory as the output grows. `reserve` returns how many more tokens
         # it has charged for, or raises.
         self.reserve: Callable[[], float] = lambda: math.inf

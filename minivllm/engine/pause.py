@@ -22,8 +22,8 @@ class PauseController:
     _core: Supervisor | Replicas
     _call: Callable[..., Awaitable[Any]]
     _streams: OpenStreams
-    _drains: list[asyncio.Event] = field(default_factory=list)  # one for each pause under way
-    _num_transfers: int = 0  # weight updates whose tensors are still being sent
+    _drains: list[asyncio.Event] = field(default_factory=list)  # each pause under way has an event
+    _num_transfers: int = 0  # the number of weight updates whose tensors are still being sent
     num_restarts: int = 0
 
     async def pause(self, mode: str, method: str, argument: Any) -> None:

@@ -31,7 +31,7 @@ _TEXTS_AT_ONCE = 256
 _PROBES = ("4917350862", "8205173649")  # a dummy query and document that no template alters
 # A segment of a prompt: (index of the text or None, special token ids, token type id).
 _Part = tuple[int | None, list[int], int]
-# Returns a context manager to hold while tokenizing this many bytes, so a server can charge memory.
+# A guard returns a context manager, held while tokenizing so many bytes, that charges their memory.
 _Guard = Callable[[int], contextlib.AbstractContextManager[Any]]
 _NO_GUARD: _Guard = contextlib.nullcontext
 
@@ -42,7 +42,7 @@ class Pair:
 
     query: str
     document: str
-    chat_template: str | None = None  # if None, the tokenizer joins the two texts
+    chat_template: str | None = None  # without a chat template, the tokenizer joins a text pair
     template_variables: Mapping[str, Any] | None = None
 
 
@@ -51,7 +51,7 @@ class PoolingInputs:
 
     def __init__(self, config: ModelConfig, renderer: Renderer) -> None:
         self._config, self._renderer = config, renderer
-        self._pooling: Any = config.pooling  # if None, `checked_params` rejects all requests
+        self._pooling: Any = config.pooling  # without a pooling config, all requests are rejected
         self._num_types = 1
         if config.pooling and config.pooling.is_encoder:
             self._num_types = config.hf_fields.get("type_vocab_size") or 2
@@ -77,7 +77,7 @@ class PoolingInputs:
         if not ids:
             raise RequestError("The input is empty. Give at least one token.", "prompt")
         salt = check_cache_salt(prompt.get("cache_salt"))
-        if params.task == "classify" and not config.is_encoder:  # pool the last non-pad token
+        if params.task == "classify" and not config.is_encoder:  # classifiers pool the last non-pad
             while len(ids) > 1 and ids[-1] == self._config.hf_fields.get("pad_token_id"):
                 ids.pop()
         is_per_token = str(params.task).startswith("token_")
@@ -151,7 +151,7 @@ class PoolingInputs:
             texts = list({t for p in batch for t in self._texts_of(p) if len(t) < LONG_TEXT})
             known: dict[str, list[int]] = {}
             if len(texts) > 1:
-                self._renderer.encode("")  # require a tokenizer; turn off padding and truncation
+                self._renderer.encode("")  # encode() needs a tokenizer and unsets pad/truncate
                 backend = self._renderer.tokenizer.backend_tokenizer
                 # If a text is invalid, `_tokenized` raises the error for that prompt below.
                 with guard(sum(map(len, texts))), contextlib.suppress(TypeError, UnicodeError):
@@ -174,7 +174,7 @@ class PoolingInputs:
         """Cut a huge text to the part that can be kept, since tokenizing takes much memory."""
         keeps_end = params.truncation_side == "left"
         text, count = self._renderer.trim(text, self._config.max_model_len, keeps_end)
-        self._length(count, params, "over ")  # raises unless the text may be truncated
+        self._length(count, params, "over ")  # an overlong text raises unless it may be truncated
         return text
 
     def _tokenized(

@@ -22,7 +22,7 @@ class PoolingOutput:
 
     @functools.cached_property
     def data(self) -> Tensor:
-        import torch  # deferred, since the API server never imports torch
+        import torch  # torch is imported late, since the API server never imports it
 
         return torch.tensor(self.array)
 
@@ -59,10 +59,10 @@ class PoolingRequestOutput(Generic[_Output]):
 
     request_id: str
     outputs: _Output
-    prompt_token_ids: list[int]  # after truncation
+    prompt_token_ids: list[int]  # the prompt's token ids after truncation
     num_cached_tokens: int = 0
     finished: bool = True
-    error: str | None = None  # why `outputs` is empty. Only LLMEngine.step returns such an output.
+    error: str | None = None  # only LLMEngine.step returns a failed request, with empty `outputs`
 
     def checked(self) -> PoolingRequestOutput[_Output]:
         if self.error:

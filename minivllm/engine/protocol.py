@@ -24,10 +24,10 @@ class LoadedAdapters(Protocol):
 class EngineClient(Protocol):
     vllm_config: AsyncConfig
     model_config: ModelConfig
-    info: EngineInfo  # of replica 0
-    infos: list[EngineInfo]  # by replica
+    info: EngineInfo  # the engine info of replica 0
+    infos: list[EngineInfo]  # the engine info of each replica
     renderer: Renderer
-    tokenizer: Any  # None with --skip-tokenizer-init
+    tokenizer: Any  # the tokenizer is None with --skip-tokenizer-init
     input_processor: InputProcessor
 
     async def submit(

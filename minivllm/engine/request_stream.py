@@ -11,7 +11,7 @@ from minivllm.engine.output_processor import OutputProcessor, RequestState
 from minivllm.protocol.errors import EngineDeadError
 from minivllm.protocol.outputs import RequestOutput
 
-BEHIND_SECONDS = 0.02  # the text of steps older than this is merged into one write, to catch up
+BEHIND_SECONDS = 0.02  # a stream that lags by this much merges its steps' text into one write
 
 
 @dataclass
@@ -27,7 +27,7 @@ class OpenStreams:
     _on_end: Callable[[RequestState], None]
     before_wait: Callable[[], None] = lambda: None
     by_request: dict[RequestState, RequestStream] = field(default_factory=dict)
-    cause_of_death: str | None = None  # set once the engine is dead for good
+    cause_of_death: str | None = None  # the cause is set once the engine is dead for good
 
     def open(self, state: RequestState) -> RequestStream:
         stream = self.by_request[state] = RequestStream(self, state)
@@ -70,7 +70,7 @@ class RequestStream:
         self._streams = streams
         self._state = state
         self._waiter: asyncio.Future[None] | None = None
-        self._write: Callable[[str], bool] | None = None  # during relay_text
+        self._write: Callable[[str], bool] | None = None  # the writer is set only during relay_text
         self._will_relay = False
 
     def __aiter__(self) -> RequestStream:
@@ -114,7 +114,8 @@ class RequestStream:
         self._streams.abort(self._state)
 
     def wake(self, is_behind: bool = False) -> None:
-        if self._will_relay or self._waiter is None or self._waiter.done():  # or cancelled
+        # A waiter future counts as done when its reader was cancelled.
+        if self._will_relay or self._waiter is None or self._waiter.done():
             return
         if self._write is None:
             self._waiter.set_result(None)
@@ -131,6 +132,6 @@ class RequestStream:
             if write is None or is_over or (state.changed and not write(state.take_text())):
                 self._write = None
                 self.wake()
-        except Exception as error:  # goes to the reader: raised here, it would kill the engine
+        except Exception as error:  # the reader gets the error, as raising it would kill the engine
             if self._waiter is not None and not self._waiter.done():
                 self._waiter.set_exception(error)

@@ -64,7 +64,7 @@ def serialized(tensors: Mapping[str, Tensor]) -> Iterator[bytes]:
 
     group, size = {}, 0
     for number, (name, tensor) in enumerate(tensors.items(), 1):
-        group[name] = tensor.detach().to("cpu", copy=True).contiguous()  # unties tied weights
+        group[name] = tensor.detach().to("cpu", copy=True).contiguous()  # copies untie tied weights
         size += tensor.nbytes
         if size >= _MESSAGE_BYTES or number == len(tensors):
             yield save(group)

@@ -7,7 +7,7 @@ from minivllm.executor.interface import Executor
 def create_executor(config: VllmConfig) -> Executor:
     backend = config.parallel_config.distributed_executor_backend
     if backend == "uni":
-        from minivllm.executor.uniproc import UniProcExecutor  # imports torch
+        from minivllm.executor.uniproc import UniProcExecutor  # this late import loads torch
 
         return UniProcExecutor(config)
     from minivllm.executor.distributed import DistributedExecutor

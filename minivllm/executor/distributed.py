@@ -39,7 +39,8 @@ class DistributedExecutor:
         self._group = WorkerGroup(launcher, parallel.distributed_timeout_seconds)
         self._close = finalizer(self, _close, self._group, bool(config.kv_transfer_config))
         self._weights: WeightState | None = None
-        self._output_rank = parallel.world_size - parallel.tensor_parallel_size  # in the last stage
+        # Outputs come from the first worker of the last pipeline stage.
+        self._output_rank = parallel.world_size - parallel.tensor_parallel_size
         try:
             self._start(config, launcher.placements)
         except BaseException:
@@ -57,7 +58,7 @@ class DistributedExecutor:
         loaded = group.ask(messages.Load())
         plans = self._values(loaded, tuple[EngineInfo, KVCacheSpec], may_idle=True)
         self.info = common_capacity([info for info, _ in plans])
-        self.kv_cache_spec: KVCacheSpec = plans[0][1]  # ranks differ only in their byte sizes
+        self.kv_cache_spec: KVCacheSpec = plans[0][1]  # ranks' KV specs differ only in byte sizes
         group.wait(group.ask(messages.Initialize(self.info)), may_idle=True)
 
     def check_health(self) -> None:
@@ -77,7 +78,7 @@ class DistributedExecutor:
             replies = self._group.ask(get_output) if asked is None else asked
             outputs = self._values(replies, ModelRunnerOutput)
             output = outputs.pop(self._output_rank)
-            for other in outputs[::-1]:  # an earlier stage's error is the cause of a later one's
+            for other in outputs[::-1]:  # an earlier pipeline stage's error causes a later one's
                 output.errors |= other.errors
                 output.kv_reports += other.kv_reports
             return output

@@ -42,7 +42,7 @@ class WorkerGroup:
         self._numbers = itertools.count(messages.HELLO + 1)
         self._open: WeakValueDictionary[int, Replies] = WeakValueDictionary()
         self._exits: list[tuple[int, str, bool]] = []
-        self._first_failure = ""  # that a worker has reported
+        self._first_failure = ""  # the first failure that any worker has reported
         self._failure: tuple[str, bool] | None = None
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(launcher.stop)
@@ -59,7 +59,7 @@ class WorkerGroup:
         self._commands.xpub_verbose = True
         for index, end in enumerate(map(cleanup.enter_context, ends)):
             end.linger = 0
-            end.set_hwm(0)  # no limit, so a send neither blocks nor drops
+            end.set_hwm(0)  # with no high-water mark, a send neither blocks nor drops
             if secret:
                 curve.secure(end, secret, messages.KEY_PURPOSE, is_server=True)
             end.bind(f"tcp://{host}:*" if secret else f"ipc://{directory}/{index}")
@@ -78,7 +78,7 @@ class WorkerGroup:
                 self.check_health()
                 self._time_out(self._ranks, "did not all join in")
             self._commands.recv()
-        # Connected sockets need no files. With these gone, no way of dying leaves anything behind.
+        # Connected sockets need no files, so deleting them now leaves nothing behind in a crash.
         shutil.rmtree(directory, ignore_errors=True)
 
     def ask(self, command: messages.Command) -> Replies:
@@ -107,7 +107,7 @@ class WorkerGroup:
                 match message:
                     case Reply(number, _, error):
                         self._open.get(number, Replies())[rank] = message
-                        if error and rank in replies:  # the others may wait for it in a collective
+                        if error and rank in replies:  # peers may wait for a failed rank forever
                             may_idle = False
                     case Heartbeat(used_cpu=True):
                         workers[rank].note_cpu_use()
@@ -151,7 +151,7 @@ class WorkerGroup:
 
     def _note_exit(self, rank: int, what: str, from_outside: bool) -> None:
         self._exits.append((rank, what, from_outside))
-        with contextlib.suppress(OSError):  # the group is closed already
+        with contextlib.suppress(OSError):  # the worker group may be closed already
             self._death_writer.send(b"!")
 
     def _time_out(self, ranks: Iterable[int], what: str, from_outside: bool = True) -> NoReturn:

@@ -14,7 +14,7 @@ class Executor(Protocol):
 
     info: EngineInfo
     kv_cache_spec: KVCacheSpec
-    death_fd: int | None  # becomes readable when a worker dies; None for a worker in this process
+    death_fd: int | None  # the fd turns readable when a worker dies; None for an in-process worker
 
     def check_health(self) -> None:
         """Raises WorkerDiedError once a worker has died. So does any call that waits."""

@@ -8,8 +8,7 @@ from typing import Protocol
 
 LOOPBACK = "127.0.0.1"
 
-# Takes a rank, how its process ended ("was killed by signal 9"), and whether the cause was
-# external, so that no request is to blame.
+# An exit callback takes (rank, how the worker ended, whether the cause lay outside any request).
 OnExit = Callable[[int, str, bool], None]
 
 
@@ -17,17 +16,17 @@ OnExit = Callable[[int, str, bool], None]
 class WorkerPlacement:
     """Where one worker runs."""
 
-    host: str = LOOPBACK  # the IP address at which the other workers reach it
-    local_rank: int = 0  # among this engine's workers on that host, which share its resources
+    host: str = LOOPBACK  # the IP address at which the other workers reach this worker
+    local_rank: int = 0  # the worker's index among the engine's workers that share its host
     local_world_size: int = 1
     gpu: int = 0  # the index among the GPUs that the worker's process sees
-    num_threads: int | None = None  # default: an equal share of the host's cores
+    num_threads: int | None = None  # by default, a worker gets an equal share of the host's cores
 
 
 class Launcher(Protocol):
     """Made from a VllmConfig. It raises ConfigError if there is no room for the workers."""
 
-    placements: list[WorkerPlacement]  # by rank
+    placements: list[WorkerPlacement]  # each worker's placement, by rank
     host: str  # the IP address at which workers reach this process. LOOPBACK means Unix sockets.
 
     def start(self, handshakes: Sequence[bytes], socket_folder: str, on_exit: OnExit) -> None:

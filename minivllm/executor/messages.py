@@ -22,8 +22,8 @@ from minivllm.protocol.step import SchedulerOutput, TokenMasks
 
 HELLO = 0  # the call id of a worker's first Reply, which answers no command
 KEY_PURPOSE = "workers"
-_FUNCTION, _TENSOR = 1, 2  # codes of msgpack extensions
-# Arguments of these types would otherwise arrive as a list or a dict.
+_FUNCTION, _TENSOR = 1, 2  # the msgpack extension codes for functions and tensors
+# Frozensets and WeightStates get extension codes, or they would arrive as a list or a dict.
 _TYPE_BY_CODE: dict[int, type] = {3: frozenset, 4: WeightState}
 
 
@@ -31,8 +31,8 @@ class WorkerHandshake(msgspec.Struct):
     """All that a new process needs to find its executor."""
 
     rank: int
-    addresses: list[str]  # of the socket for commands, and the one for responses
-    secret: bytes | None  # for CURVE, if the addresses are TCP
+    addresses: list[str]  # the addresses of the command socket and the response socket
+    secret: bytes | None  # the secret for ZMQ's CURVE encryption, used only over TCP
     heartbeat_seconds: float
     log_level: int
 
@@ -43,7 +43,7 @@ class Start(WireMessage):
 
 
 class Join(WireMessage):
-    port: int  # of the torch.distributed store that rank 0 has opened
+    port: int  # the port of the torch.distributed store that rank 0 has opened
 
 
 class Load(WireMessage):
@@ -67,7 +67,7 @@ class Sample(WireMessage):
 
 
 class GetOutput(WireMessage):
-    number: int  # of the Sample whose results are wanted
+    number: int  # the number of the Sample command whose results are wanted
 
 
 class CollectiveRpc(WireMessage):
@@ -78,9 +78,9 @@ class CollectiveRpc(WireMessage):
         return cls(msgspec.Raw(encode(Call(method, [*map(_keep_type, args)], dict(kwargs)))))
 
 
-# Sent with a number, which is the call id of the Reply. Only Execute and Sample get no Reply.
+# A command is sent with a number, the call id of its Reply. Only Execute and Sample get no Reply.
 Command = Start | Join | Load | Initialize | Propose | Execute | Sample | GetOutput | CollectiveRpc
-Response = tuple[int, Reply | Heartbeat | Failed]  # with the worker's rank
+Response = tuple[int, Reply | Heartbeat | Failed]  # a response starts with the worker's rank
 
 
 def encode(value: Any) -> bytes:

@@ -33,7 +33,7 @@ class MultiprocLauncher:
             threading.Thread(target=watch, args=(rank, child), daemon=True).start()
 
     def stop(self) -> None:
-        # Stop all first, or the survivors would log errors about the workers already killed.
+        # All workers stop before any is killed, or survivors would log errors about the dead.
         for child in self._children:
             child.kill(signal.SIGSTOP)
         for child in self._children:

@@ -27,7 +27,7 @@ class Rendezvous:
         _choose_interface(placements[self._parallel.rank].host)
         self.port, self._store = 0, None
         if self._parallel.rank == 0:
-            # Left to itself, the store would listen on every interface.
+            # By default, torch.distributed's store would listen on every interface.
             listener = socket.create_server((self._store_host, 0))
             self.port = listener.getsockname()[1]
             self._store = self._open_store(self.port, listener.detach())
@@ -59,7 +59,7 @@ class Rendezvous:
             ranks.pp_group.recv([probe], ranks.pp_rank - 1, 0).wait()
         if ranks.pp_group and not ranks.is_last_stage:
             ranks.pp_group.send([probe], ranks.pp_rank + 1, 0).wait()
-        probe.item()  # waits for the device
+        probe.item()  # reading the value waits for the device to finish
         return ranks
 
     def _open_store(self, port: int, listener: int | None = None) -> dist.TCPStore:

@@ -18,7 +18,7 @@ class UniProcExecutor:
         if config.parallel_config.data_parallel_size_local > 1:
             check_machine(config)
             config = take_share(config, config.parallel_config.data_parallel_rank_local)
-        self.worker = self.driver_worker = create_worker(config)  # vLLM says driver_worker
+        self.worker = self.driver_worker = create_worker(config)  # driver_worker is vLLM's name
         self.info = self.worker.plan_capacity()
         self.kv_cache_spec = self.worker.runner.kv_cache_spec
         self.worker.initialize(self.info)

@@ -20,7 +20,7 @@ from minivllm.worker.share import take_share
 
 logger = logging.getLogger(__name__)
 
-_BUSY_SHARE = 0.02  # of one CPU. A process that only waits stays below this.
+_BUSY_SHARE = 0.02  # a process that only waits uses less than this share of one CPU
 
 
 def main(payload: bytes, lifeline: Lifeline) -> NoReturn:
@@ -63,7 +63,7 @@ class WorkerLoop:
                 self._is_busy.clear()
         except Exception as error:
             self._send(rpc.Failed.of(error, "The worker"))
-        while True:  # wait to be killed, as exiting would make the other workers fail too
+        while True:  # a failed worker waits to be killed, as its exit would fail the other workers
             time.sleep(60)
 
     def _execute(self, number: int, command: messages.Command) -> None:
@@ -76,7 +76,7 @@ class WorkerLoop:
                 output = self._sampled[wanted]()
                 # Older outputs were abandoned after a Ctrl-C, so they are dropped too.
                 self._sampled = {n: wait for n, wait in self._sampled.items() if n > wanted}
-                if self._worker.runner.kernels.ranks.tp_rank:  # TP rank 0 sends the tokens
+                if self._worker.runner.kernels.ranks.tp_rank:  # only TP rank 0 sends the tokens
                     output = ModelRunnerOutput(errors=output.errors, kv_reports=output.kv_reports)
                 self._reply(number, output)
             case messages.Propose(step):
@@ -114,14 +114,14 @@ class WorkerLoop:
                 return self._worker.plan_capacity(), self._worker.runner.kv_cache_spec
             case messages.Initialize(info):
                 self._worker.initialize(info)
-                gc.freeze()  # or a full collection would walk all of torch between two tokens
+                gc.freeze()  # unfrozen, a full GC would walk all of torch between two tokens
         return None
 
     def _call(self, number: int, encoded: msgspec.Raw) -> None:
         try:
             call = messages.decoder(rpc.Call)(encoded)
             self._reply(number, self._worker.run_method(call.method, call.args, call.kwargs))
-        except (TypeError, ValueError) as error:  # the caller's fault, as is any RequestError
+        except (TypeError, ValueError) as error:  # bad RPC arguments are the caller's fault
             self._send(rpc.Reply.of_error(number, error))
         except Exception as error:
             logger.exception("A call failed.")

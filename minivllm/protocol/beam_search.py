@@ -15,9 +15,9 @@ class BeamSearchParams:
     beam_width: int
     max_tokens: int
     ignore_eos: bool = False
-    temperature: float = 0.0  # ignored, as in vLLM: beam search does not sample
+    temperature: float = 0.0  # temperature is ignored, as in vLLM: beam search does not sample
     length_penalty: float = 1.0
-    include_stop_str_in_output: bool = False  # whether the text shows EOS
+    include_stop_str_in_output: bool = False  # whether a beam's text shows the EOS token
     structured_outputs: StructuredOutputsParams | None = None
 
 
@@ -25,10 +25,10 @@ class BeamSearchParams:
 class BeamSearchSequence:
     """One finished beam. Public."""
 
-    tokens: list[int]  # the prompt, then the output
-    logprobs: SampleLogprobs  # of the output tokens only
+    tokens: list[int]  # the prompt's token ids, followed by the output's
+    logprobs: SampleLogprobs  # logprobs cover only the output tokens
     cum_logprob: float
-    text: str | None  # of the prompt and the output; None without a tokenizer
+    text: str | None  # the text covers the prompt and the output, and is None without a tokenizer
     finish_reason: str | None
     stop_reason: int | str | None = None
 
@@ -37,4 +37,4 @@ class BeamSearchSequence:
 class BeamSearchOutput:
     """The beams of one prompt. Public."""
 
-    sequences: list[BeamSearchSequence]  # best first
+    sequences: list[BeamSearchSequence]  # the beams are sorted best first

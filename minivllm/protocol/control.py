@@ -10,18 +10,18 @@ from dataclasses import dataclass, replace
 from minivllm.protocol.errors import RequestError
 
 MEMORY_TAGS = frozenset({"weights", "kv_cache"})
-Shapes = dict[str, list[int]]  # by checkpoint name
+Shapes = dict[str, list[int]]  # each weight's shape, by its name in the checkpoint
 
 
 @dataclass(frozen=True)
 class WeightState:
     """Where the weights came from: a checkpoint folder, and any tensors sent since."""
 
-    # Equal only for equal weights, also across processes, so it can key stored KV blocks.
+    # An identity is equal only for equal weights, even across processes, so it can key stored KV.
     identity: str = ""
-    folder: str | None = None  # None is the model that the engine started with
+    folder: str | None = None  # a folder of None means the model that the engine started with
     replaced: frozenset[str] = frozenset()  # the names of the weights that were sent as tensors
-    missing: frozenset[str] = frozenset()  # nothing runs until these weights are sent
+    missing: frozenset[str] = frozenset()  # nothing runs until the missing weights are sent
 
     def without_tensors(self) -> WeightState:
         """The state after the weights' memory is lost: sent tensors cannot be read again."""
@@ -31,9 +31,9 @@ class WeightState:
 @dataclass(frozen=True)
 class ControlState:
     weights: WeightState = WeightState()
-    weight_version: str = "default"  # a label that the caller chooses
+    weight_version: str = "default"  # the caller chooses the weight version label
     sleep_level: int = 0
-    asleep: frozenset[str] = frozenset()  # of MEMORY_TAGS and "scheduling"
+    asleep: frozenset[str] = frozenset()  # the sleeping parts: any of MEMORY_TAGS and "scheduling"
     is_paused: bool = False
     is_updating: bool = False
 

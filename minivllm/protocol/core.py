@@ -21,7 +21,7 @@ class TokenTable:
     """The vocabulary as bytes. The core receives it only when a request has a constraint."""
 
     tokens: list[bytes]  # the bytes of each token id
-    special_ids: list[int]  # these match no text: a grammar must name them explicitly
+    special_ids: list[int]  # special tokens match no text: a grammar must name them explicitly
     eos_ids: list[int]
 
 
@@ -31,15 +31,15 @@ class Thinking:
 
     start: bytes
     end: bytes
-    is_open: bool  # the prompt has the start marker; otherwise the model may emit or skip it
-    budget: int | None  # thinking tokens, after which the end marker is forced
+    is_open: bool  # the prompt has the reasoning start marker; else the model may emit or skip it
+    budget: int | None  # after this many thinking tokens, the reasoning end marker is forced
 
 
 @dataclass(slots=True)
 class Constraint:
-    grammar: str | None  # in llguidance's Lark, and known to compile
+    grammar: str | None  # the grammar is in llguidance's Lark syntax, and known to compile
     thinking: Thinking | None
-    table: TokenTable | None  # None if it was already sent to this core
+    table: TokenTable | None  # the token table is None if the core already has it
 
 
 @dataclass(slots=True)
@@ -50,21 +50,21 @@ class EngineCoreRequest:
     vocabulary. The core reads `params.n` only for a beam search, and no field that concerns text.
     """
 
-    request_id: str  # made by the front end, never reused
+    request_id: str  # the front end makes each request id, and never reuses one
     prompt_token_ids: list[int]
     params: SamplingParams
-    vocab_size: int  # ids from here up have no text, and are never sampled
-    output_token_ids: list[int] = field(default_factory=list)  # the output so far, when resuming
-    eos_token_ids: list[int] = field(default_factory=list)  # empty with ignore_eos
+    vocab_size: int  # token ids from vocab_size up have no text, and are never sampled
+    output_token_ids: list[int] = field(default_factory=list)  # a resumed request's output so far
+    eos_token_ids: list[int] = field(default_factory=list)  # ignore_eos leaves the EOS list empty
     bad_words_token_ids: list[list[int]] = field(default_factory=list)
     choice_index: int = 0
-    parent_id: str | None = None  # choice 0, whose prompt blocks this choice shares
-    priority: int = 0  # lower is served first
+    parent_id: str | None = None  # the id of choice 0, whose prompt blocks the other choices share
+    priority: int = 0  # a lower priority value is served first
     cache_salt: str | None = None
     constraint: Constraint | None = None
     adapter: str | None = None  # the digest of a LoRA adapter already sent to the workers
     media: list[MediaItem] = field(default_factory=list)
-    pooling: Pooling | None = None  # if set, the request returns a Pooled instead of a token
+    pooling: Pooling | None = None  # a pooling request returns a Pooled instead of a token
     offers_kv: bool = False  # a decode instance will ask for the prompt's blocks
     kv_source: list[str] = field(default_factory=list)  # the addresses of a prefill instance's KV
 
@@ -79,7 +79,7 @@ class TokenLogprobs:
 
     token_ids: list[int]
     logprobs: list[float]
-    rank: int  # of the sampled or prompt token, from 1
+    rank: int  # the rank of the sampled or prompt token, where 1 is the most likely
 
 
 @dataclass(slots=True)
@@ -88,8 +88,8 @@ class FirstOutput:
 
     num_cached_tokens: int
     scheduled_time: float
-    prompt_logprobs: list[TokenLogprobs] | None = None  # for the second prompt token onwards
-    kv_source: list[str] | None = None  # with `offers_kv`: the workers' signed addresses
+    prompt_logprobs: list[TokenLogprobs] | None = None  # the first prompt token has no logprob
+    kv_source: list[str] | None = None  # the workers' signed addresses, if the request offers KV
 
 
 @dataclass(slots=True)
@@ -98,11 +98,11 @@ class EngineCoreOutput:
 
     request_id: str
     token_ids: list[int]  # new tokens only, with the EOS or stop token that ended the request
-    finish_reason: FinishReason | None = None  # set on the last one
+    finish_reason: FinishReason | None = None  # only a request's last output has a finish reason
     stop_reason: int | None = None  # the matched entry of stop_token_ids; None for EOS
-    logprobs: list[TokenLogprobs] | None = None  # one per new token
+    logprobs: list[TokenLogprobs] | None = None  # each new token has one logprobs entry
     first: FirstOutput | None = None
-    error: str | None = None  # why, when finish_reason is "error"
+    error: str | None = None  # the error message, when finish_reason is "error"
     pooled: Pooled | None = None
     is_client_error: bool = False  # the error is due to the request's own options
 
@@ -113,13 +113,13 @@ class SchedulerStats:
 
     num_running: int = 0
     num_waiting: int = 0
-    kv_cache_usage: float = 0.0  # the fraction of blocks that requests hold
+    kv_cache_usage: float = 0.0  # the fraction of KV blocks that requests hold
     num_preemptions: int = 0
-    prefix_cache_queries: int = 0  # in tokens
+    prefix_cache_queries: int = 0  # prefix cache queries and hits are counted in tokens
     prefix_cache_hits: int = 0
     external_cache_queries: int = 0  # prefix cache misses looked up in a KV connector, in tokens
     external_cache_hits: int = 0
-    num_step_tokens: int = 0  # computed by the model
+    num_step_tokens: int = 0  # the number of tokens that the model computed in the step
     drafts: list[tuple[int, int]] = field(default_factory=list)  # (draft tokens, accepted tokens)
 
 
@@ -129,15 +129,15 @@ class EngineCoreOutputs:
 
     outputs: list[EngineCoreOutput]
     stats: SchedulerStats
-    timestamp: float  # when the step ended
-    duration: float = 0.0  # 0 if these outputs do not come from a step
+    timestamp: float  # the time at which the step ended
+    duration: float = 0.0  # the step's duration, or 0 for outputs that do not come from a step
 
 
 @dataclass(slots=True, frozen=True)
 class EngineInfo:
     """The values that the engine resolved at start-up, from the device and its memory."""
 
-    device: str  # "cpu" or "cuda"
+    device: str  # the device type is "cpu" or "cuda"
     device_name: str
     kernels: str
     max_model_len: int
@@ -149,4 +149,4 @@ class EngineInfo:
     max_steps_in_flight: int
     # With --enable-lora: (in_features, out_features) of each LoRA target layer, by name.
     lora_targets: dict[str, tuple[int, int]] = field(default_factory=dict, repr=False, hash=False)
-    weights_identity: str = field(default="", repr=False, compare=False)  # set by a core process
+    weights_identity: str = field(default="", repr=False, compare=False)  # a core process sets it

@@ -22,7 +22,7 @@ class WorkerDiedError(EngineDeadError):
 
     def __init__(self, message: str, from_outside: bool = False) -> None:
         super().__init__(message)
-        self.from_outside = from_outside  # such as a kill, so that no request is to blame
+        self.from_outside = from_outside  # no request is to blame for an outside cause, like a kill
 
 
 class EngineNotReadyError(RuntimeError):

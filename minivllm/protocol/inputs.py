@@ -9,7 +9,7 @@ from minivllm.protocol.media import MediaItem
 
 class _Options(TypedDict, total=False):
     cache_salt: str  # only prompts with the same salt share the prefix cache
-    multi_modal_data: dict[str, Any]  # {"image": one, or a list}
+    multi_modal_data: dict[str, Any]  # the "image" key holds one image or a list of images
     mm_processor_kwargs: dict[str, Any]
 
 
@@ -23,8 +23,8 @@ class TokensPrompt(_Options):
     """Token ids, which the engine takes as they are. Public."""
 
     prompt_token_ids: list[int]
-    prompt: NotRequired[str]  # the text of the ids, handed back in RequestOutput.prompt
-    media: NotRequired[list[MediaItem]]  # not public: images that the API server has processed
+    prompt: NotRequired[str]  # the token ids' text, which is handed back in RequestOutput.prompt
+    media: NotRequired[list[MediaItem]]  # an internal field for images the API server processed
 
 
 class EmbedsPrompt(_Options):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-Blocks = list[tuple[int, bytes]]  # (block id, key)
+Blocks = list[tuple[int, bytes]]  # each KV block is a (block id, cache key) pair
 
 
 @dataclass(slots=True)
@@ -25,13 +25,13 @@ class KVLookup:
 class KVTransfers:
     """What every worker does around one step's forward pass."""
 
-    cancels: bool = False  # first cancel all pending lookups and loads
+    cancels: bool = False  # the worker first cancels all pending lookups and loads
     dropped: list[bytes] = field(default_factory=list)  # keys whose stored content may be wrong
-    evicted: Blocks = field(default_factory=list)  # to offload before the pass overwrites them
+    evicted: Blocks = field(default_factory=list)  # blocks to offload before the pass reuses them
     lookups: list[KVLookup] = field(default_factory=list)
-    loads: Blocks = field(default_factory=list)  # to fill, in this step or a later one
-    used: Blocks = field(default_factory=list)  # filled by the pass, or hit in the prefix cache
-    offered: Blocks = field(default_factory=list)  # to keep for a decode instance, after the pass
+    loads: Blocks = field(default_factory=list)  # KV blocks to fill, in this step or a later one
+    used: Blocks = field(default_factory=list)  # blocks the pass fills, or hit in the prefix cache
+    offered: Blocks = field(default_factory=list)  # blocks kept after the pass, for remote decode
     settled: list[int] = field(default_factory=list)  # remote lookup ids that need no more loads
 
 
@@ -39,6 +39,6 @@ class KVTransfers:
 class KVReport:
     """What one worker has finished. It answers each lookup and load once, unless cancelled."""
 
-    found: dict[int, list[bytes]] = field(default_factory=dict)  # by lookup_id
-    loaded: dict[bytes, bool] = field(default_factory=dict)  # by key: whether it succeeded
-    addresses: dict[int, str] = field(default_factory=dict)  # by rank, if the worker offers blocks
+    found: dict[int, list[bytes]] = field(default_factory=dict)  # the keys found, by lookup id
+    loaded: dict[bytes, bool] = field(default_factory=dict)  # whether each key's load succeeded
+    addresses: dict[int, str] = field(default_factory=dict)  # KV-offering workers' address by rank

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _Entry = TypeVar("_Entry")
-# Maps one request's (output ids, logits) or (prompt ids, output ids, logits) to its new logits.
+# A per-request processor maps (output ids, logits) or (prompt ids, output ids, logits) to logits.
 RequestLogitsProcessor = Callable[..., "Tensor"]
-# (row, params, prompt ids, output ids). The engine appends new tokens to the output ids.
+# An added request is (row, params, prompt ids, output ids). The engine appends to the output ids.
 AddedRequest = tuple[int, SamplingParams, list[int], list[int]]
 
 
@@ -33,7 +33,7 @@ class BatchUpdate:
     batch_size: int
     removed: Sequence[int]
     added: Sequence[AddedRequest]
-    moved: Sequence[tuple[int, int, MoveDirectionality]]  # from, to
+    moved: Sequence[tuple[int, int, MoveDirectionality]]  # a move is (from row, to row, direction)
 
 
 class LogitsProcessor(abc.ABC):
@@ -64,7 +64,7 @@ class AdapterLogitsProcessor(LogitsProcessor):
     """Wraps one function per request. A function that raises fails only its own request."""
 
     def __init__(self, vllm_config: Any, device: Any, is_pin_memory: bool) -> None:
-        self.req_info: dict[int, Callable[[Tensor], Tensor]] = {}  # by row
+        self.req_info: dict[int, Callable[[Tensor], Tensor]] = {}  # each batch row's processor
         self.row_errors: dict[int, Exception] = {}
 
     @abc.abstractmethod

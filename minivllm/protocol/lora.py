@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 
 from minivllm.protocol.errors import RequestError
 
-# Keep these in sync with csrc/cpu/lora.h.
+# The LoRA layout constants must match those in csrc/cpu/lora.h.
 PANEL, RANK_STEP, ENTRY_WORDS, TILE_TOKENS = 64, 4, 4, 16
 
 
@@ -27,7 +27,7 @@ class LoRARequest:
     lora_name: str
     lora_int_id: int = field(compare=False)
     lora_path: str = field(default="", compare=False)
-    base_model_name: str | None = field(default=None, compare=False)  # its parent in /v1/models
+    base_model_name: str | None = field(default=None, compare=False)  # the parent in /v1/models
     load_inplace: bool = field(default=False, compare=False)  # reload an already added adapter
 
     def __post_init__(self) -> None:

@@ -13,7 +13,7 @@ CACHE_TOKENS = 16384  # encoder cache size in tokens, beyond outputs still in us
 
 @dataclass(slots=True, frozen=True)
 class Array:
-    dtype: str  # a NumPy dtype name
+    dtype: str  # the dtype is given by its NumPy name
     shape: tuple[int, ...]
     data: bytes
 
@@ -33,7 +33,7 @@ class MediaItem:
     sorted by `start`, and do not overlap.
     """
 
-    digest: bytes  # a hash of the arrays
+    digest: bytes  # a hash of the media item's arrays
     arrays: dict[str, Array]
     cost: int  # encoder positions to compute; 0 if the arrays are embeddings already
     start: int = 0

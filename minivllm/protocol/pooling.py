@@ -15,14 +15,14 @@ POOLING_TASKS = ("embed", "classify", "token_embed", "token_classify")
 class PoolingParams:
     """The options of one request to embed, classify or score. Public; see docs/pooling.md."""
 
-    task: str | None = None  # default: the task of the method called, or else the model's
-    dimensions: int | None = None  # truncate an embedding to this size, then normalize
-    use_activation: bool | None = None  # normalize, or give probabilities; None: model's default
-    normalize: bool | None = None  # this and the next two are aliases of use_activation
+    task: str | None = None  # the task defaults to that of the method called, or else the model's
+    dimensions: int | None = None  # an embedding is truncated to this size, then normalized
+    use_activation: bool | None = None  # normalize or give probabilities (None: the model decides)
+    normalize: bool | None = None  # normalize, activation and softmax are aliases of use_activation
     activation: bool | None = None
     softmax: bool | None = None
-    truncate_prompt_tokens: int | None = None  # tokens to keep; -1 is as many as fit
-    truncation_side: str = "right"  # the end that is cut off
+    truncate_prompt_tokens: int | None = None  # prompt tokens to keep; -1 keeps as many as fit
+    truncation_side: str = "right"  # the end of the prompt that truncation cuts off
     add_special_tokens: bool = True
 
     def __post_init__(self) -> None:
@@ -60,11 +60,11 @@ class Pooling:
     """The pooling options of a request, as the core and the workers see them."""
 
     is_per_token: bool = False
-    reads_every_token: bool = True  # if so, the request cannot use the prefix cache
+    reads_every_token: bool = True  # pooling over every token rules out the prefix cache
     has_head: bool = True  # whether to apply the layers that follow the pooling
     dimensions: int | None = None
-    activation: str = "identity"  # or "normalize", "sigmoid", "softmax", "tanh"
-    token_type_ids: list[int] | None = None  # None means type 0 for every token
+    activation: str = "identity"  # the others are "normalize", "sigmoid", "softmax" and "tanh"
+    token_type_ids: list[int] | None = None  # by default, every token has token type 0
 
 
 @dataclass(slots=True)
@@ -72,4 +72,4 @@ class Pooled:
     """The result of a pooling request: one vector, or one per token."""
 
     shape: tuple[int, ...]
-    data: bytes  # float32
+    data: bytes  # the pooled output as raw float32 values

@@ -17,16 +17,16 @@ from minivllm.protocol.errors import RequestError
 from minivllm.protocol.structured_outputs import StructuredOutputsParams
 
 MAX_N = 16384
-# Lower temperatures would overflow the scaled logits, and are nearly greedy anyway.
+# Temperatures below the minimum would overflow the scaled logits, and are nearly greedy anyway.
 MIN_TEMPERATURE = 0.01
 
 
 class RequestOutputKind(enum.Enum):
     """What each RequestOutput of a running request holds."""
 
-    CUMULATIVE = 0  # everything so far
-    DELTA = 1  # only what is new
-    FINAL_ONLY = 2  # nothing until the request ends, then everything
+    CUMULATIVE = 0  # each output holds everything generated so far
+    DELTA = 1  # each output holds only what is new since the previous output
+    FINAL_ONLY = 2  # the only output comes when the request ends, and holds everything
 
 
 @dataclass
@@ -41,17 +41,17 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    temperature: float = 1.0  # 0 is greedy
+    temperature: float = 1.0  # a temperature of 0 means greedy sampling
     top_p: float = 1.0
-    top_k: int = 0  # 0 or -1 is off
+    top_k: int = 0  # 0 or -1 turns top-k filtering off
     min_p: float = 0.0
     seed: int | None = None
-    stop: str | list[str] | None = None  # validation turns it into a list
+    stop: str | list[str] | None = None  # validation turns a single stop string into a list
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
-    max_tokens: int | None = 16  # None generates up to the context length
+    max_tokens: int | None = 16  # max_tokens=None generates up to the context length
     min_tokens: int = 0
-    logprobs: int | None = None  # -1 is the whole vocabulary
+    logprobs: int | None = None  # -1 returns logprobs for the whole vocabulary
     prompt_logprobs: int | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
@@ -61,18 +61,18 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
-    truncate_prompt_tokens: int | None = None  # keep the last k; -1 is as many as fit
-    best_of: int | None = None  # refused unless it equals n
+    truncate_prompt_tokens: int | None = None  # keep the prompt's last k tokens; -1: all that fit
+    best_of: int | None = None  # best_of is refused unless it equals n
     structured_outputs: StructuredOutputsParams | None = None
-    guided_decoding: StructuredOutputsParams | None = None  # alias of structured_outputs
-    logits_processors: list[Any] | None = None  # functions, for LLM and LLMEngine
+    guided_decoding: StructuredOutputsParams | None = None  # an alias of structured_outputs
+    logits_processors: list[Any] | None = None  # only LLM and LLMEngine take processor functions
     logprob_token_ids: Any = None  # a vLLM option, declared only to reject it clearly
-    thinking_token_budget: int | None = None  # -1 is no limit
-    extra_args: dict[str, Any] | None = None  # for logits processors, and kv_transfer_params
+    thinking_token_budget: int | None = None  # a thinking budget of -1 means no limit
+    extra_args: dict[str, Any] | None = None  # holds logits processors' args and kv_transfer_params
     # The strings that open and close reasoning. Structured output applies only after reasoning.
     reasoning_markers: tuple[str, str] | None = None
-    kept_special_tokens: tuple[str, ...] = ()  # never skipped, as a parser needs them
-    use_beam_search: bool = False  # the beam width is n
+    kept_special_tokens: tuple[str, ...] = ()  # special tokens that a parser needs in the text
+    use_beam_search: bool = False  # beam search uses n as its beam width
     length_penalty: float = 1.0
     flat_logprobs: bool = False  # keep logprobs in arrays, and not as a dict for each token
 
@@ -196,7 +196,7 @@ class SamplingParams:
 
 
 _BOOL_FIELDS = [name for name, kind in SamplingParams.__annotations__.items() if kind == "bool"]
-# Each of these lists is checked against the model's vocabulary, and charged to the memory budget.
+# Every list of token ids is checked against the vocabulary, and charged to the memory budget.
 TOKEN_ID_FIELDS = [name for name in SamplingParams.__annotations__ if name.endswith("_token_ids")]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from minivllm.protocol.errors import RequestError
 
 KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
-MAX_GRAMMAR_LENGTH = 2**20  # characters
+MAX_GRAMMAR_LENGTH = 2**20  # the longest grammar accepted, in characters
 
 
 @dataclass
@@ -18,13 +18,13 @@ class StructuredOutputsParams:
     json: Any = None  # a JSON schema: a dict, its text, or a pydantic model
     regex: str | None = None
     choice: list[str] | None = None
-    grammar: str | None = None  # EBNF as in llama.cpp, or Lark
+    grammar: str | None = None  # a grammar is written in llama.cpp's EBNF, or in Lark
     json_object: bool | None = None
-    disable_fallback: bool = False  # ignored: llguidance is the only backend
+    disable_fallback: bool = False  # the option is ignored, as llguidance is the only backend
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
-    structural_tag: Any = None  # a dict, or its text
+    structural_tag: Any = None  # a structural tag is a dict, or its JSON text
 
     def __post_init__(self) -> None:
         self.kind()
@@ -61,4 +61,4 @@ class StructuredOutputsParams:
 class GuidedDecodingParams(StructuredOutputsParams):
     """vLLM's older name for StructuredOutputsParams. Public."""
 
-    backend: str | None = None  # ignored: llguidance is the only backend
+    backend: str | None = None  # the option is ignored, as llguidance is the only backend

@@ -42,7 +42,7 @@ class AudioFeatureExtractor:
         sound[: len(samples)] = samples / np.float32(32768 if samples.dtype == np.int16 else 1)
         padded = np.pad(sound, _FRAME // 2, "reflect")
         frames = np.lib.stride_tricks.sliding_window_view(padded, _FRAME)[:-1:HOP]
-        count = (len(samples) + _FRAME) // HOP  # later frames cover only padding
+        count = (len(samples) + _FRAME) // HOP  # later spectrogram frames cover only padding
         spectrum = np.fft.rfft(frames[:count] * _HANN)
         power = spectrum.real**2 + spectrum.imag**2
         mel = np.zeros((len(frames), len(self._firsts)), np.float32)
@@ -67,7 +67,7 @@ class AudioFeatureExtractor:
                     f"This model transcribes speech, so a prompt is {_FORM}.", "multi_modal_data"
                 )
             fields["media"] = [self.of(self._samples(data["audio"]))]
-        if fields.get("prompt_token_ids") is None:  # no special tokens, as they include EOS
+        if fields.get("prompt_token_ids") is None:  # special tokens would add EOS to the prompt
             ids = self._renderer.encode(fields.get("prompt") or "", add_special_tokens=False)
             fields["prompt_token_ids"] = ids or [self._speech.start]
         return fields
@@ -84,14 +84,14 @@ class AudioFeatureExtractor:
             samples = np.zeros(0)
         is_sound = samples.dtype.kind == "f" and samples.ndim in (1, 2) and samples.size
         is_rate = isinstance(rate, numbers.Real) and 1 <= float(rate) <= MAX_SAMPLE_RATE
-        if not (is_sound and is_rate and np.abs(samples).max() <= 2**15):  # NaN fails too
+        if not (is_sound and is_rate and np.abs(samples).max() <= 2**15):  # NaN samples are refused
             raise RequestError(
                 "audio must be one pair: an array of samples, as int16 or as floats from -1 to 1, "
                 "and their rate in Hz.",
                 "multi_modal_data",
             )
         samples = np.atleast_2d(samples)
-        samples = samples.T if samples.shape[0] <= samples.shape[1] else samples  # channels last
+        samples = samples.T if samples.shape[0] <= samples.shape[1] else samples  # [time, channels]
         if len(samples) * SAMPLE_RATE > self.window * rate:
             raise RequestError(
                 f"The audio lasts {len(samples) / rate:.2f} seconds, and a prompt holds "

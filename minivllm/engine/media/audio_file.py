@@ -17,12 +17,11 @@ from minivllm.protocol.errors import RequestError
 
 SAMPLE_RATE = 16000
 MAX_SAMPLE_RATE = 2**20
-# Decoding may take 10 s of CPU time plus 1/20 of the audio's duration. Ordinary files decode over a
-# hundred times faster than they play.
+# Decoding may use 10 s of CPU plus 1/20 of the audio's duration. Ordinary files need under 1/100.
 _SPARE_SECONDS, _MIN_SPEED = 10, 20
 _FAMILIES = ("pcm_", "adpcm_", "gsm", "mp2", "mp3", "flac", "vorbis", "opus", "aac", "alac")
 _CODECS = sorted(name for name in av.codecs_available if name.startswith(_FAMILIES))
-# FFmpeg's allowlists. Playlists would make it read other files or URLs, and probing decodes images.
+# FFmpeg gets allowlists, as playlists would read other files or URLs, and probing decodes images.
 _ALLOWED = {
     "format_whitelist": "wav,mp3,flac,ogg,mov,matroska",
     "protocol_whitelist": "none",
@@ -42,7 +41,7 @@ def decode(
         raise _unreadable("it is empty")
     try:
         with _opened(data) as container:
-            for _ in _packets(container, max_seconds):  # check the duration before decoding
+            for _ in _packets(container, max_seconds):  # check the audio's duration before decoding
                 pass
         with _opened(data) as container:
             pcm = bytearray()
@@ -96,7 +95,7 @@ def _frames(container: Any, max_seconds: float) -> Iterator[av.AudioFrame]:
                 raise _unreadable(f"its sample rate is {frame.sample_rate:,} Hz")
             seconds += frame.samples / frame.sample_rate
             _check_length(seconds, max_seconds)
-            # Ignore timestamps, so gaps are not filled and jumps back are accepted.
+            # Audio timestamps are ignored, so gaps are not filled and jumps back are accepted.
             frame.pts = None
             yield frame
 

@@ -36,7 +36,7 @@ def decode(given: Any, config: MultiModalConfig) -> Image.Image:
     with _refusing_bad_files(config):
         image.load()
         with contextlib.suppress(Exception):  # ignore damaged EXIF data, as image viewers do
-            if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # avoids a needless copy
+            if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # upright images skip a copy
                 image = ImageOps.exif_transpose(image)
         return _as_rgb(image)
 
@@ -77,7 +77,7 @@ def _open(given: Any) -> Image.Image:
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode[0] in "IF":  # grayscale of over 8 bits, which Pillow would clip to white
+    if image.mode[0] in "IF":  # Pillow would clip grayscale of over 8 bits to white
         values = np.asarray(image)
         white = 65535 if image.mode[0] == "I" else 1 if values.max() <= 1 else 255
         return Image.fromarray(_as_bytes(values, white)).convert("RGB")

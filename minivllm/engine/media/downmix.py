@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-# Over a second, unrelated channels correlate less than this, and their polarity is left unchanged.
+# Unrelated audio channels stay below this correlation over a second, and keep their polarity.
 _MIN_CORRELATION = 0.2
 
 

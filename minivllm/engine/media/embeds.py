@@ -15,8 +15,8 @@ from minivllm.config import ModelConfig
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.media import MediaItem
 
-_ROWS = 16  # embeddings per MediaItem, so that prompts with a common prefix share KV blocks
-_MAX_FILES = 64  # zip entries. Listing one takes 10x its size, and torch.save writes under ten.
+_ROWS = 16  # embeddings are split into small MediaItems, so that common prefixes share KV blocks
+_MAX_FILES = 64  # listing a zip entry takes 10x its size, and torch.save writes under ten entries
 _STORAGES = {"Float": "<f4", "Half": "<f2", "Double": "<f8", "BFloat16": "<u2"}
 _VALUES = ("GLOBAL", "BINUNICODE", "BININT", "BININT1", "BININT2", "LONG1")
 
@@ -29,7 +29,7 @@ def read_embeds(given: Any, config: ModelConfig) -> list[MediaItem]:
             given = given.detach().float().cpu()
         is_saved = isinstance(given, str | bytes)
         rows = _read_saved(given) if is_saved else np.asarray(given, np.float32)
-    except Exception:  # base64, zipfile, pickletools and NumPy each raise their own types
+    except Exception:  # base64, zipfile, pickletools and NumPy each raise their own exception types
         raise RequestError(
             "prompt_embeds must be one dense tensor of floats: over HTTP, the base64 of what "
             "torch.save writes with its defaults.",
@@ -45,7 +45,7 @@ def read_embeds(given: Any, config: ModelConfig) -> list[MediaItem]:
     if rows.shape[1:] != (width,) or not len(rows):
         raise wrong
     items = []
-    for start in range(0, len(rows), _ROWS):  # convert in slices, to avoid a full copy
+    for start in range(0, len(rows), _ROWS):  # converting in slices avoids a full copy
         piece = _as_float32(rows[start : start + _ROWS])
         if not np.isfinite(piece).all():
             raise wrong
@@ -62,7 +62,7 @@ def _as_float32(rows: np.ndarray) -> np.ndarray:
 def _read_saved(text: str | bytes) -> np.ndarray:
     """Read a torch.save file without unpickling it: the pickle's opcodes are only inspected."""
     file = base64.b64decode(text)
-    if file.count(b"PK\x01\x02") > _MAX_FILES:  # the signature of a zip directory entry
+    if file.count(b"PK\x01\x02") > _MAX_FILES:  # each zip directory entry has this signature
         raise ValueError("too many files")
     with zipfile.ZipFile(io.BytesIO(file)) as archive:
         stored = [

@@ -37,10 +37,10 @@ class ImageLoader:
             self.processor.check_options(self._config.processor_kwargs)
         except RequestError as error:
             raise ConfigError(f"--mm-processor-kwargs is wrong. {error}") from None
-        # An LRU cache by file hash and options, since a chat resends its images with each turn.
+        # An LRU cache holds images by file hash and options, as each chat turn resends them.
         self._cache: OrderedDict[bytes, ProcessedImage] = OrderedDict()
         self._lock = threading.Lock()
-        self._threads = ThreadPoolExecutor(4)  # few, as one image may take hundreds of MB
+        self._threads = ThreadPoolExecutor(4)  # few threads run: an image may take hundreds of MB
 
     async def place(
         self,
@@ -65,7 +65,7 @@ class ImageLoader:
         positions = self._placeholder_positions(token_ids, len(sources))
         for number, (position, source) in enumerate(zip(positions, sources, strict=True), start=1):
             image = await self._read(number, source, options, charge, user)
-            charge(2 * image.num_bytes)  # one copy here, and one in the engine core
+            charge(2 * image.num_bytes)  # the front end and the engine core each hold the image
             placed += token_ids[done:position]
             items += [
                 replace(item, start=item.start + len(placed), digest=item.digest + user.encode())

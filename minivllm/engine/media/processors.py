@@ -22,7 +22,7 @@ from minivllm.protocol.media import MediaItem
 @dataclass(frozen=True)
 class ProcessedImage:
     token_ids: list[int]  # the tokens that replace the image's placeholder in the prompt
-    items: list[MediaItem]  # with positions relative to `token_ids`
+    items: list[MediaItem]  # the items' positions are relative to the image's first token
 
     @property
     def num_bytes(self) -> int:
@@ -123,7 +123,7 @@ class Idefics3Processor(ImageProcessor):
     def bytes_to_resize(self, num_pixels: int, options: dict[str, Any]) -> int:
         tile_edge = self.hf_processor.max_image_size["longest_edge"]
         edge = math.ceil(self._size(options)["longest_edge"] / tile_edge) * tile_edge
-        return 24 * edge**2  # the measured peak in bytes per pixel, rounded up
+        return 24 * edge**2  # image processing's measured peak in bytes per pixel, rounded up
 
 
 class Qwen2VLProcessor(ImageProcessor):
@@ -139,7 +139,7 @@ class Qwen2VLProcessor(ImageProcessor):
     def process(self, image: Image, options: dict[str, Any]) -> ProcessedImage:
         result = self._resize(image, {"size": self._size(options)})
         pixels, grid = result["pixel_values"], result["image_grid_thw"][0, 1:]
-        grid = grid // self.hf_processor.merge_size  # from patches to tokens
+        grid = grid // self.hf_processor.merge_size  # several image patches merge into one token
         length = int(grid.prod())
         item = self._item(pixels.reshape(len(pixels), 3, -1), len(pixels), length, grid=grid)
         return ProcessedImage([self.token_id] * length, [item])
@@ -147,7 +147,7 @@ class Qwen2VLProcessor(ImageProcessor):
     def bytes_to_resize(self, num_pixels: int, options: dict[str, Any]) -> int:
         size = self._size(options)
         resized = max(size["shortest_edge"], min(num_pixels, size["longest_edge"]))
-        return 65 * resized  # the measured peak in bytes per pixel, rounded up
+        return 65 * resized  # image processing's measured peak in bytes per pixel, rounded up
 
     def _size(self, options: dict[str, Any]) -> dict[str, int]:
         own = {edge: options[name] for name, edge in self._sizes.items() if name in options}

@@ -19,8 +19,8 @@ from minivllm.config.multimodal import MultiModalConfig
 from minivllm.protocol.errors import RequestError
 from minivllm.version import __version__
 
-# Called with a number of bytes before that memory is allocated, and may raise to deny it. A
-# negative number releases memory. It may be called from any thread.
+# A memory budget callback. It takes a number of bytes before they are allocated, and may raise to
+# deny them. A negative number releases memory. Any thread may call it.
 Charge = Callable[[int], None]
 _MAX_REDIRECTS = 5
 # IPv6 ranges whose last four bytes are an IPv4 address that a gateway or the system connects to.
@@ -60,7 +60,7 @@ def _read_data(text: str) -> bytes:
     data = unquote_to_bytes(content) if "%" in content else content.encode(errors="replace")
     if not head.lower().endswith("base64"):
         return data
-    try:  # tolerate line breaks, the URL-safe alphabet and missing padding
+    try:  # base64 data may have line breaks, the URL-safe alphabet or missing padding
         return base64.urlsafe_b64decode(data + b"==")
     except ValueError:
         raise RequestError("is not valid base64. Encode the whole file again.") from None
@@ -109,7 +109,7 @@ def check_url(url: URL, config: MultiModalConfig) -> None:
             f"is on the host {host:.200}, which is not among --allowed-media-domains. "
             "Send a data: URL, or have the host allowed."
         )
-    if ":" in host or host.replace(".", "").isdigit():  # an IP literal skips the resolver
+    if ":" in host or host.replace(".", "").isdigit():  # an IP literal skips the DNS resolver
         check_address(host, host, config)
 
 

@@ -29,14 +29,14 @@ class Gauge(Metric):
 
 @dataclass
 class Vector(Metric):
-    values: list[int]  # a counter for each position
+    values: list[int]  # one counter for each position in a speculative draft
 
 
 @dataclass
 class Histogram(Metric):
     count: int
     sum: float
-    buckets: dict[str, int]  # cumulative counts, by upper bound
+    buckets: dict[str, int]  # a histogram's cumulative counts, by each bucket's upper bound
 
 
 def read_metrics(families: Iterable[prometheus_client.Metric]) -> list[Metric]:

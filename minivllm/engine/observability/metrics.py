@@ -23,7 +23,7 @@ from minivllm.protocol.core import SchedulerStats
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry, Metric
 
-_Sample = tuple[str, dict[str, str], float]  # the name's suffix, more labels, and the value
+_Sample = tuple[str, dict[str, str], float]  # (metric name suffix, extra labels, value)
 _GAUGES = {
     "num_requests_running": "Requests in the running batch.",
     "num_requests_waiting": "Requests that wait to be scheduled.",
@@ -50,7 +50,7 @@ _OLD_NAMES = {
 }
 _SECONDS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1]
 _SECONDS += [1.5, 2, 2.5, 5, 7.5, 10, 15, 20, 30, 40, 60, 80, 120, 240, 480, 960, 1920, 7680]
-# A histogram's name gives its buckets: seconds, or else counts.
+# A histogram gets time buckets if its name says seconds, and count buckets otherwise.
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From arrival to the first token.",
     "inter_token_latency_seconds": "Between two outputs of a request.",
@@ -80,7 +80,7 @@ class Metrics:
     def registry(self) -> CollectorRegistry:
         from prometheus_client import CollectorRegistry, ProcessCollector
 
-        registry = CollectorRegistry()  # not the global one, so two engines can share a process
+        registry = CollectorRegistry()  # a private registry lets two engines share a process
         registry.register(self)
         ProcessCollector(registry=registry)
         return registry
@@ -102,7 +102,7 @@ class Metrics:
             "running_lora_adapters": ",".join(sorted(running)),
             "waiting_lora_adapters": ",".join(sorted(waiting)),
         }
-        now = time.time() if self._max_loras else 1  # routers take the series with the latest time
+        now = time.time() if self._max_loras else 1  # routers read the newest LoRA metric series
         help = "The adapters in use, as labels."
         yield from _families("lora_requests_info", help, "gauge", adapters, [("", {}, now)])
 
@@ -120,7 +120,7 @@ class ReplicaMetrics:
         self.restarts = Counter(dict.fromkeys(["killed", "crashed", "frozen"], 0))
         speculation = config.speculative_config
         positions = range(speculation.num_speculative_tokens if speculation else 1)
-        self._accepted = Counter(dict.fromkeys(map(str, positions), 0))  # by position in the draft
+        self._accepted = Counter(dict.fromkeys(map(str, positions), 0))  # keyed by draft position
         most = max(config.model_config.max_model_len, 20)
         counts = [m * 10**e for e in range(9) for m in (1, 2, 5) if m * 10**e < 2.5 * most]
         self._histograms = {
@@ -147,7 +147,7 @@ class ReplicaMetrics:
             values["spec_decode_num_accepted_tokens"] += num_accepted
             self._accepted.update(map(str, range(num_accepted)))
         histograms["time_to_first_token_seconds"].observe(iteration.first_token_latencies)
-        for gap, times in Counter(iteration.inter_token_latencies).items():  # most gaps are equal
+        for gap, times in Counter(iteration.inter_token_latencies).items():  # token gaps often tie
             histograms["inter_token_latency_seconds"].observe([gap], times)
         if scheduler.num_step_tokens:
             histograms["iteration_tokens_total"].observe([scheduler.num_step_tokens])
@@ -200,7 +200,7 @@ def _families(
 def _observations(choice: Choice) -> Iterator[tuple[str, float]]:
     yield "e2e_request_latency_seconds", choice.finished_ts - choice.queued_ts
     yield "request_generation_tokens", len(choice.token_ids)
-    if choice.index == 0:  # so that a request counts once
+    if choice.index == 0:  # a request with several choices is counted once
         yield "request_prompt_tokens", len(choice.request.prompt_token_ids)
         yield "request_params_n", choice.request.params.n
         yield "request_params_max_tokens", choice.request.params.max_tokens or 0

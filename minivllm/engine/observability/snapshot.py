@@ -12,8 +12,8 @@ from minivllm.engine.supervision.replicas import Replicas
 from minivllm.engine.supervision.supervisor import CorePhase, Supervisor
 from minivllm.protocol.core import EngineInfo
 
-_STARTED = time.time()  # lets the dashboard notice that the server has restarted
-_WAIT_SECONDS = 0.1  # for the cores' block maps. A core in a longer step shows its previous map.
+_STARTED = time.time()  # the start time lets the dashboard notice that the server has restarted
+_WAIT_SECONDS = 0.1  # a core that is slower to send its KV block map shows its previous map
 _SHOWN = {"generation_tokens", "prompt_tokens", "request_success", "num_preemptions"}
 _SHOWN |= {"num_requests_running", "num_requests_waiting"}
 _SHOWN |= {"prefix_cache_queries", "prefix_cache_hits", "time_to_first_token_seconds"}

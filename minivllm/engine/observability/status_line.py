@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-STATUS_INTERVAL = 10.0  # seconds
+STATUS_INTERVAL = 10.0  # seconds between two status lines
 
 
 class StatusLine:
@@ -21,7 +21,7 @@ class StatusLine:
 
     def __init__(self, metrics: Metrics, *, is_on: bool = True) -> None:
         self._metrics, self._is_on = metrics, is_on
-        self._logged = metrics.totals()  # at the previous line
+        self._logged = metrics.totals()  # the metric totals at the previous status line
         self._timer: asyncio.TimerHandle | None = None
         self._start: float | None = None
 

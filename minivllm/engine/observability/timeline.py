@@ -35,12 +35,12 @@ class Timeline:
     def __init__(self, path: str | None) -> None:
         self._path, self._origin = path, time.monotonic()
         self._ranks: set[int] = set()
-        self._lanes: list[tuple[int, int]] = []  # (time from which it is free, tid), sorted
+        self._lanes: list[tuple[int, int]] = []  # sorted lanes: (time when free, thread id)
         self._size, self._is_on = 0, path is not None
         if path is None:
             return
         output = trace_file(path)
-        file = output.open()  # locked, so that two engines cannot share one trace
+        file = output.open()  # the file is locked, so that two engines cannot share one trace
         self._fd, self._close = file.fileno(), weakref.finalize(self, file.close)
         with output.explain_errors():
             os.ftruncate(self._fd, 0)

@@ -42,7 +42,8 @@ class Tracer:
         resource = Resource.create()
         if str(resource.attributes["service.name"]).startswith("unknown_service"):
             resource = Resource.create({"service.name": "minivllm"})
-        provider = TracerProvider(resource=resource, shutdown_on_exit=False)  # not the global one
+        # The tracer provider is private to the engine, and is not OpenTelemetry's global provider.
+        provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         provider.add_span_processor(BatchSpanProcessor(exporter))
         self._flush = weakref.finalize(self, _flush, provider)
         self._tracer = provider.get_tracer("minivllm")

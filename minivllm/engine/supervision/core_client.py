@@ -22,7 +22,7 @@ from minivllm.ipc.children import finalizer
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError, EngineDeadError
 
-POLL_INTERVAL = 0.2  # seconds
+POLL_INTERVAL = 0.2  # seconds between polls
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Fault:
 
     kind: Literal["killed", "crashed", "frozen", "lost", "absent"]
     message: str
-    from_outside: bool = False  # such as a kill or a lost network, so no request is to blame
+    from_outside: bool = False  # no request is to blame for a kill or a lost network
 
     @classmethod
     def of(cls, failure: rpc.Failed) -> Fault:
@@ -43,13 +43,13 @@ class Fault:
 class CoreConnection(abc.ABC):
     """The front end's view of one core, local or on another host. Use it from one thread."""
 
-    pid: int | None = None  # None on another host
+    pid: int | None = None  # a core on another host has no local pid
     has_joined = True  # False while no engine on another host has connected
     origin = ""  # the id of the headless process that runs the core, or "" for a local core
-    weights_identity = ""  # of the weights that the core holds, once it has loaded
-    files_identity = ""  # of the checkpoint that it last read, whatever tensors were sent since
-    is_idle = True  # the core has read all that was sent, and has no work
-    # One is readable for a new message after `receive` has returned None, the other at the exit.
+    weights_identity = ""  # identifies the weights that the core holds, once it has loaded
+    files_identity = ""  # identifies the core's last checkpoint read, ignoring tensors sent since
+    is_idle = True  # an idle core has read all messages sent to it, and has no work
+    # message_fd is readable on a new message after `receive` returned None; exit_fd at core exit.
     message_fd: int
     exit_fd: int
     _close: weakref.finalize
@@ -58,7 +58,7 @@ class CoreConnection(abc.ABC):
 
     def send(self, message: wire.ToCore) -> None:
         if isinstance(message, wire.Add) and (constraint := message.request.constraint):
-            if self._has_token_table:  # the table is a megabyte, and the core keeps the first
+            if self._has_token_table:  # the token table is a megabyte, so a core gets it only once
                 request = replace(message.request, constraint=replace(constraint, table=None))
                 message = wire.Add(request, message.outputs)
             self._has_token_table = True
@@ -137,7 +137,7 @@ class CoreClient(CoreConnection):
         self.message_fd, self.exit_fd = self._channel.fd, self._child.exit_fd
 
     def read_exit(self) -> Fault:
-        self.kill()  # ends any children that the core has left
+        self.kill()  # the kill ends any child processes that the core has left
         what, from_outside = self._child.wait()
         return Fault("killed" if from_outside else "crashed", f"EngineCore {what}", from_outside)
 

@@ -43,7 +43,7 @@ def main(payload: bytes, lifeline: Lifeline) -> NoReturn:
         run_busy_loop(Control(core), channel)
     except Exception as error:
         channel.send(rpc.Failed.of(error, "EngineCore"))
-    # Exiting now could drop the message. The parent kills this process on reading it.
+    # Exiting now could drop the failure message. The parent kills the core on reading it.
     time.sleep(5)
     os._exit(1)
 
@@ -56,7 +56,7 @@ def load_core(config: VllmConfig) -> EngineCore:
 
     core = EngineCore(config, create_executor(config))
     gc.set_threshold(*thresholds)
-    gc.freeze()  # or a full collection would walk all of torch between two tokens
+    gc.freeze()  # unfrozen, a full garbage collection would walk all of torch between two tokens
     return core
 
 
@@ -68,7 +68,7 @@ def run_busy_loop(control: Control, channel: Channel) -> NoReturn:
             message = channel.poll()
         elif executor.death_fd is None:
             message = channel.receive()
-        else:  # sleep as above, but wake up if a worker dies
+        else:  # an idle core sleeps until a message arrives or a worker dies
             while (message := channel.poll()) is None:
                 executor.check_health()
                 channel.wait(executor.death_fd)

@@ -51,7 +51,7 @@ def run_headless(vllm_config: VllmConfig) -> None:
     with ThreadPoolExecutor(len(relays)) as threads:
         try:
             tasks = [threads.submit(relay.run) for relay in relays]
-            while True:  # Python runs signal handlers between the waits
+            while True:  # waits are short, as Python runs signal handlers only between them
                 done, running = wait(tasks, POLL_INTERVAL, FIRST_EXCEPTION)
                 causes = [task.result() for task in done]
                 if not running:
@@ -131,7 +131,7 @@ class _Relay:
             front.connect(f"tcp://{self._endpoint}")
         except zmq.ZMQError as error:
             raise ConfigError(f"--data-parallel-address is no address: {error}.") from error
-        with contextlib.suppress(zmq.Again):  # the connection was refused already
+        with contextlib.suppress(zmq.Again):  # a send fails if the connection was already refused
             front.send(self._hello, zmq.NOBLOCK)
         obstacle, deadline = "Nothing answers there.", time.monotonic() + SILENCE_SECONDS
         while time.monotonic() < deadline and not self._stop.is_set():
@@ -152,7 +152,7 @@ class _Relay:
         events: zmq.Socket[bytes],
     ) -> str:
         def send(message: wire.FromCore | CoreGone) -> None:
-            with contextlib.suppress(zmq.Again):  # `events` reports the disconnect
+            with contextlib.suppress(zmq.Again):  # the socket monitor reports any disconnect
                 front.send(encode(message), zmq.NOBLOCK)
 
         watchdog, fault = Watchdog(core.pid, self._config), None
@@ -185,13 +185,13 @@ class _Relay:
             return ""
         send(CoreGone(fault))
         core.kill()
-        self._stop.wait(2 * POLL_INTERVAL)  # closing now would drop unread messages
+        self._stop.wait(2 * POLL_INTERVAL)  # closing the socket now would drop unread messages
         if not self._has_loaded:
             raise EngineDeadError(fault.message)
         return fault.message
 
     def _note_ready(self, info: EngineInfo | None) -> EngineInfo | None:
-        if info is not None:  # later cores must get the same capacity
+        if info is not None:  # restarted cores must get the first core's capacity
             self._has_loaded, self._config = True, self._config.settled(info)
         return info
 

@@ -46,7 +46,7 @@ class Cores:
     def __init__(self, config: AsyncConfig) -> None:
         size = config.parallel_config.data_parallel_size
         self.configs = list(config.replica_config.local_configs(config).values())
-        self.is_single = size == len(self.configs) == 1  # one local core, with no load balancing
+        self.is_single = size == len(self.configs) == 1  # a lone local core needs no load balancing
         self.launchers: list[CoreLauncher] = [CoreClient] * len(self.configs)
         self.clients: list[CoreConnection] = []
         with contextlib.ExitStack() as cleanup:

@@ -15,16 +15,16 @@ from minivllm.protocol.errors import RequestError
 from minivllm.protocol.media import media_key
 
 RANK_HEADER = "x-data-parallel-rank"
-# Costs, in prompt tokens that wait ahead of a request. Waiting delays only that request, while
-# computing a token again delays every one on the replica.
+# Routing costs are in prompt tokens that wait ahead of a request. Waiting delays only that request,
+# while recomputing a token delays every request on the replica.
 _UNCACHED_TOKEN = 4
 _OPEN_CHOICE = 64
 
 
 @dataclass
 class _Replica:
-    capacity: int  # blocks
-    blocks: OrderedDict[int, str] = field(default_factory=OrderedDict)  # key to last request, LRU
+    capacity: int  # the replica's KV cache size, in blocks
+    blocks: OrderedDict[int, str] = field(default_factory=OrderedDict)  # LRU: block key -> request
     num_choices: int = 0
     num_waiting_tokens: int = 0
 
@@ -97,7 +97,7 @@ class LoadBalancer:
 
 
 def _remember(replica: _Replica, keys: list[int], request_id: str) -> None:
-    for key in reversed(keys):  # so that a sequence's end is evicted first
+    for key in reversed(keys):  # keys go in backwards, so that a sequence's end is evicted first
         replica.blocks[key] = request_id
         replica.blocks.move_to_end(key)
     while len(replica.blocks) > replica.capacity:

@@ -29,7 +29,7 @@ from minivllm.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-SILENCE_SECONDS = 10  # without a heartbeat, after which either side disconnects
+SILENCE_SECONDS = 10  # either side disconnects after this long without a heartbeat
 _ADVICE = "Start one with --headless, that rank and the same secret."
 
 
@@ -38,7 +38,7 @@ class Hello(msgspec.Struct):
 
     rank: int
     host: str
-    model: str  # the model's name or path on that host
+    model: str  # the model's name or path on the remote host
     settings: dict[str, str]
     origin: str = ""  # a random id of the headless process
 
@@ -47,7 +47,7 @@ class JoinReply(WireMessage):
     """The answer to Hello. With a refusal, it also ends a connection later on."""
 
     refusal: str | None = None
-    is_final: bool = False  # trying again cannot help
+    is_final: bool = False  # a refusal is final if retrying cannot help
 
 
 class CoreGone(WireMessage):
@@ -73,7 +73,7 @@ class HeadlessListener:
         self._peers: dict[bytes, RemoteCore] = {}
         self._socket = zmq.Context().socket(zmq.ROUTER)
         configure_socket(self._socket, secret, place.endpoint, is_server=True)
-        self._socket.router_mandatory = True  # so that a send fails once its peer is gone
+        self._socket.router_mandatory = True  # a send must fail once its peer is gone
         try:
             address = place.endpoint  # ZMQ cannot bind to a host name
             if ":" not in place.address:
@@ -86,7 +86,7 @@ class HeadlessListener:
                 "this machine as --data-parallel-address, and a free --data-parallel-rpc-port."
             ) from error
         logger.info("Waiting on %s for the engines of ranks %s.", address, list(ranks))
-        self.outbox = Mailbox()  # holds (peer, message), or None to end the thread
+        self.outbox = Mailbox()  # the outbox holds (peer, message), or None to end the thread
         self._thread = threading.Thread(target=self._run, name="headless", daemon=True)
         self._thread.start()
 
@@ -161,7 +161,7 @@ class HeadlessListener:
     def _validate(self, hello: Hello) -> str:
         """Why this engine cannot join, or an empty string."""
         ours, theirs = self._settings, hello.settings
-        if ours["the checkpoint"] == "no weights":  # then the first engine's checkpoint is the norm
+        if ours["the checkpoint"] == "no weights":  # the first engine's checkpoint sets the norm
             ours = ours | {"the checkpoint": theirs.get("the checkpoint", "")}
         differences = [
             f"{name} is {theirs.get(name)!s:.80} on the engine, and {ours.get(name)!s:.80} on the "
@@ -209,7 +209,7 @@ class RemoteCore(CoreConnection):
                 self.fault = replace(fault, message=f"On {self.host}: {fault.message}")
                 self.kill()
                 return None
-            case wire.StepDone(step):  # convert the timestamps to this host's clock
+            case wire.StepDone(step):  # a remote step's timestamps are converted to the local clock
                 shift = time.monotonic() - step.timestamp
                 step.timestamp += shift
                 for first in filter(None, (output.first for output in step.outputs)):

@@ -35,10 +35,10 @@ _UP = (CorePhase.SERVING, CorePhase.TRYING)
 
 class Replicas:
     def __init__(self, cores: Cores, infos: list[EngineInfo], events: SupervisorEvents) -> None:
-        self.phase = CorePhase.SERVING  # while any replica serves
+        self.phase = CorePhase.SERVING  # the phase is SERVING while any replica serves
         self.cause_of_death: str | None = None
         self.loop: asyncio.AbstractEventLoop | None = None
-        self.state = ControlState()  # of the leading replica
+        self.state = ControlState()  # mirrors the control state of the leading replica
         self.standing_calls: dict[str, tuple[str, list[Any]]] = {}
         self.supervisors: list[Supervisor] = []
         self._cores, self._events = cores, events
@@ -56,9 +56,8 @@ class Replicas:
         self._balancer = LoadBalancer(cache.block_size, sizes)
         self._can_restart = cores.configs[0].max_core_restarts > 0
         self._served = ServedWeights()
-        self.on_other_weights: set[Supervisor] = set()  # these replicas get no request
+        self.on_other_weights: set[Supervisor] = set()  # replicas on other weights get no requests
         self._compare_weights(self.supervisors)
-        # The ranks that may get requests.
         self._routable = [r.rank for r in self.supervisors if r not in self.on_other_weights]
         self._ranks: dict[str, int] = {}  # the replica of each open choice, by its core id
         self._moved_suspects: set[RequestState] = set()
@@ -97,7 +96,7 @@ class Replicas:
         replies = {each: replies[each] for each in complete if each in replies} or replies
         agree = len({r.error and r.error.message for r in replies.values()}) == 1
         values = [r.unwrap(error_prefix="" if agree else each.label) for each, r in replies.items()]
-        if isinstance(values[0], list):  # one entry for each worker
+        if isinstance(values[0], list):  # an RPC's list result has one entry for each worker
             return [value for of_replica in values for value in of_replica]
         return all(values) if isinstance(values[0], bool) else values[0]
 
@@ -115,12 +114,12 @@ class Replicas:
             elif is_change and each.phase in _UP and succeeded:
                 message = f"EngineCore fell behind the other replicas. {reply.error.message}"
                 each.mark_failed(Fault("crashed", message, from_outside=True))
-        # Other calls may read the checkpoint too, such as waking from sleep at level 2.
+        # Calls other than a reload may read the checkpoint, such as waking from level 2 sleep.
         serving = [each for each in succeeded if each.phase is CorePhase.SERVING]
         current = [each.client for each in serving if each not in self.on_other_weights]
         if (is_reload and serving) or not all(map(self._served.matches, current)):
             self._served.reset()
-            self._compare_weights(serving + self._serving)  # the first sets the new identity
+            self._compare_weights(serving + self._serving)  # the first replica sets the identity
             self._reconcile()
 
     def _on_restored(self, rank: int) -> None:
@@ -168,7 +167,7 @@ class Replicas:
         for each in (each for each in self.supervisors if each.phase not in _UP):
             weights = each.state.weights
             if weights.replaced and weights.missing < leader.state.weights.missing:
-                each.fail_for_lost_tensors()  # no other replica has those tensors
+                each.fail_for_lost_tensors()  # no other replica has the lost weight tensors
             if each in living and leader.phase in _UP:
                 each.follow(leader)
         self._routable = [each.rank for each in self._eligible if each.phase is CorePhase.SERVING]
@@ -184,7 +183,7 @@ class Replicas:
         if has_other_weights := down in self.on_other_weights:
             down.fail_begun_requests()
         if not (keep_suspects := down.can_try_suspects and not has_other_weights):
-            # A suspect gets its trial elsewhere, once, so that it cannot take every replica down.
+            # A crash suspect is tried on only one other replica, so that it cannot crash them all.
             suspects = down.suspects
             doomed = [s for s in suspects if s in self._moved_suspects or not self._can_restart]
             self._moved_suspects.update(set(suspects) - set(doomed))

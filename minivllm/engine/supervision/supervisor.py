@@ -35,11 +35,11 @@ from minivllm.protocol.errors import EngineDeadError
 
 logger = logging.getLogger(__name__)
 
-# A suspect is cleared after this many steps. One is not enough, as a crash loses steps in flight.
+# A request suspected of a crash is cleared after several steps, as a crash loses steps in flight.
 TRIAL_STEPS = 8
 _OTHER_WEIGHTS = "The engine restarted, and the model's files had changed. Send it again."
 _NO_TENSORS = "The engine restarted, and lost the weights that were sent as tensors."
-_BLOCKS_CALL_ID = -2  # of the dashboard's call for the map of KV blocks
+_BLOCKS_CALL_ID = -2  # the call id with which the dashboard asks for the map of KV blocks
 
 
 class CorePhase(enum.Enum):
@@ -47,17 +47,17 @@ class CorePhase(enum.Enum):
     DYING = enum.auto()  # the core has failed, and its process is not gone yet
     ABSENT = enum.auto()  # the system refused to start a process
     LOADING = enum.auto()
-    TRYING = enum.auto()  # the new core is restored and suspects are tried; other requests wait
-    DEAD = enum.auto()  # no further restart
+    TRYING = enum.auto()  # requests suspected of a crash run on the new core, while others wait
+    DEAD = enum.auto()  # the core will not be restarted again
 
 
 @dataclass
 class SupervisorEvents:
-    on_step: Callable[[EngineCoreOutputs, int], None]  # with the replica's rank
+    on_step: Callable[[EngineCoreOutputs, int], None]  # on_step also gets the replica's rank
     on_restart: Callable[[Fault, int], None]
     on_death: Callable[[], None]
-    on_change: Callable[[], None] = lambda: None  # of the phase or the control state
-    on_restored: Callable[[int], None] = lambda rank: None  # before a new core gets any request
+    on_change: Callable[[], None] = lambda: None  # on_change reports a new phase or control state
+    on_restored: Callable[[int], None] = lambda rank: None  # runs before a new core gets requests
 
 
 class Supervisor:
@@ -76,7 +76,7 @@ class Supervisor:
         self.phase = CorePhase.SERVING
         self.cause_of_death: str | None = None
         self.loop: asyncio.AbstractEventLoop | None = None
-        # A new core gets this state and then these calls, before any request is resumed.
+        # A new core gets the control state and then the standing calls, before any request resumes.
         self.state = ControlState()
         self.standing_calls: dict[str, tuple[str, list[Any]]] = {}
         self.blocks: dict[str, Any] | None = None  # the core's latest map of its KV blocks
@@ -86,12 +86,12 @@ class Supervisor:
         self._launch = launch
         self._loaded: WeightState | None = None  # the weights that a new local core was started on
         self._last_weights = ""  # the identity of the previous core's weights
-        self._requests: dict[RequestState, None] = {}  # unfinished, oldest first
+        self._requests: dict[RequestState, None] = {}  # the unfinished requests, oldest first
         self._calls = PendingCalls()
         self._fatal_calls: set[int] = set()  # the ids of the calls pending at the last crash
         self._watchdog = Watchdog(client.pid, config)
         self._timer: asyncio.TimerHandle | None = None
-        self._fault: Fault | None = None  # set while the phase is DYING
+        self._fault: Fault | None = None  # the core's fault is kept while the phase is DYING
         self._is_ending = False
         self._ready_ts: float | None = time.monotonic()
         self._restarts = RestartBudget(config.max_core_restarts)
@@ -131,7 +131,7 @@ class Supervisor:
         if self.phase is CorePhase.SERVING:
             self._send(call)
         else:
-            encode(call)  # so that arguments which cannot be serialized raise to the caller
+            encode(call)  # encoding now makes unserializable arguments raise to the caller
         return self._calls.add(call)
 
     def ask_for_blocks(self) -> None:
@@ -140,7 +140,7 @@ class Supervisor:
             self._awaits_blocks = True
             self._send(Call("describe_blocks", call_id=_BLOCKS_CALL_ID))
 
-    # Replicas calls these while this replica's core is down.
+    # Methods that Replicas calls while this replica's core is down.
 
     def follow(self, leader: Supervisor) -> None:
         """Copy the leading replica's state, and keep exactly the calls that it has not answered."""
@@ -186,7 +186,7 @@ class Supervisor:
         begun = [s for s in self._requests if any(choice.token_ids for choice in s.choices)]
         self.fail(begun, _OTHER_WEIGHTS)
 
-    # The core's messages.
+    # Handling the core's messages.
 
     def _on_messages(self, limit: int = MAX_MESSAGES_PER_TURN) -> None:
         if self.loop is None or self.phase is CorePhase.ABSENT:
@@ -197,7 +197,7 @@ class Supervisor:
                     return
                 self._handle(message)
             self.loop.call_soon(self._on_messages)
-        except Exception as error:  # asyncio would only log it, and every stream would hang
+        except Exception as error:  # asyncio would only log an error, and every stream would hang
             logger.exception("Cannot process the core's output.")
             self._die(f"The engine failed. {type(error).__name__}: {error}")
 
@@ -228,7 +228,7 @@ class Supervisor:
                 self._has_failed_to_load, self._is_restoring = False, True
                 self._restore()
                 self._fail_if_weights_changed()
-                if self.state.is_blocked:  # a paused core could run no trial
+                if self.state.is_blocked:  # a paused core cannot retry the suspected requests
                     self._suspects.clear()
                 if self.client.is_idle:
                     self._try_next()
@@ -261,7 +261,7 @@ class Supervisor:
         stats = SchedulerStats(num_waiting=len(self._requests))
         self._events.on_step(EngineCoreOutputs(outputs, stats, time.monotonic()), self.rank)
 
-    # Trials.
+    # Trials of the requests suspected of a crash.
 
     def _follow_trial(self, step: EngineCoreOutputs) -> None:
         # Wait until the core is idle, so that a crash is not attributed to the next suspect.
@@ -315,7 +315,7 @@ class Supervisor:
         self._fatal_calls = set(self._calls)
         self._calls.fail_all(RuntimeError(fault.message))  # a retry might crash every core
 
-    # Restarts.
+    # Restarting the core.
 
     def _tick(self) -> None:
         self._on_messages()
@@ -346,7 +346,7 @@ class Supervisor:
     def _on_exit(self) -> None:
         if self._is_ending:
             return
-        self._on_messages(sys.maxsize)  # a Failed message says more than the exit status
+        self._on_messages(sys.maxsize)  # a core's Failed message says more than its exit status
         if self.phase is CorePhase.DEAD:
             return
         self.mark_failed(self.client.read_exit())
@@ -376,7 +376,7 @@ class Supervisor:
         model = self._config.model_config.with_weights_from(self.state.weights.folder)
         try:
             self.client = self._launch(replace(self._config, model_config=model))
-        except EngineDeadError as error:  # out of memory or descriptors, which may pass
+        except EngineDeadError as error:  # a lack of memory or descriptors may be temporary
             logger.error("%s", error)
             self.phase = CorePhase.ABSENT
         else:
@@ -400,7 +400,7 @@ class Supervisor:
         arguments = ("The engine was shut down.", logging.DEBUG)
         loop = self.loop
         if loop is not None and loop.is_running() and loop is not asyncio._get_running_loop():
-            loop.call_soon_threadsafe(self._die, *arguments)  # only that thread may use the sockets
+            loop.call_soon_threadsafe(self._die, *arguments)  # only the loop's thread uses sockets
             self.client.kill(wait=True)
         else:
             self._die(*arguments)

@@ -14,7 +14,7 @@ from minivllm.config.async_engine_args import AsyncConfig
 from minivllm.engine.supervision.core_client import Fault
 from minivllm.ipc.liveness import Liveness
 
-_BUSY_SHARE = 0.01  # of one CPU. A process that only waits stays far below this.
+_BUSY_SHARE = 0.01  # a process that only waits uses far less than this share of one CPU
 
 
 class Watchdog:
@@ -32,18 +32,18 @@ class Watchdog:
         self.note_progress()
 
     def note_progress(self) -> None:
-        # Negative, as only part of an interval passes before the next check.
+        # The timers start negative, as only part of an interval passes before the next check.
         self._liveness.silent = self._liveness.stalled = -self.interval
 
     def check(self, *, is_loading: bool = False) -> Fault | None:
         liveness = self._liveness
         liveness.tick(self.interval)
-        if liveness.silent <= 0 or not self._is_local:  # the usual case, with no system call
+        if liveness.silent <= 0 or not self._is_local:  # a responsive core costs no system call
             return None
         try:
             status = self._process.status()
             if status in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP) or self._has_computed():
-                liveness.note_cpu_use()  # waiting for a CPU or the disk counts too
+                liveness.note_cpu_use()  # waiting for a CPU or the disk counts as CPU use
         except (psutil.Error, OSError):  # the core has exited, or no descriptor is free
             return None
         is_stopped = status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)

@@ -14,11 +14,11 @@ from minivllm.protocol.sampling_params import SamplingParams
 
 
 class Restore(WireMessage):
-    state: ControlState  # of the dead core that the receiver replaces
+    state: ControlState  # the control state of the dead core that the receiver replaces
 
 
 class Add(WireMessage):
-    request: EngineCoreRequest  # for all of its `params.n` choices
+    request: EngineCoreRequest  # one message carries all `params.n` choices of a request
     # For a resumed request: the output so far of each choice that is still open, by index.
     outputs: dict[int, list[int]] | None = None
 
@@ -38,7 +38,7 @@ class StepDone(WireMessage):
 
 class CallDone(WireMessage):
     reply: Reply
-    state: ControlState  # after the call
+    state: ControlState  # the core's control state after the call
 
 
 ToCore = Restore | Add | Abort | Call

@@ -81,7 +81,7 @@ class Detokenizer:
         vocabulary = self._vocabulary
         try:
             text = stream.step(vocabulary.backend, token_id) or ""
-        except Exception:  # raised, untyped, if the decoder rewrites text already returned
+        except Exception:  # the decoder raises a plain Exception if it rewrites returned text
             self._follow_text()
             return vocabulary.spell(token_id).text
         if text and vocabulary.is_context_free:
@@ -100,7 +100,7 @@ class StopMatcher:
 
     def __init__(self, stops: list[str], include_stop: bool) -> None:
         self.matched: str | None = None
-        self._stops = sorted(stops, key=len, reverse=True)  # on a tie, the longest stop wins
+        self._stops = sorted(stops, key=len, reverse=True)  # the longest stop string wins a tie
         self._in_order = sorted(stops)
         self._last_characters = frozenset(stop[-1] for stop in stops)
         self._include_stop = include_stop

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-MAX_NUMBERS = 2**18  # serializing this many takes about a quarter of a second
+MAX_NUMBERS = 2**18  # serializing this many numbers takes about a quarter of a second
 
 
 def has_too_many_numbers(data: Any) -> bool:

@@ -23,20 +23,20 @@ if TYPE_CHECKING:
     from minivllm.engine.media.images import ImageLoader
     from minivllm.engine.text.parsing.dialect import Dialect
 
-# From this many characters, tokenizing takes about a millisecond, and should release the GIL.
+# Tokenizing a text of this many characters takes about a millisecond, so it releases the GIL.
 LONG_TEXT = 2048
 _SLICE = 2**16  # characters that `trim` tokenizes at a time
 _TOKENS_PER_CUT = 64  # upper bound on the extra tokens that splitting a text can add
-_MAX_TEMPLATES = 16  # chat templates whose dialect is cached. Requests may bring their own.
+_MAX_TEMPLATES = 16  # the dialect cache is bounded, as requests may bring their own chat templates
 
 
 class Renderer:
     """Synchronous and thread-safe. Bad input raises RequestError."""
 
     def __init__(self, config: ModelConfig) -> None:
-        self.tokenizer: Any = None  # a transformers tokenizer
+        self.tokenizer: Any = None  # the tokenizer comes from transformers
         self.vocabulary: Vocabulary | None = None
-        self.images: ImageLoader | None = None  # None if the model takes no images
+        self.images: ImageLoader | None = None  # a text-only model has no image loader
         self._num_ids = config.get_vocab_size()
         self._probed = lru_cache(_MAX_TEMPLATES)(self._probe)
         if config.skip_tokenizer_init:
@@ -223,10 +223,10 @@ def load_chat_template(template: str | os.PathLike[str]) -> str:
             raise ConfigError(
                 f"--chat-template is neither a Jinja template nor a UTF-8 file: {error}."
             ) from error
-    # Check the syntax, so that a mistake fails at start-up and not in every chat.
+    # The template's syntax is checked here, so a mistake fails at start-up, not in every chat.
     import jinja2
 
-    plain = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", template)  # a transformers tag
+    plain = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", template)  # Jinja lacks this tag
     try:
         jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
     except jinja2.TemplateSyntaxError as error:

@@ -18,7 +18,7 @@ from minivllm.protocol.errors import ConfigError
 
 _FILES = ("tokenizer*", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
 _REMEDY = "Name another with --tokenizer, or pass --skip-tokenizer-init and send token ids."
-# If the caller of get_tokenizer passes one of these options, transformers downloads the files.
+# If get_tokenizer is given a hub option such as `token`, transformers downloads the files.
 _HUB_OPTIONS = {"token", "subfolder", "local_files_only", "gguf_file"}
 # How Mistral's Tekken tokenizer splits text into words: config.pattern of its tekken.json.
 _TEKKEN_PATTERN = (
@@ -32,7 +32,7 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's byte fallback
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's fallback token for a raw byte
 
 
 def get_tokenizer(
@@ -118,7 +118,8 @@ def torch_hidden() -> Iterator[None]:
     if "torch" in sys.modules:
         yield
         return
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found"
+    # Silence the "PyTorch was not found" warning of transformers.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     sys.modules["torch"] = None  # type: ignore[assignment]
     try:
         yield
@@ -128,8 +129,8 @@ def torch_hidden() -> Iterator[None]:
 
 class Spelling(NamedTuple):
     text: str  # the token's text in mid-sentence, so with its leading space
-    data: bytes  # the raw bytes, even where `text` has U+FFFD
-    is_whole: bool  # one or more whole characters, none of them U+FFFD
+    data: bytes  # the token's raw bytes, even where its text has U+FFFD
+    is_whole: bool  # the token is one or more whole characters, none of them U+FFFD
 
 
 def _is_context_free(decoder: Any) -> bool:
@@ -158,7 +159,7 @@ class Vocabulary:
         self.lead_in = [word] if (word := next(words, None)) is not None else []
         self._lead_in_length = len(backend.decode(self.lead_in))
         self.is_context_free = _is_context_free(backend.decoder)
-        self.plain_texts: dict[int, str] = {}  # cache: ordinary tokens of whole characters
+        self.plain_texts: dict[int, str] = {}  # caches the text of ordinary whole-character tokens
         self._spellings: dict[int, Spelling] = {}
 
     def spell(self, token_id: int) -> Spelling:

@@ -59,11 +59,11 @@ def _hold(address: str, cpus: int, connected: Future[None], closed: threading.Ev
         host, _, port = address.rpartition(":")
         if "://" in address:
             raise ValueError("Ray Client is not supported")
-        if host:  # Ray would try for minutes
+        if host:  # probe the address first, as Ray would retry a dead one for minutes
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         with contextlib.ExitStack() as stack:
             options = stack.enter_context(_private(cpus)) if address == "local" else {}
-            # For any other kind of job, Ray's workers would import from the working directory.
+            # Unless the job is a client job, Ray's workers import from the working directory.
             job = JobConfig(_client_job=True)
             ray.init(address, job_config=job, logging_level=logging.ERROR, **options)
         connected.set_result(None)
@@ -80,8 +80,8 @@ def _private(cpus: int) -> Iterator[dict[str, Any]]:
     """
     env = {
         "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this selects loopback
-        "RAY_enable_worker_prestart": "0",  # or Ray starts an idle interpreter for each CPU
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then binds to loopback on any system
+        "RAY_enable_worker_prestart": "0",  # prestart would run an idle interpreter for each CPU
         "RAY_prestart_worker_first_driver": "0",
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
     }

@@ -40,7 +40,7 @@ except ImportError as error:
 
 logger = logging.getLogger(__name__)
 
-FREEING_SECONDS = 10  # within which Ray frees the resources of a dead engine
+FREEING_SECONDS = 10  # Ray frees the resources of a dead engine within this time
 FORWARDED = (SECRET, "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", "NCCL_", "TORCH_NCCL_")
 
 
@@ -80,18 +80,18 @@ class RayLauncher:
             on_exit(rank, *(lost if ended.exception() else ended.result()))
 
         env = {name: value for name, value in os.environ.items() if name.startswith(FORWARDED)}
-        env.pop("NCCL_SOCKET_IFNAME", None)  # interface names differ between nodes
+        env.pop("NCCL_SOCKET_IFNAME", None)  # network interface names differ between nodes
         for rank, actor in enumerate(self._actors):
             ended = actor.run.remote(handshakes[rank], socket_folder, env, self._visible[rank])
             ended.future().add_done_callback(functools.partial(report, rank))
 
     def stop(self) -> None:
-        if self._group and ray.is_initialized():  # at exit, Ray may have gone first
+        if self._group and ray.is_initialized():  # at exit, Ray may have shut down first
             with contextlib.suppress(ray.exceptions.RayError):
                 # A worker's memory must be free before its device is given to another.
                 ends = [actor.end.remote() for actor in self._actors]
                 ray.wait(ends, num_returns=len(ends), timeout=FREEING_SECONDS)
-                ray.util.remove_placement_group(self._group)  # and so its actors
+                ray.util.remove_placement_group(self._group)  # removing the group ends its actors
         self._actors, self._group, self._cluster = [], None, None
 
     def _choose_unit(self) -> str:

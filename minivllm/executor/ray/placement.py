@@ -14,8 +14,8 @@ class Bundles:
     """Ray keeps a bundle on one node. A tensor-parallel group is a whole number of bundles."""
 
     count: int
-    workers: int  # in each bundle
-    units: int  # GPUs or CPUs for each worker
+    workers: int  # the number of workers in each bundle
+    units: int  # the number of GPUs or CPUs for each worker
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ class ActorInfo:
 
     node: str
     host: str
-    node_units: int  # of the whole node, as Ray counts them
+    node_units: int  # the GPUs or CPUs of the whole node, as Ray counts them
     cores: int
-    gpu: str | None  # as CUDA_VISIBLE_DEVICES names it
+    gpu: str | None  # the actor's GPU, as CUDA_VISIBLE_DEVICES names it
 
 
 def plan_bundles(
@@ -55,7 +55,7 @@ def place_workers(
         # Memory is divided among as many workers as the other replicas could bring.
         most = min(actor.node_units // units, len(actors) * replicas)
         sharers = len(local) if replicas == 1 else most
-        threads = max(1, actor.cores * units // actor.node_units)  # Ray counts hyperthreads
+        threads = max(1, actor.cores * units // actor.node_units)  # Ray counts hyperthreads as CPUs
         threads = threads if actor.gpu else min(threads, units)
         index = local.index(rank)
         # NCCL uses NVLink only between GPUs that both processes see.

@@ -16,14 +16,14 @@ _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "ref
 
 def read_message(message: Any, where: str, images: list[Any] | None) -> dict[str, Any]:
     """A copy of the message as templates expect it: string content, and parsed tool arguments."""
-    if hasattr(message, "model_dump"):  # a message object from the openai client
+    if hasattr(message, "model_dump"):  # a message may be an object from the openai client
         message = message.model_dump()
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"{where} must be an object with a role and content.", "messages")
     if message["role"] != "assistant" and "content" not in message:
         raise RequestError(f"{where} has no content.", "messages")
     plain = {key: value for key, value in message.items() if value is not None}
-    if "reasoning" in plain:  # templates call this field reasoning_content
+    if "reasoning" in plain:  # chat templates know `reasoning` as `reasoning_content`
         plain.setdefault("reasoning_content", plain["reasoning"])
     if plain.get("function_call"):
         raise RequestError(
@@ -31,7 +31,7 @@ def read_message(message: Any, where: str, images: list[Any] | None) -> dict[str
         )
     content = plain.get("content", "")
     parts = content if isinstance(content, list | tuple) else [content]
-    if refusal := plain.get("refusal"):  # templates render only the content
+    if refusal := plain.get("refusal"):  # templates render only content, so a refusal goes there
         parts = [*parts, refusal] if content else [refusal]
     texts = (_part_text(part, f"{where}.content", images) for part in parts)
     runs = itertools.groupby(texts, IMAGE_MARK.__eq__)

@@ -87,16 +87,15 @@ class ChatTemplate:
         """The candidate rewrites of a conversation, from the least invasive to the most."""
         # If the template accepts the conversation as it is, its turns stay unchanged.
         yield partial(fit, dialect=self.dialect, parser=parser, keeps_turns=True)
-        # The dialect probes cannot cover every order of roles. For example, some templates render
-        # the system message only if the user speaks last, or reject a user turn after a tool
-        # result.
+        # The dialect probes cannot cover every order of roles. Some templates render the system
+        # message only if the user speaks last, or reject a user turn after a tool result.
         for tools_as_text in (False, True):
             for dialect in (self.dialect, self.dialect.with_plain_turns()):
                 yield partial(fit, dialect=dialect, parser=parser, tools_as_text=tools_as_text)
 
     def _render(self, messages: list[Json], inputs: Json) -> str:
         shaped = [message | {"content": self._content(message)} for message in messages]
-        if not self.dialect.shows_tools:  # `fit` has listed them in the messages
+        if not self.dialect.shows_tools:  # `fit` has listed the tools in the messages
             inputs = inputs | {"tools": None}
         return self._apply(shaped, **inputs)
 
@@ -129,7 +128,7 @@ class _Skeleton:
     """
 
     def __init__(self, messages: list[Json], inputs: Json) -> None:
-        self._mark_sources: list[tuple[str, int]] = []  # per mark: its request field and list index
+        self._mark_sources: list[tuple[str, int]] = []  # each mark's request field and list index
         self.messages = [self._marked(message, index) for index, message in enumerate(messages)]
         tools = [sample_tool("tool_" + self._mark("tools", 0))] if inputs["tools"] else None
         documents = [

@@ -45,7 +45,7 @@ class Dialect:
     def __init__(self, apply: Callable[..., str]) -> None:
         """`apply` renders a list of messages with the template."""
         probe = _Probe(apply)
-        self.roles_with_parts = probe.roles_with_parts  # whose content must be a list of parts
+        self.roles_with_parts = probe.roles_with_parts  # some roles need content as a list of parts
         self.reasoning_markers = probe.reasoning_markers()
         self.knows_developer = probe.knows_developer()
 

@@ -21,7 +21,7 @@ class JsonFormat(ToolFormat):
     name: str
     opener: str
     closer: str = ""
-    padding: str = ""  # between the markers and the JSON
+    padding: str = ""  # the text between a tool call's markers and its JSON
     is_list: bool = False
 
     @property
@@ -163,7 +163,7 @@ def _read_object(scanner: TextScanner, closer: str, known: Tools | None) -> Pars
             scanner.open_call(name)
             if not (is_out := (yield from stream_arguments(scanner, closer))):
                 return False
-        elif start == "{":  # buffer the arguments, as the name must be emitted first
+        elif start == "{":  # arguments are buffered, as the tool's name must be emitted first
             pieces = [start]
             end = yield from _rest_of_object(scanner, pieces.append, "")
             scanner.hold("".join(pieces[1:]))
@@ -204,5 +204,5 @@ def _rest_of_string(scanner: TextScanner) -> ParseStep[str | None]:
     scanner.hold(text := "".join(pieces))
     try:
         return json.loads(f'"{text}').encode().decode()
-    except ValueError:  # invalid JSON, or a lone surrogate
+    except ValueError:  # the text is invalid JSON, or holds a lone surrogate
         return None

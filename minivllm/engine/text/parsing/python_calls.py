@@ -26,7 +26,7 @@ _QUOTES = ('"""', "'''", '"', "'")
 
 class PythonFormat(ToolFormat):
     name = "pythonic"
-    markers = ()  # the list parses without its special tokens, so they may be skipped
+    markers = ()  # a list of calls parses without its special tokens, so they may be skipped
 
     def read(self, scanner: TextScanner, tools: Tools) -> ParseStep[None]:
         yield from scanner.after_spaces(*_OPENERS)
@@ -81,7 +81,7 @@ def _arguments(schema: Json) -> Json | str:
     if (listed := parameters(schema)) is None:
         return tags.sequence("**", tags.json_value(schema))
     pairs = [(tags.sequence(f"{key}=", tags.json_value(own)), must) for key, own, must in listed]
-    chains = []  # one alternative for each parameter that may come first, without a comma
+    chains = []  # the grammar has an alternative for each parameter that may come first (no comma)
     for i, (first, is_required) in enumerate(pairs):
         rest = (tags.optional(tags.sequence(", ", pair), must) for pair, must in pairs[i + 1 :])
         chains.append(tags.sequence(first, *rest))

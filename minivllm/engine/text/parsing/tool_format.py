@@ -12,9 +12,9 @@ from typing import Any
 from minivllm.engine.text.parsing.scanner import ParseStep, TextScanner
 from minivllm.engine.text.parsing.tags import Json
 
-Tools = Mapping[str, Json]  # name -> the JSON schema of its arguments
-Calls = Sequence[tuple[str, Json]]  # names and arguments
-NAME = re.compile(r"""[^\x00-\x1f"'\\<>()\[\]{}=]*""")  # excludes all formats' delimiters
+Tools = Mapping[str, Json]  # maps a tool's name to the JSON schema of its arguments
+Calls = Sequence[tuple[str, Json]]  # each tool call is a name and its arguments
+NAME = re.compile(r"""[^\x00-\x1f"'\\<>()\[\]{}=]*""")  # a tool name has no format's delimiters
 _NOTES = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
 _CONSTANTS = {"true": True, "false": False, "null": None}
 _MAX_PARAMETERS = 32  # the grammar grows with the square of the optional parameters

@@ -22,7 +22,7 @@ _WITHOUT_EFFECT += [("format", name) for name in ("path", "password", "binary", 
 _WRAPPER = {"name", "description", "schema", "strict"}  # response_format's keys around a schema
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 _BOUND_SIGNS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
-_LARGEST = 2**53  # llguidance computes with doubles
+_LARGEST = 2**53  # llguidance computes with doubles, which are exact only up to 2**53
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,8 @@ class JsonStyle:
 
     def expression(self, given: Any) -> str:
         """The Lark expression for the values that the schema admits. Raises ValueError."""
-        schema = json.loads(given if isinstance(given, str) else json.dumps(given))  # a deep copy
+        # The JSON round trip makes a deep copy of the schema.
+        schema = json.loads(given if isinstance(given, str) else json.dumps(given))
         schema = {} if schema is True else schema
         if not isinstance(schema, dict):
             raise ValueError("A schema must be a JSON object")

@@ -36,7 +36,7 @@ class TagTranslator:
         self._style, self._special_ids, self._to_lark = style, special_ids, to_lark
         names = sorted(special_ids, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
-        self._rules: dict[tuple[str, str], str] = {}  # (form of the name, definition) -> name
+        self._rules: dict[tuple[str, str], str] = {}  # (name pattern, definition) -> rule name
 
     def translate(self, given: Any) -> str:
         """The complete Lark grammar. Raises ValueError for an invalid tag."""
@@ -140,7 +140,7 @@ class TagTranslator:
         options = []
         for end in ends:
             head, *rest = self._special.split(end, maxsplit=1)
-            # Also ban spelling a special token's name in ordinary tokens, which looks the same.
+            # A special token's name in ordinary tokens looks the same, so it is also banned.
             banned = [s for s in (*stops, *ends, *excludes) if s and (s != end or rest)]
             body = "/(?s:.*)/"
             if banned:

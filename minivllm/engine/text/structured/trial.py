@@ -36,13 +36,13 @@ from minivllm.protocol.structured_outputs import MAX_GRAMMAR_LENGTH
 # The grammar in Lark syntax, and why it cannot be enforced. Exactly one of the two is empty.
 Verdict = tuple[str, str]
 
-MAX_SECONDS = 5  # of CPU time, so that a busy machine refuses no more than an idle one
+MAX_SECONDS = 5  # a trial is limited in CPU time, so a busy machine refuses no more grammars
 # The time limit of each queue, as a share of MAX_SECONDS. A grammar that runs out of time starts
 # again in the next queue. Each runs one trial at a time, so quick ones overtake slow ones.
 _QUEUES = (0.01, 0.1, 1)
-_LONG_REQUEST = 2**14  # bytes. A longer one is seldom quick, and starts in the second queue.
-_MAX_BYTES = 2**28  # that one trial may allocate
-_STACK_BYTES = 3 << 19  # smaller than the stack of any thread that will use the grammar
+_LONG_REQUEST = 2**14  # a grammar of more bytes is seldom quick, and starts in the second queue
+_MAX_BYTES = 2**28  # the most memory that one grammar trial may allocate
+_STACK_BYTES = 3 << 19  # a trial's stack is smaller than that of any thread that uses the grammar
 _MAX_CACHE_BYTES, _BYTES_PER_VERDICT = 2**24, 400
 _MAX_FAULT_LENGTH = 1000
 _TOO_LARGE = "It has too many parts, or its references are nested too deeply"
@@ -55,7 +55,7 @@ class GrammarTrials:
         self, table: TokenTable, added_ids: dict[str, int], special_ids: dict[str, int]
     ) -> None:
         self._table, self._names = table, [added_ids, special_ids]
-        # By the request's hash and the time limit. None means that the time ran out.
+        # Verdicts are cached by the request's hash and the time limit. None records a timeout.
         self._verdicts: dict[tuple[bytes, float], Verdict | None] = {}
         self._cache_bytes = 0
         self._queues = {share * MAX_SECONDS: threading.Lock() for share in _QUEUES}
@@ -67,7 +67,7 @@ class GrammarTrials:
         if has_too_many_numbers(value):
             return "", "It has too many numbers. Make it smaller"
         request = _line([kind, value, astuple(style)])
-        if len(request) > 6 * MAX_GRAMMAR_LENGTH:  # even if each character was escaped
+        if len(request) > 6 * MAX_GRAMMAR_LENGTH:  # JSON escapes take at most 6 bytes a character
             return "", TOO_LONG
         digest = hashlib.sha256(request).digest()
         queues = list(self._queues.items())
@@ -112,7 +112,7 @@ class GrammarTrials:
             if self._child is None or self._child[0].process.poll() is not None:
                 self._child = self._start()
             ours, theirs = socket.socketpair()
-            with theirs, contextlib.suppress(ConnectionError):  # then `ours` reads EOF
+            with theirs, contextlib.suppress(ConnectionError):  # a dead checker shows up as EOF
                 socket.send_fds(self._child[1], [b"."], [theirs.fileno()])
             return ours
 
@@ -164,7 +164,7 @@ def main(payload: bytes, lifeline: Lifeline) -> None:
         threading.Thread(
             target=_supervise, args=[compile_grammar, socket.socket(fileno=fds[0])]
         ).start()
-    os.killpg(0, signal.SIGKILL)  # this process, and the trials that still run
+    os.killpg(0, signal.SIGKILL)  # the kill ends the checker and the trials that still run
 
 
 def _supervise(compile_grammar: Callable[[bytes], Verdict], connection: socket.socket) -> None:
@@ -186,11 +186,11 @@ def _run_trial(compile_grammar: Callable[[bytes], Verdict], connection: socket.s
         seconds, request = reader.readline(), reader.readline()
         if not request.endswith(b"\n"):
             return  # the caller was interrupted
-        with contextlib.suppress(OSError, ValueError):  # not Linux, or the limit is lower already
+        with contextlib.suppress(OSError, ValueError):  # the limit may be unsupported, or lower
             pages = int(Path("/proc/self/statm").read_text().split()[5])
             limit = pages * resource.getpagesize() + _MAX_BYTES
             resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
-        signal.setitimer(signal.ITIMER_PROF, float(seconds))  # its signal ends the process
+        signal.setitimer(signal.ITIMER_PROF, float(seconds))  # the CPU timer's signal ends a trial
         verdict = compile_grammar(request)
         signal.setitimer(signal.ITIMER_PROF, 0)
         connection.sendall(_line(verdict))
