@@ -139,7 +139,12 @@ class TranslatedBody(Body):
     def to_chat(self, translated: dict[str, Any]) -> ChatBody:
         fields = {name: getattr(self, name) for name in TranslatedBody.model_fields}
         fields |= self.model_extra or {}
-        fields |= {name: value for name, value in translated.items() if value is not None}
+        for name, value in translated.items():
+            if value is None:
+                continue
+            if fields.get(name, value) != value and name != "chat_template_kwargs":  # it is merged
+                raise RequestError(f"This API sets {name} by another field. Use only that.", name)
+            fields[name] = value
         self._chat = validated(ChatBody, fields)
         return self._chat
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import difflib
 import functools
+import operator
 import re
 from typing import Any
 
@@ -97,6 +98,9 @@ GENERATION_UNSUPPORTED: Unsupported = {
     "lora": ("choosing an adapter here (name it as model)", []),
     "lora_path": ("choosing an adapter here (name it as model)", ""),
     "format": ("this spelling of response_format", "", "text"),
+    "text": ("this spelling of response_format or prompt", {}, {"format": {"type": "text"}}),
+    "max_length": ("this spelling of max_tokens",),
+    "instructions": ("a system prompt outside the messages", ""),
     "system": ("a system prompt outside the messages", ""),
     "system_prompt": ("a system prompt outside the messages", ""),
     "images": ("images outside the messages", []),
@@ -119,7 +123,7 @@ POOLING_UNSUPPORTED: Unsupported = {
     "extra_body": (_NESTED, {}),
 }
 # Fields that resemble a known field's name, but are known not to change the output.
-_HARMLESS = {"models", "users", "requestid"}
+_HARMLESS = {"models", "users", "requestid", "step", "test"}
 
 
 def translate(fields: dict[str, Any], name: str, synonym: str | tuple[str, dict[Any, Any]]) -> None:
@@ -157,7 +161,10 @@ def _closest_field(name: str, known: frozenset[str]) -> str | None:
     if (letters := _letters(name)) in _HARMLESS:
         return None
     swapped = [each for each in by_letters if sorted(each) == sorted(letters)]
-    close = swapped or difflib.get_close_matches(letters, by_letters, 1, cutoff=0.85)
+    # In a short name, one wrong letter is too large a share for difflib's cutoff.
+    alike = [each for each in by_letters if len(each) == len(letters) > 3 and each[0] == letters[0]]
+    mistyped = [each for each in alike if sum(map(operator.ne, each, letters)) == 1]
+    close = swapped or mistyped or difflib.get_close_matches(letters, by_letters, 1, cutoff=0.85)
     return by_letters[letters if letters in by_letters else close[0]] if close else None
 
 

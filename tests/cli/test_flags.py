@@ -155,6 +155,7 @@ def test_the_command_line_beats_the_yaml(tmp_path):
         ("port:\xa01\nseed: 1".encode(), "not valid YAML"),
         (b"host: caf\xe9", "Save the file as UTF-8"),
         (b"host: a\x00", "control character"),
+        ("api-key: “abc”".encode(), "curly quotes"),
         (b"api-key:", "api-key has no value"),
         (b"api-key: ${KEY}", "${KEY} are not filled in"),
         (b"api-key: ${KEY:-}", "${KEY:-} are not filled in"),

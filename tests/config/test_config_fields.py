@@ -224,6 +224,15 @@ def test_rotary_flags_that_agree_pass(tmp_path, overrides):
     assert config.hf_fields["rope_parameters"].items() >= (YARN | {"rope_theta": 50}).items()
 
 
+def test_a_misspelled_override_is_refused_and_a_new_field_is_not(tmp_path):
+    fields = LLAMA_8B | {"bos_token_id": 1}
+    for name, meant in {"rope_thetta": "rope_theta", "hiden_size": "hidden_size"}.items():
+        with pytest.raises(ConfigError, match=f"Did you mean {meant}"):
+            read(tmp_path, fields, hf_overrides={name: 64})
+    added = {"eos_token_id": 5, "is_matryoshka": True, "original_max_position_embeddings": 64}
+    assert read(tmp_path, fields, hf_overrides=added).hf_fields.items() >= added.items()
+
+
 def test_pooling_flags_that_agree_all_count(tmp_path):
     options = {"runner": "pooling", "convert": "embed", "task": "embedding"}
     options["pooler_config"] = {"pooling_type": "MEAN"}

@@ -46,6 +46,9 @@ def test_another_servers_name_for_an_option_is_honoured(server, theirs, ours):
         ({"temprature": 0}, "Did you mean temperature?"),
         ({"topP": 0.5}, "Did you mean top_p?"),
         ({"stpo": "a"}, "Did you mean stop?"),
+        ({"stip": "a"}, "Did you mean stop?"),
+        ({"min_q": 0.5}, "Did you mean min_p?"),
+        ({"max_length": 1}, "spelling of max_tokens"),
         ({"max_token": 5}, "Did you mean max_tokens?"),
         ({"mirostat": 2}, "does not support Mirostat"),
         ({"extra_body": {"top_k": 1}}, "at the top level"),
@@ -63,6 +66,22 @@ def test_a_misspelling_or_a_missing_feature_is_refused(server, route, fields, me
 def test_a_misspelling_of_another_apis_own_field_is_refused(server):
     error = refusal(server.post("/v1/responses", {"input": "a", "instructons": "b"}))
     assert (error["param"], "instructions?" in error["message"]) == ("instructons", True)
+
+
+@pytest.mark.parametrize(
+    ("route", "name", "fields"),
+    [
+        (CHAT, "instructions", {"instructions": "Answer in French."}),
+        ("/v1/messages", "instructions", {"instructions": "Answer in French."}),
+        (CHAT, "text", {"text": {"format": {"type": "json_object"}}}),
+        ("/v1/responses", "max_tokens", {"max_output_tokens": 6, "max_tokens": 2}),
+        ("/v1/messages", "stop", {"stop_sequences": ["a"], "stop": ["b"]}),
+    ],
+)
+def test_a_field_of_another_of_our_apis_is_never_ignored(server, route, name, fields):
+    reply = server.post(route, BASE[route] | fields)
+    assert reply.status_code == 400
+    assert name in reply.json()["error"]["message"]
 
 
 def test_harmless_fields_and_neutral_values_pass(server):

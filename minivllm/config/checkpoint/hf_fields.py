@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import math
 from typing import Any
 
@@ -39,6 +40,7 @@ _MEANINGFUL_NULLS = (
 def read_fields(stored: Fields, overrides: Fields) -> Fields:
     """Merge the overrides, flatten text_config, and put all rotary settings in rope_parameters."""
     stored, overrides = _flat(stored), _flat(overrides)
+    _refuse_misspelled(overrides, [*stored, "rope_theta", "rope_scaling", "rope_parameters"])
     fields = family_of_config(stored | overrides).defaults | _without_nulls(stored | overrides)
     if vision := _object(fields, "vision_config"):
         fields["vision_config"] = _without_nulls(vision)
@@ -54,6 +56,14 @@ def read_fields(stored: Fields, overrides: Fields) -> Fields:
         rope |= {k: v for k, v in _without_nulls(given).items() if not k.endswith("_attention")}
     fields["rope_parameters"] = _completed(rope, fields)
     return {k: v for k, v in fields.items() if k not in ("rope_scaling", "rope_theta")}
+
+
+def _refuse_misspelled(overrides: Fields, known: list[str]) -> None:
+    """An override may add a field, so only a near miss of an existing field is refused."""
+    for name in overrides.keys() - known:
+        alike = [each for each in known if each[:1] == name[:1]]  # eos_ is no typo of bos_
+        for meant in difflib.get_close_matches(name, alike, 1, cutoff=0.91):
+            raise ConfigError(f"--hf-overrides has no field {name}. Did you mean {meant}?")
 
 
 def context_lengths(fields: Fields) -> tuple[int, int]:

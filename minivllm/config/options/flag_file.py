@@ -99,4 +99,6 @@ def _text(loader: _Loader, node: yaml.Node) -> str:
         return json.dumps(loader.construct_object(node, deep=True), default=str)
     if variable := re.search(r"\$\{\w[^{}]*\}|\$\([A-Z_]\w*\)|\A\$[A-Z_][A-Z_0-9]*\Z", node.value):
         raise ValueError(f"variables such as {variable[0]} are not filled in; write the value")
+    if not node.style and node.value.strip().startswith(("“", "‘", "„")):
+        raise ValueError('it is in curly quotes; use " instead')  # YAML would keep them as text
     return node.value if node.style else node.value.strip()  # only quoted or block YAML has a style

@@ -60,7 +60,7 @@ class TritonKernels(Kernels):
         if gpu.capability < 80:
             raise ConfigError(
                 f"The GPU kernels need compute capability 8.0 or later, and the {gpu.name} has "
-                f"{gpu.capability / 10}. Pass --attention-backend reference."
+                f"{gpu.capability / 10}. Pass --attention-backend reference, or --device cpu."
             )
         if kv_cache_dtype != "auto" and kv_cache_dtype not in KV_DTYPES:
             raise ConfigError(

@@ -53,7 +53,7 @@ class TransformersForCausalLM(CausalLM):
         self._transforms = get_model_conversion_mapping(hf_model)
         # Kept outside the module tree, so that module paths match the checkpoint's names.
         self._parts = SimpleNamespace(model=hf_model, output_type=found.output_type)
-        self._current = SimpleNamespace()  # holds the current batch for the attention layers
+        self._current = _CurrentBatch()
         decoder = hf_model.base_model.get_decoder()
         self._decoder_path = next(path for path, m in hf_model.named_modules() if m is decoder)
 
@@ -159,10 +159,16 @@ class TransformersForCausalLM(CausalLM):
         hf_model.to(device)
 
 
+class _CurrentBatch:
+    """Passes the batch to the attention layers. torch.compile cannot trace a SimpleNamespace."""
+
+    batch: ForwardBatch
+
+
 class _PagedAttention(Attention):
     """Paged attention with transformers' tensor shapes. q and k arrive already rotated."""
 
-    current: SimpleNamespace  # `current.batch` is the batch of the running step
+    current: _CurrentBatch
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Tensor:
         """[1, heads, T, D] to [1, T, heads, D]. Values may be narrower than keys."""
