@@ -21,8 +21,8 @@ from minivllm.protocol.step import SchedulerOutput
 class _Slot:
     index: int
     users: set[Request] = field(default_factory=set)
-    waiter: Request | None = None  # the request that closed this slot
-    last_arrival: int = 0  # the arrival number of the newest request when the slot was closed
+    waiter: Request | None = None  # the deferred request that waits for this adapter slot to drain
+    last_arrival: int = 0  # the newest request's arrival number when the adapter slot closed
 
     def is_closed_to(self, request: Request) -> bool:
         waiter = self.waiter
@@ -40,7 +40,7 @@ class AdapterSlots(Resource):
     def __init__(self, num_slots: int, requests: Reversible[Request]) -> None:
         self._requests = requests  # all unfinished requests, oldest first
         self._num_slots = num_slots
-        self._slots: OrderedDict[str, _Slot] = OrderedDict()  # by the adapter's digest
+        self._slots: OrderedDict[str, _Slot] = OrderedDict()  # the keys are adapter digests
         self._deferred: set[Request] = set()
         self._resumed: list[Request] = []
 

@@ -22,13 +22,13 @@ from minivllm.core.scheduler import Scheduler
 from minivllm.protocol.core import EngineCoreOutput, EngineCoreRequest, FirstOutput, TokenLogprobs
 from minivllm.protocol.sampling_params import SamplingParams
 
-_MIN_CANDIDATES = 32  # from each beam
-_Candidate = tuple[float, str, int]  # the sequence's logprob, its beam's id, and the token's rank
+_MIN_CANDIDATES = 32  # the fewest next-token candidates that a beam asks for, if it can use them
+_Candidate = tuple[float, str, int]  # (sequence logprob, beam id, rank of the next token)
 
 
 @dataclass(slots=True)
 class _Beam:
-    steps: list[TokenLogprobs]  # per position, with the chosen token first
+    steps: list[TokenLogprobs]  # the logprobs at each position, with the chosen token first
     logprob: float
 
     @property
@@ -40,12 +40,12 @@ class _Beam:
 class _Search:
     spec: EngineCoreRequest
     stop_ids: frozenset[int]
-    beams: dict[str, tuple[Request, _Beam]] = field(default_factory=dict)  # of this round
-    parents: list[Request] = field(default_factory=list)  # of the round before
+    beams: dict[str, tuple[Request, _Beam]] = field(default_factory=dict)  # the live beams
+    parents: list[Request] = field(default_factory=list)  # the previous round's beam requests
     results: dict[str, TokenLogprobs] = field(default_factory=dict)
-    finished: list[tuple[float, _Beam]] = field(default_factory=list)  # with scores, best first
+    finished: list[tuple[float, _Beam]] = field(default_factory=list)  # best finished beam first
     first: FirstOutput | None = None
-    params: dict[int, SamplingParams] = field(default_factory=dict)  # by number of logprobs
+    params: dict[int, SamplingParams] = field(default_factory=dict)  # keyed by logprob count
 
     @property
     def max_candidates(self) -> int:
@@ -92,7 +92,7 @@ class _Search:
                 self.finished.append((score, self._extended(beam, found, rank)))
         self.finished = heapq.nlargest(width, self.finished, key=lambda entry: entry[0])
         if chosen and len(self.finished) == width:
-            best = chosen[0][1]  # logprobs only fall, so this beam bounds all future scores
+            best = chosen[0][1]  # logprobs only fall, so the best beam bounds all future scores
             reach = (self._score(best.logprob, n) for n in (len(best.steps), params.max_tokens))
             if max(reach) <= self.finished[-1][0]:
                 return []
@@ -112,7 +112,7 @@ class _Search:
         """Params shared by the beams of a round, because the lists in them may be long."""
         count = max(num_candidates, self.spec.params.logprobs or 0)
         if count not in self.params:
-            own = self.params[count] = copy.copy(self.spec.params)  # `replace` would validate again
+            own = self.params[count] = copy.copy(self.spec.params)  # a copy skips revalidation
             own.temperature, own.max_tokens, own.logprobs = 0.0, len(beam.steps) + 1, count
         return self.params[count]
 
@@ -136,12 +136,12 @@ class _Search:
 class BeamSearches:
     def __init__(self, scheduler: Scheduler, constraints: Constraints) -> None:
         self._scheduler, self._constraints = scheduler, constraints
-        self._searches: dict[str, _Search] = {}  # by the id of their first choice
-        self._search_of: dict[str, _Search] = {}  # by the id of a beam
+        self._searches: dict[str, _Search] = {}  # keyed by the request id of the first choice
+        self._search_of: dict[str, _Search] = {}  # maps a beam's request id to its search
 
     def add(self, spec: EngineCoreRequest) -> Request:
         """Start a search for all `params.n` choices. Returns the request for its prompt."""
-        if not self._scheduler.kv_cache.enable_caching:  # salt the blocks as private to this search
+        if not self._scheduler.kv_cache.enable_caching:  # a cache salt keeps the blocks private
             spec = replace(spec, cache_salt=f"\0beam search {spec.request_id}")
         stop_ids = frozenset([*spec.eos_token_ids, *(spec.params.stop_token_ids or ())])
         search = self._searches[spec.request_id] = _Search(spec, stop_ids)
@@ -163,7 +163,7 @@ class BeamSearches:
     def abort(self, request_id: str) -> None:
         if search := self._searches.pop(request_id, None):
             self._end_round(search)
-            self._end_round(search)  # again, to release the beams that became parents
+            self._end_round(search)  # the second call releases the beams that became parents
 
     def _take(self, search: _Search, output: EngineCoreOutput) -> list[EngineCoreOutput]:
         if output.error is not None:
@@ -186,7 +186,7 @@ class BeamSearches:
         self._end_round(search)
         most = search.max_candidates
         for index, (parent, beam) in enumerate(chosen):
-            # Halve the count each time the beam index doubles, so a step has few distinct counts.
+            # Later beams ask for fewer candidates, by halves, so a step has few distinct counts.
             count = max(most >> (index // 2).bit_length(), min(most, _MIN_CANDIDATES))
             self._add_beam(search, beam, parent, index, count)
         if chosen:
@@ -204,7 +204,7 @@ class BeamSearches:
             request_id=f"{spec.request_id}/{len(beam.steps)}/{index}",
             params=search.params_for(beam, num_candidates),
             output_token_ids=beam.token_ids,
-            parent_id=None if parent is None else spec.request_id,  # keeps it out of hit statistics
+            parent_id=None if parent is None else spec.request_id,  # hit rates ignore child beams
         )
         # A beam inherits its parent's priority key, so the search keeps its place in the queue.
         key = None if parent is None else (*parent.priority_key[:2], index)

@@ -17,7 +17,7 @@ class BlockPool:
         self._empty = list(reversed(range(num_blocks)))
         # Free blocks that are still in the prefix cache. The least recently used comes first.
         self._evictable: OrderedDict[int, None] = OrderedDict()
-        self._num_touched = 0  # no block from here on has been used
+        self._num_touched = 0  # block ids from this number up have never been used
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self.on_evict: Callable[[int, bytes], object] = lambda block, key: None

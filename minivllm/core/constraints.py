@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # A step's logit masks and, by slot, the errors of requests whose grammar cannot continue.
 Masked = tuple[TokenMasks | None, dict[int, str]]
 _IDLE_SECONDS = 0.005  # the longest that an idle core blocks on a grammar compilation
-# In characters. Longer grammars may take seconds to compile, so they get a separate thread.
+# Grammars with more characters may take seconds to compile, so they get a separate thread.
 _LONG_GRAMMAR = 2**14
 
 
@@ -93,23 +93,23 @@ class Constraints:
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _start(self, spec: EngineCoreRequest, constraint: Constraint) -> GrammarCursor:
-        from minivllm.core.grammar import GrammarCompiler  # lazy, as it imports llguidance
+        from minivllm.core.grammar import GrammarCompiler  # importing llguidance is slow
 
         assert self._table is not None
         with self._compiler_lock:
             compiler = self._compiler = self._compiler or GrammarCompiler(self._table)
         cursor = compiler.start(constraint, spec.params.stop_token_ids or [])
-        cursor.follow(spec.output_token_ids)  # not empty when the request resumes
+        cursor.follow(spec.output_token_ids)  # a resumed request already has output tokens
         return cursor
 
     def _compute_masks(
         self, to_mask: list[tuple[int, Request, GrammarCursor, list[int]]]
     ) -> Masked:
-        masked: list[tuple[int, GrammarCursor, int | None]] = []  # slot is None for a draft row
+        masked: list[tuple[int, GrammarCursor, int | None]] = []  # a draft row has no slot
         for first_row, request, cursor, draft in to_mask:
             cursor.follow(request.token_ids[request.num_prompt_tokens + cursor.num_tokens :])
             if request.status is not Status.RUNNING:
-                continue  # finished in the previous step, so this step's sample is discarded
+                continue  # the request finished in the previous step, so its sample is discarded
             assert len(request.token_ids) + 1 == request.num_tokens
             masked.append((first_row, cursor, request.slot))
             for row, token_id in enumerate(draft, first_row + 1):

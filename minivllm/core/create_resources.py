@@ -26,7 +26,7 @@ def create_resources(
     """`requests` is a live view of the unfinished requests, oldest first."""
     budget = info.max_num_batched_tokens
     resources: list[Resource] = [slots]
-    if kv_cache.spec.cross_blocks:  # before kv_cache, which could evict the blocks that it found
+    if kv_cache.spec.cross_blocks:  # CrossKV goes first, or kv_cache could evict its hits
         resources.append(CrossKV(kv_cache.block_pool, kv_cache.spec, budget))
     resources.append(kv_cache)
     if config.lora_config:
@@ -36,4 +36,5 @@ def create_resources(
     if config.parallel_config.pipeline_parallel_size > 1:
         resources.append(Pipeline(info.max_steps_in_flight, slots))
     may_split = config.scheduler_config.enable_chunked_prefill
-    return [*resources, EncoderBudget(budget, may_split=may_split)]  # last, as it may say LATER
+    # EncoderBudget goes last, because only the last resource's `fit` may return LATER.
+    return [*resources, EncoderBudget(budget, may_split=may_split)]

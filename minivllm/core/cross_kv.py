@@ -21,7 +21,7 @@ class CrossKV(Resource):
     def __init__(self, pool: BlockPool, spec: KVCacheSpec, token_budget: int) -> None:
         self._pool, self._num_blocks = pool, spec.cross_blocks
         self._clips_per_step = max(1, token_budget // spec.cross_tokens)
-        self._encoding: list[Request] = []  # in the step that is being scheduled
+        self._encoding: list[Request] = []  # the requests whose audio the next step encodes
         self._tables: dict[Request, list[int]] = {}
 
     def fit(self, request: Request, num_new_tokens: int) -> int:

@@ -19,9 +19,9 @@ class EncoderBudget(Resource):
 
     def __init__(self, budget: int, *, may_split: bool) -> None:
         self._budget, self._may_split = budget, may_split
-        self._spent = 0  # in the step that is being scheduled
-        self._cached: OrderedDict[bytes, int] = OrderedDict()  # lengths, least recently used first
-        self._midway: dict[Request, bytes] = {}  # the item in which a request's last chunk ended
+        self._spent = 0  # encoder tokens spent in the step that is being scheduled
+        self._cached: OrderedDict[bytes, int] = OrderedDict()  # an LRU of media item lengths
+        self._midway: dict[Request, bytes] = {}  # the media item that a prefill chunk cut in two
 
     def fit(self, request: Request, num_new_tokens: int) -> int:
         if not request.spec.media or not num_new_tokens:

@@ -39,8 +39,8 @@ class EngineCore:
             get_masks = self.constraints.masks_for(
                 scheduled, holders, is_settled=not self.in_flight
             )
-            self.executor.execute_model(scheduled)  # on a GPU, returns at once
-        # Before sampling, since this step's grammar masks depend on the previous step's tokens.
+            self.executor.execute_model(scheduled)  # a GPU runs the forward pass asynchronously
+        # Finish the previous step before sampling, since the grammar masks depend on its tokens.
         if self.in_flight and (scheduled is None or len(self.in_flight) == depth - 1):
             outputs = self._finish_oldest_step()
         if scheduled is not None:

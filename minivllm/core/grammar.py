@@ -54,7 +54,7 @@ class GrammarCompiler:
         self._tokenizer = LLTokenizer(TokenizerWrapper(_Vocabulary(tokens, self.size)))
         self._cache = GrammarCache(self._compile)
         self._thinking_masks = functools.lru_cache(8)(functools.partial(ThinkingMasks, table))
-        self._pools = functools.cache(LLExecutor)  # by their number of threads
+        self._pools = functools.cache(LLExecutor)  # one thread pool for each thread count
 
     def start(self, constraint: Constraint, stop_token_ids: list[int]) -> GrammarCursor:
         """A cursor at the start of the output. Slow for a grammar that is not cached."""
@@ -72,22 +72,21 @@ class GrammarCompiler:
         if live:
             most = max(1, min(8, (os.cpu_count() or 1) // 2))
             threads, began = most if len(live) > _ROWS_PER_THREAD else 1, time.monotonic()
-            fill_next_token_bitmask_par(self._pools(threads), live, masks)  # without the GIL
+            fill_next_token_bitmask_par(self._pools(threads), live, masks)  # Rust releases the GIL
             self._cache.note_use((c.start for c in cursors), threads * (time.monotonic() - began))
         masks[:, -1] &= (1 << self.size % 32) - 1
         errors = {}
         for row, cursor in enumerate(cursors):
             if error := cursor.complete_mask(masks[row]):
                 errors[row], masks[row] = error, 0
-                # The lexer is shared: once at its state limit, it would fail later requests too.
-                if "lexer" in error:
+                if "lexer" in error:  # a shared lexer at its state limit would fail later requests
                     self._cache.discard(cursor.start)
         return bits, errors
 
     def validate(self, grammar: str) -> str:
         """Compile the grammar and test it on a few tokens. Returns an error message, or ''."""
         matcher = self._compile(grammar)
-        if warnings := matcher.get_grammar_warnings():  # features that would not be enforced
+        if warnings := matcher.get_grammar_warnings():  # a warning means an unenforced feature
             return warnings[0]
         for step in range(_MAX_TRIAL_TOKENS):
             began = time.thread_time()
@@ -97,7 +96,7 @@ class GrammarCompiler:
             if _is_at_dead_end(matcher):
                 return "" if step else "No text matches it"
             if matcher.is_error() or not len(allowed):
-                # An error deep along this arbitrary path says little about real outputs.
+                # An error deep into the trial's arbitrary tokens says little about real outputs.
                 return _error_of(matcher) if step < _TRIAL_TOKENS else ""
             if step >= _TRIAL_TOKENS and seconds > _MAX_MASK_SECONDS:
                 return f"It is so ambiguous that each token takes longer to check. {_SIMPLIFY}"
@@ -120,10 +119,10 @@ class GrammarCursor:
         thinking: ThinkingState | None,
         stop_token_ids: list[int],
     ) -> None:
-        self.num_tokens = 0  # output tokens consumed so far
+        self.num_tokens = 0  # the number of output tokens that the grammar has consumed
         self._eos_ids = table.eos_ids
         self._stop_ids = [*table.eos_ids, *(t for t in stop_token_ids if t < len(table.tokens))]
-        self.start = start  # shared, and never advanced
+        self.start = start  # requests share the grammar's start matcher, so it is never advanced
         self._matcher = start
         self._thinking = thinking
         self._is_complete = False  # EOS was sampled, and only ignore_eos keeps the request going

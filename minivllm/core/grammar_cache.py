@@ -30,14 +30,14 @@ class GrammarCache:
 
     def __init__(self, compile_grammar: Callable[[str], LLMatcher]) -> None:
         self._compile = compile_grammar
-        self._entries: OrderedDict[str, _Entry] = OrderedDict()  # least recently used first
+        self._entries: OrderedDict[str, _Entry] = OrderedDict()  # grammars, in LRU order
         self._lock = threading.Lock()
 
     def get(self, grammar: str) -> LLMatcher:
         """The matcher at the grammar's start. It is shared, so copy it before advancing it."""
         entry = self._entries.get(grammar)
         if entry is None:
-            # Cap the size so that any grammar fits, or each of n choices would recompile it.
+            # Cap an entry's size so that any grammar fits, or each of n choices would recompile it.
             size = min(_BASE_BYTES + _BYTES_PER_CHAR * len(grammar), MAX_BYTES * 3 // 4)
             entry = _Entry(self._compile(grammar), size)
         with self._lock:

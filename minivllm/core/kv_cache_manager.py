@@ -21,7 +21,7 @@ Tables = list[list[int]]  # a block table for each KV group
 class _Allocation:
     tables: Tables
     num_cached_blocks: int = 0  # the leading blocks that are already in the prefix cache
-    num_writable_tokens: int = 0  # the allocated blocks' capacity; 0 before the first step
+    num_writable_tokens: int = 0  # the capacity of a request's blocks; 0 until its first step
 
 
 class KVCacheManager(Resource):
@@ -38,7 +38,7 @@ class KVCacheManager(Resource):
         self.enable_caching = enable_caching
         self.block_pool = BlockPool(info.num_blocks)
         self._allocations: dict[Request, _Allocation] = {}
-        # For the KV connector. Each is called with a block's key.
+        # The KV connector sets these callbacks, which are called with a block's key.
         self.on_full_block: Callable[[bytes], object] = lambda key: None
         self.on_forget: Callable[[bytes], object] = lambda key: None
 
@@ -74,7 +74,7 @@ class KVCacheManager(Resource):
         tables = self._allocations[request].tables
         held = sum(len(table) - table.count(NO_BLOCK) for table in tables)
         if request.num_computed_tokens % self.block_size:
-            held -= len(tables)  # the partial blocks will be copied
+            held -= len(tables)  # a shared partial block is copied to a new block
         return self.spec.blocks_for(request.num_tokens, self.max_step_tokens) - held
 
     def acquire(self, request: Request, num_new_tokens: int, step: SchedulerOutput) -> int:
@@ -129,7 +129,7 @@ class KVCacheManager(Resource):
         for group, table in enumerate(allocation.tables):
             num_sent = 0 if is_first_step else len(table)
             if is_first_step and request.num_computed_tokens % self.block_size:
-                shared, table[-1] = table[-1], pool.get_new_block()  # copy on write
+                shared, table[-1] = table[-1], pool.get_new_block()  # a shared block is copied
                 step.block_copies.append((shared, table[-1]))
                 pool.free_block(shared)
             table += (pool.get_new_block() for _ in range(len(table), length))
@@ -199,7 +199,7 @@ class KVCacheManager(Resource):
     ) -> tuple[int, Tables]:
         """Extend a cached prefix by the partial block of the beam's parent, if it is cached."""
         end, pool = beam.max_reusable_tokens, self.block_pool
-        # The copy needs a block beside its source, which a pool for just one request may lack.
+        # Copy-on-write needs a spare block, which a pool sized for just one request may lack.
         most = self.spec.blocks_for(beam.num_tokens, self.max_step_tokens) + len(tables)
         if 0 < end - num_tokens < self.block_size and most <= pool.num_blocks:
             found = [pool.get_cached_block(key) for key in self._partial_keys(beam, end)]
@@ -223,7 +223,7 @@ class KVCacheManager(Resource):
 
     def _first_visible_block(self, group: int, position: int) -> int:
         window = self.spec.windows[group]
-        position -= self.spec.lookahead  # an EAGLE head's KV lags behind by this many tokens
+        position -= self.spec.lookahead  # an EAGLE head's KV lags behind the target model's
         return 0 if window is None else max(0, position - window + 1) // self.block_size
 
     def _free_blocks_behind_windows(self, request: Request, allocation: _Allocation) -> None:
@@ -235,7 +235,7 @@ class KVCacheManager(Resource):
                 index -= 1
 
     def _cache_full_blocks(self, request: Request, allocation: _Allocation, end: int) -> None:
-        known = len(request.token_ids) - self.spec.lookahead  # later tokens are still in flight
+        known = len(request.token_ids) - self.spec.lookahead  # tokens in flight are unknown
         length = min(end, known) // self.block_size
         if self.enable_caching or request.is_beam:
             for index in range(allocation.num_cached_blocks, length):

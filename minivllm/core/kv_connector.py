@@ -25,17 +25,17 @@ from minivllm.protocol.kv_transfer import Blocks, KVLookup, KVTransfers
 from minivllm.protocol.step import ModelRunnerOutput, SchedulerOutput
 
 MAX_REPULLS = 4
-STEP_OFFER_BYTES = 256 << 20  # the most already cached KV that one step offers
+STEP_OFFER_BYTES = 256 << 20  # one step offers at most this much KV that was already cached
 
 
 @dataclass(slots=True)
 class _Fetch:
     request: Request
-    num_local_tokens: int  # the prefix cache hit before the fetch
-    num_reserved: int  # free blocks that later requests must leave for this one
-    held: list[int] = field(default_factory=list)  # the request's cached prefix, kept from eviction
-    answers: list[list[bytes]] = field(default_factory=list)  # the keys found, by worker
-    awaited: list[bytes] | None = None  # the keys being loaded or offered; None during the lookup
+    num_local_tokens: int  # the request's hit in the local prefix cache, before the fetch
+    num_reserved: int  # the free blocks that later requests must leave for the fetching request
+    held: list[int] = field(default_factory=list)  # cached prefix blocks, safe from eviction
+    answers: list[list[bytes]] = field(default_factory=list)  # the keys that each worker found
+    awaited: list[bytes] | None = None  # the keys being loaded or offered, once the lookup ends
 
 
 class KVConnector(Resource):
@@ -45,18 +45,18 @@ class KVConnector(Resource):
         self._kv_cache, self._pool, self._slots = kv_cache, kv_cache.block_pool, slots
         self._resumed: list[Request] = []
         self._lookup_ids = itertools.count()
-        self._fetches: dict[int, _Fetch] = {}  # by lookup_id
-        self._loading: dict[bytes, tuple[int, list[bool]]] = {}  # a block, and the workers' answers
-        # A request's length at its last lookup. Only growth allows another, so none loops forever.
+        self._fetches: dict[int, _Fetch] = {}  # the keys are lookup ids
+        self._loading: dict[bytes, tuple[int, list[bool]]] = {}  # block key -> (block, answers)
+        # A request is looked up again only if longer than at its last lookup, so it cannot loop.
         self._asked: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
-        self._restored: WeakKeyDictionary[Request, range] = WeakKeyDictionary()  # positions
+        self._restored: WeakKeyDictionary[Request, range] = WeakKeyDictionary()  # loaded positions
         self._repulls: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
-        self._used: dict[bytes, None] = {}  # keys to write to the folder, or to touch there
+        self._used: dict[bytes, None] = {}  # the block keys to write to disk, or to touch there
         self._unoffered: WeakKeyDictionary[Request, set[bytes]] = WeakKeyDictionary()
-        self._offers: Blocks = []  # blocks that the next step fills; held until it is sent
-        self._backlog: dict[bytes, None] = {}  # cached blocks to offer, a few in each step
+        self._offers: Blocks = []  # offered blocks are held until the step that fills them is sent
+        self._backlog: dict[bytes, None] = {}  # cached blocks wait here to be offered, a few a step
         self._offers_per_step = max(1, STEP_OFFER_BYTES // kv_cache.spec.bytes_per_block)
-        # Cancels first, as the workers may still have transfers of a scheduler that was reset.
+        # The first step cancels all transfers, as workers may have some from before a reset.
         self._next = KVTransfers(cancels=True)
         options = config.kv_transfer_config
         assert options is not None
@@ -89,7 +89,7 @@ class KVConnector(Resource):
                 return True
         if spec.offers_kv and (keys := self._new_offers(request, request.num_computed_tokens)):
             self._backlog.update(dict.fromkeys(keys))
-            if len(self._backlog) > self._offers_per_step:  # send the blocks before the reply
+            if len(self._backlog) > self._offers_per_step:  # defer until the blocks are offered
                 self._defer(request, keys)
                 return True
         return False
@@ -106,15 +106,15 @@ class KVConnector(Resource):
         return num_new_tokens if has_slot and self._kv_cache.blocks_to_admit(request) <= room else 0
 
     def acquire(self, request: Request, num_new_tokens: int, step: SchedulerOutput) -> int:
-        if self._shares and request.status is Status.ADMITTED:  # or a hot prefix would age on disk
+        if self._shares and request.status is Status.ADMITTED:  # hits keep disk blocks fresh
             keys = self._kv_cache.visible_keys(request, request.num_computed_tokens)
             self._used.update(dict.fromkeys(keys))
         if request.spec.offers_kv and request.first:
             keys = self._new_offers(request, request.num_computed_tokens + num_new_tokens)
-            for block, key in self._cached(keys):  # possibly an older copy that no request holds
+            for block, key in self._cached(keys):  # the cached block may be an older, unheld copy
                 self._pool.touch(block)
                 self._offers.append((block, key))
-            request.first.kv_source = self._addresses  # filled in by the first step's reports
+            request.first.kv_source = self._addresses  # the workers report their addresses later
         return request.max_num_tokens
 
     def count_hits(self, request: Request, stats: SchedulerStats) -> None:
@@ -191,7 +191,7 @@ class KVConnector(Resource):
     def _new_offers(self, request: Request, num_tokens: int) -> list[bytes]:
         """Of the blocks that the decode instance needs, the new ones within `num_tokens`."""
         kv_cache, size = self._kv_cache, self._kv_cache.block_size
-        end = (request.num_prompt_tokens - 1) // size * size  # the last token gives the logits
+        end = (request.num_prompt_tokens - 1) // size * size  # the last token is recomputed
         if request not in self._unoffered and not request.spec.parent_id:
             self._unoffered[request] = set(kv_cache.visible_keys(request, end))
         if not (wanted := self._unoffered.get(request)):
@@ -215,7 +215,7 @@ class KVConnector(Resource):
         fetch.held = self._hold(keys)
         wanted = [key for key in keys if self._block_of(key) is None]
         if len(wanted) > pool.num_free_blocks:
-            if self._slots.num_free < len(self._slots.holders):  # running requests took the room
+            if self._slots.num_free < len(self._slots.holders):  # retry once running requests end
                 del self._asked[request]
             return
         for key in wanted:
@@ -247,5 +247,5 @@ class KVConnector(Resource):
         return blocks
 
     def _free(self, blocks: list[int]) -> None:
-        for block in reversed(blocks):  # so that the end of a prefix is evicted first
+        for block in reversed(blocks):  # a prefix is evicted from its end, so free the end first
             self._pool.free_block(block)

@@ -19,7 +19,7 @@ class Pipeline(Resource):
         self._num_steps = 0
 
     def select(self, running: Iterable[Request]) -> Iterator[Request]:
-        # Over `depth` steps, these shares add up to all running requests.
+        # Each step takes a share of the decodes, so that `depth` steps cover all running requests.
         num_running = len(self._slots.holders) - self._slots.num_free
         share = max(1, (num_running + self._num_steps % self._depth) // self._depth)
         for request in running:

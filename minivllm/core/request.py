@@ -10,9 +10,9 @@ NO_SLOT = -1
 
 
 class Status(enum.Enum):
-    FORKING = enum.auto()  # a choice of n > 1, waiting for choice 0 to compute their prompt
+    FORKING = enum.auto()  # with n > 1, the other choices wait for choice 0 to compute the prompt
     WAITING = enum.auto()
-    ADMITTED = enum.auto()  # in the step that is being scheduled
+    ADMITTED = enum.auto()  # the request joins the batch in the step that is being scheduled
     RUNNING = enum.auto()
     FINISHED = enum.auto()
 
@@ -23,7 +23,7 @@ class Request:
     def __init__(self, spec: EngineCoreRequest, priority_key: tuple[int, ...]) -> None:
         assert spec.params.max_tokens is not None
         self.spec = spec
-        # (priority, arrival[, beam]). The lowest is scheduled first, and preempted last.
+        # The lowest (priority, arrival[, beam]) key is scheduled first and preempted last.
         self.priority_key = priority_key
         self.status = Status.WAITING
         self.slot = NO_SLOT
@@ -31,13 +31,13 @@ class Request:
         self.token_ids = spec.prompt_token_ids + spec.output_token_ids
         self.num_prompt_tokens = len(spec.prompt_token_ids)
         self.max_num_tokens = self.num_prompt_tokens + spec.params.max_tokens
-        # Both counters advance when a step is scheduled, so they include the steps in flight.
+        # Both token counts advance when a step is scheduled, so they include the steps in flight.
         self.num_tokens = len(self.token_ids)
         self.num_computed_tokens = 0
-        self.num_reserved_tokens = 0  # below this length, `fit` and `acquire` are skipped
-        self.block_hashes: list[bytes] = []  # filled by the KV cache manager as it needs them
-        self.forks: list[Request] = []  # the FORKING requests that wait for this one
-        self.first: FirstOutput | None = None  # set at the first admission
+        self.num_reserved_tokens = 0  # up to this length, the request needs no new resources
+        self.block_hashes: list[bytes] = []  # the KV cache manager hashes blocks on demand
+        self.forks: list[Request] = []  # the other choices, which wait for this request's prefill
+        self.first: FirstOutput | None = None  # the first output's data is set on first admission
         wants_logprobs = spec.params.prompt_logprobs is not None and not spec.output_token_ids
         self.prompt_logprobs: list[TokenLogprobs] | None = [] if wants_logprobs else None
 

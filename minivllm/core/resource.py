@@ -8,7 +8,7 @@ from minivllm.core.request import NO_SLOT, Request
 from minivllm.protocol.core import SchedulerStats
 from minivllm.protocol.step import AdmittedRequest, ModelRunnerOutput, SchedulerOutput
 
-# Returned by the last resource's `fit`: there is no room in this step, and preemption cannot help.
+# The last resource's `fit` returns LATER if the step has no room and preemption cannot help.
 LATER = -1
 
 
@@ -73,7 +73,7 @@ class Slots(Resource):
     def __init__(self, num_slots: int) -> None:
         self._free = list(reversed(range(num_slots)))
         self.holders: list[Request | None] = [None] * num_slots
-        # Incremented on release, so that a late result for a slot's previous request is dropped.
+        # A slot's epoch rises on release, so that a late result for its last request is dropped.
         self.epochs = [0] * num_slots
 
     @property

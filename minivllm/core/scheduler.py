@@ -27,7 +27,7 @@ from minivllm.protocol.core import (
 )
 from minivllm.protocol.step import KVCacheSpec, ModelRunnerOutput, SchedulerOutput
 
-# Under the priority policy, the oldest request goes first once this many others have overtaken it.
+# Under the priority policy, the oldest request goes first after MAX_OVERTAKES others overtake it.
 MAX_OVERTAKES = 32
 _BEST_PRIORITY = -(2**63)
 
@@ -41,16 +41,16 @@ class Scheduler:
         self.kv_cache = KVCacheManager(
             kv_cache_spec, info, enable_caching=config.cache_config.enable_prefix_caching
         )
-        # All unfinished requests. A plain dict is slow to find its oldest after many deletions.
+        # Unfinished requests need an OrderedDict: after deletions, a dict finds its oldest slowly.
         self.requests: OrderedDict[str, Request] = OrderedDict()
-        self.running: list[Request] = []  # sorted by priority key
-        self.waiting: list[Request] = []  # a heap; aborted requests stay until they reach the top
+        self.running: list[Request] = []  # running requests are kept sorted by priority key
+        self.waiting: list[Request] = []  # aborted requests stay in the heap until they surface
         self.resources = create_resources(
             config, info, self.slots, self.kv_cache, self.requests.values()
         )
         self._arrivals = itertools.count()
         self._overtakes = 0
-        self._step = SchedulerOutput()  # the next step, which collects releases until it is sent
+        self._step = SchedulerOutput()  # the next step collects slot releases until it is sent
         self._stats = SchedulerStats()
 
     def schedule(self, lookahead: int = 0) -> SchedulerOutput | None:
@@ -59,14 +59,14 @@ class Scheduler:
             self._promote_oldest()
         num_running = len(self.running)
         budget = self._schedule_running(self.token_budget)
-        if len(self.running) == num_running:  # after a preemption there is no room to spare
+        if len(self.running) == num_running:  # a step that preempted a request admits no new ones
             self._admit_waiting(budget)
         if lookahead:
             self._reserve_lookahead(lookahead)
         if self._step.slots:
             step, self._step = self._step, SchedulerOutput()
         elif any(resource.has_work() for resource in self.resources):
-            step = SchedulerOutput()  # a step with no forward pass
+            step = SchedulerOutput()  # a resource's work needs a step with no forward pass
         else:
             return None
         for resource in self.resources:
@@ -79,7 +79,7 @@ class Scheduler:
         selected: Iterable[Request] = self.running
         for resource in self.resources:
             selected = resource.select(selected)
-        # Preemption shortens the list from its end, so a victim is never already in the step.
+        # Preemption takes the last running request, so a victim is never already in the step.
         for request in selected:
             if request.num_tokens >= request.max_num_tokens:
                 continue  # a step in flight is sampling the request's last token
@@ -111,7 +111,7 @@ class Scheduler:
             if request.status is Status.FINISHED:
                 heapq.heappop(self.waiting)
                 continue
-            if not self.slots.num_free:  # checked first, to save the prefix cache lookup
+            if not self.slots.num_free:  # with no free slot, skip the prefix cache lookup
                 return
             if any(resource.defers_before_lookup(request) for resource in resources):
                 heapq.heappop(self.waiting)
@@ -165,7 +165,7 @@ class Scheduler:
         oldest.priority_key = (_BEST_PRIORITY, *oldest.priority_key[1:])
         self._overtakes = 0
         self.running.sort()
-        # Also drop aborted requests, which may never reach the top if their priority is low.
+        # Drop aborted requests now: with a low priority, they may never reach the top of the heap.
         self.waiting = sorted(r for r in self.waiting if r.status is not Status.FINISHED)
 
     def _fit(self, request: Request, num_new_tokens: int) -> int:
@@ -212,7 +212,7 @@ class Scheduler:
         for slot, epoch in zip(step.slots, step.epochs, strict=True):
             request = self.slots.holders[slot]
             if request is None or epoch != self.slots.epochs[slot]:
-                continue  # aborted, or preempted and due to sample the same token again
+                continue  # the request was aborted, or preempted and will sample the token again
             if request.prompt_logprobs is not None:
                 request.prompt_logprobs += result.prompt_logprobs.get(slot, ())
             if slot in result.errors:
@@ -246,7 +246,7 @@ class Scheduler:
             output.finish_reason, output.stop_reason = request.append(token_id)
             if output.finish_reason:
                 break
-        if num_accepted := len(output.token_ids) - 1:  # accepted lookahead tokens
+        if num_accepted := len(output.token_ids) - 1:  # extra tokens are accepted draft tokens
             request.num_tokens += num_accepted
             request.num_computed_tokens += num_accepted
         if request.slot in result.logprobs:

@@ -46,8 +46,8 @@ class ThinkingState:
     def __init__(self, spec: Thinking, masks: ThinkingMasks) -> None:
         self.phase = Phase.THINKING if spec.is_open else Phase.UNDECIDED
         self._spec, self._masks = spec, masks
-        self._written = b""  # the part of the next marker that has been generated
-        self._num_tokens = 0  # thinking tokens, counted against the budget
+        self._written = b""  # the bytes of the next thinking marker generated so far
+        self._num_tokens = 0  # the number of tokens counted against the thinking budget
 
     def follow(self, token_id: int) -> None:
         start, end = self._spec.start, self._spec.end

@@ -19,10 +19,10 @@ NO_BLOCK = -1  # a block table entry for a block that has left the sliding windo
 class KVCacheSpec:
     """What the model needs of the cache. Each group of layers has its own block table."""
 
-    block_size: int  # tokens
-    bytes_per_block: int  # the same in every group, so that one pool serves them all
-    windows: tuple[int | None, ...]  # per group; None is full attention
-    cross_tokens: int = 0  # encoder output tokens, held per request in one more group
+    block_size: int  # tokens per KV block
+    bytes_per_block: int  # every KV group has equally large blocks, so one pool serves them all
+    windows: tuple[int | None, ...]  # each KV group's sliding window; None is full attention
+    cross_tokens: int = 0  # the encoder output tokens that a request holds in an extra KV group
     lookahead: int = 0  # a position's KV also depends on this many of the tokens after it
 
     @property
@@ -44,7 +44,7 @@ class AdmittedRequest:
 
     slot: int
     request: EngineCoreRequest
-    token_ids: list[int]  # the prompt, and the output so far
+    token_ids: list[int]  # the request's prompt, followed by its output so far
     prompt_logprobs_from: int | None  # the first prompt position that still needs a logprob
 
 
@@ -52,29 +52,29 @@ class AdmittedRequest:
 class SchedulerOutput:
     """One step. The worker applies the fields in this order."""
 
-    released: list[int] = field(default_factory=list)  # slots
+    released: list[int] = field(default_factory=list)  # the slots of finished or preempted requests
     admitted: list[AdmittedRequest] = field(default_factory=list)
-    # (slot, KV group, index in the block table, block id)
+    # A newly allocated block is (slot, KV group, index in the block table, block id).
     new_blocks: list[tuple[int, int, int, int]] = field(default_factory=list)
-    block_copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to)
-    # (slot, adapter slot, digest of the LoRA adapter to load there), for admitted requests
+    block_copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target) block ids
+    # An admitted LoRA request has (slot, adapter slot, digest of the adapter to load there).
     adapters: list[tuple[int, int, str]] = field(default_factory=list)
-    # (slot, cross-attention block table, whether its KV is already filled), for admitted requests
+    # An admitted audio request has (slot, cross-attention block table, whether its KV is filled).
     cross_tables: list[tuple[int, list[int], bool]] = field(default_factory=list)
-    # (slot, index in its request's media), for the items that the encoder runs on
+    # The encoder runs on these media items, each given as (slot, index in the request's media).
     to_encode: list[tuple[int, int]] = field(default_factory=list)
-    kept_encodings: list[bytes] | None = None  # the encoder cache entries to keep; None: all
-    kv_transfers: KVTransfers | None = None  # a step with transfers may schedule no request
+    kept_encodings: list[bytes] | None = None  # the encoder cache keeps these entries; None: all
+    kv_transfers: KVTransfers | None = None  # a step may carry KV transfers and no request
 
-    # These hold one entry per scheduled request.
+    # Each list below holds one entry per scheduled request.
     slots: list[int] = field(default_factory=list)
-    epochs: list[int] = field(default_factory=list)  # tell apart successive requests in one slot
-    num_computed_tokens: list[int] = field(default_factory=list)  # before this step
+    epochs: list[int] = field(default_factory=list)  # an epoch tells apart the requests of a slot
+    num_computed_tokens: list[int] = field(default_factory=list)  # the counts exclude this step
     num_new_tokens: list[int] = field(default_factory=list)
     samples: list[bool] = field(default_factory=list)  # whether the request samples a token
-    last_token_ids: list[int] = field(default_factory=list)  # last new token, for pipeline stages
+    last_token_ids: list[int] = field(default_factory=list)  # pipeline stages need these tokens
 
-    # By slot, in a decode-only step: the maximum number of draft tokens, and the draft tokens.
+    # A decode-only step maps each slot to its limit on draft tokens, and to its draft tokens.
     # `num_new_tokens` includes the draft tokens, and every row of such a step is sampled.
     max_draft_tokens: dict[int, int] = field(default_factory=dict)
     drafts: dict[int, list[int]] = field(default_factory=dict)
@@ -88,7 +88,7 @@ class SchedulerOutput:
 class TokenMasks:
     """Logit masks for structured output. They are passed to the step's `sample_tokens`."""
 
-    rows: list[int]  # indices among the step's sampled rows
+    rows: list[int]  # each mask's index among the step's sampled rows
     bits: bytearray  # int32 [rows, words]; token i is bit i % 32 of word i // 32
 
 
@@ -100,10 +100,10 @@ class ModelRunnerOutput:
     logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     pooled: dict[int, Pooled] = field(default_factory=dict)
-    errors: dict[int, str] = field(default_factory=dict)  # failures of the model or the engine
-    refusals: dict[int, str] = field(default_factory=dict)  # failures of a request's own options
-    lookahead: int = 0  # the draft tokens per request that the workers want room for next step
-    kv_reports: list[KVReport] = field(default_factory=list)  # one per worker, not by slot
+    errors: dict[int, str] = field(default_factory=dict)  # the model or the engine failed
+    refusals: dict[int, str] = field(default_factory=dict)  # a request's own options failed
+    lookahead: int = 0  # the workers want room for this many draft tokens per request next step
+    kv_reports: list[KVReport] = field(default_factory=list)  # each worker adds one KV report
 
 
 # A step that may still be running on the device. Calling it waits for the results.

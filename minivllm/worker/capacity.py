@@ -47,7 +47,7 @@ def plan_capacity(runner: ModelRunner) -> EngineInfo:
         )
     remedy = f"raise {remedy}" if asked else room.remedy
     num_blocks = max(0, asked or room.default) // spec.bytes_per_block
-    if config.model_config.is_encoder and not asked:  # only the two steps in flight hold blocks
+    if config.model_config.is_encoder and not asked:  # an encoder needs blocks for two steps
         num_blocks = min(num_blocks, 2 * (spec.blocks_for(step_tokens, step_tokens) + max_num_seqs))
 
     longest = bisect.bisect_right(
@@ -86,7 +86,7 @@ def _check_offload(runner: ModelRunner, sizes: dict[str, Any]) -> None:
     from minivllm.worker.kv_transfer.folder import HEADER
 
     parallel, host_bytes = runner.config.parallel_config, sizes["cpu_bytes_to_use"]
-    # The size of a block on all workers, without a draft model's layers.
+    # A block's size is summed over all workers, and leaves out a draft model's layers.
     block_bytes = runner.kv_layout.spec.bytes_per_block * parallel.world_size
     if host_bytes > (available := host.memory_bytes()[1]):
         raise ConfigError(

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-# The limit, the usage, and the prefix of the lines in memory.stat: cgroup v2, then v1.
+# For cgroup v2, then v1: the memory limit's file, the usage's file, and memory.stat's key prefix.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),

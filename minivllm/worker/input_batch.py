@@ -21,7 +21,7 @@ from minivllm.protocol.step import AdmittedRequest, KVCacheSpec, SchedulerOutput
 
 
 class InputBatch:
-    embeds: Tensor | None = None  # input embeddings; allocated and filled by MediaInputs
+    embeds: Tensor | None = None  # MediaInputs allocates and fills the input embeddings
     stream: Tensor | None = None  # float32: the hidden states from the previous pipeline stage
 
     def __init__(self, info: EngineInfo, spec: KVCacheSpec, transfer: Transfer) -> None:
@@ -35,7 +35,7 @@ class InputBatch:
         self.host_block_tables = np.zeros(table_shape, np.int32)
         self._token_ids = transfer.zeros((tokens,))
 
-        # The other inputs share one buffer, so that one copy sends them all.
+        # The per-step index arrays share one buffer, so that one copy uploads them all.
         self._splits = np.cumsum([seqs + 1, seqs, seqs, tokens, tokens * groups])
         self._host_buffer = np.zeros(self._splits[-1], np.int32)
         self._buffer = transfer.zeros(self._host_buffer.shape)

@@ -29,7 +29,7 @@ class KVCacheLayout:
         shapes = (kernels.kv_block_shape(layer.spec, block_size) for layer in layers)
         self._shape = max(shapes, key=math.prod)
         by_window: dict[int | None, list[Attention]] = {}
-        # Cross attention is one more group, whose table is not among the ForwardBatch's.
+        # Cross attention is an extra KV group, whose block table is not in the ForwardBatch.
         cross = [layer for layer in layers if isinstance(layer, CrossAttention)]
         self._cross: list[Attention] = [*cross]
         for layer in layers:
@@ -56,4 +56,4 @@ class KVCacheLayout:
                 shape = self._kernels.kv_block_shape(layer.spec, self.spec.block_size)
                 own = data.flatten(1)[:, : math.prod(shape)].unflatten(1, shape)
                 layer.cache = KVCache(own, self.spec.block_size, group)
-        return cache.view(torch.uint8) if cache.itemsize == 1 else cache  # few ops take fp8
+        return cache.view(torch.uint8) if cache.itemsize == 1 else cache  # few torch ops accept fp8

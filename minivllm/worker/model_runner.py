@@ -38,13 +38,13 @@ from minivllm.worker.pooler import Pooler
 if TYPE_CHECKING:
     from minivllm.spec_decode.drafter import Drafter
 
-BLOCKS_PER_COPY = 16  # bounds the temporary memory of copy-on-write
+BLOCKS_PER_COPY = 16  # copying KV blocks in small batches bounds the temporary memory
 
 
 class KVCacheRoom(NamedTuple):
-    default: int  # bytes to use when no size is given
-    available: int  # the most that may be asked for
-    remedy: str  # how to get a larger default, as a clause
+    default: int  # the KV cache's size in bytes when the user gives none
+    available: int  # the largest KV cache, in bytes, that the user may ask for
+    remedy: str  # a clause for error messages that says how to get a larger KV cache
 
 
 class SlotPart(Protocol):
@@ -75,7 +75,7 @@ class ModelRunner(abc.ABC):
     """Subclasses hold only what differs by device: memory, defaults and graphs."""
 
     device_name: str
-    is_asynchronous: bool  # whether a launch returns before its work is done
+    is_asynchronous: bool  # whether a kernel launch returns before its work is done
     drafter: Drafter | None = None
     pooler: Pooler | None
     audio: AudioEncoder | None
@@ -169,7 +169,7 @@ class ModelRunner(abc.ABC):
             self.adapters.prepare_head(np.broadcast_to(slots, len(hidden)))
         return self.model.compute_logits(hidden)
 
-    # Start-up, in the order of the calls.
+    # The start-up methods follow, in the order in which they are called.
 
     def count_weight_bytes(self) -> int:
         size = weight_bytes(self.config.model_config, self.kernels)

@@ -29,7 +29,7 @@ class PipelineStage:
         if count and not ranks.is_last_stage:
             if self._sending:
                 self._sending.wait()
-            # A copy, so that the next step can start before the next stage is ready for this one.
+            # Send a copy of the hidden states, so the next step can start before they are received.
             stream = runner.executed[1][:count].clone()
             self._sending = ranks.pp_group.send([stream], ranks.pp_rank + 1, 0)
 

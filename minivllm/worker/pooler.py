@@ -29,7 +29,7 @@ def _weighted_mean(x: Tensor) -> Tensor:
     return (x * weights[:, None]).sum(0) / (len(x) * (len(x) + 1) / 2)
 
 
-_MODES: dict[str, Callable[[Tensor], Tensor]] = {  # from [tokens, hidden] to [hidden]
+_MODES: dict[str, Callable[[Tensor], Tensor]] = {  # a mode pools [tokens, hidden] to [hidden]
     "cls": lambda x: x[0],
     "lasttoken": lambda x: x[-1],
     "max": lambda x: x.amax(0),
@@ -50,20 +50,20 @@ _ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
 class _Open:
     pooling: Pooling
     table_rows: NDArray[np.int32] | None
-    chunks: list[Tensor] = field(default_factory=list)  # hidden states from earlier steps
+    chunks: list[Tensor] = field(default_factory=list)  # hidden states of earlier prefill chunks
 
 
 class Pooler:
     def __init__(self, model: PoolingModel, info: EngineInfo, transfer: Transfer) -> None:
         self._head, self._transfer = model.head, transfer
         self._modes = [_MODES[mode] for mode in model.modes]
-        self._open: dict[int, _Open] = {}  # by slot
+        self._open: dict[int, _Open] = {}  # maps a slot to its request's pooling state
         self._encoder = model.body if isinstance(model.body, BertModel) else None
         if self._encoder:
             self._encoder.table_rows = transfer.zeros((2, info.max_num_batched_tokens))
 
     def admit(self, admitted: AdmittedRequest) -> None:
-        pooling, rows = admitted.request.pooling or Pooling(), None  # a dummy step has none
+        pooling, rows = admitted.request.pooling or Pooling(), None  # dummy requests lack pooling
         if self._encoder:
             rows = self._encoder.rows_of(admitted.token_ids, pooling.token_type_ids)
         self._open[admitted.slot] = _Open(pooling, rows)
@@ -108,7 +108,7 @@ class Pooler:
         return x.float()
 
     def _reader(self, results: Tensor, owners: dict[int, Pooling]) -> OutputCallback:
-        # A copy, as the results may be a view of the model's output.
+        # The pooled results are cloned, as they may be a view of the model's output.
         wait = self._transfer.download(results.clone(), as_arrays=True)
 
         def read_into(output: ModelRunnerOutput) -> None:

@@ -43,10 +43,10 @@ class Worker:
         self.rank, self.local_rank = config.parallel_config.rank, config.parallel_config.local_rank
         self.vllm_config = config
         model_config = config.model_config
-        self.runner = self.model_runner = create_runner(config)  # `model_runner` is vLLM's name
+        self.runner = self.model_runner = create_runner(config)  # vLLM calls it `model_runner`
         self.runner.kernels.ranks = ranks or Ranks()
         self.device = self.runner.kernels.device
-        size = self.runner.count_weight_bytes()  # from the config, so we fail before downloading
+        size = self.runner.count_weight_bytes()  # the config gives the size before any download
         self.runner.check_room_for_weights(size)
         self.runner.set_model(self.runner.build_model())
         self._weights = WeightStore(self.runner.model, model_config, self.device)
@@ -121,8 +121,6 @@ class Worker:
     def clear_stored_kv(self) -> None:
         if self._connector:
             self._connector.clear()
-
-    # Sleep and weights.
 
     def sleep(self, level: int) -> None:
         if level == 2:

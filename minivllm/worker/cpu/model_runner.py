@@ -60,7 +60,7 @@ class CPUModelRunner(ModelRunner):
         self._graph = None
 
     def default_batch_limits(self) -> tuple[int, int]:
-        # A longer step stalls streams, and gains little. docs/performance.md has the figures.
+        # A larger token budget stalls streams and gains little; see docs/performance.md.
         return 256, 2048 if self.config.scheduler_config.offline else 256
 
     def check_room_for_weights(self, weight_bytes: int) -> None:
@@ -83,7 +83,7 @@ class CPUModelRunner(ModelRunner):
         total, available = self._memory_bytes()
         available = min(available, self._left_by_weights)  # a dry run has not loaded the weights
         available -= self.adapters.num_bytes if self.adapters else 0
-        # Logits in float32, twice if raw logprobs are wanted, and a layer's activations.
+        # A step needs float32 logits, twice over for raw logprobs, and one layer's activations.
         shape = self.model.shape
         step_bytes = 8 * max_num_seqs * shape.vocab_size
         step_bytes += 16 * step_tokens * (shape.hidden_size + shape.intermediate_size)

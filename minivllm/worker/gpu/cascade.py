@@ -18,9 +18,9 @@ from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.step import KVCacheSpec
 from minivllm.worker.input_batch import InputBatch
 
-UNIT = 256  # tokens; a prefix is a multiple of it, rounded up to blocks
+UNIT = 256  # a shared prefix is a multiple of this many tokens, rounded up to whole blocks
 LEAST_GROUP = 4
-MOST_NEW_TOKENS = 16  # a longer prefill chunk fills attention tiles without help
+MOST_NEW_TOKENS = 16  # a longer prefill chunk fills its attention tiles without cascading
 # Estimated costs: reading a prefix for a group takes as long as for two single requests, and the
 # extra launches of a layer about as long as reading half of LEAST_SAVED_BYTES.
 READS_PER_GROUP = 2
@@ -37,7 +37,7 @@ class Cascade:
         transfer: Transfer,
         is_allowed: bool,
     ) -> None:
-        self.is_on = False  # in this step
+        self.is_on = False  # whether the current step uses cascade attention
         self._info, self._inputs, self._transfer = info, inputs, transfer
         self._full_groups = [
             g for g, window in enumerate(spec.windows) if is_allowed and not window

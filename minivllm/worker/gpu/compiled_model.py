@@ -18,7 +18,7 @@ from minivllm.layers.attention import Attention
 from minivllm.models.causal_lm import CausalLM
 from minivllm.protocol.errors import ConfigError
 
-OPAQUE_NAMESPACE = "minivllm_opaque"  # for custom ops that only hide Python from the compiler
+OPAQUE_NAMESPACE = "minivllm_opaque"  # these custom ops only hide Python from the compiler
 
 
 class CompiledModel:
@@ -47,7 +47,7 @@ class CompiledModel:
                 f"Cannot keep compiled code in {cache_dir}: {error.strerror}. "
                 "Choose another folder with -cc.cache_dir."
             ) from error
-        variable = "TORCHINDUCTOR_CACHE_DIR"  # Inductor has no argument for this
+        variable = "TORCHINDUCTOR_CACHE_DIR"  # Inductor has no argument for its cache folder
         before, os.environ[variable] = os.environ.get(variable), cache_dir
         try:
             for batch in batches:
@@ -76,7 +76,7 @@ class CompiledModel:
             return q.new_empty(q.shape[0], q.shape[1] * q.shape[2])
 
         library = torch.library.Library(OPAQUE_NAMESPACE, "FRAGMENT")
-        weakref.finalize(self, library._destroy).atexit = False  # frees the op's name
+        weakref.finalize(self, library._destroy).atexit = False  # the op dies with the model
         library.define(f"{name}(Tensor q, Tensor k, Tensor v, int index) -> Tensor")
         library.impl(name, attend, "CompositeExplicitAutograd")
         torch.library.register_fake(f"{OPAQUE_NAMESPACE}::{name}", fake, lib=library)

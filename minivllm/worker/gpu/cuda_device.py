@@ -19,7 +19,7 @@ class CudaDevice:
 
     @staticmethod
     def is_available() -> bool:
-        return torch.version.cuda is not None and torch.cuda.is_available()  # ROCm has no version
+        return torch.version.cuda is not None and torch.cuda.is_available()  # ROCm is not supported
 
     def __init__(self) -> None:
         self.device = torch.device("cuda", torch.cuda.current_device())
@@ -30,7 +30,7 @@ class CudaDevice:
             num_sms=properties.multi_processor_count,
             shared_memory=properties.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         )
-        # Only one capture stream, since each stream gets a cuBLAS workspace.
+        # All captures share one stream, since each stream gets its own cuBLAS workspace.
         self._capture_stream = torch.cuda.Stream(self.device)
         self._graph: torch.cuda.CUDAGraph | None = None  # the graph being captured
 
@@ -93,7 +93,7 @@ class CudaDevice:
         """
         gc.collect()
         self.memory_bytes()
-        self._pool = torch.cuda.graph_pool_handle()  # a pool cannot outlive its graphs
+        self._pool = torch.cuda.graph_pool_handle()  # a memory pool cannot outlive its graphs
         was_collecting = gc.isenabled()
         gc.disable()
         try:
@@ -107,7 +107,7 @@ class CudaDevice:
         finally:
             if was_collecting:
                 gc.enable()
-        self.memory_bytes()  # no other stream could use the blocks that the warm-up left cached
+        self.memory_bytes()  # free the warm-up's cached memory, which no other stream could use
 
     def begin_graph(self) -> None:
         """All graphs share one pool, so a replay overwrites whatever another one allocated."""

@@ -29,7 +29,7 @@ def dummy_steps(
         admitted = []
         for slot in slots:
             prompt = [0] * (starts[slot] + counts[slot])
-            # The last request wants other logprobs, so the rest's logits are copied once more.
+            # The last request's logprob count differs, which forces a copy of the others' logits.
             count = 0 if 0 < slot == num_seqs - 1 else most
             params = SamplingParams(temperature=0, seed=0) if is_plain else _costliest(count)
             first = None if is_plain or slot else max(starts[0] + 1, len(prompt) - 2 * PROMPT_ROWS)
@@ -47,12 +47,12 @@ def dummy_steps(
     yield step(seqs, tokens)
     yield step(-(-tokens // longest), tokens)
     yield step(seqs, seqs)
-    if with_drafts and seqs < (rows := min(tokens, PROMPT_ROWS)):  # each row then has logits
+    if with_drafts and seqs < (rows := min(tokens, PROMPT_ROWS)):  # draft rows all need logits
         checked = step(seqs, rows)
         counts = enumerate(checked.num_new_tokens)
         checked.add_drafts({slot: [0] * (count - 1) for slot, count in counts if count > 1})
         yield checked
-    for count in (128, 32):  # quantized matmuls have kernels for the sizes in between
+    for count in (128, 32):  # quantized matmuls have separate kernels for mid-sized batches
         if count < tokens:
             yield step(min(count, seqs), count, is_plain=True)
     yield step(1, 1, is_plain=True)

@@ -23,8 +23,8 @@ Replay = Callable[[], None]
 class GraphSizes:
     """Capture sizes in tokens, ascending. A step is padded to the next, or else runs eagerly."""
 
-    decode: list[int]  # full graphs, for steps with one token per request
-    mixed: list[int]  # graphs for steps with prefill tokens too
+    decode: list[int]  # the sizes of full graphs, for steps with one token per request
+    mixed: list[int]  # the sizes of graphs for steps that include prefill tokens
     is_piecewise: bool  # whether attention runs eagerly between the pieces of a mixed graph
 
     @classmethod
@@ -59,7 +59,7 @@ class _Piece:
     out: Tensor
     cache: KVCache
     spec: AttentionSpec
-    own: ForwardBatch | None  # cross attention has other lengths and tables than the step
+    own: ForwardBatch | None  # cross attention has its own sequence lengths and block tables
 
 
 class StepGraphs:
@@ -139,7 +139,7 @@ class StepGraphs:
             gpu.begin_graph()
             return out
 
-        # Kernels are compiled and buffers are made in this first run, outside of any graph.
+        # A warm-up run compiles kernels and allocates buffers outside of any graph.
         first = replace(batch, attention_hook=warm_up if is_piecewise else None)
         hidden = self._buffer("hidden", forward(first))
         gpu.begin_graph()

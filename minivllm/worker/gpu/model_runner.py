@@ -33,9 +33,9 @@ from minivllm.worker.weights.offload import build_offloaded
 logger = logging.getLogger(__name__)
 
 DEFAULT_UTILIZATION = 0.92
-# Allowances for what the driver takes, which torch does not count. The log gives the true figure.
-GRAPH_BYTES_PER_LAYER = 160 << 10  # for each captured size
-DRIVER_BYTES = 128 << 20  # kernels that are loaded later, and cuBLAS on the capture's stream
+# torch does not count the driver's memory, so these are estimates. The log gives the true figure.
+GRAPH_BYTES_PER_LAYER = 160 << 10  # the driver's memory per layer of each captured CUDA graph
+DRIVER_BYTES = 128 << 20  # the driver's memory for lazily loaded kernels and cuBLAS's workspace
 
 
 class GPUModelRunner(ModelRunner):
@@ -85,7 +85,7 @@ class GPUModelRunner(ModelRunner):
         replay = StepGraphs(self.gpu, self.kernels, self.inputs, sizes, forward).replay
         return lambda layout: eager(layout) if (hidden := replay(layout)) is None else hidden
 
-    # Start-up, in the order of the calls.
+    # The start-up methods follow, in the order in which they are called.
 
     def check_room_for_weights(self, weight_bytes: int) -> None:
         self._weight_bytes = weight_bytes
@@ -122,14 +122,14 @@ class GPUModelRunner(ModelRunner):
 
     def default_batch_limits(self) -> tuple[int, int]:
         if self.gpu.is_simulated and self._total < 4 << 30:
-            return 16, 128  # the interpreter is slow
+            return 16, 128  # the simulated GPU runs on Triton's interpreter, which is slow
         seqs, tokens = (1024, 8192) if self._total >= 70 << 30 else (256, 2048)
         return seqs, 2 * tokens if self.config.scheduler_config.offline else tokens
 
     def kv_cache_room(self, max_num_seqs: int, step_tokens: int, one_request: int) -> KVCacheRoom:
         allowed = int(self._share * self._total) - self._weight_bytes
         free = min(self.gpu.memory_bytes()[1], self._free_at_start - self._weight_bytes)
-        # Buffers grow with the context, which cannot be longer than the cache.
+        # Buffers grow with the context length, which cannot exceed what the KV cache holds.
         length = self.config.model_config.max_model_len
         length = max(2, min(length, length * free // one_request))
         if group := self.kernels.ranks.tp_group:  # all ranks must profile the same step sizes
@@ -150,7 +150,7 @@ class GPUModelRunner(ModelRunner):
         reserved = steps + self._graph_bytes + DRIVER_BYTES
         reserved += media_bytes(self.config, self.model, self.kernels.dtype)
         remedy = "raise --gpu-memory-utilization, lower --max-num-seqs, or pass --cpu-offload-gb"
-        free -= steps // 2  # for fragmentation in torch's allocator
+        free -= steps // 2  # leave a margin for fragmentation in torch's allocator
         if self._free_at_start < self._share * self._total:
             logger.warning(
                 "Only %s of the GPU was free, which is less than --gpu-memory-utilization %s "
@@ -189,7 +189,7 @@ class GPUModelRunner(ModelRunner):
                 format_bytes(free - self.gpu.memory_bytes()[1]),
                 format_bytes(self._graph_bytes),
             )
-        self.gpu.dry_run(self._run_dummy_steps)  # so that no request waits for a compiler
+        self.gpu.dry_run(self._run_dummy_steps)  # compile kernels now, so that no request waits
         logger.info("Warmed up in %.1f s", time.monotonic() - started)
 
     def release_graphs(self) -> None:
@@ -201,7 +201,7 @@ class GPUModelRunner(ModelRunner):
         gpu = self.gpu
         super().shutdown()
         gc.collect()
-        gpu.memory_bytes()  # empties torch's cache
+        gpu.memory_bytes()  # measuring the memory also empties torch's cache
 
     @torch.inference_mode()
     def _profile(self, trial: EngineInfo) -> tuple[int, int]:
@@ -218,7 +218,7 @@ class GPUModelRunner(ModelRunner):
             pool = self.gpu.dry_run(lambda: self.model(batch))
             every = sizes.decode + sizes.mixed + self.cascade.graph_sizes(sizes.decode)
             count = len(every) * len(self.model.shape.windows)
-            graphs = pool * 3 // 2 + count * GRAPH_BYTES_PER_LAYER  # with the shared buffers
+            graphs = pool * 3 // 2 + count * GRAPH_BYTES_PER_LAYER  # shared buffers add half
             if self.drafter and self.drafter.proposer.relative_cost:
                 graphs *= 2  # a draft model is narrower, but may have as many layers
         del self.inputs, self.sampler, self.prompt_logprobs, self.cascade

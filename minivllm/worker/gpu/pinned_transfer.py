@@ -38,7 +38,7 @@ class PinnedTransfer(Transfer):
         starts = [0, *itertools.accumulate(-(-array.nbytes // 16) * 16 for array in arrays)]
         staged = self._gpu.pinned((starts[-1],), torch.uint8)
         host = staged.numpy()
-        sizes: list[int] = []  # of each array and of the gap after it
+        sizes: list[int] = []  # each array's size in bytes, followed by the size of its padding
         for array, start, end in zip(arrays, starts, starts[1:], strict=False):
             np.frombuffer(host, array.dtype, len(array), start)[:] = array
             sizes.extend((array.nbytes, end - start - array.nbytes))
@@ -60,7 +60,7 @@ class PinnedTransfer(Transfer):
     def read(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
         with self._gpu.selected():
             wait = self.download(tensor, as_arrays=True)
-        return lambda: wait()[0].copy()  # pinned memory is scarce, and comes in powers of two
+        return lambda: wait()[0].copy()  # copy the result out, as pinned memory is scarce
 
     def download(self, *tensors: Tensor, as_arrays: bool = False) -> Callable[[], list[Any]]:
         staged = [self._gpu.pinned(tensor.shape, tensor.dtype) for tensor in tensors]

@@ -24,8 +24,8 @@ from minivllm.kernels.gpu import GPUS, GpuSpec
 from minivllm.worker.gpu.compiled_model import OPAQUE_NAMESPACE
 from minivllm.worker.gpu.cuda_device import CudaDevice
 
-Tape = list[tuple[Any, Any, Any, Any]]  # op, args, kwargs, result
-_SMALL_GPU = replace(GPUS[90], num_sms=2)  # the interpreter runs one program at a time
+Tape = list[tuple[Any, Any, Any, Any]]  # each recorded op is (op, args, kwargs, result)
+_SMALL_GPU = replace(GPUS[90], num_sms=2)  # Triton's interpreter runs one program at a time
 
 
 class SimulationError(RuntimeError):
@@ -43,7 +43,7 @@ class SimulatedDevice(CudaDevice):
         self.device = torch.device(device)
         self.spec = replace(spec, name=f"simulated {spec.name}")
         self._memory = memory
-        self._copies: deque[tuple[int, Callable[[], None]]] = deque()  # (number, completion)
+        self._copies: deque[tuple[int, Callable[[], None]]] = deque()  # (copy number, completion)
         self._num_copies = 0
         self._finishing = threading.Lock()  # any thread may wait for an event
         self._recorder = _Recorder()
@@ -61,7 +61,7 @@ class SimulatedDevice(CudaDevice):
         return recorder.peak_bytes
 
     def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        with torch._C._DisableTorchDispatch():  # it takes none of the device's memory
+        with torch._C._DisableTorchDispatch():  # pinned memory does not count as GPU memory
             tensor = torch.empty(shape, dtype=dtype)
         tensor.is_on_host = True  # type: ignore[attr-defined]
         return tensor
@@ -125,11 +125,11 @@ def _is_on_host(tensor: Any) -> bool:
 class _Mode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import the compiler, which takes a second
+        return False  # skipping Dynamo would import the compiler, which takes a second
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        return True  # False would run a compiled model uncompiled
+        return True  # without this override, a compiled model would run uncompiled
 
 
 class _Recorder(_Mode):
@@ -139,7 +139,7 @@ class _Recorder(_Mode):
         super().__init__()
         self.tape: Tape | None = None
         self.peak_bytes = 0
-        self._sizes: dict[int, int] = {}  # of the live storages that were made here
+        self._sizes: dict[int, int] = {}  # the bytes of each live storage that a recorded op made
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -147,7 +147,7 @@ class _Recorder(_Mode):
             with self:
                 return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
         inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        # Aliases, since a later op may change a tensor's shape in place.
+        # The tape records aliases of tensors, since a later op may change a shape in place.
         call = tree_map_only(Tensor, Tensor.detach, (args, kwargs)) if self.tape is not None else ()
         if op.namespace == "minivllm" and not inputs[0].is_meta:
             args, kwargs = tree_map_only(Tensor, lambda x: x.to("meta"), (args, kwargs))

@@ -30,12 +30,12 @@ from minivllm.protocol.step import SchedulerOutput
 from minivllm.worker.inputs.lora_share import AdapterShard, ShardSpec
 
 _BASE = -1  # the adapter slot of a request that uses the base model
-_Piece = tuple[int, Callable[[Tensor], None]]  # (length in words, function that copies it)
+_Piece = tuple[int, Callable[[Tensor], None]]  # an adapter piece: (length in words, copy function)
 
 
 class _Target(NamedTuple):
     layer: Linear
-    parts: dict[str, ShardSpec]  # the checkpoint layers fused into this one
+    parts: dict[str, ShardSpec]  # the checkpoint layers that are fused into the target layer
     is_head: bool = False
 
     @classmethod
@@ -58,7 +58,8 @@ class LoRASlots:
         self._config, self._dtype, self._transfer = config, kernels.dtype, transfer
         self._layers = [
             _Target.of(path, layer)
-            for path, layer in model.named_modules(remove_duplicate=False)  # a tied head too
+            # Duplicate modules are kept, because an adapter may target a tied LM head.
+            for path, layer in model.named_modules(remove_duplicate=False)
             if isinstance(layer, Linear) and layer.takes_lora
         ]
         cuts = {name: cut for target in self._layers for name, cut in target.parts.items()}
@@ -70,7 +71,7 @@ class LoRASlots:
         self._with_head: set[str] = set()  # digests of the adapters that target the LM head
         self._is_cold = True
         self._num_tiles = 0
-        self._on_host: dict[str, dict[int, _Piece]] = {}  # by digest, then by first word
+        self._on_host: dict[str, dict[int, _Piece]] = {}  # adapter digest -> offset -> piece
         self._rank = padded(config.max_lora_rank, RANK_STEP)
         elements = self._rank * sum(padded(k) + padded(n) for k, n in sizes)
         self._slot_bytes = table_bytes(len(self.targets)) + elements * self._dtype.itemsize
@@ -83,13 +84,13 @@ class LoRASlots:
         for request, slot, digest in step.adapters:
             self._slot_of_request[request] = slot
             if self._digests[slot] != digest:
-                self._digests[slot] = None  # invalid until the copy ends, in case of Ctrl-C
+                self._digests[slot] = None  # Ctrl-C during the copy must leave the slot invalid
                 for start, (length, write) in self._on_host[digest].items():
                     write(self._words[slot, start : start + length])
                 self._digests[slot] = digest
         slots = self._slot_of_request[layout.slots].repeat(np.diff(layout.query_start))
-        tiles = make_tiles(slots, 1 + self._num_tiles)  # also overwrites the last step's tiles
-        self._num_tiles = len(tiles) - 1  # an upper bound, in case the write is interrupted
+        tiles = make_tiles(slots, 1 + self._num_tiles)  # the last step's tiles are overwritten too
+        self._num_tiles = len(tiles) - 1  # an interrupted write leaves at most this many tiles
         self._transfer.write(self._tiles[: len(tiles)], tiles)
         self._num_tiles = int(np.count_nonzero(tiles[:, 1]))
 
@@ -99,7 +100,7 @@ class LoRASlots:
             return
         layer, lora = self._head
         layer.head_lora = None
-        # The first call is a GPU's warm-up, which should compile the kernels.
+        # The first call is a GPU's warm-up, which must compile the LM head's LoRA kernels.
         if self._is_cold or not self._with_head.isdisjoint(self._digests):
             tiles = make_tiles(self._slot_of_request[requests], 1)
             layer.head_lora = replace(lora, tiles=self._transfer.upload(tiles))
@@ -128,7 +129,7 @@ class LoRASlots:
     def allocate(self, info: EngineInfo) -> None:
         """Allocate the slots. On a CPU, pages are committed only as adapters fill them."""
         num_slots, transfer = self._config.max_loras, self._transfer
-        if not hasattr(self, "_words"):  # on a GPU, the profiling run has allocated them
+        if not hasattr(self, "_words"):  # on a GPU, the profiling run has allocated the slots
             try:
                 words = transfer.zeros((self.num_bytes // 4 + 16,))
             except (MemoryError, torch.OutOfMemoryError) as error:

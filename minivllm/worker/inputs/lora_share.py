@@ -27,7 +27,7 @@ class AdapterShard:
     def __init__(self, cuts: Sequence[ShardSpec], itemsize: int) -> None:
         self._cuts, self._itemsize = cuts, itemsize
         self._table_bytes = table_bytes(len(cuts))
-        self.arriving: dict[str, bytearray] = {}  # by digest
+        self.arriving: dict[str, bytearray] = {}  # partly received adapters, keyed by digest
 
     def add(self, digest: str, start: int, pieces: Iterable[Any]) -> list[np.ndarray]:
         """Buffer the pieces. Returns [] until the adapter is complete, and then [its shard]."""

@@ -64,16 +64,16 @@ class MediaInputs:
         info: EngineInfo,
     ) -> None:
         self._model, self._transfer, self._inputs = model, transfer, inputs
-        self._is_first_stage = kernels.ranks.is_first_stage  # later stages need only positions
+        self._is_first_stage = kernels.ranks.is_first_stage  # only the first stage embeds media
         if self._is_first_stage:
             shape = (info.max_num_batched_tokens, model.shape.hidden_size)
             self._embeds = torch.zeros(shape, dtype=kernels.dtype, device=kernels.device)
             inputs.embeds = self._embeds
         self._mrope = MRope(model, transfer, info) if model.mrope_section else None
-        self._media: dict[int, Sequence[MediaItem]] = {}  # by slot
-        self._ends = np.zeros(info.max_num_seqs, np.int32)  # by slot: where its last item ends
-        self._encodings: dict[bytes, Tensor | str] = {}  # by digest: the output, or an error
-        self._errors: dict[int, str] = {}  # of the last step, by slot
+        self._media: dict[int, Sequence[MediaItem]] = {}  # maps a slot to its request's media items
+        self._ends = np.zeros(info.max_num_seqs, np.int32)  # where each slot's last media item ends
+        self._encodings: dict[bytes, Tensor | str] = {}  # maps a digest to encoder output or error
+        self._errors: dict[int, str] = {}  # maps a slot to its encoder error in the last step
 
     def admit(self, admitted: AdmittedRequest) -> None:
         self._media[admitted.slot] = media = admitted.request.media
@@ -113,7 +113,7 @@ class MediaInputs:
         if not item.cost:
             rows.copy_(self._transfer.upload(item.arrays["embeds"].numpy()[part]))
         elif isinstance(found := self._encodings[item.digest], str):
-            # NaN also fails any other request in this step that shares these KV blocks.
+            # NaN embeddings also fail any other request in the step that shares the KV blocks.
             rows.fill_(torch.nan)
             self._errors[slot] = found
         else:
@@ -125,6 +125,6 @@ class MediaInputs:
             arrays = {name: self._transfer.upload(a.numpy()) for name, a in item.arrays.items()}
             rows = self._model.embed_image(arrays)
             return rows.view(item.length, self._embeds.shape[1]).to(self._embeds.dtype)
-        except Exception as error:  # most likely out of memory
+        except Exception as error:  # the image encoder most likely ran out of memory
             logger.warning("The image encoder failed: %r", error)
             return f"The image encoder failed: {error!s:.300}"

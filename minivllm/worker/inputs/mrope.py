@@ -29,9 +29,9 @@ class MRope:
         spare = rotary.cos_sin.new_zeros(info.max_num_batched_tokens, rotary.cos_sin.shape[1])
         self._table = rotary.cos_sin = torch.cat([rotary.cos_sin, spare])
         axes = np.tile(np.repeat([0, 1, 2], model.mrope_section), 2)
-        self._axes = transfer.upload(axes)  # the axis of each table column
-        self._shifts = np.zeros(info.max_num_seqs, np.int32)  # by slot
-        self._positions: dict[int, np.ndarray] = {}  # by slot: [tokens to the last item's end, 3]
+        self._axes = transfer.upload(axes)  # each rotary table column reads one of the three axes
+        self._shifts = np.zeros(info.max_num_seqs, np.int32)  # each slot's text position offset
+        self._positions: dict[int, np.ndarray] = {}  # slot -> [tokens to the last image's end, 3]
 
     def admit(self, slot: int, media: Sequence[MediaItem]) -> None:
         positions = np.arange(media[-1].end if media else 0)[:, None].repeat(3, axis=1)

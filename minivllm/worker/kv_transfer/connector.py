@@ -35,9 +35,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-LOAD_BYTES = 128 << 20  # the read-ahead limit, and so the most that one step loads
-BACKLOG_BYTES = 1 << 30  # while more than this is queued for the disk, new writes are skipped
-OFFER_BYTES = 4 << 30  # default kv_buffer_size of a producer; raised to fit one whole request
+LOAD_BYTES = 128 << 20  # the disk read-ahead limit, which also caps the KV that one step loads
+BACKLOG_BYTES = 1 << 30  # new disk writes are skipped while more than this many bytes are queued
+OFFER_BYTES = 4 << 30  # a producer's default kv_buffer_size, which is raised to fit one request
 TOUCH_SECONDS = 5.0  # a block file's mtime is refreshed at most this often
 DISK_TIMEOUT_SECONDS = 10.0  # a disk lookup or read that takes longer counts as a miss
 IDLE_SECONDS = 0.002  # a step with nothing to compute waits this long for the disk
@@ -55,14 +55,14 @@ class WorkerKVConnector:
         self._block_bytes = size = self._block_shape.numel()
         host_bytes, root = extra["cpu_bytes_to_use"], extra["shared_storage_path"]
         self._host_blocks = host_bytes // parallel.world_size // size
-        self._host: OrderedDict[bytes, Future[Block]] = OrderedDict()  # in eviction order
+        self._host: OrderedDict[bytes, Future[Block]] = OrderedDict()  # host blocks, in LRU order
         self._unwritten: dict[bytes, Future[Block]] = {}
         self._copier, self._writer, self._finder, self._readers = (
             ThreadPoolExecutor(count, "kv") for count in (1, 1, 1, 4)
         )
         self._source = self._target = None
         self._settings = settings_of(runner, rank) if root or options.link else {}
-        self._identity, self._identified = b"", ""  # name prefix; the weights identity it covers
+        self._identity, self._identified = b"", ""  # block name prefix; the weights it stands for
         if root:
             is_writer = options.kv_role != "kv_consumer"
             folder = KVFolder(root, extra["max_disk_bytes"], size, is_writer=is_writer)
@@ -70,12 +70,12 @@ class WorkerKVConnector:
             if is_writer:
                 self._target = folder
                 self._writer.submit(folder.make_room)
-        self._lookups: deque[tuple[int, Future[Any], float]] = deque()  # with their deadlines
+        self._lookups: deque[tuple[int, Future[Any], float]] = deque()  # (id, result, deadline)
         self._unread: deque[tuple[int, bytes, Block | Future[Block] | None]] = deque()
         self._reads: deque[tuple[tuple[int, bytes], Future[Any], float]] = deque()
         self._hung: Future[Any] | None = None
         self._pulls: dict[Future[dict[bytes, Block]], KVLookup] = {}
-        self._pulled: dict[int, dict[bytes, Block]] = {}  # by lookup_id, then by key
+        self._pulled: dict[int, dict[bytes, Block]] = {}  # lookup id -> block key -> pulled block
         self._link = self._open_link(options.link) if options.link else None
         if facts := self._identify():
             facts.result()  # wait for the weights' hash, or the first prompts would be recomputed
@@ -161,19 +161,19 @@ class WorkerKVConnector:
             self._host.pop(self._identity + key, None)
             if self._target:
                 removed = self._writer.submit(self._target.remove, self._identity + key)
-                self._finder.submit(removed.result)  # no later lookup may find it
-        for block, key in transfers.loads:  # first, as saving evictions could displace them
+                self._finder.submit(removed.result)  # later lookups wait for the file's removal
+        for block, key in transfers.loads:  # loads go first, or saved evictions could displace them
             name = self._identity + key
             pulled = next((each[key] for each in self._pulled.values() if key in each), None)
             kept = self._host.get(name) or self._unwritten.get(name)
             self._unread.append((block, key, kept if pulled is None else pulled))
-            if name in self._host:  # it is about to be on the device, so evict the host copy first
+            if name in self._host:  # a block loaded to the device is the host cache's next victim
                 self._host.move_to_end(name, last=False)
         self._save(transfers.evicted, are_evicted=True)
         for lookup_id in transfers.settled:
             self._pulled.pop(lookup_id, None)
         for lookup in transfers.lookups:
-            if lookup.source and self._link:  # not queued, or a slow peer would block other lookups
+            if lookup.source and self._link:  # pulls skip the lookup queue, as peers may be slow
                 self._pulls[self._link.pull(lookup)] = lookup
             else:
                 self._look_up(lookup, {})

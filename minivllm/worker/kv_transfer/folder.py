@@ -1,7 +1,7 @@
 """KVFolder: KV blocks as files, in a size-limited folder that several engines may share.
 
-There are no locks and no fsync. A file is created by an atomic rename, and its checksum is verified
-on every read. So a crash, a power cut or another engine can at worst cause a cache miss.
+There are no locks and no fsync. A file is created with mode 0600 by an atomic rename, and each read
+verifies its checksum. So a crash, a power cut or another engine can at worst cause a cache miss.
 """
 
 from __future__ import annotations
@@ -24,9 +24,9 @@ logger = logging.getLogger(__name__)
 
 Block = NDArray[np.uint8]
 FORMAT_VERSION = 1
-# The magic, the version, the data's length, the name (identity, then key) and the data's XXH3-128.
+# A block file's header: magic, version, data length, name (identity, then key), data's XXH3-128.
 HEADER = struct.Struct("<8sIQ50s16s")
-RETRY_SECONDS = 5.0  # after a failed write
+RETRY_SECONDS = 5.0  # after a failed write, disk writes pause for this long
 _BLOCK_FILE = re.compile(r"([0-9a-f]{100})\.(kv|\w+\.tmp)")
 
 
@@ -36,7 +36,7 @@ class KVFolder:
     def __init__(self, root: str, max_bytes: int, block_bytes: int, *, is_writer: bool) -> None:
         self.path = Path(root, f"minivllm-kv-{os.getuid()}")
         self.is_writer = is_writer
-        self.last_used: dict[bytes, float] = {}  # by block name, for the files believed to exist
+        self.last_used: dict[bytes, float] = {}  # when each known block file was last used
         self._max_bytes = max_bytes
         self._file_bytes = HEADER.size + block_bytes
         self._room = 0  # bytes that may be written before the folder is scanned again
@@ -47,7 +47,7 @@ class KVFolder:
         return os.access(self._file(name), os.R_OK)
 
     def read(self, name: bytes) -> Block | None:
-        content = np.empty(self._file_bytes + 1, np.uint8)  # +1 detects a file that is too long
+        content = np.empty(self._file_bytes + 1, np.uint8)  # a spare byte detects oversized files
         try:
             with open(self._file(name), "rb", opener=_open_nofollow) as file:
                 size = file.readinto(content.data)
@@ -82,7 +82,7 @@ class KVFolder:
         self._room -= self._file_bytes
         unfinished = None
         try:
-            descriptor, unfinished = tempfile.mkstemp(".tmp", f"{name.hex()}.", self.path)  # 0600
+            descriptor, unfinished = tempfile.mkstemp(".tmp", f"{name.hex()}.", self.path)
             with open(descriptor, "wb") as file:
                 file.write(block_header(name, data))
                 file.write(data.data)

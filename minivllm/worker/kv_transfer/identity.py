@@ -17,7 +17,7 @@ from minivllm.protocol.errors import ConfigError
 from minivllm.worker.model_runner import ModelRunner
 from minivllm.worker.weights.store import weights_identity
 
-Facts = dict[str, str]  # by the name shown in the log; a long value is "#" plus its digest
+Facts = dict[str, str]  # maps a setting's name in the log to its value, or to "#" plus a digest
 
 
 def settings_of(runner: ModelRunner, rank: int) -> Facts:
@@ -56,10 +56,11 @@ def settings_of(runner: ModelRunner, rank: int) -> Facts:
     speculative = config.speculative_config
     if speculative and speculative.method == "eagle3" and (head := speculative.draft_model_config):
         content = content_identity(head, weights_identity(head))
-        facts["EAGLE-3 head"] = content, head.hf_fields, head.quantization  # shares the KV blocks
+        # The EAGLE-3 head affects the KV, because it shares the target model's blocks.
+        facts["EAGLE-3 head"] = content, head.hf_fields, head.quantization
     code = hashlib.sha256()
     files = sorted([*PACKAGE.rglob("*.py"), *CUDA_SOURCES.glob("*.*")])
-    # Also hash the C++ extension for this instruction set, and an out-of-tree model's file.
+    # The code hash covers this CPU's C++ extension, and an out-of-tree model's file.
     for module in (getattr(runner.kernels, "module", None), sys.modules[type(model).__module__]):
         files.append(Path(getattr(module, "__file__", None) or ""))
     for file in filter(Path.is_file, files):

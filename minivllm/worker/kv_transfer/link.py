@@ -37,7 +37,7 @@ from minivllm.worker.kv_transfer.identity import Facts, digest_of
 
 logger = logging.getLogger(__name__)
 
-BATCH_BYTES = 16 << 20  # per reply, which bounds the memory that a stalled consumer can hold
+BATCH_BYTES = 16 << 20  # the size limit of a reply bounds the memory that a stalled consumer holds
 _BROKEN = zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_DISCONNECTED
 
 
@@ -53,7 +53,7 @@ class KVLink:
         self._secret, self._context = config.secret(), zmq.Context()
         self._context.linger, self._context.ipv6 = 0, True
         self._pullers = ThreadPoolExecutor(32, "kv-pull")
-        self._lock = threading.Lock()  # guards `_facts` and `_offers`, which change together
+        self._lock = threading.Lock()  # `_facts` and `_offers` change together, under one lock
         self._facts: Future[Facts] = Future()
         # Each offered block with the time at which its lease ends, soonest first.
         self._offers: OrderedDict[bytes, tuple[Future[Block], float]] = OrderedDict()
@@ -66,10 +66,10 @@ class KVLink:
         host, port = self._config.host, self._config.port and self._config.port + port_offset
         server = self._context.socket(zmq.REP)
         secure(server, self._secret, "kv", is_server=True)
-        server.heartbeat_ivl = 30_000  # milliseconds; drops a peer whose host is gone
+        server.heartbeat_ivl = 30_000  # milliseconds; the heartbeat drops a peer whose host is gone
         try:
             found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-            ip = str(min(found, key=lambda entry: entry[0])[4][0])  # IPv4 first
+            ip = str(min(found, key=lambda entry: entry[0])[4][0])  # prefer an IPv4 address
             server.ipv6 = ":" in ip
             server.bind(f"tcp://{_endpoint(ip, port)}")
         except (OSError, UnicodeError, zmq.ZMQError) as error:
@@ -113,7 +113,7 @@ class KVLink:
 
     def close(self) -> None:
         self._pullers.shutdown(wait=False, cancel_futures=True)
-        self._context.term()  # wakes each thread, which then closes its socket
+        self._context.term()  # ending the ZMQ context wakes each thread to close its socket
         self.withdraw()
 
     # The methods below run in background threads.
@@ -138,14 +138,14 @@ class KVLink:
         return frames
 
     def _pull(self, lookup: KVLookup, known: Future[Facts], deadline: float) -> dict[bytes, Block]:
-        address = lookup.source[self._rank % len(lookup.source)]  # unequal sizes are refused later
+        address = lookup.source[self._rank % len(lookup.source)]  # unequal world sizes fail later
         endpoint, blocks = address.rpartition("#")[0], dict[bytes, Block]()
         if not (address.isascii() and hmac.compare_digest(address, self._signed(endpoint))):
             self._warn(
                 "A request names a prefill instance that our secret did not sign, so its prompt "
                 f"is recomputed. Give all instances the same {VARIABLE}."
             )
-        elif known.done():  # otherwise the weights are still being hashed
+        elif known.done():  # nothing is pulled while the weights are still being hashed
             try:
                 for key, block in self._receive(endpoint, lookup, known.result(), deadline):
                     blocks[key] = block
@@ -178,7 +178,7 @@ class KVLink:
                         yield key, data
                     else:
                         raise _PullError("sent a damaged block")
-        if not missing.isdisjoint(lookup.chain):  # other blocks may have left the sliding window
+        if not missing.isdisjoint(lookup.chain):  # sliding-window blocks may be missing
             raise _PullError(
                 "lacks some. It read the request differently, or its kv_buffer_size or "
                 "kv_lease_duration is too small"

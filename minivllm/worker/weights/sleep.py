@@ -19,14 +19,14 @@ from minivllm.worker.model_runner import ModelRunner
 
 @dataclass
 class _Freed:
-    data: Tensor  # a byte view of the whole storage, which has been resized to 0
-    saved: Tensor | None  # a copy of the content in host memory
+    data: Tensor  # a byte view of a tensor's whole storage, which sleep has resized to 0
+    saved: Tensor | None  # a copy of the freed tensor in host memory
 
 
 class Sleeper:
     def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
-        self._freed: dict[str, list[_Freed]] = {}  # by the tags that are asleep
+        self._freed: dict[str, list[_Freed]] = {}  # maps each sleeping tag to its freed tensors
         self._has_graphs = True
 
     def is_asleep(self, tag: str) -> bool:
@@ -41,7 +41,7 @@ class Sleeper:
         draft_weights, draft_kv = runner.drafter.proposer.sleep() if runner.drafter else ([], [])
         self._release("kv_cache", [runner.kv_cache, *draft_kv], keep=False)
         self._release("weights", weights, keep=keep_weights)
-        self._release("draft", draft_weights, keep=True)  # a weight update cannot restore a draft's
+        self._release("draft", draft_weights, keep=True)  # updates never restore draft weights
         runner.release_graphs()
 
     @torch.inference_mode()
@@ -51,11 +51,11 @@ class Sleeper:
             while freed := self._freed[tag]:
                 data, saved = freed[-1].data, freed[-1].saved
                 data.untyped_storage().resize_(len(data))
-                data.zero_() if saved is None else data.copy_(saved)  # padding must be zeros
+                data.zero_() if saved is None else data.copy_(saved)  # a tensor's padding must be 0
                 freed.pop()
             del self._freed[tag]
         if not self._freed and not self._has_graphs:
-            self._runner.inputs.clear()  # a capture runs on whatever the inputs hold
+            self._runner.inputs.clear()  # graph capture would otherwise run on stale inputs
             self._runner.capture_graphs()
             self._has_graphs = True
 
@@ -81,7 +81,7 @@ def _drop_pages(tensors: list[Tensor]) -> None:
     for tensor in sorted(tensors, key=Tensor.data_ptr):
         last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
         start, end = tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
-        if spans and start == spans[-1][1]:  # neighbours may share a huge page
+        if spans and start == spans[-1][1]:  # adjacent tensors may share a huge page
             spans[-1][1] = end
         else:
             spans.append([start, end])

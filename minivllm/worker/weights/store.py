@@ -38,7 +38,7 @@ class WeightStore:
     def __init__(self, model: CausalLM, config: ModelConfig, device: torch.device) -> None:
         self._model, self._config, self._device = model, config, device
         self._settings = _settings(config)
-        self._needs_folder = False  # set by sleep level 2: the weights must be read again
+        self._needs_folder = False  # after sleep level 2, the weights must be read from disk again
         self.state = WeightState(_load(model, config))
 
     def reload(self, path: str | None) -> None:
