@@ -24,6 +24,7 @@ SLOW = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(n, marks=pytest.mark.full) for n in SLOW)])
 def test_example(name, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name])

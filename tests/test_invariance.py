@@ -110,6 +110,7 @@ def tiny(request, tmp_path_factory):
     return model, params, bits(generate(load(model, dtype="bfloat16"), [PROMPT], params)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pair", list(itertools.combinations(FEATURES, 2)), ids=" + ".join)
 def test_every_pair_of_features(tiny, pair):
     model, params, alone = tiny

@@ -100,6 +100,7 @@ def test_benchmark_result_cannot_be_its_trace(tmp_path):
         bench(["latency", "--model=a/b", f"--output-json={tmp_path}/t", f"--trace={tmp_path}/t"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["png", "svg", "pdf"])
 def test_plot_replaces_only_a_plot_of_ours(tmp_path, suffix):
     from matplotlib.figure import Figure

@@ -58,11 +58,11 @@ class Kernels:
     quantizes_weights = False  # whether `write_rows` applies --quantization itself
     cascades = False  # whether cascade attention is used for shared prefixes
     batch_invariant = False  # --batch-invariant, which is opt-in on a GPU as it costs speed
+    matrix_device: str | None = None  # weights go to "meta" while building for --cpu-offload-gb
     ranks = Ranks()  # the worker sets the parallel ranks before the model is built
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
-        self.matrix_device = device  # weights go to "meta" while building for --cpu-offload-gb
         self.dtype = dtype
         self.kv_dtype = dtype
 
@@ -80,11 +80,12 @@ class Kernels:
 
         With `is_exact`, it is never quantized.
         """
+        device = self.matrix_device or self.device
         if scheme:
             size = sum(quantized.stored_words(scheme, out_features, in_features))
-            data = torch.zeros(size, dtype=torch.int32, device=self.matrix_device)
+            data = torch.zeros(size, dtype=torch.int32, device=device)
             return Matrix(data, out_features, in_features, scheme=scheme)
-        data = torch.empty(out_features, in_features, dtype=self.dtype, device=self.matrix_device)
+        data = torch.empty(out_features, in_features, dtype=self.dtype, device=device)
         return Matrix(data, out_features, in_features)
 
     def quantizing(self, quantization: str | None) -> contextlib.AbstractContextManager[None]:

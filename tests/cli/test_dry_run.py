@@ -79,6 +79,7 @@ def test_figures_and_advice_agree_with_real_starts(model, dry_run, monkeypatch, 
         assert figures(promise) == figures_of(real_start(model, f"{flags} {flag}")), flag
 
 
+@pytest.mark.slow
 def test_figures_of_the_gpu_runner_agree_with_its_start(model, dry_run):
     flags = "--attention-backend triton --max-model-len 512 --gpu-memory-utilization 0.1"
     flags += " --max-num-seqs 2 --max-num-batched-tokens 8 --enforce-eager"

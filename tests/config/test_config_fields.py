@@ -133,6 +133,7 @@ def with_one_null(fields):
             yield f"{name}.{inner}", fields | {name: changed}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAVERS)
 def test_a_null_in_any_field_loads_or_is_a_clear_error(tmp_path, name, monkeypatch):
     SAVERS[name](tmp_path)

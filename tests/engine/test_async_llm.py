@@ -230,6 +230,7 @@ def test_only_listed_methods_of_the_core_can_be_called(engine):
     assert run(collect(engine, max_tokens=1))[-1].finished
 
 
+@pytest.mark.slow
 def test_idle_core_sleeps_and_has_not_loaded_the_tokenizer(engine):
     core = psutil.Process(engine._core.client.process.pid)
 

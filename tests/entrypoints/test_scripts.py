@@ -17,6 +17,7 @@ def python(*arguments):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_vllm_script_runs_with_only_its_import_changed(smollm):
     script = """
 import gc, sys, weakref

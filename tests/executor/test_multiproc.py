@@ -172,6 +172,7 @@ def test_workers_listen_only_on_loopback(piped):
     assert found <= {"127.0.0.1", "::ffff:127.0.0.1"}
 
 
+@pytest.mark.slow
 def test_tensor_parallel_ranks_speculate_as_one_and_a_killed_one_is_named(world, tmp_path):
     options = {"dtype": "float32", **SMALL}
     head = {"method": "eagle3", "model": save_head(tmp_path, world.model)}

@@ -39,6 +39,7 @@ def assert_alike(ours, alone):
     torch.testing.assert_close(ours[1], alone[1], rtol=0, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "tp", "pp", "ep"),
     [
@@ -62,6 +63,7 @@ def test_ranks_match_one_process(tmp_path, name, tp, pp, ep):
         assert bits(crowd[1]) == bits(alone)
 
 
+@pytest.mark.slow
 @full
 def test_three_ranks_serve_smollm():
     with engine(SMOLLM, 3, skip_tokenizer_init=False) as llm, engine(SMOLLM) as one:
@@ -72,6 +74,7 @@ def test_three_ranks_serve_smollm():
         assert_alike(our_logprobs(llm, prompt), our_logprobs(one, prompt))
 
 
+@pytest.mark.slow
 @full
 def test_the_memory_of_a_worker_falls_with_the_ranks():
     (whole,), _ = measure(SMOLLM, 1, 1, "float32")
@@ -80,6 +83,7 @@ def test_the_memory_of_a_worker_falls_with_the_ranks():
     assert whole - max(thirds) > 0.75 * (513 - 513 / 3)  # MiB of weights
 
 
+@pytest.mark.slow
 @full
 def test_adapters_sleep_and_new_weights(tmp_path):
     model = save_tiny(tmp_path / "model", tie_word_embeddings=False)
@@ -94,6 +98,7 @@ def test_adapters_sleep_and_new_weights(tmp_path):
             assert_matches_peft(result, model)
 
 
+@pytest.mark.slow
 @full
 @pytest.mark.parametrize("method", ["eagle3", "draft_model"])
 def test_speculation_changes_no_token(tmp_path, method):
@@ -107,6 +112,7 @@ def test_speculation_changes_no_token(tmp_path, method):
         assert_alike(our_logprobs(llm, PROMPT, 24), our_logprobs(one, PROMPT, 24))
 
 
+@pytest.mark.slow
 @full
 def test_images(tmp_path):
     model, results = save_qwen(tmp_path), []
@@ -118,6 +124,7 @@ def test_images(tmp_path):
     assert_alike(*results)
 
 
+@pytest.mark.slow
 @full
 def test_a_decoder_that_embeds(tmp_path):
     model, vectors = save_tiny(tmp_path, "qwen3", tie_word_embeddings=True), []
@@ -139,6 +146,7 @@ def test_on_two_cards(tmp_path, tp, pp, ep, invariant):
         assert_alike(our_logprobs(llm, PROMPT), our_logprobs(one, PROMPT))
 
 
+@pytest.mark.slow
 @full
 @pytest.mark.skipif(torch.cuda.is_available(), reason="rehearses what a card would run")
 def test_the_gpu_runner_with_triton_graphs_and_compilation(tmp_path):

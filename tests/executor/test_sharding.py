@@ -100,6 +100,7 @@ def test_a_recording_reuses_its_buffers_across_collectives(folder):
     assert buffers(6) == buffers(3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", sorted(path.name for path in PACKED.iterdir()))
 def test_quantized_checkpoints(case, monkeypatch):
     monkeypatch.setattr(packed, "CHUNK_ELEMENTS", 24 * 64)

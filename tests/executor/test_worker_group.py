@@ -152,6 +152,7 @@ def test_a_worker_that_never_joins_is_named(pair):
         start(*pair, count=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "what", "from_outside"),
     [

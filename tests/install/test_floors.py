@@ -74,7 +74,7 @@ def test_every_dependency_at_its_lower_bound(sdist, monkeypatch):  # noqa: F811
     shutil.copy(ROOT / "pyproject.toml", ".")
 
     test = programs / "python", "-m", "pytest", "-q", "--tb=short"
-    run(*test, *(f"tests/{path}" for path in SELECTION))
+    run(*test, "-m", "not full", *(f"tests/{path}" for path in SELECTION))
     run(*test, "-m", "full", RAY_TEST)
 
     # Its presence changes how transformers loads a tokenizer. It comes last, as it upgrades others.

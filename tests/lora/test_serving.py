@@ -231,6 +231,7 @@ def test_a_kill_between_two_pieces_loses_none(engine, llm, loras, monkeypatch):
     assert engine._core.client is not before
 
 
+@pytest.mark.slow
 def test_streams_survive_a_kill_with_the_weights_that_they_began_with(engine, llm, loras, tmp_path):
     lora = edited(loras[0], tmp_path)
 

@@ -84,6 +84,7 @@ def test_configs_from_the_hub(tmp_path):
     assert_matches_transformers(qwen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantization", [None, "int4"])
 def test_scheduling_changes_no_bit(model, quantization):
     options, params = {"dtype": "bfloat16", "quantization": quantization}, SamplingParams(**OPTIONS)

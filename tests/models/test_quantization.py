@@ -25,6 +25,7 @@ def test_a_real_model_predicts_real_text_nearly_as_well(smollm):
     assert (exact - fp8).mean().exp() < 1.03
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantization", ["int8", "int4", "fp8"])
 def test_scheduling_changes_no_bit(tmp_path, quantization, log):
     log.set_level("INFO", "minivllm")

@@ -99,6 +99,7 @@ def test_a_class_goes_before_ours(tmp_path):
     assert isinstance(runner_of(load(save_tiny(tmp_path))).model, Mine)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "expected"),
     [

@@ -119,6 +119,7 @@ def test_beams_compute_each_token_once_and_leave_no_partial_block(model, caching
     assert (pool.num_free_blocks, len(pool._key_of)) == (pool.num_blocks, 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

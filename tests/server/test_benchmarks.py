@@ -10,6 +10,7 @@ from benchmarks import overload, soak, startup, streaming
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's process limits")
 
 
+@pytest.mark.slow
 def test_ten_times_past_each_default_limit_under_a_cap_on_memory():
     rows = overload.measure(overload.past_the_limits(), cap=512 * 2**20)
     assert len(rows) > 10
@@ -28,6 +29,7 @@ def test_a_short_soak():
     assert [line for line, passed in results.checks if not passed] == []
 
 
+@pytest.mark.slow
 def test_the_soak_notices_a_leak():
     def passes(memory_step, files_step):
         samples = [[(10**8 + i * memory_step, 300 + i * files_step)] * 2 for i in range(500)]

@@ -29,6 +29,7 @@ def before_call(context, case, kwargs):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("phases", "examples"),
     [("fuzzing", 40), pytest.param("coverage,fuzzing", 1000, marks=pytest.mark.full)],

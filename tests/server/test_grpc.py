@@ -221,6 +221,7 @@ def test_a_router_can_learn_the_model_and_its_tokenizer(stub, llm):
     assert events[0] == StatusCode.UNIMPLEMENTED
 
 
+@pytest.mark.slow
 def test_a_stream_outlives_its_core_and_a_drain_lets_it_finish(tiny_llama, llm, tmp_path):
     path = tmp_path / "socket"
     command = [sys.executable, "-m", "minivllm.entrypoints.grpc_server", "--model", tiny_llama]
@@ -257,6 +258,7 @@ def test_a_stream_outlives_its_core_and_a_drain_lets_it_finish(tiny_llama, llm, 
         assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_an_embedder_embeds_and_says_that_it_cannot_generate(tmp_path):
     wanted = mean_embedding(save_embedder(tmp_path), "a b c").tolist()
     ids = tokenizer().encode("a b c")

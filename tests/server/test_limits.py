@@ -127,6 +127,7 @@ def test_open_requests_share_one_budget_of_memory(server):
     assert "--max-queued-bytes" in refusal(server.post(TEXT, costly))["message"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_output_is_charged_as_it_grows(server, stream):
     body = {"prompt": [5], "n": 4, "logprobs": 3, "max_tokens": 100_000, "stream": stream}
@@ -188,6 +189,7 @@ def test_memory_stays_charged_while_a_thread_outlives_its_request():
     other.charge(1000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("route", "body"),
     [
@@ -248,6 +250,7 @@ def test_a_client_that_stops_sending_is_dropped(impatient):
     assert read_to_the_end(refused).startswith(b"HTTP/1.1 413 ")
 
 
+@pytest.mark.slow
 def test_a_client_that_trickles_is_dropped_too(impatient):
     link = connect(impatient, HEAD + b"Content-Length: 9999999\r\n\r\n")
     with link, pytest.raises(ConnectionError):

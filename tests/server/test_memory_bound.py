@@ -151,6 +151,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*SERVED, *REFUSED])
 def test_fields_that_multiply(generator, name):
     body = {"prompt": "a", "max_tokens": 1} | (SERVED | REFUSED)[name]()
@@ -158,6 +159,7 @@ def test_fields_that_multiply(generator, name):
     assert statuses == [200 if name in SERVED else 400]
 
 
+@pytest.mark.slow
 def test_json_inside_the_arguments_of_a_call(generator):
     body = {"messages": called('{"a": [' + "[]," * 10_000_000 + "1]}")}
     assert generator.send((CHAT, body), patience=300) == [400]
@@ -172,6 +174,7 @@ def test_images(tmp_path):
             assert server.send((CHAT, body), patience=300) == [status]
 
 
+@pytest.mark.slow
 def test_refused_grammars_hold_up_no_other_request(generator):
     def ask(grammar):
         return generator.server.post(TEXT, {"prompt": "a", "guided_grammar": grammar}).status_code
@@ -189,6 +192,7 @@ def draw(rng, routes):
     return route, Draw(rng, route).request(*routes[route])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "routes", "count", "at_once"),
     [

@@ -236,6 +236,7 @@ def test_the_port_is_not_shared_with_another_program(server):
             other.bind(("127.0.0.1", server.port))
 
 
+@pytest.mark.slow
 def test_a_dead_server_loses_its_requests_and_no_count_and_is_replaced(server):
     expected = text(server)
     with endless_requests(server, 4):

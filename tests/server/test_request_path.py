@@ -1,10 +1,13 @@
 from pathlib import Path
 
+import pytest
+
 from benchmarks.servers import serve
 from tests import ROOT
 from tests.server.conftest import HELLO
 
 
+@pytest.mark.slow
 def test_the_architecture_page_names_every_file_of_a_streamed_chat(tiny_llama, tmp_path):
     output = tmp_path / "files"
     env = {"PYTHONPATH": str(Path(__file__).with_name("tracer")), "TRACED_FILES": str(output)}

@@ -121,6 +121,7 @@ def test_tables_that_differ_in_their_padding(tmp_path, vocab_size):
     assert accepted
 
 
+@pytest.mark.slow
 def test_the_gpu_runner(model):
     graphs = {"compilation_config": {"cudagraph_capture_sizes": [4, 12]}}
     expected = mixed_answers(rehearse(model, **graphs))

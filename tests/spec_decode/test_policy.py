@@ -83,6 +83,7 @@ def best_fixed(cost, requests, relative_cost, chance):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chance", [0, 0.3, 0.7, 0.98])
 @pytest.mark.parametrize("relative_cost", [0, 0.08], ids=["free", "model"])
 @pytest.mark.parametrize(("cost", "requests"), [(narrow, 1), (narrow, 32), (wide, 1), (wide, 8)])

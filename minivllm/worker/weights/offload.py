@@ -6,8 +6,6 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
-
 from minivllm.config.units import format_bytes
 from minivllm.kernels.reference import Kernels
 from minivllm.layers.linear import Embedding, Linear
@@ -26,9 +24,9 @@ def build_offloaded(
     The smallest matrices are offloaded first, since each needs GPU memory while it is in use.
     Experts come before all others: the kernels read only the routed ones, from host memory.
     """
-    kernels.matrix_device = torch.device("meta")  # the loop below allocates each matrix
+    kernels.matrix_device = "meta"  # the loop below allocates each matrix
     model = build()
-    kernels.matrix_device = kernels.device
+    kernels.matrix_device = None
 
     moved = 0
     layers = [module for module in model.modules() if isinstance(module, Linear)]

@@ -92,6 +92,7 @@ def usages(server, query):
     return usages
 
 
+@pytest.mark.slow
 def test_counters_agree_with_the_usage_that_clients_were_sent(query, usages):
     prompt = sum(usage["prompt_tokens"] for usage in usages)
     output = sum(usage["completion_tokens"] for usage in usages)

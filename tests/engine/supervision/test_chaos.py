@@ -106,6 +106,7 @@ def check_chaos(model, max_tokens, faults):
     assert len({"".join(told[0, "text"]) for told in disturbed}) == NUM_STREAMS
 
 
+@pytest.mark.slow
 def test_streams_outlive_four_faults(tiny_llama):
     check_chaos(tiny_llama, 200, "sKkS")
 

@@ -179,6 +179,7 @@ def test_core_ignores_stop_signals_and_its_death_fails_everything_that_waits(mod
     engine.shutdown()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("from_another_thread", [False, True])
 def test_shutdown_ends_the_process_and_the_open_streams(model, from_another_thread):
     engine = start(model)

@@ -105,6 +105,7 @@ def test_remote_core_its_process_and_the_front_end_may_each_die(headless, front)
     assert "Traceback" not in remote.log
 
 
+@pytest.mark.slow
 def test_frozen_remote_core_is_replaced_and_a_front_end_left_alone_ends(headless, front):
     remote = headless("--core-freeze-timeout", 0.4, size=1)
     wait_for(lambda: "Waiting for the front end" in remote.log)

@@ -67,6 +67,7 @@ def restarts(engine):
     return {cause: count for cause, count in counts.items() if count}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "index", "cause", "overlap"),
     [
@@ -117,6 +118,7 @@ def test_kills_and_stops_from_outside_blame_nobody_even_on_trial(start_rigged):
     assert restarts(engine) == {"crashed": 1, "killed": 2, "frozen": 1}
 
 
+@pytest.mark.slow
 def test_slow_step_is_no_freeze_and_neither_is_a_pause_of_the_front_end(start_rigged):
     engine = start_rigged(core_freeze_timeout=0.4)
 
@@ -267,6 +269,7 @@ def test_count_of_restarts_starts_again_after_a_healthy_spell(start_rigged, monk
     assert run(generate(engine, ["kill@3 once,kill@6 once,kill@9 once"])) == all_well(1)
 
 
+@pytest.mark.slow
 def test_culprits_use_up_the_bound_only_while_nothing_else_succeeds(start_rigged):
     engine = start_rigged(max_core_restarts=3)
 
@@ -279,6 +282,7 @@ def test_culprits_use_up_the_bound_only_while_nothing_else_succeeds(start_rigged
         run(generate(engine, [None]))
 
 
+@pytest.mark.slow
 def test_past_the_bound_streams_end_in_an_error_health_is_503_and_the_server_exits(rigged_model):
     flags = ("--skip-tokenizer-init", "--max-core-restarts", 2)
     with serve(rigged_model, *flags, env={"PYTHONPATH": ":".join(RIGGED_PATH)}) as server:

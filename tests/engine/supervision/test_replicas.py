@@ -262,6 +262,7 @@ async def under_load(engine, options, disturb=None):
 LOAD = [{}, {"n": 3, "top_p": 0.9}, {"frequency_penalty": 0.4, "prompt_logprobs": 1}]
 
 
+@pytest.mark.slow
 def test_streams_move_unchanged_and_the_replica_comes_back_to_what_changed_meanwhile(
     engine, old, new, tmp_path, log
 ):
@@ -377,6 +378,7 @@ def test_header_chooses_the_replica(rigged_model):
     assert server.processes() == []
 
 
+@pytest.mark.slow
 def test_grpc_chooses_the_replica_and_reads_the_load_of_each(rigged_model):
     flags = ("-dp", 2, "--skip-tokenizer-init", "--grpc")
     with serve(rigged_model, *flags, env=RIGGED, wait=False) as server:

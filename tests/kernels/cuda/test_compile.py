@@ -43,6 +43,7 @@ def assert_fits(variant, capability):
     assert max(map(int, re.findall(r"(\d+) bytes smem", log))) <= 48 << 10  # without opting in
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", GPUS)
 def test_compiles_without_spills(capability):
     for variant in (LLAMA, *HEAVY):

@@ -72,6 +72,7 @@ def test_matches_the_reference_on_a_card(monkeypatch, case, path):
     decode(monkeypatch, case, path, gpu, torch.device("cuda"), [*LENGTHS, 20_000])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sanitizer", "edit", "error", "message"),
     [

@@ -39,6 +39,7 @@ def case(name, program):
     return pytest.param(name, program, marks=() if in_ci else pytest.mark.full)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "program"), [case(n, p) for n in TOOLCHAINS for p in PROGRAMS])
 def test_program_passes(name, program, tmp_path):
     toolchain = TOOLCHAINS[name]

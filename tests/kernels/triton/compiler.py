@@ -72,7 +72,7 @@ def layers(gpu, dtype="bfloat16", hidden=4096, inner=14336):
     matrix = kernels.new_matrix(2 * int(inner), hidden)
     kernels.silu_and_mul(kernels.linear(x, matrix, x.new_empty(matrix.out_features)))
     kernels.logits(x, matrix)
-    if (kernels := make_kernels(gpu, dtype, [])).has_thin_product:
+    if (kernels := make_kernels(gpu, dtype, [])).has_thin_matmul:
         kernels.linear(x, kernels.new_matrix(hidden, hidden), x[0])
         kernels.logits(x, matrix)
     kernels.add_layer_norm(x, residual, residual[0], residual[1], 1e-5)

@@ -35,6 +35,7 @@ def test_mixed_batches(dtype):
     check(triton_kernels(dtype, num_sms=1), SPEC)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("window", [None, 170])
 def test_split_kv(dtype, window, monkeypatch):
@@ -140,6 +141,7 @@ def test_a_cache_of_more_than_2_to_the_31_elements():
     assert torch.equal(far.run(steps)[0], near.run(steps)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kv_cache_dtype", "capability", "dtype"),
     [("fp8", 86, torch.bfloat16), ("fp8_e4m3", 90, torch.float16), ("fp8_e5m2", 80, torch.float32)],

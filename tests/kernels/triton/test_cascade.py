@@ -132,6 +132,7 @@ def load_triton(model, **options):
     )  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -83,6 +83,7 @@ def tiered(capability, *rest):
     return pytest.param(capability, *rest, marks=() if capability == 90 else pytest.mark.full)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [tiered(c) for c in GPUS])
 def test_every_kernel_fits_and_none_is_left_out(capability):
     assert faults(reports(capability), capability) == []
@@ -94,6 +95,7 @@ def test_every_kernel_fits_and_none_is_left_out(capability):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "best"), [tiered(90, "wgmma.mma_async"), tiered(100, "tcgen05.mma")]
 )

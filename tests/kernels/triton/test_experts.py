@@ -80,6 +80,7 @@ def test_serving_compiles_nothing(model, monkeypatch):
     assert variants_met_only_while_serving(model, monkeypatch) == set()
 
 
+@pytest.mark.slow
 def test_graphs_replay_what_an_eager_step_does_and_never_wait(model, tmp_path):
     def run(**options):
         limits = {"max_num_seqs": 2, "max_num_batched_tokens": 4, "num_gpu_blocks_override": 16}
@@ -99,6 +100,7 @@ def check_model(model, length, **options):
     return runner_of(llm).model
 
 
+@pytest.mark.slow
 def test_experts_are_the_first_to_be_offloaded(model):
     loaded = check_model(model, 3, cpu_offload_gb=1e-4)
     matrices = {name: getattr(layer, "matrix", None) for name, layer in loaded.named_modules()}

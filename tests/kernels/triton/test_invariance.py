@@ -38,6 +38,7 @@ def schedules(dtype, spec, batch_invariant=True):
         yield last_tokens(kernels, spec, steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "window"), [(torch.float32, None), (torch.float32, 100), (torch.bfloat16, None)]
 )
@@ -48,6 +49,7 @@ def test_attention(dtype, window):
     assert_close(whole, last_tokens(reference(dtype), spec, [[NEW, 0, 0]]), dtype)
 
 
+@pytest.mark.slow
 def test_the_check_fails_when_segments_follow_the_batch():
     assert not torch.equal(*schedules(torch.float32, SPEC, batch_invariant=False))
 
@@ -82,6 +84,7 @@ def test_the_other_kernels_at_every_batch_size():
     assert differing_batch_sizes(triton_kernels(batch_invariant=True), range(2, 131)) == []
 
 
+@pytest.mark.slow
 def test_the_check_fails_when_a_sum_is_split_for_small_batches():
     kernels = triton_kernels(batch_invariant=True)
     whole = kernels.logits

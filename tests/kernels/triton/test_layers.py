@@ -87,9 +87,9 @@ def test_the_invariant_matrix_product(dtype, tokens, width):
 @pytest.mark.parametrize(
     ("tokens", "width", "depth"), [(1, 40, 600), (32, 300, 200), (33, 40, 24)], ids=str
 )
-def test_the_thin_matrix_product(dtype, tokens, width, depth):
+def test_the_thin_matmul(dtype, tokens, width, depth):
     if dtype == torch.float32:
-        assert not triton_kernels(dtype).has_thin_product
+        assert not triton_kernels(dtype).has_thin_matmul
         return
     x, weight = randn(tokens, depth, dtype=dtype), randn(width, depth, dtype=dtype, seed=1) / 8
     bias = randn(width, dtype=dtype, seed=2)

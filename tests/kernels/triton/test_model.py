@@ -38,6 +38,7 @@ def load_triton(model, **options):
     return load(model, attention_backend="triton", device=DEVICE.type, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", pytest.param("qwen3", marks=pytest.mark.full)])
 def test_logprobs_match_transformers(models, name):
     llm = load_triton(models[name], max_num_batched_tokens=16, max_num_seqs=4)
@@ -97,6 +98,7 @@ def variants_met_only_while_serving(model, monkeypatch, prefix=(), **options):
     return {name for name, _, _ in keys - at_start}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"enforce_eager": False}, {"batch_invariant": True}], ids=str
 )

@@ -215,6 +215,7 @@ def test_the_config_under_its_earlier_name(tmp_path):
     assert library_weights(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "file", "fields"),
     [

@@ -283,6 +283,7 @@ def test_the_gpu_runner_replays_an_encoder_and_never_waits(tmp_path):
     assert_close(torch.tensor([each.outputs.score for each in results]), wanted)
 
 
+@pytest.mark.slow
 def test_the_triton_kernels_serve_an_encoder(tmp_path):
     model = save(tmp_path, "BertForSequenceClassification", num_hidden_layers=1)
     options = {"max_model_len": 16, "max_num_batched_tokens": 16, "max_num_seqs": 2}

@@ -158,6 +158,7 @@ def test_a_field_of_conversations_is_refused_beside_input(server, route):
     assert server.post(route, {"input": "a"} | unset).status_code == 200
 
 
+@pytest.mark.slow
 def test_a_rerankers_template_and_the_operators_word_on_token_ids(tmp_path, saved):
     model = save(tmp_path, "BertForSequenceClassification", num_labels=1)
     with serve(tmp_path, "--chat-template", PAIR_TEMPLATE) as reranker:
@@ -194,6 +195,7 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_it(server):
     wait_until_idle(server)
 
 
+@pytest.mark.slow
 def test_requests_survive_a_restart_of_the_core(server):
     wanted, core = embeddings(server, input=TEXTS), core_of(server)
     wait_until_idle(server)
@@ -208,6 +210,7 @@ def test_requests_survive_a_restart_of_the_core(server):
     assert "Resumed 5 requests" in server.log
 
 
+@pytest.mark.slow
 def test_run_batch_classifies_and_scores(tmp_path, capsys):
     model = save(tmp_path, "BertForSequenceClassification", id2label={0: "relevant"})
     bodies = {
@@ -234,6 +237,7 @@ def test_run_batch_classifies_and_scores(tmp_path, capsys):
     assert "other settings" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_async_llm_encodes_and_raises_for_an_aborted_request(saved):
     async def run(engine):
         (output,) = [each async for each in engine.encode(TEXTS[1], PoolingParams(), "first")]

@@ -2,10 +2,13 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from benchmarks.servers import serve, wait_for
 from tests.server.agents.conftest import ASK
 
 
+@pytest.mark.slow
 def test_an_aborted_reply_says_that_it_is_unfinished(model):
     endless = {"ignore_eos": True, "max_tokens": 30_000}
     flags = ("--max-model-len", "32768", "--hf-overrides", '{"max_position_embeddings": 32768}')

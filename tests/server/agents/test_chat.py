@@ -139,6 +139,7 @@ def test_the_clients_stream_helper_assembles_calls_that_can_be_sent_back(scripte
     assert [word in prompt for word in ('"Oslo"', '"Rome"')] == [True, True]
 
 
+@pytest.mark.slow
 def test_vllms_flags_beat_the_template(model):
     flags = ["--tool-call-parser", "pythonic", "--reasoning-parser", "mistral"]
     flags += ["--no-enable-auto-tool-choice", "--exclude-tools-when-tool-choice-none"]

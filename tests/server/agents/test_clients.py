@@ -41,6 +41,7 @@ def run(monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_responses(run, server):
     first, second, *_ = run("openai_responses.py", server)
     assert "Paris" in first
@@ -54,6 +55,7 @@ def test_anthropic(run, server):
     assert call.startswith("look_up {'city': ")
 
 
+@pytest.mark.slow
 def test_parse_in_both_of_openais_apis_with_logprobs(server):
     asked = [{"role": "user", "content": "What is the capital of France? Answer in JSON."}]
     with server.client(KEY) as client:

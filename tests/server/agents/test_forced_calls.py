@@ -71,6 +71,7 @@ def calls(server):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_named_and_required_calls_are_valid(calls, family):
     for name in SCHEMAS:

@@ -89,17 +89,20 @@ def test_an_unknown_model(monkeypatch):
     assert "There is no folder" in failure("./no-such-folder")
 
 
+@pytest.mark.slow
 def test_an_unsupported_architecture(bare_model):
     overrides = '{"architectures": ["OddForCausalLM"], "model_type": "odd"}'
     assert "OddForCausalLM" in failure(bare_model, *BARE, "--hf-overrides", overrides)
 
 
+@pytest.mark.slow
 def test_a_truncated_weight_file(bare_model, tmp_path):
     weights = shutil.copytree(bare_model, tmp_path / "model") / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-1000])
     assert "model.safetensors" in failure(weights.parent, *BARE)
 
 
+@pytest.mark.slow
 def test_too_little_memory(bare_model):
     flags = ("--max-model-len", "1000", "--kv-cache-memory-bytes", "64K")
     assert "--max-model-len" in failure(bare_model, *BARE, *flags)
@@ -111,6 +114,7 @@ def test_a_busy_port_fails_before_the_model_is_looked_at():
     assert "pass another --port" in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
@@ -147,6 +151,7 @@ def test_the_port_is_claimed_but_closed_during_loading(tiny_llama):
             server.process.send_signal(signal.SIGCONT)
 
 
+@pytest.mark.slow
 def test_sigterm_ends_open_streams_with_an_error(bare_model):
     with serve(bare_model, *BARE, "--shutdown-timeout", "0.2") as server:
         stream = endless_stream(server)
@@ -188,6 +193,7 @@ def test_sigterm_stops_admission_and_lets_open_requests_finish(bare_model):
         assert exit_status(server) == 0
 
 
+@pytest.mark.slow
 def test_a_second_signal_does_not_wait_even_for_a_client_that_never_reads(bare_model):
     with serve(bare_model, *BARE, "--shutdown-timeout", "500") as server, endless_stream(server):
         server.process.terminate()
@@ -196,6 +202,7 @@ def test_a_second_signal_does_not_wait_even_for_a_client_that_never_reads(bare_m
         assert exit_status(server) == 0
 
 
+@pytest.mark.slow
 def test_when_the_core_dies_for_good_everyone_is_told(bare_model):
     with serve(bare_model, *BARE, "--max-core-restarts", "0") as server:
         stream = endless_stream(server)
@@ -211,6 +218,7 @@ def test_when_the_core_dies_for_good_everyone_is_told(bare_model):
         assert "killed by signal 9" in server.log.split("minivllm: error: ")[1]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
 def test_https_on_a_unix_socket(bare_model, tmp_path):
     key, certificate, path = (str(tmp_path / name) for name in ("key", "certificate", "s"))

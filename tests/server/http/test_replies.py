@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from minivllm.server.http.replies import CHUNK_BYTES, fragments
 from tests.server.conftest import HELLO, events
 
@@ -12,6 +14,7 @@ def test_iterators_and_functions_are_evaluated_in_order():
     assert json.loads(b"".join(fragments(value))) == {"head": "é", "items": written, "count": 2}
 
 
+@pytest.mark.slow
 def test_a_reply_in_many_chunks_says_what_its_stream_says(server):
     body = {"messages": HELLO, "logprobs": True, "top_logprobs": 20, "seed": 1, "max_tokens": 400}
     body |= {"ignore_eos": True}

@@ -108,6 +108,7 @@ def test_a_disconnect_ends_a_search(server):
     wait_until_idle(server)
 
 
+@pytest.mark.slow
 def test_a_logits_processor_takes_vllm_xargs_and_no_child_outlives_the_server(tiny_llama):
     with serve(tiny_llama, "--logits-processors", "tests.sampling.processors:Counting") as own:
         body = {"prompt": "Hi", "max_tokens": 3, "return_token_ids": True}

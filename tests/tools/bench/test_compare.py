@@ -89,6 +89,7 @@ def test_transformers_gives_the_same_tokens_from_a_shared_prefix(tiny_llama):
     assert engine.run(job)[1:] == engine.run(Job([], whole_prompts, 5))
 
 
+@pytest.mark.slow
 def test_worker_is_frozen_between_jobs_and_short_output_is_an_error(tiny_llama, tmp_path):
     launch = Launch(sys.executable, str(tiny_llama), {"max_model_len": 32})
     with contextlib.closing(Worker("minivllm", launch, tmp_path / "log")) as worker:

@@ -242,6 +242,7 @@ def test_arrivals_have_the_rate_and_the_spread(burstiness):
     assert statistics.pstdev(gaps) == pytest.approx(0.1 / burstiness**0.5, rel=0.05, abs=1e-9)
 
 
+@pytest.mark.slow
 def test_against_the_real_server(tiny_llama, bench):
     flags = "--served-model-name tiny --api-key secret --max-model-len 128"
     with serve(tiny_llama, *flags.split()) as server:

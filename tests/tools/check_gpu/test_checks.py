@@ -115,6 +115,7 @@ def test_bits_that_depend_on_the_batch_are_caught(stage, model, monkeypatch):
         engine_checks.check_invariance(stage, model)
 
 
+@pytest.mark.slow
 def test_a_model_runs_in_graphs_on_the_cuda_back_end(model, monkeypatch, tmp_path):
     pytest.importorskip("cuda.bindings", reason="needs cuda-bindings")
     from tests.kernels.cuda.emulator import Emulator

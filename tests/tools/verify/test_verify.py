@@ -53,6 +53,7 @@ def test_each_precision_passes_and_shows_a_wrong_base(verify, flags, request):
     assert (status, "the first to diverge is layer 0 " in report) == (1, True), report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--dtype bfloat16", "-q int8", "--model-impl transformers"])
 def test_the_users_flags_apply(verify, tmp_path, flags):
     model = save_family(tmp_path, "phi3")
@@ -71,6 +72,7 @@ def test_workers_in_other_processes_are_compared(verify, tmp_path, flag):
     assert (status, "the first to diverge is layer 0 " in report) == (1, True), report
 
 
+@pytest.mark.slow
 def test_overrides_reach_both_sides_unless_a_reference_is_named(verify, tmp_path):
     model = save_family(tmp_path, "gemma3_text")
     status, report = verify(model, *TINY, "--rope-theta", 300)
@@ -81,6 +83,7 @@ def test_overrides_reach_both_sides_unless_a_reference_is_named(verify, tmp_path
     assert "the first to diverge is layer 1 " in report
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_head_is_told_from_one_in_a_layer(verify, tmp_path, monkeypatch):
     logits = LlamaForCausalLM.compute_logits
     monkeypatch.setattr(LlamaForCausalLM, "compute_logits", lambda *args: logits(*args) * 1.01)

@@ -65,6 +65,7 @@ def test_without_the_native_build_it_runs_on_torch_and_says_so(model, monkeypatc
     assert "Install a C++ compiler" in log.text
 
 
+@pytest.mark.slow
 def test_a_clone_that_hides_the_installed_kernels_is_named(model):
     script = "import sys, minivllm as m; m.LLM(sys.argv[1], skip_tokenizer_init=True, device='cpu')"
     # -S leaves out the hook of an editable install, so it is as after `pip install .`.

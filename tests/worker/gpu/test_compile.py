@@ -69,6 +69,7 @@ def test_a_planted_graph_break_is_caught(model, monkeypatch):
         rehearse(model, compilation_config=TRACE_ONLY)
 
 
+@pytest.mark.slow
 def test_a_planted_recompilation_is_caught(model, monkeypatch):
     monkeypatch.setattr(GatedMLP, "forward", lambda self, x: x * self.gain, raising=True)
     monkeypatch.setattr(GatedMLP, "gain", 1, raising=False)

@@ -21,6 +21,7 @@ ON_A_CARD = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemma2", pytest.param("gpt2", marks=pytest.mark.full)])
 def test_the_triton_kernels_serve_each_new_layer(tmp_path, name):
     model = save_family(tmp_path, name, num_attention_heads=2, num_key_value_heads=1)

@@ -132,6 +132,7 @@ def leave_stale_padding(monkeypatch):
     monkeypatch.setattr(InputBatch, "prepare", forgetful)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["FULL", "PIECEWISE"])
 @pytest.mark.parametrize("plant", [bake_in_a_number, move_an_input, leave_stale_padding])
 def test_a_fault_that_only_graphs_suffer_from_is_caught(model, eager, monkeypatch, plant, mode):

@@ -66,6 +66,7 @@ def test_planted_waste_is_caught(engines, monkeypatch, name, waste):
     assert grows(engines, name)
 
 
+@pytest.mark.slow
 def test_the_benchmark_prints_a_row_per_load(capsys):
     host_time.main(["--running", "2", "--long-context", "256", "--waiting", "5", "--rounds", "1"])
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-3:]]

@@ -77,6 +77,7 @@ def test_it_starts_with_default_flags_and_says_that_the_context_is_shorter(plan,
     assert f"Lowering --max-model-len to {info.max_model_len}" in log.text
 
 
+@pytest.mark.slow
 def test_each_use_of_memory_is_taken_from_the_cache(plan):
     def cache(layers=2, **options):
         overrides = {"num_hidden_layers": layers}
@@ -117,6 +118,7 @@ def test_what_cannot_fit_is_refused_with_a_remedy(plan, options, message):
         plan(**options)
 
 
+@pytest.mark.slow
 def test_offload_lets_it_start_on_16_gb(plan):
     assert plan(memory=16 * GIB, cpu_offload_gb=2.5).kv_cache_tokens > 8192
 

@@ -161,6 +161,7 @@ def in_turmoil(start, model, seed, count, **options):
     return turmoil(llm, seed, count)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "seed", "count"),
     [(rehearse, 0, 12), *((load, seed, 60) for seed in range(5))],

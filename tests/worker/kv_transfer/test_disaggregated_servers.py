@@ -73,6 +73,7 @@ def counters(server):
     return [server.metric(name) for name in names]
 
 
+@pytest.mark.slow
 def test_the_decoder_computes_only_the_last_block(servers):
     _, consumer, router = servers
     prompt, before = random_prompt(1000), counters(consumer)
@@ -85,6 +86,7 @@ def test_the_decoder_computes_only_the_last_block(servers):
     assert (reply["choices"], cached(wanted)) == (wanted["choices"], 0)
 
 
+@pytest.mark.slow
 def test_the_requests_of_vllms_proxy(servers):
     producer, consumer, _ = servers
     prompts = [random_prompt(100, seed) for seed in (1, 2)]
@@ -121,6 +123,7 @@ BODIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("path", BODIES)
 def test_each_api(servers, path, stream):
@@ -135,6 +138,7 @@ def test_each_api(servers, path, stream):
     assert reply.headers["content-type"] == wanted.headers["content-type"]
 
 
+@pytest.mark.slow
 def test_keys_errors_and_other_routes_pass_through(servers):
     _, consumer, router = servers
     for body, headers, status in (
@@ -152,6 +156,7 @@ def test_keys_errors_and_other_routes_pass_through(servers):
     assert "each instance" in router.post("/reset_prefix_cache", headers=KEY).text
 
 
+@pytest.mark.slow
 def test_a_killed_prefill_instance_is_survived(servers):
     """Last, as it spends the servers."""
     producer, consumer, router = servers

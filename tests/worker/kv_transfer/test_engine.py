@@ -61,6 +61,7 @@ def test_host_memory_adds_to_the_cache_and_is_bounded(model, expected):
         assert answer(llm) == (expected, cached)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overlapped", [False, True])
 @pytest.mark.parametrize("place", ["host", "folder"])
 def test_a_crowd_with_windows_and_preemption(windowed, tmp_path, monkeypatch, place, overlapped):
@@ -92,6 +93,7 @@ def test_the_gpu_runner_saves_and_loads_without_waiting(windowed, tmp_path):
         assert answer(llm) == (expected, cached)
 
 
+@pytest.mark.slow
 def test_fp8_blocks_on_the_triton_kernels(model, tmp_path):
     options = {"attention_backend": "triton", "device": DEVICE.type, "kv_cache_dtype": "fp8"}
     options |= {"max_model_len": 32, "enforce_eager": True, "batch_invariant": True}

@@ -44,6 +44,7 @@ def kill(server):
     wait_for(lambda: not server.processes())
 
 
+@pytest.mark.slow
 def test_a_kill_in_the_middle_of_a_file(tiny_llama, tmp_path):
     (expected,) = computed(tiny_llama, [PROMPT])
     stall = ("--worker-extension-cls", "tests.worker.kv_transfer.stalling_disk.Extension")

@@ -43,6 +43,7 @@ def expected(old, new):
     return {"old": answers(start(old)), "new": answers(start(new))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

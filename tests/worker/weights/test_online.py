@@ -93,6 +93,7 @@ def test_pause_can_abort_or_wait_and_later_requests_get_the_new_weights(engine, 
     run(main())
 
 
+@pytest.mark.slow
 def test_restarted_core_gets_the_folder_and_the_sleep_state(engine, expected, new):
     async def main():
         await engine.update_weights(new)
@@ -111,6 +112,7 @@ def test_restarted_core_gets_the_folder_and_the_sleep_state(engine, expected, ne
     run(main())
 
 
+@pytest.mark.slow
 def test_restart_after_tensors_fails_streams_until_they_come_again(
     engine, expected, new, monkeypatch
 ):
@@ -159,6 +161,7 @@ def test_no_function_or_object_crosses_the_socket(engine):
         run(engine.collective_rpc("reload_weights", args=[object()]))
 
 
+@pytest.mark.slow
 def test_routes_of_dev_mode(old, new, expected):
     flags = ("--skip-tokenizer-init", "--device", "cpu", "--worker-extension-cls", EXTENSION)
     flags += ("--max-num-queued-reqs", "1")

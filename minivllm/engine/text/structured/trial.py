@@ -108,13 +108,15 @@ class GrammarTrials:
 
     def _connect(self) -> socket.socket:
         """A socket to a new fork of the child."""
-        with self._lock:
-            if self._child is None or self._child[0].process.poll() is not None:
-                self._child = self._start()
-            ours, theirs = socket.socketpair()
-            with theirs, contextlib.suppress(ConnectionError):  # a dead checker shows up as EOF
+        ours, theirs = socket.socketpair()
+        with self._lock, theirs:
+            self._child = self._child or self._start()
+            try:
                 socket.send_fds(self._child[1], [b"."], [theirs.fileno()])
-            return ours
+            except ConnectionError:  # a killed child closes its socket before it can be reaped
+                self._child = self._start()
+                socket.send_fds(self._child[1], [b"."], [theirs.fileno()])
+        return ours
 
     def _start(self) -> tuple[Child, socket.socket]:
         if hasattr(self, "_end"):

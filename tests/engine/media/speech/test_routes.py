@@ -90,6 +90,7 @@ def test_the_transcript_is_transformers(audio, theirs, short):
     assert reply.usage.seconds == -(-len(short) // 16000)
 
 
+@pytest.mark.slow
 def test_formats_agree_with_transformers_timed_transcript(audio, server, theirs, short):
     def create(kind, **options):
         return audio.transcriptions.create(
@@ -112,6 +113,7 @@ def test_formats_agree_with_transformers_timed_transcript(audio, server, theirs,
     assert chunks[-1]["usage"]["seconds"] == verbose.usage.seconds
 
 
+@pytest.mark.slow
 def test_language_is_detected_and_translated(audio, server, theirs):
     sound = speak("Buenos días. Muchas gracias por la información.", "es")
     file = ("voice.webm", encoded(sound, *KINDS["webm"]))

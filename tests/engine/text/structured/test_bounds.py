@@ -64,6 +64,7 @@ def test_choices_that_wait_share_one_matcher(model):
     assert len({id(cursor._matcher) for cursor in cursors.values()}) <= 3
 
 
+@pytest.mark.slow
 def test_a_quick_grammar_overtakes_slow_ones_and_no_refusal_restarts_the_child(monkeypatch):
     monkeypatch.setattr(trial, "MAX_SECONDS", 1)
     trials = trial.GrammarTrials(TABLE, {}, {})
@@ -102,6 +103,7 @@ def test_verdicts_are_shared_and_bounded_in_bytes(monkeypatch):
         assert sum(map(len, itertools.chain(*filter(None, trials._verdicts.values())))) < 50_000
 
 
+@pytest.mark.slow
 def test_a_short_tag_that_expands_without_a_bound_is_refused(llm):
     triggers = [f"{number}:{'x' * 200}" for number in range(2000)]
     content = {"type": "const_string", "value": "a"}
@@ -117,6 +119,7 @@ def test_an_unclosed_literal_is_refused_for_its_syntax(llm, opening):
         choices(llm, {"grammar": f"start: {opening}" + f"\\{opening}" * 100_000})
 
 
+@pytest.mark.slow
 def test_an_ambiguous_grammar_is_refused_before_it_slows_the_steps(tiny_llama):
     llm = LLM(tiny_llama)
     with pytest.raises(RequestError, match="so ambiguous"):

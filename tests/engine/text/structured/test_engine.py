@@ -118,6 +118,7 @@ def test_a_search_with_fewer_sequences_than_beams(llm):
     assert sorted(sequence.text for sequence in result.sequences) == ["thex", "theyz"]
 
 
+@pytest.mark.slow
 def test_a_killed_core_rebuilds_grammars_and_searches_from_the_tokens(llm, model):
     prompts, params = mixed_requests(llm)
     long = StructuredOutputsParams(regex="([a-f]{3}-[0-9]{2} ){40}")
