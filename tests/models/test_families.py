@@ -39,6 +39,7 @@ def test_each_family_in_fp32(saved, name, backend, log):
     assert "Running eagerly" not in log.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_is_batch_invariant(saved, name):
     params, options = SamplingParams(**OPTIONS), {"dtype": "bfloat16", "max_model_len": 320}

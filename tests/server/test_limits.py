@@ -242,6 +242,7 @@ def read_to_the_end(link):
     return data
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_sending_is_dropped(impatient):
     starts = [b"", b"\r\n", HEAD, HEAD + b"Content-Length: 50\r\n\r\n{"]
     refused = connect(impatient, HEAD + b"Content-Length: 99999999\r\n\r\n{")

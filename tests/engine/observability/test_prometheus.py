@@ -112,6 +112,7 @@ def test_counters_agree_with_the_usage_that_clients_were_sent(query, usages):
     assert {name: query(f"sum(vllm:{name})")[0][1] for name in expected} == expected
 
 
+@pytest.mark.slow
 def test_every_query_of_the_dashboard_returns_data(query, usages):
     dashboard = json.loads((EXAMPLES / "grafana_dashboard.json").read_text())
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]

@@ -291,6 +291,7 @@ def test_streams_move_unchanged_and_the_replica_comes_back_to_what_changed_meanw
     run(main())
 
 
+@pytest.mark.slow
 def test_reload_brings_back_a_replica_on_an_overwritten_checkpoint(engine, old, new, tmp_path):
     async def main():
         await engine.update_weights(folder := shutil.copytree(old, tmp_path / "model"))

@@ -30,6 +30,7 @@ def check(kernels, spec, lengths=LENGTHS, steps=STEPS, padding=2, **layout):
     assert_close(torch.cat(ours), torch.cat(theirs), kernels.dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_mixed_batches(dtype):
     check(triton_kernels(dtype, num_sms=1), SPEC)

@@ -93,6 +93,7 @@ def test_the_kept_tokens_and_the_draw(kind, monkeypatch):
     assert kept[1:] == [kept_by_sorting(logits[i], *OPTIONS[i]) for i in range(1, len(OPTIONS))]
 
 
+@pytest.mark.slow
 def test_a_real_vocabulary(monkeypatch):
     monkeypatch.undo()
     logits, rows = randn(1, 151_936) * 3, sampling_rows([(1.5, 500, 0.95, 0)])

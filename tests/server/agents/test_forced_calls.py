@@ -154,6 +154,7 @@ def admits(scripted):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", SPELLINGS)
 def test_with_a_strict_tool_the_model_may_answer_or_call_but_not_call_wrongly(admits, family):
     text, template = SPELLINGS[family], {"chat_template": getattr(templates, family)}

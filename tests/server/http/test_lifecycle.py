@@ -60,6 +60,7 @@ def endless_stream(server):
     return stream
 
 
+@pytest.mark.slow
 def test_vllms_api_server_command_serves_a_real_model(smollm, monkeypatch, capsys):
     port = free_port()
     command = [sys.executable, "-m", "minivllm.entrypoints.openai.api_server", "--model", smollm]
