@@ -144,8 +144,13 @@ async def _send(server: Server, case: Case) -> Row:
 
     writing = asyncio.create_task(write())
     head = await reader.readuntil(b"\r\n\r\n")
+    if b"content-length:" in head:
+        reply = await reader.readexactly(int(head.split(b"content-length:")[1].split()[0]))
+    else:  # a large reply comes in chunks, and is made only as fast as it is read
+        reply = b""
+        while size := int(await reader.readline(), 16):
+            reply += (await reader.readexactly(size + 2))[:-2]
     seconds, status = time.perf_counter() - start, int(head.split()[1])
-    reply = await reader.readexactly(int(head.split(b"content-length:")[1].split()[0]))
     writing.cancel()
     writer.transport.abort()
     is_right = status == case.status and case.remedy.encode() in reply
