@@ -15,16 +15,8 @@ from dataclasses import replace
 from fastapi import Request
 from msgspec.json import encode
 
-from minivllm.server.fields import GenerationBody
 from minivllm.server.generation import Generation, Piece
 from minivllm.server.http.replies import escape_line_breaks
-
-
-def applies_to(generation: Generation, body: GenerationBody) -> bool:
-    """Whether the stream has one choice, and its chunks differ only in their text."""
-    has_logprobs = generation.params.logprobs is not None
-    has_extras = has_logprobs or body.stream_options.continuous_usage_stats or body.return_token_ids
-    return generation.num_choices == 1 and not has_extras
 
 
 async def relay(

@@ -65,21 +65,17 @@ class Piece:
     num_tokens: int  # tokens that this choice has generated so far
 
 
+@dataclass
 class Generation:
     """All choices of one API request. Iterate once; the token counts are final afterwards."""
 
-    def __init__(
-        self,
-        streams: list[RequestStream],
-        params: SamplingParams,
-        context: RequestContext,
-        model: str,
-    ) -> None:
-        self.params, self.context = params, context
-        self.model = model  # the model or adapter name to put in the reply
-        self.streams, self._n = streams, params.n
-        self.num_choices = len(streams) * params.n
-        self.num_prompt_tokens = self.num_cached_tokens = self.num_output_tokens = 0
+    streams: list[RequestStream]  # one per prompt
+    params: SamplingParams
+    context: RequestContext
+    model: str  # the model or adapter name to put in the reply
+    num_prompt_tokens: int = 0
+    num_cached_tokens: int = 0
+    num_output_tokens: int = 0
 
     @classmethod
     async def submit(
@@ -112,7 +108,7 @@ class Generation:
     async def _pieces(self, number: int) -> AsyncIterator[Piece]:
         counts: dict[int, int] = {}  # generated tokens, by choice index
         counted_prompt = False
-        stream = self.streams[number]
+        stream, first_index = self.streams[number], number * self.params.n
         async for output in stream:
             if stream.error:
                 raise stream.error
@@ -126,7 +122,7 @@ class Generation:
                 is_first = new.index not in counts
                 count = counts[new.index] = counts.get(new.index, 0) + len(new.token_ids)
                 self.num_output_tokens += len(new.token_ids)
-                yield Piece(number * self._n + new.index, is_first, new, output, count)
+                yield Piece(first_index + new.index, is_first, new, output, count)
 
     async def _merged(self) -> AsyncIterator[Piece]:
         # The queue is bounded for backpressure: a slow client's outputs are merged in the engine.

@@ -26,9 +26,7 @@ def add_routes(app: FastAPI, preprocessor: Preprocessor) -> None:
         writer = _ChatWriter(body, reply, args.response_role, LogprobWriter(engine, args, body))
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         envelope = Envelope(reply_id, kind, reply.generation, reply)
-        if body.stream:
-            return envelope.stream(writer.chunks, body, request)
-        return await envelope.whole(writer.whole)
+        return await envelope.respond(request, body, writer.whole, writer.chunks)
 
 
 class _ChatWriter:

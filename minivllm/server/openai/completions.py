@@ -60,9 +60,7 @@ def add_routes(app: FastAPI, preprocessor: Preprocessor) -> None:
         generation = await kind.submit(engine, context, body, requests, params)
         writer = _CompletionWriter(body, engine, LogprobWriter(engine, args, body))
         envelope = Envelope(reply_id, "text_completion", generation)
-        if body.stream:
-            return envelope.stream(lambda p: [{"choices": [writer.choice(p)]}], body, request)
-        return await envelope.whole(writer.whole)
+        return await envelope.respond(request, body, writer.whole, writer.chunks)
 
 
 def _sampling_params(body: CompletionBody, config: ModelConfig) -> SamplingParams:
@@ -126,6 +124,9 @@ class _CompletionWriter:
             return self.choice(piece) | {"prompt_logprobs": self.logprobs.for_prompt(positions)}
 
         return {"choices": map(whole_choice, pieces)}
+
+    def chunks(self, piece: Piece) -> list[Json]:
+        return [{"choices": [self.choice(piece)]}]
 
     def choice(self, piece: Piece) -> Json:
         new, body = piece.new, self.body

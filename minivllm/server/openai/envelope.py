@@ -15,6 +15,7 @@ from minivllm.server.fields import GenerationBody
 from minivllm.server.generation import Generation, Piece
 from minivllm.server.http.replies import EventStream, Json, chunks_of, fragments, lazy_json_reply
 
+Whole = Callable[[list[Piece]], Json]  # maps one piece per choice to a non-streamed reply's fields
 Chunks = Callable[[Piece], Iterable[Json]]  # maps a choice's new output to its stream chunks
 
 
@@ -29,19 +30,19 @@ class Envelope:
         self.generation, self.args, self.chat = generation, generation.context.args, chat
         self._is_parsed = chat is not None and chat.is_parsed
 
-    async def whole(self, write: Callable[[list[Piece]], Json]) -> Response:
-        """The non-streamed reply. `write` builds its fields from one piece per choice."""
+    async def respond(
+        self, request: Request, body: GenerationBody, whole: Whole, chunks: Chunks
+    ) -> Response:
+        if body.stream:
+            return EventStream(self._events(chunks, body, request))
         pieces = await self.generation.whole()
         transfer = Generation.transfer_fields(pieces)
         return await lazy_json_reply(
             self.generation.context,
             # Usage counts reasoning tokens, so it is evaluated after the choices are parsed.
-            self.head | write(pieces) | {"usage": self._usage} | transfer,
+            self.head | whole(pieces) | {"usage": self._usage} | transfer,
             sum(map(self._work_to_write, pieces)),
         )
-
-    def stream(self, chunks: Chunks, body: GenerationBody, request: Request) -> Response:
-        return EventStream(self._events(chunks, body, request))
 
     async def _events(
         self, chunks: Chunks, body: GenerationBody, request: Request
@@ -50,7 +51,8 @@ class Envelope:
         head = b"data: " + encode(self.head)[:-1] + b","  # every stream chunk starts the same
         continuous = options.continuous_usage_stats
         has_logprobs = generation.params.logprobs is not None
-        is_direct = direct_stream.applies_to(generation, body)
+        only_text_varies = not (has_logprobs or continuous or body.return_token_ids)
+        is_direct = only_text_varies and len(generation.streams) * generation.params.n == 1
 
         def events(piece: Piece) -> Iterator[bytes]:
             for fields in chunks(piece):
