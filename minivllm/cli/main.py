@@ -43,7 +43,14 @@ def main(argv: Sequence[str] | None = None, **serve_defaults: object) -> int:
     """Run the `minivllm` command, and return its exit status."""
     command, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
-        return _run(command, args, serve_defaults)
+        if path := _COMMANDS.get(command.replace("_", "-")):
+            return pkgutil.resolve_name(f"minivllm.{path}")(args, **serve_defaults)
+        if command in ("-h", "--help", "help", "-v", "--version"):
+            print(__version__ if command in ("-v", "--version") else _HELP)
+            return 0
+        close = difflib.get_close_matches(command, _COMMANDS, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"The commands are {', '.join(_COMMANDS)}."
+        raise ConfigError(f"Unknown command {command!r}. {hint}")
     except (ConfigError, RequestError, EngineDeadError) as error:
         print(f"minivllm: error: {error}", file=sys.stderr)
         return 1
@@ -52,19 +59,3 @@ def main(argv: Sequence[str] | None = None, **serve_defaults: object) -> int:
     except BrokenPipeError:  # the program that reads stdout, such as head, has exited
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-
-
-def _run(command: str, args: list[str], serve_defaults: dict[str, object]) -> int:
-    if command == "router":
-        from minivllm.config.options.api_key import server_key_from_environment
-
-        # The instances check API keys, but an empty or placeholder key stops the router too.
-        server_key_from_environment()
-    if path := _COMMANDS.get(command.replace("_", "-")):
-        return pkgutil.resolve_name(f"minivllm.{path}")(args, **serve_defaults)
-    if command in ("-h", "--help", "help", "-v", "--version"):
-        print(__version__ if command in ("-v", "--version") else _HELP)
-        return 0
-    close = difflib.get_close_matches(command, _COMMANDS, n=1)
-    hint = f"Did you mean {close[0]}?" if close else f"The commands are {', '.join(_COMMANDS)}."
-    raise ConfigError(f"Unknown command {command!r}. {hint}")

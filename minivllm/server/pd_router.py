@@ -22,6 +22,7 @@ from aiohttp import web
 from yarl import URL
 
 from minivllm.config.logs import configure_logging
+from minivllm.config.options.api_key import server_key_from_environment
 from minivllm.config.options.server_args import ServerArgs
 from minivllm.engine.kv_transfer_params import KEY
 from minivllm.server.errors import Refusal, encode_error
@@ -206,6 +207,8 @@ class PrefillDecodeRouter:
 
 
 def main(argv: list[str]) -> int:
+    # The instances check API keys, but an empty or placeholder key stops the router too.
+    server_key_from_environment()
     parser = argparse.ArgumentParser(
         "minivllm router", description="Route requests to prefill and decode instances."
     )
