@@ -194,7 +194,6 @@ def _chat_tool(tool: Json) -> Json:
 class _MessageWriter(BlockWriter):
     def __init__(self, reply: ChatReply, is_streamed: bool, reply_id: str) -> None:
         super().__init__(reply, is_streamed)
-        self._reports_cached_tokens = self.generation.context.args.enable_prompt_tokens_details
         self._blocks: list[Json] = []
         self.result = {
             "id": reply_id,
@@ -253,7 +252,7 @@ class _MessageWriter(BlockWriter):
             "input_tokens": counts.num_prompt_tokens,
             "output_tokens": counts.num_output_tokens,
         }
-        if self._reports_cached_tokens:  # Anthropic's input_tokens excludes cache hits
-            usage["input_tokens"] -= counts.num_cached_tokens
+        if counts.context.args.enable_prompt_tokens_details:
+            usage["input_tokens"] -= counts.num_cached_tokens  # Anthropic's excludes cache hits
             usage["cache_read_input_tokens"] = counts.num_cached_tokens
         return usage

@@ -25,8 +25,6 @@ class Message(ListItem):
 
 
 class Conversation(Body):
-    """The fields that decide a chat's prompt."""
-
     messages: Many[Message] = Field(min_length=1)
     tools: Many[dict[str, Any]] | None = None
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None

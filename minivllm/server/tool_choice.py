@@ -107,13 +107,10 @@ def _read_choice(choice: Json) -> tuple[str, list[str]]:
     """The mode of an object-valued tool_choice, and the names of the tools that may be called."""
     if choice.get("type", "function") == "function":
         return "named", [_function(choice, "tool_choice")["name"]]
-    allowed = choice.get("allowed_tools")
-    if choice["type"] != "allowed_tools" or not isinstance(allowed, dict):
-        raise RequestError(_SHAPES, "tool_choice")
-    mode, tools = allowed.get("mode"), allowed.get("tools")
-    if mode not in ("auto", "required") or not isinstance(tools, list) or not tools:
-        raise RequestError(_SHAPES, "tool_choice")
-    return mode, [_function(tool, f"tool_choice[{i}]")["name"] for i, tool in enumerate(tools)]
+    match choice["type"], choice.get("allowed_tools"):
+        case "allowed_tools", {"mode": "auto" | "required" as mode, "tools": list(tools)} if tools:
+            return mode, [_function(t, f"tool_choice[{i}]")["name"] for i, t in enumerate(tools)]
+    raise RequestError(_SHAPES, "tool_choice")
 
 
 def _schema(function: Json) -> Json:

@@ -185,7 +185,7 @@ class ResultFile:
                         raise self._unrelated(f"line {number} is not a new result of this batch")
             end += len(text)
         self._end = end
-        if unknown and not self._count("start IS NOT NULL"):
+        if unknown and not self.num_done:
             raise self._unrelated(f"line {unknown} is not a result of this batch")
 
     def _repair_end(self) -> None:

@@ -80,7 +80,6 @@ class CoordinatorServer(Server):
         self._pool, self._calls = pool, _calls(engine, self.args)
         self._restarts = RestartBudget(engine.vllm_config.max_core_restarts)
         self._dispatcher: asyncio.Task[None] | None = None
-        self._is_closing = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         servers = self._pool.servers
@@ -106,7 +105,6 @@ class CoordinatorServer(Server):
 
     async def _close(self, sockets: list[socket.socket] | None) -> None:
         assert self._dispatcher is not None
-        self._is_closing = True
         self._dispatcher.cancel()
         await asyncio.wait([self._dispatcher])
         self.listener.socket.close()
@@ -142,7 +140,7 @@ class CoordinatorServer(Server):
                 await session.serve(server.channels, server.child.exit_fd)
                 cause = f"API server {index} {server.end()}"
                 self.admission.forget(index)
-                if self._is_closing or self.should_exit:
+                if self.should_exit:
                     return
                 if self._dispatcher is None:  # a failure during start-up is not retried
                     raise EngineDeadError(cause)

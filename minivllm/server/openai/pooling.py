@@ -83,10 +83,6 @@ class EmbeddingBody(InputBody):
 
     model_token_ids: bool = Field(False, description="Token ids in input are this model's own.")
 
-    @property
-    def has_token_ids(self) -> bool:
-        return isinstance(self.input, list) and any(not isinstance(x, str) for x in self.input[:1])
-
 
 class ClassifyBody(InputBody):
     tasks: ClassVar[tuple[str, ...]] = ("classify",)
@@ -122,7 +118,8 @@ def add_routes(app: FastAPI, preprocessor: Preprocessor) -> None:
         job = _PoolingJob(preprocessor, body, request, "embd-")
         # A server without a tokenizer accepts only token ids, so they must be this model's.
         trusts_token_ids = preprocessor.args.model_token_ids or config.skip_tokenizer_init
-        if body.has_token_ids and not (trusts_token_ids or body.model_token_ids):
+        has_token_ids = body.input and not isinstance(body.input[0], str)
+        if has_token_ids and not (trusts_token_ids or body.model_token_ids):
             raise RequestError(_FOREIGN_IDS, "input")
         outputs = await job.run_inputs(body, "embed")
         return await job.reply_list("embedding", outputs, lambda o: {"embedding": body.encoded(o)})
