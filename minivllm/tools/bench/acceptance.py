@@ -23,12 +23,8 @@ def counts_in_text(text: str) -> Counts:
 
 def counts_in_metrics(metrics: Iterable[Any]) -> Counts:
     ours = {m.name.removeprefix(_PREFIX): m for m in metrics if m.name.startswith(_PREFIX)}
-    counts = Counts()
-    for position, count in enumerate(ours.pop("accepted_tokens_per_pos").values):
-        counts[position] = count
-    for name, metric in ours.items():
-        counts[name] = metric.value
-    return counts
+    by_position = dict(enumerate(ours.pop("accepted_tokens_per_pos").values))
+    return Counts(by_position | {name: metric.value for name, metric in ours.items()})
 
 
 def acceptance(counts: Counts) -> dict[str, Any]:

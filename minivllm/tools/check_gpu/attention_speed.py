@@ -119,12 +119,11 @@ def sweep_tiles(stage: StageContext) -> None:
     usual = kernels.attention_tiles(attention_spec(stage.plan.llama))
     decode = _Step(stage, *stage.plan.large_decode, is_decode=True)
     prefill = _Step(stage, 1, stage.plan.prefills[-1], is_decode=False)
-    choices = {"rows": (64, 128), "keys": (32, 64, 128), "warps": (2, 4, 8), "stages": (3, 5)}
-    for step, kind in ((decode, "short"), (prefill, "long")):
+    short = {"keys": (32, 64, 128), "warps": (2, 4, 8), "stages": (3, 5)}
+    long = {"rows": (64, 128)} | short | {"warps": (4, 8)}
+    for step, kind, choices in ((decode, "short", short), (prefill, "long", long)):
         base = getattr(usual, kind)
         changes = [{name: n} for name in choices for n in choices[name]]
-        changes = [change for change in changes if kind == "long" or "rows" not in change]
-        changes = [change for change in changes if kind == "short" or change != {"warps": 2}]
         others = (base._replace(registers=0, **change) for change in changes)
         for tile in dict.fromkeys([base, *others]):
             kernels.fixed_tiles = usual._replace(**{kind: tile})
