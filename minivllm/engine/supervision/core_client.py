@@ -25,6 +25,12 @@ from minivllm.protocol.errors import ConfigError, EngineDeadError
 POLL_INTERVAL = 0.2  # seconds between polls
 
 
+def wait_readable(*ends: zmq.Socket[bytes] | int) -> list[object]:
+    """The sockets and descriptors that are readable. Waits at most POLL_INTERVAL for one."""
+    ready = zmq.zmq_poll([(end, zmq.POLLIN) for end in ends], round(1000 * POLL_INTERVAL))
+    return [end for end, _ in ready]
+
+
 @dataclass(frozen=True)
 class Fault:
     """Why a core is gone. Only a core on another host can be "lost" or "absent"."""

@@ -16,13 +16,13 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 import msgspec
 import zmq
+from zmq.utils.monitor import recv_monitor_message
 
 from minivllm.config import VllmConfig
-from minivllm.config.async_engine_args import AsyncConfig
+from minivllm.config.async_engine_args import AsyncConfig, shared_settings
 from minivllm.config.options.secret import cluster_secret
-from minivllm.config.replicas import shared_settings
 from minivllm.engine.supervision import wire
-from minivllm.engine.supervision.core_client import POLL_INTERVAL, CoreClient, Fault
+from minivllm.engine.supervision.core_client import POLL_INTERVAL, CoreClient, Fault, wait_readable
 from minivllm.engine.supervision.remote_cores import (
     SILENCE_SECONDS,
     CoreGone,
@@ -135,11 +135,11 @@ class _Relay:
             front.send(self._hello, zmq.NOBLOCK)
         obstacle, deadline = "Nothing answers there.", time.monotonic() + SILENCE_SECONDS
         while time.monotonic() < deadline and not self._stop.is_set():
-            _wait(front, events)
+            wait_readable(front, events)
             if front.poll(0):
                 return _check(self._decode(front.recv()))
             if events.poll(0):
-                if int.from_bytes(events.recv_multipart()[0][:2], "little") & _DISCONNECTS:
+                if recv_monitor_message(events)["event"] & _DISCONNECTS:
                     break
                 obstacle = "It does not complete the handshake. Check that the secret is the same."
         return obstacle
@@ -160,7 +160,7 @@ class _Relay:
         if info is not None:
             send(wire.Ready(info))
         while fault is None and not self._stop.is_set():
-            has_exited = core.exit_fd in _wait(front, events, core.message_fd, core.exit_fd)
+            has_exited = core.exit_fd in wait_readable(front, events, core.message_fd, core.exit_fd)
             while message := core.receive():
                 watchdog.note_progress()
                 send(message)
@@ -174,7 +174,7 @@ class _Relay:
                         return _check(received) or ""
                     core.send(received)
             while events.poll(0):
-                if int.from_bytes(events.recv_multipart()[0][:2], "little") & _DISCONNECTS:
+                if recv_monitor_message(events)["event"] & _DISCONNECTS:
                     return "The link to the front end was lost."
             if has_exited:
                 fault = fault or core.read_exit()
@@ -194,11 +194,6 @@ class _Relay:
         if info is not None:  # restarted cores must get the first core's capacity
             self._has_loaded, self._config = True, self._config.settled(info)
         return info
-
-
-def _wait(*ends: zmq.Socket[bytes] | int) -> list[object]:
-    ready = zmq.zmq_poll([(end, zmq.POLLIN) for end in ends], round(1000 * POLL_INTERVAL))
-    return [end for end, _ in ready]
 
 
 def _check(reply: JoinReply) -> str | None:

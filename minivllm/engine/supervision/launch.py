@@ -10,12 +10,14 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
-import zmq
-
 from minivllm.config import VllmConfig
-from minivllm.config.async_engine_args import AsyncConfig
-from minivllm.config.replicas import ReplicaConfig
-from minivllm.engine.supervision.core_client import POLL_INTERVAL, CoreClient, CoreConnection
+from minivllm.config.async_engine_args import AsyncConfig, ReplicaConfig
+from minivllm.engine.supervision.core_client import (
+    POLL_INTERVAL,
+    CoreClient,
+    CoreConnection,
+    wait_readable,
+)
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError, EngineDeadError
 
@@ -75,7 +77,7 @@ class Cores:
         while loading:
             clients = [self.clients[rank] for rank in loading]
             fds = [fd for client in clients for fd in (client.message_fd, client.exit_fd)]
-            is_due = not zmq.zmq_poll([(fd, zmq.POLLIN) for fd in fds], round(1000 * POLL_INTERVAL))
+            is_due = not wait_readable(*fds)
             meanwhile()
             for rank, watchdog in list(loading.items()):
                 try:

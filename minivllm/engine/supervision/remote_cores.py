@@ -18,11 +18,15 @@ from typing import Any
 import msgspec
 import zmq
 
-from minivllm.config.async_engine_args import AsyncConfig
+from minivllm.config.async_engine_args import AsyncConfig, shared_settings
 from minivllm.config.options.secret import cluster_secret
-from minivllm.config.replicas import shared_settings
 from minivllm.engine.supervision import wire
-from minivllm.engine.supervision.core_client import POLL_INTERVAL, CoreConnection, Fault
+from minivllm.engine.supervision.core_client import (
+    POLL_INTERVAL,
+    CoreConnection,
+    Fault,
+    wait_readable,
+)
 from minivllm.ipc.curve import secure
 from minivllm.ipc.rpc import WireMessage, encode
 from minivllm.protocol.errors import ConfigError
@@ -103,8 +107,7 @@ class HeadlessListener:
         next_probe = 0.0
         with self._socket.context, self._socket, contextlib.closing(self.outbox):
             while True:
-                ends: Any = [(self._socket, zmq.POLLIN), (self.outbox.fd, zmq.POLLIN)]
-                zmq.zmq_poll(ends, round(1000 * POLL_INTERVAL))
+                wait_readable(self._socket, self.outbox.fd)
                 while self._socket.poll(0):
                     peer, data, *_ = self._socket.recv_multipart()
                     if core := self._peers.get(peer):

@@ -13,7 +13,7 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.servers import SERVE, free_port, launch, wait_for
 from minivllm import AsyncEngineArgs, ConfigError, EngineDeadError
-from minivllm.config.replicas import shared_settings
+from minivllm.config.async_engine_args import shared_settings
 from minivllm.engine.supervision import remote_cores
 from minivllm.engine.supervision.launch import start_cores
 from minivllm.engine.supervision.supervisor import CorePhase
