@@ -11,14 +11,17 @@ from dataclasses import replace
 from minivllm.protocol.core import EngineCoreRequest
 
 
-def split_into_choices(request: EngineCoreRequest) -> list[EngineCoreRequest]:
-    if request.params.n == 1 or request.params.use_beam_search:  # a beam search yields all choices
-        return [request]
+def split_into_choices(
+    request: EngineCoreRequest, outputs: dict[int, list[int]] | None = None
+) -> list[EngineCoreRequest]:
+    """`outputs` resumes a request: only the choices that it lists, each with its output so far."""
     params = request.params  # all choices share the params and the prompt
-    if params.prompt_logprobs is not None:
+    if params.use_beam_search:  # one search yields all choices, and has no partial output to resume
+        return [request]
+    if params.n > 1 and params.prompt_logprobs is not None:
         params = copy.copy(params)
         params.prompt_logprobs = None  # only choice 0 computes prompt logprobs
-    return [request] + [
+    choices = [request] + [
         replace(
             request,
             request_id=choice_id,
@@ -29,13 +32,6 @@ def split_into_choices(request: EngineCoreRequest) -> list[EngineCoreRequest]:
         )
         for index, choice_id in enumerate(request.choice_ids()[1:], start=1)
     ]
-
-
-def resume_choices(
-    request: EngineCoreRequest, outputs: dict[int, list[int]]
-) -> list[EngineCoreRequest]:
-    """The choices whose indexes are in `outputs`, each with its output so far."""
-    choices = split_into_choices(request)
-    if request.params.use_beam_search:  # a beam search has no partial output, so it restarts
+    if outputs is None:
         return choices
     return [replace(choices[index], output_token_ids=ids) for index, ids in outputs.items()]

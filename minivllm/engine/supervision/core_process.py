@@ -17,7 +17,7 @@ import msgspec
 from minivllm.config import VllmConfig
 from minivllm.config.logs import configure_logging
 from minivllm.core.control import Control
-from minivllm.engine.choices import resume_choices, split_into_choices
+from minivllm.engine.choices import split_into_choices
 from minivllm.engine.supervision import wire
 from minivllm.ipc import rpc
 from minivllm.ipc.channel import Channel, accept_parent
@@ -83,11 +83,8 @@ def run_busy_loop(control: Control, channel: Channel) -> NoReturn:
 def handle(control: Control, channel: Channel, message: wire.ToCore) -> None:
     core = control.core
     match message:
-        case wire.Add(request, None):
-            for choice in split_into_choices(request):
-                core.add_request(choice)
-        case wire.Add(request, dict(outputs)):
-            for choice in resume_choices(request, outputs):
+        case wire.Add(request, outputs):
+            for choice in split_into_choices(request, outputs):
                 core.add_request(choice)
         case wire.Abort(request_ids):
             core.abort_requests(request_ids)
