@@ -371,7 +371,7 @@ class AsyncLLM:
         self._died = asyncio.Event()
         self._core.listen(loop)
 
-    def _on_step(self, step: EngineCoreOutputs, rank: int = 0) -> None:
+    def _on_step(self, step: EngineCoreOutputs, rank: int) -> None:
         ready, stopped = self._outputs.process(step)
         stats = self._outputs.take_stats()
         if stopped:

@@ -22,7 +22,7 @@ from minivllm.engine.logprobs import FlatLogprobs, add_position
 from minivllm.engine.pooling_outputs import PoolingOutput, PoolingRequestOutput
 from minivllm.engine.text.detokenizer import Detokenizer, StopMatcher
 from minivllm.engine.text.tokenizer import Vocabulary
-from minivllm.protocol.core import EngineCoreOutput, EngineCoreOutputs
+from minivllm.protocol.core import EngineCoreOutput, EngineCoreOutputs, FirstOutput
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.outputs import CompletionOutput, RequestOutput, RequestStateStats
 from minivllm.protocol.pooling import Pooled
@@ -75,7 +75,7 @@ class OutputProcessor:
                 continue
             state, choice = entry
             if output.first is not None and not choice.token_ids:
-                self._start(state, choice, output, now)
+                self._start(state, choice, output.first, now)
             elif output.token_ids:
                 stats.inter_token_latencies.append(now - choice.last_token_ts)
             if output.token_ids or output.pooled:
@@ -126,11 +126,7 @@ class OutputProcessor:
         stats, self._stats = self._stats, IterationStats()
         return stats
 
-    def _start(
-        self, state: RequestState, choice: Choice, output: EngineCoreOutput, now: float
-    ) -> None:
-        first = output.first
-        assert first is not None
+    def _start(self, state: RequestState, choice: Choice, first: FirstOutput, now: float) -> None:
         self.waiting.discard(state)
         choice.scheduled_ts, choice.first_token_ts = first.scheduled_time, now
         self._stats.first_token_latencies.append(now - state.request.queued_ts)

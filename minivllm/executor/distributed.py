@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -126,10 +127,6 @@ def _merge(states: list[WeightState]) -> WeightState:
 
 
 def _close(group: WorkerGroup, stores_kv: bool) -> None:
-    try:
+    with contextlib.closing(group), contextlib.suppress(WorkerDiedError):
         if stores_kv:
             group.wait(group.ask(messages.CollectiveRpc.of("flush_stored_kv", (), {})))
-    except WorkerDiedError:
-        pass
-    finally:
-        group.close()

@@ -50,6 +50,4 @@ def _converted(stored: np.ndarray, dtype: str, module: str) -> np.ndarray:
 
 def _padded(matrix: np.ndarray) -> np.ndarray:
     rank, width = matrix.shape
-    whole = np.zeros((padded(rank, RANK_STEP), padded(width)), matrix.dtype)
-    whole[:rank, :width] = matrix
-    return whole
+    return np.pad(matrix, [(0, padded(rank, RANK_STEP) - rank), (0, padded(width) - width)])

@@ -118,7 +118,7 @@ class Replicas:
         serving = [each for each in succeeded if each.phase is CorePhase.SERVING]
         current = [each.client for each in serving if each not in self.on_other_weights]
         if (is_reload and serving) or not all(map(self._served.matches, current)):
-            self._served.reset()
+            self._served = ServedWeights()  # all replicas were told to read their checkpoint again
             self._compare_weights(serving + self._serving)  # the first replica sets the identity
             self._reconcile()
 

@@ -14,7 +14,8 @@ class ServedWeights:
     """
 
     def __init__(self) -> None:
-        self.reset()
+        self._by_origin: dict[str, str] = {}
+        self._trusts_new_origins = True
 
     def matches(self, core: CoreConnection) -> bool:
         """The first core of an origin sets the identity for that origin."""
@@ -26,8 +27,3 @@ class ServedWeights:
         """Serve this core's changed checkpoint, which no other origin is known to have."""
         self._by_origin = {core.origin: core.files_identity}
         self._trusts_new_origins = False
-
-    def reset(self) -> None:
-        """Call it when all replicas were told to read their checkpoint again."""
-        self._by_origin = {}
-        self._trusts_new_origins = True

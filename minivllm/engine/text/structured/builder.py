@@ -49,7 +49,12 @@ class ConstraintBuilder:
                 "Leave it out, or name a --reasoning-parser.",
                 "thinking_token_budget",
             )
-        thinking = self._thinking(*markers, budget, prompt_token_ids) if markers else None
+        thinking = None
+        if markers:
+            state = thinking_state(self._vocabulary, prompt_token_ids, markers)
+            if state != "over":  # the prompt has not closed the reasoning
+                start, end = map(str.encode, markers)
+                thinking = Thinking(start, end, state == "open", budget)
         return Constraint(grammar, thinking, self._table) if grammar or thinking else None
 
     def _checked_grammar(self, given: StructuredOutputsParams) -> str:
@@ -82,12 +87,3 @@ class ConstraintBuilder:
         name = "JSON schema" if kind.startswith("json") else kind.replace("_", " ")
         fault = fault.strip()[:400].encode(errors="replace").decode()
         raise RequestError(f"The {name} cannot be enforced. {fault}.", "structured_outputs")
-
-    def _thinking(
-        self, start: str, end: str, budget: int | None, prompt_token_ids: list[int]
-    ) -> Thinking | None:
-        """The reasoning state for the core, or None if the prompt has already closed reasoning."""
-        state = thinking_state(self._vocabulary, prompt_token_ids, (start, end))
-        if state == "over":
-            return None
-        return Thinking(start.encode(), end.encode(), state == "open", budget)
