@@ -307,7 +307,7 @@ def test_no_mix_of_features_changes_a_bit(world, seed, tmp_path, monkeypatch):
     metrics = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
     counts = {
         "prefix cache": again[1].num_cached_tokens,
-        "sliding window": any(runner.kv_cache_spec.windows),
+        "sliding window": any(group.tokens for group in runner.kv_cache_spec.groups),
         "cascade": runner.kernels.native.saved_reads,
         "host memory": metrics.get("vllm:external_prefix_cache_hits"),
         "disk": metrics.get("vllm:external_prefix_cache_hits") and any(tmp_path.iterdir()),

@@ -7,7 +7,8 @@ import hashlib
 from minivllm.core.block_pool import BlockPool
 from minivllm.core.request import Request, Status
 from minivllm.core.resource import Resource
-from minivllm.protocol.step import KVCacheSpec, SchedulerOutput
+from minivllm.protocol.cache import KVCacheSpec
+from minivllm.protocol.step import SchedulerOutput
 
 
 class CrossKV(Resource):

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from minivllm.core.block_pool import BlockPool
 from minivllm.core.request import Request, Status
 from minivllm.core.resource import Resource
+from minivllm.protocol.cache import NO_BLOCK, KVCacheSpec
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.media import media_key
-from minivllm.protocol.step import NO_BLOCK, KVCacheSpec, SchedulerOutput
+from minivllm.protocol.step import SchedulerOutput
 
 Tables = list[list[int]]  # a block table for each KV group
 
@@ -33,6 +34,7 @@ class KVCacheManager(Resource):
 
     def __init__(self, spec: KVCacheSpec, info: EngineInfo, *, enable_caching: bool) -> None:
         self.spec = spec
+        self.groups = spec.kv_groups
         self.block_size = spec.block_size
         self.max_step_tokens = info.max_num_batched_tokens
         self.enable_caching = enable_caching
@@ -115,7 +117,7 @@ class KVCacheManager(Resource):
     def forget(self, request: Request) -> None:
         """Take the request's blocks out of the prefix cache."""
         for index in range(len(request.block_hashes)):
-            for group in range(len(self.spec.windows)):
+            for group in range(len(self.groups)):
                 self.block_pool.forget(key := self._key(request, index, group))
                 self.on_forget(key)
 
@@ -142,9 +144,9 @@ class KVCacheManager(Resource):
         full: list[bytes] = []
         sliding: list[bytes] = []
         for index in range(request.num_computed_tokens // size, self._num_reusable_blocks(request)):
-            for group, window in enumerate(self.spec.windows):
-                if pool.get_cached_block(key := self._key(request, index, group)) is None:
-                    (full if window is None else sliding).append(key)
+            for number, group in enumerate(self.groups):
+                if pool.get_cached_block(key := self._key(request, index, number)) is None:
+                    (full if group.kind == "full" else sliding).append(key)
         return full, sliding
 
     def prefix_with(self, request: Request, keys: Container[bytes]) -> int:
@@ -153,7 +155,7 @@ class KVCacheManager(Resource):
 
     def visible_keys(self, request: Request, num_tokens: int) -> list[bytes]:
         """The keys of the full blocks that the token at position `num_tokens` attends to."""
-        starts = [self._first_visible_block(g, num_tokens) for g in range(len(self.spec.windows))]
+        starts = [self._first_visible_block(g, num_tokens) for g in range(len(self.groups))]
         return [
             self._key(request, index, group)
             for index in range(min(starts), num_tokens // self.block_size)
@@ -167,7 +169,7 @@ class KVCacheManager(Resource):
 
     def _cached_prefix(self, request: Request, also: Container[bytes] = ()) -> tuple[int, Tables]:
         """The longest prefix for which each KV group has all blocks inside its window cached."""
-        found: Tables = [[] for _ in self.spec.windows]
+        found: Tables = [[] for _ in self.groups]
         last_missing = [-1] * len(found)
         length = 0
         for index in range(self._num_reusable_blocks(request)):
@@ -177,7 +179,7 @@ class KVCacheManager(Resource):
                 if block is None and key not in also:
                     last_missing[group] = index
             gaps = [(g, missing) for g, missing in enumerate(last_missing) if missing >= 0]
-            if any(self.spec.windows[group] is None for group, _ in gaps):
+            if any(self.groups[group].kind == "full" for group, _ in gaps):
                 break
             position = (index + 1) * self.block_size
             if all(missing < self._first_visible_block(g, position) for g, missing in gaps):
@@ -213,7 +215,7 @@ class KVCacheManager(Resource):
         index, count = divmod(end, self.block_size)
         before = self._key(request, index - 1, 0) if index else _root_hash(request)
         digest = hashlib.sha256(b"partial" + before + _content(request, end - count, end)).digest()
-        return [digest + g.to_bytes(2, "little") for g in range(len(self.spec.windows)) if count]
+        return [digest + g.to_bytes(2, "little") for g in range(len(self.groups)) if count]
 
     def _visible_part(self, tables: Tables, num_tokens: int) -> Tables:
         """The tables of the first `num_tokens`, less the blocks that the next token cannot see."""
@@ -222,9 +224,9 @@ class KVCacheManager(Resource):
         return [[NO_BLOCK] * s + table[s:length] for s, table in zip(starts, tables, strict=True)]
 
     def _first_visible_block(self, group: int, position: int) -> int:
-        window = self.spec.windows[group]
+        window = self.groups[group].tokens
         position -= self.spec.lookahead  # an EAGLE head's KV lags behind the target model's
-        return 0 if window is None else max(0, position - window + 1) // self.block_size
+        return max(0, position - window + 1) // self.block_size if window else 0
 
     def _free_blocks_behind_windows(self, request: Request, allocation: _Allocation) -> None:
         for group, table in enumerate(allocation.tables):

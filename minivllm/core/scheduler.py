@@ -18,6 +18,7 @@ from minivllm.core.create_resources import create_resources
 from minivllm.core.kv_cache_manager import KVCacheManager
 from minivllm.core.request import Request, Status
 from minivllm.core.resource import LATER, Slots
+from minivllm.protocol.cache import KVCacheSpec
 from minivllm.protocol.core import (
     EngineCoreOutput,
     EngineCoreRequest,
@@ -25,7 +26,7 @@ from minivllm.protocol.core import (
     FirstOutput,
     SchedulerStats,
 )
-from minivllm.protocol.step import KVCacheSpec, ModelRunnerOutput, SchedulerOutput
+from minivllm.protocol.step import ModelRunnerOutput, SchedulerOutput
 
 # Under the priority policy, the oldest request goes first after MAX_OVERTAKES others overtake it.
 MAX_OVERTAKES = 32

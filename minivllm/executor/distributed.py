@@ -16,16 +16,11 @@ from minivllm.executor import messages
 from minivllm.executor.group import Replies, WorkerGroup
 from minivllm.executor.launcher import Launcher, WorkerPlacement
 from minivllm.ipc.children import finalizer
+from minivllm.protocol.cache import KVCacheSpec
 from minivllm.protocol.control import WeightState
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError, RequestError, WorkerDiedError
-from minivllm.protocol.step import (
-    KVCacheSpec,
-    ModelRunnerOutput,
-    PendingOutput,
-    SchedulerOutput,
-    TokenMasks,
-)
+from minivllm.protocol.step import ModelRunnerOutput, PendingOutput, SchedulerOutput, TokenMasks
 from minivllm.worker.share import common_capacity
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+from minivllm.protocol.cache import KVCacheSpec
 from minivllm.protocol.core import EngineInfo
-from minivllm.protocol.step import KVCacheSpec, PendingOutput, SchedulerOutput, TokenMasks
+from minivllm.protocol.step import PendingOutput, SchedulerOutput, TokenMasks
 
 
 class Executor(Protocol):

@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import AttentionSpec, ForwardBatch, KVCache
+from minivllm.layers.cached import CachedLayer
 from minivllm.layers.rotary import Rotary
+from minivllm.protocol.cache import CacheGroup
 
 
-class Attention(nn.Module):
+class Attention(CachedLayer):
     cache: KVCache  # the runner sets each layer's KV cache after sizing the cache
-    is_held = True  # whether this pipeline stage holds the layer
-    # Under torch.compile, a custom op that calls `run`, so that the compiler does not trace it.
-    opaque_op: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
 
     def __init__(self, kernels: Kernels, spec: AttentionSpec, rotary: Rotary) -> None:
         super().__init__()
         self.kernels = kernels
         self.spec = spec
         self.rotary = rotary
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, batch: ForwardBatch) -> Tensor:
-        """q [T, heads, D] and k, v [T, kv_heads, D], to [T, heads * D]."""
-        return self.opaque_op(q, k, v) if self.opaque_op else self.run(q, k, v, batch)
+        self.cache_group = CacheGroup.attending(spec.window)
+        self.out_features = spec.num_heads * spec.head_dim
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, batch: ForwardBatch) -> Tensor:
+        """q [T, heads, D] and k, v [T, kv_heads, D], to [T, heads * D]."""
         # Keys are cached rotated, so a prefix hit needs no further work.
         q = self.kernels.rotate_and_cache(q, k, v, self.rotary.cos_sin, self.cache, batch)
         return self._attend(q, batch)
@@ -46,7 +43,7 @@ class CrossAttention(Attention):
 
     def __init__(self, kernels: Kernels, spec: AttentionSpec, rotary: Rotary, length: int) -> None:
         super().__init__(kernels, replace(spec, is_causal=False), rotary)
-        self.length = length
+        self.cache_group = CacheGroup("cross", length)
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, batch: ForwardBatch) -> Tensor:
         """k and v are ignored: the encoder's are in the cache already."""

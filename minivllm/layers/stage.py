@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from minivllm.config.sharding import stage_layers
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import ForwardBatch
-from minivllm.layers.attention import Attention
+from minivllm.layers.cached import CachedLayer
 from minivllm.layers.linear import Embedding, Linear
 
 
@@ -50,5 +50,5 @@ class Stage:
         for part in others | ((inputs | heads) - used):
             if isinstance(part, Linear):
                 part.keep([[] for _ in part.rows], part.columns)
-            elif isinstance(part, Attention):
+            elif isinstance(part, CachedLayer):
                 part.is_held = False

@@ -12,31 +12,6 @@ from minivllm.protocol.core import EngineCoreRequest, TokenLogprobs
 from minivllm.protocol.kv_transfer import KVReport, KVTransfers
 from minivllm.protocol.pooling import Pooled
 
-NO_BLOCK = -1  # a block table entry for a block that has left the sliding window
-
-
-@dataclass(slots=True, frozen=True)
-class KVCacheSpec:
-    """What the model needs of the cache. Each group of layers has its own block table."""
-
-    block_size: int  # tokens per KV block
-    bytes_per_block: int  # every KV group has equally large blocks, so one pool serves them all
-    windows: tuple[int | None, ...]  # each KV group's sliding window; None is full attention
-    cross_tokens: int = 0  # the encoder output tokens that a request holds in an extra KV group
-    lookahead: int = 0  # a position's KV also depends on this many of the tokens after it
-
-    @property
-    def cross_blocks(self) -> int:
-        return -(-self.cross_tokens // self.block_size)
-
-    def blocks_for(self, num_tokens: int, max_step_tokens: int) -> int:
-        """The most blocks that one request of this length holds at a time."""
-        whole = -(-num_tokens // self.block_size)
-        return self.cross_blocks + sum(
-            whole if w is None else min(whole, (w + max_step_tokens) // self.block_size + 2)
-            for w in self.windows
-        )
-
 
 @dataclass(slots=True)
 class AdmittedRequest:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor, nn
@@ -12,10 +12,13 @@ from torch.nn import functional
 
 from minivllm.kernels.types import ForwardBatch, KVCache
 from minivllm.layers.attention import Attention
+from minivllm.layers.cached import cached_layers
 from minivllm.layers.linear import Linear
 from minivllm.loading.build import build_model
 from minivllm.loading.loader import load_weights
-from minivllm.protocol.step import AdmittedRequest, KVCacheSpec, SchedulerOutput
+from minivllm.protocol.cache import FULL, RECURRENT, KVCacheSpec
+from minivllm.protocol.errors import ConfigError
+from minivllm.protocol.step import AdmittedRequest, SchedulerOutput
 from minivllm.spec_decode.proposer import Draft, Proposer
 from minivllm.spec_decode.runner import Runner
 
@@ -79,16 +82,23 @@ class DraftModelProposer(ModelProposer):
 
     def plan_kv_cache(self, spec: KVCacheSpec) -> KVCacheSpec:
         kernels = self.runner.kernels
-        self._layers = [m for m in self.model.modules() if isinstance(m, Attention)]
+        layers = cached_layers(self.model)
+        if any(layer.cache_group == RECURRENT for layer in layers):
+            raise ConfigError(
+                f"In --speculative-config, the draft {self.model_config.model} has recurrent "
+                "layers, whose state cannot be rolled back to the last accepted token. Choose a "
+                "draft with attention only, or the method mtp or ngram."
+            )
+        self._layers = cast(list[Attention], layers)
         for each in dict.fromkeys(layer.spec for layer in self._layers):
             kernels.check_attention(each, spec.block_size)
         self._block_size = spec.block_size
         self._shapes = [kernels.kv_block_shape(m.spec, spec.block_size) for m in self._layers]
         size = len(self._layers) * max(map(math.prod, self._shapes)) * kernels.kv_dtype.itemsize
         # The draft KV uses a full-attention group's block table. Without one, group 0 becomes one.
-        windows = spec.windows if None in spec.windows else (None, *spec.windows[1:])
-        self._group = windows.index(None)
-        return replace(spec, bytes_per_block=spec.bytes_per_block + size, windows=windows)
+        groups = spec.groups if FULL in spec.groups else (FULL, *spec.groups[1:])
+        self._group = groups.index(FULL)
+        return replace(spec, bytes_per_block=spec.bytes_per_block + size, groups=groups)
 
     def initialize(self) -> None:
         runner, info = self.runner, self.runner.info

@@ -19,8 +19,9 @@ from minivllm.models.causal_lm import CausalLM
 from minivllm.models.eagle3 import Eagle3Head
 from minivllm.models.gpt2 import GPT2LMHeadModel
 from minivllm.models.llama import LlamaModel
+from minivllm.protocol.cache import KVCacheSpec
 from minivllm.protocol.errors import ConfigError
-from minivllm.protocol.step import KVCacheSpec, SchedulerOutput
+from minivllm.protocol.step import SchedulerOutput
 from minivllm.spec_decode.draft_model import ModelProposer
 from minivllm.spec_decode.proposer import Draft
 from minivllm.spec_decode.runner import Runner

@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from minivllm.kernels.step_layout import StepLayout
+    from minivllm.protocol.cache import KVCacheSpec
     from minivllm.protocol.core import EngineCoreRequest
-    from minivllm.protocol.step import AdmittedRequest, KVCacheSpec
+    from minivllm.protocol.step import AdmittedRequest
     from minivllm.spec_decode.runner import Runner
 
 __all__ = ["Draft", "Proposer"]

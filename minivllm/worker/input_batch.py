@@ -16,8 +16,9 @@ from torch import Tensor
 from minivllm.kernels.step_layout import StepLayout
 from minivllm.kernels.transfer import Transfer
 from minivllm.kernels.types import ForwardBatch
+from minivllm.protocol.cache import KVCacheSpec
 from minivllm.protocol.core import EngineInfo
-from minivllm.protocol.step import AdmittedRequest, KVCacheSpec, SchedulerOutput
+from minivllm.protocol.step import AdmittedRequest, SchedulerOutput
 
 
 class InputBatch:
@@ -27,7 +28,7 @@ class InputBatch:
     def __init__(self, info: EngineInfo, spec: KVCacheSpec, transfer: Transfer) -> None:
         self._transfer = transfer
         self._block_size = spec.block_size
-        groups, seqs, tokens = len(spec.windows), info.max_num_seqs, info.max_num_batched_tokens
+        groups, seqs, tokens = len(spec.kv_groups), info.max_num_seqs, info.max_num_batched_tokens
         table_shape = (groups, seqs, -(-info.max_model_len // spec.block_size))
         self.history = transfer.zeros((seqs, info.max_model_len))  # each slot's prompt and output
         self._flat_history = self.history.view(-1)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import KVCache
-from minivllm.layers.attention import Attention, CrossAttention
-from minivllm.protocol.step import KVCacheSpec
+from minivllm.layers.attention import Attention
+from minivllm.layers.cached import CachedLayer
+from minivllm.protocol.cache import RECURRENT, CacheGroup, KVCacheSpec
 
 
 class KVCacheLayout:
@@ -21,31 +24,31 @@ class KVCacheLayout:
     model's on every stage of a pipeline, and a stage spreads its own layers over them.
     """
 
-    def __init__(self, model: nn.Module, kernels: Kernels, block_size: int) -> None:
+    def __init__(self, layers: Sequence[CachedLayer], kernels: Kernels, block_size: int) -> None:
         self._kernels = kernels
-        layers = [module for module in model.modules() if isinstance(module, Attention)]
-        for spec in dict.fromkeys(layer.spec for layer in layers):
+        attending = [cast(Attention, m) for m in layers if m.cache_group != RECURRENT]
+        for spec in dict.fromkeys(layer.spec for layer in attending):
             kernels.check_attention(spec, block_size)
-        shapes = (kernels.kv_block_shape(layer.spec, block_size) for layer in layers)
+        shapes = (kernels.kv_block_shape(layer.spec, block_size) for layer in attending)
         self._shape = max(shapes, key=math.prod)
-        by_window: dict[int | None, list[Attention]] = {}
         # Cross attention is an extra KV group, whose block table is not in the ForwardBatch.
-        cross = [layer for layer in layers if isinstance(layer, CrossAttention)]
-        self._cross: list[Attention] = [*cross]
-        for layer in layers:
-            if layer not in self._cross:
-                by_window.setdefault(layer.spec.window, []).append(layer)
-        depth = min(map(len, by_window.values()))
-        counts = {window: -(-len(alike) // depth) for window, alike in by_window.items()}
-        held = {window: [m for m in alike if m.is_held] for window, alike in by_window.items()}
-        self._depth = depth = max(-(-len(held[window]) // n) for window, n in counts.items())
-        groups = [(window, i) for window, count in counts.items() for i in range(count)]
-        self._groups = [held[window][i * depth : (i + 1) * depth] for window, i in groups]
+        self._cross = [layer for layer in attending if layer.cache_group.kind == "cross"]
+        by_group: dict[CacheGroup, list[Attention]] = {}
+        for layer in attending:
+            if layer.cache_group.has_block_table:
+                by_group.setdefault(layer.cache_group, []).append(layer)
+        depth = min(map(len, by_group.values()))
+        counts = {group: -(-len(alike) // depth) for group, alike in by_group.items()}
+        held = {group: [m for m in alike if m.is_held] for group, alike in by_group.items()}
+        # A pipeline stage with only recurrent layers still needs blocks, for state snapshots.
+        self._depth = depth = max(1, *(-(-len(held[group]) // n) for group, n in counts.items()))
+        parts = [(group, i) for group, count in counts.items() for i in range(count)]
+        self._groups = [held[group][i * depth : (i + 1) * depth] for group, i in parts]
+        others = dict.fromkeys(m.cache_group for m in layers if m.cache_group not in by_group)
         self.spec = KVCacheSpec(
             block_size=block_size,
             bytes_per_block=self._depth * math.prod(self._shape) * kernels.kv_dtype.itemsize,
-            windows=tuple(window for window, _ in groups),
-            cross_tokens=cross[0].length if cross else 0,
+            groups=(*(group for group, _ in parts), *others),
         )
 
     def allocate(self, num_blocks: int) -> Tensor:

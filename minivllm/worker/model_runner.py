@@ -15,6 +15,7 @@ from minivllm.kernels.reference import Kernels
 from minivllm.kernels.step_layout import StepLayout
 from minivllm.kernels.transfer import Transfer
 from minivllm.kernels.types import ForwardBatch
+from minivllm.layers.cached import cached_layers
 from minivllm.loading.build import build_model, weight_bytes
 from minivllm.models.causal_lm import CausalLM
 from minivllm.models.pooling import PoolingModel
@@ -193,7 +194,7 @@ class ModelRunner(abc.ABC):
 
             self.drafter = Drafter(self)
         proposer = self.drafter.proposer if self.drafter else None
-        cached = nn.ModuleList([model, *(proposer.kv_modules if proposer else ())])
+        cached = cached_layers(nn.ModuleList([model, *(proposer.kv_modules if proposer else ())]))
         self.kv_layout = KVCacheLayout(cached, self.kernels, self.config.cache_config.block_size)
         spec = self.kv_layout.spec
         self.kv_cache_spec = proposer.plan_kv_cache(spec) if proposer else spec

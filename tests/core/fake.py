@@ -12,10 +12,11 @@ from minivllm.config import (
     SchedulerConfig,
 )
 from minivllm.core.engine_core import EngineCore
+from minivllm.protocol.cache import CacheGroup, KVCacheSpec
 from minivllm.protocol.core import EngineCoreRequest, EngineInfo, TokenLogprobs
 from minivllm.protocol.media import overlapping
 from minivllm.protocol.sampling_params import SamplingParams
-from minivllm.protocol.step import KVCacheSpec, ModelRunnerOutput
+from minivllm.protocol.step import ModelRunnerOutput
 from tests.core.fake_store import FakeStores
 
 EOS, POISON = 0, 99  # a prompt that starts with POISON fails at its first draw
@@ -30,6 +31,10 @@ def expected_output(request):
     while len(output) < request.params.max_tokens and not set(output) & set(request.eos_token_ids):
         output.append(next_token(tokens + output, request.choice_index))
     return output
+
+
+def spec_of(block_size, windows):
+    return KVCacheSpec(block_size, 1, tuple(map(CacheGroup.attending, windows)))
 
 
 class FakeExecutor:
@@ -96,7 +101,7 @@ class FakeExecutor:
         if step.kept_encodings is not None:
             assert self.encodings >= set(step.kept_encodings)
             self.encodings = set(step.kept_encodings)
-        for group, window in enumerate(self.kv_cache_spec.windows):
+        for group, window in enumerate(each.tokens for each in self.kv_cache_spec.kv_groups):
             for slot, start, count in spans:
                 for position in range(start, start + count):
                     block, offset = self._place(slot, group, position)
@@ -185,7 +190,7 @@ class Harness:
             parallel_config=ParallelConfig(len(store_delays), stages),
         )
         config.settled = lambda _: config
-        self.worker = FakeExecutor(info, KVCacheSpec(block_size, 1, windows))
+        self.worker = FakeExecutor(info, spec_of(block_size, windows))
         self.worker.stores = FakeStores(store_delays * stages)
         self.worker.is_pipeline = stages > 1
         self.core = EngineCore(config, self.worker)

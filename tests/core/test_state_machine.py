@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from minivllm.core.kv_connector import KVConnector
-from minivllm.protocol.step import NO_BLOCK, KVCacheSpec
-from tests.core.fake import EOS, POISON, Harness, expected_output
+from minivllm.protocol.cache import NO_BLOCK
+from tests.core.fake import EOS, POISON, Harness, expected_output, spec_of
 
 LONGEST = 26
 # Prompts are cut from few stems, so that they often share a prefix.
@@ -36,7 +36,7 @@ class Core(RuleBasedStateMachine):
         if not options["chunked"]:
             options |= {"budget": LONGEST, "threshold": 0}
         options["caching"] |= bool(options["store_delays"])
-        spec = KVCacheSpec(options["block_size"], 1, options["windows"])
+        spec = spec_of(options["block_size"], options["windows"])
         self.engine = Harness(spec.blocks_for(LONGEST, options["budget"]) + spare_blocks, **options)
 
     @rule(

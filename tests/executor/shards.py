@@ -16,6 +16,7 @@ from minivllm.kernels.cpu_graph import NativeGraph
 from minivllm.kernels.ranks import Ranks
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import ForwardBatch
+from minivllm.layers.cached import cached_layers
 from minivllm.loading.build import build_model
 from minivllm.loading.loader import load_weights
 from minivllm.worker.kv_cache import KVCacheLayout
@@ -71,8 +72,8 @@ class Shards:
             model = build_model(config, kernels)
             load_weights(model, config)
             model.set_max_length(config.max_model_len)
-            layout = KVCacheLayout(model, kernels, BLOCK)
-            layout.allocate(len(layout.spec.windows) * LONGEST // BLOCK)
+            layout = KVCacheLayout(cached_layers(model), kernels, BLOCK)
+            layout.allocate(len(layout.spec.kv_groups) * LONGEST // BLOCK)
             return SimpleNamespace(model=model, kernels=kernels, spec=layout.spec)
 
         return _together(range(tp), build)
@@ -88,7 +89,7 @@ def _together(ranks, function, *args):
 @torch.inference_mode()
 def _forward(rank, tokens, start, stream, recorded):
     """The inputs are larger than the step, as a runner's are when it records."""
-    count, groups = len(tokens), len(rank.spec.windows)
+    count, groups = len(tokens), len(rank.spec.kv_groups)
     size = LONGEST if recorded else count
 
     def ints(values):

@@ -16,6 +16,7 @@ from minivllm.config.parallel import ParallelConfig
 from minivllm.config.sharding import check_parallel_sizes, stage_layers
 from minivllm.kernels.ranks import Ranks
 from minivllm.kernels.transfer import Transfer
+from minivllm.layers.cached import cached_layers
 from minivllm.layers.linear import Linear
 from minivllm.loading import stored
 from minivllm.loading.build import build_model, weight_bytes
@@ -222,8 +223,8 @@ def test_all_stages_have_the_same_kv_groups(tmp_path):
     stages = [{"pp_rank": r, "pp_size": 3, "layer_partition": (1, 5, 6)} for r in range(3)]
     for ranks in [{}, *stages]:
         kernels = on_meta(config, **ranks)
-        specs.append(KVCacheLayout(build_model(config, kernels), kernels, 16).spec)
-    assert {spec.windows for spec in specs} == {(8, 8, 8, 8, 8, None)}
+        specs.append(KVCacheLayout(cached_layers(build_model(config, kernels)), kernels, 16).spec)
+    assert {tuple(group.tokens for group in spec.groups) for spec in specs} == {(8, 8, 8, 8, 8, 0)}
     assert {spec.bytes_per_block for spec in specs[1:]} == {specs[0].bytes_per_block // 2}
 
 

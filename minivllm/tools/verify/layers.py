@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from minivllm.entrypoints.llm import LLM
-from minivllm.layers.attention import Attention
+from minivllm.layers.cached import cached_layers
 from minivllm.protocol.sampling_params import SamplingParams
 from minivllm.tools.verify.reference import Reference
 
@@ -35,7 +35,7 @@ def _watch_layers(model: nn.Module) -> None:
         chunks.setdefault(name, []).append((x.float() + residual).cpu())
 
     for path, layers in model.named_modules():
-        if isinstance(layers, nn.ModuleList) and all(map(_attends, layers)) and len(layers):
+        if isinstance(layers, nn.ModuleList) and all(map(cached_layers, layers)) and len(layers):
             layers[0].register_forward_pre_hook(
                 lambda _, args, kwargs: keep("the embedding", args or kwargs["hidden_states"]),
                 with_kwargs=True,
@@ -84,7 +84,3 @@ def layer_errors(
         hooks.enter_context(layers[-1].register_forward_hook(finish))
         reference.logits(token_ids)
     return errors
-
-
-def _attends(layer: nn.Module) -> bool:
-    return any(isinstance(module, Attention) for module in layer.modules())

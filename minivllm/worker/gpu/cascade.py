@@ -14,8 +14,8 @@ import numpy as np
 from minivllm.kernels.step_layout import StepLayout
 from minivllm.kernels.transfer import Transfer
 from minivllm.kernels.types import ForwardBatch, SharedPrefixes
+from minivllm.protocol.cache import KVCacheSpec
 from minivllm.protocol.core import EngineInfo
-from minivllm.protocol.step import KVCacheSpec
 from minivllm.worker.input_batch import InputBatch
 
 UNIT = 256  # a shared prefix is a multiple of this many tokens, rounded up to whole blocks
@@ -40,7 +40,7 @@ class Cascade:
         self.is_on = False  # whether the current step uses cascade attention
         self._info, self._inputs, self._transfer = info, inputs, transfer
         self._full_groups = [
-            g for g, window in enumerate(spec.windows) if is_allowed and not window
+            g for g, group in enumerate(spec.kv_groups) if is_allowed and group.kind == "full"
         ]
         self._unit_blocks = -(-UNIT // spec.block_size)
         self._unit = self._unit_blocks * spec.block_size

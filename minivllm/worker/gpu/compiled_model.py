@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from minivllm.kernels.types import ForwardBatch
-from minivllm.layers.attention import Attention
+from minivllm.layers.cached import cached_layers
 from minivllm.models.causal_lm import CausalLM
 from minivllm.protocol.errors import ConfigError
 
@@ -22,7 +22,7 @@ OPAQUE_NAMESPACE = "minivllm_opaque"  # these custom ops only hide Python from t
 
 
 class CompiledModel:
-    """The compiler sees each attention layer as one op, from q, k and v to its output.
+    """The compiler sees each attention or recurrent layer as one op, from its inputs to its output.
 
     So it neither copies the KV cache to keep the graph free of writes, nor compiles again for
     another mix of requests, and a piecewise capture can still cut at attention.
@@ -30,7 +30,7 @@ class CompiledModel:
 
     def __init__(self, model: CausalLM, backend: str) -> None:
         self._model = model
-        self._layers = [module for module in model.modules() if isinstance(module, Attention)]
+        self._layers = cached_layers(model)
         op = self._define_op()
         for index, layer in enumerate(self._layers):
             layer.opaque_op = functools.partial(_call_op, op, index)
@@ -73,7 +73,7 @@ class CompiledModel:
             return owner._layers[index].run(q, k, v, owner._batch)
 
         def fake(q: Tensor, k: Tensor, v: Tensor, index: int) -> Tensor:
-            return q.new_empty(q.shape[0], q.shape[1] * q.shape[2])
+            return q.new_empty(q.shape[0], owner._layers[index].out_features)
 
         library = torch.library.Library(OPAQUE_NAMESPACE, "FRAGMENT")
         weakref.finalize(self, library._destroy).atexit = False  # the op dies with the model

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from minivllm.kernels.step_layout import StepLayout
 from minivllm.kernels.transfer import Transfer
 from minivllm.kernels.types import ForwardBatch
-from minivllm.layers.attention import CrossAttention
-from minivllm.protocol.step import KVCacheSpec, SchedulerOutput
+from minivllm.layers.cached import cached_layers
+from minivllm.protocol.cache import KVCacheSpec
+from minivllm.protocol.step import SchedulerOutput
 
 
 class AudioEncoder:
@@ -22,8 +23,8 @@ class AudioEncoder:
         self._host_tables = np.zeros((num_slots, spec.cross_blocks), np.int32)
         self._tables = transfer.zeros((1, *self._host_tables.shape))
         self._lengths = transfer.zeros((num_slots,)).fill_(spec.cross_tokens)
-        for layer in model.modules():
-            if isinstance(layer, CrossAttention):
+        for layer in cached_layers(model):
+            if layer.cache_group.kind == "cross":
                 layer.block_tables, layer.seq_lens = self._tables, self._lengths
 
     def prepare(self, step: SchedulerOutput, layout: StepLayout) -> None:

@@ -46,7 +46,7 @@ def settings_of(runner: ModelRunner, rank: int) -> Facts:
         "LoRA rank": config.lora_config and config.lora_config.max_lora_rank,
         "KV dtype": config.cache_config.cache_dtype,
         "block size": config.cache_config.block_size,
-        "KV layout": (runner.kv_cache_spec.windows, runner.kv_cache[:, 0].shape, sys.byteorder),
+        "KV layout": (runner.kv_cache_spec.groups, runner.kv_cache[:, 0].shape, sys.byteorder),
         "libraries": [getattr(sys.modules.get(name), "__version__", None) for name in libraries],
         # max_model_len counts only where it changes, or may change, the rotary frequencies.
         "rotary frequencies": [(frequencies.tolist(), scale) for frequencies, scale in rotaries],

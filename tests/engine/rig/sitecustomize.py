@@ -44,10 +44,10 @@ FAULTS = {
 
 
 def create_executor(config):
+    from minivllm.protocol.cache import FULL, KVCacheSpec
     from minivllm.protocol.control import WeightState
     from minivllm.protocol.core import EngineInfo
     from minivllm.protocol.errors import ConfigError
-    from minivllm.protocol.step import KVCacheSpec
     from tests.core.fake import FakeExecutor
 
     folder = Path(config.model_config.source.name)
@@ -79,7 +79,7 @@ def create_executor(config):
     depth = 2 if config.scheduler_config.async_scheduling else 1
     length = config.model_config.max_model_len
     info = EngineInfo("cpu", "fake", "fake", length, 16, 64, 1024, 4096, 0, depth)
-    return RiggedExecutor(info, KVCacheSpec(4, 1, (None,)))
+    return RiggedExecutor(info, KVCacheSpec(4, 1, (FULL,)))
 
 
 if "minivllm.engine.supervision.core_process" in sys.orig_argv:

@@ -11,8 +11,8 @@ from minivllm import SamplingParams
 from minivllm.kernels.step_layout import StepLayout
 from minivllm.kernels.transfer import Transfer
 from minivllm.kernels.types import AttentionSpec, ForwardBatch, KVCache
+from minivllm.protocol.cache import FULL, KVCacheSpec
 from minivllm.protocol.core import EngineInfo
-from minivllm.protocol.step import KVCacheSpec
 from minivllm.worker.gpu import cascade
 from tests.checkpoints import save_tiny
 from tests.generation import generate, load, random_prompt
@@ -37,7 +37,7 @@ def planned(requests, padding=0):
         table[slot, : alike // 16] = table[slots[parent], : alike // 16]
     starts = np.cumsum([0, *counts], dtype=np.int32)
     info = EngineInfo("", "", "", longest, seqs + padding, tokens + padding, 1, 0, 0, 1)
-    inputs, spec = SimpleNamespace(host_block_tables=table[None]), KVCacheSpec(16, 65536, (None,))
+    inputs, spec = SimpleNamespace(host_block_tables=table[None]), KVCacheSpec(16, 65536, (FULL,))
     finder = cascade.Cascade(info, spec, 1, inputs, Transfer(), is_allowed=True)
     finder.plan(StepLayout(slots, starts, lengths, None, tokens, counts.max()))
 

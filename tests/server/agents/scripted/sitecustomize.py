@@ -18,9 +18,9 @@ def is_allowed(masks, row, token):
 
 
 def create_executor(config):
+    from minivllm.protocol.cache import FULL, KVCacheSpec
     from minivllm.protocol.control import WeightState
     from minivllm.protocol.core import EngineInfo
-    from minivllm.protocol.step import KVCacheSpec
     from tests.core import fake
 
     fake.next_token = lambda *_: EOS  # replaced below
@@ -49,7 +49,7 @@ def create_executor(config):
             return None
 
     info = EngineInfo("cpu", "fake", "fake", 1024, 16, 1024, 1024, 0, 0, 1)
-    return ScriptedExecutor(info, KVCacheSpec(16, 1, (None,)))
+    return ScriptedExecutor(info, KVCacheSpec(16, 1, (FULL,)))
 
 
 if "minivllm.engine.supervision.core_process" in sys.orig_argv:
