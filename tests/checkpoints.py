@@ -47,7 +47,9 @@ def save_tiny(folder, architecture="llama", tokenizer=False, shard_size="1GB", *
     with torch.no_grad():
         # Large enough that attention is sharp, so a wrong rotation, window or scale shows.
         for name, parameter in model.named_parameters():
-            if parameter.ndim >= 2:
+            if name.endswith("A_log"):  # some heads remember hundreds of tokens
+                parameter.copy_(torch.linspace(-7, 0, len(parameter)))
+            elif parameter.ndim >= 2:
                 parameter.normal_(0, 1.5 / parameter.shape[-1] ** 0.5)
             else:
                 parameter.normal_(1 if "norm" in name or ".ln_" in name else 0, 0.2)

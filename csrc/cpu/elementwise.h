@@ -157,6 +157,23 @@ void activate(ThreadPool& pool, T* out, Heads<const T> x, Activation kind, int64
   });
 }
 
+// out = x * the SiLU or sigmoid of `gates` [M, N or 1], plus `other` [M, N] unless that is null.
+template <class T>
+void gate(ThreadPool& pool, T* out, Heads<const T> x, Heads<const T> gates, bool is_silu,
+          const T* other, int64_t M) {
+  const int64_t N = x.D;
+  pool.for_each_row(M, 2 * N, [&](int64_t m) {
+    const T* own = gates.at(m, 0);
+    auto activated = [&](Vec g) { return is_silu ? g * sigmoid(g) : sigmoid(g); };
+    const Vec shared = activated(splat(load(own, 1)[0]));
+    for (int64_t i = 0; i < N; i += kLanes) {
+      const Vec factor = gates.D == 1 ? shared : activated(load(own + i, N - i));
+      const Vec addend = other ? load(other + m * N + i, N - i) : Vec{};
+      store(out + m * N + i, mul_add(load(x.at(m, 0) + i, N - i), factor, addend), N - i);
+    }
+  });
+}
+
 // In place, logits [M, V] become cap * tanh(logit / cap).
 inline void soft_cap(ThreadPool& pool, float* logits, float cap, int64_t V, int64_t M) {
   pool.for_each_row(M, V, [&](int64_t m) {

@@ -12,6 +12,7 @@
 #include "linear.h"
 #include "lora.h"
 #include "quantized_linear.h"
+#include "recurrent.h"
 #include "sampling.h"
 
 namespace nb = nanobind;
@@ -24,17 +25,23 @@ using MatrixArg = std::tuple<Address, int64_t, int64_t, int64_t, int, int64_t, A
 using HeadsArg = std::tuple<Address, int64_t, int64_t, int64_t>;  // data, token stride, count, D
 using CacheArg = std::tuple<Address, int64_t, int64_t, int64_t>;  // data, stride, block size, D
 using LoraArg = std::tuple<Address, int64_t, int64_t, int64_t, int64_t>;  // see LoraLayer
+using RequestsArg = std::tuple<Address, Address, Address, int64_t>;       // see Requests
 
 template <class T>
 T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
-// Builds a typed view (Heads, KVCache, LoraLayer) from the tuple that Python passes.
+// Builds a typed view (Heads, KVCache, LoraLayer, Ring) from the tuple that Python passes.
 template <class View, class Arg>
 View view(const Arg& arg) {
   return std::apply(
       [](Address data, auto... sizes) { return View{decltype(View::data)(data), sizes...}; }, arg);
+}
+
+Requests requests_of(const RequestsArg& arg) {
+  const auto [query_start, seq_lens, slots, count] = arg;
+  return {at<int32_t>(query_start), at<int32_t>(seq_lens), at<int32_t>(slots), count};
 }
 
 // Calls use(matrix) with a Matrix or IntegerMatrix: the formats with write_rows and embedding.
@@ -168,6 +175,13 @@ class Kernels {
     });
   }
 
+  void gate(int64_t rows, Address out, HeadsArg x, HeadsArg gates, bool is_silu, Address other) {
+    submit(rows, [=](ThreadPool& pool, int64_t M) {
+      ::gate(pool, at<T>(out), view<Heads<const T>>(x), view<Heads<const T>>(gates), is_silu,
+             at<const T>(other), M);
+    });
+  }
+
   void soft_cap(int64_t rows, Address logits, float cap, int64_t V) {
     ::soft_cap(pool_, at<float>(logits), cap, V, rows);
   }
@@ -208,6 +222,37 @@ class Kernels {
     submit(rows, [=, this](ThreadPool& pool, int64_t M) {
       saved_reads += attention.run(pool, std::min<int64_t>(M, batch.query_start[num_seqs]));
     });
+  }
+
+  void causal_conv(int64_t rows, Address out, HeadsArg x, Address weight, int64_t width,
+                   HeadsArg ring, RequestsArg requests) {
+    submit(rows, [=](ThreadPool& pool, int64_t) {
+      ::causal_conv(pool, at<T>(out), view<Heads<const T>>(x), at<float>(weight), width,
+                    view<Ring<T>>(ring), requests_of(requests));
+    });
+  }
+
+  void gated_delta_rule(int64_t rows, Address out, HeadsArg qkv, HeadsArg b, HeadsArg a,
+                        Address a_log, Address dt_bias, Address state, int64_t slot_stride,
+                        HeadsArg draft_log, Address num_replayed, Address num_drafts,
+                        int64_t key_heads, int64_t key_dim, int64_t value_dim,
+                        RequestsArg requests) {
+    using In = Heads<const T>;
+    const GatedDeltaRule<T> rule{at<T>(out),
+                                 view<In>(qkv),
+                                 view<In>(b),
+                                 view<In>(a),
+                                 at<float>(a_log),
+                                 at<float>(dt_bias),
+                                 at<float>(state),
+                                 slot_stride,
+                                 view<Ring<T>>(draft_log),
+                                 at<int32_t>(num_replayed),
+                                 at<int32_t>(num_drafts),
+                                 key_heads,
+                                 key_dim,
+                                 value_dim};
+    submit(rows, [=](ThreadPool& pool, int64_t) { rule.run(pool, requests_of(requests)); });
   }
 
   void apply_penalties(int64_t count, Address logits, int64_t V, Address rows, Address history,
@@ -288,10 +333,13 @@ void bind(nb::module_& module, const char* name) {
       .def("scale_and_add", &K::scale_and_add, unlocked)
       .def("write_sum", &K::write_sum, unlocked)
       .def("activate", &K::activate, unlocked)
+      .def("gate", &K::gate, unlocked)
       .def("soft_cap", &K::soft_cap, unlocked)
       .def("silu_and_mul", &K::silu_and_mul, unlocked)
       .def("rotate_and_cache", &K::rotate_and_cache, unlocked)
       .def("paged_attention", &K::paged_attention, unlocked)
+      .def("causal_conv", &K::causal_conv, unlocked)
+      .def("gated_delta_rule", &K::gated_delta_rule, unlocked)
       .def_ro("saved_reads", &K::saved_reads)
       .def("apply_penalties", &K::apply_penalties, unlocked)
       .def("apply_masks", &K::apply_masks, unlocked)
@@ -307,6 +355,7 @@ DEFINE_MODULE(MODULE_NAME) {
   module.def("processor_has", processor_has);
   module.attr("PAGE_TOKENS") = kPageTokens;
   module.attr("PANEL_ROWS") = kTileCols;
+  module.attr("STRIP_COLUMNS") = kStripCols;
   nb::class_<Recording>(module, "Recording").def(nb::init<>());
   bind<float>(module, "float32");
   bind<bf16>(module, "bfloat16");

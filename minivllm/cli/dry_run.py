@@ -79,6 +79,9 @@ def dry_run(config: VllmConfig, adapters: Sequence[LoRARequest] = ()) -> int:
         if parallel.world_size > 1:
             size += " on a worker"
         rows["KV cache"] = f"{info.kv_cache_tokens:,} tokens ({size})"
+        if info.state_bytes:
+            each = format_bytes(info.state_bytes)
+            rows["State"] = f"{each} for each of up to {info.max_num_seqs:,} running requests"
         rows["At once"] = _requests(info)
         rows["A step"] = f"up to {info.max_num_batched_tokens:,} tokens"
         with as_config_errors():

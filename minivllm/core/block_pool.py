@@ -66,10 +66,17 @@ class BlockPool:
         return self._block_of.get(key)
 
     def cache_block(self, block: int, key: bytes) -> None:
-        """Add a block to the prefix cache, unless one with the same content is there."""
+        """Add a block to the prefix cache. It replaces a copy that no request holds."""
+        if self._block_of.get(key) in self._evictable:
+            self.forget(key)
         if key not in self._block_of:
             self._block_of[key] = block
             self._key_of[block] = key
+
+    def rename(self, old: bytes, new: bytes) -> None:
+        self.forget(new)
+        block = self._block_of[new] = self._block_of.pop(old)
+        self._key_of[block] = new
 
     def forget(self, key: bytes) -> None:
         """Take a block out of the prefix cache, so that it is reused before any is evicted."""

@@ -13,7 +13,15 @@ from minivllm.core.kv_connector import KVConnector
 from minivllm.core.pipeline import Pipeline
 from minivllm.core.request import Request
 from minivllm.core.resource import Resource, Slots
+from minivllm.core.state_snapshots import HybridKVCacheManager
+from minivllm.protocol.cache import RECURRENT, KVCacheSpec
 from minivllm.protocol.core import EngineInfo
+
+
+def create_kv_cache(config: VllmConfig, info: EngineInfo, spec: KVCacheSpec) -> KVCacheManager:
+    if RECURRENT in spec.groups:
+        return HybridKVCacheManager(config, spec, info)
+    return KVCacheManager(spec, info, enable_caching=config.cache_config.enable_prefix_caching)
 
 
 def create_resources(

@@ -46,11 +46,7 @@ class KVCacheManager(Resource):
 
     def get_computed_blocks(self, request: Request, parent: Request | None) -> int:
         """Give a waiting request the longest prefix that is cached. Returns its tokens."""
-        num_tokens, tables = max(
-            self._cached_prefix(request), self._prompt_of(parent, request), key=lambda hit: hit[0]
-        )
-        if request.is_beam:
-            num_tokens, tables = self._with_partial_block(request, num_tokens, tables)
+        num_tokens, tables = self._longest_hit(request, parent, request.max_reusable_tokens)
         for table in tables:
             for block in table:
                 if block != NO_BLOCK:
@@ -143,7 +139,9 @@ class KVCacheManager(Resource):
         size, pool = self.block_size, self.block_pool
         full: list[bytes] = []
         sliding: list[bytes] = []
-        for index in range(request.num_computed_tokens // size, self._num_reusable_blocks(request)):
+        for index in range(
+            request.num_computed_tokens // size, request.max_reusable_tokens // size
+        ):
             for number, group in enumerate(self.groups):
                 if pool.get_cached_block(key := self._key(request, index, number)) is None:
                     (full if group.kind == "full" else sliding).append(key)
@@ -151,7 +149,11 @@ class KVCacheManager(Resource):
 
     def prefix_with(self, request: Request, keys: Container[bytes]) -> int:
         """The length of the prefix cache hit, if the blocks with these keys were cached too."""
-        return self._cached_prefix(request, keys)[0]
+        return self._cached_prefix(request, request.max_reusable_tokens, keys)[0]
+
+    def shareable_length(self, request: Request) -> int:
+        """The longest hit that the same prompt can get. Its last token is always recomputed."""
+        return (request.num_prompt_tokens - 1) // self.block_size * self.block_size
 
     def visible_keys(self, request: Request, num_tokens: int) -> list[bytes]:
         """The keys of the full blocks that the token at position `num_tokens` attends to."""
@@ -163,16 +165,26 @@ class KVCacheManager(Resource):
             if index >= start
         ]
 
-    def _num_reusable_blocks(self, request: Request) -> int:
-        is_cached = self.enable_caching or request.is_beam
-        return request.max_reusable_tokens // self.block_size if is_cached else 0
+    def _longest_hit(
+        self, request: Request, parent: Request | None, limit: int
+    ) -> tuple[int, Tables]:
+        """At most `limit` tokens, from the prefix cache or from the first choice's blocks."""
+        hits = self._cached_prefix(request, limit), self._prompt_of(parent, request, limit)
+        num_tokens, tables = max(hits, key=lambda hit: hit[0])
+        if request.is_beam and limit == request.max_reusable_tokens:
+            return self._with_partial_block(request, num_tokens, tables)
+        return num_tokens, tables
 
-    def _cached_prefix(self, request: Request, also: Container[bytes] = ()) -> tuple[int, Tables]:
+    def _cached_prefix(
+        self, request: Request, limit: int, also: Container[bytes] = ()
+    ) -> tuple[int, Tables]:
         """The longest prefix for which each KV group has all blocks inside its window cached."""
         found: Tables = [[] for _ in self.groups]
         last_missing = [-1] * len(found)
         length = 0
-        for index in range(self._num_reusable_blocks(request)):
+        for index in range(
+            limit // self.block_size if self.enable_caching or request.is_beam else 0
+        ):
             for group, table in enumerate(found):
                 block = self.block_pool.get_cached_block(key := self._key(request, index, group))
                 table.append(NO_BLOCK if block is None else block)
@@ -186,9 +198,11 @@ class KVCacheManager(Resource):
                 length = index + 1
         return length * self.block_size, self._visible_part(found, length * self.block_size)
 
-    def _prompt_of(self, parent: Request | None, request: Request) -> tuple[int, Tables]:
+    def _prompt_of(
+        self, parent: Request | None, request: Request, limit: int
+    ) -> tuple[int, Tables]:
         """The parent's blocks for the prompt, if earlier steps have filled them."""
-        num_tokens = min(request.num_prompt_tokens - 1, request.max_reusable_tokens)
+        num_tokens = min(request.num_prompt_tokens - 1, limit)
         if parent and parent.status is Status.RUNNING and parent.num_computed_tokens >= num_tokens:
             tables = self._visible_part(self._allocations[parent].tables, num_tokens)
             starts = (self._first_visible_block(g, num_tokens) for g in range(len(tables)))

@@ -190,13 +190,13 @@ class KVConnector(Resource):
 
     def _new_offers(self, request: Request, num_tokens: int) -> list[bytes]:
         """Of the blocks that the decode instance needs, the new ones within `num_tokens`."""
-        kv_cache, size = self._kv_cache, self._kv_cache.block_size
-        end = (request.num_prompt_tokens - 1) // size * size  # the last token is recomputed
+        kv_cache, end = self._kv_cache, self._kv_cache.shareable_length(request)
         if request not in self._unoffered and not request.spec.parent_id:
             self._unoffered[request] = set(kv_cache.visible_keys(request, end))
         if not (wanted := self._unoffered.get(request)):
             return []
-        keys = [k for k in kv_cache.visible_keys(request, min(num_tokens, end)) if k in wanted]
+        visible = kv_cache.visible_keys(request, min(num_tokens, end))
+        keys = [key for _, key in self._cached(filter(wanted.__contains__, visible))]
         wanted.difference_update(keys)
         return keys
 

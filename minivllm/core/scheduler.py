@@ -14,8 +14,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 from minivllm.config import VllmConfig
-from minivllm.core.create_resources import create_resources
-from minivllm.core.kv_cache_manager import KVCacheManager
+from minivllm.core.create_resources import create_kv_cache, create_resources
 from minivllm.core.request import Request, Status
 from minivllm.core.resource import LATER, Slots
 from minivllm.protocol.cache import KVCacheSpec
@@ -39,9 +38,7 @@ class Scheduler:
         self.token_budget = info.max_num_batched_tokens
         self.max_chunk = self.config.long_prefill_token_threshold or self.token_budget
         self.slots = Slots(info.max_num_seqs)
-        self.kv_cache = KVCacheManager(
-            kv_cache_spec, info, enable_caching=config.cache_config.enable_prefix_caching
-        )
+        self.kv_cache = create_kv_cache(config, info, kv_cache_spec)
         # Unfinished requests need an OrderedDict: after deletions, a dict finds its oldest slowly.
         self.requests: OrderedDict[str, Request] = OrderedDict()
         self.running: list[Request] = []  # running requests are kept sorted by priority key
@@ -155,7 +152,7 @@ class Scheduler:
             if room <= 0 or request.num_tokens == request.num_prompt_tokens:
                 continue
             if request.num_tokens + room > request.num_reserved_tokens:
-                if self._fit(request, 1 + room) <= room:
+                if (room := self._fit(request, 1 + room) - 1) <= 0:
                     continue
                 self._acquire(request, 1 + room)
             step.max_draft_tokens[slot] = room

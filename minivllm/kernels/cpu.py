@@ -19,8 +19,10 @@ from minivllm.kernels.quantized import QuantizedRows
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import (
     ACTIVATIONS,
+    MAX_CONV_WIDTH,
     QUANTIZATIONS,
     AttentionSpec,
+    DeltaRuleSpec,
     ForwardBatch,
     KVCache,
     LoRALayer,
@@ -30,6 +32,7 @@ from minivllm.kernels.types import (
     Routing,
     SamplingRows,
     Scheme,
+    StateCache,
 )
 from minivllm.paths import PACKAGE
 from minivllm.protocol.errors import ConfigError
@@ -243,6 +246,15 @@ class CpuKernels(Kernels):
         self.native.activate(len(x), out.data_ptr(), self._heads(parts), ACTIVATIONS.index(kind))
         return out
 
+    def gate(self, x: Tensor, gate: Tensor, kind: str, other: Tensor | None = None) -> Tensor:
+        assert gate.shape[1] in (1, x.shape[1])
+        assert other is None or other.shape == x.shape
+        out = self.allocate(x.shape, self.dtype)
+        addend = 0 if other is None else _address(other, self.dtype)
+        inputs = self._heads(x), self._heads(gate), kind == "silu", addend
+        self.native.gate(len(x), out.data_ptr(), *inputs)
+        return out
+
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         self.native.soft_cap(len(logits), _floats(logits), cap, logits.shape[1])
 
@@ -337,6 +349,52 @@ class CpuKernels(Kernels):
         )
         return out
 
+    def state_shape(self, spec: DeltaRuleSpec) -> tuple[int, ...]:
+        """See recurrent.h."""
+        columns = self.module.STRIP_COLUMNS
+        return (spec.num_value_heads, -(-spec.value_dim // columns), spec.key_dim, columns)
+
+    def new_states(self, num_slots: int, num_bytes: int) -> Tensor:
+        return map_pages(num_slots * num_bytes, torch.uint8).view(num_slots, num_bytes)
+
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, cache: StateCache, batch: ForwardBatch
+    ) -> Tensor:
+        assert x.shape[1] == weight.shape[1] == cache.conv.shape[2]
+        assert len(weight) <= min(MAX_CONV_WIDTH, cache.conv.shape[1] + 1)
+        out = self.allocate(x.shape, self.dtype)
+        self.native.causal_conv(
+            len(x), out.data_ptr(), self._heads(x), _floats(weight), len(weight),
+            self._heads(cache.conv), _requests(batch),
+        )  # fmt: skip
+        return out
+
+    def gated_delta_rule(
+        self,
+        qkv: Tensor,
+        b: Tensor,
+        a: Tensor,
+        cache: StateCache,
+        batch: ForwardBatch,
+        spec: DeltaRuleSpec,
+    ) -> Tensor:
+        assert qkv.shape[1] == spec.qkv_width == cache.draft_log.shape[2] - 2 * b.shape[1]
+        assert b.shape[1] == a.shape[1] == spec.num_value_heads
+        assert cache.state.shape[1:] == self.state_shape(spec)
+        out = self.allocate((len(qkv), spec.num_value_heads, spec.value_dim), self.dtype)
+        self.native.gated_delta_rule(
+            len(qkv),
+            out.data_ptr(),
+            *map(self._heads, (qkv, b, a)),
+            *map(_floats, (spec.a_log, spec.dt_bias, cache.state[0])),
+            cache.state.stride(0),
+            self._heads(cache.draft_log),
+            *map(_ints, (cache.num_replayed, cache.num_drafts)),
+            *(spec.num_key_heads, spec.key_dim, spec.value_dim),
+            _requests(batch),
+        )
+        return out
+
     def apply_penalties(self, logits: Tensor, p: PenaltyRows) -> None:
         self.native.apply_penalties(
             len(p.rows),
@@ -390,6 +448,10 @@ class CpuKernels(Kernels):
 
 def _cache(cache: KVCache, head_dim: int) -> tuple[int, int, int, int]:
     return cache.data.data_ptr(), cache.data.stride(0), cache.block_size, head_dim
+
+
+def _requests(batch: ForwardBatch) -> tuple[int, ...]:
+    return *map(_ints, (batch.query_start, batch.seq_lens, batch.slots)), len(batch.slots)
 
 
 def _address(tensor: Tensor, dtype: torch.dtype) -> int:

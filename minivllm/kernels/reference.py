@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from minivllm.kernels import quantized
+from minivllm.kernels import quantized, recurrent
 from minivllm.kernels.gumbel import gumbel
 from minivllm.kernels.ranks import Ranks
 from minivllm.kernels.types import (
     AttentionSpec,
+    DeltaRuleSpec,
     ForwardBatch,
     KVCache,
     LoRALayer,
@@ -28,6 +29,7 @@ from minivllm.kernels.types import (
     Routing,
     SamplingRows,
     Scheme,
+    StateCache,
 )
 from minivllm.protocol.lora import ENTRY_WORDS, PANEL, padded
 
@@ -195,6 +197,11 @@ class Kernels:
             return (functional.gelu(gate, approximate="tanh") * up).to(self.dtype)
         return (getattr(functional, kind)(gate) * up).to(self.dtype)
 
+    def gate(self, x: Tensor, gate: Tensor, kind: str, other: Tensor | None = None) -> Tensor:
+        """x * kind(gate) + other. `kind` is silu or sigmoid, x [T, N], gate [T, N] or [T, 1]."""
+        out = x.float() * getattr(functional, kind)(gate.float())
+        return (out if other is None else out + other).to(self.dtype)
+
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         """In place, float32 [R, V] becomes cap * tanh(logit / cap)."""
         logits.div_(cap).tanh_().mul_(cap)
@@ -327,6 +334,40 @@ class Kernels:
             scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
         scores.masked_fill_((keys > queries) | (keys <= queries - window), -torch.inf)
         return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v.float()).flatten(1, 2)
+
+    # Recurrent layers
+
+    def state_shape(self, spec: DeltaRuleSpec) -> tuple[int, ...]:
+        """The shape of one request's state in one layer."""
+        return (spec.num_value_heads, spec.key_dim, spec.value_dim)
+
+    def new_states(self, num_slots: int, num_bytes: int) -> Tensor:
+        """uint8 [slots, bytes], not initialised."""
+        return torch.empty(num_slots, num_bytes, dtype=torch.uint8, device=self.device)
+
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, cache: StateCache, batch: ForwardBatch
+    ) -> Tensor:
+        """SiLU of the depthwise convolution over time of x [T, C]. `weight` is float32 [width, C].
+
+        Its last row multiplies the token itself. Tokens before the step come from `cache.conv`.
+        """
+        return recurrent.causal_conv(x, weight, cache, batch)
+
+    def gated_delta_rule(
+        self,
+        qkv: Tensor,
+        b: Tensor,
+        a: Tensor,
+        cache: StateCache,
+        batch: ForwardBatch,
+        spec: DeltaRuleSpec,
+    ) -> Tensor:
+        """Update each request's state with its tokens, and return [T, value heads, value_dim].
+
+        qkv is [T, spec.qkv_width]. b and a [T, value heads] set the update's size and the decay.
+        """
+        return recurrent.gated_delta_rule(qkv, b, a, cache, batch, spec)
 
     # Sampling. Logits are float32 [R, V]. Nothing here makes the host wait for the device.
 

@@ -76,6 +76,39 @@ class KVCache:
     group: int  # the layer's KV group, which selects the block table and slot mapping
 
 
+@dataclass(frozen=True)
+class DeltaRuleSpec:
+    """The shape and the learned decay of one gated delta rule layer."""
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    a_log: Tensor  # float32 [value heads]; the decay is exp(-exp(a_log) * softplus(a + dt_bias))
+    dt_bias: Tensor  # float32 [value heads]
+
+    @property
+    def qkv_width(self) -> int:
+        return 2 * self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim
+
+
+@dataclass(frozen=True)
+class StateCache:
+    """One recurrent layer's memory. A slot's rows may hold anything, even NaN, before position 0.
+
+    Draft tokens may be rejected, so they never enter `state`. Their inputs go to `draft_log`, and
+    the next step replays the accepted ones. `conv` and `draft_log` are rings, in which position p
+    has the row p % length. K is the most draft tokens of a request.
+    """
+
+    conv: Tensor  # [slots, conv width - 1 + K, qkv]; the convolution's latest inputs
+    state: Tensor  # float32 [slots, *Kernels.state_shape(...)]
+    draft_log: Tensor  # [slots, 2K + 1, qkv + 2 * value heads]; a token's qkv, b and a
+    num_replayed: Tensor  # [S]; the tokens just before this step's that `state` still lacks
+    num_drafts: Tensor  # [S]; how many of the request's last tokens are drafts; never all of them
+
+
+MAX_CONV_WIDTH = 16
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 
 # For --quantization on the C++ kernels: the bits of the linear layers, and of the embedding and

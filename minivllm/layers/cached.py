@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 
-from minivllm.kernels.types import ForwardBatch
-from minivllm.protocol.cache import CacheGroup
+from minivllm.kernels.types import ForwardBatch, StateCache
+from minivllm.protocol.cache import RECURRENT, CacheGroup
+
+TensorShape = tuple[tuple[int, ...], torch.dtype]
 
 
 class CachedLayer(nn.Module):
@@ -24,6 +27,15 @@ class CachedLayer(nn.Module):
 
     def run(self, a: Tensor, b: Tensor, c: Tensor, batch: ForwardBatch, /) -> Tensor:
         """Update the cache from the layer's three inputs, and return [T, out_features]."""
+        raise NotImplementedError
+
+
+class RecurrentLayer(CachedLayer):
+    cache_group = RECURRENT
+    cache: StateCache
+
+    def state_shapes(self, max_drafts: int) -> tuple[TensorShape, TensorShape, TensorShape]:
+        """One slot's `conv`, `state` and `draft_log`. See StateCache."""
         raise NotImplementedError
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from minivllm.kernels.quantized import QuantizedRows, scheme_from
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import LoRALayer, Matrix, Scheme
-from minivllm.layers.weights import Weight, WeightedLayer
+from minivllm.layers.weights import Weight, WeightedLayer, overlaps
 
 
 class Linear(WeightedLayer):
@@ -108,7 +108,7 @@ class Linear(WeightedLayer):
     def _write_bias(self, first: int, spans: list[range], start: int, values: Tensor) -> None:
         """Load the bias. In a row-parallel layer only the first rank does, so it is added once."""
         assert self.bias is not None
-        for place, own in _overlaps(spans, start, len(values)) if not self.columns.start else ():
+        for place, own in overlaps(spans, start, len(values)) if not self.columns.start else ():
             self.bias[first + place :][: own.stop - own.start].copy_(values[own])
 
     def _write_share(
@@ -116,7 +116,7 @@ class Linear(WeightedLayer):
     ) -> None:
         """Load this rank's shard. Rows that stay quantized arrive already cut to its columns."""
         columns = slice(self.columns.start, self.columns.stop)
-        for place, own in _overlaps(spans, start, len(rows)):
+        for place, own in overlaps(spans, start, len(rows)):
             part = rows[own]
             if isinstance(part, QuantizedRows) and not self.matrix.scheme:
                 part = part.dequantize()
@@ -133,6 +133,12 @@ class Linear(WeightedLayer):
             rows = QuantizedRows.quantize(rows.to(self.kernels.device), scheme, self._order)
         self._order = rows.order
         return self.kernels.write_quantized(self.matrix, first + start, rows)
+
+
+class ExactLinear(Linear):
+    """A gate with few outputs. Quantizing it would save little, and cost accuracy."""
+
+    is_exact = True
 
 
 class Embedding(Linear):
@@ -179,13 +185,3 @@ class Embedding(Linear):
         if scheme:
             return super()._new_matrix(scheme)
         return self.kernels.new_embedding(self._height, self.in_features)
-
-
-def _overlaps(spans: list[range], start: int, count: int) -> Iterator[tuple[int, slice]]:
-    """Yield (offset in the shard, slice of the chunk) where a chunk of rows overlaps each span."""
-    place = 0
-    for span in spans:
-        low, high = max(span.start, start), min(span.stop, start + count)
-        if low < high:
-            yield place + low - span.start, slice(low - start, high - start)
-        place += len(span)

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from minivllm.kernels.quantized import QuantizedRows
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import Routing, Scheme
-from minivllm.layers.linear import Linear
+from minivllm.layers.linear import ExactLinear, Linear
+from minivllm.layers.mlp import GatedMLP
 from minivllm.protocol.errors import ConfigError
 
 Part = tuple[int, slice]  # (expert, rows) within a tensor that stacks all experts
@@ -67,6 +68,21 @@ class SparseMLP(nn.Module):
 
     def _renumber(self, ids: Tensor) -> None:
         ids.sub_(self._first).masked_fill_((ids < 0) | (ids >= self._count), -1)
+
+
+class SharedExpertMLP(SparseMLP):
+    """Every token also goes through one dense MLP, whose output has a learned sigmoid gate."""
+
+    def __init__(
+        self, kernels: Kernels, hidden_size: int, *sizes: int, normalize: bool, shared_size: int
+    ) -> None:
+        super().__init__(kernels, hidden_size, *sizes, normalize=normalize)
+        self.shared_expert = GatedMLP(kernels, hidden_size, shared_size, bias=False)
+        self.shared_expert_gate = ExactLinear(kernels, hidden_size, 1, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        shared, gate = self.shared_expert(x), self.shared_expert_gate(x)
+        return self.kernels.gate(shared, gate, "sigmoid", super().forward(x))
 
 
 class MoEGate(Linear):

@@ -16,9 +16,19 @@ class QKVLinear(Linear):
     """Projects to this rank's heads. With fewer KV heads than ranks, KV heads are replicated."""
 
     def __init__(
-        self, kernels: Kernels, in_features: int, heads: tuple[int, int], dim: int, **options: Any
+        self,
+        kernels: Kernels,
+        in_features: int,
+        heads: tuple[int, int],
+        dim: int,
+        *,
+        has_gate: bool = False,
+        **options: Any,
     ) -> None:
-        """`heads` is the unsharded (query heads, KV heads). `options` go to Linear."""
+        """`heads` is the unsharded (query heads, KV heads). `options` go to Linear.
+
+        With `has_gate`, q_proj holds a gate after each query head. The output has the gates first.
+        """
         (num_heads, num_kv_heads), ranks = heads, kernels.ranks
         check_heads(ranks.tp_size, num_heads, num_kv_heads)
         q, group = ranks.share(num_heads, unit=1), num_heads // num_kv_heads
@@ -26,8 +36,12 @@ class QKVLinear(Linear):
         self.heads = [len(q), len(kv), len(kv)]
         counts = {"q_proj": num_heads, "k_proj": num_kv_heads, "v_proj": num_kv_heads}
         outputs = {name: count * dim for name, count in counts.items()}
+        outputs["q_proj"] *= 1 + has_gate
         rows = [range(own.start * dim, own.stop * dim) for own in (q, kv, kv)]
         super().__init__(kernels, in_features, outputs, rows=rows, **options)
+        if has_gate:
+            starts = [(2 * head + is_gate) * dim for is_gate in (1, 0) for head in q]
+            self.keep([[range(at, at + dim) for at in starts], *self.rows[1:]], self.columns)
 
 
 class RowParallelLinear(Linear):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,3 +33,23 @@ def vector_weight(vector: Tensor, *, is_norm_weight: bool = False) -> Weight:
         vector[start : start + len(values)].copy_(values)
 
     return Weight(tuple(vector.shape), write, is_norm_weight)
+
+
+def sharded_weight(shard: Tensor, num_rows: int, spans: list[range]) -> Weight:
+    """A tensor of `num_rows` rows, of which this rank keeps the spans, in that order."""
+
+    def write(start: int, rows: Tensor) -> None:
+        for place, own in overlaps(spans, start, len(rows)):
+            shard[place : place + own.stop - own.start].copy_(rows[own])
+
+    return Weight((num_rows, *shard.shape[1:]), write)
+
+
+def overlaps(spans: list[range], start: int, count: int) -> Iterator[tuple[int, slice]]:
+    """Yield (offset in the shard, slice of the chunk) where a chunk of rows overlaps each span."""
+    place = 0
+    for span in spans:
+        low, high = max(span.start, start), min(span.stop, start + count)
+        if low < high:
+            yield place + low - span.start, slice(low - start, high - start)
+        place += len(span)

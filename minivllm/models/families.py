@@ -19,6 +19,18 @@ _gemma3 = partial(
     length_includes_rope_scaling=True,
     overflows_in_float16=True,
 )
+_QWEN3_5_SIZES = {"head_dim": 256, "num_attention_heads": 16, "max_position_embeddings": 32_768}
+_QWEN3_5_MOE_SIZES = _QWEN3_5_SIZES | {"num_key_value_heads": 2, "intermediate_size": 5632}
+_qwen3_5 = partial(
+    Family,
+    model_class="qwen3_5:Qwen3_5ForCausalLM",
+    defaults=_QWEN3_5_SIZES | {"num_key_value_heads": 4},
+)
+_qwen3_5_moe = partial(
+    Family,
+    model_class="qwen3_5:Qwen3_5MoeForCausalLM",
+    defaults=_QWEN3_5_MOE_SIZES | {"num_experts": 256, "num_experts_per_tok": 8},
+)
 _idefics3 = partial(
     Family,
     model_class="idefics3:Idefics3ForConditionalGeneration",
@@ -50,6 +62,15 @@ FAMILIES = (
     Family("qwen3", "qwen3:Qwen3ForCausalLM"),
     Family("mixtral", "mixtral:MixtralForCausalLM"),
     Family("qwen3_moe", "qwen3_moe:Qwen3MoeForCausalLM"),
+    _qwen3_5("qwen3_5_text"),
+    _qwen3_5("qwen3_5", architectures=("Qwen3_5ForConditionalGeneration",)),
+    _qwen3_5_moe("qwen3_5_moe_text"),
+    _qwen3_5_moe("qwen3_5_moe", architectures=("Qwen3_5MoeForConditionalGeneration",)),
+    Family(
+        "qwen3_next",
+        "qwen3_5:Qwen3NextForCausalLM",
+        defaults=_QWEN3_5_MOE_SIZES | {"num_experts": 512, "num_experts_per_tok": 10},
+    ),
     Family("gemma", "gemma:GemmaForCausalLM"),
     Family(
         "gemma2",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -47,13 +48,7 @@ class LlamaForCausalLM(CausalLM):
         super().__init__()
         self.kernels = kernels
         self.shape = shape = self.read_shape(fields)
-
-        def make_layer(index: int, rotary: Rotary) -> nn.Module:
-            attention = LlamaAttention(shape, kernels, rotary, shape.windows[index])
-            mlp = self.make_mlp(fields, kernels, index)
-            return self.layer_class(shape, kernels, attention, mlp)
-
-        self.model = LlamaModel(shape, kernels, make_layer)
+        self.model = LlamaModel(shape, kernels, functools.partial(self.make_layer, fields))
         self.stage = self.model.stage
         if shape.tie_word_embeddings:
             self.lm_head = self.model.embed_tokens
@@ -65,6 +60,11 @@ class LlamaForCausalLM(CausalLM):
     @staticmethod
     def read_shape(fields: dict[str, Any]) -> DecoderShape:
         return DecoderShape.read(fields)
+
+    def make_layer(self, fields: dict[str, Any], index: int, rotary: Rotary) -> nn.Module:
+        shape, kernels = self.shape, self.kernels
+        attention = LlamaAttention(shape, kernels, rotary, shape.windows[index])
+        return self.layer_class(shape, kernels, attention, self.make_mlp(fields, kernels, index))
 
     def make_mlp(self, fields: dict[str, Any], kernels: Kernels, index: int) -> nn.Module:
         """The feed-forward block of one layer, from [T, hidden] to [T, hidden]."""
@@ -131,11 +131,13 @@ class LlamaAttention(nn.Module):
         rotary: Rotary,
         window: int | None,
         in_features: int | None = None,
+        **options: bool,
     ) -> None:
+        """`options` go to QKVLinear."""
         super().__init__()
         self.head_dim = dim = shape.head_dim
         width, heads = shape.hidden_size, (shape.num_heads, shape.num_kv_heads)
-        options = {"bias": shape.attention_bias, "stored_fused": shape.stored_fused}
+        options |= {"bias": shape.attention_bias, "stored_fused": shape.stored_fused}
         self.qkv_proj = QKVLinear(kernels, in_features or width, heads, dim, **options)
         self.heads = self.qkv_proj.heads  # this rank's q, k and v heads
         self.o_proj = RowParallelLinear(kernels, heads[0] * dim, width, dim, bias=shape.output_bias)

@@ -28,22 +28,29 @@ class Qwen3MoeForCausalLM(LlamaForCausalLM):
         return shape
 
     def make_mlp(self, fields: dict[str, Any], kernels: Kernels, index: int) -> nn.Module:
-        dense = fields.get("mlp_only_layers") or []
-        if not isinstance(dense, list) or not all(isinstance(layer, int) for layer in dense):
-            raise ConfigError(
-                f"The model's mlp_only_layers must be a list of layers' numbers, got {dense!r}. "
-                "Fix config.json."
-            )
-        # transformers 5 saves the number of experts under Mixtral's field name.
-        name = "num_experts" if "num_experts" in fields else "num_local_experts"
-        step = size(fields, "decoder_sparse_step", 1)
-        if index in dense or (index + 1) % step or fields.get(name) == 0:
+        if not is_sparse_layer(fields, index):
             return super().make_mlp(fields, kernels, index)
         return SparseMLP(
             kernels,
             self.shape.hidden_size,
             size(fields, "moe_intermediate_size", 768),
-            size(fields, name, 128),
+            size(fields, _experts_field(fields), 128),
             size(fields, "num_experts_per_tok", 8),
             normalize=bool(fields.get("norm_topk_prob")),
         )
+
+
+def is_sparse_layer(fields: dict[str, Any], index: int) -> bool:
+    dense = fields.get("mlp_only_layers") or []
+    if not isinstance(dense, list) or not all(isinstance(layer, int) for layer in dense):
+        raise ConfigError(
+            f"The model's mlp_only_layers must be a list of layers' numbers, got {dense!r}. "
+            "Fix config.json."
+        )
+    is_between = (index + 1) % size(fields, "decoder_sparse_step", 1)
+    return not (index in dense or is_between or fields.get(_experts_field(fields)) == 0)
+
+
+def _experts_field(fields: dict[str, Any]) -> str:
+    """transformers 5 saves the number of experts under Mixtral's field name."""
+    return "num_experts" if "num_experts" in fields else "num_local_experts"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,19 +91,27 @@ class DecoderShape(ModelShape):
 
 def layer_windows(fields: dict[str, Any], slides: Callable[[int], bool]) -> tuple[int | None, ...]:
     """Each layer's window. `slides` says by index which have one, if layer_types does not."""
-    count = size(fields, "num_hidden_layers")
     by_type: dict[str, int | None] = {"full_attention": None}
     if fields.get("sliding_window"):
         by_type["sliding_attention"] = size(fields, "sliding_window")
-    types = fields.get("layer_types")
+    kinds = list(by_type)
+    types = layer_types(fields, kinds, lambda i: kinds[-1] if slides(i) else "full_attention")
+    return tuple(by_type[kind] for kind in types)
+
+
+def layer_types(
+    fields: dict[str, Any], kinds: Sequence[str], default: Callable[[int], str]
+) -> list[str]:
+    """Each layer's kind. `default` gives it by index, if the config has no layer_types."""
+    count, types = size(fields, "num_hidden_layers"), fields.get("layer_types")
     if not types:
-        return tuple(by_type.get("sliding_attention") if slides(i) else None for i in range(count))
-    if not isinstance(types, list) or len(types) < count or any(t not in by_type for t in types):
+        return [default(index) for index in range(count)]
+    if not isinstance(types, list) or len(types) < count or any(t not in kinds for t in types):
         raise ConfigError(
-            f"The model's layer_types must give {' or '.join(by_type)} for each of its "
+            f"The model's layer_types must give {' or '.join(kinds)} for each of its "
             f"{count} layers, got {types}. Fix config.json."
         )
-    return tuple(by_type[kind] for kind in types[:count])
+    return types[:count]
 
 
 def split_heads(fields: dict[str, Any], width_name: str, heads_name: str) -> tuple[int, int]:

@@ -147,6 +147,8 @@ class EngineInfo:
     kv_cache_tokens: int
     kv_cache_bytes: int
     max_steps_in_flight: int
+    state_bytes: int = 0  # with recurrent layers: the state of one running request
+    snapshot_blocks: int = 0  # the KV blocks that a cached copy of that state takes
     # With --enable-lora: (in_features, out_features) of each LoRA target layer, by name.
     lora_targets: dict[str, tuple[int, int]] = field(default_factory=dict, repr=False, hash=False)
     weights_identity: str = field(default="", repr=False, compare=False)  # a core process sets it

@@ -31,6 +31,9 @@ class SchedulerOutput:
     admitted: list[AdmittedRequest] = field(default_factory=list)
     # A newly allocated block is (slot, KV group, index in the block table, block id).
     new_blocks: list[tuple[int, int, int, int]] = field(default_factory=list)
+    # A recurrent model's snapshot is (slot, blocks). Saves come last, after the forward pass.
+    state_restores: list[tuple[int, list[int]]] = field(default_factory=list)
+    state_saves: list[tuple[int, list[int]]] = field(default_factory=list)
     block_copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target) block ids
     # An admitted LoRA request has (slot, adapter slot, digest of the adapter to load there).
     adapters: list[tuple[int, int, str]] = field(default_factory=list)

@@ -14,6 +14,8 @@ from minivllm.worker.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
 
+FEW_SEQS = 16  # by default, the context length shrinks before a recurrent model runs fewer at once
+
 
 def plan_capacity(runner: ModelRunner) -> EngineInfo:
     """One request of max_model_len must fit in the KV cache, so that every request can finish."""
@@ -39,14 +41,29 @@ def plan_capacity(runner: ModelRunner) -> EngineInfo:
     else:
         asked, remedy = cache.kv_cache_memory_bytes or 0, "--kv-cache-memory-bytes"
     one_request = spec.blocks_for(max_model_len, step_tokens) * spec.bytes_per_block
-    room = runner.kv_cache_room(max_num_seqs, step_tokens, one_request)
+    state_bytes = runner.states.slot_bytes if runner.states else 0
+    wanted = one_request + state_bytes * (scheduler.max_num_seqs or FEW_SEQS)
+    room = runner.kv_cache_room(max_num_seqs, step_tokens, wanted)
     if asked > room.available:
         raise ConfigError(
             f"{remedy} asks for a KV cache of {format_bytes(asked)}, but only "
             f"{format_bytes(room.available)} is available. Lower it, or leave it out."
         )
     remedy = f"raise {remedy}" if asked else room.remedy
-    num_blocks = max(0, asked or room.default) // spec.bytes_per_block
+    budget = max(0, asked or room.default)
+    if state_bytes:  # the states of the running requests share the KV cache's budget
+        spare = min(room.default, room.available - asked) if cache.num_gpu_blocks else budget
+        share = min(spare // 2, max(spare - one_request, FEW_SEQS * state_bytes))
+        max_num_seqs = scheduler.max_num_seqs or max(1, min(max_num_seqs, share // state_bytes))
+        if max_num_seqs * state_bytes >= spare:
+            raise ConfigError(
+                f"Each running request has {format_bytes(state_bytes)} of recurrent state, so "
+                f"--max-num-seqs {max_num_seqs} needs {format_bytes(max_num_seqs * state_bytes)}, "
+                f"and the cache has only {format_bytes(spare)}. Lower it, or {remedy}."
+            )
+        if not cache.num_gpu_blocks:
+            budget -= max_num_seqs * state_bytes
+    num_blocks = budget // spec.bytes_per_block
     if config.model_config.is_encoder and not asked:  # an encoder needs blocks for two steps
         num_blocks = min(num_blocks, 2 * (spec.blocks_for(step_tokens, step_tokens) + max_num_seqs))
 
@@ -78,6 +95,8 @@ def plan_capacity(runner: ModelRunner) -> EngineInfo:
         kv_cache_tokens=num_blocks * longest // spec.blocks_for(longest, step_tokens),
         kv_cache_bytes=num_blocks * spec.bytes_per_block,
         max_steps_in_flight=max(2, stages) if overlap else 1,
+        state_bytes=state_bytes,
+        snapshot_blocks=runner.states.snapshot_blocks if runner.states else 0,
         lora_targets=runner.adapters.targets if runner.adapters else {},
     )
 

@@ -15,7 +15,7 @@ from minivllm.kernels.reference import Kernels
 from minivllm.kernels.step_layout import StepLayout
 from minivllm.kernels.transfer import Transfer
 from minivllm.kernels.types import ForwardBatch
-from minivllm.layers.cached import cached_layers
+from minivllm.layers.cached import RecurrentLayer, cached_layers
 from minivllm.loading.build import build_model, weight_bytes
 from minivllm.models.causal_lm import CausalLM
 from minivllm.models.pooling import PoolingModel
@@ -35,6 +35,7 @@ from minivllm.worker.inputs.lora import LoRASlots
 from minivllm.worker.inputs.media import MediaInputs, takes_media
 from minivllm.worker.kv_cache import KVCacheLayout
 from minivllm.worker.pooler import Pooler
+from minivllm.worker.recurrent_states import RecurrentStates
 
 if TYPE_CHECKING:
     from minivllm.spec_decode.drafter import Drafter
@@ -78,6 +79,7 @@ class ModelRunner(abc.ABC):
     device_name: str
     is_asynchronous: bool  # whether a kernel launch returns before its work is done
     drafter: Drafter | None = None
+    states: RecurrentStates | None = None
     pooler: Pooler | None
     audio: AudioEncoder | None
     inputs: InputBatch
@@ -104,6 +106,8 @@ class ModelRunner(abc.ABC):
             self.inputs.admit(admitted)
             for part in self.parts:
                 part.admit(admitted)
+        if self.states:
+            self.states.restore(step.state_restores)
         for start in range(0, len(step.block_copies), BLOCKS_PER_COPY):
             copies = step.block_copies[start : start + BLOCKS_PER_COPY]
             source, target = self.transfer.upload(np.array(copies).T)
@@ -113,6 +117,8 @@ class ModelRunner(abc.ABC):
         layout = self.inputs.prepare(step)
         self._failures = [part.prepare(step, layout) for part in self.input_parts]
         self.executed = layout, self.forward(layout)
+        if self.states:
+            self.states.save(step.state_saves)
 
     @torch.inference_mode()
     def sample_tokens(self, masks: TokenMasks | None = None) -> PendingOutput:
@@ -198,6 +204,10 @@ class ModelRunner(abc.ABC):
         self.kv_layout = KVCacheLayout(cached, self.kernels, self.config.cache_config.block_size)
         spec = self.kv_layout.spec
         self.kv_cache_spec = proposer.plan_kv_cache(spec) if proposer else spec
+        if recurrent := [layer for layer in cached if isinstance(layer, RecurrentLayer)]:
+            speculation = self.config.speculative_config
+            sizes = spec.bytes_per_block, speculation.num_speculative_tokens if speculation else 0
+            self.states = RecurrentStates(recurrent, self.kernels, self.transfer, *sizes)
         self._takes_media = takes_media(self.config, model)
         lora = self.config.lora_config
         self.adapters = LoRASlots(lora, model, self.kernels, self.transfer) if lora else None
@@ -208,7 +218,7 @@ class ModelRunner(abc.ABC):
 
     @abc.abstractmethod
     def kv_cache_room(self, max_num_seqs: int, step_tokens: int, one_request: int) -> KVCacheRoom:
-        """`one_request` is the bytes of KV that a request of full length needs."""
+        """`one_request` is the bytes of KV for a request of full length, and of a few states."""
 
     @torch.inference_mode()
     def initialize(self, info: EngineInfo) -> None:
@@ -216,6 +226,8 @@ class ModelRunner(abc.ABC):
         self.info = info
         self.model.set_max_length(info.max_model_len)
         self.kv_cache = self.kv_layout.allocate(info.num_blocks)
+        if self.states:
+            self.states.allocate(info, self.kv_cache)
         self.inputs = InputBatch(info, self.kv_cache_spec, self.transfer)
         if not self.kernels.ranks.is_first_stage:
             shape = (info.max_num_batched_tokens, self.model.shape.hidden_size)
@@ -240,7 +252,7 @@ class ModelRunner(abc.ABC):
             self.pooler = Pooler(model, info, transfer)
             self.parts = [self.pooler]
         self.parts += [part for part in (media, self.drafter) if part]
-        present = (self.audio, self.adapters, media, self.pooler)
+        present = (self.states, self.audio, self.adapters, media, self.pooler)
         self.input_parts: list[InputPart] = [part for part in present if part]
 
     @abc.abstractmethod

@@ -99,6 +99,7 @@ def common_capacity(plans: Sequence[EngineInfo]) -> EngineInfo:
     return replace(
         min(plans, key=lambda info: info.num_blocks),
         max_model_len=min(info.max_model_len for info in plans),
+        snapshot_blocks=max(info.snapshot_blocks for info in plans),
         max_num_seqs=min(info.max_num_seqs for info in plans),
         max_num_batched_tokens=min(info.max_num_batched_tokens for info in plans),
     )

@@ -2,6 +2,7 @@
 
 import itertools
 import zlib
+from dataclasses import replace
 from types import SimpleNamespace
 
 from minivllm.config import (
@@ -12,14 +13,15 @@ from minivllm.config import (
     SchedulerConfig,
 )
 from minivllm.core.engine_core import EngineCore
-from minivllm.protocol.cache import CacheGroup, KVCacheSpec
+from minivllm.protocol.cache import RECURRENT, CacheGroup, KVCacheSpec
 from minivllm.protocol.core import EngineCoreRequest, EngineInfo, TokenLogprobs
 from minivllm.protocol.media import overlapping
 from minivllm.protocol.sampling_params import SamplingParams
 from minivllm.protocol.step import ModelRunnerOutput
 from tests.core.fake_store import FakeStores
 
-EOS, POISON = 0, 99  # a prompt that starts with POISON fails at its first draw
+EOS, POISON = 0, 99  # a prompt that starts with POISON fails at its first sample
+END_OF_MESSAGE = 7
 
 
 def next_token(tokens, choice=0):
@@ -33,8 +35,9 @@ def expected_output(request):
     return output
 
 
-def spec_of(block_size, windows):
-    return KVCacheSpec(block_size, 1, tuple(map(CacheGroup.attending, windows)))
+def spec_of(block_size, windows, is_recurrent=False):
+    groups = [*map(CacheGroup.attending, windows), *[RECURRENT] * is_recurrent]
+    return KVCacheSpec(block_size, 1, tuple(groups))
 
 
 class FakeExecutor:
@@ -44,6 +47,8 @@ class FakeExecutor:
     def __init__(self, info, spec):
         self.info, self.kv_cache_spec = info, spec
         self.held, self.tables, self.blocks = {}, {}, {}
+        self.states = {}  # slot -> all that its recurrent state has seen, as the KV of its last token
+        self.num_logged = {}
         self.steps = []
         self.adapter_of, self.in_adapter_slot = {}, {}
         self.encodings = set()
@@ -86,6 +91,12 @@ class FakeExecutor:
                 assert self.in_adapter_slot[self.adapter_of[slot]] == adapter
         for slot, draft in step.drafts.items():
             self.held[slot].token_ids += draft
+        for admitted in step.admitted:
+            self.states[admitted.slot], self.num_logged[admitted.slot] = None, 0
+        for slot, blocks in step.state_restores:
+            state = self.blocks[blocks[0]]["state"]
+            assert [self.blocks[b] for b in blocks] == self._snapshot(state)
+            self.states[slot] = state
         self.blocks |= {to: dict(self.blocks[source]) for source, to in step.block_copies}
 
         spans = list(zip(step.slots, step.num_computed_tokens, step.num_new_tokens, strict=True))
@@ -110,6 +121,24 @@ class FakeExecutor:
                 for position in range(max(0, start - (window or start + 1) + 1), start + count):
                     block, offset = self._place(slot, group, position)
                     assert self.blocks[block][offset] == self._kv(slot, group, position)
+        if self.info.snapshot_blocks:
+            self._run_recurrent_layers(step, spans)
+
+    def _run_recurrent_layers(self, step, spans):
+        for slot, start, count in spans:
+            state = self.states[slot]
+            seen = len(state[-1]) if state else 0
+            assert state == (self._kv(slot, "state", seen - 1) if seen else None)
+            # Only the accepted drafts of the request's last step can be replayed.
+            assert 0 <= start - seen <= self.num_logged[slot]
+            self.num_logged[slot] = num_drafts = len(step.drafts.get(slot, ()))
+            self.states[slot] = self._kv(slot, "state", start + count - num_drafts - 1)
+        for slot, blocks in step.state_saves:
+            assert slot in step.slots
+            self.blocks |= dict(zip(blocks, self._snapshot(self.states[slot]), strict=True))
+
+    def _snapshot(self, state):
+        return [{"state": state, "part": i} for i in range(self.info.snapshot_blocks)]
 
     def sample_tokens(self, masks=None):
         step, output = self.steps[-1], ModelRunnerOutput(lookahead=self.lookahead)
@@ -178,11 +207,14 @@ class Harness:
         store_delays=(),
         folder=True,
         stages=1,
+        snapshot_blocks=0,
     ):
         """With `store_delays` it offloads, to a worker for each, which answers that late."""
         extra = {"cpu_bytes_to_use": 1, "shared_storage_path": "folder" if folder else None}
         info = EngineInfo("cpu", "fake", "fake", 1000, seqs, budget, num_blocks, 0, 0, depth)
+        info = replace(info, snapshot_blocks=snapshot_blocks)
         config = SimpleNamespace(
+            model_config=SimpleNamespace(eos_token_ids=[END_OF_MESSAGE]),
             cache_config=CacheConfig(block_size, caching, None, None, None, num_blocks),
             scheduler_config=SchedulerConfig(seqs, budget, chunked, threshold, policy, None, True),
             lora_config=LoRAConfig(max_loras, 16, max_loras) if max_loras else None,
@@ -190,7 +222,7 @@ class Harness:
             parallel_config=ParallelConfig(len(store_delays), stages),
         )
         config.settled = lambda _: config
-        self.worker = FakeExecutor(info, spec_of(block_size, windows))
+        self.worker = FakeExecutor(info, spec_of(block_size, windows, snapshot_blocks > 0))
         self.worker.stores = FakeStores(store_delays * stages)
         self.worker.is_pipeline = stages > 1
         self.core = EngineCore(config, self.worker)

@@ -2,10 +2,12 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from minivllm.core import state_snapshots
 from minivllm.core.kv_connector import KVConnector
 from minivllm.protocol.cache import NO_BLOCK
 from tests.core.fake import EOS, POISON, Harness, expected_output, spec_of
@@ -30,6 +32,7 @@ class Core(RuleBasedStateMachine):
         max_loras=st.integers(1, 2),
         store_delays=st.sampled_from([(), (), (0,), (1,), (0, 3)]),
         folder=st.booleans(),
+        snapshot_blocks=st.sampled_from([0, 0, 1, 3]),
     )
     def start(self, spare_blocks, shape, **options):
         options["stages"], options["depth"] = shape
@@ -113,7 +116,14 @@ class Core(RuleBasedStateMachine):
                     assert positions == list(range(1, len(spec.prompt_token_ids)))
 
 
+@pytest.fixture(autouse=True)
+def _snapshots_as_often_as_these_short_requests_need(monkeypatch):
+    sizes = {"HEADER_TOKENS": 2, "REPLY_INTERVAL": 4, "PROMPT_INTERVAL": 6, "MIN_BRANCH_TOKENS": 2}
+    for name, size in sizes.items():
+        monkeypatch.setattr(state_snapshots, name, size)
+
+
 TestCore = Core.TestCase
 TestCore.settings = settings(
-    max_examples=600, stateful_step_count=30, deadline=None, derandomize=True
+    max_examples=900, stateful_step_count=30, deadline=None, derandomize=True
 )

@@ -22,7 +22,27 @@ GEMMA3 = _GEMMA | {
         "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
     },
 }
-FAMILIES = {
+DELTA_NET = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 70,
+}
+_SHARED_EXPERT = {
+    "num_experts": 7,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 44,
+    "shared_expert_intermediate_size": 36,
+}
+HYBRIDS = {
+    "qwen3_5_text": DELTA_NET | {"tie_word_embeddings": True},
+    "qwen3_5_moe_text": DELTA_NET | _SHARED_EXPERT | {"linear_conv_kernel_dim": 3},
+    "qwen3_next": DELTA_NET | _SHARED_EXPERT | {"mlp_only_layers": [2], "norm_topk_prob": False},
+}
+FAMILIES = HYBRIDS | {
     "mistral": {"sliding_window": 24, "head_dim": 32},
     "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
     "gemma": {"head_dim": 32, "num_key_value_heads": 1},

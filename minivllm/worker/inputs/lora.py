@@ -65,7 +65,7 @@ class LoRASlots:
         cuts = {name: cut for target in self._layers for name, cut in target.parts.items()}
         self.targets = {name: (cut.depth, cut.width) for name, cut in cuts.items()}
         sizes = [cut.own_size for cut in cuts.values()]
-        is_whole = sizes == list(self.targets.values())
+        is_whole = all(cut.is_whole for cut in cuts.values())
         self._shard = None if is_whole else AdapterShard([*cuts.values()], self._dtype.itemsize)
         self._head: tuple[Embedding, LoRALayer] | None = None
         self._with_head: set[str] = set()  # digests of the adapters that target the LM head

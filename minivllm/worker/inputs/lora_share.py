@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,12 @@ class ShardSpec(NamedTuple):
     @property
     def own_size(self) -> tuple[int, int]:
         return len(self.columns) if self.rows else 0, sum(map(len, self.rows))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the rank holds every column and row, in the checkpoint's order."""
+        is_ordered = all(a.stop == b.start for a, b in itertools.pairwise(self.rows))
+        return is_ordered and self.own_size == (self.depth, self.width)
 
 
 class AdapterShard:

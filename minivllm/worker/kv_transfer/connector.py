@@ -147,6 +147,7 @@ class WorkerKVConnector:
             own_bytes = (options.buffer_bytes or OFFER_BYTES) // parallel.world_size
             length = runner.info.max_model_len
             least = 1 if options.buffer_bytes else runner.kv_cache_spec.blocks_for(length, length)
+            least += 0 if options.buffer_bytes else runner.info.snapshot_blocks
             link.listen(parallel.machine_share[0], max(own_bytes // self._block_bytes, least))
         return link
 

@@ -39,7 +39,8 @@ class Sleeper:
         weights = [each.matrix.data for each in layers if not each.matrix.is_offloaded]
         self._has_graphs = False
         draft_weights, draft_kv = runner.drafter.proposer.sleep() if runner.drafter else ([], [])
-        self._release("kv_cache", [runner.kv_cache, *draft_kv], keep=False)
+        states = [runner.states.data] if runner.states else []
+        self._release("kv_cache", [runner.kv_cache, *states, *draft_kv], keep=False)
         self._release("weights", weights, keep=keep_weights)
         self._release("draft", draft_weights, keep=True)  # updates never restore draft weights
         runner.release_graphs()
