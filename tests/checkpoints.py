@@ -44,11 +44,14 @@ def save_tiny(folder, architecture="llama", tokenizer=False, shard_size="1GB", *
     fields = _TINY | ({"vocab_size": 49152} if tokenizer else {}) | config_fields
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **fields))
+    kinds = fields.get("layer_types") or ()
     with torch.no_grad():
         # Large enough that attention is sharp, so a wrong rotation, window or scale shows.
         for name, parameter in model.named_parameters():
             if name.endswith("A_log"):  # some heads remember hundreds of tokens
                 parameter.copy_(torch.linspace(-7, 0, len(parameter)))
+            elif "norm" in name and not parameter.any() and "linear_attention" in kinds:
+                parameter.normal_(0, 0.2)  # it is added to 1
             elif parameter.ndim >= 2:
                 parameter.normal_(0, 1.5 / parameter.shape[-1] ** 0.5)
             else:

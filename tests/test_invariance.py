@@ -15,8 +15,10 @@ from tests.checkpoints import save_tiny
 from tests.engine.text.small_tokenizers import byte_level
 from tests.generation import bits, generate, load, random_prompt
 from tests.lora.adapters import KINDS, save_adapter
+from tests.models.families import DELTA_NET
 from tests.spec_decode import scripted
 from tests.spec_decode.eagle3.heads import save_head
+from tests.spec_decode.mtp_heads import Head
 
 PROMPT = random_prompt(270)  # longer than one segment of attention
 OPTIONS = {
@@ -156,6 +158,7 @@ ENGINE_FEATURES = {
     "graphs": {"enforce_eager": False},
     "overlap": {"async_scheduling": True},
     "sliding window": {},
+    "recurrent": {},
     "cascade": {"disable_cascade_attn": False},
     "host memory": {"kv_offloading_size": 0.01},
     "disk": {},
@@ -172,17 +175,23 @@ PLAIN = {
     "disable_cascade_attn": True,
     "num_threads": 1,
 }
+THREE_LAYERS = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
 SHARES_WRONG = {"all right": 0, "all wrong": 1, "mixed": 0.3}
-DRAFTS = ["no drafts", *SHARES_WRONG, "ngram", "draft_model", "eagle3"]
-QUICK_SEEDS, ALL_SEEDS = range(35, 42), range(70)  # the quick ones hold every feature
+DRAFTS = ["no drafts", *SHARES_WRONG, "ngram", "draft_model", "eagle3", "mtp"]
+QUICK_SEEDS, ALL_SEEDS = range(40, 48), range(96)  # the quick ones hold every feature
 
 
 def features_of(seed):
     rng = random.Random(seed)
     features = {name for name in ENGINE_FEATURES if rng.random() < 0.6}
+    if rng.random() < 0.4:  # no model has both this and a window
+        features.discard("recurrent")
     if "prefix cache" not in features:
         features -= {"host memory", "disk"}
-    return features | {DRAFTS[seed % len(DRAFTS)]}
+    features.add(DRAFTS[seed % len(DRAFTS)])
+    if "mtp" in features:
+        features.add("recurrent")
+    return features - {"sliding window"} if "recurrent" in features else features
 
 
 def request_with(features, prompt, lora, **options):
@@ -213,22 +222,32 @@ def answer(llm, requests):
 
 @pytest.fixture(scope="module")
 def world(tmp_path_factory):
-    """A model with or without a window, all that goes with it, and its plainest engine."""
+    """A plain, windowed or recurrent model, all that goes with it, and its plainest engine."""
     from transformers import PreTrainedTokenizerFast
 
     @functools.cache
-    def make(has_window):
+    def make(has_window, is_recurrent=False):
         folder = tmp_path_factory.mktemp("world")
         window = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 2}
         fields = {"architecture": "qwen3", **window} if has_window else {}
-        model = save_tiny(folder, vocab_size=384, num_hidden_layers=3, eos_token_id=1, **fields)
+        sizes = {"vocab_size": 384, "num_hidden_layers": 3, "eos_token_id": 1}
+        draft = model = save_tiny(folder, **sizes, **fields)
+        if is_recurrent:
+            draft = save_tiny(folder / "draft", **sizes)
+            small = {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "head_dim": 16}
+            Head(
+                save_tiny(folder, "qwen3_5_text", **DELTA_NET | small | sizes | THREE_LAYERS)
+            ).save()
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=byte_level(), eos_token="</s>")
         tokenizer.save_pretrained(folder)
         return SimpleNamespace(
             model=model,
+            draft=draft,
             head=save_head(folder / "head", model),
             lora=save_adapter(model, folder / "adapter", **KINDS["patterns"]),
-            plain=LLM(model, **PLAIN, max_num_seqs=1, num_gpu_blocks_override=99),
+            plain=LLM(
+                model, **PLAIN, max_num_seqs=1, num_gpu_blocks_override=99, spec_method="none"
+            ),
         )
 
     return make
@@ -244,15 +263,18 @@ def engine_for(features, rng, world, folder):
         options["kv_transfer_config"] = {"kv_connector_extra_config": extra}
     proposers = {
         "ngram": {},
-        "draft_model": {"model": world.model, "quantization": "int4"},
+        "draft_model": {"model": world.draft, "quantization": "int4"},
         "eagle3": {"model": world.head},
+        "mtp": {},
     }
+    options["speculative_config"] = {"method": "none"}
     for method in features & {*SHARES_WRONG, *proposers}:
         own = {"method": method, **proposers[method]} if method in proposers else {}
         config = scripted.config_for(depth) | ({"model": None} | own if own else {})
         options["speculative_config"] = config | {"disable_by_batch_size": rng.choice([None, 3])}
     # Room for two long requests. Layers with and without a window have up to four tables.
     blocks = 2 * 320 // block_size * (4 if "sliding window" in features else 1)
+    blocks += 24 * ("recurrent" in features)  # and for a few snapshots
     return LLM(world.model, block_size=block_size, num_gpu_blocks_override=blocks, **options)
 
 
@@ -286,7 +308,7 @@ def watch(llm, monkeypatch, squeezes):
 def test_no_mix_of_features_changes_a_bit(world, seed, tmp_path, monkeypatch):
     features, rng = features_of(seed), random.Random(f"requests {seed}")
     print(sorted(features))
-    world = world("sliding window" in features)
+    world = world("sliding window" in features, "recurrent" in features)
     requests = requests_of(rng, world.lora)
     plain = answer(world.plain, requests)
     llm = engine_for(features, rng, world, tmp_path)
@@ -308,6 +330,7 @@ def test_no_mix_of_features_changes_a_bit(world, seed, tmp_path, monkeypatch):
     counts = {
         "prefix cache": again[1].num_cached_tokens,
         "sliding window": any(group.tokens for group in runner.kv_cache_spec.groups),
+        "recurrent": runner.states,
         "cascade": runner.kernels.native.saved_reads,
         "host memory": metrics.get("vllm:external_prefix_cache_hits"),
         "disk": metrics.get("vllm:external_prefix_cache_hits") and any(tmp_path.iterdir()),
@@ -318,7 +341,9 @@ def test_no_mix_of_features_changes_a_bit(world, seed, tmp_path, monkeypatch):
         "all right": accepted > 0.8 * drafted,  # it cannot know what would have followed a stop
         "all wrong": drafted and not accepted,
     }
-    counts |= dict.fromkeys(["mixed", "ngram", "draft_model", "eagle3"], 0 < accepted < drafted)
+    counts |= dict.fromkeys(
+        ["mixed", "ngram", "draft_model", "eagle3", "mtp"], 0 < accepted < drafted
+    )
     assert features <= seen | {name for name, count in counts.items() if count}
 
 
@@ -326,7 +351,8 @@ def test_the_scenarios_hold_every_feature_and_every_pair():
     assert set().union(*map(features_of, QUICK_SEEDS)) == {*ENGINE_FEATURES, *DRAFTS}
     pairs = itertools.product(ENGINE_FEATURES, [*ENGINE_FEATURES, *DRAFTS])
     mixes = [features_of(seed) for seed in ALL_SEEDS]
-    assert [pair for pair in pairs if not any(set(pair) <= mix for mix in mixes)] == []
+    missing = {frozenset(pair) for pair in pairs if not any(set(pair) <= mix for mix in mixes)}
+    assert missing == {frozenset(["sliding window", name]) for name in ("recurrent", "mtp")}
 
 
 @pytest.mark.parametrize("name", REQUEST_FEATURES)

@@ -59,7 +59,8 @@ def dry_run(config: VllmConfig, adapters: Sequence[LoRARequest] = ()) -> int:
             check_headers(build_on_meta(draft), draft)
     rows = {"Model": model.model, "Checkpoint": checkpoint, "Weights": _weights(model)}
     if draft:
-        rows["Draft"] = f"{draft.model}, {_weights(draft)}"
+        is_mtp = config.speculative_config and config.speculative_config.method == "mtp"
+        rows["Draft"] = f"{'its MTP head' if is_mtp else draft.model}, {_weights(draft)}"
     if (parallel := config.parallel_config).data_parallel_size > 1:
         rows["Replicas"] = f"{parallel.data_parallel_size}; what follows is of each"
     if parallel.world_size > 1:

@@ -8,6 +8,7 @@ from typing import Any
 
 from minivllm.config.eagle3 import head_config
 from minivllm.config.model import ModelConfig
+from minivllm.config.mtp import has_mtp_head, mtp_config
 from minivllm.config.options.engine_options import EngineOptions
 from minivllm.config.options.json_keys import SpeculativeKeys
 from minivllm.config.options.option import check_options, checked_keys, flag, warn_ignored
@@ -17,6 +18,7 @@ _PROPOSERS = {
     "ngram": "minivllm.spec_decode.ngram:NgramProposer",
     "draft_model": "minivllm.spec_decode.draft_model:DraftModelProposer",
     "eagle3": "minivllm.spec_decode.eagle3:Eagle3Proposer",
+    "mtp": "minivllm.spec_decode.mtp:MTPProposer",
     "custom_class": "",  # a custom proposer's class is named by the key `model`
 }
 _FOR_NGRAM = ("prompt_lookup_min", "prompt_lookup_max")
@@ -24,6 +26,7 @@ _FOR_DRAFT_MODELS = ("revision", "quantization", "max_model_len", "enforce_eager
 _SHORT = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 _DRAFT_FLAGS = re.compile(r"--(quantization|revision|max-model-len)\b")
 _FLAG = "--speculative-config"
+MTP_TOKENS = 4  # the head is trained to draft one token, so it is seldom right much further
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,12 @@ class SpeculativeConfig(SpeculativeKeys):
 
     @classmethod
     def from_args(cls, args: EngineOptions, target: ModelConfig) -> SpeculativeConfig | None:
-        if not (keys := checked_keys(cls, args.speculative_config, _FLAG)):
+        keys = checked_keys(cls, args.speculative_config, _FLAG)
+        if not keys and _uses_mtp_by_default(args, target):
+            keys = {"method": "mtp"}
+        if keys.get("method") == "none" and len(keys) > 1:
+            raise _error("the method none drafts nothing, so leave the other keys out.")
+        if not keys or keys.get("method") == "none":
             return None
         if args.logits_processors:
             raise ConfigError(
@@ -54,7 +62,10 @@ class SpeculativeConfig(SpeculativeKeys):
             if lengths[0] > lengths[-1]:
                 raise _error(f"prompt_lookup_min must be at most prompt_lookup_max, got {lengths}.")
             keys |= {"prompt_lookup_min": lengths[0], "prompt_lookup_max": lengths[-1]}
-        if has_weights:
+        if method == "mtp":
+            keys = {"num_speculative_tokens": MTP_TOKENS} | keys
+            keys["draft_model_config"] = _mtp_head(keys, target)
+        elif has_weights:
             draft_args = type(args)(
                 keys["model"],
                 revision=keys.get("revision"),
@@ -68,6 +79,10 @@ class SpeculativeConfig(SpeculativeKeys):
             keys["draft_model_config"] = _draft_model_config(method, draft_args, target)
             _check_quantization(keys["draft_model_config"])
         return cls(**keys)
+
+    @property
+    def draft_name(self) -> str:
+        return "its MTP head" if self.method == "mtp" else f"the draft {self.model}"
 
     @property
     def proposer_class(self) -> str:
@@ -93,15 +108,43 @@ def _method(method: str | None, model: str | None) -> str:
     names_ngram = name in ("ngram", "[ngram]")
     if method == "[ngram]" or (method is None and names_ngram):
         method = "ngram"
+    elif (method or "").endswith("_mtp") or not (method or model):
+        method = "mtp"
     elif method is None:
         method = "eagle3" if "eagle3" in name else "eagle" if "eagle-" in name else "draft_model"
     if method not in _PROPOSERS:
         raise _error(f"the method {method} is not supported. Choose {', '.join(_PROPOSERS)}.")
     if method == "ngram" and model and not names_ngram:
         raise _error(f"ngram needs no model, got {model}. Leave the model or the method out.")
-    if method != "ngram" and not model:
+    if method not in ("ngram", "mtp") and not model:
         raise _error(f"{method} needs a model. Name one, or choose the method ngram.")
     return method
+
+
+def _uses_mtp_by_default(args: EngineOptions, target: ModelConfig) -> bool:
+    """Drafts change no token, so a checkpoint's own head is used wherever it can be."""
+    is_ruled_out = args.logits_processors or args.pipeline_parallel_size > 1 or target.pooling
+    return not is_ruled_out and has_mtp_head(target)
+
+
+def _mtp_head(keys: dict[str, Any], target: ModelConfig) -> ModelConfig:
+    if keys.get("model", target.model) != target.model or "revision" in keys:
+        raise _error(
+            "mtp uses the head in the model's own checkpoint. Leave model and revision out."
+        )
+    if (head := mtp_config(target)) is None:
+        raise _error(
+            f"mtp needs a head in the checkpoint, and {target.model} has none that minivllm can "
+            "run. Name a draft model, or choose the method ngram."
+        )
+    head = replace(
+        head,
+        quantization=keys.get("quantization", head.quantization),
+        max_model_len=keys.get("max_model_len", head.max_model_len),
+    )
+    if "quantization" in keys:
+        _check_quantization(head)
+    return head
 
 
 def _draft_model_config(method: str, args: EngineOptions, target: ModelConfig) -> ModelConfig:

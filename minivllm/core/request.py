@@ -37,6 +37,7 @@ class Request:
         self.num_reserved_tokens = 0  # up to this length, the request needs no new resources
         self.block_hashes: list[bytes] = []  # the KV cache manager hashes blocks on demand
         self.forks: list[Request] = []  # the other choices, which wait for this request's prefill
+        self.is_decoding = False  # it has sampled a token since it was last admitted
         self.first: FirstOutput | None = None  # the first output's data is set on first admission
         wants_logprobs = spec.params.prompt_logprobs is not None and not spec.output_token_ids
         self.prompt_logprobs: list[TokenLogprobs] | None = [] if wants_logprobs else None

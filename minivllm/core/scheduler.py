@@ -56,7 +56,10 @@ class Scheduler:
         if self._overtakes >= MAX_OVERTAKES and self.requests:
             self._promote_oldest()
         num_running = len(self.running)
-        budget = self._schedule_running(self.token_budget)
+        budget = self.token_budget
+        if lookahead and self.config.enable_chunked_prefill:  # prefills leave room for drafts
+            budget -= min(lookahead * num_running, max(0, budget - num_running) // 4)
+        budget = self._schedule_running(budget)
         if len(self.running) == num_running:  # a step that preempted a request admits no new ones
             self._admit_waiting(budget)
         if lookahead:
@@ -136,26 +139,29 @@ class Scheduler:
             budget -= granted
 
     def _reserve_lookahead(self, lookahead: int) -> None:
-        """In a step that only decodes, reserve room for more tokens, without preempting.
+        """Reserve room for more tokens of the requests that decode, without preempting.
 
         The workers fill this room with guesses. A guess is not among a request's tokens until it
         is accepted, so no block that holds one can be cached, and nothing is ever rolled back.
         """
         step = self._step
-        if step.admitted or not all(step.samples) or sum(step.num_new_tokens) > len(step.slots):
-            return
-        most = min(lookahead, self.max_chunk - 1, self.token_budget - len(step.slots))
-        for slot in step.slots:
-            request = self.slots.holders[slot]
-            assert request is not None
-            room = min(most, request.max_num_tokens - request.num_tokens - 1)
-            if room <= 0 or request.num_tokens == request.num_prompt_tokens:
+        decoding = [
+            request
+            for slot in itertools.compress(step.slots, step.samples)
+            if (request := self.slots.holders[slot]) and request.is_decoding
+        ]
+        spare = self.token_budget - sum(step.num_new_tokens)
+        if len(decoding) < len(step.slots):  # in a decode-only step, the workers divide the room
+            spare //= max(1, len(decoding))
+        most = min(lookahead, self.max_chunk - 1, spare)
+        for request in decoding:
+            if (room := min(most, request.max_num_tokens - request.num_tokens - 1)) <= 0:
                 continue
             if request.num_tokens + room > request.num_reserved_tokens:
                 if (room := self._fit(request, 1 + room) - 1) <= 0:
                     continue
                 self._acquire(request, 1 + room)
-            step.max_draft_tokens[slot] = room
+            step.max_draft_tokens[request.slot] = room
 
     def _promote_oldest(self) -> None:
         """Move the oldest request to the front, so that no priority can starve a request."""
@@ -193,6 +199,7 @@ class Scheduler:
             request.status = running
             request.num_computed_tokens += count
             request.num_tokens += samples
+            request.is_decoding = samples
             if samples and request.forks:
                 self._queue_forks(request)
         self._stats.num_step_tokens += sum(step.num_new_tokens)
@@ -301,7 +308,7 @@ class Scheduler:
     def _release(self, request: Request) -> None:
         for resource in self.resources:
             resource.release(request, self._step)
-        request.num_computed_tokens = 0
+        request.num_computed_tokens, request.is_decoding = 0, False
 
     def _queue_forks(self, parent: Request) -> None:
         for fork in parent.forks:

@@ -27,7 +27,7 @@ class UniProcExecutor:
         pass
 
     def propose_drafts(self, step: SchedulerOutput) -> dict[int, list[int]]:
-        return self.worker.runner.propose_drafts(step)
+        return self.worker.propose_drafts(step)
 
     def execute_model(self, step: SchedulerOutput) -> None:
         self.worker.stepper.execute_model(step)

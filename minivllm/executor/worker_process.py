@@ -80,7 +80,7 @@ class WorkerLoop:
                     output = ModelRunnerOutput(errors=output.errors, kv_reports=output.kv_reports)
                 self._reply(number, output)
             case messages.Propose(step):
-                self._reply(number, self._worker.runner.propose_drafts(step))
+                self._reply(number, self._worker.propose_drafts(step))
             case messages.CollectiveRpc(call):
                 self._call(number, call)
             case _:

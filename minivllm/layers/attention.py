@@ -30,6 +30,10 @@ class Attention(CachedLayer):
         q = self.kernels.rotate_and_cache(q, k, v, self.rotary.cos_sin, self.cache, batch)
         return self._attend(q, batch)
 
+    def store(self, k: Tensor, v: Tensor, batch: ForwardBatch) -> None:
+        """Cache keys and values, without attending."""
+        self.kernels.rotate_and_cache(k, k, v, self.rotary.cos_sin, self.cache, batch)
+
     def _attend(self, q: Tensor, batch: ForwardBatch) -> Tensor:
         attend = batch.attention_hook or self.kernels.paged_attention
         return attend(q, self.cache, batch, self.spec).flatten(1)
@@ -49,9 +53,6 @@ class CrossAttention(Attention):
         """k and v are ignored: the encoder's are in the cache already."""
         lengths = self.seq_lens[: len(batch.slots)]
         return self._attend(q, replace(batch, seq_lens=lengths, block_tables=self.block_tables))
-
-    def store(self, k: Tensor, v: Tensor, encoder_batch: ForwardBatch) -> None:
-        self.kernels.rotate_and_cache(k, k, v, self.rotary.cos_sin, self.cache, encoder_batch)
 
     def among(self, q: Tensor, k: Tensor, v: Tensor, encoder_batch: ForwardBatch) -> Tensor:
         """The encoder's self-attention. It uses the same blocks, and overwrites what they held."""

@@ -169,10 +169,11 @@ class Embedding(Linear):
         return kernels.sum_ranks(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
+        return self._adapted(self.base_logits(hidden), hidden, self.head_lora)
+
+    def base_logits(self, hidden: Tensor) -> Tensor:
         logits = self.kernels.logits(hidden, self.matrix)
-        if len(self._widths) > 1:
-            logits = self.kernels.gather_ranks(logits, self._widths)
-        return self._adapted(logits, hidden, self.head_lora)
+        return self.kernels.gather_ranks(logits, self._widths) if len(self._widths) > 1 else logits
 
     def _find_rows(self, rows: Tensor, token_ids: Tensor) -> None:
         rows.copy_(token_ids.clamp(self._first_id, self._last_id) - self._first_id)

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from minivllm.config import ModelConfig
-from minivllm.config.checkpoint.content import weight_files
+from minivllm.config.checkpoint.content import hub_metadata, is_on_disk, weight_files
 from minivllm.config.checkpoint.source import ModelSource
 from minivllm.layers.linear import Linear
 from minivllm.layers.moe import unstack
@@ -50,7 +50,7 @@ def load_weights(model: CausalLM, config: ModelConfig) -> None:
 def check_headers(model: CausalLM, config: ModelConfig) -> int:
     """Check tensor names and shapes like `load_weights`, without a download. Returns the count."""
     source = config.source
-    stored = _read_headers(weight_files(source)) if _is_on_disk(source) else _hub_headers(source)
+    stored = _read_headers(weight_files(source)) if is_on_disk(source) else _hub_headers(source)
     stored = gather(model, config, _as_model_sees(model, stored | _module_headers(config)))
     for copy, original in model.tied_weights.items():
         if copy in stored:
@@ -76,10 +76,6 @@ def float_tensors(config: ModelConfig) -> Iterator[tuple[str, Tensor]]:
             continue
         matrix = torch.cat([rows.dequantize() for _, rows in tensor.chunks()])
         yield tensor.name, matrix.T if tensor.transposed else matrix
-
-
-def stored_names(source: ModelSource) -> list[str]:
-    return list(_read_headers(weight_files(source)))
 
 
 def _as_model_sees(model: CausalLM, stored: dict[str, Stored]) -> dict[str, Stored]:
@@ -110,30 +106,10 @@ def _with_experts_apart(
             yield name, replace(tensor, shape=shape, part=part)
 
 
-def _is_on_disk(source: ModelSource) -> bool:
-    if source.is_local:
-        return True
-    from huggingface_hub import try_to_load_from_cache
-
-    index = source.read_json("model.safetensors.index.json") or {}
-    names = set((index.get("weight_map") or {}).values()) or {"model.safetensors"}
-    where = (source.download_dir, source.revision)
-    return all(isinstance(try_to_load_from_cache(source.name, n, *where), str) for n in names)
-
-
 def _hub_headers(source: ModelSource) -> dict[str, Stored]:
-    from huggingface_hub import get_safetensors_metadata
-
-    try:
-        files = get_safetensors_metadata(source.name, revision=source.revision).files_metadata
-    except Exception as error:
-        raise ConfigError(
-            f"Cannot read the headers of the .safetensors files of {source.name}: {error} "
-            "To judge by the config alone, pass --load-format dummy."
-        ) from error
     return {
         name: Stored(Path(file), name, tuple(tensor.shape), tensor.dtype)
-        for file, header in files.items()
+        for file, header in hub_metadata(source).files_metadata.items()
         for name, tensor in header.tensors.items()
         if not name.endswith(_DERIVED)
     }

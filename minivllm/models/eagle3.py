@@ -1,7 +1,6 @@
 """The EAGLE-3 head: one decoder layer that drafts the next tokens of its target model.
 
-At position p it takes a state, and the token at p + 1. It gives the logits of the token at p + 2,
-and the state of p + 1. Where the target has run, the state comes from its hidden states instead.
+spec_decode/head.py says how it is run.
 """
 
 from __future__ import annotations
@@ -77,13 +76,8 @@ class Eagle3Head(CausalLM):
         return self.fc(hidden)
 
     def write_kv(self, batch: ForwardBatch, states: Tensor) -> None:
-        """Only write these positions' KV. With one layer, that needs no attention."""
-        layer, x = self.midlayer.self_attn, self.midlayer.hidden_norm(states)
-        qkv = layer.qkv_proj(self._with_tokens(x, batch)).unflatten(1, (-1, layer.head_dim))
-        (q, k, v), paged = qkv.split(layer.heads, dim=1), layer.attn
-        self.kernels.rotate_and_cache(
-            q, layer.k_norm(k), v, paged.rotary.cos_sin, paged.cache, batch
-        )
+        layer = self.midlayer
+        layer.self_attn.write_kv(self._with_tokens(layer.hidden_norm(states), batch), batch)
 
     def forward(self, batch: ForwardBatch, states: Tensor) -> Tensor:  # type: ignore[override]
         """Overwrites the states with those of the next positions."""

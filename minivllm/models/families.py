@@ -24,11 +24,11 @@ _QWEN3_5_MOE_SIZES = _QWEN3_5_SIZES | {"num_key_value_heads": 2, "intermediate_s
 _qwen3_5 = partial(
     Family,
     model_class="qwen3_5:Qwen3_5ForCausalLM",
+    mtp_class="qwen3_5:Qwen3_5MTP",
     defaults=_QWEN3_5_SIZES | {"num_key_value_heads": 4},
 )
 _qwen3_5_moe = partial(
-    Family,
-    model_class="qwen3_5:Qwen3_5MoeForCausalLM",
+    _qwen3_5,
     defaults=_QWEN3_5_MOE_SIZES | {"num_experts": 256, "num_experts_per_tok": 8},
 )
 _idefics3 = partial(
@@ -64,11 +64,11 @@ FAMILIES = (
     Family("qwen3_moe", "qwen3_moe:Qwen3MoeForCausalLM"),
     _qwen3_5("qwen3_5_text"),
     _qwen3_5("qwen3_5", architectures=("Qwen3_5ForConditionalGeneration",)),
-    _qwen3_5_moe("qwen3_5_moe_text"),
+    _qwen3_5_moe("qwen3_5_moe_text", architectures=("Qwen3_5MoeForCausalLM",)),
     _qwen3_5_moe("qwen3_5_moe", architectures=("Qwen3_5MoeForConditionalGeneration",)),
-    Family(
+    _qwen3_5(
         "qwen3_next",
-        "qwen3_5:Qwen3NextForCausalLM",
+        model_class="qwen3_5:Qwen3NextForCausalLM",
         defaults=_QWEN3_5_MOE_SIZES | {"num_experts": 512, "num_experts_per_tok": 10},
     ),
     Family("gemma", "gemma:GemmaForCausalLM"),

@@ -151,6 +151,12 @@ class LlamaAttention(nn.Module):
         q, k, v = self.qkv_proj(x).unflatten(1, (-1, self.head_dim)).split(self.heads, dim=1)
         return self.o_proj(self.attn(self.q_norm(q), self.k_norm(k), v, batch))
 
+    def write_kv(self, x: Tensor, batch: ForwardBatch) -> None:
+        """Only cache these tokens' KV. A draft head of one layer needs no more of them."""
+        heads, count = self.qkv_proj(x).unflatten(1, (-1, self.head_dim)), self.heads[1]
+        k, v = heads[:, -2 * count :].chunk(2, dim=1)
+        self.attn.store(self.k_norm(k), v, batch)
+
 
 def make_norm(shape: DecoderShape, kernels: Kernels, size: int | None = None) -> RMSNorm:
     return RMSNorm(kernels, size or shape.hidden_size, shape.rms_norm_eps, shape.norm_offset)

@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import MAX_CONV_WIDTH, ForwardBatch
 from minivllm.layers.delta_net import DeltaNetShape, GatedDeltaNet
+from minivllm.layers.mlp import GatedMLP
 from minivllm.layers.moe import SharedExpertMLP
 from minivllm.layers.rotary import Rotary
 from minivllm.models.llama import LlamaAttention, LlamaForCausalLM, LlamaLayer, make_norm
+from minivllm.models.mtp import MTPHead
 from minivllm.models.qwen3_moe import is_sparse_layer
 from minivllm.models.shape import DecoderShape, layer_types, require, size
 from minivllm.protocol.errors import ConfigError
@@ -50,7 +52,7 @@ class Qwen3_5ForCausalLM(LlamaForCausalLM):
 
     def make_layer(self, fields: dict[str, Any], index: int, rotary: Rotary) -> nn.Module:
         shape, kernels = self.shape, self.kernels
-        mlp = self.make_mlp(fields, kernels, index)
+        mlp = _make_mlp(fields, shape, kernels, index)
         if self.layer_types[index] == "full_attention":
             return LlamaLayer(shape, kernels, GatedAttention(shape, kernels, rotary), mlp)
         own = replace(_delta_net_shape(fields), is_interleaved=self.is_interleaved)
@@ -58,28 +60,22 @@ class Qwen3_5ForCausalLM(LlamaForCausalLM):
         return DeltaNetLayer(shape, kernels, mixer, mlp)
 
     def own_name(self, stored: str) -> str | None:
-        if re.match(r"(model\.)?visual\.|mtp\.", stored):  # models/mtp.py loads the MTP head
+        if re.match(r"(model\.)?visual\.|mtp\.", stored):  # Qwen3_5MTP loads the MTP head
             return None
         return re.sub(r"^(model\.)?language_model\.", "model.", stored)
 
 
-class Qwen3_5MoeForCausalLM(Qwen3_5ForCausalLM):
-    def make_mlp(self, fields: dict[str, Any], kernels: Kernels, index: int) -> nn.Module:
-        if not is_sparse_layer(fields, index):
-            return super().make_mlp(fields, kernels, index)
-        return SharedExpertMLP(
-            kernels,
-            self.shape.hidden_size,
-            size(fields, "moe_intermediate_size", 512),
-            size(fields, "num_experts"),
-            size(fields, "num_experts_per_tok"),
-            normalize=fields.get("norm_topk_prob", True),
-            shared_size=size(fields, "shared_expert_intermediate_size", 512),
-        )
-
-
-class Qwen3NextForCausalLM(Qwen3_5MoeForCausalLM):
+class Qwen3NextForCausalLM(Qwen3_5ForCausalLM):
     is_interleaved = True
+
+
+class Qwen3_5MTP(MTPHead):
+    read_shape = staticmethod(Qwen3_5ForCausalLM.read_shape)
+
+    def make_layer(self, fields: dict[str, Any], rotary: Rotary) -> nn.Module:
+        shape, kernels = self.shape, self.kernels
+        mlp = _make_mlp(fields, shape, kernels, len(shape.windows))
+        return LlamaLayer(shape, kernels, GatedAttention(shape, kernels, rotary), mlp)
 
 
 class DeltaNetLayer(nn.Module):
@@ -129,3 +125,19 @@ def _delta_net_shape(fields: dict[str, Any]) -> DeltaNetShape:
             f"({shape.conv_width}) at most {MAX_CONV_WIDTH}. Fix config.json."
         )
     return shape
+
+
+def _make_mlp(
+    fields: dict[str, Any], shape: DecoderShape, kernels: Kernels, index: int
+) -> nn.Module:
+    if "num_experts" not in fields or not is_sparse_layer(fields, index):
+        return GatedMLP(kernels, shape.hidden_size, shape.intermediate_size, bias=False)
+    return SharedExpertMLP(
+        kernels,
+        shape.hidden_size,
+        size(fields, "moe_intermediate_size", 512),
+        size(fields, "num_experts"),
+        size(fields, "num_experts_per_tok"),
+        normalize=fields.get("norm_topk_prob", True),
+        shared_size=size(fields, "shared_expert_intermediate_size", 512),
+    )

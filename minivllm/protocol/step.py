@@ -52,14 +52,15 @@ class SchedulerOutput:
     samples: list[bool] = field(default_factory=list)  # whether the request samples a token
     last_token_ids: list[int] = field(default_factory=list)  # pipeline stages need these tokens
 
-    # A decode-only step maps each slot to its limit on draft tokens, and to its draft tokens.
-    # `num_new_tokens` includes the draft tokens, and every row of such a step is sampled.
+    # By slot, for requests that decode: the limit on their draft tokens, and their draft tokens.
+    # `num_new_tokens` includes the draft tokens, and a token is sampled after each of them.
     max_draft_tokens: dict[int, int] = field(default_factory=dict)
     drafts: dict[int, list[int]] = field(default_factory=dict)
 
     def add_drafts(self, drafts: dict[int, list[int]]) -> None:
         self.drafts = drafts
-        self.num_new_tokens = [1 + len(drafts.get(slot, ())) for slot in self.slots]
+        counts = zip(self.slots, self.num_new_tokens, strict=True)
+        self.num_new_tokens = [1 + len(drafts[slot]) if slot in drafts else n for slot, n in counts]
 
 
 @dataclass(slots=True)

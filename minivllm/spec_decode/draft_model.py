@@ -38,7 +38,7 @@ class ModelProposer(Proposer):
             self.model = build_model(self.model_config, runner.kernels)
         # Compare unsharded sizes: shards may be uneven, and all ranks must draft alike.
         copies = runner.kernels.ranks.tp_size if config.is_replicated else 1
-        self.relative_cost = copies * _num_weights(self.model) / _num_weights(runner.model)
+        self.relative_cost = copies * num_weights(self.model) / num_weights(runner.model)
 
     def load_weights(self) -> None:
         load_weights(self.model, self.model_config)
@@ -179,5 +179,5 @@ class DraftModelProposer(ModelProposer):
             batch.token_ids.clamp_(0, size - 1)
 
 
-def _num_weights(model: nn.Module) -> int:
+def num_weights(model: nn.Module) -> int:
     return sum(m.in_features * m.out_features for m in model.modules() if isinstance(m, Linear))

@@ -100,16 +100,18 @@ class Drafter:
             output = checked or wait()
             for slot, context in contexts.items():
                 context += output.token_ids.get(slot, ())
-            now, all_sample = time.perf_counter(), all(step.samples)
+            now = time.perf_counter()
             # Time from step to step, so that host overhead counts unless it is overlapped.
             seconds, drafting, running = self._from_rank_0(
                 now - self._settled_at - drafting_seconds, drafting_seconds, now - started_at
             )
             if isinstance(self.policy, AdaptivePolicy):
-                if step.drafts or (all_sample and layout.max_query_len == 1 and not step.admitted):
+                if _only_decodes(step):
                     self.policy.learn(drafts, output.token_ids, layout, seconds, drafting)
+                else:  # its time is mostly the prefill's
+                    self.policy.learn_acceptance(drafts, output.token_ids)
                 self.policy.note_rate(layout.num_tokens, running)
-            output.lookahead = self.policy.lookahead(len(step.slots)) if all_sample else 0
+            output.lookahead = self.policy.lookahead(len(step.slots)) if any(step.samples) else 0
             self._settled_at = now
             return output
 
@@ -122,6 +124,11 @@ class Drafter:
         shared = torch.tensor(values, dtype=torch.float64, device="cpu")
         self._group.broadcast(shared, 0).wait()
         return shared.tolist()
+
+
+def _only_decodes(step: SchedulerOutput) -> bool:
+    num_rows = len(step.slots) + sum(map(len, step.drafts.values()))
+    return not step.admitted and all(step.samples) and sum(step.num_new_tokens) == num_rows
 
 
 def _accept_matches(output: ModelRunnerOutput, slot: int, draft: list[int]) -> int:

@@ -123,8 +123,7 @@ class AdaptivePolicy(DraftPolicy):
         drafting_seconds: float,
     ) -> None:
         """Record a decode-only step. `drafts` is empty if the proposer was skipped."""
-        for draft in drafts:  # even an unverified first draft token can be compared with the sample
-            self._acceptance.learn(draft, sampled.get(draft.slot, []))
+        self.learn_acceptance(drafts, sampled)
         self._idle_steps = 0 if any(d.token_ids for d in drafts) else self._idle_steps + 1
         if self._idle_steps > MEMORY_STEPS:  # reset the estimates, so that drafting is retried
             self._forget()
@@ -141,6 +140,10 @@ class AdaptivePolicy(DraftPolicy):
             self._credit += max(gain, -1)  # losing over one step is a one-off stall or catch-up
         # Acceptance varies less in a larger batch, so a smaller loss there pauses drafting.
         self._credit = min(self._credit + ALLOWANCE, max(1, MAX_CREDIT / math.sqrt(num_requests)))
+
+    def learn_acceptance(self, drafts: list[Draft], sampled: Mapping[int, list[int]]) -> None:
+        for draft in drafts:  # even an unverified first draft token can be compared with the sample
+            self._acceptance.learn(draft, sampled.get(draft.slot, []))
 
     def note_rate(self, num_rows: int, seconds: float) -> None:
         """Record the time of any step, prefill included."""

@@ -58,7 +58,7 @@ class InputBatch:
     def prepare(self, step: SchedulerOutput, shift: int = 0) -> StepLayout:
         """Fill the model's inputs. The rest of each buffer is set to valid padding.
 
-        Position p gets the token at p + shift, as an EAGLE head needs.
+        Position p gets the token at p + shift, as a draft head needs.
         """
         self.add_blocks(step.new_blocks)
         slots = np.array(step.slots, np.int32)
@@ -88,9 +88,10 @@ class InputBatch:
         places = self._places(token_slots, positions + shift)
         torch.index_select(self._flat_history, 0, places, out=self._token_ids[:num_tokens])
         samples = np.frombuffer(bytes(step.samples), np.bool_)
-        return StepLayout(
-            slots, query_start, seq_lens, samples, num_tokens, max_query_len, bool(step.drafts)
-        )
+        drafts = None
+        if step.drafts:
+            drafts = np.array([len(step.drafts.get(slot, ())) for slot in step.slots], np.int32)
+        return StepLayout(slots, query_start, seq_lens, samples, num_tokens, max_query_len, drafts)
 
     def batch(self, num_tokens: int, num_seqs: int, max_query_len: int) -> ForwardBatch:
         """Views of the inputs. Sizes above the step's own give a padded batch."""

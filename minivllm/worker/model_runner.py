@@ -93,7 +93,9 @@ class ModelRunner(abc.ABC):
 
     @torch.inference_mode()
     def propose_drafts(self, step: SchedulerOutput) -> dict[int, list[int]]:
+        """Called before `execute_model`, for every step that has room for drafts."""
         assert self.drafter
+        self._read_cached_blocks(step)  # a draft head writes to the step's new blocks
         return self.drafter.propose(step)
 
     @torch.inference_mode()
@@ -106,12 +108,8 @@ class ModelRunner(abc.ABC):
             self.inputs.admit(admitted)
             for part in self.parts:
                 part.admit(admitted)
-        if self.states:
-            self.states.restore(step.state_restores)
-        for start in range(0, len(step.block_copies), BLOCKS_PER_COPY):
-            copies = step.block_copies[start : start + BLOCKS_PER_COPY]
-            source, target = self.transfer.upload(np.array(copies).T)
-            self.kv_cache[:, target] = self.kv_cache[:, source]
+        if not step.max_draft_tokens:
+            self._read_cached_blocks(step)
         if self.drafter:
             self.drafter.prepare(step)
         layout = self.inputs.prepare(step)
@@ -119,6 +117,15 @@ class ModelRunner(abc.ABC):
         self.executed = layout, self.forward(layout)
         if self.states:
             self.states.save(step.state_saves)
+
+    def _read_cached_blocks(self, step: SchedulerOutput) -> None:
+        """This comes before any write, as the step may already have evicted and reused them."""
+        if self.states:
+            self.states.restore(step.state_restores)
+        for start in range(0, len(step.block_copies), BLOCKS_PER_COPY):
+            copies = step.block_copies[start : start + BLOCKS_PER_COPY]
+            source, target = self.transfer.upload(np.array(copies).T)
+            self.kv_cache[:, target] = self.kv_cache[:, source]
 
     @torch.inference_mode()
     def sample_tokens(self, masks: TokenMasks | None = None) -> PendingOutput:
@@ -150,8 +157,7 @@ class ModelRunner(abc.ABC):
             if len(slots) == layout.num_tokens:
                 last_hidden = hidden[: len(slots)]
             else:
-                last_rows = layout.query_start[1:][layout.samples] - 1
-                last_hidden = hidden[self.transfer.upload(last_rows)]
+                last_hidden = hidden[self.transfer.upload(layout.sample_rows())]
             logits = self.compute_logits(last_hidden, slots)
             token_ids, sampler_readers = self.sampler.sample(logits, slots, positions, masks)
             self.inputs.append_tokens(slots, positions, token_ids)

@@ -63,8 +63,8 @@ class RecurrentStates:
             self._num_seen[slots[is_new]] = starts[is_new]
         counts = np.zeros(self._counts.shape, np.int32)
         counts[0, : len(slots)] = starts - self._num_seen[slots]
-        if step.drafts:
-            counts[1, : len(slots)] = [len(step.drafts.get(slot, ())) for slot in step.slots]
+        if layout.num_drafts is not None:
+            counts[1, : len(slots)] = layout.num_drafts
         self._num_seen[slots] = layout.seq_lens - counts[1, : len(slots)]
         self._transfer.write(self._counts, counts)
 

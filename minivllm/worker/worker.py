@@ -21,6 +21,7 @@ from minivllm.models.causal_lm import CausalLM
 from minivllm.protocol.control import Shapes, WeightState
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError, RequestError
+from minivllm.protocol.step import SchedulerOutput
 from minivllm.worker.capacity import plan_capacity
 from minivllm.worker.model_runner import Stepper
 from minivllm.worker.pipeline_stage import PipelineStage
@@ -54,15 +55,15 @@ class Worker:
             self.runner.drafter.proposer.load_weights()
         self._sleeper = Sleeper(self.runner)
         self.runner.model.load_weights = self.load_weights
-        draft = config.speculative_config and config.speculative_config.draft_model_config
+        speculation = config.speculative_config
+        draft = speculation and speculation.draft_model_config
+        name = speculation and speculation.draft_name
         logger.info(
             "Loaded %s: %s in %s%s, %.1f s",
             model_config.model,
             format_bytes(size),
             model_config.quantization or model_config.dtype,
-            f" with the draft {draft.model} in {draft.quantization or draft.dtype}"
-            if draft
-            else "",
+            f" with {name} in {draft.quantization or draft.dtype}" if draft else "",
             time.monotonic() - started,
         )
 
@@ -90,6 +91,9 @@ class Worker:
             info.kv_cache_tokens / info.max_model_len,
             f"{info.max_model_len:,}",
         )
+
+    def propose_drafts(self, step: SchedulerOutput) -> dict[int, list[int]]:
+        return (self._connector or self.runner).propose_drafts(step)
 
     def shutdown(self) -> None:
         if self._connector:

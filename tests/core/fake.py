@@ -47,7 +47,7 @@ class FakeExecutor:
     def __init__(self, info, spec):
         self.info, self.kv_cache_spec = info, spec
         self.held, self.tables, self.blocks = {}, {}, {}
-        self.states = {}  # slot -> all that its recurrent state has seen, as the KV of its last token
+        self.states = {}  # by slot, all that the state has seen: the KV of its last token
         self.num_logged = {}
         self.steps = []
         self.adapter_of, self.in_adapter_slot = {}, {}
@@ -60,12 +60,10 @@ class FakeExecutor:
     def propose_drafts(self, step):
         """A third of their tokens are wrong."""
         drafts = {}
+        spare = self.info.max_num_batched_tokens - len(step.slots)
         for slot, room in step.max_draft_tokens.items():
             held, draft = self.held[slot], []
-            room = min(
-                room,
-                self.info.max_num_batched_tokens - len(step.slots) - sum(map(len, drafts.values())),
-            )
+            room = min(room, spare - sum(map(len, drafts.values())))
             while len(draft) < room:
                 right = next_token(held.token_ids + draft, held.request.choice_index)
                 draft.append(right + (right % 3 == 1))

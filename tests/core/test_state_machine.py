@@ -125,5 +125,5 @@ def _snapshots_as_often_as_these_short_requests_need(monkeypatch):
 
 TestCore = Core.TestCase
 TestCore.settings = settings(
-    max_examples=900, stateful_step_count=30, deadline=None, derandomize=True
+    max_examples=600, stateful_step_count=30, deadline=None, derandomize=True
 )

@@ -29,10 +29,14 @@ from tests.checkpoints import LLAMA_8B, MIXTRAL, QWEN3_MOE, save_tiny
 from tests.executor.shards import LONGEST, Shards, model_config, on_meta
 from tests.generation import random_prompt
 from tests.loading.quantized.packed_models import PACKED
-from tests.models.families import FAMILIES
+from tests.models.families import FAMILIES, HYBRIDS
 
 ODD = {"vocab_size": 251, "num_hidden_layers": 3}
-MODELS = {name: {"architecture": name} | fields | ODD for name, fields in FAMILIES.items()} | {
+MODELS = {
+    name: {"architecture": name} | fields | ODD
+    for name, fields in FAMILIES.items()
+    if name not in HYBRIDS
+} | {
     "llama": ODD | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     "qwen3": ODD | {"architecture": "qwen3", "num_attention_heads": 6, "num_key_value_heads": 3},
     "mixtral": ODD | MIXTRAL,

@@ -50,7 +50,8 @@ def test_a_model_alone_is_a_draft_model_and_reaches_the_core(model, log):
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({"num_speculative_tokens": 3}, "draft_model needs a model"),
+        ({"method": "draft_model"}, "draft_model needs a model"),
+        ({"num_speculative_tokens": 3}, "mtp needs a head in the checkpoint"),
         ({"method": "medusa", "model": "x"}, "method must be 'ngram' or .* got 'medusa'"),
         ({"model": "org/EAGLE-LLaMA3-8B"}, "eagle is not supported"),
         ({"method": "ngram", "model": "org/small"}, "ngram needs no model"),

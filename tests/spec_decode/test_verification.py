@@ -51,7 +51,9 @@ def test_no_bit_changes(model, plain, options, share_wrong):
         results, drafted, accepted = counted(llm, PROMPTS, PARAMS)
         assert list(map(bits, results)) == list(map(bits, plain))
         assert drafted > 50
-        assert accepted / drafted == pytest.approx({0: 1, 0.3: 0.5, 1: 0}[share_wrong], abs=0.2)
+        # Beside a prefill in a small step, drafts are short, and so more of them is accepted.
+        mixed = 0.7 if "max_num_batched_tokens" in options else 0.5
+        assert accepted / drafted == pytest.approx({0: 1, 0.3: mixed, 1: 0}[share_wrong], abs=0.2)
     values = {metric.name: metric for metric in llm.get_metrics()}
     assert bool(values["vllm:num_preemptions"].value) == ("block_size" in options)
     assert values["vllm:kv_cache_usage_perc"].value == 0

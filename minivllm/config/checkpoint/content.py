@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -46,6 +48,44 @@ def weight_files(source: ModelSource) -> list[Path]:
         more = f" and {len(missing) - 1} more" if missing[1:] else ""
         raise ConfigError(f"{source.name} lacks {missing[0]}{more}. Fetch the model again.")
     return [shard for shard in shards if shard]
+
+
+def is_on_disk(source: ModelSource) -> bool:
+    if source.is_local:
+        return True
+    from huggingface_hub import try_to_load_from_cache
+
+    index = source.read_json("model.safetensors.index.json") or {}
+    names = set((index.get("weight_map") or {}).values()) or {"model.safetensors"}
+    where = (source.download_dir, source.revision)
+    return all(isinstance(try_to_load_from_cache(source.name, n, *where), str) for n in names)
+
+
+def hub_metadata(source: ModelSource) -> Any:
+    """The headers of a hub model's .safetensors files, read without downloading the files."""
+    from huggingface_hub import get_safetensors_metadata
+
+    try:
+        return get_safetensors_metadata(source.name, revision=source.revision)
+    except Exception as error:
+        raise ConfigError(
+            f"Cannot read the headers of the .safetensors files of {source.name}: {error} "
+            "To judge by the config alone, pass --load-format dummy."
+        ) from error
+
+
+def tensor_names(source: ModelSource) -> list[str]:
+    """Downloads no weights. A damaged file counts as empty here, and the loader reports it."""
+    from safetensors import SafetensorError, safe_open
+
+    if not is_on_disk(source):
+        index = source.read_json("model.safetensors.index.json") or {}
+        return list(index.get("weight_map") or hub_metadata(source).weight_map)
+    names: list[str] = []
+    for path in weight_files(source):
+        with contextlib.suppress(SafetensorError, OSError):
+            names += safe_open(path, "numpy").keys()
+    return names
 
 
 def tokenizer_files(source: ModelSource) -> tuple[ModelSource, dict[str, Path]]:

@@ -12,7 +12,17 @@ from minivllm.config.options.option import absent, ignored, option
 
 Backend = Literal["auto", "triton", "cuda", "flash_attn", "cpu", "reference"]
 VllmBackend = Literal["triton_attn", "cpu_attn"]
-_Method = Literal["ngram", "[ngram]", "draft_model", "eagle3", "custom_class"]
+_Method = Literal[
+    "ngram",
+    "[ngram]",
+    "draft_model",
+    "eagle3",
+    "mtp",
+    "qwen3_next_mtp",
+    "qwen3_5_mtp",
+    "custom_class",
+    "none",
+]
 _PoolingType = Literal["ALL", "CLS", "LAST", "MEAN", "MAX"]
 _PoolingTask = Literal["embed", "classify", "token_embed", "token_classify"]
 _SAMPLING_DEFAULT = "The default of this sampling parameter."
@@ -23,12 +33,16 @@ class SpeculativeKeys:
     """The keys of --speculative-config."""
 
     method: _Method | None = option(
-        None, "Default: draft_model, or eagle3 if the name of the model says so."
+        None,
+        "Default: mtp without a model, else draft_model, or eagle3 if its name says so. "
+        "none turns off the checkpoint's MTP head.",
     )
     model: str | None = option(
         None, "The draft model's name or folder, or for custom_class a module.Class."
     )
-    num_speculative_tokens: int = option(8, "The most tokens in a draft.", minimum=1, maximum=127)
+    num_speculative_tokens: int = option(
+        8, "The most tokens in a draft. For mtp the default is 4.", minimum=1, maximum=127
+    )
     adaptive: bool = option(
         True,
         "Draft only as many tokens as pay off. vLLM lacks this key, and behaves as with false.",

@@ -85,9 +85,14 @@ class WorkerKVConnector:
         if places:
             logger.info("KV offload: %s", " and ".join(places))
 
+    def propose_drafts(self, step: SchedulerOutput) -> dict[int, list[int]]:
+        if step.kv_transfers:  # a draft head writes to blocks, so evicted ones are saved first
+            self._before_forward(step.kv_transfers)
+        return self._runner.propose_drafts(step)
+
     def execute_model(self, step: SchedulerOutput) -> None:
         self._step = step
-        if step.kv_transfers:
+        if step.kv_transfers and not step.max_draft_tokens:
             self._before_forward(step.kv_transfers)
         if step.slots:
             self._runner.execute_model(step)

@@ -52,13 +52,15 @@ def settings_of(runner: ModelRunner, rank: int) -> Facts:
         # max_model_len counts only where it changes, or may change, the rotary frequencies.
         "rotary frequencies": [(frequencies.tolist(), scale) for frequencies, scale in rotaries],
         "context length": type(model).set_max_length is CausalLM.set_max_length or length,
-        "EAGLE-3 head": None,
+        "draft head": None,
     }
     speculative = config.speculative_config
     if speculative and speculative.method == "eagle3" and (head := speculative.draft_model_config):
         content = content_identity(head, weights_identity(head))
         # The EAGLE-3 head affects the KV, because it shares the target model's blocks.
-        facts["EAGLE-3 head"] = content, head.hf_fields, head.quantization
+        facts["draft head"] = content, head.hf_fields, head.quantization
+    elif speculative and speculative.method == "mtp" and (head := speculative.draft_model_config):
+        facts["draft head"] = "mtp", head.quantization
     code = hashlib.sha256()
     files = sorted([*PACKAGE.rglob("*.py"), *CUDA_SOURCES.glob("*.*")])
     # The code hash covers this CPU's C++ extension, and an out-of-tree model's file.
