@@ -20,14 +20,16 @@ from minivllm.kernels.triton.masks import triton_apply_masks
 from minivllm.kernels.triton.matmul import triton_linear
 from minivllm.kernels.triton.norm import triton_rms_norm
 from minivllm.kernels.triton.penalties import triton_apply_penalties
-from minivllm.kernels.triton.pointwise import triton_activate, triton_soft_cap
+from minivllm.kernels.triton.pointwise import triton_activate, triton_gate, triton_soft_cap
 from minivllm.kernels.triton.quantized import triton_quantized_linear
+from minivllm.kernels.triton.recurrent import triton_causal_conv, triton_gated_delta_rule
 from minivllm.kernels.triton.rotary import triton_rotate_and_cache
 from minivllm.kernels.triton.sampling import triton_sample
 from minivllm.kernels.triton.thin_matmul import THIN_TOKENS, triton_thin_linear
 from minivllm.kernels.triton.tiles import MAX_HEAD_DIM, AttentionTiles, attention_tiles
 from minivllm.kernels.types import (
     AttentionSpec,
+    DeltaRuleSpec,
     ForwardBatch,
     KVCache,
     LoRALayer,
@@ -36,6 +38,7 @@ from minivllm.kernels.types import (
     PenaltyRows,
     Routing,
     SamplingRows,
+    StateCache,
 )
 from minivllm.protocol.errors import ConfigError
 
@@ -167,6 +170,11 @@ class TritonKernels(Kernels):
         triton_activate(out, x, kind)
         return out
 
+    def gate(self, x: Tensor, gate: Tensor, kind: str, other: Tensor | None = None) -> Tensor:
+        out = x.new_empty(x.shape, dtype=self.dtype)
+        triton_gate(out, x, gate, other, kind)
+        return out
+
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         triton_soft_cap(logits, cap)
 
@@ -251,6 +259,32 @@ class TritonKernels(Kernels):
             batch.query_start, batch.seq_lens, batch.slots, batch.max_query_len,
             spec.scale, spec.window or 0, spec.soft_cap or 0.0, spec.is_causal,
             [*short, *long], self.gpu.num_sms, self.gpu.capability >= 89, self.batch_invariant,
+        )  # fmt: skip
+        return out
+
+    # Recurrent layers
+
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, cache: StateCache, batch: ForwardBatch
+    ) -> Tensor:
+        out, requests = x.new_empty(x.shape), (batch.query_start, batch.seq_lens, batch.slots)
+        triton_causal_conv(out, x, weight, cache.conv, *requests, batch.max_query_len)
+        return out
+
+    def gated_delta_rule(
+        self,
+        qkv: Tensor,
+        b: Tensor,
+        a: Tensor,
+        cache: StateCache,
+        batch: ForwardBatch,
+        spec: DeltaRuleSpec,
+    ) -> Tensor:
+        out = qkv.new_empty(qkv.shape[0], spec.num_value_heads, spec.value_dim)
+        triton_gated_delta_rule(
+            out, qkv, b, a, spec.a_log, spec.dt_bias,
+            cache.state, cache.draft_log, cache.num_replayed, cache.num_drafts,
+            batch.query_start, batch.seq_lens, batch.slots, spec.num_key_heads,
         )  # fmt: skip
         return out
 

@@ -1,4 +1,4 @@
-"""Elementwise activations (GELU, ReLU, SiLU; optionally gated), and the logit soft cap."""
+"""Elementwise activations (GELU, ReLU, SiLU; optionally gated), gates, and the logit soft cap."""
 
 from __future__ import annotations
 
@@ -19,6 +19,15 @@ def triton_activate(out: Tensor, x: Tensor, kind: str) -> None:
     _activate[tokens, cdiv(size, _TILE)](
         out, x, x.stride(0), size, _TILE, kind, x.shape[1] > size,
         enable_fp_fusion=False, launch_pdl=use_pdl(x),
+    )  # fmt: skip
+
+
+@op("out")
+def triton_gate(out: Tensor, x: Tensor, gate: Tensor, other: Tensor | None, kind: str) -> None:
+    tokens, size = out.shape
+    _gate[tokens, cdiv(size, _TILE)](
+        out, x, gate, other, x.stride(0), gate.stride(0), 0 if other is None else other.stride(0),
+        size, _TILE, kind, gate.shape[1] == 1, enable_fp_fusion=False, launch_pdl=use_pdl(x),
     )  # fmt: skip
 
 
@@ -46,6 +55,23 @@ def _activate(
         x /= 1 + tl.exp(-x)
     if GATED:
         x *= tl.load(x_ptr + token * token_stride + SIZE + i, i < SIZE).to(tl.float32)
+    tl.store(out_ptr + token * SIZE + i, x, i < SIZE)
+
+
+@triton.jit
+def _gate(
+    out_ptr: tl.tensor, x_ptr: tl.tensor, gate_ptr: tl.tensor, other_ptr: tl.tensor,
+    x_stride: int, gate_stride: int, other_stride: int,
+    SIZE: tl.constexpr, TILE: tl.constexpr, KIND: tl.constexpr, ONE_GATE: tl.constexpr,
+) -> None:  # fmt: skip
+    pdl_trigger_and_wait()
+    token, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    gate_ptr += token * gate_stride
+    gate = (tl.load(gate_ptr) if ONE_GATE else tl.load(gate_ptr + i, i < SIZE)).to(tl.float32)
+    x = tl.load(x_ptr + token * x_stride + i, i < SIZE).to(tl.float32)
+    x *= (gate if KIND == "silu" else 1.0) / (1 + tl.exp(-gate))
+    if other_ptr is not None:
+        x += tl.load(other_ptr + token * other_stride + i, i < SIZE).to(tl.float32)
     tl.store(out_ptr + token * SIZE + i, x, i < SIZE)
 
 

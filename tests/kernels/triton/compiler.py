@@ -33,6 +33,7 @@ from minivllm.kernels.types import (
     SharedPrefixes,
 )
 from tests.kernels.paged import Paged, ints
+from tests.kernels.recurrent import Recurrent, Sizes
 
 
 def attention(gpu, head_dim, dtype="bfloat16", *options):
@@ -99,6 +100,15 @@ def experts(gpu, dtype="bfloat16", shape="2048x768x128x8", code="", group=0, *op
         kernels.experts(
             torch.empty(tokens, hidden, dtype=kernels.dtype), routing, *matrices, orders
         )
+
+
+def recurrent(gpu, dtype="bfloat16", shape="16x32x128x128x4", max_drafts=3):
+    """Qwen3.5-9B's key heads, value heads, their two sizes, and the convolution's width."""
+    kernels, sizes = make_kernels(gpu, dtype, []), Sizes(*map(int, shape.split("x")))
+    Recurrent(kernels, sizes, [20, 2], int(max_drafts)).run([[19, 1], [1, 1]])
+    x = torch.empty(3, 4096, dtype=kernels.dtype)
+    kernels.gate(x, x, "silu")
+    kernels.gate(x, x.new_empty(3, 1), "sigmoid", x)
 
 
 def quantized(gpu, code, group, tokens, dtype="bfloat16", *options):

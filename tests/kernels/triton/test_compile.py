@@ -15,7 +15,8 @@ from tests import ROOT
 pytest.importorskip("triton")
 
 SIZES = [64, 128, 256]
-CASES = ["layers", "experts", "lora", "sampling", *(f"attention,{size}" for size in SIZES)]
+CASES = ["layers", "experts", "lora", "recurrent", "sampling"]
+CASES += [f"attention,{size}" for size in SIZES]
 CASES += ["quantized,int4,128,1+300", "quantized,int8,0,40,bfloat16,rounds"]
 CASES += ["experts,bfloat16,2048x768x128x8,int4,128,ordered,few"]
 # Each of these on one card, and all of them on all cards in the full test.
@@ -46,6 +47,11 @@ FULL_CASES = [
     *[f"experts,bfloat16,2048x768x128x8,{scheme}" for scheme in ("int4,128", "fp8,128", "fp8,0")],
     *[f"experts,bfloat16,2048x768x128x8,{scheme},invariant" for scheme in (",0", "int4,64")],
     "experts,float32",
+    *[
+        "recurrent,float16,16x16x128x128x4,0",
+        "recurrent,float32",
+        "recurrent,bfloat16,2x6x128x128x4",
+    ],
 ]
 
 
