@@ -11,6 +11,7 @@ from minivllm.worker.gpu.simulated_device import SimulatedDevice
 from tests.checkpoints import save_tiny
 from tests.generation import bits, generate, load, our_logprobs, random_prompt, their_logprobs
 from tests.kernels.triton.backend import DEVICE, plant
+from tests.worker.gpu.simulate import save_hybrid
 
 # isort: split
 import triton
@@ -104,6 +105,11 @@ def variants_met_only_while_serving(model, monkeypatch, prefix=(), **options):
 )
 def test_serving_compiles_nothing(models, monkeypatch, options):
     assert variants_met_only_while_serving(models["qwen3"], monkeypatch, **options) == set()
+
+
+@pytest.mark.slow
+def test_serving_a_hybrid_compiles_nothing(tmp_path, monkeypatch):
+    assert variants_met_only_while_serving(save_hybrid(tmp_path), monkeypatch) == set()
 
 
 def test_cascade_attention_compiles_nothing(models, monkeypatch):

@@ -9,10 +9,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from minivllm import SamplingParams
 from minivllm.kernels.reference import Kernels
-from minivllm.kernels.types import ForwardBatch, KVCache
+from minivllm.kernels.types import DeltaRuleSpec, ForwardBatch, KVCache, StateCache
 from minivllm.worker import selection
 from tests.checkpoints import save_tiny
 from tests.generation import bits, generate, load, random_prompt
+from tests.models.families import save_family
 
 _library = torch.library.Library("minivllm", "FRAGMENT")
 _reference = Kernels(torch.device("cpu"), torch.float32)
@@ -42,6 +43,20 @@ def _attend(q, data, query_start, seq_lens, slots, table, max_query_len, scale, 
     return out
 
 
+def _conv(x, weight, ring, query_start, seq_lens, slots, max_query_len):
+    assert query_start.diff().max() <= max_query_len  # a real launch would skip tokens
+    batch = ForwardBatch(None, None, query_start, seq_lens, slots, None, None, 0)
+    return _reference.causal_conv(x, weight, StateCache(ring, *[None] * 4), batch)
+
+
+def _delta_rule(qkv, b, a, state, log, counts, requests, decay, key_heads):
+    batch = ForwardBatch(None, None, *requests, None, None, 0)
+    spec = DeltaRuleSpec(key_heads, *state.shape[1:], *decay)
+    return _reference.gated_delta_rule(
+        qkv, b, a, StateCache(None, state, log, *counts), batch, spec
+    )
+
+
 def _linear(x, weight):
     return (x.double() @ weight.double().T).float()
 
@@ -57,6 +72,17 @@ for _schema, _run, _fake in [
         "int m, float scale, int? window, bool causal)",
         _attend,
         lambda q, *_: q.new_empty(q.shape),
+    ),
+    (
+        "plain_conv(Tensor x, Tensor w, Tensor(a!) r, Tensor a, Tensor b, Tensor s, int m)",
+        _conv,
+        lambda x, *_: x.new_empty(x.shape),
+    ),
+    (
+        "plain_delta_rule(Tensor x, Tensor b, Tensor a, Tensor(a!) s, Tensor(b!) l, "
+        "Tensor[] counts, Tensor[] requests, Tensor[] decay, int key_heads)",
+        _delta_rule,
+        lambda x, b, a, state, *_: x.new_empty(*b.shape, state.shape[3]),
     ),
     ("plain_linear(Tensor x, Tensor w)", _linear, lambda x, w: x.new_empty(x.shape[0], len(w))),
 ]:
@@ -88,11 +114,41 @@ class PlainKernels(Kernels):
             q, cache.data, *requests, batch.max_query_len, spec.scale, spec.window, spec.is_causal
         )
 
+    def new_states(self, num_slots, num_bytes):
+        return super().new_states(num_slots, num_bytes).fill_(0xFF)  # NaN
+
+    def causal_conv(self, x, weight, cache, batch):
+        requests = (batch.query_start, batch.seq_lens, batch.slots)
+        return torch.ops.minivllm.plain_conv(x, weight, cache.conv, *requests, batch.max_query_len)
+
+    def gated_delta_rule(self, qkv, b, a, cache, batch, spec):
+        return torch.ops.minivllm.plain_delta_rule(
+            qkv, b, a, cache.state, cache.draft_log, [cache.num_replayed, cache.num_drafts],
+            [batch.query_start, batch.seq_lens, batch.slots],
+            [spec.a_log, spec.dt_bias], spec.num_key_heads,
+        )  # fmt: skip
+
 
 def save_windowed(folder):
     """One layer has a window and one has none, so there are two block tables."""
     window = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
     return save_tiny(folder, "qwen3", **window)
+
+
+def save_hybrid(folder, name="qwen3_5_text", **fields):
+    """Two recurrent layers around one of attention, with few heads to interpret."""
+    small = {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 16,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+    }
+    return save_family(folder, name, **small | fields)
 
 
 def rehearse(model, kernels=PlainKernels, **options):

@@ -7,7 +7,7 @@ from minivllm.protocol.errors import ConfigError
 from tests.checkpoints import save_tiny
 from tests.generation import load, our_logprobs, random_prompt
 from tests.kernels.triton.backend import DEVICE
-from tests.models.families import FAMILIES, LENGTH, assert_matches, save_family
+from tests.models.families import FAMILIES, HYBRIDS, LENGTH, assert_matches, save_family
 from tests.models.test_transformers_backend import OTHERS
 from tests.worker.gpu.simulate import rehearse, runner_of
 
@@ -52,7 +52,9 @@ def test_one_that_waits_for_the_device_runs_eagerly(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["gemma2", "gemma3_text", "phi3", "gpt2", "cohere2", "olmoe"])
+@pytest.mark.parametrize(
+    "name", ["gemma2", "gemma3_text", "phi3", "gpt2", "cohere2", "olmoe", *HYBRIDS]
+)
 def test_on_a_card_with_graphs(tmp_path, name):
     model = save_tiny(tmp_path, name, **(FAMILIES | OTHERS)[name])
     llm = load(model, **ON_A_CARD)
@@ -61,7 +63,7 @@ def test_on_a_card_with_graphs(tmp_path, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["gemma2", "gpt2", "cohere2"])
+@pytest.mark.parametrize("name", ["gemma2", "gpt2", "cohere2", "qwen3_5_text"])
 def test_on_a_card_in_bf16(tmp_path, name):
     model, prompt = save_tiny(tmp_path, name, **(FAMILIES | OTHERS)[name]), random_prompt(150)
     _, exact = our_logprobs(load(model, attention_backend="reference"), prompt, 1)

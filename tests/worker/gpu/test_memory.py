@@ -123,6 +123,20 @@ def test_offload_lets_it_start_on_16_gb(plan):
     assert plan(memory=16 * GIB, cpu_offload_gb=2.5).kv_cache_tokens > 8192
 
 
+@pytest.mark.slow
+def test_recurrent_states_are_taken_from_the_cache(plan, tmp_path):
+    """Four layers of Qwen3.5-9B's shape, of which three are recurrent."""
+    hybrid = {"architectures": ["Qwen3_5ForCausalLM"], "model_type": "qwen3_5_text"}
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | hybrid | {"num_hidden_layers": 4}))
+    few, many = (plan(max_model_len=1024, max_num_seqs=n) for n in (8, 256))
+    assert many.state_bytes == pytest.approx(3 * 32 * 128 * 128 * 4, rel=0.05)
+    assert few.kv_cache_bytes - many.kv_cache_bytes > 248 * many.state_bytes
+    # The profile runs on one slot's state, so the states are not counted twice.
+    assert few.kv_cache_bytes - many.kv_cache_bytes < 2 * 248 * many.state_bytes
+    with pytest.raises(ConfigError, match="of recurrent state"):
+        plan(memory=8 * GIB, max_model_len=1024, max_num_seqs=768)
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return save_windowed(tmp_path_factory.mktemp("model"))
