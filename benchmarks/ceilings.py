@@ -39,7 +39,7 @@ def least_seconds(
     if precision != "bf16":
         integer_rate = machine.get(f"{precision}_gop_s", machine.get("int8_gop_s", 0))
         weight_rate = max(float_rate, 1e9 * integer_rate)
-    layers, (q_size, kv_size) = config["num_hidden_layers"], _attention_widths(config)
+    layers, (q_size, kv_size) = _attention_layers(config), _attention_widths(config)
     layer_weights, logit_weights = count_weights(config, tokens=1)
 
     def step(requests: int, new: int, own: int, shared: int) -> float:
@@ -63,14 +63,26 @@ def count_weights(config: dict[str, Any], tokens: int) -> tuple[float, int]:
     """Those of the layers that a step of so many tokens uses, and those of the logits.
 
     Where there are experts, every layer has them, and each token chooses among them at random.
+    A recurrent layer counts with its projections alone.
     """
     hidden, inner = config["hidden_size"], config.get("moe_intermediate_size")
     mlp = 3 * (inner or config["intermediate_size"])
     if experts := config.get("num_experts") or config.get("num_local_experts"):
         used = 1 - (1 - config["num_experts_per_tok"] / experts) ** tokens
         mlp = experts * (used * mlp + 1)  # with the router
-    layer = hidden * (2 * sum(_attention_widths(config)) + mlp)
-    return config["num_hidden_layers"] * layer, hidden * config["vocab_size"]
+        mlp += 3 * config.get("shared_expert_intermediate_size", 0)
+    layers, attending = config["num_hidden_layers"], _attention_layers(config)
+    q_size, kv_size = _attention_widths(config)
+    width = layers * mlp + attending * 2 * (q_size + kv_size)
+    if attending < layers:  # Gated DeltaNet's q, k, v, z and output, and the attention's gate
+        keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
+        values = config["linear_num_value_heads"] * config["linear_value_head_dim"]
+        width += (layers - attending) * (2 * keys + 3 * values) + attending * q_size
+    return hidden * width, hidden * config["vocab_size"]
+
+
+def _attention_layers(config: dict[str, Any]) -> int:
+    return config["num_hidden_layers"] // config.get("full_attention_interval", 1)
 
 
 def _attention_widths(config: dict[str, Any]) -> tuple[int, int]:

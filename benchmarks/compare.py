@@ -121,7 +121,8 @@ def sample_texts(worker: Worker, checkpoint: Path) -> list[str]:
 
 
 def read_config(checkpoint: Path) -> dict[str, Any]:
-    return json.loads((checkpoint / "config.json").read_bytes())
+    config = json.loads((checkpoint / "config.json").read_bytes())
+    return config | config.get("text_config", {})
 
 
 def load_tokenizer(checkpoint: Path) -> Any:

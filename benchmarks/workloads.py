@@ -1,4 +1,4 @@
-"""The four workloads that every engine runs: greedy, EOS ignored, on random token ids."""
+"""The workloads that every engine runs: greedy, EOS ignored, on random token ids."""
 
 from __future__ import annotations
 
@@ -60,5 +60,6 @@ WORKLOADS = {
     "single": Workload(requests=1, input_len=32, output_len=128),
     "prefill": Workload(requests=1, input_len=2048, output_len=1),
     "batch": Workload(requests=32, input_len=128, output_len=128),
+    "users": Workload(requests=16, input_len=128, output_len=64),
     "shared": Workload(requests=16, input_len=32, output_len=64, prefix_len=1024),
 }

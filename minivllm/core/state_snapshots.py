@@ -47,7 +47,7 @@ class HybridKVCacheManager(KVCacheManager):
 
     def __init__(self, config: VllmConfig, spec: KVCacheSpec, info: EngineInfo) -> None:
         super().__init__(spec, info, enable_caching=config.cache_config.enable_prefix_caching)
-        self._suffixes = [b"state" + i.to_bytes(3, "little") for i in range(info.snapshot_blocks)]
+        self._suffixes = [i.to_bytes(3, "little") for i in range(info.snapshot_blocks)]
         self._may_split = config.scheduler_config.enable_chunked_prefill
         self._eos_ids = config.model_config.eos_token_ids
         self._reply_interval = max(self.block_size, self._aligned(REPLY_INTERVAL))
@@ -173,7 +173,7 @@ class HybridKVCacheManager(KVCacheManager):
         if position > plan.reply_after:
             # The newest tokens may be in flight, so the snapshot is named only on release.
             self._drop_reply(plan)
-            name = os.urandom(32)
+            name = _name_from(os.urandom(32))
             plan.reply = position, [name + suffix for suffix in self._suffixes]
             return plan.reply[1]
         keys = self._state_keys(request, position)
@@ -247,10 +247,10 @@ class HybridKVCacheManager(KVCacheManager):
     def _name(self, request: Request, position: int) -> bytes:
         """The hash of the first tokens, or b"" if there can be no snapshot after them."""
         if position % self.block_size:
-            return self._partial_keys(request, position)[0] if request.is_beam else b""
+            return _name_from(self._partial_keys(request, position)[0]) if request.is_beam else b""
         if not 0 < position <= len(request.token_ids) - self.spec.lookahead:
             return b""
-        return self._key(request, position // self.block_size - 1, 0)
+        return _name_from(self._key(request, position // self.block_size - 1, 0))
 
     def _refresh(self, keys: Collection[bytes]) -> list[int]:
         """If a snapshot is whole, mark it as just used and return its blocks."""
@@ -265,3 +265,8 @@ class HybridKVCacheManager(KVCacheManager):
 
     def _aligned(self, position: int) -> int:
         return position - position % self.block_size
+
+
+def _name_from(block_key: bytes) -> bytes:
+    """With the index of one of the snapshot's blocks, it is as long as any other block's key."""
+    return b"state" + block_key[:26]

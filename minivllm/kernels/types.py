@@ -105,7 +105,9 @@ class StateCache:
     state: Tensor  # float32 [slots, *Kernels.state_shape(...)]
     draft_log: Tensor  # [slots, 2K + 1, qkv + 2 * value heads]; a token's qkv, b and a
     num_replayed: Tensor  # [S]; the tokens just before this step's that `state` still lacks
-    num_drafts: Tensor  # [S]; how many of the request's last tokens are drafts; never all of them
+    num_drafts: (
+        Tensor  # [S]; how many of the request's last tokens are drafts: none, or all but one
+    )
 
 
 MAX_CONV_WIDTH = 16

@@ -43,6 +43,7 @@ def test_a_reply_leaves_one_snapshot(depth, lookahead):
     engine.run()
     assert sum(len(step.state_saves) for step in engine.worker.steps) == 4  # at 20, 64, 128, 192
     assert sum(b"state" in key for key in engine.pool._block_of) == 2 * 5
+    assert {len(key) for key in engine.pool._block_of} == {34}  # as the KV folder's files have it
     assert hit(engine, [*prompt, *request.tokens, 9]) == 192
 
 
