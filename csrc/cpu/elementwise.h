@@ -119,7 +119,8 @@ void silu_and_mul(ThreadPool& pool, T* out, Heads<const T> x, int64_t M) {
   });
 }
 
-enum class Activation { kSilu, kGelu, kGeluTanh, kRelu };  // order of ACTIVATIONS in types.py
+// In the order of EXPERT_ACTIVATIONS in types.py. Only experts.h has the last one.
+enum class Activation { kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kClampedSwiglu };
 
 // The standard normal CDF, by Abramowitz and Stegun's formula 7.1.26. The error is within 2e-7.
 ALWAYS_INLINE Vec normal_cdf(Vec x) {
@@ -133,6 +134,7 @@ ALWAYS_INLINE Vec normal_cdf(Vec x) {
 
 ALWAYS_INLINE Vec activated(Vec x, Activation kind) {
   if (kind == Activation::kRelu) return max(Vec{}, x);
+  if (kind == Activation::kRelu2) return max(Vec{}, x) * max(Vec{}, x);
   if (kind == Activation::kGelu) return x * normal_cdf(x);
   // (1 + tanh(y)) / 2 is sigmoid(2y).
   const Vec y = x * mul_add(x * x, splat(0.044715f * 1.59576912f), splat(1.59576912f));

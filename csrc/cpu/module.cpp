@@ -26,6 +26,7 @@ using HeadsArg = std::tuple<Address, int64_t, int64_t, int64_t>;  // data, token
 using CacheArg = std::tuple<Address, int64_t, int64_t, int64_t>;  // data, stride, block size, D
 using LoraArg = std::tuple<Address, int64_t, int64_t, int64_t, int64_t>;  // see LoraLayer
 using RequestsArg = std::tuple<Address, Address, Address, int64_t>;       // see Requests
+using ProjectionArg = std::tuple<MatrixArg, Address, Address>;            // see ExpertProjection
 
 template <class T>
 T* at(Address address) {
@@ -57,6 +58,13 @@ auto with_matrix(const MatrixArg& arg, Use use) {
   const auto [data, N, K, bits, code, group, order] = arg;
   if (!group) return with_rows<T>(arg, use);
   return use(QuantizedMatrix{at<char>(data), N, K, Code(code), group, at<int32_t>(order)});
+}
+
+template <class T>
+auto projection_of(const ProjectionArg& arg) {
+  auto with = [&arg](auto use) { with_matrix<T>(std::get<0>(arg), use); };
+  return ExpertProjection<T, decltype(with)>{with, at<T>(std::get<1>(arg)),
+                                             at<int32_t>(std::get<2>(arg))};
 }
 
 using Call = std::function<void(ThreadPool&, int64_t rows)>;
@@ -106,23 +114,31 @@ class Kernels {
   }
 
   void route(int64_t rows, Address ids, Address weights, Address logits, int64_t num_experts,
-             int64_t top_k, bool normalizes) {
+             int64_t top_k, bool normalizes, bool is_sigmoid, float scale, int64_t groups,
+             int64_t top_groups, Address logit_bias, Address selection_bias,
+             Address expert_scales) {
+    const Router router{num_experts,
+                        top_k,
+                        normalizes,
+                        is_sigmoid,
+                        scale,
+                        groups,
+                        top_groups,
+                        at<float>(logit_bias),
+                        at<float>(selection_bias),
+                        at<float>(expert_scales)};
     submit(rows, [=](ThreadPool& pool, int64_t M) {
-      ::route(pool, at<int32_t>(ids), at<float>(weights), at<float>(logits), num_experts, top_k,
-              normalizes, M);
+      router.run(pool, at<int32_t>(ids), at<float>(weights), at<float>(logits), M);
     });
   }
 
   void experts(int64_t rows, Address out, HeadsArg x, Address ids, Address weights,
-               int64_t num_experts, int64_t top_k, MatrixArg gate_up, MatrixArg down,
-               Address gate_up_orders, Address down_orders) {
+               int64_t num_experts, int64_t top_k, ProjectionArg up, ProjectionArg down, int kind,
+               bool is_gated, float alpha, float limit) {
     submit(rows, [=, this](ThreadPool& pool, int64_t M) {
       const Routing routing(at<int32_t>(ids), at<float>(weights), num_experts, top_k, M);
-      auto with = [](const MatrixArg& matrix) {
-        return [&matrix](auto use) { with_matrix<T>(matrix, use); };
-      };
-      experts_.run(pool, at<T>(out), view<Heads<const T>>(x), routing, with(gate_up), with(down),
-                   at<int32_t>(gate_up_orders), at<int32_t>(down_orders));
+      experts_.run(pool, at<T>(out), view<Heads<const T>>(x), routing, projection_of<T>(up),
+                   projection_of<T>(down), {Activation(kind), is_gated, alpha, limit});
     });
   }
 

@@ -10,6 +10,8 @@ from minivllm.config.model import ModelConfig
 from minivllm.config.parallel import ParallelConfig
 from minivllm.protocol.errors import ConfigError
 
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+
 
 def check_parallel_sizes(
     model: ModelConfig, parallel: ParallelConfig, partition: Sequence[int] = ()
@@ -24,7 +26,7 @@ def check_parallel_sizes(
             f"{model.model} {kind}, so --tensor-parallel-size and --pipeline-parallel-size must "
             "be 1. To use more devices, pass --data-parallel-size."
         )
-    experts = counts.get("num_experts") or counts.get("num_local_experts")
+    experts = next((counts[name] for name in _EXPERT_COUNTS if name in counts), None)
     if parallel.enable_expert_parallel and not experts:
         raise ConfigError(f"{model.model} has no experts. Leave --enable-expert-parallel out.")
     if parallel.enable_expert_parallel and tp_size == 1 < parallel.data_parallel_size:

@@ -19,17 +19,20 @@ from minivllm.kernels.quantized import QuantizedRows
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import (
     ACTIVATIONS,
+    EXPERT_ACTIVATIONS,
     MAX_CONV_WIDTH,
     QUANTIZATIONS,
     AttentionSpec,
     DeltaRuleSpec,
+    ExpertActivation,
+    ExpertProjection,
     ForwardBatch,
     KVCache,
     LoRALayer,
     Matrix,
-    Orders,
     PenaltyRows,
     Routing,
+    RoutingSpec,
     SamplingRows,
     Scheme,
     StateCache,
@@ -263,39 +266,51 @@ class CpuKernels(Kernels):
         self.native.silu_and_mul(len(x), out.data_ptr(), self._heads(x.unflatten(1, (2, -1))))
         return out
 
-    def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
+    def route(self, logits: Tensor, spec: RoutingSpec) -> Routing:
         count, num_experts = logits.shape
-        assert top_k <= num_experts
-        ids = self.allocate((count, top_k), torch.int32)
-        weights = self.allocate((count, top_k), torch.float32)
-        outputs = (ids.data_ptr(), weights.data_ptr())
-        self.native.route(count, *outputs, _floats(logits), num_experts, top_k, normalize)
+        assert num_experts % spec.num_groups == 0
+        assert spec.top_k <= num_experts
+        assert spec.top_groups <= spec.num_groups
+        ids = self.allocate((count, spec.top_k), torch.int32)
+        weights = self.allocate((count, spec.top_k), torch.float32)
+        vectors = spec.logit_bias, spec.selection_bias, spec.expert_scales
+        self.native.route(
+            count, ids.data_ptr(), weights.data_ptr(), _floats(logits), num_experts, spec.top_k,
+            spec.normalize, spec.is_sigmoid, spec.scale, spec.num_groups, spec.top_groups,
+            *(0 if vector is None else _floats(vector) for vector in vectors),
+        )  # fmt: skip
         return Routing(ids, weights, num_experts)
 
     def experts(
         self,
         x: Tensor,
         routing: Routing,
-        gate_up: Matrix,
-        down: Matrix,
-        orders: Orders = (None, None),
+        up: ExpertProjection,
+        down: ExpertProjection,
+        activation: ExpertActivation,
     ) -> Tensor:
-        assert x.shape[1] == gate_up.in_features == down.out_features // routing.num_experts
-        assert gate_up.out_features == 2 * routing.num_experts * down.in_features
+        count, inner = routing.num_experts, down.matrix.in_features
+        assert x.shape[1] == up.matrix.in_features == down.matrix.out_features // count
+        assert up.matrix.out_features == (1 + activation.is_gated) * count * inner
         out = self.allocate(x.shape, self.dtype)
+        kind = EXPERT_ACTIVATIONS.index(activation.kind)
         self.native.experts(
             len(x),
             out.data_ptr(),
             self._heads(x),
             _ints(routing.ids),
             _floats(routing.weights),
-            routing.num_experts,
+            count,
             routing.ids.shape[1],
-            describe(gate_up),
-            describe(down),
-            *(0 if order is None else _ints(order) for order in orders),
+            self._projection(up),
+            self._projection(down),
+            *(kind, activation.is_gated, activation.alpha, activation.limit),
         )
         return out
+
+    def _projection(self, own: ExpertProjection) -> tuple[tuple[int, ...], int, int]:
+        bias = 0 if own.bias is None else _address(own.bias, self.dtype)
+        return describe(own.matrix), bias, 0 if own.orders is None else _ints(own.orders)
 
     def kv_block_shape(self, spec: AttentionSpec, block_size: int) -> tuple[int, ...]:
         """See kv_cache.h."""

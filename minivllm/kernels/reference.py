@@ -20,13 +20,15 @@ from minivllm.kernels.ranks import Ranks
 from minivllm.kernels.types import (
     AttentionSpec,
     DeltaRuleSpec,
+    ExpertActivation,
+    ExpertProjection,
     ForwardBatch,
     KVCache,
     LoRALayer,
     Matrix,
-    Orders,
     PenaltyRows,
     Routing,
+    RoutingSpec,
     SamplingRows,
     Scheme,
     StateCache,
@@ -195,6 +197,8 @@ class Kernels:
         gate, up = x.float().chunk(2, dim=-1) if gated else (x.float(), 1)
         if kind == "gelu_tanh":
             return (functional.gelu(gate, approximate="tanh") * up).to(self.dtype)
+        if kind == "relu2":
+            return (gate.relu().square() * up).to(self.dtype)
         return (getattr(functional, kind)(gate) * up).to(self.dtype)
 
     def gate(self, x: Tensor, gate: Tensor, kind: str, other: Tensor | None = None) -> Tensor:
@@ -227,43 +231,63 @@ class Kernels:
 
     # Mixtures of experts
 
-    def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
-        """Top-k routing from float32 [T, experts]. Among equal scores the lowest id wins.
-
-        The weights are a softmax over all experts, or with `normalize` over the chosen ones.
-        """
-        ids = logits.argsort(dim=-1, descending=True, stable=True)[:, :top_k]
-        weights = logits.softmax(-1).gather(1, ids)
-        if normalize:
-            weights /= weights.sum(-1, keepdim=True)
-        return Routing(ids.int(), weights, logits.shape[1])
+    def route(self, logits: Tensor, spec: RoutingSpec) -> Routing:
+        """Top-k routing from float32 [T, experts]. Among equals the lowest id wins."""
+        if spec.logit_bias is not None:
+            logits = logits + spec.logit_bias
+        scores = logits.sigmoid() if spec.is_sigmoid else logits.softmax(-1)
+        keys = logits  # they rank as the scores do, which may round to ties
+        if spec.selection_bias is not None or spec.num_groups > 1:
+            keys = scores if spec.selection_bias is None else scores + spec.selection_bias
+        if spec.num_groups > 1:
+            groups = keys.unflatten(1, (spec.num_groups, -1))
+            order = groups.topk(2).values.sum(-1).argsort(dim=-1, descending=True, stable=True)
+            is_dropped = order.argsort(-1) >= spec.top_groups
+            keys = groups.masked_fill(is_dropped[..., None], -torch.inf).flatten(1)
+        ids = keys.argsort(dim=-1, descending=True, stable=True)[:, : spec.top_k]
+        weights = scores.gather(1, ids)
+        if spec.normalize:
+            weights /= weights.sum(-1, keepdim=True) + 1e-20  # sigmoids may all be 0
+        if spec.expert_scales is not None:
+            weights *= spec.expert_scales[ids]
+        return Routing(ids.int(), weights * spec.scale, logits.shape[1])
 
     def experts(
         self,
         x: Tensor,
         routing: Routing,
-        gate_up: Matrix,
-        down: Matrix,
-        orders: Orders = (None, None),
+        up: ExpertProjection,
+        down: ExpertProjection,
+        activation: ExpertActivation,
     ) -> Tensor:
-        """For each token, the weighted sum of its experts' gated MLPs, [T, hidden].
+        """For each token, the weighted sum of its experts' MLPs, [T, hidden].
 
-        Both matrices hold their experts' rows one after another: gate_up is
-        [experts * 2 * inner, hidden], and down is [experts * hidden, inner].
+        An expert has `inner` rows of `up`, after as many for the gate if the activation is gated,
+        and `hidden` rows of `down`.
         """
-        stacks = [self.dense(m).unflatten(0, (routing.num_experts, -1)) for m in (gate_up, down)]
+        count = routing.num_experts
+        ups, downs = (self.dense(each.matrix).unflatten(0, (count, -1)) for each in (up, down))
 
-        def multiply(rows: Tensor, which: int, expert: int) -> Tensor:
-            if (order := orders[which]) is not None:
-                rows = rows[:, order[expert]]
-            return rows @ stacks[which][expert].to(x.device).T  # .to() fetches offloaded experts
+        def project(rows: Tensor, stack: Tensor, own: ExpertProjection, expert: int) -> Tensor:
+            if own.orders is not None:
+                rows = rows[:, own.orders[expert]]
+            rows = rows @ stack[expert].to(x.device).T  # .to() fetches offloaded experts
+            return rows if own.bias is None else rows + own.bias.view(count, -1)[expert]
 
         out = torch.zeros_like(x, dtype=torch.float32)
         for expert in routing.ids[routing.ids >= 0].unique().tolist():
             tokens, choices = torch.where(routing.ids == expert)
-            result = multiply(self.silu_and_mul(multiply(x[tokens], 0, expert)), 1, expert)
+            inner = self._activate_expert(project(x[tokens], ups, up, expert), activation)
+            result = project(inner, downs, down, expert)
             out[tokens] += result * routing.weights[tokens, choices, None]
         return out.to(self.dtype)
+
+    def _activate_expert(self, x: Tensor, activation: ExpertActivation) -> Tensor:
+        if activation.kind != "clamped_swiglu":
+            return self.activate(x, activation.kind, activation.is_gated)
+        gate, up = x.float().clamp(max=activation.limit).chunk(2, dim=-1)
+        up = up.clamp(min=-activation.limit)
+        return (gate * torch.sigmoid(activation.alpha * gate) * (up + 1)).to(self.dtype)
 
     # Attention
 

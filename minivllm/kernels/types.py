@@ -111,7 +111,8 @@ class StateCache:
 
 
 MAX_CONV_WIDTH = 16
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")  # relu2 is ReLU, squared
+EXPERT_ACTIVATIONS = (*ACTIVATIONS, "clamped_swiglu")
 
 # For --quantization on the C++ kernels: the bits of the linear layers, and of the embedding and
 # LM head. Those two keep 8 bits, since their errors go straight into the logits.
@@ -146,8 +147,26 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class RoutingSpec:
+    """How a router's logits become each token's experts, and their weights."""
+
+    top_k: int
+    normalize: bool = True  # the chosen experts' scores are divided by their sum
+    is_sigmoid: bool = False  # a score is the sigmoid of its logit, and not a softmax over all
+    scale: float = 1  # multiplies the weights, after normalization
+    # Grouped top-k: the experts form equal groups, and a token chooses only within its best
+    # `top_groups`. A group is ranked by the sum of its two best experts.
+    num_groups: int = 1
+    top_groups: int = 1
+    # The router's learned vectors, each float32 [experts].
+    logit_bias: Tensor | None = None
+    selection_bias: Tensor | None = None  # added to the scores to rank experts, not to weigh them
+    expert_scales: Tensor | None = None  # like `scale`, for each expert
+
+
+@dataclass(frozen=True)
 class Routing:
-    """The experts that each token goes to, likeliest first."""
+    """The experts that each token goes to, best first."""
 
     # [T, top_k]. `route` gives distinct valid ids, even if the scores were NaN. `experts`
     # also takes -1, for an expert that another rank holds.
@@ -156,9 +175,31 @@ class Routing:
     num_experts: int
 
 
-# For each of an MoE layer's two matrices, None or its column permutation [experts, in_features]:
-# the index of the input that each column of an expert's weights multiplies.
-Orders = tuple[Tensor | None, Tensor | None]
+@dataclass(frozen=True)
+class ExpertProjection:
+    """One projection of all experts. Each expert's N rows follow the previous expert's."""
+
+    matrix: Matrix  # [experts * N, K]
+    bias: Tensor | None = None  # [experts * N]
+    # The act-order [experts, K]: the index of the input that each column of an expert multiplies.
+    orders: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class ExpertActivation:
+    """What lies between an expert's two projections.
+
+    Gated, it is kind(gate) * up. "clamped_swiglu" is gate * sigmoid(alpha * gate) * (up + 1), with
+    gate clamped to `limit` from above, and up from both sides.
+    """
+
+    kind: str = "silu"  # one of EXPERT_ACTIVATIONS
+    is_gated: bool = True
+    alpha: float = 1
+    limit: float = 0
+
+    def __post_init__(self) -> None:
+        assert self.kind in (EXPERT_ACTIVATIONS if self.is_gated else ACTIVATIONS)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The gated feed-forward block."""
+"""The dense feed-forward blocks."""
 
 from __future__ import annotations
 
@@ -37,3 +37,18 @@ class GatedMLP(nn.Module):
         if self.activation == "silu":
             return self.down_proj(self.kernels.silu_and_mul(x))
         return self.down_proj(self.kernels.activate(x, self.activation, gated=True))
+
+
+class UngatedMLP(nn.Module):
+    def __init__(
+        self, kernels: Kernels, hidden_size: int, inner_size: int, *, bias: bool, activation: str
+    ) -> None:
+        super().__init__()
+        self.kernels = kernels
+        self.activation = activation
+        rows = [kernels.ranks.share(inner_size)]
+        self.up_proj = Linear(kernels, hidden_size, inner_size, bias=bias, rows=rows)
+        self.down_proj = RowParallelLinear(kernels, inner_size, hidden_size, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.kernels.activate(self.up_proj(x), self.activation))

@@ -1,98 +1,94 @@
-"""The mixture-of-experts (MoE) block: a router sends each token to top_k of many gated MLPs."""
+"""The mixture-of-experts (MoE) block: a router sends each token to top_k of many MLPs."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from minivllm.kernels.quantized import QuantizedRows
 from minivllm.kernels.reference import Kernels
-from minivllm.kernels.types import Routing, Scheme
+from minivllm.kernels.types import ExpertActivation, ExpertProjection, Routing, RoutingSpec, Scheme
 from minivllm.layers.linear import ExactLinear, Linear
-from minivllm.layers.mlp import GatedMLP
+from minivllm.layers.mlp import GatedMLP, UngatedMLP
+from minivllm.layers.weights import Weight, vector_weight
 from minivllm.protocol.errors import ConfigError
 
 Part = tuple[int, slice]  # (expert, rows) within a tensor that stacks all experts
-_STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_STACKS = {
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "up_proj": ("up_proj",),
+    "down_proj": ("down_proj",),
+}
+# A router's vectors: the name in the checkpoint -> the field of RoutingSpec
+_ROUTER_VECTORS = {
+    "bias": "logit_bias",
+    "e_score_correction_bias": "selection_bias",
+    "per_expert_scale": "expert_scales",
+}
 
 
-class SparseMLP(nn.Module):
-    """An MoE layer. With `normalize`, the routing weights of a token's `top_k` experts sum to 1.
+@dataclass(frozen=True)
+class SharedExpert:
+    """A dense MLP that every token goes through, beside its routed experts."""
 
-    A rank holds a shard of each expert's intermediate size or, if expert-parallel, whole experts.
-    """
+    inner_size: int
+    name: str = "shared_experts"  # in the checkpoint
+    has_gate: bool = False  # its output is scaled by the sigmoid of `shared_expert_gate`
 
-    def __init__(
-        self,
-        kernels: Kernels,
-        hidden_size: int,
-        inner_size: int,
-        num_experts: int,
-        top_k: int,
-        *,
-        normalize: bool,
-    ) -> None:
-        super().__init__()
-        if top_k > num_experts:
+
+@dataclass(frozen=True)
+class MoEShape:
+    hidden_size: int
+    inner_size: int
+    num_experts: int
+    routing: RoutingSpec  # without the learned vectors, which the router adds
+    router_vectors: tuple[str, ...] = ()  # which of _ROUTER_VECTORS the checkpoint has
+    activation: ExpertActivation = field(default_factory=ExpertActivation)
+    bias: bool = False  # whether the routed experts' projections have one
+    shared: SharedExpert | None = None
+
+    def __post_init__(self) -> None:
+        count, top_k = self.num_experts, self.routing.top_k
+        groups, top_groups = self.routing.num_groups, self.routing.top_groups
+        if top_groups > groups or (groups > 1 and (count % groups or count < 2 * groups)):
             raise ConfigError(
-                f"The model's num_experts_per_tok is {top_k}, but it has only {num_experts} "
-                "experts. Fix config.json."
+                f"The model's n_group ({groups}) must divide its {count} experts into groups of 2 "
+                f"or more, and be at least its topk_group ({top_groups}). Fix config.json."
             )
-        self.kernels, self.top_k, self.normalize = kernels, top_k, normalize
-        self.gate = MoEGate(kernels, hidden_size, num_experts, bias=False)
-        ranks, held, inner = kernels.ranks, range(num_experts), range(inner_size)
-        if ranks.splits_experts:
-            held = ranks.share(num_experts, unit=1)
-        else:
-            inner = ranks.share(inner_size)
-        self._first, self._count, self._is_divided = held.start, len(held), ranks.tp_size > 1
-        stack = functools.partial(ExpertStack, kernels, num_experts, held)
-        first, second = {"gate_proj": inner_size, "up_proj": inner_size}, {"down_proj": hidden_size}
-        self.experts_gate_up = stack(hidden_size, first, inner, range(hidden_size))
-        self.experts_down = stack(inner_size, second, range(hidden_size), inner)
-
-    def forward(self, x: Tensor) -> Tensor:
-        routing = self.kernels.route(self.gate(x), self.top_k, self.normalize)
-        if self._count < routing.num_experts:
-            self.kernels.with_torch(self._renumber, routing.ids)
-            routing = Routing(routing.ids, routing.weights, self._count)
-        first, second = self.experts_gate_up, self.experts_down
-        orders = first.orders, second.orders
-        x = self.kernels.experts(x, routing, first.matrix, second.matrix, orders)
-        return self.kernels.sum_ranks(x) if self._is_divided else x
-
-    def _renumber(self, ids: Tensor) -> None:
-        ids.sub_(self._first).masked_fill_((ids < 0) | (ids >= self._count), -1)
-
-
-class SharedExpertMLP(SparseMLP):
-    """Every token also goes through one dense MLP, whose output has a learned sigmoid gate."""
-
-    def __init__(
-        self, kernels: Kernels, hidden_size: int, *sizes: int, normalize: bool, shared_size: int
-    ) -> None:
-        super().__init__(kernels, hidden_size, *sizes, normalize=normalize)
-        self.shared_expert = GatedMLP(kernels, hidden_size, shared_size, bias=False)
-        self.shared_expert_gate = ExactLinear(kernels, hidden_size, 1, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        shared, gate = self.shared_expert(x), self.shared_expert_gate(x)
-        return self.kernels.gate(shared, gate, "sigmoid", super().forward(x))
+        if top_k > (available := count // groups * top_groups):
+            raise ConfigError(
+                f"The model's num_experts_per_tok is {top_k}, but it has only {available} "
+                "experts to choose from. Fix config.json."
+            )
 
 
 class MoEGate(Linear):
-    """The MoE gate. Its logits are float32, since 16 bits would create ties between experts."""
+    """The router. Its logits are float32, since 16 bits would create ties between experts."""
 
     is_exact = True
     takes_lora = False
 
+    def __init__(self, kernels: Kernels, shape: MoEShape) -> None:
+        super().__init__(kernels, shape.hidden_size, shape.num_experts, bias=False)
+        self._vectors = {
+            name: torch.empty(shape.num_experts, dtype=torch.float32, device=kernels.device)
+            for name in shape.router_vectors
+        }
+        learned: dict[str, Any] = {_ROUTER_VECTORS[k]: v for k, v in self._vectors.items()}
+        self.spec = replace(shape.routing, **learned)
+
     def forward(self, x: Tensor) -> Tensor:
         return self.kernels.logits(x, self.matrix)
+
+    def weights(self, path: str) -> dict[str, Weight]:
+        vectors = {f"{path}.{name}": vector_weight(v) for name, v in self._vectors.items()}
+        return super().weights(path) | vectors
 
 
 class ExpertStack(Linear):
@@ -109,16 +105,21 @@ class ExpertStack(Linear):
         outputs: dict[str, int],
         rows: range,
         columns: range,
+        *,
+        bias: bool,
     ) -> None:
         """This rank keeps the given rows and columns of each expert in `held`."""
         parts = {
             f"experts.{e}.{name}": n for e in range(num_experts) for name, n in outputs.items()
         }
         own = [rows if e in held else range(0) for e in range(num_experts) for _ in outputs]
-        super().__init__(kernels, in_features, parts, bias=False, rows=own, columns=columns)
+        super().__init__(kernels, in_features, parts, bias=bias, rows=own, columns=columns)
         self.num_experts = len(held)
         # A Matrix has one act-order, but each expert has its own, so the layer stores the orders.
         self.orders: Tensor | None = None
+
+    def projection(self) -> ExpertProjection:
+        return ExpertProjection(self.matrix, self.bias, self.orders)
 
     def allocate(self, scheme: Scheme | None) -> None:
         if scheme and scheme.is_ordered:
@@ -142,6 +143,60 @@ class ExpertStack(Linear):
                 order.copy_(rows.order)
                 rows = replace(rows, scheme=replace(rows.scheme, is_ordered=False), order=None)
         super()._write(first, start, rows)
+
+
+class SparseMLP(nn.Module):
+    """An MoE layer.
+
+    A rank holds a shard of each expert's intermediate size or, if expert-parallel, whole experts.
+    """
+
+    stack_class = ExpertStack
+
+    def __init__(self, kernels: Kernels, shape: MoEShape) -> None:
+        super().__init__()
+        self.kernels, self.activation, self.shared = kernels, shape.activation, shape.shared
+        width, inner_size, count = shape.hidden_size, shape.inner_size, shape.num_experts
+        self.gate = MoEGate(kernels, shape)
+        ranks, held, inner = kernels.ranks, range(count), range(inner_size)
+        if ranks.splits_experts:
+            held = ranks.share(count, unit=1)
+        else:
+            inner = ranks.share(inner_size)
+        self._first, self._count, self._is_divided = held.start, len(held), ranks.tp_size > 1
+        stack = functools.partial(self.stack_class, kernels, count, held, bias=shape.bias)
+        names = _STACKS["gate_up_proj" if self.activation.is_gated else "up_proj"]
+        self.experts_gate_up = stack(width, dict.fromkeys(names, inner_size), inner, range(width))
+        self.experts_down = stack(inner_size, {"down_proj": width}, range(width), inner)
+        if shared := self.shared:
+            mlp_class = GatedMLP if self.activation.is_gated else UngatedMLP
+            kind = self.activation.kind
+            mlp = mlp_class(kernels, width, shared.inner_size, bias=False, activation=kind)
+            self.add_module(shared.name, mlp)
+            if shared.has_gate:
+                self.shared_expert_gate = ExactLinear(kernels, width, 1, bias=False)
+
+    def forward(self, x: Tensor, router_input: Tensor | None = None) -> Tensor:
+        """The router sees `router_input` [T, hidden] in place of x, if that is given."""
+        routed = self._routed(x, self.gate(x if router_input is None else router_input))
+        if not self.shared:
+            return routed
+        shared = getattr(self, self.shared.name)(x)
+        if self.shared.has_gate:
+            return self.kernels.gate(shared, self.shared_expert_gate(x), "sigmoid", routed)
+        return self.kernels.scale_and_add(shared, 1, routed)
+
+    def _routed(self, x: Tensor, logits: Tensor) -> Tensor:
+        routing = self.kernels.route(logits, self.gate.spec)
+        if self._count < routing.num_experts:
+            self.kernels.with_torch(self._renumber, routing.ids)
+            routing = Routing(routing.ids, routing.weights, self._count)
+        up, down = self.experts_gate_up.projection(), self.experts_down.projection()
+        x = self.kernels.experts(x, routing, up, down, self.activation)
+        return self.kernels.sum_ranks(x) if self._is_divided else x
+
+    def _renumber(self, ids: Tensor) -> None:
+        ids.sub_(self._first).masked_fill_((ids < 0) | (ids >= self._count), -1)
 
 
 def unstack(name: str, shape: Sequence[int]) -> Iterator[tuple[str, tuple[int, ...], Part | None]]:

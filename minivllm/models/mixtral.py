@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from minivllm.kernels.reference import Kernels
-from minivllm.layers.moe import SparseMLP
+from minivllm.kernels.types import RoutingSpec
+from minivllm.layers.moe import MoEShape, SparseMLP
 from minivllm.models.mistral import MistralForCausalLM
 from minivllm.models.shape import DecoderShape, require, size
 
@@ -27,9 +28,8 @@ class MixtralForCausalLM(MistralForCausalLM):
     def make_mlp(self, fields: dict[str, Any], kernels: Kernels, index: int) -> nn.Module:
         count = size(fields, "num_local_experts", fields.get("num_experts", 8))
         sizes = self.shape.hidden_size, self.shape.intermediate_size
-        return SparseMLP(
-            kernels, *sizes, count, size(fields, "num_experts_per_tok", 2), normalize=True
-        )
+        routing = RoutingSpec(size(fields, "num_experts_per_tok", 2))
+        return SparseMLP(kernels, MoEShape(*sizes, count, routing))
 
     def own_name(self, stored: str) -> str | None:
         return super().own_name(_STORED.sub(lambda found: _NAMES[found[0]], stored))

@@ -12,10 +12,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from minivllm.kernels.reference import Kernels
-from minivllm.kernels.types import MAX_CONV_WIDTH, ForwardBatch
+from minivllm.kernels.types import MAX_CONV_WIDTH, ForwardBatch, RoutingSpec
 from minivllm.layers.delta_net import DeltaNetShape, GatedDeltaNet
 from minivllm.layers.mlp import GatedMLP
-from minivllm.layers.moe import SharedExpertMLP
+from minivllm.layers.moe import MoEShape, SharedExpert, SparseMLP
 from minivllm.layers.rotary import Rotary
 from minivllm.models.llama import LlamaAttention, LlamaForCausalLM, LlamaLayer, make_norm
 from minivllm.models.mtp import MTPHead
@@ -132,12 +132,12 @@ def _make_mlp(
 ) -> nn.Module:
     if "num_experts" not in fields or not is_sparse_layer(fields, index):
         return GatedMLP(kernels, shape.hidden_size, shape.intermediate_size, bias=False)
-    return SharedExpertMLP(
-        kernels,
+    shared_size = size(fields, "shared_expert_intermediate_size", 512)
+    moe = MoEShape(
         shape.hidden_size,
         size(fields, "moe_intermediate_size", 512),
         size(fields, "num_experts"),
-        size(fields, "num_experts_per_tok"),
-        normalize=fields.get("norm_topk_prob", True),
-        shared_size=size(fields, "shared_expert_intermediate_size", 512),
+        RoutingSpec(size(fields, "num_experts_per_tok"), bool(fields.get("norm_topk_prob", True))),
+        shared=SharedExpert(shared_size, "shared_expert", has_gate=True),
     )
+    return SparseMLP(kernels, moe)

@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from minivllm.kernels.reference import Kernels
-from minivllm.layers.moe import SparseMLP
+from minivllm.kernels.types import RoutingSpec
+from minivllm.layers.moe import MoEShape, SparseMLP
 from minivllm.models.llama import LlamaForCausalLM
 from minivllm.models.shape import DecoderShape, require, size
 from minivllm.protocol.errors import ConfigError
@@ -30,14 +31,13 @@ class Qwen3MoeForCausalLM(LlamaForCausalLM):
     def make_mlp(self, fields: dict[str, Any], kernels: Kernels, index: int) -> nn.Module:
         if not is_sparse_layer(fields, index):
             return super().make_mlp(fields, kernels, index)
-        return SparseMLP(
-            kernels,
+        shape = MoEShape(
             self.shape.hidden_size,
             size(fields, "moe_intermediate_size", 768),
             size(fields, _experts_field(fields), 128),
-            size(fields, "num_experts_per_tok", 8),
-            normalize=bool(fields.get("norm_topk_prob")),
+            RoutingSpec(size(fields, "num_experts_per_tok", 8), bool(fields.get("norm_topk_prob"))),
         )
+        return SparseMLP(kernels, shape)
 
 
 def is_sparse_layer(fields: dict[str, Any], index: int) -> bool:

@@ -5,7 +5,13 @@ import torch
 
 from minivllm.kernels.cpu import CpuKernels
 from minivllm.kernels.reference import Kernels
-from tests.kernels.experts import Mixture, check_experts_elsewhere, check_routing
+from tests.kernels.experts import (
+    OTHER_ACTIVATIONS,
+    Mixture,
+    check_experts_elsewhere,
+    check_routing,
+    check_routing_options,
+)
 from tests.loading.quantized.matrices import SCHEMES, name
 
 # hidden, inner, experts, top_k, normalize
@@ -15,6 +21,17 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 def test_routing(module):
     check_routing(CpuKernels(module, torch.float32, 2))
+
+
+@pytest.mark.parametrize("is_sigmoid", [False, True])
+def test_routing_options(module, is_sigmoid):
+    check_routing_options(CpuKernels(module, torch.float32, 2), is_sigmoid)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("activation", OTHER_ACTIVATIONS, ids=lambda each: each.kind)
+def test_other_activations_with_biases(module, activation, dtype):
+    Mixture(CpuKernels(module, dtype, 2), *SHAPES[1], activation=activation).check(1, 400)
 
 
 def test_experts_of_other_ranks_are_skipped(module):
@@ -46,12 +63,12 @@ def test_rounded_experts_give_what_dense_products_do(module, shape, quantization
     kernels = CpuKernels(module, torch.float32, 2, quantization)
     mixture = Mixture(kernels, *shape)
     x, logits = mixture.inputs(40)
-    routing = kernels.route(logits, mixture.top_k, mixture.normalize)
+    routing = kernels.route(logits, mixture.spec)
 
     def own_part(x, matrix, ids):
         return kernels.linear(x, matrix).unflatten(1, (mixture.experts, -1))[range(len(x)), ids]
 
-    (gate_up, down), expected = mixture.matrices, 0
+    (gate_up, down), expected = (each.matrix for each in mixture.projections), 0
     for ids, weights in zip(routing.ids.T, routing.weights.T, strict=True):
         inner = kernels.silu_and_mul(own_part(x, gate_up, ids))
         expected += own_part(inner, down, ids) * weights[:, None]

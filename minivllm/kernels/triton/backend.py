@@ -24,19 +24,22 @@ from minivllm.kernels.triton.pointwise import triton_activate, triton_gate, trit
 from minivllm.kernels.triton.quantized import triton_quantized_linear
 from minivllm.kernels.triton.recurrent import triton_causal_conv, triton_gated_delta_rule
 from minivllm.kernels.triton.rotary import triton_rotate_and_cache
+from minivllm.kernels.triton.routing import triton_route
 from minivllm.kernels.triton.sampling import triton_sample
 from minivllm.kernels.triton.thin_matmul import THIN_TOKENS, triton_thin_linear
 from minivllm.kernels.triton.tiles import MAX_HEAD_DIM, AttentionTiles, attention_tiles
 from minivllm.kernels.types import (
     AttentionSpec,
     DeltaRuleSpec,
+    ExpertActivation,
+    ExpertProjection,
     ForwardBatch,
     KVCache,
     LoRALayer,
     Matrix,
-    Orders,
     PenaltyRows,
     Routing,
+    RoutingSpec,
     SamplingRows,
     StateCache,
 )
@@ -185,31 +188,34 @@ class TritonKernels(Kernels):
 
     # Mixtures of experts
 
-    def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
-        weights = logits.new_empty(logits.shape[0], top_k)
+    def route(self, logits: Tensor, spec: RoutingSpec) -> Routing:
+        weights = logits.new_empty(logits.shape[0], spec.top_k)
         ids = torch.empty_like(weights, dtype=torch.int32)
-        experts.triton_route(ids, weights, logits, normalize)
+        triton_route(
+            ids, weights, logits, spec.logit_bias, spec.selection_bias, spec.expert_scales,
+            spec.normalize, spec.is_sigmoid, spec.scale, spec.num_groups, spec.top_groups,
+        )  # fmt: skip
         return Routing(ids, weights, logits.shape[1])
 
     def experts(
         self,
         x: Tensor,
         routing: Routing,
-        gate_up: Matrix,
-        down: Matrix,
-        orders: Orders = (None, None),
+        up: ExpertProjection,
+        down: ExpertProjection,
+        activation: ExpertActivation,
     ) -> Tensor:
         ids, (tokens, top_k), out = routing.ids, routing.ids.shape, x.new_empty(x.shape)
         lists = ids.new_empty(routing.num_experts, tokens)
         counts = ids.new_empty(routing.num_experts)
         experts.triton_list_pairs(lists, counts, ids)
-        widths = down.in_features, gate_up.in_features
-        matmuls = zip((gate_up, down), widths, (None, routing.weights), orders, strict=True)
-        for matrix, width, weights, order in matmuls:
-            source, x = x, x.new_empty(tokens * top_k, width)
-            code, group = (matrix.scheme.code, matrix.scheme.group) if matrix.scheme else ("", 0)
+        widths = down.matrix.in_features, up.matrix.in_features
+        for own, width, weights in zip((up, down), widths, (None, routing.weights), strict=True):
+            source, x, scheme = x, x.new_empty(tokens * top_k, width), own.matrix.scheme
+            code, group = (scheme.code, scheme.group) if scheme else ("", 0)
             experts.triton_grouped_linear(
-                x, source, matrix.data, weights, lists, counts, ids, order,
+                x, source, own.matrix.data, own.bias, weights, lists, counts, ids, own.orders,
+                activation.kind, activation.is_gated, activation.alpha, activation.limit,
                 code, group, self.gpu.capability, self.batch_invariant,
             )  # fmt: skip
         experts.triton_add_choices(out, x, ids)

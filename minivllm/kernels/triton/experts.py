@@ -1,4 +1,4 @@
-"""Mixture of experts (MoE): routing and grouped matmuls, with no host synchronization.
+"""Mixture of experts (MoE): grouped matmuls, with no host synchronization.
 
 A pair is a token and one of its experts, numbered token * top_k + choice. Each expert has a list of
 its pairs, and a program multiplies a tile of one list by that expert's weights. The grid is sized
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from minivllm.kernels.triton.op import cdiv, op, power_of_2
 from minivllm.kernels.triton.pdl import pdl_trigger, pdl_trigger_and_wait, pdl_wait, use_pdl
+from minivllm.kernels.triton.pointwise import activated
 from minivllm.kernels.triton.quantized import layout_arguments, matmul_tile
 
 
@@ -38,17 +39,6 @@ _FLOAT32 = _ExpertTile(16, 32, 128, 4, 1)
 _BAND = 8  # a band of row tiles is scheduled together, so that their shared weights stay in L2
 
 
-@op("ids", "weights")
-def triton_route(ids: Tensor, weights: Tensor, logits: Tensor, normalize: bool) -> None:
-    tokens, experts = logits.shape
-    width = power_of_2(experts)
-    rows = max(512 // width, 1)
-    _route[(cdiv(tokens, rows),)](
-        ids, weights, logits, tokens, experts, ids.shape[1], normalize, rows, width,
-        enable_fp_fusion=False, launch_pdl=use_pdl(ids),
-    )  # fmt: skip
-
-
 @op("lists", "counts")
 def triton_list_pairs(lists: Tensor, counts: Tensor, ids: Tensor) -> None:
     """List each expert's pairs. [experts, tokens] suffices: no token picks an expert twice."""
@@ -61,12 +51,15 @@ def triton_list_pairs(lists: Tensor, counts: Tensor, ids: Tensor) -> None:
 
 @op("out")
 def triton_grouped_linear(
-    out: Tensor, x: Tensor, data: Tensor, weights: Tensor | None, lists: Tensor, counts: Tensor,
-    ids: Tensor, orders: Tensor | None, code: str, group: int, capability: int, invariant: bool,
+    out: Tensor, x: Tensor, data: Tensor, bias: Tensor | None, weights: Tensor | None,
+    lists: Tensor, counts: Tensor, ids: Tensor, orders: Tensor | None,
+    kind: str, is_gated: bool, alpha: float, limit: float,
+    code: str, group: int, capability: int, invariant: bool,
 ) -> None:  # fmt: skip
     """Grouped matmul. `out` has a row per (token, expert) pair; x has one per pair or per token.
 
-    The result is scaled by the routing `weights` or, if those are None, goes through silu_and_mul.
+    The result is scaled by the routing `weights` or, if those are None, goes through the
+    ExpertActivation whose fields start at `kind`.
     `code` and `group` come from the matrix's quantization scheme, if it has one.
     """
     (tokens, top_k), (pairs, width), experts = ids.shape, out.shape, len(counts)
@@ -84,11 +77,12 @@ def triton_grouped_linear(
     tile = fixed if invariant else few if pairs <= few.rows * experts else many
     tile = _FLOAT32 if x.dtype == torch.float32 else tile
     row_tiles = min(pairs, (pairs + experts * (tile.rows - 1)) // tile.rows)
-    width *= 2 if weights is None else 1
+    is_gated &= weights is None
+    width *= 1 + is_gated
     _grouped_linear[(row_tiles * cdiv(width, tile.columns),)](
-        out, x, data, weights, lists, counts, tokens, row_tiles, x.stride(0), width, depth,
+        out, x, data, bias, weights, lists, counts, tokens, row_tiles, x.stride(0), width, depth,
         experts, power_of_2(experts), pairs_per_row, tile.rows, tile.columns,
-        tile.depth_bytes // x.itemsize, _BAND, tile.stages,
+        tile.depth_bytes // x.itemsize, _BAND, tile.stages, kind, is_gated, alpha, limit,
         *layout_arguments(code, group, capability),
         num_warps=tile.warps, num_stages=tile.stages, launch_pdl=use_pdl(x),
         maxnreg=255,  # without maxnreg, ptxas spills to save a few registers
@@ -102,32 +96,6 @@ def triton_add_choices(out: Tensor, results: Tensor, ids: Tensor) -> None:
     _add_choices[(cdiv(tokens, 1024 // width), cdiv(size, width))](
         out, results, ids, tokens, size, top_k, 1024 // width, width, launch_pdl=use_pdl(out)
     )
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _route(
-    ids_ptr: tl.tensor, weights_ptr: tl.tensor, logits_ptr: tl.tensor, tokens: int,
-    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    pdl_trigger_and_wait()
-    token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    expert = tl.arange(0, WIDTH)[None, :]
-    live = (token < tokens) & (expert < EXPERTS)
-    logits = tl.load(logits_ptr + token * EXPERTS + expert, live, -float("inf"))
-    scores = tl.where(logits == logits, logits, -float("inf"))  # CUDA graph padding may be NaN
-    choice = tl.full((ROWS, WIDTH), TOP_K, tl.int32)  # TOP_K marks an expert as not chosen
-    for i in range(TOP_K):
-        free = choice == TOP_K
-        best = tl.max(tl.where(free, scores, -float("inf")), 1)[:, None]
-        first = tl.min(tl.where(free & (scores == best), expert, WIDTH), 1)[:, None]
-        choice = tl.where(expert == first, i, choice)
-    odds = tl.exp(logits - tl.max(scores, 1)[:, None])
-    if NORMALIZE:
-        odds = tl.where(choice < TOP_K, odds, 0.0)
-    pair, chosen = token * TOP_K + choice, live & (choice < TOP_K)
-    tl.store(ids_ptr + pair, expert, chosen)
-    tl.store(weights_ptr + pair, odds / tl.sum(odds, 1)[:, None], chosen)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -162,12 +130,14 @@ def _reorder(
 
 @triton.jit(do_not_specialize=["tokens", "row_tiles"])
 def _grouped_linear(
-    out_ptr: tl.tensor, x_ptr: tl.tensor, data_ptr: tl.tensor, weights_ptr: tl.tensor,
-    lists_ptr: tl.tensor, counts_ptr: tl.tensor, tokens: int, row_tiles: int, x_stride: int,
+    out_ptr: tl.tensor, x_ptr: tl.tensor, data_ptr: tl.tensor, bias_ptr: tl.tensor,
+    weights_ptr: tl.tensor, lists_ptr: tl.tensor, counts_ptr: tl.tensor,
+    tokens: int, row_tiles: int, x_stride: int,
     N: tl.constexpr, K: tl.constexpr, EXPERTS: tl.constexpr, WIDTH: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    BAND: tl.constexpr, STAGES: tl.constexpr, CODE: tl.constexpr, GROUP: tl.constexpr,
-    HAS_FP8: tl.constexpr, HAS_PTX: tl.constexpr,
+    BAND: tl.constexpr, STAGES: tl.constexpr,
+    KIND: tl.constexpr, GATED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
+    CODE: tl.constexpr, GROUP: tl.constexpr, HAS_FP8: tl.constexpr, HAS_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait()
     per_band = BAND * tl.cdiv(N, COLUMNS)
@@ -186,7 +156,7 @@ def _grouped_linear(
     pair = tl.load(lists_ptr + expert * tokens + place, live, 0)
 
     column = column_tile * COLUMNS + tl.arange(0, COLUMNS)
-    if weights_ptr is None:  # interleave gate and up columns, so that one tile holds both
+    if GATED:  # interleave gate and up columns, so that one tile holds both
         column = column // 2 + column % 2 * (N // 2)
     column = expert * N + tl.minimum(column, N - 1)
     x_ptr += (pair // PAIRS_PER_ROW).to(tl.int64) * x_stride
@@ -206,9 +176,18 @@ def _grouped_linear(
         )  # fmt: skip
     pdl_trigger()
 
-    if weights_ptr is None:
+    if bias_ptr is not None:
+        total += tl.load(bias_ptr + column).to(tl.float32)[:, None]
+    if GATED:
         gate, up = tl.split(tl.reshape(total.T, (ROWS, COLUMNS // 2, 2)))
-        _store(out_ptr, gate / (1 + tl.exp(-gate)) * up, pair, live, column_tile, N // 2)
+        if KIND == "clamped_swiglu":
+            gate, up = tl.minimum(gate, LIMIT), tl.maximum(tl.minimum(up, LIMIT), -LIMIT) + 1
+            gate /= 1 + tl.exp(-ALPHA * gate)
+        else:
+            gate = activated(gate, KIND)
+        _store(out_ptr, gate * up, pair, live, column_tile, N // 2)
+    elif weights_ptr is None:
+        _store(out_ptr, activated(total.T, KIND), pair, live, column_tile, N)
     else:
         _store(
             out_ptr, (total * tl.load(weights_ptr + pair)[None, :]).T, pair, live, column_tile, N

@@ -38,6 +38,21 @@ def triton_soft_cap(logits: Tensor, cap: float) -> None:
 
 
 @triton.jit
+def activated(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "relu":
+        x = tl.where(x < 0, 0.0, x)
+    elif KIND == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    elif KIND == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.70710678)
+    elif KIND == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2y)
+        x /= 1 + tl.exp(-1.59576912 * (x + 0.044715 * x * x * x))
+    else:
+        x /= 1 + tl.exp(-x)
+    return x
+
+
+@triton.jit
 def _activate(
     out_ptr: tl.tensor, x_ptr: tl.tensor, token_stride: int,
     SIZE: tl.constexpr, TILE: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr,
@@ -45,14 +60,7 @@ def _activate(
     pdl_trigger_and_wait()
     token, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     x = tl.load(x_ptr + token * token_stride + i, i < SIZE).to(tl.float32)
-    if KIND == "relu":
-        x = tl.where(x < 0, 0.0, x)
-    elif KIND == "gelu":
-        x *= 0.5 + 0.5 * tl.erf(x * 0.70710678)
-    elif KIND == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2y)
-        x /= 1 + tl.exp(-1.59576912 * (x + 0.044715 * x * x * x))
-    else:
-        x /= 1 + tl.exp(-x)
+    x = activated(x, KIND)
     if GATED:
         x *= tl.load(x_ptr + token * token_stride + SIZE + i, i < SIZE).to(tl.float32)
     tl.store(out_ptr + token * SIZE + i, x, i < SIZE)

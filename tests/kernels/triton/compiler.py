@@ -23,15 +23,18 @@ from minivllm.kernels.triton.backend import TritonKernels
 from minivllm.kernels.triton.tiles import Tile
 from minivllm.kernels.types import (
     AttentionSpec,
+    ExpertProjection,
     ForwardBatch,
     KVCache,
     LoRALayer,
     Matrix,
     PenaltyRows,
+    RoutingSpec,
     SamplingRows,
     Scheme,
     SharedPrefixes,
 )
+from tests.kernels.experts import OTHER_ACTIVATIONS, SILU
 from tests.kernels.paged import Paged, ints
 from tests.kernels.recurrent import Recurrent, Sizes
 
@@ -83,7 +86,10 @@ def layers(gpu, dtype="bfloat16", hidden=4096, inner=14336):
 
 
 def experts(gpu, dtype="bfloat16", shape="2048x768x128x8", code="", group=0, *options):
-    """Qwen3-30B-A3B's, for a few tokens and for many. Options: invariant, ordered, few."""
+    """Qwen3-30B-A3B's, for a few tokens and for many.
+
+    Options: invariant, ordered, few, grouped, and the kind of another activation.
+    """
     kernels, (hidden, inner, count, top_k) = (
         make_kernels(gpu, dtype, options),
         map(int, shape.split("x")),
@@ -92,14 +98,18 @@ def experts(gpu, dtype="bfloat16", shape="2048x768x128x8", code="", group=0, *op
         code and Scheme(code, int(group)),
         torch.empty(1, dtype=torch.int32 if code else kernels.dtype),
     )
-    shapes = (count * 2 * inner, hidden), (count * hidden, inner)
+    activation = next((each for each in OTHER_ACTIVATIONS if each.kind in options), SILU)
+    shapes = (count * (1 + activation.is_gated) * inner, hidden), (count * hidden, inner)
+    bias = None if activation == SILU else torch.empty(1, dtype=kernels.dtype)
+    orders = ints([0]) if "ordered" in options else None
     matrices = [Matrix(data, *sizes, scheme=scheme or None) for sizes in shapes]
-    orders = [ints([0]) if "ordered" in options else None] * 2
+    up, down = (ExpertProjection(matrix, bias, orders) for matrix in matrices)
+    spec = RoutingSpec(top_k)
+    if "grouped" in options:
+        spec = RoutingSpec(top_k, True, True, 2.5, 8, 4, *torch.empty(3, count))
     for tokens in (3,) if "few" in options else (3, 600):
-        routing = kernels.route(torch.empty(tokens, count), top_k, True)
-        kernels.experts(
-            torch.empty(tokens, hidden, dtype=kernels.dtype), routing, *matrices, orders
-        )
+        x = torch.empty(tokens, hidden, dtype=kernels.dtype)
+        kernels.experts(x, kernels.route(torch.empty(tokens, count), spec), up, down, activation)
 
 
 def recurrent(gpu, dtype="bfloat16", shape="16x32x128x128x4", max_drafts=3):

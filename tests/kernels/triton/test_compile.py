@@ -19,6 +19,7 @@ CASES = ["layers", "experts", "lora", "recurrent", "sampling"]
 CASES += [f"attention,{size}" for size in SIZES]
 CASES += ["quantized,int4,128,1+300", "quantized,int8,0,40,bfloat16,rounds"]
 CASES += ["experts,bfloat16,2048x768x128x8,int4,128,ordered,few"]
+CASES += ["experts,bfloat16,2880x2880x32x4,,0,clamped_swiglu,grouped,few"]
 # Each of these on one card, and all of them on all cards in the full test.
 EXTRA_CASES = {
     80: ["attention,128,bfloat16,fp8"],
@@ -52,6 +53,8 @@ FULL_CASES = [
         "recurrent,float32",
         "recurrent,bfloat16,2x6x128x128x4",
     ],
+    *[f"experts,bfloat16,2880x2880x256x8,,0,{kind},grouped" for kind in ("gelu_tanh", "relu2")],
+    "experts,bfloat16,2880x2880x32x4,,0,clamped_swiglu",
 ]
 
 

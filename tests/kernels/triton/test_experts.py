@@ -6,7 +6,13 @@ import torch
 from minivllm import SamplingParams
 from tests.checkpoints import MIXTRAL, QWEN3_MOE, save_tiny
 from tests.generation import bits, generate, our_logprobs, random_prompt, their_logprobs
-from tests.kernels.experts import Mixture, check_experts_elsewhere, check_routing
+from tests.kernels.experts import (
+    OTHER_ACTIVATIONS,
+    Mixture,
+    check_experts_elsewhere,
+    check_routing,
+    check_routing_options,
+)
 from tests.kernels.triton.backend import DEVICE, triton_kernels
 from tests.kernels.triton.test_model import HEADS, load_triton, variants_met_only_while_serving
 from tests.loading.quantized.matrices import SCHEMES, name
@@ -40,6 +46,16 @@ def test_against_the_reference(dtype, tokens):
 @pytest.mark.parametrize(("index", "tokens"), [(0, 30), (1, 2), (5, 2), (6, 2)])
 def test_quantized_experts(index, tokens):
     check(torch.bfloat16, (136, 40, 3, 2, True, SCHEMES[index]), [tokens])
+
+
+@pytest.mark.parametrize("is_sigmoid", [False, True])
+def test_routing_options(is_sigmoid):
+    check_routing_options(triton_kernels(), is_sigmoid)
+
+
+@pytest.mark.parametrize("activation", OTHER_ACTIVATIONS, ids=lambda each: each.kind)
+def test_other_activations_with_biases(activation):
+    check(torch.float32, (40, 35, 3, 2, True, None, activation), [3])
 
 
 def test_experts_of_other_ranks_are_skipped():
