@@ -147,7 +147,7 @@ class EngineOptions(ParallelArgs, VllmOnlyArgs):
 
     max_num_seqs: int | None = operational(
         None,
-        "The most requests that run at once. Default: by device, and by the memory of a recurrent state.",
+        "The most requests that run at once. Default: by device and recurrent state.",
         minimum=1,
     )
     max_num_batched_tokens: int | None = operational(
