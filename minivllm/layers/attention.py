@@ -39,6 +39,20 @@ class Attention(CachedLayer):
         return attend(q, self.cache, batch, self.spec).flatten(1)
 
 
+class QueryScaledAttention(Attention):
+    """Queries have a cos/sin table of their own, which scales them by their position."""
+
+    def __init__(self, plain: Attention, query_rotary: Rotary) -> None:
+        super().__init__(plain.kernels, plain.spec, plain.rotary)
+        self.query_rotary = query_rotary
+
+    def run(self, q: Tensor, k: Tensor, v: Tensor, batch: ForwardBatch) -> Tensor:
+        # The kernel takes one table, so it caches scaled keys too. `store` replaces them.
+        q = self.kernels.rotate_and_cache(q, k, v, self.query_rotary.cos_sin, self.cache, batch)
+        self.store(k, v, batch)
+        return self._attend(q, batch)
+
+
 class CrossAttention(Attention):
     """Attends to the `length` keys that an encoder stored, which have their own block table."""
 

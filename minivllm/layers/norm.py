@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from minivllm.kernels.reference import Kernels
 from minivllm.layers.weights import Weight, WeightedLayer, vector_weight
 
 
 class RMSNorm(WeightedLayer):
-    """The norm weight is the checkpoint's value plus `offset`, which is 1 for Gemma."""
+    """The norm weight is the checkpoint's value plus `offset` (1 for Gemma), times `scale`."""
 
-    def __init__(self, kernels: Kernels, size: int, eps: float, offset: float = 0) -> None:
+    def __init__(
+        self, kernels: Kernels, size: int, eps: float, offset: float = 0, scale: float = 1
+    ) -> None:
         super().__init__()
         self.kernels = kernels
         self.eps = eps
         self.offset = offset
+        self.scale = scale
         self.weight = torch.empty(size, dtype=torch.float32, device=kernels.device)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -28,9 +31,46 @@ class RMSNorm(WeightedLayer):
 
     def weights(self, path: str) -> dict[str, Weight]:
         def write(start: int, values: Tensor) -> None:
-            self.weight[start : start + len(values)].copy_(values).add_(self.offset)
+            rows = self.weight[start : start + len(values)]
+            rows.copy_(values).add_(self.offset).mul_(self.scale)
 
         return {f"{path}.weight": Weight(tuple(self.weight.shape), write, not self.offset)}
+
+
+class UnweightedRMSNorm(nn.Module):
+    def __init__(self, kernels: Kernels, size: int, eps: float) -> None:
+        super().__init__()
+        self.kernels = kernels
+        self.eps = eps
+        self._ones = torch.ones(size, dtype=torch.float32, device=kernels.device)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.kernels.rms_norm(x, self._ones, self.eps)
+
+
+class LayerScale(WeightedLayer):
+    """Multiplies the residual stream by one learned number.
+
+    The number stays in a tensor, so that a captured graph sees a weight update. The kernel is
+    RMSNorm's: beside an eps of 2^80 the mean square rounds away, so it divides by exactly 2^40.
+    """
+
+    _DIVISOR = 2.0**40
+
+    def __init__(self, kernels: Kernels, size: int) -> None:
+        super().__init__()
+        self.kernels = kernels
+        self.weight = torch.empty(size, dtype=torch.float32, device=kernels.device)
+
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+        """(x + residual) * the number, in the model's dtype. It may overwrite `residual`."""
+        return self.kernels.add_rms_norm(x, residual, self.weight, self._DIVISOR**2)[0]
+
+    def weights(self, path: str) -> dict[str, Weight]:
+        def write(start: int, value: Tensor) -> None:
+            self.weight.copy_(value).mul_(self._DIVISOR)
+
+        return {path: Weight((1,), write, is_norm_weight=True)}
 
 
 class LayerNorm(WeightedLayer):

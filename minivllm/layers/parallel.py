@@ -23,21 +23,23 @@ class QKVLinear(Linear):
         dim: int,
         *,
         has_gate: bool = False,
+        projections: str = "qkv",
         **options: Any,
     ) -> None:
         """`heads` is the unsharded (query heads, KV heads). `options` go to Linear.
 
         With `has_gate`, q_proj holds a gate after each query head. The output has the gates first.
+        `projections` is "qk" or "q" for a layer that lacks the others.
         """
         (num_heads, num_kv_heads), ranks = heads, kernels.ranks
         check_heads(ranks.tp_size, num_heads, num_kv_heads)
         q, group = ranks.share(num_heads, unit=1), num_heads // num_kv_heads
         kv = range(q.start // group, (q.stop - 1) // group + 1)
-        self.heads = [len(q), len(kv), len(kv)]
-        counts = {"q_proj": num_heads, "k_proj": num_kv_heads, "v_proj": num_kv_heads}
-        outputs = {name: count * dim for name, count in counts.items()}
+        held = [q if name == "q" else kv for name in projections]
+        self.heads = [*map(len, held)]
+        outputs = {f"{name}_proj": heads[name != "q"] * dim for name in projections}
         outputs["q_proj"] *= 1 + has_gate
-        rows = [range(own.start * dim, own.stop * dim) for own in (q, kv, kv)]
+        rows = [range(own.start * dim, own.stop * dim) for own in held]
         super().__init__(kernels, in_features, outputs, rows=rows, **options)
         if has_gate:
             starts = [(2 * head + is_gate) * dim for is_gate in (1, 0) for head in q]

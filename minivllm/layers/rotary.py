@@ -52,7 +52,8 @@ class Rotary(nn.Module):
                 f"The rotary scaling {kind!r} is not supported. Supported: {', '.join(_SCALINGS)}."
             )
         try:
-            dim = int(self.head_dim * settings.get("partial_rotary_factor", 1))
+            share = 1 if kind == "proportional" else settings.get("partial_rotary_factor", 1)
+            dim = int(self.head_dim * share)
             if dim % 2 or not 0 < dim <= self.head_dim:
                 raise ValueError(
                     f"partial_rotary_factor rotates {dim} of {self.head_dim} dimensions"
@@ -66,6 +67,23 @@ class Rotary(nn.Module):
                 f"The rotary settings {shown} have a missing or invalid field: {error}. "
                 "Fix config.json, or pass --hf-overrides."
             ) from error
+
+
+class QueryRotary(Rotary):
+    """A table for queries alone, which also scales them: by 1 + beta * log(1 + position // period).
+
+    This keeps attention sharp over long contexts. The whole head must rotate.
+    """
+
+    def __init__(self, keys: Rotary, beta: float, period: int) -> None:
+        super().__init__(keys.device, keys.head_dim, keys.settings)
+        self.beta = beta
+        self.period = period
+
+    def set_max_length(self, length: int) -> None:
+        super().set_max_length(length)
+        scales = 1 + self.beta * np.log1p(np.arange(length) // self.period)
+        self.cos_sin *= torch.from_numpy(scales.astype(np.float32)).to(self.device)[:, None]
 
 
 def _plain(theta: float, dim: int) -> Frequencies:
@@ -125,6 +143,15 @@ def _longrope(plain: Frequencies, s: Settings, length: int) -> Scaled:
     return plain / factors, _positive(s.get("attention_factor") or mscale)
 
 
+def _proportional(plain: Frequencies, s: Settings, length: int) -> Scaled:
+    """Pairs span the whole head, and only the first partial_rotary_factor of them rotate."""
+    share = s.get("partial_rotary_factor", 1)
+    if not 0 <= share <= 1:
+        raise ValueError(f"partial_rotary_factor is {share}, and not between 0 and 1")
+    rotates = np.arange(len(plain)) < int(share * len(plain))
+    return plain * rotates / _positive(s.get("factor", 1)), 1
+
+
 def _stretch(s: Settings) -> float:
     implied = s["max_position_embeddings"] / s["original_max_position_embeddings"]
     return _positive(implied if s.get("factor") is None else s["factor"])
@@ -137,4 +164,5 @@ _SCALINGS: dict[str, Callable[[Frequencies, Settings, int], Scaled]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }

@@ -19,6 +19,18 @@ _gemma3 = partial(
     length_includes_rope_scaling=True,
     overflows_in_float16=True,
 )
+_GEMMA4_SIZES = _GEMMA2_SIZES | {"head_dim": 256, "tie_word_embeddings": True}
+_gemma4 = partial(
+    Family,
+    model_class="gemma4:Gemma4ForCausalLM",
+    defaults=_GEMMA4_SIZES
+    | {"sliding_window": 512, "max_position_embeddings": 131_072}
+    | {"hidden_size_per_layer_input": 256},
+    length_includes_rope_scaling=True,
+)
+_gemma4_unified = partial(
+    _gemma4, defaults=_GEMMA4_SIZES | {"sliding_window": 1024, "max_position_embeddings": 262_144}
+)
 _QWEN3_5_SIZES = {"head_dim": 256, "num_attention_heads": 16, "max_position_embeddings": 32_768}
 _QWEN3_5_MOE_SIZES = _QWEN3_5_SIZES | {"num_key_value_heads": 2, "intermediate_size": 5632}
 _qwen3_5 = partial(
@@ -58,6 +70,13 @@ FAMILIES = (
         "mistral:MistralForCausalLM",
         defaults={"num_key_value_heads": 8, "sliding_window": 4096},
     ),
+    Family(
+        "ministral3",
+        "mistral:Ministral3ForCausalLM",
+        defaults={"num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5}
+        | {"max_position_embeddings": 262_144},
+    ),
+    Family("mistral3", "mistral:Mistral3ForConditionalGeneration"),
     Family("qwen2", "qwen2:Qwen2ForCausalLM"),
     Family("qwen3", "qwen3:Qwen3ForCausalLM"),
     Family("mixtral", "mixtral:MixtralForCausalLM"),
@@ -80,6 +99,10 @@ FAMILIES = (
     ),
     _gemma3("gemma3_text"),
     _gemma3("gemma3", architectures=("Gemma3ForConditionalGeneration",)),
+    _gemma4("gemma4_text"),
+    _gemma4("gemma4", architectures=("Gemma4ForConditionalGeneration",)),
+    _gemma4_unified("gemma4_unified_text", architectures=("Gemma4UnifiedForCausalLM",)),
+    _gemma4_unified("gemma4_unified", architectures=("Gemma4UnifiedForConditionalGeneration",)),
     _idefics3("idefics3"),
     _idefics3("smolvlm", architectures=("SmolVLMForConditionalGeneration",)),
     Family(

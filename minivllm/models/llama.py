@@ -48,7 +48,7 @@ class LlamaForCausalLM(CausalLM):
         super().__init__()
         self.kernels = kernels
         self.shape = shape = self.read_shape(fields)
-        self.model = LlamaModel(shape, kernels, functools.partial(self.make_layer, fields))
+        self.model = self.make_model(fields)
         self.stage = self.model.stage
         if shape.tie_word_embeddings:
             self.lm_head = self.model.embed_tokens
@@ -60,6 +60,9 @@ class LlamaForCausalLM(CausalLM):
     @staticmethod
     def read_shape(fields: dict[str, Any]) -> DecoderShape:
         return DecoderShape.read(fields)
+
+    def make_model(self, fields: dict[str, Any]) -> LlamaModel:
+        return LlamaModel(self.shape, self.kernels, functools.partial(self.make_layer, fields))
 
     def make_layer(self, fields: dict[str, Any], index: int, rotary: Rotary) -> nn.Module:
         shape, kernels = self.shape, self.kernels
@@ -114,9 +117,14 @@ class LlamaModel(nn.Module):
             residual = None
         else:
             x, residual = self.stage.resume(batch)
+        return self.stage.output(*self.norm.add(*self.run_layers(x, residual, batch)))
+
+    def run_layers(
+        self, x: Tensor, residual: Tensor | None, batch: ForwardBatch
+    ) -> tuple[Tensor, Tensor | None]:
         for layer in self.stage.layers:
             x, residual = layer(x, residual, batch)
-        return self.stage.output(*self.norm.add(x, residual))
+        return x, residual
 
     def embed(self, token_ids: Tensor) -> Tensor:
         x, scale = self.embed_tokens(token_ids), self.embedding_scale
@@ -131,7 +139,7 @@ class LlamaAttention(nn.Module):
         rotary: Rotary,
         window: int | None,
         in_features: int | None = None,
-        **options: bool,
+        **options: Any,
     ) -> None:
         """`options` go to QKVLinear."""
         super().__init__()

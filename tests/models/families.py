@@ -22,6 +22,38 @@ GEMMA3 = _GEMMA | {
         "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
     },
 }
+GEMMA4 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "sliding_window": 24,
+    "head_dim": 12,
+    "global_head_dim": 20,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,
+    "rope_parameters": {
+        "full_attention": {
+            "rope_type": "proportional",
+            "rope_theta": 5000.0,
+            "partial_rotary_factor": 0.35,
+            "factor": 2.0,
+        },
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    },
+}
+MINISTRAL3 = {
+    "head_dim": 24,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 5000.0,
+        "factor": 32.0,
+        "original_max_position_embeddings": 32,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "llama_4_scaling_beta": 0.3,
+    },
+}
 DELTA_NET = {
     "num_hidden_layers": 4,
     "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
@@ -48,6 +80,8 @@ FAMILIES = HYBRIDS | {
     "gemma": {"head_dim": 32, "num_key_value_heads": 1},
     "gemma2": _GEMMA | _CAPS,
     "gemma3_text": GEMMA3,
+    "gemma4_text": GEMMA4,
+    "ministral3": MINISTRAL3,
     "phi3": {
         "sliding_window": 24,
         "pad_token_id": 0,

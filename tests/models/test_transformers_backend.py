@@ -21,7 +21,6 @@ OTHERS = {
     "phi": {},  # a head with a bias
     "olmoe": EXPERTS,
     "apertus": {},  # scalars in the checkpoint
-    "gemma4_text": {"vocab_size_per_layer_input": 256, "sliding_window": 24},  # two head sizes
 }
 # The model types of transformers 5.27 that match. Only others may be refused or skipped.
 MATCHING = """
@@ -45,7 +44,7 @@ def test_it_is_chosen_for_an_architecture_that_we_lack(tmp_path, name, log):
     assert "on the transformers backend" in log.text
 
 
-@pytest.mark.parametrize("name", ["gemma2", "phi3", "gpt2"])
+@pytest.mark.parametrize("name", ["gemma2", "gemma4_text", "phi3", "gpt2"])
 def test_it_can_be_asked_for(tmp_path, name, log):
     model = save_tiny(tmp_path, name, **FAMILIES[name])
     assert_matches(load(model, model_impl="transformers", **CHUNKED), model)

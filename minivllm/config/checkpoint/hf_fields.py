@@ -41,7 +41,12 @@ def read_fields(stored: Fields, overrides: Fields) -> Fields:
     """Merge the overrides, flatten text_config, and put all rotary settings in rope_parameters."""
     stored, overrides = _flat(stored), _flat(overrides)
     _refuse_misspelled(overrides, [*stored, "rope_theta", "rope_scaling", "rope_parameters"])
-    fields = family_of_config(stored | overrides).defaults | _without_nulls(stored | overrides)
+    merged = stored | overrides
+    # An override of one field in text_config must not hide the text model's type.
+    if text := _object(stored, "text_config") | _object(overrides, "text_config"):
+        merged["text_config"] = text
+    defaults = family_of_config(text).defaults | family_of_config(merged).defaults
+    fields = defaults | _without_nulls(merged)
     if vision := _object(fields, "vision_config"):
         fields["vision_config"] = _without_nulls(vision)
     rope: Fields = {}

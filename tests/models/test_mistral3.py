@@ -1,0 +1,90 @@
+"""Mistral 3's text half, around each of its text models. Its FP8 is in loading/quantized."""
+
+import pytest
+import torch
+
+from minivllm import ConfigError
+from minivllm.cli.main import main
+from tests.checkpoints import save_tiny
+from tests.generation import load, our_logprobs, random_prompt
+from tests.loading.test_loading import edit_config, edit_weights
+from tests.lora.adapters import SCORED, assert_matches_peft, run, save_adapter
+from tests.models.families import MINISTRAL3, assert_matches, save_family
+from tests.worker.gpu.simulate import rehearse, runner_of
+
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+VISION |= {"num_attention_heads": 1, "head_dim": 8, "model_type": "pixtral"}
+
+
+def save_whole(folder, text_type, tied=False):
+    """Both get Ministral 3's rotary settings, whose query scaling `mistral` must ignore."""
+    import transformers
+
+    fields = MINISTRAL3 | {"sliding_window": None, "tie_word_embeddings": tied}
+    text = transformers.AutoModelForCausalLM.from_pretrained(
+        save_tiny(folder / "text", text_type, **fields)
+    )
+    config = transformers.Mistral3Config(
+        text_config=text.config, vision_config=dict(VISION), tie_word_embeddings=tied
+    )
+    whole = transformers.Mistral3ForConditionalGeneration(config).eval()
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    whole.save_pretrained(folder)
+    return whole
+
+
+@pytest.mark.parametrize(("text_type", "tied"), [("ministral3", True), ("mistral", False)])
+def test_the_published_layout(tmp_path, text_type, tied):
+    whole = save_whole(tmp_path, text_type, tied)
+
+    def check_names(weights):
+        assert "language_model.model.layers.0.self_attn.q_proj.weight" in weights
+        assert any(name.startswith("vision_tower.") for name in weights)
+
+    edit_weights(tmp_path, check_names)
+    overrides = {"text_config": {"max_position_embeddings": 128}}  # which must keep the type
+    llm = load(str(tmp_path), model_impl="minivllm", max_model_len=128, hf_overrides=overrides)
+    tokens, ours = our_logprobs(llm, random_prompt(100))
+    with torch.no_grad():
+        theirs = whole(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+    torch.testing.assert_close(ours, theirs[range(len(ours)), tokens[1:]], rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("overrides", [{}, {"text_config": {"num_hidden_layers": 1}}])
+def test_another_text_model_is_refused(tmp_path, overrides):
+    (tmp_path / "config.json").write_text("{}")
+    text = {"model_type": "mistral4", "vocab_size": 256}
+    edit_config(tmp_path, model_type="mistral3", text_config=text)
+    with pytest.raises(ConfigError, match="text model is 'mistral4'"):
+        load(str(tmp_path), hf_overrides=overrides)
+
+
+def test_an_override_cannot_drop_the_query_scaling(tmp_path):
+    with pytest.raises(ConfigError, match="lack llama_4_scaling_beta"):
+        load(save_family(tmp_path, "ministral3"), rope_scaling={"type": "linear", "factor": 2})
+
+
+@pytest.mark.slow
+def test_an_adapter(tmp_path):
+    model = save_family(tmp_path / "model", "ministral3")
+    lora = save_adapter(model, tmp_path / "lora", r=4, target_modules="all-linear")
+    for result in run(load(model, enable_lora=True, max_model_len=64), [lora, None], SCORED):
+        assert_matches_peft(result, model, tolerance=1e-3)
+
+
+@pytest.mark.slow
+def test_it_replays_on_a_simulated_gpu(tmp_path):
+    model = save_family(tmp_path, "ministral3")
+    llm = rehearse(model)
+    assert runner_of(llm).graphs
+    assert_matches(llm, model, length=60)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["", "-q int8"])
+def test_verify_passes(tmp_path, capsys, flags):
+    save_whole(tmp_path, "ministral3")
+    flags = f"--skip-tokenizer-init --prompt-len 60 --max-tokens 4 --device cpu {flags}"
+    assert main(["verify", str(tmp_path), *flags.split()]) == 0
+    assert "model.layers." in capsys.readouterr().out
