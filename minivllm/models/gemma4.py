@@ -2,7 +2,7 @@
 
 Full-attention layers have larger heads than sliding ones, and may use one projection for keys and
 values. In E2B and E4B the last layers read earlier layers' KV, and each layer has a small token
-embedding of its own.
+embedding of its own. 26B-A4B has experts beside each MLP.
 """
 
 from __future__ import annotations
@@ -14,10 +14,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from minivllm.kernels.reference import Kernels
-from minivllm.kernels.types import AttentionSpec, ForwardBatch
+from minivllm.kernels.types import AttentionSpec, ExpertActivation, ForwardBatch, RoutingSpec
 from minivllm.layers.attention import Attention
 from minivllm.layers.linear import Embedding, Linear
 from minivllm.layers.mlp import GatedMLP
+from minivllm.layers.moe import MoEShape, SparseMLP
 from minivllm.layers.norm import LayerScale, RMSNorm, UnweightedRMSNorm
 from minivllm.layers.parallel import QKVLinear, RowParallelLinear
 from minivllm.layers.rotary import Rotary
@@ -94,14 +95,18 @@ class Gemma4ForCausalLM(LlamaForCausalLM):
             rotary = self._rotary(rotary, shape.head_dim)
             attention = Gemma4Attention(shape, kernels, window, projections, rotary)
             self._latest[window] = attention.attn
-        require(fields, "enable_moe_block", False)
         mlp = GatedMLP(kernels, shape.hidden_size, inner, bias=False, activation=shape.activation)
-        return Gemma4Layer(shape, kernels, attention, mlp, self._ple_size)
+        if not fields.get("enable_moe_block"):
+            return Gemma4Layer(shape, kernels, attention, mlp, self._ple_size)
+        moe = SparseMLP(kernels, _moe_shape(fields, shape))
+        return Gemma4MoELayer(shape, kernels, attention, mlp, self._ple_size, moe)
 
     def own_name(self, stored: str) -> str | None:
         if re.match(_TOWERS, stored):
             return None
         name = re.sub(r"^(model\.language_model|language_model\.model)\.", "model.", stored)
+        name = name.replace(".router.scale", ".router.norm.weight")
+        name = name.replace(".router.per_expert_scale", ".router.proj.per_expert_scale")
         # Checkpoints may hold key and value weights for sharing layers, which never use them.
         unused = re.match(r"model\.layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.", name)
         return None if unused and int(unused[1]) >= self._first_sharing else name
@@ -198,6 +203,38 @@ class Gemma4Layer(nn.Module):
         return total
 
 
+class Gemma4MoELayer(Gemma4Layer):
+    """The experts run beside the dense MLP. They and their router each have their own norm."""
+
+    def __init__(
+        self,
+        shape: DecoderShape,
+        kernels: Kernels,
+        attention: nn.Module,
+        mlp: nn.Module,
+        ple_size: int,
+        moe: SparseMLP,
+    ) -> None:
+        super().__init__(shape, kernels, attention, mlp, ple_size)
+        self.post_feedforward_layernorm_1 = make_norm(shape, kernels)
+        self.pre_feedforward_layernorm_2 = make_norm(shape, kernels)
+        self.post_feedforward_layernorm_2 = make_norm(shape, kernels)
+        # A module's first path names its weights, so these come before `moe`, which holds them too.
+        width = shape.hidden_size
+        norm = RMSNorm(kernels, width, shape.rms_norm_eps, scale=width**-0.5)
+        self.router = nn.ModuleDict({"norm": norm, "proj": moe.gate})
+        self.experts_gate_up, self.experts_down = moe.experts_gate_up, moe.experts_down
+        self.moe = moe
+
+    def feed_forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        stream = self._sum(x, residual)
+        dense, residual = super().feed_forward(x, residual)
+        dense = self.post_feedforward_layernorm_1(dense)
+        routed = self.moe(self.pre_feedforward_layernorm_2(stream), self.router["norm"](stream))
+        routed = self.post_feedforward_layernorm_2(routed)
+        return self.kernels.scale_and_add(dense, 1, routed), residual
+
+
 class Gemma4Attention(nn.Module):
     """`projections` is "qkv", "qk" if values come from k_proj, or "q" if the layer shares KV.
 
@@ -255,6 +292,17 @@ def _layer_shape(fields: dict[str, Any], shape: DecoderShape, index: int) -> Dec
             count = size(fields, "num_global_key_value_heads", shape.num_kv_heads)
             own["num_key_value_heads"] = count
     return Gemma4ForCausalLM.read_shape(fields | own)
+
+
+def _moe_shape(fields: dict[str, Any], shape: DecoderShape) -> MoEShape:
+    return MoEShape(
+        shape.hidden_size,
+        size(fields, "moe_intermediate_size"),
+        size(fields, "num_experts"),
+        RoutingSpec(size(fields, "top_k_experts"), normalize=True),
+        router_vectors=("per_expert_scale",),
+        activation=ExpertActivation(shape.activation),
+    )
 
 
 def _first_sharing_layer(fields: dict[str, Any], shape: DecoderShape) -> int:

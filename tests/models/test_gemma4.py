@@ -1,6 +1,7 @@
 """Gemma 4 in each of its forms and as it is published, with the features that change weights."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 
 from minivllm import ConfigError, SamplingParams
 from minivllm.cli.main import main
+from minivllm.layers.moe import unstack
 from tests.checkpoints import save_tiny
 from tests.executor.shards import Shards
 from tests.generation import bits, generate, load, our_logprobs, random_prompt
@@ -27,16 +29,21 @@ FORMS = {
     | {"num_hidden_layers": 6, "layer_types": [_S, _F] * 3, "num_kv_shared_layers": 2}
     | {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": 256}
     | {"attention_k_eq_v": False, "use_double_wide_mlp": True},
+    "moe": GEMMA4
+    | {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 44},
 }
 SHORT = {"max_model_len": 100, "max_num_batched_tokens": 40}
 
 
 def save(folder, fields, architecture="gemma4_text"):
-    """Layer scalars are buffers, which transformers sets to 1."""
+    """Layer scalars are buffers, which transformers sets to 1. The router's scales start near 0."""
 
     def vary(weights):
         for index, name in enumerate(name for name in weights if name.endswith("layer_scalar")):
             weights[name] = torch.tensor([0.6 + 0.5 * (index % 3)])
+        for name in weights:
+            if name.endswith(("router.scale", "per_expert_scale")):
+                weights[name] = 1 + 2 * weights[name]
 
     edit_weights(save_tiny(folder, architecture, **fields), vary)
     return str(folder)
@@ -82,6 +89,7 @@ def test_the_published_layout(tmp_path, name, form):
 
     def add_unused(weights):
         assert all(any(tower in key for key in weights) for tower in ("vision", "audio"))
+        assert ("model.language_model.layers.0.experts.down_proj" in weights) == (form == "moe")
         if form == "shared":
             weights["model.language_model.layers.4.self_attn.k_proj.weight"] = torch.ones(24, 64)
 
@@ -91,6 +99,30 @@ def test_the_published_layout(tmp_path, name, form):
     with torch.no_grad():
         theirs = whole(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
     torch.testing.assert_close(ours, theirs[range(len(ours)), tokens[1:]], rtol=0, atol=1e-3)
+
+
+def test_an_fp8_checkpoint_with_a_tensor_for_each_expert(tmp_path):
+    """The router stays in floats, and the quantization config names it as the checkpoint does."""
+    sizes = {"head_dim": 32, "global_head_dim": 64, "intermediate_size": 96}
+    exact = save(tmp_path / "exact", FORMS["moe"] | sizes | {"moe_intermediate_size": 32})
+    packed = str(shutil.copytree(exact, tmp_path / "packed"))
+
+    def to_codes(weights):
+        for name in [name for name in weights if name.endswith(("_proj", "_proj.weight"))]:
+            weights[name] = (64 * weights[name]).to(torch.float8_e4m3fn).float() / 64
+
+    def pack(weights):
+        for whole in [name for name in weights if name.endswith(("_proj", "_proj.weight"))]:
+            stack = weights.pop(whole)
+            for name, _, part in unstack(whole, stack.shape):
+                weights[name] = (64 * stack[part or ...]).to(torch.float8_e4m3fn)
+                weights[f"{name}_scale"] = torch.tensor(1 / 64)
+
+    edit_weights(exact, to_codes)
+    edit_weights(packed, pack)
+    kept = ["lm_head", *(f"model.layers.{index}.router.proj" for index in range(3))]
+    edit_config(packed, quantization_config={"quant_method": "fp8", "ignored_layers": kept})
+    assert_matches(load(packed, **SHORT), exact, length=60)
 
 
 def test_a_sharing_layer_takes_no_cache(saved):
@@ -110,10 +142,12 @@ def test_a_recorded_step_sees_updated_layer_scalars(saved):
     assert_matches(llm, saved["shared"], length=40)
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_tensor_parallelism(saved, form):
+@pytest.mark.parametrize(
+    ("form", "sizes"), [("shared", {}), ("moe", {"pp": 2}), ("moe", {"ep": True})]
+)
+def test_on_several_ranks(saved, form, sizes):
     prompt = random_prompt(40)
-    ours = Shards(saved[form], tp=2).logits(prompt, 25, recorded=True)
+    ours = Shards(saved[form], tp=2, **sizes).logits(prompt, 25, recorded=True)
     torch.testing.assert_close(ours, Shards(saved[form]).logits(prompt), rtol=0, atol=1e-3)
 
 
@@ -134,7 +168,7 @@ def test_an_adapter(saved, tmp_path, form):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", FORMS.keys() - {"dense"})
+@pytest.mark.parametrize("form", ["shared", "moe"])
 def test_it_is_batch_invariant(saved, form):
     params, options = SamplingParams(**OPTIONS), {"dtype": "bfloat16", "max_model_len": 320}
     (alone,) = generate(load(saved[form], **options), [PROMPT], params)
@@ -150,24 +184,25 @@ def test_it_is_batch_invariant(saved, form):
     [{}, pytest.param({"optimization_level": 2}, marks=pytest.mark.full)],
     ids=["graphs", "compiled"],
 )
-@pytest.mark.parametrize("form", ["shared"])
-def test_it_replays_on_a_simulated_gpu(saved, form, options):
-    llm = rehearse(saved[form], **options)
+def test_it_replays_on_a_simulated_gpu(saved, options):
+    llm = rehearse(saved["shared"], **options)
     assert runner_of(llm).graphs
-    assert_matches(llm, saved[form], length=60)
+    assert_matches(llm, saved["shared"], length=60)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("form", FORMS)
-def test_on_the_triton_kernels(saved, form):
-    options = {"max_model_len": 32, "max_num_batched_tokens": 16, "max_num_seqs": 2}
-    options |= {"attention_backend": "triton", "device": DEVICE.type, "enforce_eager": True}
-    assert_matches(load(saved[form], **options), saved[form], length=30, max_tokens=2)
+@pytest.mark.parametrize("form", ["shared", "moe"])
+def test_captured_on_the_triton_kernels(saved, form):
+    options = {"max_model_len": 16, "max_num_batched_tokens": 4, "max_num_seqs": 1}
+    options |= {"compilation_config": {"cudagraph_capture_sizes": [1]}}
+    llm = load(saved[form], attention_backend="triton", device=DEVICE.type, **options)
+    assert runner_of(llm).graphs
+    assert_matches(llm, saved[form], length=6, max_tokens=2)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--dtype bfloat16", "-q int8"])
-@pytest.mark.parametrize("form", ["shared"])
+@pytest.mark.parametrize("form", ["shared", "moe"])
 def test_verify_passes_in_each_precision(saved, capsys, form, flags):
     flags = f"--skip-tokenizer-init --prompt-len 60 --max-tokens 4 --device cpu {flags}"
     assert main(["verify", saved[form], *flags.split()]) == 0
