@@ -56,6 +56,9 @@ def save_tiny(folder, architecture="llama", tokenizer=False, shard_size="1GB", *
                 parameter.normal_(0, 1.5 / parameter.shape[-1] ** 0.5)
             else:
                 parameter.normal_(1 if "norm" in name or ".ln_" in name else 0, 0.2)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(0, 0.2)
     model.save_pretrained(folder, max_shard_size=shard_size)
     if tokenizer:
         AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(folder)

@@ -19,6 +19,7 @@ struct AttentionBatch {
   float scale, soft_cap;                       // a soft cap of 0 is disabled
   bool is_causal = true;                       // if false, every query sees all keys
   bool cascades = true;
+  const float* sinks = nullptr;  // [heads], or null; see AttentionSpec in types.py
 };
 
 // One row's online softmax state, in base 2: a header of 16 floats with the running max and the sum
@@ -364,7 +365,11 @@ class Attention {
       int64_t token = task.first_token + r / group_, head = task.head * group_ + r % group_;
       T* out = out_ + (token * q_.count + head) * q_.D;
       const Partial partial = row(folded, r);
-      const float scale = 1 / partial.total();
+      float total = partial.total();
+      // A row is written once, so its sink counts once however its keys were split or shared.
+      if (batch_.sinks)
+        total += exp2(min(splat(126), splat(batch_.sinks[head] * kLog2e - partial.largest())))[0];
+      const float scale = 1 / total;
       for (int64_t d = 0; d < q_.D; d += kLanes)
         store(out + d, load(partial.values() + d) * scale, q_.D - d);
     }

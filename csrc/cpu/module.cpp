@@ -222,7 +222,7 @@ class Kernels {
   void paged_attention(int64_t rows, Address out, HeadsArg q, CacheArg cache, Address query_start,
                        Address seq_lens, Address slots, int64_t num_seqs, Address block_table,
                        int64_t table_stride, int64_t num_kv_heads, int64_t window, float scale,
-                       float soft_cap, bool is_causal, bool cascades) {
+                       float soft_cap, bool is_causal, bool cascades, Address sinks) {
     AttentionBatch batch{at<int32_t>(query_start),
                          at<int32_t>(seq_lens),
                          at<int32_t>(slots),
@@ -233,7 +233,8 @@ class Kernels {
                          scale,
                          soft_cap,
                          is_causal,
-                         cascades};
+                         cascades,
+                         at<float>(sinks)};
     Attention<T> attention(at<T>(out), view<Heads<const T>>(q), view<KVCache<T>>(cache), batch);
     submit(rows, [=, this](ThreadPool& pool, int64_t M) {
       saved_reads += attention.run(pool, std::min<int64_t>(M, batch.query_start[num_seqs]));

@@ -361,6 +361,7 @@ class CpuKernels(Kernels):
             spec.soft_cap or 0.0,
             spec.is_causal,
             self.cascades,
+            0 if spec.sinks is None else _floats(spec.sinks),
         )
         return out
 

@@ -357,7 +357,11 @@ class Kernels:
         if spec.soft_cap:
             scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
         scores.masked_fill_((keys > queries) | (keys <= queries - window), -torch.inf)
-        return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v.float()).flatten(1, 2)
+        if spec.sinks is not None:
+            sinks = spec.sinks.view(spec.num_kv_heads, -1, 1, 1).expand(*scores.shape[:3], 1)
+            scores = torch.cat([scores, sinks], dim=-1)
+        weights = scores.softmax(-1)[..., : len(keys)]
+        return torch.einsum("hgqk,khd->qhgd", weights, v.float()).flatten(1, 2)
 
     # Recurrent layers
 

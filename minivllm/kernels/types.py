@@ -62,6 +62,9 @@ class AttentionSpec:
     soft_cap: float | None = None  # soft-capping turns a score into cap * tanh(score / cap)
     # Non-causal queries see all seq_lens keys, even fewer than queries. No keys: undefined output.
     is_causal: bool = True
+    # Attention sinks, float32 [heads]: the score of one more key, whose value is zero. It is
+    # neither scaled nor capped, and every query sees it.
+    sinks: Tensor | None = None
 
     def __post_init__(self) -> None:
         assert self.is_causal or not self.window, "a window looks back from the query's position"

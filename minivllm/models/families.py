@@ -10,6 +10,7 @@ from minivllm.config.family import Family
 
 _LLAMA_SIZES = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
 _GEMMA2_SIZES = {"num_attention_heads": 8, "num_key_value_heads": 4, "sliding_window": 4096}
+_MOE_DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131_072, "rms_norm_eps": 1e-5}
 
 # Related model families share a model class and its settings.
 _gemma3 = partial(
@@ -89,6 +90,17 @@ FAMILIES = (
         "qwen3_next",
         model_class="qwen3_5:Qwen3NextForCausalLM",
         defaults=_QWEN3_5_MOE_SIZES | {"num_experts": 512, "num_experts_per_tok": 10},
+    ),
+    Family(
+        "gpt_oss",
+        "gpt_oss:GptOssForCausalLM",
+        defaults=_MOE_DEFAULTS
+        | {"num_local_experts": 128, "head_dim": 64, "sliding_window": 128, "attention_bias": True},
+    ),
+    Family(
+        "glm4_moe",
+        "glm4_moe:Glm4MoeForCausalLM",
+        defaults=_MOE_DEFAULTS | {"n_routed_experts": 128},
     ),
     Family("gemma", "gemma:GemmaForCausalLM"),
     Family(

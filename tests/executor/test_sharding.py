@@ -79,13 +79,13 @@ def test_ranks_share_a_kv_head_where_there_are_too_few(folder, name, monkeypatch
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-@pytest.mark.parametrize(("name", "tp"), [("mixtral", 4), ("qwen3_moe", 2)])
+@pytest.mark.parametrize(("name", "tp"), [("mixtral", 4), ("qwen3_moe", 2), ("gpt_oss", 2)])
 def test_expert_parallelism(folder, name, tp, backend):
     shards = Shards(folder(name), tp=tp, ep=True, backend=backend)
     whole = Shards(folder(name)).logits(PROMPT)
     assert_close(shards.logits(PROMPT, recorded=backend == "cpu"), whole)
     held = [rank.model.model.layers[0].mlp.experts_down.num_experts for rank in shards.ranks]
-    assert held == {"mixtral": [1, 1, 1, 1], "qwen3_moe": [4, 3]}[name]
+    assert held == {"mixtral": [1, 1, 1, 1], "qwen3_moe": [4, 3], "gpt_oss": [4, 3]}[name]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -254,6 +254,7 @@ TP, PP, EP = "tensor_parallel_size", "pipeline_parallel_size", "enable_expert_pa
     [
         (SMOL, {TP: 2}, (), r"9 attention heads.*would work: 1, 3, 9\."),
         ({"num_attention_heads": 12, "num_key_value_heads": 4}, {TP: 6}, (), r"1, 2, 4, 12\."),
+        ({"n_routed_experts": 2}, {TP: 8, EP: True}, (), r"2 experts.*work: 1, 2\."),
         ({"num_local_experts": 4}, {TP: 8, EP: True}, (), r"4 experts.*work: 1, 2, 4\."),
         ({}, {TP: 2, EP: True}, (), "has no experts"),
         ({}, {PP: 33}, (), "from 1 to 32 would work"),

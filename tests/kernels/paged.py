@@ -6,6 +6,8 @@ import torch
 
 from minivllm.kernels.types import AttentionSpec, ForwardBatch, KVCache
 
+# Attention sinks for 6 heads: from negligible to so large that exp() of it overflows.
+SINKS = torch.tensor([-200.0, 0, 3, 6, 8, 200])
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 

@@ -11,7 +11,7 @@ from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import AttentionSpec
 from tests.checkpoints import save_tiny
 from tests.generation import bits, generate, load, random_prompt
-from tests.kernels.paged import Paged, assert_close
+from tests.kernels.paged import SINKS, Paged, assert_close
 
 SPEC = AttentionSpec(6, 2, 32, 0.2)
 # Each request's length, the earlier one that it starts like, and for how many tokens. There are two
@@ -58,6 +58,7 @@ def test_nested_prefixes_with_drafts(module, dtype, threads):
         ({}, 7, 9),
         ({}, 512, 6),
         ({"soft_cap": 2.0}, 16, 9),
+        pytest.param({"sinks": SINKS}, 16, 9, id="sinks"),
         ({"is_causal": False}, 16, 9),
         ({"window": 795}, 16, 3),  # the requests that it has passed read alone
     ],

@@ -12,7 +12,7 @@ from minivllm.kernels.gumbel import row_keys
 from minivllm.kernels.reference import NO_TOKEN, Kernels
 from minivllm.kernels.types import ACTIVATIONS, AttentionSpec, PenaltyRows, SamplingRows
 from tests.kernels.non_causal import attend_to_all
-from tests.kernels.paged import Paged, assert_close, ints, randn
+from tests.kernels.paged import SINKS, Paged, assert_close, ints, randn
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -158,6 +158,7 @@ SPECS = {
     "window": (AttentionSpec(4, 2, 32, 0.2, window=37), 16, None),
     "window, odd blocks": (AttentionSpec(2, 2, 8, 0.4, window=300), 24, None),
     "soft cap": (AttentionSpec(4, 2, 32, 0.5, soft_cap=3.0), 16, None),
+    "sinks": (AttentionSpec(6, 2, 16, 0.4, sinks=SINKS), 16, None),
 }
 LENGTHS = [600, 1, 257, 35]
 STEPS = [[301, 1, 0, 33], [297, 0, 256, 1], [1, 0, 1, 1], [1, 0, 0, 0]]
@@ -183,7 +184,7 @@ def test_the_reference_attention_is_torchs():
     assert_close(paged.run([[290], [10]])[0], expected.transpose(0, 1), torch.float32)
 
 
-@pytest.mark.parametrize("case", ["grouped", "odd sizes", "window"])
+@pytest.mark.parametrize("case", ["grouped", "odd sizes", "window", "sinks"])
 def test_attention_has_the_same_bits_however_it_is_cut(module, kernels, dtype, case):
     spec = SPECS[case][0]
     whole = torch.cat(Paged(CpuKernels(module, dtype, 1), spec, LENGTHS).run([LENGTHS]))

@@ -88,6 +88,29 @@ FAMILIES = HYBRIDS | {
         "original_max_position_embeddings": 128,
         "rope_parameters": LONGROPE,
     },
+    "gpt_oss": {
+        "num_local_experts": 7,
+        "num_experts_per_tok": 3,
+        "intermediate_size": 44,
+        "head_dim": 24,
+        "sliding_window": 24,
+        "swiglu_alpha": 1.3,
+        "swiglu_limit": 1.5,
+        "max_position_embeddings": 131_072,  # what its default YaRN settings imply
+    },
+    "glm4_moe": {
+        "num_hidden_layers": 3,
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+        "n_shared_experts": 2,
+        "moe_intermediate_size": 28,
+        "head_dim": 24,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    },
     "gpt2": {"scale_attn_by_inverse_layer_idx": True, "n_inner": 96},
 }
 

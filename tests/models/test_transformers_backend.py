@@ -100,7 +100,6 @@ def test_every_tensor_is_accounted_for(tmp_path):
             {"model_type": "roberta", "architectures": [], "is_decoder": True, "pad_token_id": 1},
             "positions",
         ),
-        ({"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"]}, "takes s_aux"),
         ({"model_type": "ours", "architectures": ["OurModel"]}, "OurModel.*model_type 'ours'"),
         ({"architectures": ["LlamaForQuestionAnswering"]}, "not a decoder that generates"),
     ],
@@ -110,6 +109,11 @@ def test_what_it_cannot_run_is_refused_before_weights_load(tmp_path, fields, rea
     (tmp_path / "model.safetensors").unlink()
     with pytest.raises(ConfigError, match=f"{reason}.*one of LlamaForCausalLM"):
         load(str(tmp_path))
+
+
+def test_attention_with_an_input_that_it_lacks_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match="takes s_aux"):
+        load(save_tiny(tmp_path, "gpt_oss", **FAMILIES["gpt_oss"]), model_impl="transformers")
 
 
 def test_a_model_that_mixes_tokens_outside_of_attention_is_refused(tmp_path, monkeypatch):

@@ -28,6 +28,11 @@ class CudaKernels(TritonKernels):
     def check_attention(self, spec: AttentionSpec, block_size: int) -> None:
         """Validate the layer and compile its kernel variant now, so that no step compiles."""
         super().check_attention(spec, block_size)
+        if spec.sinks is not None:
+            raise ConfigError(
+                "--attention-backend cuda has no attention sinks, which this model needs. "
+                "Pass --attention-backend triton."
+            )
         if spec.head_dim % 8 or spec.head_dim > 256:
             raise ConfigError(
                 "--attention-backend cuda needs a head size that is a multiple of 8, up to 256, "

@@ -45,6 +45,7 @@ def triton_paged_attention(
     seq_lens: Tensor,
     slots: Tensor,
     max_query_len: int,
+    sinks: Tensor | None,
     scale: float,
     window: int,
     soft_cap: float,
@@ -90,7 +91,8 @@ def triton_paged_attention(
         # Per row and segment: the accumulator, then the max and the sum, padded for alignment.
         shape = (owners, rows, segments, width + 4) if merged else (1,)
         parts = torch.empty(shape, dtype=torch.float32, device=q.device)
-        common = (out, log_sums, parts, query_start, seq_lens, num_seqs, skipped, window, splits)
+        step = (query_start, seq_lens, num_seqs, skipped, window, splits)
+        common = (out, log_sums, sinks, parts, *step)
         sizes = (rows, segments, kv_heads, group, head_dim, width, segment, is_causal)
         # With FMA fusion, `_attention` and `_merge` could round the same merge differently.
         options = {"enable_fp_fusion": not batch_invariant, "launch_pdl": use_pdl(q)}
@@ -125,7 +127,7 @@ _PER_STEP += ["part_rows", "part_segments"]
 
 @triton.jit(do_not_specialize=[*_PER_STEP, "table_ptr", "slots_ptr", "table_stride"])
 def _attention(
-    out_ptr: tl.tensor, log_sums_ptr: tl.tensor, parts_ptr: tl.tensor,
+    out_ptr: tl.tensor, log_sums_ptr: tl.tensor, sinks_ptr: tl.tensor, parts_ptr: tl.tensor,
     query_start_ptr: tl.tensor, seq_lens_ptr: tl.tensor,
     num_seqs: int, skipped: int, window: int, splits: int, part_rows: int, part_segments: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
@@ -197,6 +199,8 @@ def _attention(
         else:
             top, total, acc = part_top, part_total, part_acc
     if splits == 1:
+        if sinks_ptr is not None:
+            top, total, acc = _with_sink(top, total, acc, tl.load(sinks_ptr + head, live, 0.0))
         place = (token * (KV_HEADS * GROUP) + head)[:, None] * HEAD_DIM + d
         tl.store(out_ptr + place, _normalised(total, acc), live[:, None] & (d < HEAD_DIM))
         if log_sums_ptr is not None:
@@ -247,7 +251,7 @@ def _attend(
 
 @triton.jit(do_not_specialize=[*_PER_STEP, "tile_rows", "tile_keys"])
 def _merge(
-    out_ptr: tl.tensor, log_sums_ptr: tl.tensor, parts_ptr: tl.tensor,
+    out_ptr: tl.tensor, log_sums_ptr: tl.tensor, sinks_ptr: tl.tensor, parts_ptr: tl.tensor,
     query_start_ptr: tl.tensor, seq_lens_ptr: tl.tensor,
     num_seqs: int, skipped: int, window: int, splits: int, part_rows: int, part_segments: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
@@ -273,6 +277,9 @@ def _merge(
                 ((owner * part_rows + row) * part_segments + first_part) * (WIDTH + 4)
             )
             top, total, acc = _merged(part_ptr, segments, WIDTH, SEGMENT)
+            if sinks_ptr is not None:
+                sink = tl.load(sinks_ptr + head + tl.arange(0, 1))
+                top, total, acc = _with_sink(top, total, acc, sink)
             place = token * (KV_HEADS * GROUP) + head
             tl.store(out_ptr + place * HEAD_DIM + d, _normalised(total, acc), d < HEAD_DIM)
             if log_sums_ptr is not None:
@@ -360,6 +367,14 @@ def _fold(
     new_top = tl.maximum(top, part_top)
     old, new = tl.exp2(top - new_top), tl.exp2(part_top - new_top)
     return new_top, total * old + part_total * new, acc * old[:, None] + part_acc * new[:, None]
+
+
+@triton.jit
+def _with_sink(
+    top: tl.tensor, total: tl.tensor, acc: tl.tensor, sink: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Merge a key whose value is zero. Only the program that writes a row's output does so."""
+    return _fold(top, total, acc, sink * _LOG2_E, tl.zeros_like(total) + 1, tl.zeros_like(acc))
 
 
 @triton.jit

@@ -38,7 +38,8 @@ def cascade_attention(
     groups = replace(
         batch, query_start=p.query_start, seq_lens=p.lengths, slots=p.slots, max_query_len=len(q)
     )
-    whole, long_tiles = replace(spec, is_causal=False), tiles._replace(short=tiles.long)
+    whole = replace(spec, is_causal=False, sinks=None)  # the suffix's pass counts the sink
+    long_tiles = tiles._replace(short=tiles.long)
     shared = attend(queries, cache, groups, whole, long_tiles, shared_sums)
     tables = batch.block_tables.flatten(1)[..., None]  # a block table may now start at any entry
     rests = replace(batch, seq_lens=p.rest_lens, slots=p.rest_starts, block_tables=tables)

@@ -108,7 +108,7 @@ class WeightStore:
     def _matched(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Validate an update's tensors, and return them in the model's names and layouts."""
         matched: dict[str, Tensor] = {}
-        for name, tensor in _with_experts_apart(tensors):
+        for name, tensor in self._with_experts_apart(tensors):
             if (own := self._model.own_name(name)) is None:
                 continue
             own = self._model.tied_weights.get(own, own)
@@ -128,16 +128,18 @@ class WeightStore:
                 raise RequestError(f"{name} differs from the weight that the model ties it to.")
         return matched
 
+    def _with_experts_apart(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """In memory, transformers stacks the experts that most checkpoints hold one by one."""
+        for whole, tensor in tensors.items():
+            if self._model.own_name(whole) in self._weights:
+                yield whole, tensor
+                continue
+            for name, _, part in unstack(whole, tensor.shape):
+                yield name, tensor[part or ...]
+
     @functools.cached_property
     def _weights(self) -> dict[str, Weight]:
         return self._model.weights()
-
-
-def _with_experts_apart(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """In memory, transformers stacks the experts that a checkpoint holds one by one."""
-    for whole, tensor in tensors.items():
-        for name, _, part in unstack(whole, tensor.shape):
-            yield name, tensor[part or ...]
 
 
 def _load(model: CausalLM, config: ModelConfig) -> str:

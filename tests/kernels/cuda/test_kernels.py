@@ -152,5 +152,7 @@ def test_refusals(emulate):
     for head_dim in (20, 512):
         with pytest.raises(ConfigError, match=f"multiple of 8, up to 256.*is {head_dim}"):
             kernels.check_attention(replace(SMALL, head_dim=head_dim), 16)
+    with pytest.raises(ConfigError, match="cuda has no attention sinks"):
+        kernels.check_attention(replace(SMALL, sinks=torch.zeros(SMALL.num_heads)), 16)
     with pytest.raises(ConfigError, match="only on a CUDA device"):
         kernels.check_attention(SMALL, 16)

@@ -41,16 +41,16 @@ from tests.kernels.recurrent import Recurrent, Sizes
 
 def attention(gpu, head_dim, dtype="bfloat16", *options):
     """Llama-3.1-8B's heads, at this size. Options: a KV type, invariant, capped, non-causal,
-    group=N.
+    sinks, group=N.
     """
     group = next((int(o[6:]) for o in options if o.startswith("group=")), 4)
     kernels = make_kernels(gpu, dtype, options)
     if "oversized" in options:  # a planted fault
         kernels.attention_tiles = lambda spec: [Tile(128, 128, 4, 5)] * 2
     soft_cap = 50.0 if "capped" in options else None
-    spec = AttentionSpec(
-        8 * group, 8, int(head_dim), 0.1, soft_cap=soft_cap, is_causal="non-causal" not in options
-    )
+    is_causal = "non-causal" not in options
+    sinks = torch.empty(8 * group) if "sinks" in options else None
+    spec = AttentionSpec(8 * group, 8, int(head_dim), 0.1, None, soft_cap, is_causal, sinks)
     heads = torch.empty(2, spec.num_heads + 16, spec.head_dim, dtype=kernels.dtype)
     kernels.rms_norm(heads[:, : spec.num_heads], heads[0, 0], 1e-5)
     Paged(kernels, spec, [600, 2]).run([[599, 1], [1, 0]])

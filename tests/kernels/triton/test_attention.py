@@ -9,7 +9,7 @@ import torch
 from minivllm.kernels.types import AttentionSpec, KVCache
 from minivllm.protocol.errors import ConfigError
 from tests.kernels.non_causal import attend_to_all
-from tests.kernels.paged import Paged, assert_close, randn
+from tests.kernels.paged import SINKS, Paged, assert_close, randn
 from tests.kernels.triton.backend import DEVICE, DTYPES, plant, reference, triton_kernels
 
 # isort: split
@@ -53,6 +53,26 @@ def test_split_kv(dtype, window, monkeypatch):
     for counts in ([9, 0], [1, 1], [3, 2]):
         assert_close(torch.cat(ours.step(counts)), torch.cat(theirs.step(counts)), dtype)
     assert len(merges) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("invariant", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_a_sink_counts_once_whether_or_not_keys_are_split(invariant, monkeypatch):
+    monkeypatch.setattr(attention, "INVARIANT_SEGMENT", 64)
+    merges, run = [], attention._merge.run
+    monkeypatch.setattr(attention._merge, "run", lambda *a, **k: merges.append(run(*a, **k)))
+    spec, results = AttentionSpec(6, 2, 16, 0.4, sinks=SINKS), []
+    theirs = Paged(reference(torch.float32), spec, [300, 9])
+    expected = torch.cat([own[-1:] for own in theirs.step([300, 9])])
+    for num_sms in 1, 6:
+        kernels = triton_kernels(torch.float32, num_sms=num_sms, batch_invariant=invariant)
+        ours = Paged(kernels, replace(spec, sinks=SINKS.to(DEVICE)), [300, 9])
+        ours.cache.data.copy_(theirs.cache.data)
+        ours.done = [299, 8]
+        results.append(torch.cat(ours.step([1, 1])))
+        assert_close(results[-1], expected, torch.float32)
+    assert merges
+    assert not invariant or torch.equal(*results)
 
 
 def decode_from_the_reference_cache(kernels, spec, lengths, counts):

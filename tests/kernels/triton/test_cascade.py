@@ -95,8 +95,11 @@ def moved(value):
     [
         pytest.param(torch.float32, 1, {"soft_cap": 3.0}, marks=pytest.mark.full),
         (torch.float16, 3, {}),
+        pytest.param(
+            torch.float16, 3, {"sinks": torch.tensor([3.0, 6, 200])}, marks=pytest.mark.slow
+        ),
     ],
-    ids=["whole", "split"],
+    ids=["whole", "split", "sinks"],
 )
 def test_two_groups_with_drafts_among_other_requests(eagerly, dtype, num_sms, changes):
     requests = [(150, 1, 0, 0), (40, 2, 1, 0), (30, 20, 2, 0), (290, 3, 0, 144), (36, 1, 1, 32)]
@@ -110,7 +113,7 @@ def test_two_groups_with_drafts_among_other_requests(eagerly, dtype, num_sms, ch
     cache = KVCache(randn(batch.block_tables.numel(), 2, 16, 1, 24, dtype=dtype, seed=1), 16, 0)
 
     kernels = triton_kernels(dtype, num_sms=num_sms)
-    actual = kernels.paged_attention(*map(moved, (q, cache, batch)), spec)
+    actual = kernels.paged_attention(*map(moved, (q, cache, batch, spec)))
 
     assert_close(actual[:-2], reference(dtype).paged_attention(q, cache, batch, spec)[:-2], dtype)
     assert eagerly == [15]

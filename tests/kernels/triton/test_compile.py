@@ -48,6 +48,7 @@ FULL_CASES = [
     *[f"experts,bfloat16,2048x768x128x8,{scheme}" for scheme in ("int4,128", "fp8,128", "fp8,0")],
     *[f"experts,bfloat16,2048x768x128x8,{scheme},invariant" for scheme in (",0", "int4,64")],
     "experts,float32",
+    *[f"attention,64,bfloat16,sinks,group=8{mode}" for mode in ("", ",invariant")],
     *[
         "recurrent,float16,16x16x128x128x4,0",
         "recurrent,float32",

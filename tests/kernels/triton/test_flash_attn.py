@@ -108,6 +108,11 @@ def test_refuses_shapes(package, head_dim, block_size, message):
         make().check_attention(replace(SPEC, head_dim=head_dim), block_size)
 
 
+def test_refuses_sinks(package):
+    with pytest.raises(ConfigError, match="flash_attn has no attention sinks"):
+        make().check_attention(replace(SPEC, sinks=torch.zeros(SPEC.num_heads)), 256)
+
+
 @pytest.mark.parametrize(
     ("installed", "message"),
     [
