@@ -16,9 +16,9 @@ from minivllm.config.checkpoint.hf_overrides import read_overrides
 from minivllm.config.checkpoint.hf_quantization import find_quantization
 from minivllm.config.checkpoint.remote_code import check_auto_map
 from minivllm.config.checkpoint.source import ModelSource
-from minivllm.config.family import family_of_config
+from minivllm.config.family import family_of_class, family_of_config
 from minivllm.config.model_registry import find_model_class
-from minivllm.config.multimodal import MultiModalConfig
+from minivllm.config.multimodal import TEXT_ONLY, MultiModalConfig
 from minivllm.config.options.engine_options import EngineOptions
 from minivllm.config.options.json_keys import GenerationKeys
 from minivllm.config.options.option import checked_keys, from_attributes, is_switched_on
@@ -87,7 +87,9 @@ class ModelConfig:
         may_shrink = args.max_model_len in (None, -1, "auto")
         model_class = None if args.model_impl == "transformers" else find_model_class(fields)
         max_model_len = _max_model_len(None if may_shrink else args.max_model_len, fields)
-        multimodal = MultiModalConfig.from_args(args, model_class)
+        multimodal = MultiModalConfig.from_args(args, model_class, fields)
+        if family_of_class(model_class).image_processor and not multimodal.max_images:
+            fields |= {TEXT_ONLY: True}
         tasks: tuple[str, ...] = ("transcription",) if speech else ("generate",)
         if pooling := PoolingConfig.find(args, source, fields):
             model_class, tasks = pooling.model_class, pooling.tasks

@@ -9,8 +9,11 @@ from typing import Any
 from minivllm.config.family import family_of_class
 from minivllm.config.options.engine_options import EngineOptions
 from minivllm.config.options.json_keys import MediaCountKeys, MediaLimitKeys
-from minivllm.config.options.option import checked_keys
+from minivllm.config.options.option import checked_keys, flag
 from minivllm.protocol.errors import ConfigError
+
+# The field that tells a vision model's class to leave its tower out. ModelConfig sets it.
+TEXT_ONLY = "language_model_only"
 
 
 @dataclass(frozen=True)
@@ -29,12 +32,21 @@ class MultiModalConfig:
     enable_prompt_embeds: bool = False
 
     @classmethod
-    def from_args(cls, args: EngineOptions, model_class: str | None) -> MultiModalConfig:
+    def from_args(
+        cls, args: EngineOptions, model_class: str | None, fields: dict[str, Any]
+    ) -> MultiModalConfig:
         limits = checked_keys(MediaLimitKeys, args.limit_mm_per_prompt, "--limit-mm-per-prompt")
         limit = limits.get("image", {})
         max_images = MediaCountKeys(**limit).count if isinstance(limit, dict) else limit
         processor = family_of_class(model_class).image_processor
         if args.skip_tokenizer_init:  # images are placed by their placeholder tokens
+            processor = None
+        if args.language_model_only or fields.get(TEXT_ONLY):
+            if args.mm_processor_kwargs or ("image" in limits and max_images):
+                other = flag(
+                    "mm_processor_kwargs" if args.mm_processor_kwargs else "limit_mm_per_prompt"
+                )
+                raise ConfigError(f"--language-model-only takes no images, so leave {other} out.")
             processor = None
         if args.mm_processor_kwargs and not processor:
             raise ConfigError("--mm-processor-kwargs is for a model that takes images. Drop it.")

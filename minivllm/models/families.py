@@ -5,6 +5,7 @@ this file, and never imports torch. config/family.py explains each field.
 """
 
 from functools import partial
+from typing import Any
 
 from minivllm.config.family import Family
 
@@ -44,6 +45,10 @@ _qwen3_5_moe = partial(
     _qwen3_5,
     defaults=_QWEN3_5_MOE_SIZES | {"num_experts": 256, "num_experts_per_tok": 8},
 )
+_QWEN3_5_VISION: dict[str, Any] = {
+    "model_class": "qwen3_5:Qwen3_5ForConditionalGeneration",
+    "image_processor": "Qwen3_5Processor",
+}
 _idefics3 = partial(
     Family,
     model_class="idefics3:Idefics3ForConditionalGeneration",
@@ -83,9 +88,11 @@ FAMILIES = (
     Family("mixtral", "mixtral:MixtralForCausalLM"),
     Family("qwen3_moe", "qwen3_moe:Qwen3MoeForCausalLM"),
     _qwen3_5("qwen3_5_text"),
-    _qwen3_5("qwen3_5", architectures=("Qwen3_5ForConditionalGeneration",)),
+    _qwen3_5("qwen3_5", **_QWEN3_5_VISION),
     _qwen3_5_moe("qwen3_5_moe_text", architectures=("Qwen3_5MoeForCausalLM",)),
-    _qwen3_5_moe("qwen3_5_moe", architectures=("Qwen3_5MoeForConditionalGeneration",)),
+    _qwen3_5_moe(
+        "qwen3_5_moe", architectures=("Qwen3_5MoeForConditionalGeneration",), **_QWEN3_5_VISION
+    ),
     _qwen3_5(
         "qwen3_next",
         model_class="qwen3_5:Qwen3NextForCausalLM",
@@ -121,6 +128,22 @@ FAMILIES = (
         "qwen2_5_vl",
         "qwen2_5_vl:Qwen2_5_VLForConditionalGeneration",
         defaults={"rms_norm_eps": 1e-5},
+        image_processor="Qwen2VLProcessor",
+    ),
+    Family(
+        "qwen3_vl",
+        "qwen3_vl:Qwen3VLForConditionalGeneration",
+        defaults={"max_position_embeddings": 128_000},
+        image_processor="Qwen2VLProcessor",
+    ),
+    Family(
+        "qwen3_vl_moe",
+        "qwen3_vl:Qwen3VLMoeForConditionalGeneration",
+        defaults={
+            "max_position_embeddings": 128_000,
+            "num_experts_per_tok": 4,
+            "norm_topk_prob": True,
+        },
         image_processor="Qwen2VLProcessor",
     ),
     Family(

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.models.idefics3 import Idefics3VisionConfig, modeling_idefics3
 
+from minivllm.config.multimodal import TEXT_ONLY
 from minivllm.kernels.reference import Kernels
 from minivllm.models.llama import LlamaForCausalLM
 from minivllm.models.shape import require, size
@@ -30,7 +31,9 @@ class Idefics3ForConditionalGeneration(LlamaForCausalLM):
                 "connector": modeling_idefics3.Idefics3Connector(whole),
             }
 
-        self.tower: Any = Tower(kernels, Idefics3VisionConfig, fields, build)
+        self.tower: Any = None
+        if not fields.get(TEXT_ONLY):
+            self.tower = Tower(kernels, Idefics3VisionConfig, fields, build)
 
     def embed_image(self, arrays: dict[str, Tensor]) -> Tensor:
         pixels = self.tower.pixels(arrays)
@@ -43,5 +46,7 @@ class Idefics3ForConditionalGeneration(LlamaForCausalLM):
         return self.tower.bytes_for((config.image_size // config.patch_size) ** 2)
 
     def own_name(self, stored: str) -> str | None:
-        stored = re.sub(r"^model\.(?=vision_model|connector)", "tower.", stored)
+        name, is_of_tower = re.subn(r"^model\.(?=vision_model|connector)", "tower.", stored)
+        if is_of_tower:
+            return name if self.tower else None
         return stored.replace("model.text_model.", "model.")

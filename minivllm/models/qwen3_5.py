@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -20,6 +20,7 @@ from minivllm.layers.rotary import Rotary
 from minivllm.models.llama import LlamaAttention, LlamaForCausalLM, LlamaLayer, make_norm
 from minivllm.models.mtp import MTPHead
 from minivllm.models.qwen3_moe import is_sparse_layer
+from minivllm.models.qwen_vl import QwenVL
 from minivllm.models.shape import DecoderShape, layer_types, require, size
 from minivllm.protocol.errors import ConfigError
 
@@ -63,6 +64,13 @@ class Qwen3_5ForCausalLM(LlamaForCausalLM):
         if re.match(r"(model\.)?visual\.|mtp\.", stored):  # Qwen3_5MTP loads the MTP head
             return None
         return re.sub(r"^(model\.)?language_model\.", "model.", stored)
+
+
+class Qwen3_5ForConditionalGeneration(QwenVL, Qwen3_5ForCausalLM):
+    """Dense or MoE, with the vision tower."""
+
+    tower_classes = ("qwen3_5", "Qwen3_5VisionConfig", "Qwen3_5VisionModel")
+    default_rope: ClassVar = {"mrope_section": [11, 11, 10]}
 
 
 class Qwen3NextForCausalLM(Qwen3_5ForCausalLM):

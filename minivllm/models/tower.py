@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -41,7 +42,8 @@ class Tower(WeightedLayer):
                     self.add_module(name, module.eval())
         except Exception as error:
             raise ConfigError(
-                f"The model's vision_config is missing or wrong ({error!r}). Fix config.json."
+                f"The model's vision_config is missing or wrong ({error!r}). Fix config.json, "
+                "or pass --language-model-only."
             ) from error
         for path, module in list(self.named_modules()):
             if isinstance(module, nn.Linear):
@@ -70,3 +72,15 @@ class Tower(WeightedLayer):
         """An estimate of the peak activation memory for this many patches."""
         width = 12 * self.config.hidden_size + 3 * self.config.intermediate_size
         return num_patches * width * self.dtype.itemsize
+
+
+def their_classes(model_type: str, *names: str) -> list[Any]:
+    """Classes from transformers' modeling file of this type."""
+    try:
+        module = importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
+        return [getattr(module, name) for name in names]
+    except (ImportError, AttributeError) as error:
+        raise ConfigError(
+            f"Images need a newer transformers ({error}). Upgrade it, or pass "
+            "--language-model-only."
+        ) from error

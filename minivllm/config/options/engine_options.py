@@ -193,6 +193,9 @@ class EngineOptions(ParallelArgs, VllmOnlyArgs):
         None, "Adapters to keep in the host's memory. Default: 8, or --max-loras.", minimum=1
     )
 
+    language_model_only: bool = operational(
+        False, "Serve only text with a vision model. Its vision tower is neither built nor loaded."
+    )
     limit_mm_per_prompt: dict[str, Any] | None = operational(
         None, 'The most images in a prompt, as {"image": 4}. Default: 999.', keys=MediaLimitKeys
     )

@@ -46,7 +46,7 @@ class ImageProcessor(abc.ABC):
         if not settings or self.token is None:
             raise ConfigError(
                 f"{config.model} lacks preprocessor_config.json, or a token for images. Save its "
-                "processor there too, or serve only text, with --limit-mm-per-prompt.image 0."
+                "processor there too, or serve only text, with --language-model-only."
             )
         module, name = self.hf_class_path.split(":")
         try:
@@ -152,3 +152,7 @@ class Qwen2VLProcessor(ImageProcessor):
     def _size(self, options: dict[str, Any]) -> dict[str, int]:
         own = {edge: options[name] for name, edge in self._sizes.items() if name in options}
         return super()._size(options) | own
+
+
+class Qwen3_5Processor(Qwen2VLProcessor):
+    default_token_id = 248056

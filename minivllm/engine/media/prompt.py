@@ -33,8 +33,8 @@ def read_images(
 def need_images(images: ImageLoader | None, param: str) -> ImageLoader:
     if images is None:
         raise RequestError(
-            f"This engine takes no images, so leave {param} out. Those of SmolVLM, Idefics3 and "
-            "Qwen2.5-VL do, with a tokenizer, and unless --limit-mm-per-prompt allows none.",
+            f"This engine takes no images, so leave {param} out. Images need a vision model with "
+            "its tokenizer, and neither --language-model-only nor a --limit-mm-per-prompt of 0.",
             param,
         )
     return images

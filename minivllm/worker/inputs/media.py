@@ -18,6 +18,7 @@ from minivllm.kernels.reference import Kernels
 from minivllm.kernels.step_layout import StepLayout
 from minivllm.kernels.transfer import Transfer
 from minivllm.models.causal_lm import CausalLM
+from minivllm.models.qwen_vl import DeepStack, QwenVL
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError
 from minivllm.protocol.media import CACHE_TOKENS, MediaItem, overlapping
@@ -35,14 +36,7 @@ def takes_media(config: VllmConfig, model: CausalLM) -> bool:
         raise ConfigError(
             f"{type(model).__name__} does not support --enable-prompt-embeds. Drop it."
         )
-    if not options.enable_prompt_embeds and not options.max_images:
-        return False
-    if model.mrope_section and getattr(config.speculative_config, "method", "") == "eagle3":
-        raise ConfigError(
-            "An EAGLE-3 head cannot follow this model's positions for images. Choose another "
-            "method, or serve only text, with --limit-mm-per-prompt.image 0."
-        )
-    return True
+    return options.enable_prompt_embeds or options.max_images > 0
 
 
 def media_bytes(config: VllmConfig, model: CausalLM, dtype: torch.dtype) -> int:
@@ -50,8 +44,18 @@ def media_bytes(config: VllmConfig, model: CausalLM, dtype: torch.dtype) -> int:
     if not config.model_config.multimodal_config.max_images:
         return 0
     tokens = min(config.model_config.max_model_len, CACHE_TOKENS)
-    cached = (CACHE_TOKENS + tokens) * model.shape.hidden_size * dtype.itemsize
+    cached = (CACHE_TOKENS + tokens) * _encoding_width(model) * dtype.itemsize
     return model.image_bytes(tokens) + cached
+
+
+def _deepstack_of(model: CausalLM) -> DeepStack | None:
+    return model.deepstack if isinstance(model, QwenVL) else None
+
+
+def _encoding_width(model: CausalLM) -> int:
+    """The columns of an image token: its embedding, then its features for each DeepStack layer."""
+    deepstack = _deepstack_of(model)
+    return model.shape.hidden_size * (1 + (deepstack.depth if deepstack else 0))
 
 
 class MediaInputs:
@@ -63,20 +67,27 @@ class MediaInputs:
         inputs: InputBatch,
         info: EngineInfo,
     ) -> None:
-        self._model, self._transfer, self._inputs = model, transfer, inputs
+        self._model, self._transfer = model, transfer
+        self._batch = inputs.batch(info.max_num_batched_tokens, 1, 1)
         self._is_first_stage = kernels.ranks.is_first_stage  # only the first stage embeds media
         if self._is_first_stage:
-            shape = (info.max_num_batched_tokens, model.shape.hidden_size)
-            self._embeds = torch.zeros(shape, dtype=kernels.dtype, device=kernels.device)
-            inputs.embeds = self._embeds
+            tokens, hidden = info.max_num_batched_tokens, model.shape.hidden_size
+            shape = (_encoding_width(model) // hidden, tokens, hidden)
+            self._levels = torch.zeros(shape, dtype=kernels.dtype, device=kernels.device)
+            self._embeds = inputs.embeds = self._levels[0]
+            if deepstack := _deepstack_of(model):
+                deepstack.features = self._levels[1:]
+        self._filled_rows = 0  # DeepStack's features are zero from this row on
         self._mrope = MRope(model, transfer, info) if model.mrope_section else None
-        self._media: dict[int, Sequence[MediaItem]] = {}  # maps a slot to its request's media items
+        self._media: dict[int, Sequence[MediaItem]] = {}  # the slots with media, and their items
         self._ends = np.zeros(info.max_num_seqs, np.int32)  # where each slot's last media item ends
         self._encodings: dict[bytes, Tensor | str] = {}  # maps a digest to encoder output or error
         self._errors: dict[int, str] = {}  # maps a slot to its encoder error in the last step
 
     def admit(self, admitted: AdmittedRequest) -> None:
-        self._media[admitted.slot] = media = admitted.request.media
+        self.release(admitted.slot)
+        if media := admitted.request.media:
+            self._media[admitted.slot] = media
         self._ends[admitted.slot] = media[-1].end if media else 0
         if self._mrope:
             self._mrope.admit(admitted.slot, media)
@@ -84,15 +95,21 @@ class MediaInputs:
     def release(self, slot: int) -> None:
         self._media.pop(slot, None)
 
-    def prepare(self, step: SchedulerOutput, layout: StepLayout) -> OutputCallback:
-        batch = self._inputs.batch(layout.num_tokens, len(layout.slots), layout.max_query_len)
+    def prepare(self, step: SchedulerOutput, layout: StepLayout) -> OutputCallback | None:
         if embeds := self._is_first_stage:
             for slot, index in step.to_encode:
                 item = self._media[slot][index]
                 self._encodings[item.digest] = self._encode(item)
-            self._embeds[: layout.num_tokens] = self._model.embed_input_ids(batch.token_ids)
+            count = layout.num_tokens
+            self._embeds[:count] = self._model.embed_input_ids(self._batch.token_ids[:count])
+            if self._filled_rows:
+                self._levels[1:, : self._filled_rows] = 0
+                self._filled_rows = 0
+        if not self._media:  # so text costs no more than the lookup above
+            return None
+        positions = self._batch.positions[: layout.num_tokens]
         if self._mrope:
-            self._mrope.shift(batch.positions, layout)
+            self._mrope.shift(positions, layout)
         self._errors = {}
         starts = layout.seq_lens - np.diff(layout.query_start)
         for i in np.flatnonzero(starts < self._ends[layout.slots]):
@@ -100,31 +117,34 @@ class MediaInputs:
             end = int(min(layout.seq_lens[i], self._ends[slot]))
             for item in overlapping(self._media[slot], start, end) if embeds else ():
                 first, last = max(start, item.start), min(end, item.end)
-                rows = self._embeds[row + first - start : row + last - start]
+                rows = slice(row + first - start, row + last - start)
                 self._fill(rows, slot, item, slice(first - item.start, last - item.start))
             if self._mrope:
-                self._mrope.place(batch.positions, row, slot, start, end)
+                self._mrope.place(positions, row, slot, start, end)
         if embeds and step.kept_encodings is not None:
             self._encodings = {digest: self._encodings[digest] for digest in step.kept_encodings}
         errors = self._errors
         return lambda output: output.errors.update(errors)
 
-    def _fill(self, rows: Tensor, slot: int, item: MediaItem, part: slice) -> None:
+    def _fill(self, rows: slice, slot: int, item: MediaItem, part: slice) -> None:
         if not item.cost:
-            rows.copy_(self._transfer.upload(item.arrays["embeds"].numpy()[part]))
+            self._embeds[rows] = self._transfer.upload(item.arrays["embeds"].numpy()[part])
         elif isinstance(found := self._encodings[item.digest], str):
             # NaN embeddings also fail any other request in the step that shares the KV blocks.
-            rows.fill_(torch.nan)
+            self._embeds[rows] = torch.nan
             self._errors[slot] = found
         else:
-            rows.copy_(found[part])
+            self._levels[:, rows] = found[part].transpose(0, 1)
+            self._filled_rows = rows.stop
 
     def _encode(self, item: MediaItem) -> Tensor | str:
         """Encode one image at a time, so that the result does not depend on the batch."""
         try:
             arrays = {name: self._transfer.upload(a.numpy()) for name, a in item.arrays.items()}
             rows = self._model.embed_image(arrays)
-            return rows.view(item.length, self._embeds.shape[1]).to(self._embeds.dtype)
+            return rows.view(item.length, len(self._levels), self._embeds.shape[1]).to(
+                self._embeds.dtype
+            )
         except Exception as error:  # the image encoder most likely ran out of memory
             logger.warning("The image encoder failed: %r", error)
             return f"The image encoder failed: {error!s:.300}"

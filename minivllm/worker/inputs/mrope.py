@@ -17,18 +17,18 @@ from minivllm.kernels.step_layout import StepLayout
 from minivllm.kernels.transfer import Transfer
 from minivllm.layers.rotary import Rotary
 from minivllm.models.causal_lm import CausalLM
+from minivllm.models.qwen_vl import QwenVL
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.media import MediaItem
 
 
 class MRope:
     def __init__(self, model: CausalLM, transfer: Transfer, info: EngineInfo) -> None:
-        assert model.mrope_section
         (rotary,) = (module for module in model.modules() if isinstance(module, Rotary))
         self._transfer, self._first_spare = transfer, len(rotary.cos_sin)
         spare = rotary.cos_sin.new_zeros(info.max_num_batched_tokens, rotary.cos_sin.shape[1])
         self._table = rotary.cos_sin = torch.cat([rotary.cos_sin, spare])
-        axes = np.tile(np.repeat([0, 1, 2], model.mrope_section), 2)
+        axes = np.tile(_axes_of_pairs(model, rotary.cos_sin.shape[1] // 2), 2)
         self._axes = transfer.upload(axes)  # each rotary table column reads one of the three axes
         self._shifts = np.zeros(info.max_num_seqs, np.int32)  # each slot's text position offset
         self._positions: dict[int, np.ndarray] = {}  # slot -> [tokens to the last image's end, 3]
@@ -56,3 +56,14 @@ class MRope:
         self._table[first : first + count] = self._table.gather(0, index)
         spare_rows = np.arange(first, first + count, dtype=np.int32)
         self._transfer.write(positions[row : row + count], spare_rows)
+
+
+def _axes_of_pairs(model: CausalLM, num_pairs: int) -> np.ndarray:
+    """The axis whose position rotates each pair of dimensions: 0 is time, 1 row and 2 column."""
+    assert model.mrope_section
+    if not (isinstance(model, QwenVL) and model.mrope_interleaved):
+        return np.repeat([0, 1, 2], model.mrope_section)
+    axes = np.zeros(num_pairs, np.int64)
+    for axis in (1, 2):
+        axes[axis : 3 * model.mrope_section[axis] : 3] = axis
+    return axes

@@ -1,10 +1,11 @@
 import contextlib
+import functools
 import http.server
 import threading
 
 import pytest
 
-from tests.engine.media.images.models import file_of, picture, save_idefics3, save_qwen
+from tests.engine.media.images.models import file_of, picture, save_idefics3, save_qwen, save_qwen3
 
 
 @pytest.fixture(scope="session")
@@ -15,6 +16,12 @@ def idefics3(tmp_path_factory):
 @pytest.fixture(scope="session")
 def qwen(tmp_path_factory):
     return save_qwen(tmp_path_factory.mktemp("qwen2_5_vl"))
+
+
+@pytest.fixture(scope="session")
+def qwen3(tmp_path_factory):
+    """From a model type to its checkpoint."""
+    return functools.cache(lambda name: save_qwen3(tmp_path_factory.mktemp(name), name))
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):

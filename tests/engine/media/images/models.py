@@ -11,6 +11,7 @@ import transformers
 from PIL import Image
 
 from tests.checkpoints import SMOLLM
+from tests.models.families import HYBRIDS
 
 _TEXT = {"hidden_size": 64, "intermediate_size": 112, "num_hidden_layers": 2, "vocab_size": 49216}
 _TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 1024}
@@ -23,6 +24,17 @@ _TEMPLATE = (
     "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>{% endif %}"
 )
 QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
+_QWEN_TOKENS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>"]
+_QWEN_IDS = {"image_token_id": 49152, "vision_start_token_id": 49153, "vision_end_token_id": 49154}
+_QWEN3_VL = {"num_hidden_layers": 3, "head_dim": 24, "attention_bias": True}
+# The experts' gate_up_proj is square, so its own shape does not show which way it is stored.
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+QWEN3 = {
+    "qwen3_5": HYBRIDS["qwen3_5_text"] | {"head_dim": 48},
+    "qwen3_5_moe": HYBRIDS["qwen3_5_moe_text"] | {"head_dim": 48},
+    "qwen3_vl": _QWEN3_VL | {"tie_word_embeddings": True},
+    "qwen3_vl_moe": _QWEN3_VL | _EXPERTS | {"mlp_only_layers": [1], "tie_word_embeddings": False},
+}
 
 
 def save_idefics3(folder):
@@ -44,24 +56,45 @@ def save_qwen(folder):
     config = transformers.Qwen2_5_VLConfig(
         text_config=_TEXT | {"rope_parameters": rope},
         vision_config=_VISION | vision | {"window_size": 56},
-        image_token_id=49152,
-        vision_start_token_id=49153,
-        vision_end_token_id=49154,
+        **_QWEN_IDS,
     )
-    tokens = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>"]
-    return _save(folder, config, tokens, QWEN_IMAGE, {"min_pixels": 3136, "max_pixels": 40000})
+    settings = {"min_pixels": 3136, "max_pixels": 40000}
+    return _save(folder, config, _QWEN_TOKENS, QWEN_IMAGE, settings)
 
 
-def _save(folder, config, tokens, image, settings):
+def save_qwen3(folder, name):
+    """Each has 12 rotary pairs, which the axes share unevenly."""
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [7, 3, 2]}
+    rope |= {"mrope_interleaved": True}
+    vision = {"depth": 3, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 25}
+    if "vl" in name:
+        vision["deepstack_visual_indexes"] = [0, 2]
+    else:
+        rope["partial_rotary_factor"] = 0.5
+    config = transformers.AutoConfig.for_model(
+        name,
+        text_config=_TEXT | QWEN3[name] | {"rope_parameters": rope},
+        vision_config=_VISION | vision,
+        tie_word_embeddings=QWEN3[name].get("tie_word_embeddings", False),
+        **_QWEN_IDS,
+    )
+    settings = {"size": {"shortest_edge": 4096, "longest_edge": 65536}, "patch_size": 16}
+    settings |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    return _save(folder, config, _QWEN_TOKENS, QWEN_IMAGE, settings, save_original_format=False)
+
+
+def _save(folder, config, tokens, image, settings, **options):
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config)
     with torch.no_grad():  # large enough that a wrong position shows
         for name, parameter in model.named_parameters():
             if parameter.ndim >= 2:
                 parameter.normal_(0, 1.5 / parameter[0].numel() ** 0.5)
+            elif name.endswith("A_log"):  # a recurrent state that lasts past an image
+                parameter.normal_(-3, 1)
             else:
                 parameter.normal_("bias" not in name, 0.2)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, **options)
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
     tokenizer.add_tokens(tokens, special_tokens=True)
     tokenizer.save_pretrained(folder)

@@ -192,6 +192,8 @@ def test_bad_prompts(llm, change, cause):
     [
         {"limit_mm_per_prompt": {"image": -1}},
         {"mm_processor_kwargs": {"fps": 1}},
+        {"language_model_only": True, "limit_mm_per_prompt": {"image": 2}},
+        {"language_model_only": True, "mm_processor_kwargs": {"max_pixels": 9999}},
         {"allowed_media_domains": ["https://example.com"]},
         {"allowed_local_media_path": "/no/such/folder"},
     ],

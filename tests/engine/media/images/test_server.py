@@ -75,6 +75,16 @@ def test_low_detail_takes_fewer_tokens(server):
     assert server.post("/tokenize", body).json()["tokens"].count(49152) == 18**2
 
 
+@pytest.mark.full
+def test_language_model_only_refuses_an_image(qwen3):
+    with serve(qwen3("qwen3_5"), *FLAGS, "--language-model-only") as server:
+        body = chat(data_url(PNG))
+        reply = server.post(CHAT, body)
+        assert (reply.status_code, "Send only text" in reply.text) == (400, True)
+        del body["messages"][0]["content"][0]
+        assert answer(server, body)
+
+
 def test_bad_images_are_refused(server, host):
     for body, cause in [
         (chat(data_url(PNG[:300])), "Image 1 is damaged"),
