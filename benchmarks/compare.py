@@ -170,6 +170,7 @@ def prepare(
     options = {
         "device": "cpu",
         "attention_backend": "cpu",  # an error, and not a slow result, if the C++ is not built
+        "spec_method": "none",
         "cpu_isa": "avx2" if avx2 else "auto",
         "quantization": None if precision == "bf16" else precision,
     }

@@ -71,7 +71,10 @@ class Peers:
 
         def convert(target: Path) -> None:
             script = self.source / "vendor/llama.cpp/convert_hf_to_gguf.py"
-            self._run(self.python, script, self.checkpoint, "--outtype=bf16", "--outfile", target)
+            flags = ["--outtype=bf16", "--outfile", target]
+            if b'"qwen3_5' in (self.checkpoint / "config.json").read_bytes():
+                flags.append("--no-mtp")  # no engine speculates here
+            self._run(self.python, script, self.checkpoint, *flags)
 
         def quantize(target: Path) -> None:
             command = [self.python, "-m", "benchmarks.llama_cpp_engine"]

@@ -19,7 +19,7 @@ from minivllm.config.units import format_bytes
 from minivllm.engine.observability import timeline
 from minivllm.kernels.reference import Kernels
 from minivllm.loading.build import build_on_meta, weight_bytes
-from minivllm.loading.loader import check_headers
+from minivllm.loading.loader import check_headers, without_unusable_head
 from minivllm.lora.checkpoint import AdapterCheckpoint
 from minivllm.lora.modules import as_config_errors
 from minivllm.protocol.core import EngineInfo
@@ -48,9 +48,10 @@ def dry_run(config: VllmConfig, adapters: Sequence[LoRARequest] = ()) -> int:
     """Print the report. Returns the exit status: 0 if the engine would start, or else 1."""
     if config.trace is not None:
         timeline.trace_file(config.trace)
-    model = config.model_config
+    config = without_unusable_head(config)
+    model, speculation = config.model_config, config.speculative_config
     shapes = build_on_meta(model)
-    draft = config.speculative_config and config.speculative_config.draft_model_config
+    draft = speculation and speculation.draft_model_config
     if model.load_format == "dummy":
         checkpoint = "not read (--load-format dummy)"
     else:
@@ -58,8 +59,8 @@ def dry_run(config: VllmConfig, adapters: Sequence[LoRARequest] = ()) -> int:
         if draft:
             check_headers(build_on_meta(draft), draft)
     rows = {"Model": model.model, "Checkpoint": checkpoint, "Weights": _weights(model)}
-    if draft:
-        is_mtp = config.speculative_config and config.speculative_config.method == "mtp"
+    if speculation and draft:
+        is_mtp = speculation.method == "mtp"
         rows["Draft"] = f"{'its MTP head' if is_mtp else draft.model}, {_weights(draft)}"
     if (parallel := config.parallel_config).data_parallel_size > 1:
         rows["Replicas"] = f"{parallel.data_parallel_size}; what follows is of each"

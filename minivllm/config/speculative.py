@@ -8,7 +8,7 @@ from typing import Any
 
 from minivllm.config.eagle3 import head_config
 from minivllm.config.model import ModelConfig
-from minivllm.config.mtp import has_mtp_head, mtp_config
+from minivllm.config.mtp import mtp_config
 from minivllm.config.options.engine_options import EngineOptions
 from minivllm.config.options.json_keys import SpeculativeKeys
 from minivllm.config.options.option import check_options, checked_keys, flag, warn_ignored
@@ -34,12 +34,13 @@ class SpeculativeConfig(SpeculativeKeys):
     """The keys, with the method decided and the draft model's config read."""
 
     draft_model_config: ModelConfig | None = None
+    is_default: bool = False  # nobody asked for it, so a head that cannot be loaded is left out
 
     @classmethod
     def from_args(cls, args: EngineOptions, target: ModelConfig) -> SpeculativeConfig | None:
         keys = checked_keys(cls, args.speculative_config, _FLAG)
-        if not keys and _uses_mtp_by_default(args, target):
-            keys = {"method": "mtp"}
+        if not keys and (head := _default_head(args, target)):
+            return cls("mtp", None, MTP_TOKENS, draft_model_config=head, is_default=True)
         if keys.get("method") == "none" and len(keys) > 1:
             raise _error("the method none drafts nothing, so leave the other keys out.")
         if not keys or keys.get("method") == "none":
@@ -121,10 +122,10 @@ def _method(method: str | None, model: str | None) -> str:
     return method
 
 
-def _uses_mtp_by_default(args: EngineOptions, target: ModelConfig) -> bool:
+def _default_head(args: EngineOptions, target: ModelConfig) -> ModelConfig | None:
     """Drafts change no token, so a checkpoint's own head is used wherever it can be."""
     is_ruled_out = args.logits_processors or args.pipeline_parallel_size > 1 or target.pooling
-    return not is_ruled_out and has_mtp_head(target)
+    return None if is_ruled_out or target.load_format == "dummy" else mtp_config(target)
 
 
 def _mtp_head(keys: dict[str, Any], target: ModelConfig) -> ModelConfig:

@@ -37,6 +37,7 @@ class KVCacheManager(Resource):
         self.groups = spec.kv_groups
         self.block_size = spec.block_size
         self.max_step_tokens = info.max_num_batched_tokens
+        self.snapshot_blocks = info.snapshot_blocks
         self.enable_caching = enable_caching
         self.block_pool = BlockPool(info.num_blocks)
         self._allocations: dict[Request, _Allocation] = {}

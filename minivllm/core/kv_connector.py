@@ -99,11 +99,22 @@ class KVConnector(Resource):
         return resumed
 
     def fit(self, request: Request, num_new_tokens: int) -> int:
-        if not self._fetches or request.status is not Status.WAITING:
+        if request.status is not Status.WAITING:
+            return num_new_tokens
+        extra = self._snapshot_room(request)
+        if not self._fetches and not extra:
             return num_new_tokens
         room = self._pool.num_free_blocks - sum(f.num_reserved for f in self._fetches.values())
         has_slot = len(self._fetches) < self._slots.num_free
-        return num_new_tokens if has_slot and self._kv_cache.blocks_to_admit(request) <= room else 0
+        needed = self._kv_cache.blocks_to_admit(request) + extra
+        return num_new_tokens if has_slot and needed <= room else 0
+
+    def _snapshot_room(self, request: Request) -> int:
+        """A lookup may load a recurrent state too. It waits for that room while others run."""
+        is_asked = self._asked.get(request) == len(request.token_ids)
+        others_run = self._slots.num_free < len(self._slots.holders)
+        may_load = self._may_load or request.spec.kv_source
+        return self._kv_cache.snapshot_blocks if may_load and others_run and not is_asked else 0
 
     def acquire(self, request: Request, num_new_tokens: int, step: SchedulerOutput) -> int:
         if self._shares and request.status is Status.ADMITTED:  # hits keep disk blocks fresh
@@ -183,7 +194,8 @@ class KVConnector(Resource):
 
     def _defer(self, request: Request, awaited: list[bytes] | None = None) -> int:
         kv_cache, num_tokens = self._kv_cache, request.num_computed_tokens
-        fetch = _Fetch(request, num_tokens, kv_cache.blocks_to_admit(request), awaited=awaited)
+        num_reserved = kv_cache.blocks_to_admit(request) + kv_cache.snapshot_blocks
+        fetch = _Fetch(request, num_tokens, num_reserved, awaited=awaited)
         fetch.held = self._hold(kv_cache.visible_keys(request, num_tokens))
         self._fetches[lookup_id := next(self._lookup_ids)] = fetch
         return lookup_id

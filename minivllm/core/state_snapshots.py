@@ -5,7 +5,7 @@ overwrites. So a request can skip only as far as a position at which that state 
 
 A snapshot is a copy of the states of all layers, paged into ordinary blocks of the pool and cached
 under the hash of its prefix. So it shares the KV cache's memory, eviction, offload and transfer.
-No request ever holds one: lack of room skips or evicts a snapshot, and never preempts.
+No running request holds one: lack of room skips or evicts a snapshot, and never preempts.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 
 from minivllm.config import VllmConfig
 from minivllm.core.kv_cache_manager import KVCacheManager, Tables
-from minivllm.core.request import Request, Status
+from minivllm.core.request import Request
 from minivllm.protocol.cache import KVCacheSpec
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.step import SchedulerOutput
@@ -50,12 +50,13 @@ class HybridKVCacheManager(KVCacheManager):
         self._suffixes = [i.to_bytes(3, "little") for i in range(info.snapshot_blocks)]
         self._may_split = config.scheduler_config.enable_chunked_prefill
         self._eos_ids = config.model_config.eos_token_ids
-        self._reply_interval = max(self.block_size, self._aligned(REPLY_INTERVAL))
+        self._reply_interval = max(self.block_size, self._whole_blocks(REPLY_INTERVAL))
         # Periodic snapshots take at most half as much memory as the prompt's KV.
         least = 2 * info.snapshot_blocks * self.block_size
-        self._prompt_interval = max(least, self._aligned(PROMPT_INTERVAL))
+        self._prompt_interval = max(least, self._whole_blocks(PROMPT_INTERVAL))
         self._plans: dict[Request, _Plan] = {}
         self._due: dict[Request, int] = {}  # the snapshots of the step that is being scheduled
+        self._deferred: list[Request] = []
 
     # Finding a snapshot
 
@@ -63,6 +64,8 @@ class HybridKVCacheManager(KVCacheManager):
         self, request: Request, parent: Request | None, limit: int
     ) -> tuple[int, Tables]:
         """The deepest snapshot whose KV is still cached."""
+        if request.spec.offers_kv:  # a decode instance will ask for the snapshot at this position
+            limit = min(limit, self.shareable_length(request))
         hit, tables = super()._longest_hit(request, parent, limit)
         kv_hit = hit
         while (position := self._deepest(request, hit)) < hit:
@@ -76,9 +79,12 @@ class HybridKVCacheManager(KVCacheManager):
         return hit, tables
 
     def _deepest(self, request: Request, limit: int, also: Container[bytes] = ()) -> int:
-        """The last position up to `limit` that has a snapshot, or 0. See `missing_keys`."""
+        """The last position up to `limit` that has a snapshot, or 0.
+
+        `also` has the keys that the KV connector can load. See `missing_keys`.
+        """
         cached = self.block_pool.get_cached_block
-        for position in (limit, *range(self._aligned(limit), 0, -self.block_size)):
+        for position in (limit, *range(self._whole_blocks(limit), 0, -self.block_size)):
             if name := self._name(request, position):
                 keys = (name + suffix for suffix in self._suffixes)
                 if name + self._suffixes[0] in also or all(cached(k) is not None for k in keys):
@@ -96,13 +102,15 @@ class HybridKVCacheManager(KVCacheManager):
             shared.update(range(0, tail, self._prompt_interval))
             if kv_hit - hit >= MIN_BRANCH_TOKENS:  # two prompts branch here, so more may
                 shared.add(kv_hit)
-            cuts.update(self._aligned(position) for position in shared if position < tail)
+            cuts.update(self._whole_blocks(position) for position in shared if position < tail)
         if request.is_beam:  # for the beams that extend it
             cuts.add(request.num_tokens)
+            if request.spec.output_token_ids:  # a beam that missed its parent's snapshot
+                cuts.add(self._whole_blocks(request.num_tokens - 1))
         return sorted(position for position in cuts if position > hit)
 
     def shareable_length(self, request: Request) -> int:
-        return self._aligned(max(0, request.num_prompt_tokens - HEADER_TOKENS))
+        return self._whole_blocks(max(0, request.num_prompt_tokens - HEADER_TOKENS))
 
     def _first_message_length(self, request: Request) -> int:
         """Chat templates end each message with an EOS token. Returns 0 if there is none."""
@@ -122,8 +130,6 @@ class HybridKVCacheManager(KVCacheManager):
 
     def fit(self, request: Request, num_new_tokens: int) -> int:
         start = request.num_computed_tokens
-        if request.status is Status.WAITING and self._gains_by_waiting(request):
-            return 0
         cut = self._next_cut(request, start)
         if cut < request.num_tokens and self._may_split:
             num_new_tokens = min(num_new_tokens, cut - start)
@@ -133,20 +139,28 @@ class HybridKVCacheManager(KVCacheManager):
             num_new_tokens = min(num_new_tokens, cut - 1 - start)
         return super().fit(request, num_new_tokens)
 
-    def _gains_by_waiting(self, request: Request) -> bool:
-        """Whether this step saves a snapshot from which the request could start in the next."""
-        return any(
+    def defers_after_lookup(self, request: Request) -> bool:
+        """If this step saves a deeper snapshot for the request, it waits for the next."""
+        gains = any(
             request.num_computed_tokens < position <= self._plans[request].kv_hit
             and self._name(request, position)
             and self._name(request, position) == self._name(other, position)
             for other, position in self._due.items()
         )
+        if gains:
+            self._deferred.append(request)
+        return gains
+
+    def take_resumed(self) -> list[Request]:
+        resumed, self._deferred = self._deferred, []
+        return resumed
 
     def acquire(self, request: Request, num_new_tokens: int, step: SchedulerOutput) -> int:
         plan = self._plans[request]
         if plan.restore:
             step.state_restores.append((request.slot, plan.restore))
             plan.restore = []
+        self._name_reply(request, plan)
         end = min(request.num_computed_tokens + num_new_tokens, request.num_tokens)
         if (cut := self._next_cut(request, end - 1)) == end:
             self._due[request] = end
@@ -171,7 +185,7 @@ class HybridKVCacheManager(KVCacheManager):
     def _keys_to_save(self, request: Request, position: int) -> list[bytes]:
         plan = self._plans[request]
         if position > plan.reply_after:
-            # The newest tokens may be in flight, so the snapshot is named only on release.
+            # The newest tokens may be in flight, so the snapshot gets its name later.
             self._drop_reply(plan)
             name = _name_from(os.urandom(32))
             plan.reply = position, [name + suffix for suffix in self._suffixes]
@@ -189,13 +203,24 @@ class HybridKVCacheManager(KVCacheManager):
     def release(self, request: Request, step: SchedulerOutput) -> None:
         super().release(request, step)
         if (plan := self._plans.pop(request, None)) and plan.reply:
-            position, unnamed = plan.reply
-            keys = self._state_keys(request, position)
-            if keys and not self._refresh(keys) and self._refresh(unnamed):
-                for old, key in zip(unnamed, keys, strict=True):
+            if not self._name_reply(request, plan):
+                self._drop_reply(plan)
+            for key in plan.reply[1] if plan.reply else ():
+                self.on_full_block(key)
+
+    def _name_reply(self, request: Request, plan: _Plan) -> bool:
+        """Cache the rolling snapshot under its own keys. False while its tokens are not known."""
+        if not plan.reply or not (keys := self._state_keys(request, plan.reply[0])):
+            return False
+        position, old_keys = plan.reply
+        if keys != old_keys:
+            if self._refresh(keys) or not self._refresh(old_keys):  # it is a copy, or evicted
+                self._drop_reply(plan)
+            else:
+                for old, key in zip(old_keys, keys, strict=True):
                     self.block_pool.rename(old, key)
-                    self.on_full_block(key)
-            self._drop_reply(plan)
+                plan.reply = position, keys
+        return True
 
     def forget(self, request: Request) -> None:
         super().forget(request)
@@ -206,6 +231,7 @@ class HybridKVCacheManager(KVCacheManager):
             self.on_forget(key)
 
     def forget_partial_block(self, beam: Request) -> None:
+        """Its snapshot goes too."""
         super().forget_partial_block(beam)
         for key in self._state_keys(beam, beam.max_num_tokens - 1):
             self.block_pool.forget(key)
@@ -220,7 +246,7 @@ class HybridKVCacheManager(KVCacheManager):
     def missing_keys(self, request: Request) -> tuple[list[bytes], list[bytes]]:
         """A snapshot's first block, which is evicted first, stands for all of it in a lookup."""
         chain, others = super().missing_keys(request)
-        start, end = self._aligned(request.num_computed_tokens), request.max_reusable_tokens
+        start, end = self._whole_blocks(request.num_computed_tokens), request.max_reusable_tokens
         positions = range(start + self.block_size, end + 1, self.block_size)
         keys = [self._name(request, position) + self._suffixes[0] for position in positions]
         if (tail := self.shareable_length(request)) in positions:
@@ -263,10 +289,10 @@ class HybridKVCacheManager(KVCacheManager):
             pool.free_block(block)
         return blocks
 
-    def _aligned(self, position: int) -> int:
+    def _whole_blocks(self, position: int) -> int:
         return position - position % self.block_size
 
 
 def _name_from(block_key: bytes) -> bytes:
-    """With the index of one of the snapshot's blocks, it is as long as any other block's key."""
+    """With a block's index in the snapshot, it makes 34 bytes, as the KV folder's keys are."""
     return b"state" + block_key[:26]

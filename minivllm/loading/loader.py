@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from minivllm.config import ModelConfig
+from minivllm.config import ModelConfig, VllmConfig
 from minivllm.config.checkpoint.content import hub_metadata, is_on_disk, weight_files
 from minivllm.config.checkpoint.source import ModelSource
 from minivllm.layers.linear import Linear
@@ -22,6 +23,8 @@ from minivllm.loading.quantized.packed import PackedLayer, gather
 from minivllm.loading.stored import CHUNK_ELEMENTS, FLOAT_TYPES, MISMATCH_REMEDY, OpenFile, Stored
 from minivllm.models.causal_lm import CausalLM
 from minivllm.protocol.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 
@@ -57,6 +60,18 @@ def check_headers(model: CausalLM, config: ModelConfig) -> int:
             stored.setdefault(original, stored.pop(copy))
     _check_match(model.weights(), stored, config.model)
     return len(stored)
+
+
+def without_unusable_head(config: VllmConfig) -> VllmConfig:
+    """An MTP head that is on only by default must never keep its model from starting."""
+    speculation = config.speculative_config
+    if speculation and speculation.is_default and (head := speculation.draft_model_config):
+        try:
+            check_headers(build_on_meta(head), head)
+        except ConfigError as error:
+            logger.warning("Running without the checkpoint's MTP head. %s", error)
+            return replace(config, speculative_config=None)
+    return config
 
 
 def file_stamps(source: ModelSource) -> list[tuple[str, int, int, int]]:

@@ -25,7 +25,7 @@ class AdmittedRequest:
 
 @dataclass(slots=True)
 class SchedulerOutput:
-    """One step. The worker applies the fields in this order."""
+    """One step. The worker reads the blocks to copy or offload before it writes to any."""
 
     released: list[int] = field(default_factory=list)  # the slots of finished or preempted requests
     admitted: list[AdmittedRequest] = field(default_factory=list)

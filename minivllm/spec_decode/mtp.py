@@ -6,7 +6,6 @@ from typing import cast
 
 from minivllm.models.llama import LlamaForCausalLM
 from minivllm.models.mtp import MTPHead
-from minivllm.protocol.errors import ConfigError
 from minivllm.spec_decode.draft_model import num_weights
 from minivllm.spec_decode.head import HeadProposer
 from minivllm.spec_decode.runner import Runner
@@ -22,12 +21,3 @@ class MTPProposer(HeadProposer):
         self.model.target_logits = target.lm_head.base_logits
         self.relative_cost += num_weights(target.lm_head) / num_weights(target)
         target.model.register_forward_hook(lambda _, __, hidden: self.tap(0, hidden))
-
-    def load_weights(self) -> None:
-        try:
-            super().load_weights()
-        except ConfigError as error:
-            raise ConfigError(
-                f"{error} That concerns only the MTP head. To run without it, pass "
-                "--spec-method none."
-            ) from error

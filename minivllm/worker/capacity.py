@@ -36,6 +36,13 @@ def plan_capacity(runner: ModelRunner) -> EngineInfo:
                 "--max-model-len, or pass --enable-chunked-prefill."
             )
 
+    link = config.kv_transfer_config and config.kv_transfer_config.link
+    if runner.states and link and link.sends and not scheduler.enable_chunked_prefill:
+        raise ConfigError(
+            "A prefill instance of a recurrent model must split the prompt where it saves the "
+            "state for the decode instance. Leave --no-enable-chunked-prefill out."
+        )
+
     if cache.num_gpu_blocks:
         asked, remedy = cache.num_gpu_blocks * spec.bytes_per_block, "--num-gpu-blocks-override"
     else:
@@ -52,8 +59,11 @@ def plan_capacity(runner: ModelRunner) -> EngineInfo:
     remedy = f"raise {remedy}" if asked else room.remedy
     budget = max(0, asked or room.default)
     if state_bytes:  # the states of the running requests share the KV cache's budget
-        spare = min(room.default, room.available - asked) if cache.num_gpu_blocks else budget
-        share = min(spare // 2, max(spare - one_request, FEW_SEQS * state_bytes))
+        spare = budget
+        if cache.num_gpu_blocks:  # the states are added to these blocks
+            spare = min(room.default, room.available - asked)
+        least = FEW_SEQS * state_bytes if config.model_config.max_model_len_may_shrink else 0
+        share = min(spare // 2, max(spare - one_request, least))
         max_num_seqs = scheduler.max_num_seqs or max(1, min(max_num_seqs, share // state_bytes))
         if max_num_seqs * state_bytes >= spare:
             raise ConfigError(

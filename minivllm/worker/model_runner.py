@@ -108,7 +108,7 @@ class ModelRunner(abc.ABC):
             self.inputs.admit(admitted)
             for part in self.parts:
                 part.admit(admitted)
-        if not step.max_draft_tokens:
+        if not step.max_draft_tokens:  # or else `propose_drafts` has done it
             self._read_cached_blocks(step)
         if self.drafter:
             self.drafter.prepare(step)

@@ -38,13 +38,13 @@ class RecurrentStates:
         self._saved = [shape for conv, state, _ in shapes for shape in (conv, state)]
         self._logs = [log for *_, log in shapes]
         self.snapshot_blocks = max(1, -(-sum(map(_size, self._saved)) // block_bytes))
-        self.slot_bytes = self._logs_start(self.snapshot_blocks) + sum(map(_size, self._logs))
+        self._logs_start = _aligned(self.snapshot_blocks * block_bytes)
+        self.slot_bytes = self._logs_start + sum(map(_size, self._logs))
 
     def allocate(self, info: EngineInfo, kv_cache: Tensor) -> None:
-        """A memory profile has no `snapshot_blocks`. All its slots share one row."""
-        start = self._logs_start(max(info.snapshot_blocks, self.snapshot_blocks))
-        slots, size = info.max_num_seqs, start + sum(map(_size, self._logs))
-        self.data = self._kernels.new_states(slots if info.snapshot_blocks else 1, size)
+        # While a GPU's memory is profiled, no states are planned yet, and all slots share one row.
+        slots, start = info.max_num_seqs, self._logs_start
+        self.data = self._kernels.new_states(slots if info.state_bytes else 1, self.slot_bytes)
         rows = self.data.expand(slots, -1)
         saved, logs = _views(rows, 0, self._saved), _views(rows, start, self._logs)
         self._counts = self._transfer.zeros((2, slots))
@@ -79,12 +79,10 @@ class RecurrentStates:
 
     def _pages(self, slot: int, blocks: list[int]) -> tuple[Tensor, Tensor]:
         """The block ids on the device, and the slot's state in the shape of as many blocks."""
+        blocks = blocks[: self.snapshot_blocks]  # another pipeline stage may need more of them
         row = self.data[slot, : len(blocks) * self._block_bytes].view(torch.int32)
         ids = self._transfer.upload(np.array(blocks, np.int64))
         return ids, row.view(len(blocks), *self._blocks.shape[1:])
-
-    def _logs_start(self, snapshot_blocks: int) -> int:
-        return _aligned(snapshot_blocks * self._block_bytes)
 
 
 def _views(rows: Tensor, start: int, shapes: list[TensorShape]) -> list[Tensor]:

@@ -97,6 +97,26 @@ def test_a_snapshot_comes_back_from_the_store():
     assert hit(engine, [*SYSTEM, *[61] * 30]) == 40
 
 
+def test_a_request_that_loads_a_snapshot_is_not_starved_by_a_steady_load():
+    engine, prompt = hybrid(num_blocks=40, store_delays=(1,), snapshot_blocks=14), [20] * 50
+    hit(engine, prompt)
+    assert engine.core.reset_prefix_cache()
+    for step in range(60):
+        if step == 12:
+            request = engine.add(prompt, 2)
+        engine.add([30 + step] * 4, 12)
+        engine.step()
+    assert (request.end, request.first.num_cached_tokens) == ("length", 40)
+
+
+def test_a_request_that_waits_for_a_snapshot_lets_others_pass():
+    engine = hybrid()
+    for prompt in [*SYSTEM, *[60] * 20], [*SYSTEM, *[61] * 20], [22] * 5:
+        engine.add(prompt)
+    engine.step()
+    assert engine.worker.steps[0].num_new_tokens == [40, 5]
+
+
 def test_drafts_go_on_beside_a_prefill():
     engine = hybrid(budget=32)
     engine.worker.lookahead = 3

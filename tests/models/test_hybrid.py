@@ -103,8 +103,9 @@ def test_a_block_fp8_checkpoint_with_its_mtp_head(tmp_path, name):
     edit_weights(exact, lambda weights: quantize(weights, False))
     edit_weights(packed, lambda weights: quantize(weights, True))
     config = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
+    kept = [layer for layer in kept if layer != "mtp.fc"]  # which some leave unlisted
     edit_config(packed, quantization_config=config | {"modules_to_not_convert": kept})
-    assert_matches(load(packed, max_model_len=128), exact, length=100)
+    assert_matches(load(packed, max_model_len=128, spec_method="mtp"), exact, length=100)
 
 
 @pytest.mark.slow

@@ -1,9 +1,11 @@
 """The MTP head inside a checkpoint: when it is used, and what it drafts."""
 
+import json
 import shutil
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from minivllm import ConfigError, EngineArgs, SamplingParams
 from minivllm.spec_decode.mtp import MTPProposer
@@ -111,13 +113,41 @@ def test_keys_that_do_not_fit_are_refused(model, config, message):
         method_of(model, speculative_config=config)
 
 
-def test_a_missing_or_partial_head_names_the_remedy(model, tmp_path):
+def test_a_missing_or_partial_head_stops_only_a_start_that_asked_for_it(model, tmp_path, log):
     with pytest.raises(ConfigError, match="has none that minivllm can run"):
         method_of(save_model(tmp_path / "bare"), spec_method="mtp")
     partial = str(shutil.copytree(model, tmp_path / "partial"))
     edit_weights(partial, lambda weights: weights.pop("mtp.norm.weight"))
-    with pytest.raises(ConfigError, match=r"lacks mtp.norm.weight.*--spec-method none"):
-        load(partial, **SIZES)
+    with pytest.raises(ConfigError, match=r"lacks mtp.norm.weight"):
+        load(partial, spec_method="mtp", **SIZES)
+    assert counted(load(partial, **SIZES), [random_prompt(9)], params())[1:] == (0, 0)
+    assert "without the checkpoint's MTP head" in log.text
+
+
+def test_a_head_in_a_second_file(model, tmp_path):
+    """llm-compressor saves it beside model.safetensors, with an index of both."""
+    folder, head, files = shutil.copytree(model, tmp_path / "model"), {}, {}
+
+    def split(weights):
+        head.update({name: weights.pop(name) for name in list(weights) if "mtp." in name})
+        files.update(dict.fromkeys(weights, "model.safetensors"))
+
+    edit_weights(folder, split)
+    save_file(head, folder / "model_mtp.safetensors")
+    files |= dict.fromkeys(head, "model_mtp.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    llm = load(str(folder), speculative_config=fixed(1), **SIZES)
+    assert counted(llm, [random_prompt(9)], params())[1] > 0
+
+
+def test_beams_recompute_at_most_a_block(model):
+    """The head's KV for a block's last token depends on the next one, so that block misses."""
+    llm, counts = load(model, **SIZES), []
+    runner = llm.llm_engine._core.executor.worker.runner
+    forward = runner.forward
+    runner.forward = lambda layout: counts.append(layout.max_query_len) or forward(layout)
+    generate(llm, [random_prompt(40)], params(use_beam_search=True, n=2, max_tokens=80))
+    assert max(counts[1:]) == 16
 
 
 @pytest.mark.slow

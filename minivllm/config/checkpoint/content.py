@@ -28,9 +28,11 @@ VOCABULARY_FILES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", 
 
 def weight_files(source: ModelSource) -> list[Path]:
     """The checkpoint's .safetensors files, downloaded if need be."""
-    if single := source.fetch("model.safetensors"):
-        return [single]
     index = source.read_json("model.safetensors.index.json")
+    # Beside model.safetensors, an index is stale unless it lists that file, as one with an MTP
+    # head in a second file does.
+    if (single := source.fetch("model.safetensors")) and single.name not in _files_in(index):
+        return [single]
     if index is None:
         if source.is_local and (files := sorted(Path(source.name).glob("*.safetensors"))):
             return files
@@ -41,7 +43,7 @@ def weight_files(source: ModelSource) -> list[Path]:
         )
     if not isinstance(index.get("weight_map"), dict):
         raise ConfigError(f"The index of {source.name} has no weight_map. Fetch the model again.")
-    names = sorted(set(index["weight_map"].values()))
+    names = sorted(_files_in(index))
     with ThreadPoolExecutor(8) as downloads:
         shards = list(downloads.map(source.fetch, names))
     if missing := [name for name, shard in zip(names, shards, strict=True) if shard is None]:
@@ -50,13 +52,17 @@ def weight_files(source: ModelSource) -> list[Path]:
     return [shard for shard in shards if shard]
 
 
+def _files_in(index: dict[str, Any] | None) -> set[str]:
+    files = (index or {}).get("weight_map")
+    return set(files.values()) if isinstance(files, dict) else set()
+
+
 def is_on_disk(source: ModelSource) -> bool:
     if source.is_local:
         return True
     from huggingface_hub import try_to_load_from_cache
 
-    index = source.read_json("model.safetensors.index.json") or {}
-    names = set((index.get("weight_map") or {}).values()) or {"model.safetensors"}
+    names = _files_in(source.read_json("model.safetensors.index.json")) or {"model.safetensors"}
     where = (source.download_dir, source.revision)
     return all(isinstance(try_to_load_from_cache(source.name, n, *where), str) for n in names)
 

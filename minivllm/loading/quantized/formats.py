@@ -67,6 +67,8 @@ def recognise(model: CausalLM, config: ModelConfig) -> Format | None:
             f"--quantization is {asked}, but {config.model} is already quantized, with {method}. "
             "Leave it out."
         )
+    if (only := config.hf_fields.get("only_quantized_layers")) is not None:  # see config/mtp.py
+        return lambda name, kind: found(name, kind) if name in only else None
     return found
 
 
@@ -74,7 +76,9 @@ def _with_own_names(model: CausalLM, value: Any, key: str = "") -> Any:
     """A quantization_config lists layers by stored name. Add the model's own name to each."""
 
     def both(name: str) -> list[str]:
-        return [name, model.own_name(name) or name]
+        # `own_name` cannot see the prefix of a multimodal checkpoint inside a regex.
+        in_a_pattern = re.sub(r"model(\\?\.)language_model\1", r"model\1", name)
+        return [name, model.own_name(name) or name, in_a_pattern]
 
     if isinstance(value, dict) and key == "dynamic":
         return {name: rule for pattern, rule in value.items() for name in both(pattern)}

@@ -92,7 +92,7 @@ class WorkerKVConnector:
 
     def execute_model(self, step: SchedulerOutput) -> None:
         self._step = step
-        if step.kv_transfers and not step.max_draft_tokens:
+        if step.kv_transfers and not step.max_draft_tokens:  # or `propose_drafts` has done it
             self._before_forward(step.kv_transfers)
         if step.slots:
             self._runner.execute_model(step)

@@ -9,8 +9,8 @@ from typing import Any
 
 from minivllm.engine.text.structured.json_schema import JsonStyle, regex_expression
 
-# The strings of which one must follow a format: [""] at the end of the output, and None before
-# another format. Free text needs to know them, since it runs up to the first one.
+# The strings that may come right after a format. Free text runs up to the first that appears.
+# [""] means that the output ends there, and None that another format follows.
 Ends = list[str] | None
 _REPEATS = {"optional": "?", "star": "*", "plus": "+"}
 _FIELDS = {
