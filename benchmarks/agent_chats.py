@@ -36,7 +36,7 @@ WORDS = [f" {word}" for word in _TEXT.split()]  # each is one token, so a reply 
 _SIZES = {"vocab_size": 49152, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 4}
 _SIZES |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32, "eos_token_id": 2}
 _SIZES |= {"max_position_embeddings": 16384}
-MODELS = {
+MODELS: dict[str, dict[str, Any]] = {
     "attention": {"model_type": "qwen3"},
     "hybrid": {
         "model_type": "qwen3_5_text",

@@ -231,10 +231,11 @@ class HybridKVCacheManager(KVCacheManager):
             self.on_forget(key)
 
     def forget_partial_block(self, beam: Request) -> None:
-        """Its snapshot goes too."""
+        """Its snapshot goes too, unless a draft head makes later beams fall back to that one."""
         super().forget_partial_block(beam)
-        for key in self._state_keys(beam, beam.max_num_tokens - 1):
-            self.block_pool.forget(key)
+        if (end := beam.max_num_tokens - 1) % self.block_size or not self.spec.lookahead:
+            for key in self._state_keys(beam, end):
+                self.block_pool.forget(key)
 
     def _drop_reply(self, plan: _Plan) -> None:
         for key in plan.reply[1] if plan.reply else ():
