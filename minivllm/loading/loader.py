@@ -113,12 +113,45 @@ def _as_model_sees(model: CausalLM, stored: dict[str, Stored]) -> dict[str, Stor
 def _with_experts_apart(
     model: CausalLM, weights: dict[str, Weight], stored: dict[str, Stored]
 ) -> Iterator[tuple[str, Stored]]:
+    is_transposed = _has_transposed_experts(model, weights, stored)
     for whole, tensor in stored.items():
         if model.own_name(whole) in weights:
             yield whole, tensor
             continue
-        for name, shape, part in unstack(whole, tensor.shape):
-            yield name, replace(tensor, shape=shape, part=part)
+        parts = unstack(whole, _swapped(tensor.shape) if is_transposed else tensor.shape)
+        for name, shape, part in parts:
+            if part is None:
+                yield name, tensor
+            elif is_transposed:
+                columns = (part[0], slice(None), part[1])
+                yield name, replace(tensor, shape=shape, part=columns, transposed=True)
+            else:
+                yield name, replace(tensor, shape=shape, part=part)
+
+
+def _has_transposed_experts(
+    model: CausalLM, weights: dict[str, Weight], stored: dict[str, Stored]
+) -> bool:
+    """Qwen3-VL is published with stacks of [experts, in, out], but saved again as [out, in].
+
+    A square stack fits either way, so the others decide for it.
+    """
+
+    def fits(whole: str, stack_shape: tuple[int, ...]) -> bool:
+        name, shape, part = next(unstack(whole, stack_shape))
+        weight = weights.get(model.own_name(name) or "")
+        return bool(part and weight and weight.shape == shape)
+
+    return any(
+        fits(whole, _swapped(tensor.shape)) and not fits(whole, tensor.shape)
+        for whole, tensor in stored.items()
+        if len(tensor.shape) == 3
+    )
+
+
+def _swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A stack's shape, with each of its matrices transposed."""
+    return shape[:1] + shape[:0:-1]
 
 
 def _hub_headers(source: ModelSource) -> dict[str, Stored]:

@@ -40,7 +40,7 @@ class Stored:
     shape: tuple[int, ...]
     dtype: str
     transposed: bool = False  # a transposed tensor's `shape` is the reverse of the file's
-    part: tuple[int, slice] | None = None  # (expert, rows) within a tensor of stacked experts
+    part: tuple[int | slice, ...] | None = None  # one expert's matrix within a stack of them
     opened: OpenFile = field(default_factory=OpenFile)
 
     def read(self) -> Tensor:

@@ -48,6 +48,18 @@ def test_matches_transformers(qwen3, name):
 
 
 @pytest.mark.slow
+def test_experts_stacked_as_qwen3_vl_publishes_them(qwen3, tmp_path):
+    def transpose(weights):
+        stacks = {name: w.mT.contiguous() for name, w in weights.items() if ".experts." in name}
+        assert {w.shape for w in stacks.values()} == {(5, 64, 64), (5, 32, 64)}
+        weights.update(stacks)
+
+    shutil.copytree(qwen3("qwen3_vl_moe"), tmp_path, dirs_exist_ok=True)
+    edit_weights(tmp_path, transpose)
+    assert_matches(LLM(str(tmp_path), **SMALL), qwen3("qwen3_vl_moe"), QWEN_IMAGE, 1e-3)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3_vl", *marked(pytest.mark.full, "qwen3_5")])
 @pytest.mark.parametrize("level", [1, *marked(pytest.mark.full, 2)])
 def test_on_the_gpu_runner(qwen3, name, level):
