@@ -107,6 +107,17 @@ void write_sum(ThreadPool& pool, Heads<T> out, Heads<const T> x, const float* re
   });
 }
 
+// In place, residual [M, N] becomes (x + residual) * scale.
+template <class T>
+void scale_residual(ThreadPool& pool, float* residual, Heads<const T> x, float scale, int64_t M) {
+  const int64_t N = x.D;
+  pool.for_each_row(M, N, [&](int64_t m) {
+    float* sum = residual + m * N;
+    for (int64_t i = 0; i < N; i += kLanes)
+      store(sum + i, (load(x.at(m, 0) + i, N - i) + load(sum + i, N - i)) * scale, N - i);
+  });
+}
+
 // out = silu(gate) * up. x is viewed as two heads: gate, then up.
 template <class T>
 void silu_and_mul(ThreadPool& pool, T* out, Heads<const T> x, int64_t M) {

@@ -48,6 +48,16 @@ void rotate(T* out, const T* x, const float* cos_sin, int64_t half, int64_t D) {
 }
 
 template <class T>
+void rotate_queries(ThreadPool& pool, T* out, Heads<const T> q, const float* cos_sin,
+                    int64_t rotary_dim, const int32_t* positions, int64_t M) {
+  pool.for_each_row(M, q.count * q.D, [&](int64_t m) {
+    const float* angles = cos_sin + positions[m] * rotary_dim;
+    for (int64_t head = 0; head < q.count; head++)
+      rotate(out + (m * q.count + head) * q.D, q.at(m, head), angles, rotary_dim / 2, q.D);
+  });
+}
+
+template <class T>
 void rotate_and_cache(ThreadPool& pool, T* q_out, Heads<const T> q, Heads<const T> k,
                       Heads<const T> v, const float* cos_sin, int64_t rotary_dim,
                       const int32_t* positions, const int32_t* slot_mapping, KVCache<T> cache,

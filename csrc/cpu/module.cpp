@@ -185,6 +185,12 @@ class Kernels {
     });
   }
 
+  void scale_residual(int64_t rows, Address residual, HeadsArg x, Address scale) {
+    submit(rows, [=](ThreadPool& pool, int64_t M) {
+      ::scale_residual(pool, at<float>(residual), view<Heads<const T>>(x), *at<float>(scale), M);
+    });
+  }
+
   void activate(int64_t rows, Address out, HeadsArg x, int kind) {
     submit(rows, [=](ThreadPool& pool, int64_t M) {
       ::activate(pool, at<T>(out), view<Heads<const T>>(x), Activation(kind), M);
@@ -205,6 +211,14 @@ class Kernels {
   void silu_and_mul(int64_t rows, Address out, HeadsArg x) {
     submit(rows, [=](ThreadPool& pool, int64_t M) {
       ::silu_and_mul(pool, at<T>(out), view<Heads<const T>>(x), M);
+    });
+  }
+
+  void rotate_queries(int64_t rows, Address out, HeadsArg q, Address cos_sin, int64_t rotary_dim,
+                      Address positions) {
+    submit(rows, [=](ThreadPool& pool, int64_t M) {
+      ::rotate_queries(pool, at<T>(out), view<Heads<const T>>(q), at<float>(cos_sin), rotary_dim,
+                       at<int32_t>(positions), M);
     });
   }
 
@@ -349,10 +363,12 @@ void bind(nb::module_& module, const char* name) {
       .def("add_layer_norm", &K::add_layer_norm, unlocked)
       .def("scale_and_add", &K::scale_and_add, unlocked)
       .def("write_sum", &K::write_sum, unlocked)
+      .def("scale_residual", &K::scale_residual, unlocked)
       .def("activate", &K::activate, unlocked)
       .def("gate", &K::gate, unlocked)
       .def("soft_cap", &K::soft_cap, unlocked)
       .def("silu_and_mul", &K::silu_and_mul, unlocked)
+      .def("rotate_queries", &K::rotate_queries, unlocked)
       .def("rotate_and_cache", &K::rotate_and_cache, unlocked)
       .def("paged_attention", &K::paged_attention, unlocked)
       .def("causal_conv", &K::causal_conv, unlocked)

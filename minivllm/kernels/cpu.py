@@ -237,6 +237,11 @@ class CpuKernels(Kernels):
         addend = 0 if residual is None else _floats(residual)
         self.native.write_sum(len(x), self._heads(out), self._heads(x), addend)
 
+    def scale_residual(self, x: Tensor, residual: Tensor, scale: Tensor) -> Tensor:
+        assert residual.shape == x.shape
+        self.native.scale_residual(len(x), _floats(residual), self._heads(x), _floats(scale))
+        return residual
+
     def join(self, *parts: Tensor) -> Tensor:
         out = self.allocate((len(parts[0]), len(parts) * parts[0].shape[1]), self.dtype)
         for columns, part in zip(out.chunk(len(parts), 1), parts, strict=True):
@@ -340,6 +345,12 @@ class CpuKernels(Kernels):
             _ints(batch.slot_mapping[cache.group]),
             _cache(cache, q.shape[2]),
         )
+        return out
+
+    def rotate_queries(self, q: Tensor, cos_sin: Tensor, positions: Tensor) -> Tensor:
+        out = self.allocate(q.shape, self.dtype)
+        angles = _floats(cos_sin), cos_sin.shape[1], _ints(positions)
+        self.native.rotate_queries(len(q), out.data_ptr(), self._heads(q), *angles)
         return out
 
     def paged_attention(

@@ -55,6 +55,13 @@ def truncated(logits: Tensor, rows: SamplingRows) -> Tensor:
     return x.masked_fill(x < floor, -torch.inf)
 
 
+def _rotated(x: Tensor, cos_sin: Tensor, positions: Tensor) -> Tensor:
+    cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
+    half = cos.shape[-1]
+    a, b, rest = x.float().split([half, half, x.shape[-1] - 2 * half], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+
+
 class Kernels:
     """Activations may be views with gaps between rows; their last dimension is contiguous."""
 
@@ -188,6 +195,13 @@ class Kernels:
         """out = x + residual, where `out` [T, N] may be some columns of a wider tensor."""
         out.copy_(x if residual is None else residual + x)
 
+    def scale_residual(self, x: Tensor, residual: Tensor, scale: Tensor) -> Tensor:
+        """(x + residual) * scale in float32, which may overwrite `residual`.
+
+        `scale` is a float32 tensor [1], so that a recorded graph sees a weight update.
+        """
+        return (residual + x) * scale
+
     def join(self, *parts: Tensor) -> Tensor:
         """Concatenate tensors [T, N] of equal width along the last dimension."""
         return torch.cat(parts, dim=1)
@@ -310,19 +324,16 @@ class Kernels:
         cos_sin is float32 [positions, rotary_dim]: the cosines, then the sines. Dimension i pairs
         with i + rotary_dim / 2, and those from rotary_dim on stay as they are.
         """
-        cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
-        half = cos.shape[-1]
-
-        def rotate(x: Tensor) -> Tensor:
-            a, b, rest = x.float().split([half, half, x.shape[-1] - 2 * half], dim=-1)
-            return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(self.dtype)
-
         real = batch.slot_mapping[cache.group] >= 0
         places = batch.slot_mapping[cache.group][real]
         blocks, offsets = places // cache.block_size, places % cache.block_size
-        cache.data[blocks, 0, offsets] = rotate(k)[real]
+        cache.data[blocks, 0, offsets] = _rotated(k, cos_sin, batch.positions).to(self.dtype)[real]
         cache.data[blocks, 1, offsets] = v[real]
-        return rotate(q)
+        return _rotated(q, cos_sin, batch.positions).to(self.dtype)
+
+    def rotate_queries(self, q: Tensor, cos_sin: Tensor, positions: Tensor) -> Tensor:
+        """Rotate q as `rotate_and_cache` does, with the same bits, and cache nothing."""
+        return _rotated(q, cos_sin, positions).to(self.dtype)
 
     def paged_attention(
         self, q: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec

@@ -24,10 +24,16 @@ class Attention(CachedLayer):
         self.cache_group = CacheGroup.attending(spec.window)
         self.out_features = spec.num_heads * spec.head_dim
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor, batch: ForwardBatch) -> Tensor:
-        """q [T, heads, D] and k, v [T, kv_heads, D], to [T, heads * D]."""
-        # Keys are cached rotated, so a prefix hit needs no further work.
-        q = self.kernels.rotate_and_cache(q, k, v, self.rotary.cos_sin, self.cache, batch)
+    def run(self, q: Tensor, k: Tensor | None, v: Tensor | None, batch: ForwardBatch) -> Tensor:
+        """q [T, heads, D] and k, v [T, kv_heads, D], to [T, heads * D].
+
+        A later layer that shares this KV passes no k and v, since this step's are cached already.
+        """
+        if k is None or v is None:
+            q = self.kernels.rotate_queries(q, self.rotary.cos_sin, batch.positions)
+        else:
+            # Keys are cached rotated, so a prefix hit needs no further work.
+            q = self.kernels.rotate_and_cache(q, k, v, self.rotary.cos_sin, self.cache, batch)
         return self._attend(q, batch)
 
     def store(self, k: Tensor, v: Tensor, batch: ForwardBatch) -> None:
@@ -46,10 +52,10 @@ class QueryScaledAttention(Attention):
         super().__init__(plain.kernels, plain.spec, plain.rotary)
         self.query_rotary = query_rotary
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor, batch: ForwardBatch) -> Tensor:
-        # The kernel takes one table, so it caches scaled keys too. `store` replaces them.
-        q = self.kernels.rotate_and_cache(q, k, v, self.query_rotary.cos_sin, self.cache, batch)
-        self.store(k, v, batch)
+    def run(self, q: Tensor, k: Tensor | None, v: Tensor | None, batch: ForwardBatch) -> Tensor:
+        if k is not None and v is not None:
+            self.store(k, v, batch)
+        q = self.kernels.rotate_queries(q, self.query_rotary.cos_sin, batch.positions)
         return self._attend(q, batch)
 
 
@@ -63,7 +69,7 @@ class CrossAttention(Attention):
         super().__init__(kernels, replace(spec, is_causal=False), rotary)
         self.cache_group = CacheGroup("cross", length)
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor, batch: ForwardBatch) -> Tensor:
+    def run(self, q: Tensor, k: Tensor | None, v: Tensor | None, batch: ForwardBatch) -> Tensor:
         """k and v are ignored: the encoder's are in the cache already."""
         lengths = self.seq_lens[: len(batch.slots)]
         return self._attend(q, replace(batch, seq_lens=lengths, block_tables=self.block_tables))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,13 +21,16 @@ class CachedLayer(nn.Module):
     out_features: int
     is_held = True  # whether this pipeline stage holds the layer
     # Under torch.compile, a custom op that calls `run`, so that the compiler does not trace it.
-    opaque_op: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+    opaque_op: Callable[[Tensor, Tensor | None, Tensor | None], Tensor] | None = None
 
-    def forward(self, a: Tensor, b: Tensor, c: Tensor, batch: ForwardBatch) -> Tensor:
+    def forward(self, a: Tensor, b: Tensor | None, c: Tensor | None, batch: ForwardBatch) -> Tensor:
         return self.opaque_op(a, b, c) if self.opaque_op else self.run(a, b, c, batch)
 
-    def run(self, a: Tensor, b: Tensor, c: Tensor, batch: ForwardBatch, /) -> Tensor:
-        """Update the cache from the layer's three inputs, and return [T, out_features]."""
+    def run(self, a: Tensor, b: Any, c: Any, batch: ForwardBatch, /) -> Tensor:
+        """Update the cache from the layer's three inputs, and return [T, out_features].
+
+        The inputs are tensors. Only attention also accepts None for b and c.
+        """
         raise NotImplementedError
 
 

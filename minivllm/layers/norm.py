@@ -49,28 +49,21 @@ class UnweightedRMSNorm(nn.Module):
 
 
 class LayerScale(WeightedLayer):
-    """Multiplies the residual stream by one learned number.
-
-    The number stays in a tensor, so that a captured graph sees a weight update. The kernel is
-    RMSNorm's: beside an eps of 2^80 the mean square rounds away, so it divides by exactly 2^40.
-    """
-
-    _DIVISOR = 2.0**40
+    """Multiplies the residual stream by one learned number."""
 
     def __init__(self, kernels: Kernels, size: int) -> None:
         super().__init__()
         self.kernels = kernels
-        self.weight = torch.empty(size, dtype=torch.float32, device=kernels.device)
+        self.weight = torch.empty(1, dtype=torch.float32, device=kernels.device)
+        self._zeros = torch.zeros(1, size, dtype=kernels.dtype, device=kernels.device)
 
-    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
-        """(x + residual) * the number, in the model's dtype. It may overwrite `residual`."""
-        return self.kernels.add_rms_norm(x, residual, self.weight, self._DIVISOR**2)[0]
+    def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The next layer's (x, residual). x is zeros, so that the whole sum stays in float32."""
+        residual = self.kernels.scale_residual(x, residual, self.weight)
+        return self._zeros.expand(x.shape[0], -1), residual
 
     def weights(self, path: str) -> dict[str, Weight]:
-        def write(start: int, value: Tensor) -> None:
-            self.weight.copy_(value).mul_(self._DIVISOR)
-
-        return {path: Weight((1,), write, is_norm_weight=True)}
+        return {path: vector_weight(self.weight, is_norm_weight=True)}
 
 
 class LayerNorm(WeightedLayer):

@@ -1,4 +1,4 @@
-"""Gemma 4's text model: Gemma 3's layer, with a norm on values and a learned scale on its output.
+"""Gemma 4's text model, built from its config out of the layers in gemma4_layer.py.
 
 Full-attention layers have larger heads than sliding ones, and may use one projection for keys and
 values. In E2B and E4B the last layers read earlier layers' KV, and each layer has a small token
@@ -14,20 +14,19 @@ from typing import Any
 from torch import Tensor, nn
 
 from minivllm.kernels.reference import Kernels
-from minivllm.kernels.types import AttentionSpec, ExpertActivation, ForwardBatch, RoutingSpec
+from minivllm.kernels.types import ExpertActivation, ForwardBatch, RoutingSpec
 from minivllm.layers.attention import Attention
 from minivllm.layers.linear import Embedding, Linear
 from minivllm.layers.mlp import GatedMLP
 from minivllm.layers.moe import MoEShape, SparseMLP
-from minivllm.layers.norm import LayerScale, RMSNorm, UnweightedRMSNorm
-from minivllm.layers.parallel import QKVLinear, RowParallelLinear
+from minivllm.layers.norm import RMSNorm
 from minivllm.layers.rotary import Rotary
 from minivllm.models.causal_lm import CausalLM
-from minivllm.models.llama import LlamaForCausalLM, LlamaModel, make_norm
+from minivllm.models.gemma4_layer import Gemma4Attention, Gemma4Layer, Gemma4MoELayer
+from minivllm.models.llama import LlamaForCausalLM, LlamaModel
 from minivllm.models.shape import DecoderShape, activation, layer_windows, number, require, size
 from minivllm.protocol.errors import ConfigError
 
-SharedKV = dict[int | None, tuple[Tensor, Tensor]]  # window -> the latest such layer's k and v
 _PLE = "hidden_size_per_layer_input"  # the width of the per-layer embeddings (PLE), or 0
 _TOWERS = r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|vision_embedder)\."
 
@@ -133,11 +132,11 @@ class Gemma4Model(LlamaModel):
     def run_layers(
         self, x: Tensor, residual: Tensor | None, batch: ForwardBatch
     ) -> tuple[Tensor, Tensor | None]:
-        shared: SharedKV = {}
-        inputs = self._per_layer_inputs(x, batch) if self._ple_size else None
+        if not self._ple_size:
+            return super().run_layers(x, residual, batch)
+        inputs = self._per_layer_inputs(x, batch)
         for index, layer in enumerate(self.stage.layers):
-            own = None if inputs is None else inputs[:, index]
-            x, residual = layer(x, residual, batch, shared, own)
+            x, residual = layer(x, residual, batch, inputs[:, index])
         return x, residual
 
     def _per_layer_inputs(self, x: Tensor, batch: ForwardBatch) -> Tensor:
@@ -148,128 +147,6 @@ class Gemma4Model(LlamaModel):
         embedded = self.embed_tokens_per_layer(batch.token_ids)
         total = self.kernels.scale_and_add(embedded, (dim / 2) ** 0.5, projected)
         return total.unflatten(1, (-1, dim))
-
-
-class Gemma4Layer(nn.Module):
-    def __init__(
-        self,
-        shape: DecoderShape,
-        kernels: Kernels,
-        attention: nn.Module,
-        mlp: nn.Module,
-        ple_size: int,
-    ) -> None:
-        super().__init__()
-        self.kernels, self.activation = kernels, shape.activation
-        self.input_layernorm = make_norm(shape, kernels)
-        self.self_attn = attention
-        self.post_attention_layernorm = make_norm(shape, kernels)
-        self.pre_feedforward_layernorm = make_norm(shape, kernels)
-        self.mlp = mlp
-        self.post_feedforward_layernorm = make_norm(shape, kernels)
-        self.layer_scalar = LayerScale(kernels, shape.hidden_size)
-        if ple_size:
-            self.per_layer_input_gate = Linear(kernels, shape.hidden_size, ple_size, bias=False)
-            self.per_layer_projection = Linear(kernels, ple_size, shape.hidden_size, bias=False)
-            self.post_per_layer_input_norm = make_norm(shape, kernels)
-
-    def forward(
-        self,
-        x: Tensor,
-        residual: Tensor | None,
-        batch: ForwardBatch,
-        shared: SharedKV,
-        per_layer_input: Tensor | None,
-    ) -> tuple[Tensor, None]:
-        """The layer scalar scales the whole stream, so the output has no separate residual."""
-        x, residual = self.input_layernorm.add(x, residual)
-        x = self.post_attention_layernorm(self.self_attn(x, batch, shared))
-        x, residual = self.feed_forward(x, residual)
-        x = self.post_feedforward_layernorm(x)
-        if per_layer_input is not None:
-            kernels, gate = self.kernels, self.per_layer_input_gate(self._sum(x, residual))
-            gated = kernels.activate(kernels.join(gate, per_layer_input), self.activation, True)
-            update = self.post_per_layer_input_norm(self.per_layer_projection(gated))
-            x = kernels.scale_and_add(update, 1, x)
-        return self.layer_scalar(x, residual), None
-
-    def feed_forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        x, residual = self.pre_feedforward_layernorm.add(x, residual)
-        return self.mlp(x), residual
-
-    def _sum(self, x: Tensor, residual: Tensor) -> Tensor:
-        total = self.kernels.allocate(x.shape, x.dtype)
-        self.kernels.write_sum(total, x, residual)
-        return total
-
-
-class Gemma4MoELayer(Gemma4Layer):
-    """The experts run beside the dense MLP. They and their router each have their own norm."""
-
-    def __init__(
-        self,
-        shape: DecoderShape,
-        kernels: Kernels,
-        attention: nn.Module,
-        mlp: nn.Module,
-        ple_size: int,
-        moe: SparseMLP,
-    ) -> None:
-        super().__init__(shape, kernels, attention, mlp, ple_size)
-        self.post_feedforward_layernorm_1 = make_norm(shape, kernels)
-        self.pre_feedforward_layernorm_2 = make_norm(shape, kernels)
-        self.post_feedforward_layernorm_2 = make_norm(shape, kernels)
-        # A module's first path names its weights, so these come before `moe`, which holds them too.
-        width = shape.hidden_size
-        norm = RMSNorm(kernels, width, shape.rms_norm_eps, scale=width**-0.5)
-        self.router = nn.ModuleDict({"norm": norm, "proj": moe.gate})
-        self.experts_gate_up, self.experts_down = moe.experts_gate_up, moe.experts_down
-        self.moe = moe
-
-    def feed_forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        stream = self._sum(x, residual)
-        dense, residual = super().feed_forward(x, residual)
-        dense = self.post_feedforward_layernorm_1(dense)
-        routed = self.moe(self.pre_feedforward_layernorm_2(stream), self.router["norm"](stream))
-        routed = self.post_feedforward_layernorm_2(routed)
-        return self.kernels.scale_and_add(dense, 1, routed), residual
-
-
-class Gemma4Attention(nn.Module):
-    """`projections` is "qkv", "qk" if values come from k_proj, or "q" if the layer shares KV.
-
-    A sharing layer has no cache. It is given the earlier layer's Attention, and calls that with its
-    own queries. The kernel that rotates them also writes the same KV again, which changes nothing.
-    """
-
-    def __init__(
-        self,
-        shape: DecoderShape,
-        kernels: Kernels,
-        window: int | None,
-        projections: str,
-        source: Attention | Rotary,
-    ) -> None:
-        super().__init__()
-        self.window, self.head_dim = window, shape.head_dim
-        width, heads, dim = shape.hidden_size, (shape.num_heads, shape.num_kv_heads), shape.head_dim
-        bias = shape.attention_bias
-        self.qkv_proj = QKVLinear(kernels, width, heads, dim, projections=projections, bias=bias)
-        self.heads = self.qkv_proj.heads
-        self.o_proj = RowParallelLinear(kernels, heads[0] * dim, width, dim, bias=bias)
-        self.q_norm = make_norm(shape, kernels, dim)
-        if isinstance(source, Rotary):
-            self.k_norm = make_norm(shape, kernels, dim)
-            self.v_norm = UnweightedRMSNorm(kernels, dim, shape.rms_norm_eps)
-            spec = AttentionSpec(self.heads[0], self.heads[1], dim, 1.0, window)
-            source = Attention(kernels, spec, source)
-        self.attn = source
-
-    def forward(self, x: Tensor, batch: ForwardBatch, shared: SharedKV) -> Tensor:
-        q, *kv = self.qkv_proj(x).unflatten(1, (-1, self.head_dim)).split(self.heads, dim=1)
-        if kv:
-            shared[self.window] = self.k_norm(kv[0]), self.v_norm(kv[-1])
-        return self.o_proj(self.attn(self.q_norm(q), *shared[self.window], batch))
 
 
 def _layer_shape(fields: dict[str, Any], shape: DecoderShape, index: int) -> DecoderShape:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import AttentionSpec, ForwardBatch, KVCache
 
 # Attention sinks for 6 heads: from negligible to so large that exp() of it overflows.
@@ -24,6 +25,19 @@ def randn(*shape, dtype=torch.float32, seed=0):
 
 def ints(values):
     return torch.tensor(values, dtype=torch.int32)
+
+
+def check_rotate_queries(kernels, head_dim, rotary_dim):
+    """It matches the reference, and has the bits of the kernel that also writes the cache."""
+    paged = Paged(kernels, AttentionSpec(7, 1, head_dim, 1.0), [11], rotary_dim=rotary_dim)
+    q, k, v = paged.qkv[0].to(kernels.device).split([7, 1, 1], dim=1)
+    positions = ints([7, 8, 9, 10, 3, 0, 1, 2, 3, 4, 5]).to(kernels.device)
+    ours = kernels.rotate_queries(q, paged.cos_sin, positions)
+    reference = Kernels(kernels.device, kernels.dtype)
+    assert_close(ours, reference.rotate_queries(q, paged.cos_sin, positions), kernels.dtype)
+    unmapped = torch.full_like(positions, -1)[None]
+    batch = ForwardBatch(None, positions, None, None, None, None, unmapped, 0)
+    assert torch.equal(ours, kernels.rotate_and_cache(q, k, v, paged.cos_sin, paged.cache, batch))
 
 
 @dataclass

@@ -12,7 +12,7 @@ from minivllm.kernels.gumbel import row_keys
 from minivllm.kernels.reference import NO_TOKEN, Kernels
 from minivllm.kernels.types import ACTIVATIONS, AttentionSpec, PenaltyRows, SamplingRows
 from tests.kernels.non_causal import attend_to_all
-from tests.kernels.paged import SINKS, Paged, assert_close, ints, randn
+from tests.kernels.paged import SINKS, Paged, assert_close, check_rotate_queries, ints, randn
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -133,6 +133,9 @@ def test_the_layers_that_llama_lacks(kernels, reference, dtype, rows, size):
         kernels.write_sum(wide[:, 1], row, residual)
         reference.write_sum(expected[:, 1], row, residual)
         assert torch.equal(wide, expected)
+    stream, scale = randn(rows, size, seed=4), torch.tensor([0.7])
+    expected = reference.scale_residual(row, stream, scale)
+    assert torch.equal(kernels.scale_residual(row, stream, scale), expected)
     for residual, replaces in ((None, False), (other, False), (other, True)):
         options = (randn(size, seed=1), randn(size, seed=2), 0.1, replaces)
         (out, stream), (expected, expected_stream) = (
@@ -170,6 +173,11 @@ def test_attention(kernels, reference, dtype, case):
     actual = Paged(kernels, spec, LENGTHS, *layout).run(STEPS, padding=2)
     expected = Paged(reference, spec, LENGTHS, *layout).run([LENGTHS])
     assert_close(torch.cat(actual), torch.cat(expected), dtype)
+
+
+@pytest.mark.parametrize(("head_dim", "rotary_dim"), [(22, 12), (80, 80)])
+def test_rotate_queries(kernels, head_dim, rotary_dim):
+    check_rotate_queries(kernels, head_dim, rotary_dim)
 
 
 def test_the_reference_attention_is_torchs():

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -132,6 +133,14 @@ def test_a_sharing_layer_takes_no_cache(saved):
         return runner_of(llm).kv_layout.spec.bytes_per_block
 
     assert 3 * block_bytes(2) == 2 * block_bytes(0)
+
+
+def test_a_sharing_layer_writes_no_kv(saved):
+    llm = load(saved["shared"], attention_backend="reference", **SHORT)
+    kernels = runner_of(llm).kernels
+    with mock.patch.object(kernels, "rotate_and_cache", wraps=kernels.rotate_and_cache) as write:
+        generate(llm, [random_prompt(5)], SamplingParams(max_tokens=1))
+    assert write.call_count == 4  # of 6 layers
 
 
 def test_a_recorded_step_sees_updated_layer_scalars(saved):

@@ -20,10 +20,15 @@ from minivllm.kernels.triton.masks import triton_apply_masks
 from minivllm.kernels.triton.matmul import triton_linear
 from minivllm.kernels.triton.norm import triton_rms_norm
 from minivllm.kernels.triton.penalties import triton_apply_penalties
-from minivllm.kernels.triton.pointwise import triton_activate, triton_gate, triton_soft_cap
+from minivllm.kernels.triton.pointwise import (
+    triton_activate,
+    triton_gate,
+    triton_scale_residual,
+    triton_soft_cap,
+)
 from minivllm.kernels.triton.quantized import triton_quantized_linear
 from minivllm.kernels.triton.recurrent import triton_causal_conv, triton_gated_delta_rule
-from minivllm.kernels.triton.rotary import triton_rotate_and_cache
+from minivllm.kernels.triton.rotary import triton_rotate_and_cache, triton_rotate_queries
 from minivllm.kernels.triton.routing import triton_route
 from minivllm.kernels.triton.sampling import triton_sample
 from minivllm.kernels.triton.thin_matmul import THIN_TOKENS, triton_thin_linear
@@ -168,6 +173,10 @@ class TritonKernels(Kernels):
         triton_layer_norm(out, x, stream, weight, bias, eps, residual is not None, replaces)
         return out, stream
 
+    def scale_residual(self, x: Tensor, residual: Tensor, scale: Tensor) -> Tensor:
+        triton_scale_residual(residual, x, scale)
+        return residual
+
     def activate(self, x: Tensor, kind: str, gated: bool = False) -> Tensor:
         out = x.new_empty(x.shape[0], x.shape[1] // (1 + gated))
         triton_activate(out, x, kind)
@@ -240,6 +249,11 @@ class TritonKernels(Kernels):
     ) -> Tensor:
         out, slot_mapping = q.new_empty(q.shape), batch.slot_mapping[cache.group]
         triton_rotate_and_cache(out, q, k, v, cos_sin, cache.data, batch.positions, slot_mapping)
+        return out
+
+    def rotate_queries(self, q: Tensor, cos_sin: Tensor, positions: Tensor) -> Tensor:
+        out = q.new_empty(q.shape)
+        triton_rotate_queries(out, q, cos_sin, positions)
         return out
 
     def paged_attention(

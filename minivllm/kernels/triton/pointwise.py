@@ -1,4 +1,4 @@
-"""Elementwise activations (GELU, ReLU, SiLU; optionally gated), gates, and the logit soft cap."""
+"""Elementwise kernels: activations (optionally gated), gates, scaling, and the logit soft cap."""
 
 from __future__ import annotations
 
@@ -29,6 +29,14 @@ def triton_gate(out: Tensor, x: Tensor, gate: Tensor, other: Tensor | None, kind
         out, x, gate, other, x.stride(0), gate.stride(0), 0 if other is None else other.stride(0),
         size, _TILE, kind, gate.shape[1] == 1, enable_fp_fusion=False, launch_pdl=use_pdl(x),
     )  # fmt: skip
+
+
+@op("residual")
+def triton_scale_residual(residual: Tensor, x: Tensor, scale: Tensor) -> None:
+    tokens, size = residual.shape
+    _scale_residual[tokens, cdiv(size, _TILE)](
+        residual, x, scale, x.stride(0), size, _TILE, launch_pdl=use_pdl(x)
+    )
 
 
 @op("logits")
@@ -81,6 +89,18 @@ def _gate(
     if other_ptr is not None:
         x += tl.load(other_ptr + token * other_stride + i, i < SIZE).to(tl.float32)
     tl.store(out_ptr + token * SIZE + i, x, i < SIZE)
+
+
+@triton.jit
+def _scale_residual(
+    residual_ptr: tl.tensor, x_ptr: tl.tensor, scale_ptr: tl.tensor, x_stride: int,
+    SIZE: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    pdl_trigger_and_wait()
+    token, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    place = residual_ptr + token * SIZE + i
+    x = tl.load(x_ptr + token * x_stride + i, i < SIZE).to(tl.float32)
+    tl.store(place, (x + tl.load(place, i < SIZE)) * tl.load(scale_ptr), i < SIZE)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Rotary embedding of queries and keys, fused with the write to the KV cache."""
+"""Rotary embedding of queries alone, or of queries and keys fused with the KV cache write."""
 
 from __future__ import annotations
 
@@ -37,6 +37,18 @@ def triton_rotate_and_cache(
     )  # fmt: skip
 
 
+@op("out")
+def triton_rotate_queries(out: Tensor, q: Tensor, cos_sin: Tensor, positions: Tensor) -> None:
+    tokens, heads, head_dim = q.shape
+    width = power_of_2(head_dim)
+    rows = _TILE // width
+    _rotate_queries[(cdiv(tokens * heads, rows),)](
+        out, q, cos_sin, positions, tokens, *q.stride()[:2],
+        heads, head_dim, cos_sin.shape[1], rows, width, enable_fp_fusion=False,
+        launch_pdl=use_pdl(q),
+    )  # fmt: skip
+
+
 @triton.jit(do_not_specialize=["positions_ptr", "slot_mapping_ptr", "tokens"])
 def _rotate_and_cache(
     out_ptr: tl.tensor, q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor,
@@ -52,13 +64,10 @@ def _rotate_and_cache(
     d = tl.arange(0, WIDTH)[None, :]
     kv_program = tl.program_id(0) - (tokens * HEADS + ROWS - 1) // ROWS
     if kv_program < 0:
-        row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-        token, head = (row // HEADS).to(tl.int64), row % HEADS
-        live = (token < tokens) & (d < HEAD_DIM)
-        position = tl.load(positions_ptr + token, token < tokens, 0)
-        head_ptr = q_ptr + token * q_token_stride + head * q_head_stride
-        q = _rotated(head_ptr, d, live, cos_sin_ptr + position * ROTARY_DIM, ROTARY_DIM)
-        tl.store(out_ptr + row.to(tl.int64) * HEAD_DIM + d, q, live)
+        _write_queries(
+            out_ptr, q_ptr, cos_sin_ptr, positions_ptr, tokens, q_token_stride, q_head_stride, d,
+            HEADS, HEAD_DIM, ROTARY_DIM, ROWS,
+        )  # fmt: skip
     else:
         row = kv_program * ROWS + tl.arange(0, ROWS)[:, None]
         token, head = (row // KV_HEADS).to(tl.int64), row % KV_HEADS
@@ -72,6 +81,34 @@ def _rotate_and_cache(
         place += (slot % BLOCK_SIZE * KV_HEADS + head) * HEAD_DIM
         tl.store(place + d, encode(k, FP8), live)
         tl.store(place + BLOCK_SIZE * KV_HEADS * HEAD_DIM + d, encode(v, FP8), live)
+
+
+@triton.jit(do_not_specialize=["positions_ptr", "tokens"])
+def _rotate_queries(
+    out_ptr: tl.tensor, q_ptr: tl.tensor, cos_sin_ptr: tl.tensor, positions_ptr: tl.tensor,
+    tokens: int, token_stride: int, head_stride: int, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    pdl_trigger_and_wait()
+    _write_queries(
+        out_ptr, q_ptr, cos_sin_ptr, positions_ptr, tokens, token_stride, head_stride,
+        tl.arange(0, WIDTH)[None, :], HEADS, HEAD_DIM, ROTARY_DIM, ROWS,
+    )  # fmt: skip
+
+
+@triton.jit
+def _write_queries(
+    out_ptr: tl.tensor, q_ptr: tl.tensor, cos_sin_ptr: tl.tensor, positions_ptr: tl.tensor,
+    tokens: int, token_stride: int, head_stride: int, d: tl.tensor,
+    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, ROTARY_DIM: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    token, head = (row // HEADS).to(tl.int64), row % HEADS
+    live = (token < tokens) & (d < HEAD_DIM)
+    position = tl.load(positions_ptr + token, token < tokens, 0)
+    head_ptr = q_ptr + token * token_stride + head * head_stride
+    q = _rotated(head_ptr, d, live, cos_sin_ptr + position * ROTARY_DIM, ROTARY_DIM)
+    tl.store(out_ptr + row.to(tl.int64) * HEAD_DIM + d, q, live)
 
 
 @triton.jit

@@ -25,7 +25,8 @@ class CompiledModel:
     """The compiler sees each attention or recurrent layer as one op, from its inputs to its output.
 
     So it neither copies the KV cache to keep the graph free of writes, nor compiles again for
-    another mix of requests, and a piecewise capture can still cut at attention.
+    another mix of requests, and a piecewise capture can still cut at attention. A layer that shares
+    KV still runs after the one that writes it, because its queries depend on that one's output.
     """
 
     def __init__(self, model: CausalLM, backend: str) -> None:
@@ -69,15 +70,15 @@ class CompiledModel:
         ops, owner = getattr(torch.ops, OPAQUE_NAMESPACE), weakref.proxy(self)
         name = next(name for i in itertools.count() if not hasattr(ops, name := f"attention_{i}"))
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, index: int) -> Tensor:
+        def attend(q: Tensor, k: Tensor | None, v: Tensor | None, index: int) -> Tensor:
             return owner._layers[index].run(q, k, v, owner._batch)
 
-        def fake(q: Tensor, k: Tensor, v: Tensor, index: int) -> Tensor:
+        def fake(q: Tensor, k: Tensor | None, v: Tensor | None, index: int) -> Tensor:
             return q.new_empty(q.shape[0], owner._layers[index].out_features)
 
         library = torch.library.Library(OPAQUE_NAMESPACE, "FRAGMENT")
         weakref.finalize(self, library._destroy).atexit = False  # the op dies with the model
-        library.define(f"{name}(Tensor q, Tensor k, Tensor v, int index) -> Tensor")
+        library.define(f"{name}(Tensor q, Tensor? k, Tensor? v, int index) -> Tensor")
         library.impl(name, attend, "CompositeExplicitAutograd")
         torch.library.register_fake(f"{OPAQUE_NAMESPACE}::{name}", fake, lib=library)
         return getattr(ops, name).default
@@ -87,5 +88,5 @@ def _forward(model: CausalLM, batch: ForwardBatch) -> Tensor:
     return model(batch)
 
 
-def _call_op(op: Any, index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _call_op(op: Any, index: int, q: Tensor, k: Tensor | None, v: Tensor | None) -> Tensor:
     return op(q, k, v, index)

@@ -83,6 +83,8 @@ def layers(gpu, dtype="bfloat16", hidden=4096, inner=14336):
     kernels.activate(x, "gelu_tanh", gated=True)
     kernels.activate(x, "gelu")
     kernels.soft_cap(residual, 30.0)
+    kernels.scale_residual(x, residual, torch.ones(1))
+    kernels.rotate_queries(x.new_empty(3, 8, 256), torch.empty(1, 256), ints([0, 0, 0]))
 
 
 def experts(gpu, dtype="bfloat16", shape="2048x768x128x8", code="", group=0, *options):

@@ -9,7 +9,7 @@ import torch
 from minivllm.kernels.types import AttentionSpec, KVCache
 from minivllm.protocol.errors import ConfigError
 from tests.kernels.non_causal import attend_to_all
-from tests.kernels.paged import SINKS, Paged, assert_close, randn
+from tests.kernels.paged import SINKS, Paged, assert_close, check_rotate_queries, randn
 from tests.kernels.triton.backend import DEVICE, DTYPES, plant, reference, triton_kernels
 
 # isort: split
@@ -28,6 +28,12 @@ def check(kernels, spec, lengths=LENGTHS, steps=STEPS, padding=2, **layout):
     ours = Paged(kernels, spec, lengths, **layout).run(steps, padding)
     theirs = Paged(reference(kernels.dtype), spec, lengths, **layout).run(steps, padding)
     assert_close(torch.cat(ours), torch.cat(theirs), kernels.dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("head_dim", "rotary_dim"), [(22, 12), (32, 32)])
+def test_rotate_queries(dtype, head_dim, rotary_dim):
+    check_rotate_queries(triton_kernels(dtype), head_dim, rotary_dim)
 
 
 @pytest.mark.slow

@@ -38,6 +38,13 @@ def test_the_residual_stream(dtype):
         assert torch.equal(ours.cpu(), theirs)
 
 
+def test_scale_residual(dtype):
+    x, residual, scale = randn(3, 1100, dtype=dtype), randn(3, 1100, seed=1), torch.tensor([0.7])
+    expected = reference(dtype).scale_residual(x, residual, scale)
+    ours = triton_kernels(dtype).scale_residual(with_gaps(x), residual.to(DEVICE), scale.to(DEVICE))
+    assert torch.equal(ours.cpu(), expected)
+
+
 @pytest.mark.parametrize("shape", [(11, 224), (2, 2600)], ids=str)
 def test_silu_and_mul(dtype, shape):
     x = randn(*shape, dtype=dtype) * 3
