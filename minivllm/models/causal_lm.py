@@ -27,6 +27,11 @@ class CausalLM(nn.Module):
     # The worker sets `load_weights`, which vLLM's worker extensions call to update the weights.
     load_weights: Callable[[Iterable[tuple[str, Tensor]]], set[str]]
 
+    def __init__(self) -> None:
+        super().__init__()
+        # For --enable-prompt-embeds. A model that also needs the token ids sets this to False.
+        self.takes_prompt_embeds = type(self).embed_input_ids is not CausalLM.embed_input_ids
+
     def forward(self, batch: ForwardBatch) -> Tensor:
         """The final hidden state of every token, [T, hidden].
 

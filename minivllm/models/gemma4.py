@@ -13,7 +13,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import ExpertActivation, ForwardBatch, RoutingSpec
 from minivllm.layers.attention import Attention
 from minivllm.layers.linear import Embedding, Linear
@@ -21,7 +20,6 @@ from minivllm.layers.mlp import GatedMLP
 from minivllm.layers.moe import MoEShape, SparseMLP
 from minivllm.layers.norm import RMSNorm
 from minivllm.layers.rotary import Rotary
-from minivllm.models.causal_lm import CausalLM
 from minivllm.models.gemma4_layer import Gemma4Attention, Gemma4Layer, Gemma4MoELayer
 from minivllm.models.llama import LlamaForCausalLM, LlamaModel
 from minivllm.models.shape import DecoderShape, activation, layer_windows, number, require, size
@@ -33,9 +31,6 @@ _TOWERS = r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|vision_embedder
 
 class Gemma4ForCausalLM(LlamaForCausalLM):
     """Also the text half of a checkpoint that was saved with its vision and audio towers."""
-
-    def __new__(cls, fields: dict[str, Any], kernels: Kernels) -> Gemma4ForCausalLM:
-        return super().__new__(Gemma4WithPerLayerEmbeddings if fields.get(_PLE) else cls)
 
     @staticmethod
     def read_shape(fields: dict[str, Any]) -> DecoderShape:
@@ -75,6 +70,7 @@ class Gemma4ForCausalLM(LlamaForCausalLM):
         model = Gemma4Model(shape, kernels, functools.partial(self.make_layer, fields))
         if self._ple_size:
             model.add_per_layer_embeddings(shape, _ple_vocab_size(fields), self._ple_size)
+            self.takes_prompt_embeds = False  # per-layer embeddings are looked up by token id
         return model
 
     def make_layer(self, fields: dict[str, Any], index: int, rotary: Rotary) -> nn.Module:
@@ -109,12 +105,6 @@ class Gemma4ForCausalLM(LlamaForCausalLM):
         # Checkpoints may hold key and value weights for sharing layers, which never use them.
         unused = re.match(r"model\.layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.", name)
         return None if unused and int(unused[1]) >= self._first_sharing else name
-
-
-class Gemma4WithPerLayerEmbeddings(Gemma4ForCausalLM):
-    """Those are looked up by token id, so the runner must refuse --enable-prompt-embeds."""
-
-    embed_input_ids = CausalLM.embed_input_ids
 
 
 class Gemma4Model(LlamaModel):

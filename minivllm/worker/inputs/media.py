@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 def takes_media(config: VllmConfig, model: CausalLM) -> bool:
     options = config.model_config.multimodal_config
-    if options.enable_prompt_embeds and type(model).embed_input_ids is CausalLM.embed_input_ids:
+    if options.enable_prompt_embeds and not model.takes_prompt_embeds:
         raise ConfigError(
             f"{type(model).__name__} does not support --enable-prompt-embeds. Drop it."
         )
