@@ -6,9 +6,8 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from minivllm.config.eagle3 import head_config
+from minivllm.config.draft_heads import eagle3_config, mtp_config
 from minivllm.config.model import ModelConfig
-from minivllm.config.mtp import mtp_config
 from minivllm.config.options.engine_options import EngineOptions
 from minivllm.config.options.json_keys import SpeculativeKeys
 from minivllm.config.options.option import check_options, checked_keys, flag, warn_ignored
@@ -152,7 +151,7 @@ def _draft_model_config(method: str, args: EngineOptions, target: ModelConfig) -
     try:
         check_options(args)
         if method == "eagle3":
-            return head_config(args, target)
+            return eagle3_config(args, target)
         draft = ModelConfig.from_args(args)
     except ConfigError as error:
         # The draft was read as a model of its own, so the error names the target's flags.

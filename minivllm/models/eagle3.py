@@ -24,7 +24,7 @@ from minivllm.protocol.errors import ConfigError
 
 
 class Eagle3Head(CausalLM):
-    """`fields` comes from config/eagle3.py. Its key `tensors` names the checkpoint's tensors."""
+    """`fields` comes from config/draft_heads.py. Its key `tensors` names the stored tensors."""
 
     shape: DecoderShape
     target_embedding: Callable[[Tensor], Tensor]  # a head with no embedding uses the target's

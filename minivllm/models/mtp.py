@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from minivllm.config.mtp import MTP_PREFIX
+from minivllm.config.draft_heads import MTP_PREFIX
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import ForwardBatch
 from minivllm.layers.linear import Linear

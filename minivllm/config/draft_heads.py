@@ -1,20 +1,42 @@
-"""Reads an EAGLE-3 head's config (speculators' or SpecForge's) and checks it against its target."""
+"""The configs of draft heads: the MTP head inside a checkpoint, and a separate EAGLE-3 head."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
+from minivllm.config.checkpoint.content import tensor_names
 from minivllm.config.checkpoint.hf_fields import read_fields
 from minivllm.config.checkpoint.source import ModelSource
+from minivllm.config.family import MODELS_PACKAGE, family_of_class
 from minivllm.config.model import ModelConfig
 from minivllm.config.options.engine_options import EngineOptions
 from minivllm.protocol.errors import ConfigError
 
+MTP_PREFIX = "mtp."
 _LAYERS = "eagle_aux_hidden_state_layer_ids"
 _REMEDY = "Choose an EAGLE-3 head that was trained for this model."
 
 
-def head_config(args: EngineOptions, target: ModelConfig) -> ModelConfig:
+def mtp_config(target: ModelConfig) -> ModelConfig | None:
+    """The head as a model of its own, or None if the target has none.
+
+    config.json cannot tell: transformers saves its MTP fields again, and drops the tensors.
+    """
+    if not (head_class := family_of_class(target.model_class).mtp_class):
+        return None
+    head = replace(target, model_class=f"{MODELS_PACKAGE}.{head_class}")
+    if target.load_format == "dummy":
+        return head
+    names = [name for name in tensor_names(target.source) if name.startswith(MTP_PREFIX)]
+    # Quantizers often leave the head, or a part of it, in floats, and do not list it as ignored.
+    parts = (name.rpartition(".") for name in names)
+    quantized = {layer for layer, _, kind in parts if kind not in ("weight", "bias")}
+    fields = target.hf_fields | {"only_quantized_layers": sorted(quantized)}
+    return replace(head, hf_fields=fields) if names else None
+
+
+def eagle3_config(args: EngineOptions, target: ModelConfig) -> ModelConfig:
+    """Reads speculators' or SpecForge's config, and checks it against the target."""
     name = str(args.model)
     source = ModelSource.locate(name, args.revision, args.download_dir)
     stored = source.read_json("config.json") or {}
