@@ -113,7 +113,7 @@ def _as_model_sees(model: CausalLM, stored: dict[str, Stored]) -> dict[str, Stor
 def _with_experts_apart(
     model: CausalLM, weights: dict[str, Weight], stored: dict[str, Stored]
 ) -> Iterator[tuple[str, Stored]]:
-    is_transposed = _has_transposed_experts(model, weights, stored)
+    is_transposed = model.may_transpose_experts and _has_transposed_experts(model, weights, stored)
     for whole, tensor in stored.items():
         if model.own_name(whole) in weights:
             yield whole, tensor

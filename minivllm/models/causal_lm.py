@@ -23,6 +23,7 @@ class CausalLM(nn.Module):
     is_capturable = True  # a CUDA graph can capture a `forward` that never syncs with the host
     is_batch_invariant = True  # a model that computes only through the kernels is as invariant
     mrope_section: list[int] | None = None  # for M-RoPE, the rotary pairs of each of three axes
+    may_transpose_experts = False  # checkpoints may stack its experts as [experts, in, out]
     stage: Stage | None = None  # set if the model supports pipeline parallelism
     # The worker sets `load_weights`, which vLLM's worker extensions call to update the weights.
     load_weights: Callable[[Iterable[tuple[str, Tensor]]], set[str]]

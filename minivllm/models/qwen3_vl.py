@@ -41,4 +41,6 @@ class Qwen3VLForConditionalGeneration(_Qwen3VL, Qwen3ForCausalLM):
 
 
 class Qwen3VLMoeForConditionalGeneration(_Qwen3VL, Qwen3MoeForCausalLM):
+    may_transpose_experts = True
+
     pass

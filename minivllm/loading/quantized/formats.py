@@ -67,9 +67,7 @@ def recognise(model: CausalLM, config: ModelConfig) -> Format | None:
             f"--quantization is {asked}, but {config.model} is already quantized, with {method}. "
             "Leave it out."
         )
-    if (
-        only := config.hf_fields.get("only_quantized_layers")
-    ) is not None:  # an MTP head has it
+    if (only := config.hf_fields.get("only_quantized_layers")) is not None:  # an MTP head has it
         return lambda name, kind: found(name, kind) if name in only else None
     return found
 
