@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,8 @@ from minivllm.config.options.engine_options import EngineOptions
 from minivllm.config.options.json_keys import SpeculativeKeys
 from minivllm.config.options.option import check_options, checked_keys, flag, warn_ignored
 from minivllm.protocol.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 _PROPOSERS = {
     "ngram": "minivllm.spec_decode.ngram:NgramProposer",
@@ -124,7 +127,13 @@ def _method(method: str | None, model: str | None) -> str:
 def _default_head(args: EngineOptions, target: ModelConfig) -> ModelConfig | None:
     """Drafts change no token, so a checkpoint's own head is used wherever it can be."""
     is_ruled_out = args.logits_processors or args.pipeline_parallel_size > 1 or target.pooling
-    return None if is_ruled_out or target.load_format == "dummy" else mtp_config(target)
+    if is_ruled_out or target.load_format == "dummy":
+        return None
+    try:
+        return mtp_config(target)
+    except ConfigError as error:  # the loader stops the start if it cannot read the weights either
+        logger.warning("Running without looking for an MTP head. %s", error)
+        return None
 
 
 def _mtp_head(keys: dict[str, Any], target: ModelConfig) -> ModelConfig:

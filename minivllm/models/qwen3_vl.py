@@ -42,5 +42,3 @@ class Qwen3VLForConditionalGeneration(_Qwen3VL, Qwen3ForCausalLM):
 
 class Qwen3VLMoeForConditionalGeneration(_Qwen3VL, Qwen3MoeForCausalLM):
     may_transpose_experts = True
-
-    pass
