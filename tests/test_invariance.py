@@ -212,7 +212,7 @@ def requests_of(rng, lora):
         requests.append(request_with(features, prompt, lora, max_tokens=rng.randrange(8, 28)))
     # Its choices share a long prompt, and have so few tokens that any proposer is sometimes right.
     few = {"allowed_token_ids": [7, 8, 9], "max_tokens": 40}
-    return [request_with({"choices", "logprobs"}, [*PROMPT, 5], lora, **few), *requests]
+    return [request_with({"choices", "logprobs"}, [*PROMPT, *[5] * 8], lora, **few), *requests]
 
 
 def answer(llm, requests):
