@@ -10,6 +10,7 @@
 
 #include "cascade.h"
 #include "kv_cache.h"
+#include "latent.h"
 
 constexpr int64_t kSegmentPages = kSegment / kPageTokens;
 
@@ -57,7 +58,9 @@ class Attention {
         batch_(batch),
         group_(q.count / batch.num_kv_heads),
         width_(cache.width()),
-        partial_floats_(Partial::floats(width_)) {}
+        value_dim_(cache.latent_dim ? cache.latent_dim : q.D),
+        value_width_(round_up(value_dim_, 16)),
+        partial_floats_(Partial::floats(value_width_)) {}
 
   // Returns the number of segment reads that cascade attention saved.
   int64_t run(ThreadPool& pool, int64_t num_tokens) const {
@@ -98,7 +101,7 @@ class Attention {
       float* folded = partials(jobs[first_job]);
       for (size_t j = first_job + 1; j < jobs.size() && jobs[j].first <= task; j++)
         for (int64_t r = 0; task < jobs[j].end && r < task->rows; r++)
-          row(folded, r).fold(row(partials(jobs[j]), r), width_);
+          row(folded, r).fold(row(partials(jobs[j]), r), value_width_);
       write_out(*task, folded);
     });
     return saved;
@@ -193,7 +196,7 @@ class Attention {
   // Runs a job. Stores its Partials in `keep` or, if that is null, writes the final output.
   void attend(const Job& job, const Job* next_job, float* keep, Scratch& scratch) const {
     const int64_t rows = rows_between(job.first, job.end);
-    const int64_t gathered_floats = is_paged() ? 0 : kSegment * 2 * width_;
+    const int64_t gathered_floats = is_paged() && !cache_.latent_dim ? 0 : kSegment * 2 * width_;
     const int64_t tile_floats =
         kTileRows * (2 * kSegment + partial_floats_) + kWidens * kSegment * 2 * width_;
     float* memory =
@@ -214,7 +217,8 @@ class Attention {
       const int64_t first = rows_between(job.first, task);
       const int64_t end = std::min(task->end_segment, job.end_segment);
       for (int64_t s = std::max(task->first_segment, job.first_segment); s < end; s++) {
-        const Segment segment = is_paged() ? locate(*task, s) : gather(*task, s, gathered);
+        Segment segment = is_paged() ? locate(*task, s) : gather(*task, s, gathered);
+        if (is_paged() && cache_.latent_dim) segment = with_values(segment, gathered);
         Segment upcoming = segment;
         if (is_paged() && s + 1 < end)
           upcoming = locate(*task, s + 1);
@@ -257,8 +261,8 @@ class Attention {
       auto pass = [&]<int Rows>(const auto& pages) {
         score<Rows>(scores, queries + first * width_, pages, begin, end);
         softmax<Rows>(fresh, weights, scores, begin, end, from, to);
-        for (int64_t d = 0; d < q_.D; d += kTileCols)
-          with_constant<kTileVecs>(ceil_div(q_.D - d, kLanes), [&]<int Vecs>() {
+        for (int64_t d = 0; d < value_dim_; d += kTileCols)
+          with_constant<kTileVecs>(ceil_div(value_dim_ - d, kLanes), [&]<int Vecs>() {
             weigh<Rows, Vecs>(fresh, weights, pages, upcoming, begin, end, d);
           });
       };
@@ -268,7 +272,7 @@ class Attention {
         }
         pass.template operator()<Rows>(segment);
       });
-      for (int64_t r = 0; r < rows; r++) row(folded, first + r).fold(row(fresh, r), width_);
+      for (int64_t r = 0; r < rows; r++) row(folded, first + r).fold(row(fresh, r), value_width_);
     }
   }
 
@@ -363,15 +367,15 @@ class Attention {
   void write_out(const Task& task, float* folded) const {
     for (int64_t r = 0; r < task.rows; r++) {
       int64_t token = task.first_token + r / group_, head = task.head * group_ + r % group_;
-      T* out = out_ + (token * q_.count + head) * q_.D;
+      T* out = out_ + (token * q_.count + head) * value_dim_;
       const Partial partial = row(folded, r);
       float total = partial.total();
       // A row is written once, so its sink counts once however its keys were split or shared.
       if (batch_.sinks)
         total += exp2(min(splat(126), splat(batch_.sinks[head] * kLog2e - partial.largest())))[0];
       const float scale = 1 / total;
-      for (int64_t d = 0; d < q_.D; d += kLanes)
-        store(out + d, load(partial.values() + d) * scale, q_.D - d);
+      for (int64_t d = 0; d < value_dim_; d += kLanes)
+        store(out + d, load(partial.values() + d) * scale, value_dim_ - d);
     }
   }
 
@@ -410,9 +414,21 @@ class Attention {
         T* from = cache_.page(task.blocks[key / cache_.block_size], task.head, offset);
         for (int64_t d = 0; d < q_.D; d++) {
           cache_.key(to, token, d) = cache_.key(from, offset % kPageTokens, d);
-          cache_.value(to, token, d) = cache_.value(from, offset % kPageTokens, d);
+          cache_.value(to, token, d) = cache_.latent_dim
+                                           ? cache_.key(to, token, d)
+                                           : cache_.value(from, offset % kPageTokens, d);
         }
       }
+    }
+    return segment.padded();
+  }
+
+  // For latent attention: copies a segment into pages that have values too.
+  Segment with_values(Segment segment, T* memory) const {
+    for (int64_t page = segment.first_page; page < segment.end_page; page++) {
+      T* to = memory + page * 2 * cache_.half_page();
+      expand_latent_page(cache_, to, segment.pages[page]);
+      segment.pages[page] = to;
     }
     return segment.padded();
   }
@@ -441,5 +457,5 @@ class Attention {
   Heads<const T> q_;
   KVCache<T> cache_;
   AttentionBatch batch_;
-  int64_t group_, width_, partial_floats_;
+  int64_t group_, width_, value_dim_, value_width_, partial_floats_;
 };

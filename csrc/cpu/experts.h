@@ -8,7 +8,7 @@
 #include <numeric>
 
 #include "elementwise.h"
-#include "matmul.h"
+#include "grouped_matmul.h"
 
 // Writes the indices of the k largest of n keys, largest first. They are distinct even with NaN.
 inline void top_indices(int32_t* best, int64_t k, const float* keys, int64_t n) {
@@ -166,7 +166,9 @@ class Experts {
         arrange(input + r * H, x.at(wave[r].token, 0), H, up.orders, wave[r].expert);
       });
 
-      const auto raised = multiply<T>(pool, input, wave, routing.E, up.with_matrix);
+      auto expert_of = [&](int64_t r) { return wave[r].expert; };
+      const auto raised =
+          matmul_.template multiply<T>(pool, input, rows, expert_of, routing.E, up.with_matrix);
       const int64_t inner = raised.N / (1 + activation.is_gated);
       input = input_.get<T>(rows * inner);
       pool.for_each_row(rows, raised.N, [&](int64_t r) {
@@ -176,7 +178,8 @@ class Experts {
         arrange(input + r * inner, row, inner, down.orders, expert);
       });
 
-      const auto results = multiply<float>(pool, input, wave, routing.E, down.with_matrix);
+      const auto results = matmul_.template multiply<float>(pool, input, rows, expert_of, routing.E,
+                                                            down.with_matrix);
       pool.for_each_row(routing.M, H * ceil_div(rows, routing.M), [&](int64_t m) {
         for (int64_t j = 0; j < routing.top_k; j++) {
           const int64_t r = routing.places[m * routing.top_k + j] - first;
@@ -196,48 +199,13 @@ class Experts {
   }
 
  private:
-  static constexpr int64_t kWave = 1024;  // pairs per round, which bounds the scratch memory
+  static constexpr int64_t kWave = GroupedMatmul<T>::kWave;
 
   static void arrange(T* to, const T* row, int64_t K, const int32_t* orders, int64_t expert) {
     if (!orders) std::copy_n(row, K, to);
     for (int64_t k = 0; orders && k < K; k++) to[k] = row[orders[expert * K + k]];
   }
 
-  // An expert's N outputs need not start at a panel boundary. The matmul then covers the whole
-  // panels around them, and the outputs that belong to neighboring experts are ignored.
-  template <class Out>
-  struct GroupedOutput {
-    Out* data;
-    int64_t N, panels, all_panels;
-
-    int64_t first_panel(int64_t expert) const {
-      return std::min(expert * N / kTileCols, all_panels - panels);
-    }
-    Out* row(int64_t r, int64_t expert) const {
-      return data + (r * panels - first_panel(expert)) * kTileCols + expert * N;
-    }
-  };
-
-  template <class Out, class WithMatrix>
-  GroupedOutput<Out> multiply(ThreadPool& pool, const T* input, std::span<const Routing::Pair> wave,
-                              int64_t E, WithMatrix with_matrix) {
-    GroupedOutput<Out> products;
-    with_matrix([&](auto w) {
-      const int64_t N = w.N / E, rows = wave.size();
-      const int64_t panels = std::min(ceil_div(N, kTileCols) + (N % kTileCols > 0), w.panels());
-      products = {output_.get<Out>(rows * panels * kTileCols), N, panels, w.panels()};
-      blocks_.clear();
-      for (int64_t r = 0; r < rows; r++) {
-        if (!r || wave[r].expert != wave[r - 1].expert || blocks_.back().rows == kBlockRows)
-          blocks_.push_back({r, 0, products.first_panel(wave[r].expert)});
-        blocks_.back().rows++;
-      }
-      w.N = panels * kTileCols;
-      linear(pool, Result<T, Out>{products.data, w.N, nullptr}, input, w.K, w, InputRows(blocks_));
-    });
-    return products;
-  }
-
-  Scratch input_, output_, sums_;
-  std::vector<InputRows::Block> blocks_;
+  GroupedMatmul<T> matmul_;
+  Scratch input_, sums_;
 };

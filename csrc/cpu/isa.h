@@ -215,6 +215,27 @@ ALWAYS_INLINE V swap_lanes(V v, int distance) {
 #endif
 }
 
+// Interleaves half of the lanes of a and b: a[first], b[first], a[first + 1], b[first + 1], ...
+ALWAYS_INLINE Bits zip_lanes(Bits a, Bits b, int first) {
+#if defined(__clang__)
+  Bits zipped;
+  UNROLL for (int lane = 0; lane < kLanes; lane++) zipped[lane] =
+      (lane % 2 ? b : a)[first + lane / 2];
+  return zipped;
+#else
+  return __builtin_shuffle(a, b, (lane_indices() >> 1) + (lane_indices() & 1) * kLanes + first);
+#endif
+}
+
+ALWAYS_INLINE void transpose(Bits (&rows)[kLanes]) {
+  UNROLL for (int round = 1; round < kLanes; round *= 2) {
+    Bits next[kLanes];
+    UNROLL for (int i = 0; i < kLanes; i++) next[i] =
+        zip_lanes(rows[i / 2], rows[i / 2 + kLanes / 2], i % 2 * kLanes / 2);
+    UNROLL for (int i = 0; i < kLanes; i++) rows[i] = next[i];
+  }
+}
+
 // Horizontal reduction of the SIMD lanes, in a fixed (butterfly) order.
 template <class V, class Combine>
 ALWAYS_INLINE auto reduce(V v, Combine combine) {

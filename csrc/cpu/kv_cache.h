@@ -4,6 +4,7 @@
 // each laid out as the right operand of its attention matmul (see tile.h):
 //   keys   [D / depth][16 tokens][depth]
 //   values [16 tokens / depth][D, padded to 16][depth]
+// A page of latent attention stores only its keys. See latent.h.
 #pragma once
 
 #include "elementwise.h"
@@ -15,6 +16,7 @@ template <class T>
 struct KVCache {
   T* data;
   int64_t block_stride, block_size, D;
+  int64_t latent_dim = 0;  // see AttentionSpec in types.py
 
   int64_t width() const { return round_up(D, 16); }
   int64_t half_page() const { return kPageTokens * width(); }
@@ -22,7 +24,7 @@ struct KVCache {
   // The page that holds the token at `offset` in `block`.
   T* page(int64_t block, int64_t head, int64_t offset) const {
     int64_t index = head * ceil_div(block_size, kPageTokens) + offset / kPageTokens;
-    return data + block * block_stride + index * 2 * half_page();
+    return data + block * block_stride + index * (latent_dim ? 1 : 2) * half_page();
   }
   T& key(T* page, int64_t token, int64_t d) const {
     return page[(d / kDepth<T> * kPageTokens + token) * kDepth<T> + d % kDepth<T>];
@@ -31,6 +33,14 @@ struct KVCache {
     return page[half_page() + (token / kDepth<T> * width() + d) * kDepth<T> + token % kDepth<T>];
   }
 };
+
+// bf16 values are read in token pairs, and 0 * NaN is NaN, so a pair's unwritten half is zeroed.
+// Row m of M is this `token` of its page.
+template <class T>
+bool lacks_partner(int64_t token, const int32_t* slot_mapping, int64_t m, int64_t M) {
+  return kDepth<T> == 2 && token % 2 == 0 &&
+         (m + 1 == M || slot_mapping[m + 1] != slot_mapping[m] + 1);
+}
 
 // Applies RoPE to one head. cos_sin holds `half` cosines, then as many sines.
 template <class T>
@@ -72,9 +82,7 @@ void rotate_and_cache(ThreadPool& pool, T* q_out, Heads<const T> q, Heads<const 
       if (slot_mapping[m] < 0) continue;
 
       const int64_t offset = slot_mapping[m] % cache.block_size, token = offset % kPageTokens;
-      // bf16 values are read in token pairs, and 0 * NaN is NaN, so zero a pair's unwritten half.
-      const bool lacks_partner = kDepth<T> == 2 && token % 2 == 0 &&
-                                 (m + 1 == M || slot_mapping[m + 1] != slot_mapping[m] + 1);
+      const bool clears_partner = lacks_partner<T>(token, slot_mapping, m, M);
       for (int64_t head = 0; head < k.count; head++) {
         T* page = cache.page(slot_mapping[m] / cache.block_size, head, offset);
         rotate(key, k.at(m, head), angles, rotary_dim / 2, D);
@@ -86,7 +94,7 @@ void rotate_and_cache(ThreadPool& pool, T* q_out, Heads<const T> q, Heads<const 
           std::copy_n(value, D, values);
         else
           for (int64_t d = 0; d < D; d++) values[d * kDepth<T>] = value[d];
-        for (int64_t d = 0; lacks_partner && d < D; d++) values[d * 2 + 1] = T{};
+        for (int64_t d = 0; clears_partner && d < D; d++) values[d * 2 + 1] = T{};
       }
     }
   });

@@ -23,10 +23,10 @@ using Address = uintptr_t;
 // (data, N, K, an IntegerMatrix's bits or 0, then a QuantizedMatrix's code, group or 0, and order)
 using MatrixArg = std::tuple<Address, int64_t, int64_t, int64_t, int, int64_t, Address>;
 using HeadsArg = std::tuple<Address, int64_t, int64_t, int64_t>;  // data, token stride, count, D
-using CacheArg = std::tuple<Address, int64_t, int64_t, int64_t>;  // data, stride, block size, D
-using LoraArg = std::tuple<Address, int64_t, int64_t, int64_t, int64_t>;  // see LoraLayer
-using RequestsArg = std::tuple<Address, Address, Address, int64_t>;       // see Requests
-using ProjectionArg = std::tuple<MatrixArg, Address, Address>;            // see ExpertProjection
+using CacheArg = std::tuple<Address, int64_t, int64_t, int64_t, int64_t>;  // see KVCache
+using LoraArg = std::tuple<Address, int64_t, int64_t, int64_t, int64_t>;   // see LoraLayer
+using RequestsArg = std::tuple<Address, Address, Address, int64_t>;        // see Requests
+using ProjectionArg = std::tuple<MatrixArg, Address, Address>;             // see ExpertProjection
 
 template <class T>
 T* at(Address address) {
@@ -110,6 +110,13 @@ class Kernels {
         ::linear(pool, Result<T, Out>{at<Out>(out), w.N, at<const T>(bias)}, at<const T>(x), stride,
                  w, M);
       });
+    });
+  }
+
+  void headwise_linear(int64_t rows, Address out, HeadsArg x, MatrixArg matrix) {
+    submit(rows, [=, this](ThreadPool& pool, int64_t M) {
+      auto with = [&](auto use) { with_rows<T>(matrix, use); };
+      heads_.headwise(pool, at<T>(out), view<Heads<const T>>(x), with, M);
     });
   }
 
@@ -233,6 +240,20 @@ class Kernels {
     });
   }
 
+  void rotate_and_cache_latent(int64_t rows, Address out, HeadsArg q, HeadsArg q_rope,
+                               HeadsArg latent, HeadsArg k_rope, Address cos_sin,
+                               Address query_scales, Address positions, bool is_interleaved,
+                               Address slot_mapping, CacheArg cache) {
+    const LatentRotation rotation{at<float>(cos_sin), at<float>(query_scales),
+                                  at<int32_t>(positions), is_interleaved};
+    submit(rows, [=](ThreadPool& pool, int64_t M) {
+      using In = Heads<const T>;
+      ::rotate_and_cache_latent(pool, at<T>(out), view<In>(q), view<In>(q_rope), view<In>(latent),
+                                view<In>(k_rope), rotation, at<int32_t>(slot_mapping),
+                                view<KVCache<T>>(cache), M);
+    });
+  }
+
   void paged_attention(int64_t rows, Address out, HeadsArg q, CacheArg cache, Address query_start,
                        Address seq_lens, Address slots, int64_t num_seqs, Address block_table,
                        int64_t table_stride, int64_t num_kv_heads, int64_t window, float scale,
@@ -338,6 +359,7 @@ class Kernels {
 
   ThreadPool pool_;
   Experts<T> experts_;
+  GroupedMatmul<T> heads_;
   Recording* recording_ = nullptr;
 };
 
@@ -354,6 +376,7 @@ void bind(nb::module_& module, const char* name) {
       .def("embedding", &K::embedding, unlocked)
       .def("linear", &K::template linear<T>, unlocked)
       .def("logits", &K::template linear<float>, unlocked)
+      .def("headwise_linear", &K::headwise_linear, unlocked)
       .def("route", &K::route, unlocked)
       .def("experts", &K::experts, unlocked)
       .def("add_lora", &K::template add_lora<T>, unlocked)
@@ -370,6 +393,7 @@ void bind(nb::module_& module, const char* name) {
       .def("silu_and_mul", &K::silu_and_mul, unlocked)
       .def("rotate_queries", &K::rotate_queries, unlocked)
       .def("rotate_and_cache", &K::rotate_and_cache, unlocked)
+      .def("rotate_and_cache_latent", &K::rotate_and_cache_latent, unlocked)
       .def("paged_attention", &K::paged_attention, unlocked)
       .def("causal_conv", &K::causal_conv, unlocked)
       .def("gated_delta_rule", &K::gated_delta_rule, unlocked)

@@ -12,7 +12,6 @@ from minivllm.config.model import ModelConfig
 from minivllm.config.options.engine_options import EngineOptions
 from minivllm.protocol.errors import ConfigError
 
-MTP_PREFIX = "mtp."
 _LAYERS = "eagle_aux_hidden_state_layer_ids"
 _REMEDY = "Choose an EAGLE-3 head that was trained for this model."
 
@@ -22,12 +21,14 @@ def mtp_config(target: ModelConfig) -> ModelConfig | None:
 
     config.json cannot tell: transformers saves its MTP fields again, and drops the tensors.
     """
-    if not (head_class := family_of_class(target.model_class).mtp_class):
+    family = family_of_class(target.model_class)
+    if not family.mtp_class:
         return None
-    head = replace(target, model_class=f"{MODELS_PACKAGE}.{head_class}")
+    head = replace(target, model_class=f"{MODELS_PACKAGE}.{family.mtp_class}")
     if target.load_format == "dummy":
         return head
-    names = [name for name in tensor_names(target.source) if name.startswith(MTP_PREFIX)]
+    prefix = family.mtp_prefix.format(layers=target.hf_fields.get("num_hidden_layers"))
+    names = [name for name in tensor_names(target.source) if name.startswith(prefix)]
     # Quantizers often leave the head, or a part of it, in floats, and do not list it as ignored.
     parts = (name.rpartition(".") for name in names)
     quantized = {layer for layer, _, kind in parts if kind not in ("weight", "bias")}

@@ -36,6 +36,7 @@ class Family:
     # What the model class can do.
     image_processor: str | None = None  # a vision model's class in engine/media/processors.py
     mtp_class: str | None = None  # runs the checkpoint's MTP head; named like `model_class`
+    mtp_prefix: str = "mtp."  # of that head's tensors; {layers} is the model's number of layers
     is_shardable: bool = True  # the model supports tensor and pipeline parallelism
     is_encoder: bool = False  # an encoder's attention is bidirectional, so it supports only pooling
     # A classifier's layers, by their names in the checkpoint. The hidden layer has a tanh.

@@ -145,7 +145,7 @@ class KVCacheManager(Resource):
         ):
             for number, group in enumerate(self.groups):
                 if pool.get_cached_block(key := self._key(request, index, number)) is None:
-                    (full if group.kind == "full" else sliding).append(key)
+                    (full if group.keeps_every_token else sliding).append(key)
         return full, sliding
 
     def prefix_with(self, request: Request, keys: Container[bytes]) -> int:
@@ -192,7 +192,7 @@ class KVCacheManager(Resource):
                 if block is None and key not in also:
                     last_missing[group] = index
             gaps = [(g, missing) for g, missing in enumerate(last_missing) if missing >= 0]
-            if any(self.groups[group].kind == "full" for group, _ in gaps):
+            if any(self.groups[group].keeps_every_token for group, _ in gaps):
                 break
             position = (index + 1) * self.block_size
             if all(missing < self._first_visible_block(g, position) for g, missing in gaps):

@@ -28,6 +28,7 @@ from minivllm.kernels.types import (
     ExpertProjection,
     ForwardBatch,
     KVCache,
+    LatentRotation,
     LoRALayer,
     Matrix,
     PenaltyRows,
@@ -179,6 +180,13 @@ class CpuKernels(Kernels):
         kernel(len(x), out.data_ptr(), address, stride, describe(matrix), bias_address)
         return out
 
+    def headwise_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        tokens, heads, width = x.shape
+        assert (width, matrix.scheme) == (matrix.in_features, None)
+        out = self.allocate((tokens, heads, matrix.out_features // heads), self.dtype)
+        self.native.headwise_linear(tokens, out.data_ptr(), self._heads(x), describe(matrix))
+        return out
+
     def add_lora(self, out: Tensor, x: Tensor, layer: LoRALayer) -> None:
         assert out.shape == (len(x), sum(layer.widths))
         data = _address(layer.data, self.dtype), layer.data.stride(0)
@@ -321,7 +329,8 @@ class CpuKernels(Kernels):
         """See kv_cache.h."""
         tokens = self.module.PAGE_TOKENS
         pages = -(-block_size // tokens)
-        return (spec.num_kv_heads, pages, 2, tokens * round_up(spec.head_dim, 16))
+        halves = 1 if spec.latent_dim else 2
+        return (spec.num_kv_heads, pages, halves, tokens * round_up(spec.head_dim, 16))
 
     def new_kv_cache(self, num_layers: int, num_blocks: int, shape: tuple[int, ...]) -> Tensor:
         """A block's layers lie together, so a short request touches few pages."""
@@ -353,15 +362,39 @@ class CpuKernels(Kernels):
         self.native.rotate_queries(len(q), out.data_ptr(), self._heads(q), *angles)
         return out
 
+    def rotate_and_cache_latent(
+        self,
+        q: tuple[Tensor, Tensor],
+        k: tuple[Tensor, Tensor],
+        rotation: LatentRotation,
+        cache: KVCache,
+        batch: ForwardBatch,
+    ) -> Tensor:
+        (tokens, heads, latent_dim), rotary_dim = q[0].shape, rotation.cos_sin.shape[1]
+        assert [part.shape[2] for part in (*q, *k)] == [latent_dim, rotary_dim] * 2
+        out = self.allocate((tokens, heads, latent_dim + rotary_dim), self.dtype)
+        self.native.rotate_and_cache_latent(
+            tokens,
+            out.data_ptr(),
+            *map(self._heads, (*q, *k)),
+            _floats(rotation.cos_sin),
+            0 if rotation.query_scales is None else _floats(rotation.query_scales),
+            _ints(batch.positions),
+            rotation.is_interleaved,
+            _ints(batch.slot_mapping[cache.group]),
+            _cache(cache, latent_dim + rotary_dim, latent_dim),
+        )
+        return out
+
     def paged_attention(
         self, q: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
     ) -> Tensor:
-        out = self.allocate(q.shape, self.dtype)
+        out = self.allocate((*q.shape[:2], spec.value_dim), self.dtype)
         self.native.paged_attention(
             len(q),
             out.data_ptr(),
             self._heads(q),
-            _cache(cache, spec.head_dim),
+            _cache(cache, spec.head_dim, spec.latent_dim),
             *map(_ints, (batch.query_start, batch.seq_lens, batch.slots)),
             len(batch.slots),
             _ints(batch.block_tables[cache.group]),
@@ -473,8 +506,8 @@ class CpuKernels(Kernels):
         return x.data_ptr(), x.stride(0), count, width
 
 
-def _cache(cache: KVCache, head_dim: int) -> tuple[int, int, int, int]:
-    return cache.data.data_ptr(), cache.data.stride(0), cache.block_size, head_dim
+def _cache(cache: KVCache, head_dim: int, latent_dim: int = 0) -> tuple[int, ...]:
+    return cache.data.data_ptr(), cache.data.stride(0), cache.block_size, head_dim, latent_dim
 
 
 def _requests(batch: ForwardBatch) -> tuple[int, ...]:

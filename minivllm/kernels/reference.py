@@ -24,6 +24,7 @@ from minivllm.kernels.types import (
     ExpertProjection,
     ForwardBatch,
     KVCache,
+    LatentRotation,
     LoRALayer,
     Matrix,
     PenaltyRows,
@@ -137,6 +138,11 @@ class Kernels:
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         """`linear` with a float32 result, [R, V]."""
         return functional.linear(x, self.dense(matrix)).float()
+
+    def headwise_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """[T, heads, K] to [T, heads, N]. The unquantized matrix has N rows for each head."""
+        stack = matrix.data.unflatten(0, (x.shape[1], -1))
+        return torch.einsum("thk,hnk->thn", x, stack).contiguous()
 
     def add_lora(self, out: Tensor, x: Tensor, layer: LoRALayer) -> None:
         """out [T, N] += scale * x A^T B^T in place, for the tokens that have an adapter.
@@ -310,7 +316,7 @@ class Kernels:
 
     def kv_block_shape(self, spec: AttentionSpec, block_size: int) -> tuple[int, ...]:
         """The shape of one layer's keys and values in one KV block."""
-        return (2, block_size, spec.num_kv_heads, spec.head_dim)
+        return (1 if spec.latent_dim else 2, block_size, spec.num_kv_heads, spec.head_dim)
 
     def new_kv_cache(self, num_layers: int, num_blocks: int, shape: tuple[int, ...]) -> Tensor:
         """[layers, blocks, *shape], not initialised."""
@@ -335,11 +341,37 @@ class Kernels:
         """Rotate q as `rotate_and_cache` does, with the same bits, and cache nothing."""
         return _rotated(q, cos_sin, positions).to(self.dtype)
 
+    def rotate_and_cache_latent(
+        self,
+        q: tuple[Tensor, Tensor],
+        k: tuple[Tensor, Tensor],
+        rotation: LatentRotation,
+        cache: KVCache,
+        batch: ForwardBatch,
+    ) -> Tensor:
+        """Rotate and join the parts of q and of k, cache k, and return q [T, heads, D].
+
+        Each is a latent part [T, heads, latent_dim], and then a rotary part. k has one head.
+        """
+
+        def joined(latent: Tensor, part: Tensor) -> Tensor:
+            if rotation.is_interleaved:
+                part = torch.cat([part[..., 0::2], part[..., 1::2]], dim=-1)
+            return torch.cat([latent, _rotated(part, rotation.cos_sin, batch.positions)], dim=-1)
+
+        real = batch.slot_mapping[cache.group] >= 0
+        places = batch.slot_mapping[cache.group][real]
+        blocks, offsets = places // cache.block_size, places % cache.block_size
+        cache.data[blocks, 0, offsets] = joined(*k).to(self.dtype)[real]
+        scales = rotation.query_scales
+        scale = 1 if scales is None else scales[batch.positions, None, None]
+        return (joined(*q) * scale).to(self.dtype)
+
     def paged_attention(
         self, q: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
     ) -> Tensor:
         """Attention of q [T, heads, D] over the cache, which holds this step's KV too."""
-        out = torch.zeros_like(q)
+        out = q.new_zeros(*q.shape[:2], spec.value_dim)
         starts = batch.query_start.tolist()
         requests = zip(batch.slots.tolist(), batch.seq_lens.tolist(), strict=True)
         for s, (slot, seq_len) in enumerate(requests):
@@ -362,7 +394,8 @@ class Kernels:
         window = spec.window or end
         queries = torch.arange(first_position, end, device=q.device)[:, None]
         keys = torch.arange(max(0, first_position - window + 1), end, device=q.device)
-        k, v = cache.data[table[keys // cache.block_size], :, keys % cache.block_size].unbind(1)
+        cached = cache.data[table[keys // cache.block_size], :, keys % cache.block_size]
+        k, v = cached[:, 0], cached[:, -1, :, : spec.value_dim]
         grouped = q.float().unflatten(1, (spec.num_kv_heads, -1))
         scores = torch.einsum("qhgd,khd->hgqk", grouped, k.float()) * spec.scale
         if spec.soft_cap:

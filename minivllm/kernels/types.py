@@ -65,9 +65,26 @@ class AttentionSpec:
     # Attention sinks, float32 [heads]: the score of one more key, whose value is zero. It is
     # neither scaled nor capped, and every query sees it.
     sinks: Tensor | None = None
+    # Latent attention has one KV head, and caches no values: a value is the first `latent_dim`
+    # dimensions of its key. The other dimensions are the key's rotary part.
+    latent_dim: int = 0
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
 
     def __post_init__(self) -> None:
         assert self.is_causal or not self.window, "a window looks back from the query's position"
+        assert not self.latent_dim or self.num_kv_heads == 1
+
+
+@dataclass(frozen=True)
+class LatentRotation:
+    """How latent attention encodes positions."""
+
+    cos_sin: Tensor  # float32 [positions, rotary_dim]: the cosines, then the sines
+    is_interleaved: bool  # dimension 2i pairs with 2i + 1, and not i with i + rotary_dim / 2
+    query_scales: Tensor | None = None  # float32 [positions]; multiplies the whole query
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ class Attention(CachedLayer):
         self.spec = spec
         self.rotary = rotary
         self.cache_group = CacheGroup.attending(spec.window)
-        self.out_features = spec.num_heads * spec.head_dim
+        self.out_features = spec.num_heads * spec.value_dim
 
     def run(self, q: Tensor, k: Tensor | None, v: Tensor | None, batch: ForwardBatch) -> Tensor:
         """q [T, heads, D] and k, v [T, kv_heads, D], to [T, heads * D].

@@ -71,10 +71,14 @@ class Linear(WeightedLayer):
         self.matrix = self._new_matrix(scheme and scheme_from(scheme, self.columns.start))
 
     def forward(self, x: Tensor) -> Tensor:
+        out = self.kernels.linear(x, self.fetch_matrix(x.device), self.bias)
+        return self._adapted(out, x, self.lora)
+
+    def fetch_matrix(self, device: torch.device) -> Matrix:
         matrix = self.matrix
         if matrix.is_offloaded:  # a CUDA graph can capture the copy of offloaded weights to the GPU
-            matrix = replace(matrix, data=matrix.data.to(x.device, non_blocking=True, copy=True))
-        return self._adapted(self.kernels.linear(x, matrix, self.bias), x, self.lora)
+            matrix = replace(matrix, data=matrix.data.to(device, non_blocking=True, copy=True))
+        return matrix
 
     def parts(self, path: str) -> dict[str, int]:
         """The names and widths of the checkpoint layers fused into this layer, given its path."""

@@ -69,21 +69,33 @@ class Rotary(nn.Module):
             ) from error
 
 
-class QueryRotary(Rotary):
-    """A table for queries alone, which also scales them: by 1 + beta * log(1 + position // period).
+class QueryScales(nn.Module):
+    """Scales queries by 1 + beta * log(1 + position // period), to keep long contexts sharp."""
 
-    This keeps attention sharp over long contexts. The whole head must rotate.
-    """
+    table: torch.Tensor  # float32 [positions]
 
-    def __init__(self, keys: Rotary, beta: float, period: int) -> None:
-        super().__init__(keys.device, keys.head_dim, keys.settings)
+    def __init__(self, device: torch.device, beta: float, period: int) -> None:
+        super().__init__()
+        self.device = device
         self.beta = beta
         self.period = period
 
     def set_max_length(self, length: int) -> None:
-        super().set_max_length(length)
         scales = 1 + self.beta * np.log1p(np.arange(length) // self.period)
-        self.cos_sin *= torch.from_numpy(scales.astype(np.float32)).to(self.device)[:, None]
+        self.table = torch.from_numpy(scales.astype(np.float32)).to(self.device)
+
+
+class QueryRotary(Rotary):
+    """A table for queries alone, which also scales them. The whole head must rotate."""
+
+    def __init__(self, keys: Rotary, scales: QueryScales) -> None:
+        super().__init__(keys.device, keys.head_dim, keys.settings)
+        self.scales = scales
+
+    def set_max_length(self, length: int) -> None:
+        super().set_max_length(length)
+        self.scales.set_max_length(length)
+        self.cos_sin *= self.scales.table[:, None]
 
 
 def _plain(theta: float, dim: int) -> Frequencies:

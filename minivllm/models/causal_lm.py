@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from torch import Tensor, nn
 
 from minivllm.kernels.types import ForwardBatch
-from minivllm.layers.rotary import Rotary
+from minivllm.layers.rotary import QueryScales, Rotary
 from minivllm.layers.stage import Stage
 from minivllm.layers.weights import Weight, WeightedLayer
 from minivllm.models.shape import ModelShape
@@ -66,5 +66,5 @@ class CausalLM(nn.Module):
 
     def set_max_length(self, length: int) -> None:
         for module in self.modules():
-            if isinstance(module, Rotary):
+            if isinstance(module, Rotary | QueryScales):
                 module.set_max_length(length)

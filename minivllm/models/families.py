@@ -49,6 +49,8 @@ _QWEN3_5_VISION: dict[str, Any] = {
     "model_class": "qwen3_5:Qwen3_5ForConditionalGeneration",
     "image_processor": "Qwen3_5Processor",
 }
+_with_appended_mtp = partial(Family, mtp_prefix="model.layers.{layers}.")
+_LATENT_SIZES = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
 _idefics3 = partial(
     Family,
     model_class="idefics3:Idefics3ForConditionalGeneration",
@@ -82,6 +84,13 @@ FAMILIES = (
         defaults={"num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5}
         | {"max_position_embeddings": 262_144},
     ),
+    Family(  # only ever the text model of a mistral3 checkpoint
+        "mistral4",
+        defaults=_LATENT_SIZES
+        | {"q_lora_rank": 1024, "kv_lora_rank": 256, "qk_nope_head_dim": 64, "v_head_dim": 128}
+        | {"n_routed_experts": 128, "num_experts_per_tok": 4, "moe_intermediate_size": 2048}
+        | {"max_position_embeddings": 1_048_576},
+    ),
     Family("mistral3", "mistral:Mistral3ForConditionalGeneration"),
     Family("qwen2", "qwen2:Qwen2ForCausalLM"),
     Family("qwen3", "qwen3:Qwen3ForCausalLM"),
@@ -104,10 +113,32 @@ FAMILIES = (
         defaults=_MOE_DEFAULTS
         | {"num_local_experts": 128, "head_dim": 64, "sliding_window": 128, "attention_bias": True},
     ),
-    Family(
+    _with_appended_mtp(
+        "deepseek_v3",
+        "deepseek_v3:DeepseekV3ForCausalLM",
+        mtp_class="deepseek_v3:DeepseekV3MTP",
+        defaults=_LATENT_SIZES
+        | {"q_lora_rank": 1536, "v_head_dim": 128, "max_position_embeddings": 4096}
+        | {"n_routed_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 2048}
+        | {"n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5, "first_k_dense_replace": 3},
+    ),
+    _with_appended_mtp(
         "glm4_moe",
         "glm4_moe:Glm4MoeForCausalLM",
-        defaults=_MOE_DEFAULTS | {"n_routed_experts": 128},
+        mtp_class="glm4_moe:Glm4MoeMTP",
+        defaults=_MOE_DEFAULTS
+        | {"n_routed_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1408}
+        | {"first_k_dense_replace": 1},
+    ),
+    _with_appended_mtp(
+        "glm4_moe_lite",
+        "glm4_moe:Glm4MoeLiteForCausalLM",
+        mtp_class="deepseek_v3:DeepseekV3MTP",
+        defaults=_LATENT_SIZES
+        | {"q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256, "rms_norm_eps": 1e-5}
+        | {"n_routed_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 1536}
+        | {"routed_scaling_factor": 1.8, "first_k_dense_replace": 1}
+        | {"max_position_embeddings": 202_752},
     ),
     Family("gemma", "gemma:GemmaForCausalLM"),
     Family(

@@ -1,4 +1,7 @@
-"""GLM-4.5 to 4.7: partial rotary, and DeepSeek-V3's experts after the first few layers."""
+"""GLM-4.5 to 4.7: partial rotary, and DeepSeek-V3's experts after the first few layers.
+
+GLM-4.7-Flash (glm4_moe_lite) has DeepSeek-V3's latent attention too.
+"""
 
 from __future__ import annotations
 
@@ -7,17 +10,17 @@ from typing import Any
 from torch import nn
 
 from minivllm.kernels.reference import Kernels
-from minivllm.kernels.types import RoutingSpec
-from minivllm.layers.moe import MoEShape, SharedExpert, SparseMLP
-from minivllm.models.llama import LlamaForCausalLM
-from minivllm.models.shape import DecoderShape, number, require, size
+from minivllm.layers.rotary import Rotary
+from minivllm.models.deepseek_v3 import DeepseekV3ForCausalLM, is_dense_layer, make_experts
+from minivllm.models.llama import LlamaAttention, LlamaForCausalLM, LlamaLayer
+from minivllm.models.mtp import AppendedMTPHead, without_mtp_layer
+from minivllm.models.shape import DecoderShape, layer_types, require
 
 
 class Glm4MoeForCausalLM(LlamaForCausalLM):
     @staticmethod
     def read_shape(fields: dict[str, Any]) -> DecoderShape:
         require(fields, "hidden_act", "silu", "swish")
-        require(fields, "scoring_func", "sigmoid")
         return DecoderShape.read(
             fields,
             partial_rotary=True,
@@ -28,27 +31,29 @@ class Glm4MoeForCausalLM(LlamaForCausalLM):
         )
 
     def make_mlp(self, fields: dict[str, Any], kernels: Kernels, index: int) -> nn.Module:
-        if index < number(fields, "first_k_dense_replace", 1):
+        if is_dense_layer(fields, index):
             return super().make_mlp(fields, kernels, index)
-        routing = RoutingSpec(
-            size(fields, "num_experts_per_tok", 8),
-            normalize=bool(fields.get("norm_topk_prob", True)),
-            is_sigmoid=True,
-            scale=number(fields, "routed_scaling_factor", 1),
-            num_groups=size(fields, "n_group", 1),
-            top_groups=size(fields, "topk_group", 1),
-        )
-        inner_size = size(fields, "moe_intermediate_size", 1408)
-        shape = MoEShape(
-            self.shape.hidden_size,
-            inner_size,
-            size(fields, "n_routed_experts"),
-            routing,
-            router_vectors=("e_score_correction_bias",),
-            shared=SharedExpert(inner_size * size(fields, "n_shared_experts", 1)),
-        )
-        return SparseMLP(kernels, shape)
+        return make_experts(fields, kernels)
 
     def own_name(self, stored: str) -> str | None:
-        is_mtp_layer = stored.startswith(f"model.layers.{len(self.shape.windows)}.")
-        return None if is_mtp_layer else stored
+        return without_mtp_layer(stored, self.shape)
+
+
+class Glm4MoeMTP(AppendedMTPHead):
+    read_shape = staticmethod(Glm4MoeForCausalLM.read_shape)
+
+    def make_layer(self, fields: dict[str, Any], rotary: Rotary) -> nn.Module:
+        shape, kernels = self.shape, self.kernels
+        attention = LlamaAttention(shape, kernels, rotary, None)
+        return LlamaLayer(shape, kernels, attention, make_experts(fields, kernels))
+
+
+class Glm4MoeLiteForCausalLM(DeepseekV3ForCausalLM):
+    def make_mlp(self, fields: dict[str, Any], kernels: Kernels, index: int) -> nn.Module:
+        kinds = ("dense", "sparse")
+        types = layer_types(
+            fields, kinds, lambda i: kinds[not is_dense_layer(fields, i)], "mlp_layer_types"
+        )
+        if types[index] == "dense":
+            return LlamaForCausalLM.make_mlp(self, fields, kernels, index)
+        return make_experts(fields, kernels)

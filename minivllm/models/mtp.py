@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from minivllm.config.draft_heads import MTP_PREFIX
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import ForwardBatch
 from minivllm.layers.linear import Linear
@@ -18,6 +17,16 @@ from minivllm.layers.rotary import Rotary
 from minivllm.models.causal_lm import CausalLM
 from minivllm.models.llama import make_norm
 from minivllm.models.shape import DecoderShape, require
+
+# An appended head's tensors, under their names in `MTPHead.mtp`. None: a copy of the model's.
+_APPENDED_NAMES = {
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "eh_proj": "fc",
+    "shared_head.norm": "norm",
+    "shared_head.head": None,
+    "embed_tokens": None,
+}
 
 
 class MTPHead(CausalLM):
@@ -67,4 +76,22 @@ class MTPHead(CausalLM):
         return self.mtp.fc(self.kernels.join(tokens, self.mtp.pre_fc_norm_hidden(states)))
 
     def own_name(self, stored: str) -> str | None:
-        return stored if stored.startswith(MTP_PREFIX) else None
+        return stored if stored.startswith("mtp.") else None
+
+
+class AppendedMTPHead(MTPHead):
+    """A head that is stored as one more layer of its model, as DeepSeek-V3's and GLM's are."""
+
+    def own_name(self, stored: str) -> str | None:
+        if without_mtp_layer(stored, self.shape) is not None:
+            return None
+        name = stored.split(".", 3)[3]
+        for theirs, own in _APPENDED_NAMES.items():
+            if name.startswith(theirs):
+                return own and f"mtp.{own}{name.removeprefix(theirs)}"
+        return f"mtp.layers.0.{name}"
+
+
+def without_mtp_layer(stored: str, shape: DecoderShape) -> str | None:
+    """`own_name` for a model whose checkpoint may hold an AppendedMTPHead."""
+    return None if stored.startswith(f"model.layers.{len(shape.windows)}.") else stored

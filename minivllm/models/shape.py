@@ -100,15 +100,18 @@ def layer_windows(fields: dict[str, Any], slides: Callable[[int], bool]) -> tupl
 
 
 def layer_types(
-    fields: dict[str, Any], kinds: Sequence[str], default: Callable[[int], str]
+    fields: dict[str, Any],
+    kinds: Sequence[str],
+    default: Callable[[int], str],
+    name: str = "layer_types",
 ) -> list[str]:
-    """Each layer's kind. `default` gives it by index, if the config has no layer_types."""
-    count, types = size(fields, "num_hidden_layers"), fields.get("layer_types")
+    """Each layer's kind. `default` gives it by index, if the config lacks the field `name`."""
+    count, types = size(fields, "num_hidden_layers"), fields.get(name)
     if not types:
         return [default(index) for index in range(count)]
     if not isinstance(types, list) or len(types) < count or any(t not in kinds for t in types):
         raise ConfigError(
-            f"The model's layer_types must give {' or '.join(kinds)} for each of its "
+            f"The model's {name} must give {' or '.join(kinds)} for each of its "
             f"{count} layers, got {types}. Fix config.json."
         )
     return types[:count]

@@ -15,11 +15,12 @@ class CacheGroup:
 
     full: the KV of every token.
     sliding: the KV of the last `tokens` tokens.
+    latent: one compressed vector for every token, which serves as the KV of all heads.
     cross: the KV of an encoder's `tokens` outputs.
     recurrent: one state of a fixed size, which every token updates.
     """
 
-    kind: Literal["full", "sliding", "cross", "recurrent"]
+    kind: Literal["full", "sliding", "latent", "cross", "recurrent"]
     tokens: int = 0
 
     @classmethod
@@ -29,10 +30,14 @@ class CacheGroup:
     @property
     def has_block_table(self) -> bool:
         """Whether the group takes KV blocks as the sequence grows."""
-        return self.kind in ("full", "sliding")
+        return self.keeps_every_token or self.kind == "sliding"
+
+    @property
+    def keeps_every_token(self) -> bool:
+        return self.kind in ("full", "latent")
 
 
-FULL, RECURRENT = CacheGroup("full"), CacheGroup("recurrent")
+FULL, LATENT, RECURRENT = CacheGroup("full"), CacheGroup("latent"), CacheGroup("recurrent")
 
 
 @dataclass(frozen=True)

@@ -95,9 +95,10 @@ class DraftModelProposer(ModelProposer):
         self._block_size = spec.block_size
         self._shapes = [kernels.kv_block_shape(m.spec, spec.block_size) for m in self._layers]
         size = len(self._layers) * max(map(math.prod, self._shapes)) * kernels.kv_dtype.itemsize
-        # The draft KV uses a full-attention group's block table. Without one, group 0 becomes one.
-        groups = spec.groups if FULL in spec.groups else (FULL, *spec.groups[1:])
-        self._group = groups.index(FULL)
+        # The draft KV needs a block table with every token. Without one, group 0 becomes one.
+        whole = [i for i, group in enumerate(spec.kv_groups) if group.keeps_every_token]
+        groups = spec.groups if whole else (FULL, *spec.groups[1:])
+        self._group = whole[0] if whole else 0
         return replace(spec, bytes_per_block=spec.bytes_per_block + size, groups=groups)
 
     def initialize(self) -> None:

@@ -1,5 +1,7 @@
 """A tiny config for each family, with every setting that it has turned on."""
 
+import copy
+
 import torch
 
 from tests.checkpoints import save_tiny
@@ -74,49 +76,78 @@ HYBRIDS = {
     "qwen3_5_moe_text": DELTA_NET | _SHARED_EXPERT | {"linear_conv_kernel_dim": 3},
     "qwen3_next": DELTA_NET | _SHARED_EXPERT | {"mlp_only_layers": [2], "norm_topk_prob": False},
 }
-FAMILIES = HYBRIDS | {
-    "mistral": {"sliding_window": 24, "head_dim": 32},
-    "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
-    "gemma": {"head_dim": 32, "num_key_value_heads": 1},
-    "gemma2": _GEMMA | _CAPS,
-    "gemma3_text": GEMMA3,
-    "gemma4_text": GEMMA4,
-    "ministral3": MINISTRAL3,
-    "phi3": {
-        "sliding_window": 24,
-        "pad_token_id": 0,
-        "original_max_position_embeddings": 128,
-        "rope_parameters": LONGROPE,
-    },
-    "gpt_oss": {
-        "num_local_experts": 7,
-        "num_experts_per_tok": 3,
-        "intermediate_size": 44,
-        "head_dim": 24,
-        "sliding_window": 24,
-        "swiglu_alpha": 1.3,
-        "swiglu_limit": 1.5,
-        "max_position_embeddings": 131_072,  # what its default YaRN settings imply
-    },
-    "glm4_moe": {
-        "num_hidden_layers": 3,
-        "n_routed_experts": 12,
-        "num_experts_per_tok": 3,
-        "n_group": 4,
-        "topk_group": 2,
-        "routed_scaling_factor": 2.5,
-        "n_shared_experts": 2,
-        "moe_intermediate_size": 28,
-        "head_dim": 24,
-        "attention_bias": True,
-        "use_qk_norm": True,
-    },
-    "gpt2": {"scale_attn_by_inverse_layer_idx": True, "n_inner": 96},
+LATENT = {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 4,
+    "head_dim": 6,
+    "q_lora_rank": 28,
+    "kv_lora_rank": 42,
+    "qk_nope_head_dim": 18,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 22,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 28,
+    "n_group": 4,
+    "topk_group": 2,
+    "first_k_dense_replace": 1,
 }
+_YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128}
+LATENTS = {
+    "deepseek_v3": LATENT
+    | {"attention_bias": True, "n_shared_experts": 2}
+    | {"rope_parameters": _YARN | {"rope_theta": 5000.0, "mscale": 0.7, "mscale_all_dim": 1.3}},
+    "glm4_moe_lite": LATENT
+    | {"q_lora_rank": None, "rope_interleave": False, "n_group": 1, "topk_group": 1}
+    | {"mlp_layer_types": ["sparse", "dense", "sparse"]},
+}
+FAMILIES = (
+    HYBRIDS
+    | LATENTS
+    | {
+        "mistral": {"sliding_window": 24, "head_dim": 32},
+        "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
+        "gemma": {"head_dim": 32, "num_key_value_heads": 1},
+        "gemma2": _GEMMA | _CAPS,
+        "gemma3_text": GEMMA3,
+        "gemma4_text": GEMMA4,
+        "ministral3": MINISTRAL3,
+        "phi3": {
+            "sliding_window": 24,
+            "pad_token_id": 0,
+            "original_max_position_embeddings": 128,
+            "rope_parameters": LONGROPE,
+        },
+        "gpt_oss": {
+            "num_local_experts": 7,
+            "num_experts_per_tok": 3,
+            "intermediate_size": 44,
+            "head_dim": 24,
+            "sliding_window": 24,
+            "swiglu_alpha": 1.3,
+            "swiglu_limit": 1.5,
+            "max_position_embeddings": 131_072,  # what its default YaRN settings imply
+        },
+        "glm4_moe": {
+            "num_hidden_layers": 3,
+            "n_routed_experts": 12,
+            "num_experts_per_tok": 3,
+            "n_group": 4,
+            "topk_group": 2,
+            "routed_scaling_factor": 2.5,
+            "n_shared_experts": 2,
+            "moe_intermediate_size": 28,
+            "head_dim": 24,
+            "attention_bias": True,
+            "use_qk_norm": True,
+        },
+        "gpt2": {"scale_attn_by_inverse_layer_idx": True, "n_inner": 96},
+    }
+)
 
 
 def save_family(folder, name, **fields):
-    return save_tiny(folder, name, **FAMILIES[name] | fields)
+    return save_tiny(folder, name, **copy.deepcopy(FAMILIES[name] | fields))  # configs edit theirs
 
 
 def assert_matches(llm, model, length=LENGTH, max_tokens=8):

@@ -30,6 +30,7 @@ _MEANINGFUL_NULLS = (
     "final_logit_softcapping",
     "head_dim",
     "num_key_value_heads",
+    "q_lora_rank",
     "rope_parameters",
     "rope_scaling",
     "sliding_window",

@@ -20,6 +20,9 @@ _Method = Literal[
     "mtp",
     "qwen3_next_mtp",
     "qwen3_5_mtp",
+    "deepseek_mtp",
+    "glm4_moe_mtp",
+    "glm4_moe_lite_mtp",
     "custom_class",
     "none",
 ]

@@ -59,7 +59,8 @@ def triton_paged_attention(
 
     log_sums [T, heads] receives each row's log-sum-exp in base 2, for cascade attention to merge.
     """
-    num_tokens, heads, head_dim = q.shape
+    num_tokens, heads, head_dim = out.shape
+    rotary_dim = q.shape[2] - head_dim  # only latent attention has keys wider than its values
     _, _, block_size, kv_heads, _ = cache.shape
     num_seqs, group, width = len(seq_lens), heads // kv_heads, max(power_of_2(head_dim), 16)
     cache, fp8 = as_stored(cache)
@@ -101,7 +102,8 @@ def triton_paged_attention(
         _attention[grid](
             *common, *sizes, q, cache, block_table, slots, block_table.stride(0), *q.stride()[:2],
             scale, soft_cap, cache.stride(0), block_size, tile.rows, tile.keys, soft_cap > 0,
-            fp8, native_fp8 and fp8 == 3, num_warps=tile.warps, num_stages=tile.stages,
+            fp8, native_fp8 and fp8 == 3, rotary_dim, max(power_of_2(rotary_dim), 16),
+            num_warps=tile.warps, num_stages=tile.stages,
             maxnreg=tile.registers or (255 if is_tight else None), **options,
         )  # fmt: skip
         if merged:
@@ -137,6 +139,7 @@ def _attention(
     scale: float, soft_cap: float,
     BLOCK_STRIDE: tl.constexpr, BLOCK_SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     CAPPED: tl.constexpr, FP8: tl.constexpr, NATIVE_FP8: tl.constexpr,
+    ROTARY_DIM: tl.constexpr, ROTARY_WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_trigger_and_wait()
     row, d = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
@@ -157,6 +160,10 @@ def _attention(
 
     q_ptr += token[:, None] * q_token_stride + head[:, None] * q_head_stride
     q = tl.load(q_ptr + d, live[:, None] & (d < HEAD_DIM), 0.0)
+    q_rope = q
+    if ROTARY_DIM:  # latent attention's rotary part is a tile of its own, as tiles are powers of 2
+        r = tl.arange(0, ROTARY_WIDTH)[None, :]
+        q_rope = tl.load(q_ptr + HEAD_DIM + r, live[:, None] & (r < ROTARY_DIM), 0.0)
     cache_ptr += kv_head * HEAD_DIM
 
     # A prefill tile is compute-bound. Keys that all its rows see are processed without masks,
@@ -174,15 +181,15 @@ def _attention(
             clear = tl.minimum(first_position // KEYS * KEYS, stop)
             clear = tl.where(end <= window, tl.maximum(clear, start), start)
             part = _attend(
-                part, q, position, begin, window, start, clear, cache_ptr, table_ptr, scale,
+                part, q, q_rope, position, begin, window, start, clear, cache_ptr, table_ptr, scale,
                 soft_cap, KV_HEADS, HEAD_DIM, BLOCK_STRIDE, BLOCK_SIZE, KEYS, CAPPED, FP8,
-                NATIVE_FP8, MASKED=False,
+                NATIVE_FP8, ROTARY_DIM, MASKED=False,
             )  # fmt: skip
             start = clear
         part_top, part_total, part_acc = _attend(
-            part, q, position, begin, window, start, stop, cache_ptr, table_ptr, scale,
+            part, q, q_rope, position, begin, window, start, stop, cache_ptr, table_ptr, scale,
             soft_cap, KV_HEADS, HEAD_DIM, BLOCK_STRIDE, BLOCK_SIZE, MASKED_KEYS, CAPPED, FP8,
-            NATIVE_FP8, MASKED=True,
+            NATIVE_FP8, ROTARY_DIM, MASKED=True,
         )  # fmt: skip
         # Recomputing the row indices is cheaper than holding them in registers through the loops.
         _, token, head, live, _, _, _ = _locate(
@@ -210,11 +217,11 @@ def _attention(
 
 @triton.jit
 def _attend(
-    state: tl.tuple, q: tl.tensor, position: tl.tensor, begin: int, window: tl.tensor,
-    start: int, stop: int, cache_ptr: tl.tensor, table_ptr: tl.tensor, scale: float,
-    soft_cap: float, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr, CAPPED: tl.constexpr, FP8: tl.constexpr,
-    NATIVE_FP8: tl.constexpr, MASKED: tl.constexpr,
+    state: tl.tuple, q: tl.tensor, q_rope: tl.tensor, position: tl.tensor, begin: int,
+    window: tl.tensor, start: int, stop: int, cache_ptr: tl.tensor, table_ptr: tl.tensor,
+    scale: float, soft_cap: float, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr, CAPPED: tl.constexpr,
+    FP8: tl.constexpr, NATIVE_FP8: tl.constexpr, ROTARY_DIM: tl.constexpr, MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Online softmax in base 2: add the keys start:stop to a (max, sum, accumulator) state."""
     top, total, acc = state
@@ -229,10 +236,15 @@ def _attend(
             index = first_key // BLOCK_SIZE + tl.arange(0, KEYS) // BLOCK_SIZE
             offset = tl.arange(0, KEYS) % BLOCK_SIZE
         block = tl.load(table_ptr + index, exists, 0).to(tl.int64)
-        k_ptr = cache_ptr + block * BLOCK_STRIDE + offset * (KV_HEADS * HEAD_DIM)
-        k_ptr, mask = k_ptr[:, None] + d, exists[:, None] & (d < HEAD_DIM)
+        key_ptr = cache_ptr + block * BLOCK_STRIDE + offset * (KV_HEADS * HEAD_DIM + ROTARY_DIM)
+        k_ptr, mask = key_ptr[:, None] + d, exists[:, None] & (d < HEAD_DIM)
         k = decode(tl.load(k_ptr, mask, 0), FP8, NATIVE_FP8).to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="tf32x3")
+        if ROTARY_DIM:
+            r = tl.arange(0, q_rope.shape[1])[None, :]
+            k_rope = tl.load(key_ptr[:, None] + HEAD_DIM + r, exists[:, None] & (r < ROTARY_DIM), 0)
+            k_rope = decode(k_rope, FP8, NATIVE_FP8).to(q.dtype)
+            scores = tl.dot(q_rope, tl.trans(k_rope), scores, input_precision="tf32x3")
         if CAPPED:
             scores = 2 / (1 + tl.exp(scores * (-2 * scale / soft_cap))) - 1  # tanh, through exp
         if MASKED:
@@ -243,8 +255,11 @@ def _attend(
         weights = tl.exp2(scores * to_base_2 - new_top[:, None])
         shrink = tl.exp2(top - new_top)
         top, total = new_top, total * shrink + tl.sum(weights, 1)
-        v = tl.load(k_ptr + BLOCK_SIZE * KV_HEADS * HEAD_DIM, mask, 0)
-        v = decode(v, FP8, NATIVE_FP8).to(q.dtype)
+        if ROTARY_DIM:
+            v = k
+        else:
+            v = tl.load(k_ptr + BLOCK_SIZE * KV_HEADS * HEAD_DIM, mask, 0)
+            v = decode(v, FP8, NATIVE_FP8).to(q.dtype)
         acc = tl.dot(weights.to(q.dtype), v, acc * shrink[:, None], input_precision="tf32x3")
     return top, total, acc
 

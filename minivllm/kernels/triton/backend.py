@@ -13,6 +13,7 @@ from minivllm.kernels.triton.activation import triton_silu_and_mul
 from minivllm.kernels.triton.attention import triton_paged_attention
 from minivllm.kernels.triton.cascade import cascade_attention
 from minivllm.kernels.triton.fp8 import KV_DTYPES
+from minivllm.kernels.triton.latent import triton_rotate_and_cache_latent
 from minivllm.kernels.triton.layer_norm import triton_layer_norm
 from minivllm.kernels.triton.logprobs import triton_logprobs
 from minivllm.kernels.triton.lora import hidden_shape, triton_add_lora
@@ -40,6 +41,7 @@ from minivllm.kernels.types import (
     ExpertProjection,
     ForwardBatch,
     KVCache,
+    LatentRotation,
     LoRALayer,
     Matrix,
     PenaltyRows,
@@ -132,6 +134,11 @@ class TritonKernels(Kernels):
             triton_linear(out, x, matrix.data, bias)
         else:
             triton_thin_linear(out, x, matrix.data, bias, self.gpu.num_sms)
+        return out
+
+    def headwise_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        out = x.new_empty(x.shape[0], x.shape[1], matrix.out_features // x.shape[1])
+        triton_linear(out, x, matrix.data, None)
         return out
 
     def add_lora(self, out: Tensor, x: Tensor, layer: LoRALayer) -> None:
@@ -233,10 +240,10 @@ class TritonKernels(Kernels):
     # Attention
 
     def check_attention(self, spec: AttentionSpec, block_size: int) -> None:
-        if spec.head_dim > MAX_HEAD_DIM:
+        if spec.value_dim > MAX_HEAD_DIM:
             raise ConfigError(
                 f"Triton attention serves head sizes up to {MAX_HEAD_DIM}, and the model's is "
-                f"{spec.head_dim}. Pass --attention-backend reference."
+                f"{spec.value_dim}. Pass --attention-backend reference."
             )
 
     def attention_tiles(self, spec: AttentionSpec) -> AttentionTiles:
@@ -256,6 +263,21 @@ class TritonKernels(Kernels):
         triton_rotate_queries(out, q, cos_sin, positions)
         return out
 
+    def rotate_and_cache_latent(
+        self,
+        q: tuple[Tensor, Tensor],
+        k: tuple[Tensor, Tensor],
+        rotation: LatentRotation,
+        cache: KVCache,
+        batch: ForwardBatch,
+    ) -> Tensor:
+        out = q[0].new_empty(*q[0].shape[:2], q[0].shape[2] + q[1].shape[2])
+        triton_rotate_and_cache_latent(
+            out, *q, *k, rotation.cos_sin, rotation.is_interleaved, rotation.query_scales,
+            cache.data, batch.positions, batch.slot_mapping[cache.group],
+        )  # fmt: skip
+        return out
+
     def paged_attention(
         self, q: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
     ) -> Tensor:
@@ -273,7 +295,7 @@ class TritonKernels(Kernels):
         tiles: AttentionTiles,
         log_sums: Tensor | None = None,
     ) -> Tensor:
-        out, (short, long) = q.new_empty(q.shape), tiles
+        out, (short, long) = q.new_empty(*q.shape[:2], spec.value_dim), tiles
         triton_paged_attention(
             out, log_sums, q, cache.data, batch.block_tables[cache.group],
             batch.query_start, batch.seq_lens, batch.slots, batch.max_query_len, spec.sinks,

@@ -19,10 +19,14 @@ _BAND = 16  # a band of row tiles is scheduled together, so that their shared we
 
 @op("out")
 def triton_linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    """out [T, N] = x [T, K] @ weight [N, K].T + bias, summed in float32."""
-    (tokens, depth), width = x.shape, len(weight)
-    _linear[(cdiv(tokens, _ROWS) * cdiv(width, _COLUMNS),)](
-        out, x, weight, bias, tokens, x.stride(0), width, depth,
+    """out [T, N] = x [T, K] @ weight [N, K].T + bias, summed in float32.
+
+    With x [T, heads, K] and out [T, heads, N], each head has its own N rows of the weight.
+    """
+    tokens, depth, width = len(x), x.shape[-1], out.shape[-1]
+    heads, head_stride = (x.shape[1], x.stride(1)) if x.ndim == 3 else (1, 0)
+    _linear[cdiv(tokens, _ROWS) * cdiv(width, _COLUMNS), heads](
+        out, x, weight, bias, tokens, x.stride(0), head_stride, width, depth, heads,
         _ROWS, _COLUMNS, _DEPTH_BYTES // x.itemsize, _BAND, num_warps=4, num_stages=4,
         enable_fp_fusion=False,
         maxnreg=255,  # without maxnreg, ptxas spills to save a few registers
@@ -37,8 +41,10 @@ def _linear(
     bias_ptr: tl.tensor,
     tokens: tl.tensor,
     token_stride: tl.tensor,
+    head_stride: tl.tensor,
     width: tl.tensor,
     depth: tl.tensor,
+    HEADS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -50,8 +56,9 @@ def _linear(
     row = ((first + within % band) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = (within // band * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
     k = tl.arange(0, DEPTH)
-    x_ptr += row * token_stride + k[None, :]
-    weight_ptr += column * depth + k[:, None]
+    head = tl.program_id(1) if HEADS > 1 else 0
+    x_ptr += row * token_stride + head * head_stride + k[None, :]
+    weight_ptr += (head * width + column) * depth + k[:, None]
 
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, depth, DEPTH):
@@ -60,4 +67,5 @@ def _linear(
         total = tl.dot(x, weight, total, input_precision="tf32x3")
     if bias_ptr is not None:
         total += tl.load(bias_ptr + column, column < width).to(tl.float32)
-    tl.store(out_ptr + row * width + column, total, (row < tokens) & (column < width))
+    out_ptr += (row * HEADS + head) * width + column
+    tl.store(out_ptr, total, (row < tokens) & (column < width))

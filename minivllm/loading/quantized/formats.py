@@ -68,7 +68,8 @@ def recognise(model: CausalLM, config: ModelConfig) -> Format | None:
             "Leave it out."
         )
     if (only := config.hf_fields.get("only_quantized_layers")) is not None:  # an MTP head has it
-        return lambda name, kind: found(name, kind) if name in only else None
+        own = {model.own_name(name) for name in only}
+        return lambda name, kind: found(name, kind) if name in own else None
     return found
 
 

@@ -40,7 +40,7 @@ class Cascade:
         self.is_on = False  # whether the current step uses cascade attention
         self._info, self._inputs, self._transfer = info, inputs, transfer
         self._full_groups = [
-            g for g, group in enumerate(spec.kv_groups) if is_allowed and group.kind == "full"
+            g for g, group in enumerate(spec.kv_groups) if is_allowed and group.keeps_every_token
         ]
         self._unit_blocks = -(-UNIT // spec.block_size)
         self._unit = self._unit_blocks * spec.block_size

@@ -129,11 +129,11 @@ class StepGraphs:
         tables = batch.block_tables
 
         def warm_up(q: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec) -> Tensor:
-            self._buffer("q", q), self._buffer("out", q)
+            self._buffer("q", q), self._buffer("out", q[..., : spec.value_dim])
             return attend(q, cache, batch, spec)
 
         def cut(q: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec) -> Tensor:
-            q, out = self._buffer("q", q).copy_(q), self._buffer("out", q)
+            q, out = self._buffer("q", q).copy_(q), self._buffer("out", q[..., : spec.value_dim])
             own = None if batch.block_tables is tables else batch
             pieces.append(_Piece(gpu.end_graph(), q, out, cache, spec, own))
             gpu.begin_graph()
