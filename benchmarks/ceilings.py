@@ -12,7 +12,7 @@ import re
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.worker import BenchmarkError
 from benchmarks.workloads import Workload
@@ -39,16 +39,18 @@ def least_seconds(
     if precision != "bf16":
         integer_rate = machine.get(f"{precision}_gop_s", machine.get("int8_gop_s", 0))
         weight_rate = max(float_rate, 1e9 * integer_rate)
-    layers, (q_size, kv_size) = _attention_layers(config), _attention_widths(config)
+    layers, attention = _attention_layers(config), _attention(config)
     layer_weights, logit_weights = count_weights(config, tokens=1)
 
     def step(requests: int, new: int, own: int, shared: int) -> float:
         """Each request computes `new` tokens, after a `shared` prefix and `own` cached ones."""
         weight_ops = 2 * requests * (new * layer_weights + logit_weights)
         attended = requests * new * (shared + own + (new + 1) / 2)
-        arithmetic = weight_ops / weight_rate + 4 * layers * q_size * attended / float_rate
+        arithmetic = (
+            weight_ops / weight_rate + 2 * layers * attention.products * attended / float_rate
+        )
         read = sum(count_weights(config, requests * new)) * WEIGHT_BYTES[precision]
-        read += (shared + requests * own) * layers * kv_size * 4  # K and V, in bf16
+        read += (shared + requests * own) * layers * attention.cached * 2  # in bf16
         return max(arithmetic, read / (1e9 * machine["read_gb_s"]))
 
     requests, prefix_len, input_len = workload.requests, workload.prefix_len, workload.input_len
@@ -62,33 +64,53 @@ def least_seconds(
 def count_weights(config: dict[str, Any], tokens: int) -> tuple[float, int]:
     """Those of the layers that a step of so many tokens uses, and those of the logits.
 
-    Where there are experts, every layer has them, and each token chooses among them at random.
+    Each token chooses among a layer's experts at random.
     A recurrent layer counts with its projections alone.
     """
     hidden, inner = config["hidden_size"], config.get("moe_intermediate_size")
     mlp = 3 * (inner or config["intermediate_size"])
-    if experts := config.get("num_experts") or config.get("num_local_experts"):
+    if (
+        experts := config.get("num_experts")
+        or config.get("num_local_experts")
+        or config.get("n_routed_experts")
+    ):
         used = 1 - (1 - config["num_experts_per_tok"] / experts) ** tokens
         mlp = experts * (used * mlp + 1)  # with the router
         mlp += 3 * config.get("shared_expert_intermediate_size", 0)
+        mlp += 3 * config.get("n_shared_experts", 0) * (inner or 0)
     layers, attending = config["num_hidden_layers"], _attention_layers(config)
-    q_size, kv_size = _attention_widths(config)
-    width = layers * mlp + attending * 2 * (q_size + kv_size)
+    attention, dense = _attention(config), config.get("first_k_dense_replace", 0)
+    width = (layers - dense) * mlp + dense * 3 * config.get("intermediate_size", 0)
     if attending < layers:  # Gated DeltaNet's q, k, v, z and output, and the attention's gate
         keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
         values = config["linear_num_value_heads"] * config["linear_value_head_dim"]
-        width += (layers - attending) * (2 * keys + 3 * values) + attending * q_size
-    return hidden * width, hidden * config["vocab_size"]
+        width += (layers - attending) * (2 * keys + 3 * values)
+        width += attending * attention.products // 2
+    return hidden * width + attending * attention.weights, hidden * config["vocab_size"]
 
 
 def _attention_layers(config: dict[str, Any]) -> int:
     return config["num_hidden_layers"] // config.get("full_attention_interval", 1)
 
 
-def _attention_widths(config: dict[str, Any]) -> tuple[int, int]:
-    heads = config["num_attention_heads"]
-    head_dim = config.get("head_dim") or config["hidden_size"] // heads
-    return heads * head_dim, (config.get("num_key_value_heads") or heads) * head_dim
+class _Attention(NamedTuple):
+    weights: int  # of one layer's projections
+    products: int  # multiplications for one query token and one key
+    cached: int  # elements for one token
+
+
+def _attention(config: dict[str, Any]) -> _Attention:
+    """Latent attention gets the best of its two forms: the least arithmetic and cache."""
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    if latent := config.get("kv_lora_rank"):
+        nope, rotary, value = (config[f"{k}_head_dim"] for k in ("qk_nope", "qk_rope", "v"))
+        q_size, rank = heads * (nope + rotary), config["q_lora_rank"]
+        weights = rank * (hidden + q_size) if rank else hidden * q_size
+        weights += hidden * (latent + rotary + heads * value) + latent * heads * (nope + value)
+        return _Attention(weights, q_size + heads * value, latent + rotary)
+    head_dim = config.get("head_dim") or hidden // heads
+    q_size, kv_size = heads * head_dim, (config.get("num_key_value_heads") or heads) * head_dim
+    return _Attention(2 * hidden * (q_size + kv_size), 2 * q_size, 2 * kv_size)
 
 
 def measure_machine(avx2: bool) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from tests.checkpoints import save_tiny
 from tests.engine.text.small_tokenizers import byte_level
 from tests.generation import bits, generate, load, random_prompt
 from tests.lora.adapters import KINDS, save_adapter
-from tests.models.families import DELTA_NET
+from tests.models.families import DELTA_NET, LATENT
 from tests.spec_decode import scripted
 from tests.spec_decode.eagle3.heads import save_head
 from tests.spec_decode.mtp_heads import Head
@@ -162,6 +162,7 @@ ENGINE_FEATURES = {
     "cascade": {"disable_cascade_attn": False},
     "host memory": {"kv_offloading_size": 0.01},
     "disk": {},
+    "latent": {},
 }
 PLAIN = {
     "device": "cpu",
@@ -175,23 +176,22 @@ PLAIN = {
     "disable_cascade_attn": True,
     "num_threads": 1,
 }
+ATTENTION_KINDS = ["sliding window", "recurrent", "latent"]  # a model has at most one
 THREE_LAYERS = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
 SHARES_WRONG = {"all right": 0, "all wrong": 1, "mixed": 0.3}
 DRAFTS = ["no drafts", *SHARES_WRONG, "ngram", "draft_model", "eagle3", "mtp"]
-QUICK_SEEDS, ALL_SEEDS = range(40, 48), range(96)  # the quick ones hold every feature
+QUICK_SEEDS, ALL_SEEDS = range(8), range(128)  # the quick ones hold every feature
 
 
 def features_of(seed):
     rng = random.Random(seed)
     features = {name for name in ENGINE_FEATURES if rng.random() < 0.6}
-    if rng.random() < 0.4:  # no model has both this and a window
-        features.discard("recurrent")
+    features -= set(ATTENTION_KINDS)
     if "prefix cache" not in features:
         features -= {"host memory", "disk"}
     features.add(DRAFTS[seed % len(DRAFTS)])
-    if "mtp" in features:
-        features.add("recurrent")
-    return features - {"sliding window"} if "recurrent" in features else features
+    kinds = ["recurrent", "latent"] if "mtp" in features else [*ATTENTION_KINDS, None]
+    return (features | {rng.choice(kinds)}) - {None}
 
 
 def request_with(features, prompt, lora, **options):
@@ -222,17 +222,22 @@ def answer(llm, requests):
 
 @pytest.fixture(scope="module")
 def world(tmp_path_factory):
-    """A plain, windowed or recurrent model, all that goes with it, and its plainest engine."""
+    """A model of one of ATTENTION_KINDS or a plain one, its companions, and its plainest engine."""
     from transformers import PreTrainedTokenizerFast
 
     @functools.cache
-    def make(has_window, is_recurrent=False):
+    def make(kind=None):
         folder = tmp_path_factory.mktemp("world")
         window = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 2}
-        fields = {"architecture": "qwen3", **window} if has_window else {}
+        fields = {"architecture": "qwen3", **window} if kind == "sliding window" else {}
         sizes = {"vocab_size": 384, "num_hidden_layers": 3, "eos_token_id": 1}
         draft = model = save_tiny(folder, **sizes, **fields)
-        if is_recurrent:
+        adapter = KINDS["patterns"]
+        if kind == "latent":
+            draft = save_tiny(folder / "draft", **sizes)
+            Head(save_tiny(folder, "deepseek_v3", **LATENT | sizes)).save()
+            adapter = {"target_modules": ["q_b_proj", "kv_a_proj_with_mqa", "o_proj"]}
+        elif kind == "recurrent":
             draft = save_tiny(folder / "draft", **sizes)
             small = {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "head_dim": 16}
             Head(
@@ -244,7 +249,7 @@ def world(tmp_path_factory):
             model=model,
             draft=draft,
             head=save_head(folder / "head", model),
-            lora=save_adapter(model, folder / "adapter", **KINDS["patterns"]),
+            lora=save_adapter(model, folder / "adapter", **adapter),
             plain=LLM(
                 model, **PLAIN, max_num_seqs=1, num_gpu_blocks_override=99, spec_method="none"
             ),
@@ -308,7 +313,7 @@ def watch(llm, monkeypatch, squeezes):
 def test_no_mix_of_features_changes_a_bit(world, seed, tmp_path, monkeypatch):
     features, rng = features_of(seed), random.Random(f"requests {seed}")
     print(sorted(features))
-    world = world("sliding window" in features, "recurrent" in features)
+    world = world(*features.intersection(ATTENTION_KINDS))
     requests = requests_of(rng, world.lora)
     plain = answer(world.plain, requests)
     llm = engine_for(features, rng, world, tmp_path)
@@ -331,6 +336,7 @@ def test_no_mix_of_features_changes_a_bit(world, seed, tmp_path, monkeypatch):
         "prefix cache": again[1].num_cached_tokens,
         "sliding window": any(group.tokens for group in runner.kv_cache_spec.groups),
         "recurrent": runner.states,
+        "latent": runner.kv_cache_spec.groups[0].kind == "latent",
         "cascade": runner.kernels.native.saved_reads,
         "host memory": metrics.get("vllm:external_prefix_cache_hits"),
         "disk": metrics.get("vllm:external_prefix_cache_hits") and any(tmp_path.iterdir()),
@@ -352,12 +358,13 @@ def test_the_scenarios_hold_every_feature_and_every_pair():
     pairs = itertools.product(ENGINE_FEATURES, [*ENGINE_FEATURES, *DRAFTS])
     mixes = [features_of(seed) for seed in ALL_SEEDS]
     missing = {frozenset(pair) for pair in pairs if not any(set(pair) <= mix for mix in mixes)}
-    assert missing == {frozenset(["sliding window", name]) for name in ("recurrent", "mtp")}
+    impossible = [*itertools.combinations(ATTENTION_KINDS, 2), ("sliding window", "mtp")]
+    assert missing == set(map(frozenset, impossible))
 
 
 @pytest.mark.parametrize("name", REQUEST_FEATURES)
 def test_a_feature_of_a_request_changes_its_answer(world, name):
-    world = world(False)
+    world = world()
     pair = [request_with(features, PROMPT, world.lora) for features in ([name], [])]
     with_it, without = map(bits, answer(world.plain, pair))
     assert with_it != without

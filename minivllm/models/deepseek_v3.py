@@ -18,6 +18,7 @@ from minivllm.layers.rotary import Rotary
 from minivllm.models.llama import LlamaForCausalLM, LlamaLayer
 from minivllm.models.mtp import AppendedMTPHead, without_mtp_layer
 from minivllm.models.shape import DecoderShape, number, require, size
+from minivllm.protocol.errors import ConfigError
 
 
 class DeepseekV3ForCausalLM(LlamaForCausalLM):
@@ -63,11 +64,13 @@ def make_attention(
     if rope["rope_type"] != "default":  # YaRN's correction, which must cover the unrotated part too
         growth = 0.1 * math.log(max(number(rope, "factor", 1), 1))
         scale *= (1 + number(rope, "mscale_all_dim", 0) * growth) ** 2
+    if (latent_dim := size(fields, "kv_lora_rank")) % 2:
+        raise ConfigError(f"Attention kernels need an even kv_lora_rank, got {latent_dim}.")
     latent = LatentShape(
         shape.hidden_size,
         shape.num_heads,
         query_rank=None if fields.get("q_lora_rank") is None else size(fields, "q_lora_rank"),
-        latent_dim=size(fields, "kv_lora_rank"),
+        latent_dim=latent_dim,
         nope_dim=nope_dim,
         rotary_dim=shape.head_dim,
         value_dim=size(fields, "v_head_dim"),

@@ -41,7 +41,7 @@ def test_gpt_oss_as_published(tmp_path):
     assert_matches(load(model, max_model_len=128), model, length=100)
 
 
-def test_glm_as_published_with_its_mtp_layer(saved, tmp_path):
+def test_glm_skips_an_mtp_layer_that_it_cannot_run_and_no_other(saved, tmp_path):
     model = copy_of(saved["glm4_moe"], tmp_path)
 
     def add_layer(weights, index):

@@ -1,5 +1,7 @@
 """Mistral 3's text half, around each of its text models. Its FP8 is in loading/quantized."""
 
+import copy
+
 import pytest
 import torch
 
@@ -9,7 +11,7 @@ from tests.checkpoints import save_tiny
 from tests.generation import load, our_logprobs, random_prompt
 from tests.loading.test_loading import edit_config, edit_weights
 from tests.lora.adapters import SCORED, assert_matches_peft, run, save_adapter
-from tests.models.families import MINISTRAL3, assert_matches, save_family
+from tests.models.families import LATENT, MINISTRAL3, assert_matches, save_family
 from tests.worker.gpu.simulate import rehearse, runner_of
 
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
@@ -17,13 +19,18 @@ VISION |= {"num_attention_heads": 1, "head_dim": 8, "model_type": "pixtral"}
 
 
 def save_whole(folder, text_type, tied=False):
-    """Both get Ministral 3's rotary settings, whose query scaling `mistral` must ignore."""
+    """All get Ministral 3's rotary settings, whose query scaling `mistral` must ignore."""
     import transformers
 
-    fields = MINISTRAL3 | {"sliding_window": None, "tie_word_embeddings": tied}
-    text = transformers.AutoModelForCausalLM.from_pretrained(
-        save_tiny(folder / "text", text_type, **fields)
-    )
+    fields = copy.deepcopy(MINISTRAL3) | {"sliding_window": None, "tie_word_embeddings": tied}
+    if text_type == "mistral4":  # which no Auto class builds; it lacks only the router's bias
+        source = save_tiny(folder / "text", "deepseek_v3", **LATENT | fields)
+        edit_config(source, model_type=text_type)
+        text = transformers.Mistral4ForCausalLM.from_pretrained(source)
+    else:
+        text = transformers.AutoModelForCausalLM.from_pretrained(
+            save_tiny(folder / "text", text_type, **fields)
+        )
     config = transformers.Mistral3Config(
         text_config=text.config, vision_config=dict(VISION), tie_word_embeddings=tied
     )
@@ -34,12 +41,14 @@ def save_whole(folder, text_type, tied=False):
     return whole
 
 
-@pytest.mark.parametrize(("text_type", "tied"), [("ministral3", True), ("mistral", False)])
+@pytest.mark.parametrize(
+    ("text_type", "tied"), [("ministral3", True), ("mistral", False), ("mistral4", False)]
+)
 def test_the_published_layout(tmp_path, text_type, tied):
     whole = save_whole(tmp_path, text_type, tied)
 
     def check_names(weights):
-        assert "language_model.model.layers.0.self_attn.q_proj.weight" in weights
+        assert "language_model.model.layers.0.self_attn.o_proj.weight" in weights
         assert any(name.startswith("vision_tower.") for name in weights)
 
     edit_weights(tmp_path, check_names)
@@ -54,9 +63,9 @@ def test_the_published_layout(tmp_path, text_type, tied):
 @pytest.mark.parametrize("overrides", [{}, {"text_config": {"num_hidden_layers": 1}}])
 def test_another_text_model_is_refused(tmp_path, overrides):
     (tmp_path / "config.json").write_text("{}")
-    text = {"model_type": "mistral4", "vocab_size": 256}
+    text = {"model_type": "qwen2", "vocab_size": 256}
     edit_config(tmp_path, model_type="mistral3", text_config=text)
-    with pytest.raises(ConfigError, match="text model is 'mistral4'"):
+    with pytest.raises(ConfigError, match="text model is 'qwen2'"):
         load(str(tmp_path), hf_overrides=overrides)
 
 
@@ -82,9 +91,11 @@ def test_it_replays_on_a_simulated_gpu(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", ["", "-q int8"])
-def test_verify_passes(tmp_path, capsys, flags):
-    save_whole(tmp_path, "ministral3")
+@pytest.mark.parametrize(
+    ("text_type", "flags"), [("ministral3", ""), ("ministral3", "-q int8"), ("mistral4", "")]
+)
+def test_verify_passes(tmp_path, capsys, text_type, flags):
+    save_whole(tmp_path, text_type)
     flags = f"--skip-tokenizer-init --prompt-len 60 --max-tokens 4 --device cpu {flags}"
     assert main(["verify", str(tmp_path), *flags.split()]) == 0
     assert "model.layers." in capsys.readouterr().out

@@ -12,6 +12,7 @@ from minivllm.spec_decode.mtp import MTPProposer
 from tests.generation import bits, generate, load, random_prompt
 from tests.loading.test_loading import edit_weights
 from tests.models.families import save_family
+from tests.models.test_latent import in_block_fp8
 from tests.spec_decode.mtp_heads import Head
 from tests.spec_decode.scripted import counted
 
@@ -39,7 +40,9 @@ def model(tmp_path_factory):
     return Head(save_model(tmp_path_factory.mktemp("model"))).save().folder
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen3_next"])
+@pytest.mark.parametrize(
+    "name", ["qwen3_5_text", "qwen3_next", "deepseek_v3", "glm4_moe", "glm4_moe_lite"]
+)
 def test_drafts_match_transformers_layers_after_chunks_and_a_prefix_hit(
     tmp_path, monkeypatch, name
 ):
@@ -58,6 +61,15 @@ def test_drafts_match_transformers_layers_after_chunks_and_a_prefix_hit(
     assert {depth for _, depth in found} == {0, 1, 2}
     for key, logits in found.items():
         torch.testing.assert_close(logits, head.draft_logits(*key), rtol=0, atol=1e-3)
+
+
+def test_an_appended_head_of_an_fp8_checkpoint_is_on_by_default(tmp_path):
+    model = in_block_fp8(Head(save_model(tmp_path, "deepseek_v3")).save().folder, True)
+    assert method_of(model) == method_of(model, spec_method="deepseek_mtp") == ("mtp", 4)
+    llm = load(model, speculative_config=fixed(1), **SIZES)
+    assert counted(llm, [random_prompt(9)], params())[1] > 0
+    head = llm.llm_engine._core.executor.worker.runner.drafter.proposer.model.mtp
+    assert head.layers[0].self_attn.o_proj.matrix.scheme.code == "fp8"
 
 
 def test_a_trained_head_is_right_far_more_often_than_a_random_one(model, tmp_path):

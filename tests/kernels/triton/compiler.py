@@ -35,6 +35,7 @@ from minivllm.kernels.types import (
     SharedPrefixes,
 )
 from tests.kernels.experts import OTHER_ACTIVATIONS, SILU
+from tests.kernels.latent import PagedLatent, latent_spec
 from tests.kernels.paged import Paged, ints
 from tests.kernels.recurrent import Recurrent, Sizes
 
@@ -54,6 +55,14 @@ def attention(gpu, head_dim, dtype="bfloat16", *options):
     heads = torch.empty(2, spec.num_heads + 16, spec.head_dim, dtype=kernels.dtype)
     kernels.rms_norm(heads[:, : spec.num_heads], heads[0, 0], 1e-5)
     Paged(kernels, spec, [600, 2]).run([[599, 1], [1, 0]])
+
+
+def latent(gpu, heads=128, latent_dim=512, dtype="bfloat16", *options):
+    """DeepSeek-V3's. Options: a KV type, invariant, scaled."""
+    kernels, spec = make_kernels(gpu, dtype, options), latent_spec(int(heads), int(latent_dim), 64)
+    PagedLatent(kernels, spec, [600, 2], scales_queries="scaled" in options).run([[599, 1], [1, 0]])
+    x = torch.empty(3, spec.num_heads, 128, dtype=kernels.dtype)
+    kernels.headwise_linear(x, kernels.new_matrix(spec.num_heads * spec.latent_dim, 128))
 
 
 def cascade(gpu, head_dim, dtype="bfloat16", *options):

@@ -15,7 +15,7 @@ from tests import ROOT
 pytest.importorskip("triton")
 
 SIZES = [64, 128, 256]
-CASES = ["layers", "experts", "lora", "recurrent", "sampling"]
+CASES = ["layers", "experts", "latent", "lora", "recurrent", "sampling"]
 CASES += [f"attention,{size}" for size in SIZES]
 CASES += ["quantized,int4,128,1+300", "quantized,int8,0,40,bfloat16,rounds"]
 CASES += ["experts,bfloat16,2048x768x128x8,int4,128,ordered,few"]
@@ -48,6 +48,11 @@ FULL_CASES = [
     *[f"experts,bfloat16,2048x768x128x8,{scheme}" for scheme in ("int4,128", "fp8,128", "fp8,0")],
     *[f"experts,bfloat16,2048x768x128x8,{scheme},invariant" for scheme in (",0", "int4,64")],
     "experts,float32",
+    *[
+        "latent,20,512,float16,invariant",
+        "latent,20,512,bfloat16,fp8",
+        "latent,32,256,bfloat16,scaled",
+    ],
     *[f"attention,64,bfloat16,sinks,group=8{mode}" for mode in ("", ",invariant")],
     *[
         "recurrent,float16,16x16x128x128x4,0",

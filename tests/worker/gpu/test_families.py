@@ -7,7 +7,7 @@ from minivllm.protocol.errors import ConfigError
 from tests.checkpoints import save_tiny
 from tests.generation import load, our_logprobs, random_prompt
 from tests.kernels.triton.backend import DEVICE
-from tests.models.families import FAMILIES, HYBRIDS, LENGTH, assert_matches, save_family
+from tests.models.families import FAMILIES, HYBRIDS, LATENTS, LENGTH, assert_matches, save_family
 from tests.models.test_transformers_backend import OTHERS
 from tests.worker.gpu.simulate import rehearse, runner_of
 
@@ -53,7 +53,7 @@ def test_one_that_waits_for_the_device_runs_eagerly(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "name", ["gemma2", "gemma3_text", "phi3", "gpt2", "cohere2", "olmoe", *HYBRIDS]
+    "name", ["gemma2", "gemma3_text", "phi3", "gpt2", "cohere2", "olmoe", *HYBRIDS, *LATENTS]
 )
 def test_on_a_card_with_graphs(tmp_path, name):
     model = save_tiny(tmp_path, name, **(FAMILIES | OTHERS)[name])
