@@ -108,7 +108,8 @@ def triton_paged_attention(
         )  # fmt: skip
         if merged:
             grid = merged, min(rows, _MERGES_PER_TILE)
-            _merge[grid](*common, *sizes, tile.rows, tile.keys, **options)
+            registers = 255 if batch_invariant else None
+            _merge[grid](*common, *sizes, tile.rows, tile.keys, maxnreg=registers, **options)
 
     # Decodes get their own launch even beside a prefill: a long tile would be nearly all padding.
     short, long = Tile(*tiles[:5]), Tile(*tiles[5:])

@@ -1,5 +1,6 @@
 """The smaller benchmarks: their arithmetic, and each one whole on a tiny model."""
 
+import json
 import math
 import re
 
@@ -7,8 +8,20 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks import cascade, ceilings, experts, memory, perplexity, quantized, scaling, serving
+from benchmarks import (
+    cascade,
+    ceilings,
+    experts,
+    memory,
+    perplexity,
+    quantized,
+    random_model,
+    scaling,
+    serving,
+)
 from benchmarks.workloads import Workload
+from minivllm import EngineArgs
+from minivllm.loading.build import build_on_meta
 from tests.checkpoints import save_tiny
 from tests.tools.bench.test_compare import MACHINE
 
@@ -81,6 +94,15 @@ def test_active_weights_are_those_that_the_model_is_named_for():
     for tokens, billions in [(1, 3.3), (1000, 30.5)]:  # Qwen's figures, with the embedding
         layers, logits = ceilings.count_weights(config, tokens)
         assert layers + 2 * logits == pytest.approx(billions * 1e9, abs=6e7)
+
+
+def test_the_weights_of_a_latent_model_are_those_that_it_loads(tmp_path):
+    config = random_model.SHAPES["glm-4.7-flash"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    args = EngineArgs(str(tmp_path), load_format="dummy")
+    weights = build_on_meta(args.create_engine_config().model_config).weights().values()
+    layers, logits = ceilings.count_weights(config, tokens=10_000)
+    assert layers + 2 * logits == sum(math.prod(w.shape) for w in weights if len(w.shape) == 2)
 
 
 def test_experts_are_set_against_the_bandwidth(capsys, monkeypatch):
