@@ -107,7 +107,7 @@ def test_every_tensor_is_accounted_for(tmp_path):
 def test_what_it_cannot_run_is_refused_before_weights_load(tmp_path, fields, reason):
     edit_config(save_tiny(tmp_path), **fields)
     (tmp_path / "model.safetensors").unlink()
-    with pytest.raises(ConfigError, match=f"{reason}.*one of LlamaForCausalLM"):
+    with pytest.raises(ConfigError, match=f"{reason}.*a family in docs/models.md"):
         load(str(tmp_path))
 
 
