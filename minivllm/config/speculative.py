@@ -78,6 +78,7 @@ class SpeculativeConfig(SpeculativeKeys):
                 generation_config="vllm",
                 download_dir=args.download_dir,
                 load_format=args.load_format,
+                language_model_only=True,  # a draft model never sees images
             )
             keys["draft_model_config"] = _draft_model_config(method, draft_args, target)
             _check_quantization(keys["draft_model_config"])

@@ -15,6 +15,9 @@ class EncoderBudget(Resource):
 
     A step's first item always fits, whatever it costs. Without `may_split`, so do all items of
     that request. Items with no tokens in the prompt, such as Whisper's audio, are not counted.
+
+    A chunk never ends inside a bidirectional item, which waits for a step with room for it. A chunk
+    may start inside one: the cached blocks were computed from the whole item, and keyed by it.
     """
 
     def __init__(self, budget: int, *, may_split: bool) -> None:
@@ -26,12 +29,18 @@ class EncoderBudget(Resource):
     def fit(self, request: Request, num_new_tokens: int) -> int:
         if not request.spec.media or not num_new_tokens:
             return num_new_tokens
+        start = request.num_computed_tokens
+        for item in self._reached(request, num_new_tokens)[-1:]:
+            if item.is_bidirectional and item.end > start + num_new_tokens:
+                if item.start <= start:
+                    return LATER
+                num_new_tokens = item.start - start
         spent, seen = self._spent, set()
         for item in self._reached(request, num_new_tokens):
             if item.digest in self._cached or item.digest in seen:
                 continue
             if (spent if self._may_split else self._spent) and spent + item.cost > self._budget:
-                return max(0, item.start - request.num_computed_tokens) or LATER
+                return max(0, item.start - start) or LATER
             spent += item.cost
             seen.add(item.digest)
         return num_new_tokens

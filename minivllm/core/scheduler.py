@@ -57,7 +57,9 @@ class Scheduler:
             self._promote_oldest()
         num_running = len(self.running)
         budget = self.token_budget
-        if lookahead and self.config.enable_chunked_prefill:  # prefills leave room for drafts
+        # Prefills leave room for drafts. The first in line does not, as an image may need it all.
+        leaves_room = num_running and self.running[0].is_decoding
+        if lookahead and leaves_room and self.config.enable_chunked_prefill:
             budget -= min(lookahead * num_running, max(0, budget - num_running) // 4)
         budget = self._schedule_running(budget)
         if len(self.running) == num_running:  # a step that preempted a request admits no new ones

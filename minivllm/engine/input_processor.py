@@ -25,7 +25,12 @@ from minivllm.config.reasoning import reasoning_markers
 from minivllm.config.sampling import load_logits_processors
 from minivllm.engine.adapters import Adapter
 from minivllm.engine.kv_transfer_params import KEY, read_kv_transfer_params
-from minivllm.engine.media.prompt import read_embeds_prompt, read_images, without_first_tokens
+from minivllm.engine.media.prompt import (
+    check_fits_a_step,
+    read_embeds_prompt,
+    read_images,
+    without_first_tokens,
+)
 from minivllm.engine.pooling_inputs import PoolingInputs
 from minivllm.engine.text.renderer import (
     LONG_TEXT,
@@ -79,6 +84,8 @@ class InputProcessor:
     def __init__(self, config: VllmConfig, renderer: Renderer) -> None:
         model = config.model_config
         self._renderer = renderer
+        if reason := model.multimodal_config.why_no_images:  # the workers may have found it
+            renderer.refuse_images(reason)
         self._max_model_len = model.max_model_len
         self._has_priorities = config.scheduler_config.policy == "priority"
         self._num_ids = model.get_vocab_size()
@@ -140,6 +147,8 @@ class InputProcessor:
             token_ids = token_ids[-keep:]
             text = self._renderer.decode(token_ids) if text and self._renderer.vocabulary else None
         self._fit_to_context(params, len(token_ids))
+        if media:
+            check_fits_a_step(media, self._config.scheduler_config)
 
         request = EngineCoreRequest(
             request_id=str(next(self._ids)),
@@ -238,7 +247,7 @@ class InputProcessor:
         if not token_ids:
             raise RequestError("The prompt is empty. Give at least one token.", "prompt")
         cache_salt = check_cache_salt(cache_salt)
-        token_ids, media = read_images(prompt, token_ids, self._renderer.images, model)
+        token_ids, media = read_images(prompt, token_ids, self._renderer.need_images, model)
         return text, token_ids, cache_salt, media
 
     def _validated_copy(self, given: SamplingParams) -> SamplingParams:

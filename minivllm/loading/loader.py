@@ -74,6 +74,28 @@ def without_unusable_head(config: VllmConfig) -> VllmConfig:
     return config
 
 
+def without_unusable_tower(config: VllmConfig) -> VllmConfig:
+    """Text only, if the family allows that and only the vision tower keeps it from loading."""
+    model = config.model_config
+    if not model.multimodal_config.falls_back_to_text or not (error := _why_unloadable(model)):
+        return config
+    reason = f"Its vision tower cannot be loaded. {error}"
+    if _why_unloadable(text_only := model.without_images(reason)):
+        return config
+    logger.warning("Serving only text. %s", reason)
+    return replace(config, model_config=text_only)
+
+
+def _why_unloadable(config: ModelConfig) -> ConfigError | None:
+    try:
+        model = build_on_meta(config)
+        if config.load_format != "dummy":
+            check_headers(model, config)
+    except ConfigError as error:
+        return error
+    return None
+
+
 def file_stamps(source: ModelSource) -> list[tuple[str, int, int, int]]:
     """Size, mtime and ctime of each weight file. A copy can keep the mtime, but not the ctime."""
     stats = ((file.name, file.stat()) for file in weight_files(source) if file.exists())

@@ -23,6 +23,9 @@ class CausalLM(nn.Module):
     is_capturable = True  # a CUDA graph can capture a `forward` that never syncs with the host
     is_batch_invariant = True  # a model that computes only through the kernels is as invariant
     mrope_section: list[int] | None = None  # for M-RoPE, the rotary pairs of each of three axes
+    # If a layer looks up token ids besides the embeddings: the id that it gets for an image token
+    image_lookup_id: int | None = None
+    bidirectional_tokens = 0  # if an image's tokens see each other: how many it has by default
     may_transpose_experts = False  # checkpoints may stack its experts as [experts, in, out]
     stage: Stage | None = None  # set if the model supports pipeline parallelism
     # The worker sets `load_weights`, which vLLM's worker extensions call to update the weights.

@@ -30,11 +30,11 @@ _TOWERS = r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|vision_embedder
 
 
 class Gemma4ForCausalLM(LlamaForCausalLM):
-    """Also the text half of a checkpoint that was saved with its vision and audio towers."""
+    """Also the text half of a checkpoint with towers. gemma4_vision.py adds the vision tower."""
 
     @staticmethod
     def read_shape(fields: dict[str, Any]) -> DecoderShape:
-        # "vision" is for image tokens only.
+        # "vision" is for image tokens only; see worker/inputs/bidirectional.py.
         require(fields, "use_bidirectional_attention", False, "vision")
         if "sliding_rope_parameters" not in fields:
             raise ConfigError(

@@ -59,7 +59,7 @@ class Tower(WeightedLayer):
     def weights(self, path: str) -> dict[str, Weight]:
         return {
             f"{path}.{name}": vector_weight(
-                tensor, is_norm_weight=tensor.ndim == 1 and "bias" not in name
+                torch.atleast_1d(tensor), is_norm_weight=tensor.ndim == 1 and "bias" not in name
             )
             for name, tensor in self.state_dict().items()
         }

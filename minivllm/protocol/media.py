@@ -38,6 +38,7 @@ class MediaItem:
     cost: int  # encoder positions to compute; 0 if the arrays are embeddings already
     start: int = 0
     length: int = 0
+    is_bidirectional: bool = False  # its tokens see each other, so no chunk may end inside it
 
     @classmethod
     def of(cls, arrays: Mapping[str, Any], cost: int, start: int = 0, length: int = 0) -> MediaItem:

@@ -10,6 +10,7 @@ from minivllm.config.units import format_bytes
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError
 from minivllm.worker import host
+from minivllm.worker.inputs.media import unsplit_tokens
 from minivllm.worker.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
@@ -26,7 +27,8 @@ def plan_capacity(runner: ModelRunner) -> EngineInfo:
     max_model_len = config.model_config.max_model_len
     default_seqs, default_tokens = runner.default_batch_limits()
     max_num_seqs = scheduler.max_num_seqs or default_seqs
-    step_tokens = scheduler.max_num_batched_tokens or max(default_tokens, max_num_seqs)
+    least = max_num_seqs + unsplit_tokens(config, runner.model)  # an image beside all decodes
+    step_tokens = scheduler.max_num_batched_tokens or max(default_tokens, least)
     if not scheduler.enable_chunked_prefill:
         step_tokens = scheduler.max_num_batched_tokens or max(step_tokens, max_model_len)
         if step_tokens < max_model_len:
@@ -108,6 +110,7 @@ def plan_capacity(runner: ModelRunner) -> EngineInfo:
         state_bytes=state_bytes,
         snapshot_blocks=runner.states.snapshot_blocks if runner.states else 0,
         lora_targets=runner.adapters.targets if runner.adapters else {},
+        why_no_images=config.model_config.multimodal_config.why_no_images,
     )
 
 

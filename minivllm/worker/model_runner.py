@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
@@ -82,6 +83,7 @@ class ModelRunner(abc.ABC):
     states: RecurrentStates | None = None
     pooler: Pooler | None
     audio: AudioEncoder | None
+    media: MediaInputs | None
     inputs: InputBatch
     kv_cache: Tensor
 
@@ -114,7 +116,11 @@ class ModelRunner(abc.ABC):
             self.drafter.prepare(step)
         layout = self.inputs.prepare(step)
         self._failures = [part.prepare(step, layout) for part in self.input_parts]
-        self.executed = layout, self.forward(layout)
+        if self.media and (images := self.media.bidirectional):  # no graph holds their attention
+            batch = self.inputs.batch(layout.num_tokens, len(layout.slots), layout.max_query_len)
+            self.executed = layout, self.run_model(replace(batch, attention_hook=images.attend))
+        else:
+            self.executed = layout, self.forward(layout)
         if self.states:
             self.states.save(step.state_saves)
 
@@ -167,6 +173,10 @@ class ModelRunner(abc.ABC):
     def forward(self, layout: StepLayout) -> Tensor:
         """The hidden state of each token; rows past the step's tokens are undefined."""
         return self.eager(self.model)(layout)
+
+    def run_model(self, batch: ForwardBatch) -> Tensor:
+        """The forward pass without a graph."""
+        return self.model(batch)
 
     def eager(self, forward: Callable[[ForwardBatch], Tensor]) -> Callable[[StepLayout], Tensor]:
         batch = self.inputs.batch
@@ -244,21 +254,21 @@ class ModelRunner(abc.ABC):
         model, spec, transfer = self.model, self.kv_cache_spec, self.transfer
         self.sampler = Sampler(self.config, self.kernels, transfer, self.inputs.history)
         self.prompt_logprobs = PromptLogprobs(self.kernels, transfer, self.inputs.history)
-        self.audio = self.pooler = media = None
+        self.audio = self.pooler = self.media = None
         if spec.cross_tokens:
             self.audio = AudioEncoder(model, spec, info.max_num_seqs, transfer)
         if self.adapters:
             self.adapters.allocate(info)
         if self._takes_media:
-            media = MediaInputs(model, self.kernels, transfer, self.inputs, info)
+            self.media = MediaInputs(model, self.kernels, transfer, self.inputs, info)
         if self.drafter:
             self.drafter.initialize()
         self.parts: list[SlotPart] = [self.sampler, self.prompt_logprobs]
         if isinstance(model, PoolingModel):
             self.pooler = Pooler(model, info, transfer)
             self.parts = [self.pooler]
-        self.parts += [part for part in (media, self.drafter) if part]
-        present = (self.states, self.audio, self.adapters, media, self.pooler)
+        self.parts += [part for part in (self.media, self.drafter) if part]
+        present = (self.states, self.audio, self.adapters, self.media, self.pooler)
         self.input_parts: list[InputPart] = [part for part in present if part]
 
     @abc.abstractmethod

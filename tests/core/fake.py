@@ -107,6 +107,7 @@ class FakeExecutor:
         for slot, start, count in spans:
             items = overlapping(self.held[slot].request.media, start, start + count)
             assert {item.digest for item in items} <= self.encodings
+            assert all(item.end <= start + count for item in items if item.is_bidirectional)
         if step.kept_encodings is not None:
             assert self.encodings >= set(step.kept_encodings)
             self.encodings = set(step.kept_encodings)

@@ -9,8 +9,8 @@ from minivllm.protocol.media import MediaItem
 from tests.core.fake import Harness, expected_output
 
 
-def item(name, start, length=4, cost=10):
-    return MediaItem(name.encode(), {}, cost, start, length)
+def item(name, start, length=4, cost=10, is_bidirectional=False):
+    return MediaItem(name.encode(), {}, cost, start, length, is_bidirectional)
 
 
 def encoded(core):
@@ -68,3 +68,33 @@ def test_every_request_ends_with_a_small_cache_and_few_blocks(seed, monkeypatch)
     core.run()
     assert all(request.tokens == expected_output(request.spec) for request in requests)
     assert core.pool.num_free_blocks == 12
+
+
+def test_a_chunk_stops_before_a_bidirectional_item_that_it_cannot_finish():
+    core = Harness(budget=8)
+    core.add([1] * 20, 1, media=[item("a", 3, 8, 1, True), item("b", 12, 7, 1, True)])
+    core.run()
+    assert [step.num_new_tokens for step in core.worker.steps] == [[3], [8], [8], [1]]
+
+
+def test_room_for_drafts_never_keeps_a_bidirectional_item_out():
+    core = Harness(budget=16)
+    core.add([1] * 20, 1, media=[item("a", 2, 16, is_bidirectional=True)])
+    steps = [core.core.scheduler.schedule(lookahead=3) for _ in range(3)]
+    assert [step.num_new_tokens for step in steps] == [[2], [16], [2]]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_request_ends_with_bidirectional_items_as_long_as_a_step(seed):
+    rng = random.Random(seed)
+    options = {"depth": 1 + seed % 2, "policy": rng.choice(["fcfs", "priority"])}
+    core = Harness(20, windows=(None, 6), budget=rng.choice([5, 7, 16]), **options)
+    requests = []
+    for _ in range(10):
+        starts = sorted(rng.sample([0, 5, 10], rng.randrange(4)))
+        media = [item(rng.choice("ab"), start, 5, rng.choice([1, 50]), True) for start in starts]
+        prompt = [1] * rng.randrange(15, 18)
+        requests.append(core.add(prompt, 8, media=media, priority=rng.randrange(3)))
+        core.step()
+    core.run()
+    assert all(request.tokens == expected_output(request.spec) for request in requests)

@@ -15,6 +15,7 @@ import numpy as np
 from PIL.Image import Image
 
 from minivllm.config import ModelConfig
+from minivllm.config.multimodal import read_processor_settings
 from minivllm.protocol.errors import ConfigError, RequestError
 from minivllm.protocol.media import MediaItem
 
@@ -41,8 +42,7 @@ class ImageProcessor(abc.ABC):
         self.fields, self.tokenizer = config.hf_fields, tokenizer
         self.token_id: int = self.fields.get("image_token_id", self.default_token_id)
         self.token: str = tokenizer.id_to_token(self.token_id)
-        settings = (config.source.read_json("processor_config.json") or {}).get("image_processor")
-        settings = settings or config.source.read_json("preprocessor_config.json")
+        settings = read_processor_settings(config.source)
         if not settings or self.token is None:
             raise ConfigError(
                 f"{config.model} lacks preprocessor_config.json, or a token for images. Save its "
@@ -55,7 +55,13 @@ class ImageProcessor(abc.ABC):
             raise ConfigError(f"Images need a newer transformers ({error}). Upgrade it.") from error
         # A null setting means the default, except in a `do_*` flag, where it means false.
         settings = {k: v for k, v in settings.items() if v is not None or k.startswith("do_")}
-        self.hf_processor = p = hf_class.from_dict(settings)
+        try:
+            self.hf_processor = p = hf_class.from_dict(settings)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(
+                f"The image processor of {config.model} has a wrong setting ({error}). Fix it, or "
+                "pass --language-model-only."
+            ) from error
         mean, std = (p.image_mean, p.image_std) if p.do_normalize else (0, 1)
         gain = np.ones(3) * (p.rescale_factor if p.do_rescale else 1) / std
         bias = -np.ones(3) * mean / std
@@ -85,7 +91,6 @@ class ImageProcessor(abc.ABC):
         return dict(self.hf_processor.size) | options.get("size", {})
 
     def _resize(self, image: Image, options: dict[str, Any], **own: Any) -> Any:
-        own["size"] = self._size(options)
         try:
             return self.hf_processor([image], **options | own, do_rescale=False, do_normalize=False)
         except ValueError as error:
@@ -105,7 +110,8 @@ class Idefics3Processor(ImageProcessor):
     low_detail: ClassVar = {"do_image_splitting": False}
 
     def process(self, image: Image, options: dict[str, Any]) -> ProcessedImage:
-        result = self._resize(image, options, do_pad=False, return_row_col_info=True)
+        size = self._size(options)
+        result = self._resize(image, options, size=size, do_pad=False, return_row_col_info=True)
         tiles, rows, columns = result["pixel_values"][0], result["rows"][0][0], result["cols"][0][0]
         cost = (tiles[0].shape[-1] // self.fields["vision_config"].get("patch_size", 32)) ** 2
         length, edge = cost // self.fields.get("scale_factor", 2) ** 2, "<fake_token_around_image>"
@@ -156,3 +162,41 @@ class Qwen2VLProcessor(ImageProcessor):
 
 class Qwen3_5Processor(Qwen2VLProcessor):
     default_token_id = 248056
+
+
+class Gemma4Processor(ImageProcessor):
+    """Scales an image, up or down, to at most `max_soft_tokens` tokens of the same aspect ratio."""
+
+    hf_class_path = "gemma4.image_processing_pil_gemma4:Gemma4ImageProcessorPil"
+    default_token_id = 258880
+    _lengths = (70, 140, 280, 560, 1120)
+    options: ClassVar = {"max_soft_tokens": max(_lengths)}
+    low_detail: ClassVar = {"max_soft_tokens": min(_lengths)}
+
+    def check_options(self, given: Any, limits: dict[str, Any] | None = None) -> None:
+        if isinstance(given, dict) and given.get("max_soft_tokens", 70) not in self._lengths:
+            cause = f"must be one of {self._lengths}, got {given['max_soft_tokens']!a:.80}"
+            raise RequestError(
+                f"In mm_processor_kwargs, max_soft_tokens {cause}.", "mm_processor_kwargs"
+            )
+        super().check_options(given, limits)
+
+    def process(self, image: Image, options: dict[str, Any]) -> ProcessedImage:
+        result = self._resize(image, options)
+        length = int(result["num_soft_tokens_per_image"][0])
+        cost = length * self.hf_processor.pooling_kernel_size**2  # the later patches are padding
+        pixels = result["pixel_values"][0][:cost].reshape(cost, -1, 3).transpose(0, 2, 1)
+        item = self._item(pixels, cost, length, positions=result["image_position_ids"][0][:cost])
+        is_bidirectional = self.fields.get("use_bidirectional_attention") == "vision"
+        begin = self.fields.get("boi_token_id", 255999)
+        end = self.fields.get("eoi_token_id", 258882)
+        return ProcessedImage(
+            [begin, *[self.token_id] * length, end],
+            [replace(item, start=1, is_bidirectional=is_bidirectional)],
+        )
+
+    def bytes_to_resize(self, num_pixels: int, options: dict[str, Any]) -> int:
+        p = self.hf_processor
+        length = options.get("max_soft_tokens", p.max_soft_tokens)
+        resized = length * (p.patch_size * p.pooling_kernel_size) ** 2
+        return 55 * resized  # image processing's measured peak in bytes per pixel, rounded up

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from minivllm.config import ModelConfig
+from minivllm.config import ModelConfig, SchedulerConfig
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.media import MediaItem
 from minivllm.protocol.sampling_params import SamplingParams
@@ -16,12 +16,15 @@ if TYPE_CHECKING:
 
 
 def read_images(
-    prompt: Mapping[str, Any], token_ids: list[int], images: ImageLoader | None, config: ModelConfig
+    prompt: Mapping[str, Any],
+    token_ids: list[int],
+    need_images: Callable[[str], ImageLoader],
+    config: ModelConfig,
 ) -> tuple[list[int], list[MediaItem]]:
     data, options = prompt.get("multi_modal_data") or {}, prompt.get("mm_processor_kwargs") or {}
     if not data and not options:
         return token_ids, list(prompt.get("media") or ())
-    images = need_images(images, "multi_modal_data" if data else "mm_processor_kwargs")
+    images = need_images("multi_modal_data" if data else "mm_processor_kwargs")
     if not isinstance(data, Mapping) or data.keys() - {"image"} or prompt.get("media"):
         raise RequestError(
             'multi_modal_data must be {"image": ...}, beside text or tokens.', "multi_modal_data"
@@ -30,14 +33,21 @@ def read_images(
     return images.place_now(token_ids, sources, options, config.max_model_len)
 
 
-def need_images(images: ImageLoader | None, param: str) -> ImageLoader:
-    if images is None:
-        raise RequestError(
-            f"This engine takes no images, so leave {param} out. Images need a vision model with "
-            "its tokenizer, and neither --language-model-only nor a --limit-mm-per-prompt of 0.",
-            param,
-        )
-    return images
+def check_fits_a_step(media: list[MediaItem], config: SchedulerConfig) -> None:
+    """The scheduler cannot split a bidirectional image, so one too large would wait forever."""
+    length = max((item.length for item in media if item.is_bidirectional), default=0)
+    limits = {
+        "--max-num-batched-tokens": config.max_num_batched_tokens,
+        "--long-prefill-token-threshold": config.long_prefill_token_threshold,
+    }
+    for name, limit in limits.items():
+        if limit and length > limit:
+            raise RequestError(
+                f"An image has {length} tokens that attend to each other, so one step must hold "
+                f"them all, but {name} is {limit}. Raise that, or shrink the image with "
+                "mm_processor_kwargs.",
+                "prompt",
+            )
 
 
 def read_embeds_prompt(

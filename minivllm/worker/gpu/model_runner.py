@@ -75,7 +75,9 @@ class GPUModelRunner(ModelRunner):
         if self.graphs and (hidden := self.graphs.replay(layout)) is not None:
             return hidden
         batch = self.inputs.batch(layout.num_tokens, len(layout.slots), layout.max_query_len)
-        batch = self.cascade.attach(batch) if self.cascade.is_on else batch
+        return self.run_model(self.cascade.attach(batch) if self.cascade.is_on else batch)
+
+    def run_model(self, batch: ForwardBatch) -> Tensor:
         return (self._compiled or self.model)(batch)
 
     def graphed(self, forward: Callable[[ForwardBatch], Tensor]) -> Callable[[StepLayout], Tensor]:
@@ -222,7 +224,7 @@ class GPUModelRunner(ModelRunner):
             if self.drafter and self.drafter.proposer.relative_cost:
                 graphs *= 2  # a draft model is narrower, but may have as many layers
         del self.inputs, self.sampler, self.prompt_logprobs, self.cascade
-        del self.parts, self.input_parts
+        del self.parts, self.input_parts, self.media
         self.gpu.memory_bytes()
         return steps, graphs
 

@@ -25,6 +25,7 @@ from minivllm.protocol.media import CACHE_TOKENS, MediaItem, overlapping
 from minivllm.protocol.step import AdmittedRequest, SchedulerOutput
 from minivllm.sampling.logprobs import OutputCallback
 from minivllm.worker.input_batch import InputBatch
+from minivllm.worker.inputs.bidirectional import BidirectionalImages
 from minivllm.worker.inputs.mrope import MRope
 
 logger = logging.getLogger(__name__)
@@ -48,6 +49,12 @@ def media_bytes(config: VllmConfig, model: CausalLM, dtype: torch.dtype) -> int:
     return model.image_bytes(tokens) + cached
 
 
+def unsplit_tokens(config: VllmConfig, model: CausalLM) -> int:
+    """The tokens of an image of the default size, if one step must hold them all. Otherwise 0."""
+    kwargs = config.model_config.multimodal_config.processor_kwargs
+    return model.bidirectional_tokens and kwargs.get("max_soft_tokens", model.bidirectional_tokens)
+
+
 def _deepstack_of(model: CausalLM) -> DeepStack | None:
     return model.deepstack if isinstance(model, QwenVL) else None
 
@@ -67,7 +74,7 @@ class MediaInputs:
         inputs: InputBatch,
         info: EngineInfo,
     ) -> None:
-        self._model, self._transfer = model, transfer
+        self._model, self._kernels, self._transfer = model, kernels, transfer
         self._batch = inputs.batch(info.max_num_batched_tokens, 1, 1)
         self._is_first_stage = kernels.ranks.is_first_stage  # only the first stage embeds media
         if self._is_first_stage:
@@ -83,6 +90,7 @@ class MediaInputs:
         self._ends = np.zeros(info.max_num_seqs, np.int32)  # where each slot's last media item ends
         self._encodings: dict[bytes, Tensor | str] = {}  # maps a digest to encoder output or error
         self._errors: dict[int, str] = {}  # maps a slot to its encoder error in the last step
+        self.bidirectional: BidirectionalImages | None = None  # those of the last step
 
     def admit(self, admitted: AdmittedRequest) -> None:
         self.release(admitted.slot)
@@ -96,6 +104,7 @@ class MediaInputs:
         self._media.pop(slot, None)
 
     def prepare(self, step: SchedulerOutput, layout: StepLayout) -> OutputCallback | None:
+        self.bidirectional = None
         if embeds := self._is_first_stage:
             for slot, index in step.to_encode:
                 item = self._media[slot][index]
@@ -111,14 +120,19 @@ class MediaInputs:
         if self._mrope:
             self._mrope.shift(positions, layout)
         self._errors = {}
+        self.bidirectional = BidirectionalImages(self._kernels, self._transfer)
         starts = layout.seq_lens - np.diff(layout.query_start)
         for i in np.flatnonzero(starts < self._ends[layout.slots]):
             slot, start, row = int(layout.slots[i]), int(starts[i]), int(layout.query_start[i])
             end = int(min(layout.seq_lens[i], self._ends[slot]))
-            for item in overlapping(self._media[slot], start, end) if embeds else ():
+            for item in overlapping(self._media[slot], start, end):
                 first, last = max(start, item.start), min(end, item.end)
                 rows = slice(row + first - start, row + last - start)
-                self._fill(rows, slot, item, slice(first - item.start, last - item.start))
+                if embeds:
+                    self._fill(rows, slot, item, slice(first - item.start, last - item.start))
+                if item.is_bidirectional:
+                    assert last == item.end, "the scheduler ends no chunk inside such an image"
+                    self.bidirectional.add(slot, rows.start, first, last)
             if self._mrope:
                 self._mrope.place(positions, row, slot, start, end)
         if embeds and step.kept_encodings is not None:
@@ -136,6 +150,8 @@ class MediaInputs:
         else:
             self._levels[:, rows] = found[part].transpose(0, 1)
             self._filled_rows = rows.stop
+            if self._model.image_lookup_id is not None:
+                self._batch.token_ids[rows] = self._model.image_lookup_id
 
     def _encode(self, item: MediaItem) -> Tensor | str:
         """Encode one image at a time, so that the result does not depend on the batch."""

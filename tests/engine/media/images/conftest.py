@@ -5,7 +5,14 @@ import threading
 
 import pytest
 
-from tests.engine.media.images.models import file_of, picture, save_idefics3, save_qwen, save_qwen3
+from tests.engine.media.images.models import (
+    file_of,
+    picture,
+    save_gemma4,
+    save_idefics3,
+    save_qwen,
+    save_qwen3,
+)
 
 
 @pytest.fixture(scope="session")
@@ -22,6 +29,12 @@ def qwen(tmp_path_factory):
 def qwen3(tmp_path_factory):
     """From a model type to its checkpoint."""
     return functools.cache(lambda name: save_qwen3(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def gemma4(tmp_path_factory):
+    """From a name in GEMMAS to its checkpoint."""
+    return functools.cache(lambda name: save_gemma4(tmp_path_factory.mktemp("gemma4"), name))
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):

@@ -11,7 +11,8 @@ import transformers
 from PIL import Image
 
 from tests.checkpoints import SMOLLM
-from tests.models.families import HYBRIDS
+from tests.loading.test_loading import edit_weights
+from tests.models.families import GEMMA4, HYBRIDS
 
 _TEXT = {"hidden_size": 64, "intermediate_size": 112, "num_hidden_layers": 2, "vocab_size": 49216}
 _TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 1024}
@@ -35,6 +36,25 @@ QWEN3 = {
     "qwen3_vl": _QWEN3_VL | {"tie_word_embeddings": True},
     "qwen3_vl_moe": _QWEN3_VL | _EXPERTS | {"mlp_only_layers": [1], "tie_word_embeddings": False},
 }
+GEMMA_IMAGE = "<|image|>"
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+_SHARED = {"num_hidden_layers": 5, "layer_types": [_SLIDING, _FULL, _SLIDING, _SLIDING, _FULL]}
+_SHARED |= {"num_kv_shared_layers": 2, "attention_k_eq_v": False, "pad_token_id": 5}
+_SHARED |= {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": 49216}
+_BIDIRECTIONAL = {"use_bidirectional_attention": "vision"}
+# The fields of the text model and of the tower. An image has up to 70 tokens.
+GEMMAS = {
+    # Like E2B: causal, with per-layer embeddings and a tower that clips its activations.
+    "causal": (_SHARED, {"use_clipped_linears": True}),
+    # Like 31B. The window is shorter than an image.
+    "bidirectional": (_BIDIRECTIONAL, {"standardize": True}),
+    # The first image is within the window, and the second crosses its end.
+    "wide window": (
+        _SHARED | _BIDIRECTIONAL | {"sliding_window": 101, "enable_moe_block": True}
+        | {"num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 20},
+        {"pooling_kernel_size": 2},
+    ),
+}  # fmt: skip
 
 
 def save_idefics3(folder):
@@ -83,6 +103,39 @@ def save_qwen3(folder, name):
     return _save(folder, config, _QWEN_TOKENS, QWEN_IMAGE, settings, save_original_format=False)
 
 
+def save_gemma4(folder, name):
+    text, own = GEMMAS[name]
+    sizes = {"patch_size": 5, "pooling_kernel_size": own.get("pooling_kernel_size", 3)}
+    vision = {"num_hidden_layers": 2, "num_attention_heads": 3, "num_key_value_heads": 3}
+    vision |= {"head_dim": 12, "position_embedding_size": 300}
+    config = transformers.Gemma4Config(
+        text_config=_TEXT | GEMMA4 | {"final_logit_softcapping": 30.0} | text,
+        vision_config=_VISION | vision | sizes | own,
+        image_token_id=49152,
+        boi_token_id=49153,
+        eoi_token_id=49154,
+        vision_soft_tokens_per_image=70,
+    )
+    _save(folder, config, [GEMMA_IMAGE, "<|image>", "<image|>"], GEMMA_IMAGE, {})
+    Path(folder, "preprocessor_config.json").unlink()
+    settings = {"image_processor": sizes | {"max_soft_tokens": 70}}
+    Path(folder, "processor_config.json").write_text(json.dumps(settings))
+
+    def vary(weights):  # these are buffers, which start with values that do nothing
+        for key, weight in weights.items():
+            if key.endswith(("put_min", "put_max")):
+                weight.uniform_(1.5, 2.5).mul_(-1 if key.endswith("min") else 1)
+            elif key.endswith(("std_bias", "std_scale")):
+                weight.normal_(1, 0.3)
+            elif key.endswith("position_embedding_table"):
+                weight.normal_(0, 0.5)
+            elif key.endswith("q_norm.weight"):  # unscaled scores would make attention one-hot
+                weight.mul_(0.3)
+
+    edit_weights(folder, vary)
+    return str(folder)
+
+
 def _save(folder, config, tokens, image, settings, **options):
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config)
@@ -106,6 +159,13 @@ def _save(folder, config, tokens, image, settings, **options):
 
 def their_inputs(folder, text, images):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    if GEMMA_IMAGE in text:  # Gemma4Processor cannot be made without torchvision
+        theirs = transformers.Gemma4ImageProcessorPil.from_pretrained(folder)
+        inputs = dict(theirs(images, return_tensors="pt"))
+        lengths = inputs.pop("num_soft_tokens_per_image").tolist()
+        text = text.replace(GEMMA_IMAGE, "<|image>{}<image|>")
+        text = text.format(*(GEMMA_IMAGE * length for length in lengths))
+        return inputs | {"input_ids": torch.tensor([tokenizer.encode(text)])}
     if QWEN_IMAGE not in text:
         theirs = transformers.Idefics3ImageProcessorPil.from_pretrained(folder)
         processor = transformers.Idefics3Processor(theirs, tokenizer, image_seq_len=16)

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 from minivllm import LLM, ConfigError, SamplingParams
 from minivllm.protocol.errors import RequestError
 from tests.checkpoints import save_tiny
-from tests.engine.media.images.models import QWEN_IMAGE, picture, their_inputs
+from tests.engine.media.images.models import GEMMA_IMAGE, QWEN_IMAGE, picture, their_inputs
 from tests.generation import bits, generate, load, random_prompt
 from tests.worker.gpu.simulate import PlainKernels, rehearse, runner_of
 
@@ -44,14 +44,14 @@ def watch_encoder(llm):
     return mock.patch.object(model, "embed_image", wraps=model.embed_image)
 
 
-def assert_matches(llm, folder, mark, tolerance=2e-4):
-    prompt = prompt_of(*IMAGES, mark=mark)
+def assert_matches(llm, folder, mark, tolerance=2e-4, images=IMAGES):
+    prompt = prompt_of(*images, mark=mark)
     (result,) = run(llm, prompt, SCORED)
-    inputs = their_inputs(folder, prompt["prompt"], IMAGES)
+    inputs = their_inputs(folder, prompt["prompt"], images)
     assert result.prompt_token_ids == inputs["input_ids"][0].tolist()
     ids = torch.tensor([[*result.prompt_token_ids, *result.outputs[0].token_ids]])
     inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    if mark == QWEN_IMAGE:
+    if mark in (QWEN_IMAGE, GEMMA_IMAGE):
         inputs["mm_token_type_ids"] = (ids == 49152).int()
     with torch.no_grad():
         logits = transformers.AutoModelForImageTextToText.from_pretrained(folder)(**inputs).logits

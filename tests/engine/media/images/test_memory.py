@@ -27,8 +27,11 @@ SIDE = 1500
 
 @pytest.fixture(scope="module")
 def readers(qwen, idefics3):
-    configs = (EngineArgs(each).create_engine_config().model_config for each in (qwen, idefics3))
-    return dict(zip(("qwen", "idefics3"), (Renderer(c).images for c in configs), strict=True))
+    return {"qwen": reader_of(qwen), "idefics3": reader_of(idefics3)}
+
+
+def reader_of(folder):
+    return Renderer(EngineArgs(folder).create_engine_config().model_config).images
 
 
 def placing(images, sources, charge, **options):
@@ -83,7 +86,19 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_the_charge_covers_the_peak(readers, case):
     family, make, options = CASES[case]
-    images, source, charges = readers[family], make(), []
+    assert_charge_covers_peak(readers[family], make(), options)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux")
+def test_the_charge_covers_an_image_that_gemma4_enlarges(gemma4):
+    images = reader_of(gemma4("causal"))
+    images.processor.hf_processor.patch_size = 16  # as published
+    assert_charge_covers_peak(images, blank("RGB", "PNG", (9, 9)), {"max_soft_tokens": 1120})
+
+
+def assert_charge_covers_peak(images, source, options):
+    charges = []
     asyncio.run(placing(images, [file_of(picture(0))], lambda size: None))  # loads the libraries
     images.clear_cache()
     work = placing(images, [source], charges.append, **options)
