@@ -19,7 +19,7 @@ from minivllm.config.units import format_bytes
 from minivllm.engine.observability import timeline
 from minivllm.kernels.reference import Kernels
 from minivllm.loading.build import build_on_meta, weight_bytes
-from minivllm.loading.loader import check_headers, without_unusable_head, without_unusable_tower
+from minivllm.loading.loader import check_headers, without_unusable_head
 from minivllm.lora.checkpoint import AdapterCheckpoint
 from minivllm.lora.modules import as_config_errors
 from minivllm.protocol.core import EngineInfo
@@ -48,7 +48,7 @@ def dry_run(config: VllmConfig, adapters: Sequence[LoRARequest] = ()) -> int:
     """Print the report. Returns the exit status: 0 if the engine would start, or else 1."""
     if config.trace is not None:
         timeline.trace_file(config.trace)
-    config = without_unusable_tower(without_unusable_head(config))
+    config = without_unusable_head(config)
     model, speculation = config.model_config, config.speculative_config
     shapes = build_on_meta(model)
     draft = speculation and speculation.draft_model_config

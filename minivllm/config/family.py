@@ -32,11 +32,9 @@ class Family:
     overflows_in_float16: bool = False
     auto_map_is_copy: bool = False  # the family's remote code is only a copy of transformers' code
     is_speech: bool = False  # the model transcribes audio, with Whisper's special tokens
-    why_no_images: str = ""  # the cause and remedy, if its checkpoints' images are not supported
 
     # What the model class can do.
     image_processor: str | None = None  # a vision model's class in engine/media/processors.py
-    falls_back_to_text: bool = False  # an unusable tower or processor turns only images off
     mtp_class: str | None = None  # runs the checkpoint's MTP head; named like `model_class`
     is_shardable: bool = True  # the model supports tensor and pipeline parallelism
     is_encoder: bool = False  # an encoder's attention is bidirectional, so it supports only pooling

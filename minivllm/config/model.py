@@ -87,7 +87,7 @@ class ModelConfig:
         may_shrink = args.max_model_len in (None, -1, "auto")
         model_class = None if args.model_impl == "transformers" else find_model_class(fields)
         max_model_len = _max_model_len(None if may_shrink else args.max_model_len, fields)
-        multimodal = MultiModalConfig.from_args(args, model_class, fields, source)
+        multimodal = MultiModalConfig.from_args(args, model_class, fields)
         if family_of_class(model_class).image_processor and not multimodal.max_images:
             fields |= {TEXT_ONLY: True}
         tasks: tuple[str, ...] = ("transcription",) if speech else ("generate",)
@@ -118,14 +118,6 @@ class ModelConfig:
             pooling=pooling,
             speech=speech,
         )
-
-    def without_images(self, reason: str) -> ModelConfig:
-        """A copy that serves only text. An image is refused with the reason."""
-        multimodal = replace(
-            self.multimodal_config, max_images=0, falls_back_to_text=False, why_no_images=reason
-        )
-        fields = self.hf_fields | {TEXT_ONLY: True}
-        return replace(self, hf_fields=fields, multimodal_config=multimodal)
 
     @property
     def served_model_name(self) -> str:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from minivllm.config.checkpoint.source import ModelSource
-from minivllm.config.family import family_of_class, family_of_config
+from minivllm.config.family import family_of_class
 from minivllm.config.options.engine_options import EngineOptions
 from minivllm.config.options.json_keys import MediaCountKeys, MediaLimitKeys
 from minivllm.config.options.option import checked_keys, flag
@@ -31,22 +30,15 @@ class MultiModalConfig:
     max_image_pixels: int = 2**26
     fetch_timeout: float = 10.0
     enable_prompt_embeds: bool = False
-    falls_back_to_text: bool = False  # an unusable tower or processor turns only images off
-    why_no_images: str = ""  # the cause and remedy, if it is the checkpoint that rules images out
 
     @classmethod
     def from_args(
-        cls,
-        args: EngineOptions,
-        model_class: str | None,
-        fields: dict[str, Any],
-        source: ModelSource,
+        cls, args: EngineOptions, model_class: str | None, fields: dict[str, Any]
     ) -> MultiModalConfig:
         limits = checked_keys(MediaLimitKeys, args.limit_mm_per_prompt, "--limit-mm-per-prompt")
         limit = limits.get("image", {})
         max_images = MediaCountKeys(**limit).count if isinstance(limit, dict) else limit
-        family, why_no_images = family_of_class(model_class), family_of_config(fields).why_no_images
-        processor = family.image_processor
+        processor = family_of_class(model_class).image_processor
         if args.skip_tokenizer_init:  # images are placed by their placeholder tokens
             processor = None
         if args.language_model_only or fields.get(TEXT_ONLY):
@@ -58,12 +50,6 @@ class MultiModalConfig:
             processor = None
         if args.mm_processor_kwargs and not processor:
             raise ConfigError("--mm-processor-kwargs is for a model that takes images. Drop it.")
-        # With --mm-processor-kwargs the user has asked for images, so their absence is an error.
-        falls_back = family.falls_back_to_text and not args.mm_processor_kwargs
-        if falls_back and processor and max_images:
-            why_no_images = _what_images_lack(fields, source)
-        if why_no_images or not max_images:
-            processor = None
         path = args.allowed_local_media_path
         if path and not Path(path := str(Path(path).expanduser().resolve())).is_dir():
             raise ConfigError(f"--allowed-local-media-path must be a folder, and {path} is not.")
@@ -87,22 +73,4 @@ class MultiModalConfig:
             max_image_pixels=args.max_image_pixels,
             fetch_timeout=float(args.image_fetch_timeout),
             enable_prompt_embeds=args.enable_prompt_embeds,
-            falls_back_to_text=falls_back and processor is not None,
-            why_no_images=why_no_images,
         )
-
-
-def read_processor_settings(source: ModelSource) -> dict[str, Any] | None:
-    settings = (source.read_json("processor_config.json") or {}).get("image_processor")
-    return settings or source.read_json("preprocessor_config.json")
-
-
-def _what_images_lack(fields: dict[str, Any], source: ModelSource) -> str:
-    if not fields.get("vision_config"):
-        return "Its config.json has no vision_config. Choose a checkpoint with a vision tower."
-    try:
-        if read_processor_settings(source):
-            return ""
-    except ConfigError as error:
-        return str(error)
-    return "Its checkpoint lacks processor_config.json. Save its image processor there too."

@@ -109,11 +109,9 @@ class VllmConfig:
 
     def settled(self, info: EngineInfo) -> Self:
         """A copy with the device-dependent values that the worker chose."""
-        model = self.model_config
-        model = model.without_images(info.why_no_images) if info.why_no_images else model
         return replace(
             self,
-            model_config=replace(model, max_model_len=info.max_model_len),
+            model_config=replace(self.model_config, max_model_len=info.max_model_len),
             cache_config=replace(self.cache_config, num_gpu_blocks=info.num_blocks),
             scheduler_config=replace(
                 self.scheduler_config,

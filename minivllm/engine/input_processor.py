@@ -84,8 +84,6 @@ class InputProcessor:
     def __init__(self, config: VllmConfig, renderer: Renderer) -> None:
         model = config.model_config
         self._renderer = renderer
-        if reason := model.multimodal_config.why_no_images:  # the workers may have found it
-            renderer.refuse_images(reason)
         self._max_model_len = model.max_model_len
         self._has_priorities = config.scheduler_config.policy == "priority"
         self._num_ids = model.get_vocab_size()
@@ -247,7 +245,7 @@ class InputProcessor:
         if not token_ids:
             raise RequestError("The prompt is empty. Give at least one token.", "prompt")
         cache_salt = check_cache_salt(cache_salt)
-        token_ids, media = read_images(prompt, token_ids, self._renderer.need_images, model)
+        token_ids, media = read_images(prompt, token_ids, self._renderer.images, model)
         return text, token_ids, cache_salt, media
 
     def _validated_copy(self, given: SamplingParams) -> SamplingParams:

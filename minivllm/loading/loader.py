@@ -74,28 +74,6 @@ def without_unusable_head(config: VllmConfig) -> VllmConfig:
     return config
 
 
-def without_unusable_tower(config: VllmConfig) -> VllmConfig:
-    """Text only, if the family allows that and only the vision tower keeps it from loading."""
-    model = config.model_config
-    if not model.multimodal_config.falls_back_to_text or not (error := _why_unloadable(model)):
-        return config
-    reason = f"Its vision tower cannot be loaded. {error}"
-    if _why_unloadable(text_only := model.without_images(reason)):
-        return config
-    logger.warning("Serving only text. %s", reason)
-    return replace(config, model_config=text_only)
-
-
-def _why_unloadable(config: ModelConfig) -> ConfigError | None:
-    try:
-        model = build_on_meta(config)
-        if config.load_format != "dummy":
-            check_headers(model, config)
-    except ConfigError as error:
-        return error
-    return None
-
-
 def file_stamps(source: ModelSource) -> list[tuple[str, int, int, int]]:
     """Size, mtime and ctime of each weight file. A copy can keep the mtime, but not the ctime."""
     stats = ((file.name, file.stat()) for file in weight_files(source) if file.exists())
@@ -231,6 +209,8 @@ def _check_match(weights: dict[str, Weight], stored: dict[str, Stored], model: s
             "or a quant_config.json, pass --quantization gptq or awq."
         )
     if missing := sorted(weights.keys() - stored.keys()):
+        if all(name.startswith("tower.") for name in missing):
+            remedy = "To serve only text, without its vision tower, pass --language-model-only."
         raise ConfigError(f"The checkpoint {model} lacks {_some(missing)}. {remedy}")
     if extra := sorted(stored.keys() - weights.keys()):
         raise ConfigError(f"The checkpoint {model} has the unexpected {_some(extra)}. {remedy}")

@@ -119,7 +119,11 @@ FAMILIES = (
     _gemma3("gemma3_text"),
     _gemma3("gemma3", architectures=("Gemma3ForConditionalGeneration",)),
     _gemma4("gemma4_text"),
-    _gemma4("gemma4", architectures=("Gemma4ForConditionalGeneration",)),
+    _gemma4(
+        "gemma4",
+        model_class="gemma4_vision:Gemma4ForConditionalGeneration",
+        image_processor="Gemma4Processor",
+    ),
     _gemma4_unified("gemma4_unified_text", architectures=("Gemma4UnifiedForCausalLM",)),
     _gemma4_unified("gemma4_unified", architectures=("Gemma4UnifiedForConditionalGeneration",)),
     _idefics3("idefics3"),

@@ -152,4 +152,3 @@ class EngineInfo:
     # With --enable-lora: (in_features, out_features) of each LoRA target layer, by name.
     lora_targets: dict[str, tuple[int, int]] = field(default_factory=dict, repr=False, hash=False)
     weights_identity: str = field(default="", repr=False, compare=False)  # a core process sets it
-    why_no_images: str = field(default="", repr=False)  # see MultiModalConfig

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from minivllm.config.options.server_args import ServerArgs
 from minivllm.engine.input_processor import ProcessedRequest
 from minivllm.engine.kv_transfer_params import KEY, for_prompt
-from minivllm.engine.media.prompt import read_embeds_prompt
+from minivllm.engine.media.prompt import need_images, read_embeds_prompt
 from minivllm.engine.protocol import EngineClient
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.inputs import EmbedsPrompt, TokensPrompt
@@ -151,7 +151,7 @@ class Preprocessor:
         special = bool(chat.add_special_tokens)
         prompt = await self._tokenize_text(context, text, params, special, "messages")
         if sources or chat.mm_processor_kwargs:
-            images = self._renderer.need_images("mm_processor_kwargs")
+            images = need_images(self._renderer.images, "mm_processor_kwargs")
             prompt["prompt_token_ids"], prompt["media"] = await images.place(
                 prompt["prompt_token_ids"],
                 sources,

@@ -110,7 +110,6 @@ def plan_capacity(runner: ModelRunner) -> EngineInfo:
         state_bytes=state_bytes,
         snapshot_blocks=runner.states.snapshot_blocks if runner.states else 0,
         lora_targets=runner.adapters.targets if runner.adapters else {},
-        why_no_images=config.model_config.multimodal_config.why_no_images,
     )
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from minivllm.config import VllmConfig
 from minivllm.config.units import format_bytes
 from minivllm.kernels.ranks import Ranks
-from minivllm.loading.loader import without_unusable_head, without_unusable_tower
+from minivllm.loading.loader import without_unusable_head
 from minivllm.models.causal_lm import CausalLM
 from minivllm.protocol.control import Shapes, WeightState
 from minivllm.protocol.core import EngineInfo
@@ -43,7 +43,7 @@ class Worker:
     def __init__(self, config: VllmConfig, ranks: Ranks | None = None) -> None:
         started = time.monotonic()
         self.rank, self.local_rank = config.parallel_config.rank, config.parallel_config.local_rank
-        self.vllm_config = config = without_unusable_tower(without_unusable_head(config))
+        self.vllm_config = config = without_unusable_head(config)
         model_config = config.model_config
         self.runner = self.model_runner = create_runner(config)  # vLLM calls it `model_runner`
         self.runner.kernels.ranks = ranks or Ranks()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,21 +16,28 @@ if TYPE_CHECKING:
 
 
 def read_images(
-    prompt: Mapping[str, Any],
-    token_ids: list[int],
-    need_images: Callable[[str], ImageLoader],
-    config: ModelConfig,
+    prompt: Mapping[str, Any], token_ids: list[int], images: ImageLoader | None, config: ModelConfig
 ) -> tuple[list[int], list[MediaItem]]:
     data, options = prompt.get("multi_modal_data") or {}, prompt.get("mm_processor_kwargs") or {}
     if not data and not options:
         return token_ids, list(prompt.get("media") or ())
-    images = need_images("multi_modal_data" if data else "mm_processor_kwargs")
+    images = need_images(images, "multi_modal_data" if data else "mm_processor_kwargs")
     if not isinstance(data, Mapping) or data.keys() - {"image"} or prompt.get("media"):
         raise RequestError(
             'multi_modal_data must be {"image": ...}, beside text or tokens.', "multi_modal_data"
         )
     sources = [] if data.get("image") is None else data["image"]
     return images.place_now(token_ids, sources, options, config.max_model_len)
+
+
+def need_images(images: ImageLoader | None, param: str) -> ImageLoader:
+    if images is None:
+        raise RequestError(
+            f"This engine takes no images, so leave {param} out. Images need a vision model with "
+            "its tokenizer, and neither --language-model-only nor a --limit-mm-per-prompt of 0.",
+            param,
+        )
+    return images
 
 
 def check_fits_a_step(media: list[MediaItem], config: SchedulerConfig) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import logging
 import numbers
 import os
 import re
@@ -24,8 +23,6 @@ if TYPE_CHECKING:
     from minivllm.engine.media.images import ImageLoader
     from minivllm.engine.text.parsing.dialect import Dialect
 
-logger = logging.getLogger(__name__)
-
 # Tokenizing a text of this many characters takes about a millisecond, so it releases the GIL.
 LONG_TEXT = 2048
 _SLICE = 2**16  # characters that `trim` tokenizes at a time
@@ -40,7 +37,6 @@ class Renderer:
         self.tokenizer: Any = None  # the tokenizer comes from transformers
         self.vocabulary: Vocabulary | None = None
         self.images: ImageLoader | None = None  # a text-only model has no image loader
-        self._why_no_images = config.multimodal_config.why_no_images
         self._num_ids = config.get_vocab_size()
         self._probed = lru_cache(_MAX_TEMPLATES)(self._probe)
         if config.skip_tokenizer_init:
@@ -59,35 +55,12 @@ class Renderer:
         self.vocabulary = Vocabulary(self.tokenizer.backend_tokenizer)
         self._num_ids = max(self._num_ids, self.vocabulary.size)
         if config.multimodal_config.max_images:
-            self._load_image_processor(config, self.vocabulary)
+            from minivllm.engine.media.images import ImageLoader
 
-    def _load_image_processor(self, config: ModelConfig, vocabulary: Vocabulary) -> None:
-        from minivllm.engine.media.images import ImageLoader
-
-        try:
-            self.images = ImageLoader(config, vocabulary.backend)
+            self.images = ImageLoader(config, self.vocabulary.backend)
             # Prefer the processor's chat template, since the tokenizer's lacks image support.
             if own := (config.source.read_json("chat_template.json") or {}).get("chat_template"):
                 self.tokenizer.chat_template = own
-        except ConfigError as error:
-            if not config.multimodal_config.falls_back_to_text:
-                raise
-            logger.warning("Serving only text. %s", error)
-            self.refuse_images(str(error))
-
-    def refuse_images(self, reason: str) -> None:
-        """For start-up, if the checkpoint turns out to serve only text."""
-        self.images, self._why_no_images = None, reason
-
-    def need_images(self, param: str) -> ImageLoader:
-        if self.images is None:
-            reason = self._why_no_images or (
-                "Images need a vision model with its tokenizer, and neither --language-model-only "
-                "nor a --limit-mm-per-prompt of 0."
-            )
-            message = f"This engine takes no images, so leave {param} out. {reason}"
-            raise RequestError(message, param)
-        return self.images
 
     def render_chat(
         self, messages: Sequence[Any], *, add_special_tokens: bool = False, **options: Any
@@ -128,10 +101,7 @@ class Renderer:
                 "continue_final_message",
             )
         images = images if self.images else None
-        conversation = [
-            read_message(m, f"messages[{i}]", images, self._why_no_images)
-            for i, m in enumerate(messages)
-        ]
+        conversation = [read_message(m, f"messages[{i}]", images) for i, m in enumerate(messages)]
         template = self._probed(self._pick_template(chat_template, bool(tools)))
         inputs = {
             "tools": tools or None,

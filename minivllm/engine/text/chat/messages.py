@@ -14,9 +14,7 @@ from minivllm.protocol.errors import RequestError
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
-def read_message(
-    message: Any, where: str, images: list[Any] | None, why_no_images: str = ""
-) -> dict[str, Any]:
+def read_message(message: Any, where: str, images: list[Any] | None) -> dict[str, Any]:
     """A copy of the message as templates expect it: string content, and parsed tool arguments."""
     if hasattr(message, "model_dump"):  # a message may be an object from the openai client
         message = message.model_dump()
@@ -35,7 +33,7 @@ def read_message(
     parts = content if isinstance(content, list | tuple) else [content]
     if refusal := plain.get("refusal"):  # templates render only content, so a refusal goes there
         parts = [*parts, refusal] if content else [refusal]
-    texts = (_part_text(part, f"{where}.content", images, why_no_images) for part in parts)
+    texts = (_part_text(part, f"{where}.content", images) for part in parts)
     runs = itertools.groupby(texts, IMAGE_MARK.__eq__)
     plain["content"] = "".join(("" if are_images else "\n").join(run) for are_images, run in runs)
     if calls := plain.pop("tool_calls", None):
@@ -49,16 +47,12 @@ def read_message(
     return plain
 
 
-def _part_text(part: Any, where: str, images: list[Any] | None, why_no_images: str) -> str:
+def _part_text(part: Any, where: str, images: list[Any] | None) -> str:
     if isinstance(part, Mapping):
         kind = part.get("type", next((name for name in IMAGE_PARTS if name in part), "text"))
         if kind in IMAGE_PARTS and images is not None:
             images.append(image_source(part, where))
             return IMAGE_MARK
-        if kind in IMAGE_PARTS and why_no_images:
-            raise RequestError(
-                f"This engine takes no images, and {where} has one. {why_no_images}", "messages"
-            )
         if not isinstance(kind, str) or kind not in _TEXT_PARTS:
             raise RequestError(
                 f"This engine takes no content of type {kind!a:.80}. "

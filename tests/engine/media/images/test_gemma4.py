@@ -1,4 +1,4 @@
-"""Images on Gemma 4: causal or bidirectional, and checkpoints that can serve only text."""
+"""Images on Gemma 4: causal or bidirectional, and checkpoints that lack a part."""
 
 import json
 import shutil
@@ -141,49 +141,32 @@ def drop_image_tokens(folder):
     transformers.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(folder)
 
 
-def as_unified(folder):
-    names = ["Gemma4UnifiedForConditionalGeneration"]
-    edit_config(folder, model_type="gemma4_unified", architectures=names)
-
-
 def spoil_processor(folder):
     settings = {"image_processor": {"max_soft_tokens": 3}}
     Path(folder, "processor_config.json").write_text(json.dumps(settings))
 
 
 DAMAGES = {
-    "tower cannot be loaded.*lacks tower": drop_tower,
-    "no vision_config": lambda folder: edit_config(folder, vision_config=None),
+    "lacks tower": drop_tower,
+    "vision_config is missing": lambda folder: edit_config(folder, vision_config=None),
     "missing or wrong": lambda f: edit_config(f, vision_config={"hidden_activation": "unknown"}),
-    "lacks processor_config.json": lambda f: Path(f, "processor_config.json").unlink(),
+    "lacks preprocessor_config.json": lambda f: Path(f, "processor_config.json").unlink(),
     "a token for images": drop_image_tokens,
     "has a wrong setting": spoil_processor,
-    "unified checkpoints": as_unified,
 }
 QUICK, *OTHERS = DAMAGES
 
 
 @pytest.mark.parametrize("reason", [QUICK, *marked(pytest.mark.slow, *OTHERS)])
-def test_a_checkpoint_that_cannot_take_images_serves_text(llm, gemma4, tmp_path, reason):
+def test_a_checkpoint_that_cannot_take_images_names_the_flag_for_text(
+    llm, gemma4, tmp_path, reason
+):
     shutil.copytree(gemma4("bidirectional"), tmp_path, dirs_exist_ok=True)
     DAMAGES[reason](tmp_path)
-    text_only = LLM(str(tmp_path), **SMALL)
+    with pytest.raises(ConfigError, match=f"{reason}.*--language-model-only"):
+        LLM(str(tmp_path), **SMALL)
+    text_only = LLM(str(tmp_path), language_model_only=True, **SMALL)
     assert bits(run(text_only, "Only text", SCORED)[0]) == bits(run(llm, "Only text", SCORED)[0])
-    with pytest.raises(RequestError, match=reason):
-        run(text_only, prompt_of(IMAGES[0]))
-    with pytest.raises(RequestError, match=reason):
-        text_only.chat(chat(URL)["messages"])
-
-
-@pytest.mark.slow
-def test_a_server_whose_workers_found_no_tower_says_so(gemma4, tmp_path):
-    drop_tower(shutil.copytree(gemma4("causal"), tmp_path, dirs_exist_ok=True))
-    with serve(str(tmp_path), *FLAGS, "--max-model-len", "256") as server:
-        reply = server.post(CHAT, chat(URL))
-        assert reply.status_code == 400
-        assert "vision tower cannot be loaded" in reply.text
-    with pytest.raises(ConfigError, match="lacks tower"):
-        LLM(str(tmp_path), mm_processor_kwargs={"max_soft_tokens": 70}, **SMALL)
 
 
 @pytest.mark.slow
