@@ -25,7 +25,12 @@ from minivllm.config.reasoning import reasoning_markers
 from minivllm.config.sampling import load_logits_processors
 from minivllm.engine.adapters import Adapter
 from minivllm.engine.kv_transfer_params import KEY, read_kv_transfer_params
-from minivllm.engine.media.prompt import read_embeds_prompt, read_images, without_first_tokens
+from minivllm.engine.media.prompt import (
+    check_fits_a_step,
+    read_embeds_prompt,
+    read_images,
+    without_first_tokens,
+)
 from minivllm.engine.pooling_inputs import PoolingInputs
 from minivllm.engine.text.renderer import (
     LONG_TEXT,
@@ -140,6 +145,8 @@ class InputProcessor:
             token_ids = token_ids[-keep:]
             text = self._renderer.decode(token_ids) if text and self._renderer.vocabulary else None
         self._fit_to_context(params, len(token_ids))
+        if media:
+            check_fits_a_step(media, self._config.scheduler_config)
 
         request = EngineCoreRequest(
             request_id=str(next(self._ids)),

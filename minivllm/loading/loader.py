@@ -209,6 +209,8 @@ def _check_match(weights: dict[str, Weight], stored: dict[str, Stored], model: s
             "or a quant_config.json, pass --quantization gptq or awq."
         )
     if missing := sorted(weights.keys() - stored.keys()):
+        if all(name.startswith("tower.") for name in missing):
+            remedy = "To serve only text, without its vision tower, pass --language-model-only."
         raise ConfigError(f"The checkpoint {model} lacks {_some(missing)}. {remedy}")
     if extra := sorted(stored.keys() - weights.keys()):
         raise ConfigError(f"The checkpoint {model} has the unexpected {_some(extra)}. {remedy}")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from minivllm.config import ModelConfig
+from minivllm.config import ModelConfig, SchedulerConfig
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.media import MediaItem
 from minivllm.protocol.sampling_params import SamplingParams
@@ -38,6 +38,23 @@ def need_images(images: ImageLoader | None, param: str) -> ImageLoader:
             param,
         )
     return images
+
+
+def check_fits_a_step(media: list[MediaItem], config: SchedulerConfig) -> None:
+    """The scheduler cannot split a bidirectional image, so one too large would wait forever."""
+    length = max((item.length for item in media if item.is_bidirectional), default=0)
+    limits = {
+        "--max-num-batched-tokens": config.max_num_batched_tokens,
+        "--long-prefill-token-threshold": config.long_prefill_token_threshold,
+    }
+    for name, limit in limits.items():
+        if limit and length > limit:
+            raise RequestError(
+                f"An image has {length} tokens that attend to each other, so one step must hold "
+                f"them all, but {name} is {limit}. Raise that, or shrink the image with "
+                "mm_processor_kwargs.",
+                "prompt",
+            )
 
 
 def read_embeds_prompt(
