@@ -27,12 +27,14 @@ void normalize(T* out, const In* x, const float* weight, float eps, int64_t N) {
     store(out + i, load(x + i, N - i) * scale * load(weight + i, N - i), N - i);
 }
 
+// With a `weight_stride` of 0, all heads share one weight.
 template <class T>
-void rms_norm(ThreadPool& pool, T* out, Heads<const T> x, const float* weight, float eps,
-              int64_t M) {
+void rms_norm(ThreadPool& pool, T* out, Heads<const T> x, const float* weight, float eps, int64_t M,
+              int64_t weight_stride = 0) {
   pool.for_each_row(M, x.count * x.D, [&](int64_t m) {
     for (int64_t head = 0; head < x.count; head++)
-      normalize(out + (m * x.count + head) * x.D, x.at(m, head), weight, eps, x.D);
+      normalize(out + (m * x.count + head) * x.D, x.at(m, head), weight + head * weight_stride, eps,
+                x.D);
   });
 }
 
@@ -170,14 +172,19 @@ void activate(ThreadPool& pool, T* out, Heads<const T> x, Activation kind, int64
   });
 }
 
-// out = x * the SiLU or sigmoid of `gates` [M, N or 1], plus `other` [M, N] unless that is null.
+enum class Gate { kSigmoid, kSilu, kIdentity };  // in the order of GATES in types.py
+
+// out = x * the activated `gates` [M, N or 1], plus `other` [M, N] unless that is null.
 template <class T>
-void gate(ThreadPool& pool, T* out, Heads<const T> x, Heads<const T> gates, bool is_silu,
+void gate(ThreadPool& pool, T* out, Heads<const T> x, Heads<const T> gates, Gate kind,
           const T* other, int64_t M) {
   const int64_t N = x.D;
   pool.for_each_row(M, 2 * N, [&](int64_t m) {
     const T* own = gates.at(m, 0);
-    auto activated = [&](Vec g) { return is_silu ? g * sigmoid(g) : sigmoid(g); };
+    auto activated = [&](Vec g) {
+      if (kind == Gate::kIdentity) return g;
+      return kind == Gate::kSilu ? g * sigmoid(g) : sigmoid(g);
+    };
     const Vec shared = activated(splat(load(own, 1)[0]));
     for (int64_t i = 0; i < N; i += kLanes) {
       const Vec factor = gates.D == 1 ? shared : activated(load(own + i, N - i));

@@ -158,9 +158,11 @@ class Kernels {
     });
   }
 
-  void rms_norm(int64_t rows, Address out, HeadsArg x, Address weight, float eps) {
+  void rms_norm(int64_t rows, Address out, HeadsArg x, Address weight, float eps,
+                int64_t weight_stride) {
     submit(rows, [=](ThreadPool& pool, int64_t M) {
-      ::rms_norm(pool, at<T>(out), view<Heads<const T>>(x), at<float>(weight), eps, M);
+      ::rms_norm(pool, at<T>(out), view<Heads<const T>>(x), at<float>(weight), eps, M,
+                 weight_stride);
     });
   }
 
@@ -204,9 +206,9 @@ class Kernels {
     });
   }
 
-  void gate(int64_t rows, Address out, HeadsArg x, HeadsArg gates, bool is_silu, Address other) {
+  void gate(int64_t rows, Address out, HeadsArg x, HeadsArg gates, int kind, Address other) {
     submit(rows, [=](ThreadPool& pool, int64_t M) {
-      ::gate(pool, at<T>(out), view<Heads<const T>>(x), view<Heads<const T>>(gates), is_silu,
+      ::gate(pool, at<T>(out), view<Heads<const T>>(x), view<Heads<const T>>(gates), Gate(kind),
              at<const T>(other), M);
     });
   }
@@ -277,10 +279,10 @@ class Kernels {
   }
 
   void causal_conv(int64_t rows, Address out, HeadsArg x, Address weight, int64_t width,
-                   HeadsArg ring, RequestsArg requests) {
+                   Address bias, bool applies_silu, HeadsArg ring, RequestsArg requests) {
     submit(rows, [=](ThreadPool& pool, int64_t) {
       ::causal_conv(pool, at<T>(out), view<Heads<const T>>(x), at<float>(weight), width,
-                    view<Ring<T>>(ring), requests_of(requests));
+                    at<float>(bias), applies_silu, view<Ring<T>>(ring), requests_of(requests));
     });
   }
 
@@ -305,6 +307,27 @@ class Kernels {
                                  key_dim,
                                  value_dim};
     submit(rows, [=](ThreadPool& pool, int64_t) { rule.run(pool, requests_of(requests)); });
+  }
+
+  void selective_scan(int64_t rows, Address out, HeadsArg xbc, HeadsArg dt, Address a_log,
+                      Address dt_bias, Address skip, Address state, int64_t slot_stride,
+                      HeadsArg draft_log, Address num_replayed, Address num_drafts, int64_t groups,
+                      int64_t state_dim, int64_t head_dim, RequestsArg requests) {
+    const SelectiveScan<T> scan{at<T>(out),
+                                view<Heads<const T>>(xbc),
+                                view<Heads<const T>>(dt),
+                                at<float>(a_log),
+                                at<float>(dt_bias),
+                                at<float>(skip),
+                                at<float>(state),
+                                slot_stride,
+                                view<Ring<T>>(draft_log),
+                                at<int32_t>(num_replayed),
+                                at<int32_t>(num_drafts),
+                                groups,
+                                state_dim,
+                                head_dim};
+    submit(rows, [=](ThreadPool& pool, int64_t) { scan.run(pool, requests_of(requests)); });
   }
 
   void apply_penalties(int64_t count, Address logits, int64_t V, Address rows, Address history,
@@ -397,6 +420,7 @@ void bind(nb::module_& module, const char* name) {
       .def("paged_attention", &K::paged_attention, unlocked)
       .def("causal_conv", &K::causal_conv, unlocked)
       .def("gated_delta_rule", &K::gated_delta_rule, unlocked)
+      .def("selective_scan", &K::selective_scan, unlocked)
       .def_ro("saved_reads", &K::saved_reads)
       .def("apply_penalties", &K::apply_penalties, unlocked)
       .def("apply_masks", &K::apply_masks, unlocked)

@@ -20,6 +20,7 @@ from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import (
     ACTIVATIONS,
     EXPERT_ACTIVATIONS,
+    GATES,
     MAX_CONV_WIDTH,
     QUANTIZATIONS,
     AttentionSpec,
@@ -35,6 +36,7 @@ from minivllm.kernels.types import (
     Routing,
     RoutingSpec,
     SamplingRows,
+    ScanSpec,
     Scheme,
     StateCache,
 )
@@ -202,7 +204,8 @@ class CpuKernels(Kernels):
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = self.allocate(x.shape, self.dtype)
-        self.native.rms_norm(len(x), out.data_ptr(), self._heads(x), _floats(weight), eps)
+        stride = weight.stride(0) if weight.ndim == 2 else 0
+        self.native.rms_norm(len(x), out.data_ptr(), self._heads(x), _floats(weight), eps, stride)
         return out
 
     def add_rms_norm(
@@ -267,7 +270,7 @@ class CpuKernels(Kernels):
         assert other is None or other.shape == x.shape
         out = self.allocate(x.shape, self.dtype)
         addend = 0 if other is None else _address(other, self.dtype)
-        inputs = self._heads(x), self._heads(gate), kind == "silu", addend
+        inputs = self._heads(x), self._heads(gate), GATES.index(kind), addend
         self.native.gate(len(x), out.data_ptr(), *inputs)
         return out
 
@@ -409,23 +412,29 @@ class CpuKernels(Kernels):
         )
         return out
 
-    def state_shape(self, spec: DeltaRuleSpec) -> tuple[int, ...]:
+    def state_shape(self, spec: DeltaRuleSpec | ScanSpec) -> tuple[int, ...]:
         """See recurrent.h."""
-        columns = self.module.STRIP_COLUMNS
-        return (spec.num_value_heads, -(-spec.value_dim // columns), spec.key_dim, columns)
+        (heads, rows, width), columns = spec.state_dims, self.module.STRIP_COLUMNS
+        return (heads, -(-width // columns), rows, columns)
 
     def new_states(self, num_slots: int, num_bytes: int) -> Tensor:
         return map_pages(num_slots * num_bytes, torch.uint8).view(num_slots, num_bytes)
 
     def causal_conv(
-        self, x: Tensor, weight: Tensor, cache: StateCache, batch: ForwardBatch
+        self,
+        x: Tensor,
+        weight: Tensor,
+        cache: StateCache,
+        batch: ForwardBatch,
+        bias: Tensor | None = None,
+        silu: bool = True,
     ) -> Tensor:
         assert x.shape[1] == weight.shape[1] == cache.conv.shape[2]
         assert len(weight) <= min(MAX_CONV_WIDTH, cache.conv.shape[1] + 1)
         out = self.allocate(x.shape, self.dtype)
         self.native.causal_conv(
             len(x), out.data_ptr(), self._heads(x), _floats(weight), len(weight),
-            self._heads(cache.conv), _requests(batch),
+            0 if bias is None else _floats(bias), silu, self._heads(cache.conv), _requests(batch),
         )  # fmt: skip
         return out
 
@@ -451,6 +460,26 @@ class CpuKernels(Kernels):
             self._heads(cache.draft_log),
             *map(_ints, (cache.num_replayed, cache.num_drafts)),
             *(spec.num_key_heads, spec.key_dim, spec.value_dim),
+            _requests(batch),
+        )
+        return out
+
+    def selective_scan(
+        self, xbc: Tensor, dt: Tensor, cache: StateCache, batch: ForwardBatch, spec: ScanSpec
+    ) -> Tensor:
+        assert xbc.shape[1] == spec.xbc_width == cache.draft_log.shape[2] - dt.shape[1]
+        assert dt.shape[1] == spec.num_heads
+        assert cache.state.shape[1:] == self.state_shape(spec)
+        out = self.allocate((len(xbc), spec.num_heads, spec.head_dim), self.dtype)
+        self.native.selective_scan(
+            len(xbc),
+            out.data_ptr(),
+            *map(self._heads, (xbc, dt)),
+            *map(_floats, (spec.a_log, spec.dt_bias, spec.skip, cache.state[0])),
+            cache.state.stride(0),
+            self._heads(cache.draft_log),
+            *map(_ints, (cache.num_replayed, cache.num_drafts)),
+            *(spec.num_groups, spec.state_dim, spec.head_dim),
             _requests(batch),
         )
         return out

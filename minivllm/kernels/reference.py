@@ -31,6 +31,7 @@ from minivllm.kernels.types import (
     Routing,
     RoutingSpec,
     SamplingRows,
+    ScanSpec,
     Scheme,
     StateCache,
 )
@@ -167,7 +168,10 @@ class Kernels:
                     part[tokens] = (part[tokens] + update).to(out.dtype)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Over the last dimension of [T, N] or [T, heads, D]. A norm's weights are float32."""
+        """Over the last dimension of [T, N] or [T, heads, D]. A norm's weights are float32.
+
+        Heads share a weight [D], or have one each, [heads, D].
+        """
         wide = x.float()
         scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
         return (wide * scale * weight.float()).to(self.dtype)
@@ -222,8 +226,8 @@ class Kernels:
         return (getattr(functional, kind)(gate) * up).to(self.dtype)
 
     def gate(self, x: Tensor, gate: Tensor, kind: str, other: Tensor | None = None) -> Tensor:
-        """x * kind(gate) + other. `kind` is silu or sigmoid, x [T, N], gate [T, N] or [T, 1]."""
-        out = x.float() * getattr(functional, kind)(gate.float())
+        """x * kind(gate) + other. `kind` is one of GATES, x [T, N], gate [T, N] or [T, 1]."""
+        out = x.float() * (gate if kind == "identity" else getattr(functional, kind)(gate.float()))
         return (out if other is None else out + other).to(self.dtype)
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
@@ -409,22 +413,29 @@ class Kernels:
 
     # Recurrent layers
 
-    def state_shape(self, spec: DeltaRuleSpec) -> tuple[int, ...]:
+    def state_shape(self, spec: DeltaRuleSpec | ScanSpec) -> tuple[int, ...]:
         """The shape of one request's state in one layer."""
-        return (spec.num_value_heads, spec.key_dim, spec.value_dim)
+        return spec.state_dims
 
     def new_states(self, num_slots: int, num_bytes: int) -> Tensor:
         """uint8 [slots, bytes], not initialised."""
         return torch.empty(num_slots, num_bytes, dtype=torch.uint8, device=self.device)
 
     def causal_conv(
-        self, x: Tensor, weight: Tensor, cache: StateCache, batch: ForwardBatch
+        self,
+        x: Tensor,
+        weight: Tensor,
+        cache: StateCache,
+        batch: ForwardBatch,
+        bias: Tensor | None = None,
+        silu: bool = True,
     ) -> Tensor:
-        """SiLU of the depthwise convolution over time of x [T, C]. `weight` is float32 [width, C].
+        """The depthwise convolution over time of x [T, C], plus `bias`, and with `silu` its SiLU.
 
-        Its last row multiplies the token itself. Tokens before the step come from `cache.conv`.
+        `weight` [width, C] and `bias` [C] are float32. The last row of `weight` multiplies the
+        token itself. Tokens before the step come from `cache.conv`.
         """
-        return recurrent.causal_conv(x, weight, cache, batch)
+        return recurrent.causal_conv(x, weight, cache, batch, bias, silu)
 
     def gated_delta_rule(
         self,
@@ -440,6 +451,16 @@ class Kernels:
         qkv is [T, spec.qkv_width]. b and a [T, value heads] set the update's size and the decay.
         """
         return recurrent.gated_delta_rule(qkv, b, a, cache, batch, spec)
+
+    def selective_scan(
+        self, xbc: Tensor, dt: Tensor, cache: StateCache, batch: ForwardBatch, spec: ScanSpec
+    ) -> Tensor:
+        """Mamba2: update each request's state with its tokens, and return [T, heads, head_dim].
+
+        xbc [T, spec.xbc_width] is every head's x, every group's B, and then every group's C.
+        dt is [T, heads].
+        """
+        return recurrent.selective_scan(xbc, dt, cache, batch, spec)
 
     # Sampling. Logits are float32 [R, V]. Nothing here makes the host wait for the device.
 

@@ -111,6 +111,32 @@ class DeltaRuleSpec:
     def qkv_width(self) -> int:
         return 2 * self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim
 
+    @property
+    def state_dims(self) -> tuple[int, int, int]:
+        return self.num_value_heads, self.key_dim, self.value_dim
+
+
+@dataclass(frozen=True)
+class ScanSpec:
+    """The shape and the learned vectors of one Mamba2 layer. A group of heads shares B and C."""
+
+    num_groups: int
+    num_heads: int
+    state_dim: int  # the size of a group's B, and of its C
+    head_dim: int
+    # Each vector is float32 [heads].
+    a_log: Tensor  # the decay is exp(-exp(a_log) * step)
+    dt_bias: Tensor  # the step is softplus(dt + dt_bias)
+    skip: Tensor  # Mamba's D: the output also gets skip * x
+
+    @property
+    def xbc_width(self) -> int:
+        return self.num_heads * self.head_dim + 2 * self.num_groups * self.state_dim
+
+    @property
+    def state_dims(self) -> tuple[int, int, int]:
+        return self.num_heads, self.state_dim, self.head_dim
+
 
 @dataclass(frozen=True)
 class StateCache:
@@ -118,12 +144,13 @@ class StateCache:
 
     Draft tokens may be rejected, so they never enter `state`. Their inputs go to `draft_log`, and
     the next step replays the accepted ones. `conv` and `draft_log` are rings, in which position p
-    has the row p % length. K is the most draft tokens of a request.
+    has the row p % length. K is the most draft tokens of a request. A layer that is only a
+    convolution has an empty `state` and `draft_log`.
     """
 
-    conv: Tensor  # [slots, conv width - 1 + K, qkv]; the convolution's latest inputs
+    conv: Tensor  # [slots, conv width - 1 + K, channels]; the convolution's latest inputs
     state: Tensor  # float32 [slots, *Kernels.state_shape(...)]
-    draft_log: Tensor  # [slots, 2K + 1, qkv + 2 * value heads]; a token's qkv, b and a
+    draft_log: Tensor  # [slots, 2K + 1, width]; a token's qkv, b and a, or its xbc and dt
     num_replayed: Tensor  # [S]; the tokens just before this step's that `state` still lacks
     num_drafts: (
         Tensor  # [S]; how many of the request's last tokens are drafts: none, or all but one
@@ -131,6 +158,7 @@ class StateCache:
 
 
 MAX_CONV_WIDTH = 16
+GATES = ("sigmoid", "silu", "identity")
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")  # relu2 is ReLU, squared
 EXPERT_ACTIVATIONS = (*ACTIVATIONS, "clamped_swiglu")
 

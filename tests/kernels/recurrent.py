@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from minivllm.kernels.reference import Kernels
-from minivllm.kernels.types import DeltaRuleSpec, ForwardBatch, StateCache
+from minivllm.kernels.types import GATES, DeltaRuleSpec, ForwardBatch, ScanSpec, StateCache
 from tests.kernels.paged import assert_close, ints, randn
 
 
@@ -16,6 +16,8 @@ class Sizes(NamedTuple):
     key_dim: int
     value_dim: int
     conv_width: int
+    # "delta", "mamba" (whose groups are the key heads), or "conv" for a convolution alone
+    kind: str = "delta"
 
     def __str__(self):
         return "x".join(map(str, self))
@@ -34,11 +36,16 @@ class Recurrent:
 
     def __init__(self, kernels, sizes, lengths, max_drafts=0, slot_bytes=None):
         self.kernels, (heads, dtype) = kernels, (sizes.value_heads, kernels.dtype)
-        a_log = torch.linspace(-4, 1, heads).to(kernels.device)
+        self.kind, a_log = sizes.kind, torch.linspace(-4, 1, heads).to(kernels.device)
         self.spec = spec = DeltaRuleSpec(*sizes[:4], a_log, randn(heads).to(kernels.device))
-        width = spec.qkv_width
+        self.width = width = spec.qkv_width
+        self.heads = heads
+        if self.kind == "mamba":
+            skip = randn(heads, seed=7).to(kernels.device)
+            self.spec = spec = ScanSpec(*sizes[:4], a_log, spec.dt_bias, skip)
+        self.bias = None if self.kind == "delta" else randn(width, seed=8).to(kernels.device)
         self.weight = (randn(sizes.conv_width, width) / sizes.conv_width**0.5).to(kernels.device)
-        # A token is its qkv, b and a, and a gap.
+        # A token is its qkv, b and a, and a gap. Mamba's xbc and dt are in the places of qkv and a.
         self.inputs = [
             randn(max(lengths), width + 2 * heads + 16, dtype=dtype, seed=i + 1)[:length]
             for i, length in enumerate(lengths)
@@ -51,7 +58,7 @@ class Recurrent:
         shapes = [
             ((max(1, sizes.conv_width - 1 + max_drafts), width), dtype),
             (kernels.state_shape(spec), torch.float32),
-            ((2 * max_drafts + 1, width + 2 * heads), dtype),
+            ((2 * max_drafts + 1, width + (1 if self.kind == "mamba" else 2) * heads), dtype),
         ]
         used = [math.prod(shape) * dtype.itemsize for shape, dtype in shapes]
         padded = [(size // 64 + 1) * 64 for size in used]
@@ -89,9 +96,14 @@ class Recurrent:
             rows.append(self.inputs[i][self.done[i] :][: plan[i].count + plan[i].accepted])
             rows.append(like.new_full((plan[i].rejected, like.shape[1]), torch.nan))
         rows = torch.cat([*rows, like.new_full((padding, like.shape[1]), torch.nan)]).to(device)
-        x, b, a, _ = rows.split([self.spec.qkv_width, *[self.spec.num_value_heads] * 2, 16], 1)
-        qkv = self.kernels.causal_conv(x, self.weight, cache, batch)
-        out = self.kernels.gated_delta_rule(qkv, b, a, cache, batch, self.spec)
+        x, b, a, _ = rows.split([self.width, self.heads, self.heads, 16], 1)
+        qkv = self.kernels.causal_conv(x, self.weight, cache, batch, self.bias, self.kind != "conv")
+        if self.kind == "delta":
+            out = self.kernels.gated_delta_rule(qkv, b, a, cache, batch, self.spec)
+        elif self.kind == "mamba":
+            out = self.kernels.selective_scan(qkv, a, cache, batch, self.spec)
+        else:
+            out = qkv[:, :0]
         assert torch.equal(self.memory[idle], before)
         assert all((gap == 0xFF).all() for gap in self.gaps)
 
@@ -146,8 +158,16 @@ def check_gate(kernels, size):
         x, addend = rows.to(kernels.device), other.to(kernels.device) if adds else None
         return kernels.gate(x[:, :size], x[:, size : size + width], kind, addend)
 
-    for kind in ("silu", "sigmoid"):
+    for kind in GATES:
         for case in [(size, False), (size, True), (1, False), (1, True)]:
             ours = gate(kernels, kind, *case)
             assert ours.dtype == kernels.dtype
             assert_close(ours, gate(reference, kind, *case), kernels.dtype)
+
+
+def check_grouped_norm(kernels, groups, size):
+    x = randn(3, groups + 1, size, dtype=kernels.dtype)  # the last group is a gap between rows
+    weight = randn(groups, size, seed=1)
+    ours = kernels.rms_norm(x.to(kernels.device)[:, :-1], weight.to(kernels.device), 1e-5)
+    expected = torch.rms_norm(x[:, :-1].float(), [size], eps=1e-5) * weight
+    assert_close(ours, expected, kernels.dtype)

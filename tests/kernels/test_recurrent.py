@@ -9,6 +9,8 @@ from tests.kernels import recurrent
 from tests.kernels.recurrent import Recurrent, Sizes
 
 ODD = Sizes(2, 6, 20, 70, 4)
+MAMBA = Sizes(2, 6, 20, 70, 4, "mamba")
+KINDS = [ODD, MAMBA, Sizes(1, 1, 20, 31, 3, "conv")]
 WIDE = Sizes(2, 8, 128, 128, 4)  # the convolution has two tasks for each request
 
 
@@ -18,28 +20,34 @@ def kernels(module, request):
 
 
 @pytest.mark.parametrize(
-    "sizes", [ODD, WIDE, Sizes(1, 1, 1, 1, 1), Sizes(3, 3, 33, 7, 16)], ids=str
+    "sizes",
+    [*KINDS, WIDE, Sizes(1, 1, 1, 1, 1), Sizes(3, 3, 33, 7, 16), Sizes(1, 1, 1, 1, 1, "mamba")],
+    ids=str,
 )
 def test_against_the_reference(kernels, sizes):
     recurrent.check_against_the_reference(kernels, sizes)
 
 
-def test_chunks_change_no_bit(kernels):
-    recurrent.check_chunks(kernels, ODD, [1, 1, 2, 17, 3, 1, 4, 40])
+@pytest.mark.parametrize("sizes", KINDS, ids=str)
+def test_chunks_change_no_bit(kernels, sizes):
+    recurrent.check_chunks(kernels, sizes, [1, 1, 2, 17, 3, 1, 4, 40])
 
 
 @pytest.mark.parametrize("max_drafts", [1, 4])
-def test_drafts_change_no_bit(kernels, max_drafts):
-    recurrent.check_drafts(kernels, ODD, max_drafts)
+@pytest.mark.parametrize("sizes", KINDS, ids=str)
+def test_drafts_change_no_bit(kernels, sizes, max_drafts):
+    recurrent.check_drafts(kernels, sizes, max_drafts)
 
 
-def test_the_reference_replays_drafts_too():
-    recurrent.check_drafts(Kernels(torch.device("cpu"), torch.bfloat16), ODD, 3)
+@pytest.mark.parametrize("sizes", KINDS, ids=str)
+def test_the_reference_replays_drafts_too(sizes):
+    recurrent.check_drafts(Kernels(torch.device("cpu"), torch.bfloat16), sizes, 3)
 
 
-def test_threads_change_no_bit(module, kernels):
+@pytest.mark.parametrize("sizes", [WIDE, MAMBA], ids=str)
+def test_threads_change_no_bit(module, kernels, sizes):
     def run(threads):
-        layer = Recurrent(CpuKernels(module, kernels.dtype, threads), WIDE, [12, 3])
+        layer = Recurrent(CpuKernels(module, kernels.dtype, threads), sizes, [12, 3])
         return layer.run([[11, 2], [1, 1]])
 
     assert torch.equal(run(1), run(5))
@@ -48,3 +56,8 @@ def test_threads_change_no_bit(module, kernels):
 @pytest.mark.parametrize("size", [1, 37, 1100])
 def test_gate(kernels, size):
     recurrent.check_gate(kernels, size)
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+def test_grouped_norm(kernels, groups):
+    recurrent.check_grouped_norm(kernels, groups, 37)

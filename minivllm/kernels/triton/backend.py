@@ -28,7 +28,11 @@ from minivllm.kernels.triton.pointwise import (
     triton_soft_cap,
 )
 from minivllm.kernels.triton.quantized import triton_quantized_linear
-from minivllm.kernels.triton.recurrent import triton_causal_conv, triton_gated_delta_rule
+from minivllm.kernels.triton.recurrent import (
+    triton_causal_conv,
+    triton_gated_delta_rule,
+    triton_selective_scan,
+)
 from minivllm.kernels.triton.rotary import triton_rotate_and_cache, triton_rotate_queries
 from minivllm.kernels.triton.routing import triton_route
 from minivllm.kernels.triton.sampling import triton_sample
@@ -48,6 +52,7 @@ from minivllm.kernels.types import (
     Routing,
     RoutingSpec,
     SamplingRows,
+    ScanSpec,
     StateCache,
 )
 from minivllm.protocol.errors import ConfigError
@@ -307,10 +312,16 @@ class TritonKernels(Kernels):
     # Recurrent layers
 
     def causal_conv(
-        self, x: Tensor, weight: Tensor, cache: StateCache, batch: ForwardBatch
+        self,
+        x: Tensor,
+        weight: Tensor,
+        cache: StateCache,
+        batch: ForwardBatch,
+        bias: Tensor | None = None,
+        silu: bool = True,
     ) -> Tensor:
         out, requests = x.new_empty(x.shape), (batch.query_start, batch.seq_lens, batch.slots)
-        triton_causal_conv(out, x, weight, cache.conv, *requests, batch.max_query_len)
+        triton_causal_conv(out, x, weight, bias, cache.conv, *requests, batch.max_query_len, silu)
         return out
 
     def gated_delta_rule(
@@ -327,6 +338,17 @@ class TritonKernels(Kernels):
             out, qkv, b, a, spec.a_log, spec.dt_bias,
             cache.state, cache.draft_log, cache.num_replayed, cache.num_drafts,
             batch.query_start, batch.seq_lens, batch.slots, spec.num_key_heads,
+        )  # fmt: skip
+        return out
+
+    def selective_scan(
+        self, xbc: Tensor, dt: Tensor, cache: StateCache, batch: ForwardBatch, spec: ScanSpec
+    ) -> Tensor:
+        out = xbc.new_empty(xbc.shape[0], spec.num_heads, spec.head_dim)
+        triton_selective_scan(
+            out, xbc, dt, spec.a_log, spec.dt_bias, spec.skip,
+            cache.state, cache.draft_log, cache.num_replayed, cache.num_drafts,
+            batch.query_start, batch.seq_lens, batch.slots, spec.num_groups,
         )  # fmt: skip
         return out
 

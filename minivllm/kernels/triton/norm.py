@@ -22,7 +22,7 @@ def triton_rms_norm(
     rows = max(1024 // width, 1)
     _rms_norm[(cdiv(len(x) * heads, rows),)](
         out, x, residual, weight, eps, len(x), x.stride(0), x.stride(1) if heads > 1 else 0,
-        heads, size, rows, width, add,
+        heads, size, rows, width, add, weight.ndim == 2,
         num_warps=min(rows * width // 256, 16), enable_fp_fusion=False, launch_pdl=use_pdl(x),
     )  # fmt: skip
 
@@ -32,6 +32,7 @@ def _rms_norm(
     out_ptr: tl.tensor, x_ptr: tl.tensor, residual_ptr: tl.tensor, weight_ptr: tl.tensor,
     eps: float, tokens: int, token_stride: int, HEAD_STRIDE: tl.constexpr, HEADS: tl.constexpr,
     SIZE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, ADD: tl.constexpr,
+    WEIGHT_BY_HEAD: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_trigger_and_wait()
     row, i = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
@@ -39,6 +40,8 @@ def _rms_norm(
     place = row.to(tl.int64) * SIZE + i
     x_ptr += (row // HEADS).to(tl.int64) * token_stride + row % HEADS * HEAD_STRIDE
     x = tl.load(x_ptr + i, live, 0.0).to(tl.float32)
+    if WEIGHT_BY_HEAD:
+        weight_ptr += row % HEADS * SIZE
     weight = tl.load(weight_ptr + i, i < SIZE).to(tl.float32)
     if ADD:
         x += tl.load(residual_ptr + place, live, 0.0)

@@ -85,7 +85,9 @@ def _gate(
     gate_ptr += token * gate_stride
     gate = (tl.load(gate_ptr) if ONE_GATE else tl.load(gate_ptr + i, i < SIZE)).to(tl.float32)
     x = tl.load(x_ptr + token * x_stride + i, i < SIZE).to(tl.float32)
-    x *= (gate if KIND == "silu" else 1.0) / (1 + tl.exp(-gate))
+    if KIND != "identity":
+        gate = (gate if KIND == "silu" else 1.0) / (1 + tl.exp(-gate))
+    x *= gate
     if other_ptr is not None:
         x += tl.load(other_ptr + token * other_stride + i, i < SIZE).to(tl.float32)
     tl.store(out_ptr + token * SIZE + i, x, i < SIZE)

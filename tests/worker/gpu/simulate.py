@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from minivllm import SamplingParams
 from minivllm.kernels.reference import Kernels
-from minivllm.kernels.types import DeltaRuleSpec, ForwardBatch, KVCache, StateCache
+from minivllm.kernels.types import DeltaRuleSpec, ForwardBatch, KVCache, ScanSpec, StateCache
 from minivllm.worker import selection
 from tests.checkpoints import save_tiny
 from tests.generation import bits, generate, load, random_prompt
@@ -43,10 +43,10 @@ def _attend(q, data, query_start, seq_lens, slots, table, max_query_len, scale, 
     return out
 
 
-def _conv(x, weight, ring, query_start, seq_lens, slots, max_query_len):
+def _conv(x, weight, ring, query_start, seq_lens, slots, max_query_len, bias, silu):
     assert query_start.diff().max() <= max_query_len  # a real launch would skip tokens
     batch = ForwardBatch(None, None, query_start, seq_lens, slots, None, None, 0)
-    return _reference.causal_conv(x, weight, StateCache(ring, *[None] * 4), batch)
+    return _reference.causal_conv(x, weight, StateCache(ring, *[None] * 4), batch, bias, silu)
 
 
 def _delta_rule(qkv, b, a, state, log, counts, requests, decay, key_heads):
@@ -55,6 +55,12 @@ def _delta_rule(qkv, b, a, state, log, counts, requests, decay, key_heads):
     return _reference.gated_delta_rule(
         qkv, b, a, StateCache(None, state, log, *counts), batch, spec
     )
+
+
+def _scan(xbc, dt, state, log, counts, requests, vectors, groups):
+    batch = ForwardBatch(None, None, *requests, None, None, 0)
+    spec = ScanSpec(groups, *state.shape[1:], *vectors)
+    return _reference.selective_scan(xbc, dt, StateCache(None, state, log, *counts), batch, spec)
 
 
 def _linear(x, weight):
@@ -74,7 +80,8 @@ for _schema, _run, _fake in [
         lambda q, *_: q.new_empty(q.shape),
     ),
     (
-        "plain_conv(Tensor x, Tensor w, Tensor(a!) r, Tensor a, Tensor b, Tensor s, int m)",
+        "plain_conv(Tensor x, Tensor w, Tensor(a!) r, Tensor a, Tensor b, Tensor s, int m, "
+        "Tensor? bias, bool silu)",
         _conv,
         lambda x, *_: x.new_empty(x.shape),
     ),
@@ -83,6 +90,12 @@ for _schema, _run, _fake in [
         "Tensor[] counts, Tensor[] requests, Tensor[] decay, int key_heads)",
         _delta_rule,
         lambda x, b, a, state, *_: x.new_empty(*b.shape, state.shape[3]),
+    ),
+    (
+        "plain_scan(Tensor x, Tensor dt, Tensor(a!) s, Tensor(b!) l, "
+        "Tensor[] counts, Tensor[] requests, Tensor[] vectors, int groups)",
+        _scan,
+        lambda x, dt, state, *_: x.new_empty(*dt.shape, state.shape[3]),
     ),
     ("plain_linear(Tensor x, Tensor w)", _linear, lambda x, w: x.new_empty(x.shape[0], len(w))),
 ]:
@@ -117,15 +130,24 @@ class PlainKernels(Kernels):
     def new_states(self, num_slots, num_bytes):
         return super().new_states(num_slots, num_bytes).fill_(0xFF)  # NaN
 
-    def causal_conv(self, x, weight, cache, batch):
+    def causal_conv(self, x, weight, cache, batch, bias=None, silu=True):
         requests = (batch.query_start, batch.seq_lens, batch.slots)
-        return torch.ops.minivllm.plain_conv(x, weight, cache.conv, *requests, batch.max_query_len)
+        return torch.ops.minivllm.plain_conv(
+            x, weight, cache.conv, *requests, batch.max_query_len, bias, silu
+        )
 
     def gated_delta_rule(self, qkv, b, a, cache, batch, spec):
         return torch.ops.minivllm.plain_delta_rule(
             qkv, b, a, cache.state, cache.draft_log, [cache.num_replayed, cache.num_drafts],
             [batch.query_start, batch.seq_lens, batch.slots],
             [spec.a_log, spec.dt_bias], spec.num_key_heads,
+        )  # fmt: skip
+
+    def selective_scan(self, xbc, dt, cache, batch, spec):
+        return torch.ops.minivllm.plain_scan(
+            xbc, dt, cache.state, cache.draft_log, [cache.num_replayed, cache.num_drafts],
+            [batch.query_start, batch.seq_lens, batch.slots],
+            [spec.a_log, spec.dt_bias, spec.skip], spec.num_groups,
         )  # fmt: skip
 
 
