@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,10 +11,11 @@ from torch import Tensor, nn
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import DeltaRuleSpec, ForwardBatch
 from minivllm.layers.cached import RecurrentLayer, TensorShape
+from minivllm.layers.causal_conv import CausalConv
 from minivllm.layers.linear import ExactLinear, Linear
 from minivllm.layers.norm import RMSNorm
 from minivllm.layers.parallel import RowParallelLinear
-from minivllm.layers.weights import Weight, WeightedLayer, sharded_weight
+from minivllm.layers.weights import Weight, WeightedLayer, rows_by_part, sharded_weight
 from minivllm.protocol.errors import ConfigError
 
 
@@ -52,7 +52,7 @@ class GatedDeltaNet(nn.Module):
         def rows(*widths: int) -> list[range]:
             """This rank's rows of a matrix with parts of these widths for each key head."""
             if not shape.is_interleaved:
-                return _rows_by_part(count, own, widths)
+                return rows_by_part(count, own, widths)
             parts = zip(itertools.accumulate(widths, initial=0), widths, strict=False)
             spans = ((head * sum(widths) + at, n) for at, n in parts for head in own)
             return [range(start, start + n) for start, n in spans]
@@ -86,43 +86,34 @@ class DeltaRule(RecurrentLayer, WeightedLayer):
 
     def __init__(self, kernels: Kernels, shape: DeltaNetShape, key_heads: range) -> None:
         super().__init__()
-        self.kernels, self._shape, self._key_heads = kernels, shape, key_heads
-        heads = len(key_heads) * shape.num_value_heads // shape.num_key_heads
+        self.kernels, self._num_heads = kernels, shape.num_value_heads
+        count, group = shape.num_key_heads, shape.num_value_heads // shape.num_key_heads
+        self._heads, heads = rows_by_part(count, key_heads, [group]), len(key_heads) * group
         a_log, dt_bias = (
             torch.empty(heads, dtype=torch.float32, device=kernels.device) for _ in range(2)
         )
         dims = shape.key_dim, shape.value_dim
         self.spec = DeltaRuleSpec(len(key_heads), heads, *dims, a_log, dt_bias)
-        self.conv_weight = a_log.new_empty(shape.conv_width, self.spec.qkv_width)
+        widths = shape.key_dim, shape.key_dim, group * shape.value_dim
+        channels = count * sum(widths), rows_by_part(count, key_heads, widths)
+        self.conv = CausalConv(kernels, shape.conv_width, *channels)
         self.out_features = heads * shape.value_dim
 
     def run(self, qkv: Tensor, b: Tensor, a: Tensor, batch: ForwardBatch) -> Tensor:
-        qkv = self.kernels.causal_conv(qkv, self.conv_weight, self.cache, batch)
+        qkv = self.conv(qkv, self.cache, batch)
         return self.kernels.gated_delta_rule(qkv, b, a, self.cache, batch, self.spec).flatten(1)
 
     def state_shapes(self, max_drafts: int) -> tuple[TensorShape, TensorShape, TensorShape]:
         spec, dtype = self.spec, self.kernels.dtype
         return (
-            ((max(1, len(self.conv_weight) - 1 + max_drafts), spec.qkv_width), dtype),
+            self.conv.ring_shape(max_drafts),
             (self.kernels.state_shape(spec), torch.float32),
             ((2 * max_drafts + 1, spec.qkv_width + 2 * spec.num_value_heads), dtype),
         )
 
     def weights(self, path: str) -> dict[str, Weight]:
-        shape, parent = self._shape, path.rpartition(".")[0]
-        count, group = shape.num_key_heads, shape.num_value_heads // shape.num_key_heads
-        widths = shape.key_dim, shape.key_dim, group * shape.value_dim
-        channels, heads = (_rows_by_part(count, self._key_heads, w) for w in (widths, [group]))
-        conv = self.conv_weight.T[:, None]  # stored as [channels, 1, width]
-        return {
-            f"{parent}.conv1d.weight": sharded_weight(conv, count * sum(widths), channels),
-            f"{parent}.A_log": sharded_weight(self.spec.a_log, count * group, heads),
-            f"{parent}.dt_bias": sharded_weight(self.spec.dt_bias, count * group, heads),
+        parent = path.rpartition(".")[0]
+        return self.conv.weights(f"{parent}.conv1d") | {
+            f"{parent}.A_log": sharded_weight(self.spec.a_log, self._num_heads, self._heads),
+            f"{parent}.dt_bias": sharded_weight(self.spec.dt_bias, self._num_heads, self._heads),
         }
-
-
-def _rows_by_part(num_heads: int, own: range, widths: Sequence[int]) -> list[range]:
-    """The rows of some heads, in a matrix that holds one part for all heads, and then the next."""
-    starts = itertools.accumulate((num_heads * width for width in widths), initial=0)
-    pairs = zip(starts, widths, strict=False)
-    return [range(at + own.start * width, at + own.stop * width) for at, width in pairs]

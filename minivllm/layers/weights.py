@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +44,13 @@ def sharded_weight(shard: Tensor, num_rows: int, spans: list[range]) -> Weight:
             shard[place : place + own.stop - own.start].copy_(rows[own])
 
     return Weight((num_rows, *shard.shape[1:]), write)
+
+
+def rows_by_part(num_heads: int, own: range, widths: Sequence[int]) -> list[range]:
+    """The rows of some heads, in a matrix that holds one part for all heads, and then the next."""
+    starts = itertools.accumulate((num_heads * width for width in widths), initial=0)
+    pairs = zip(starts, widths, strict=False)
+    return [range(at + own.start * width, at + own.stop * width) for at, width in pairs]
 
 
 def overlaps(spans: list[range], start: int, count: int) -> Iterator[tuple[int, slice]]:

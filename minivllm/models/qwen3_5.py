@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from minivllm.kernels.reference import Kernels
-from minivllm.kernels.types import MAX_CONV_WIDTH, ForwardBatch, RoutingSpec
+from minivllm.kernels.types import ForwardBatch, RoutingSpec
 from minivllm.layers.delta_net import DeltaNetShape, GatedDeltaNet
 from minivllm.layers.mlp import GatedMLP
 from minivllm.layers.moe import MoEShape, SharedExpert, SparseMLP
@@ -21,7 +21,14 @@ from minivllm.models.llama import LlamaAttention, LlamaForCausalLM, LlamaLayer, 
 from minivllm.models.mtp import MTPHead
 from minivllm.models.qwen3_moe import is_sparse_layer
 from minivllm.models.qwen_vl import QwenVL
-from minivllm.models.shape import DecoderShape, layer_types, require, size
+from minivllm.models.shape import (
+    DecoderShape,
+    conv_width,
+    layer_types,
+    require,
+    require_attention,
+    size,
+)
 from minivllm.protocol.errors import ConfigError
 
 
@@ -34,11 +41,7 @@ class Qwen3_5ForCausalLM(LlamaForCausalLM):
         period = size(fields, "full_attention_interval", 4)
         kinds = ("linear_attention", "full_attention")
         self.layer_types = layer_types(fields, kinds, lambda i: kinds[(i + 1) % period == 0])
-        if "full_attention" not in self.layer_types:
-            raise ConfigError(
-                f"None of the model's {len(self.layer_types)} layers is full_attention, and "
-                "minivllm needs at least one. Check num_hidden_layers and layer_types."
-            )
+        require_attention(self.layer_types)
         super().__init__(fields, kernels)
 
     @staticmethod
@@ -124,13 +127,12 @@ def _delta_net_shape(fields: dict[str, Any]) -> DeltaNetShape:
         size(fields, "linear_num_value_heads", 32),
         size(fields, "linear_key_head_dim", 128),
         size(fields, "linear_value_head_dim", 128),
-        size(fields, "linear_conv_kernel_dim", 4),
+        conv_width(fields, "linear_conv_kernel_dim", 4),
     )
-    if shape.num_value_heads % shape.num_key_heads or shape.conv_width > MAX_CONV_WIDTH:
+    if shape.num_value_heads % shape.num_key_heads:
         raise ConfigError(
             f"The model's linear_num_value_heads ({shape.num_value_heads}) must be a multiple of "
-            f"its linear_num_key_heads ({shape.num_key_heads}), and its linear_conv_kernel_dim "
-            f"({shape.conv_width}) at most {MAX_CONV_WIDTH}. Fix config.json."
+            f"its linear_num_key_heads ({shape.num_key_heads}). Fix config.json."
         )
     return shape
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from minivllm.kernels.types import MAX_CONV_WIDTH
 from minivllm.protocol.errors import ConfigError
 
 # transformers' name of an activation -> the kernels' name
@@ -18,6 +19,7 @@ _ACTIVATIONS = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
+    "relu2": "relu2",
 }
 
 
@@ -115,6 +117,25 @@ def layer_types(
             f"{count} layers, got {types}. Fix config.json."
         )
     return types[:count]
+
+
+def require_attention(types: list[str]) -> None:
+    """Refuse a hybrid model without a KV cache, whose blocks would hold its state snapshots."""
+    if "full_attention" not in types:
+        raise ConfigError(
+            f"None of the model's {len(types)} layers is full_attention, and "
+            "minivllm needs at least one. Check num_hidden_layers and layer_types."
+        )
+
+
+def conv_width(fields: dict[str, Any], name: str, default: int) -> int:
+    """The number of tokens that a recurrent layer's convolution sees."""
+    if (width := size(fields, name, default)) > MAX_CONV_WIDTH:
+        raise ConfigError(
+            f"The model's {name} is {width}, and the kernels take at most {MAX_CONV_WIDTH}. "
+            "Fix config.json."
+        )
+    return width
 
 
 def split_heads(fields: dict[str, Any], width_name: str, heads_name: str) -> tuple[int, int]:
