@@ -10,7 +10,10 @@ from minivllm.layers.parallel import RowParallelLinear
 
 
 class GatedMLP(nn.Module):
-    """`stored_fused` is for a checkpoint that holds gate and up as one matrix."""
+    """`stored_fused` is for a checkpoint that holds gate and up as one matrix.
+
+    `names` are the checkpoint's for the gate, up and down projections.
+    """
 
     def __init__(
         self,
@@ -21,22 +24,23 @@ class GatedMLP(nn.Module):
         bias: bool,
         activation: str = "silu",
         stored_fused: bool = False,
+        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
     ) -> None:
         super().__init__()
         self.kernels = kernels
         self.activation = activation
-        parts = {"gate_proj": inner_size, "up_proj": inner_size}
+        parts, self._down_name = dict.fromkeys(names[:2], inner_size), names[2]
         rows = [kernels.ranks.share(inner_size)] * 2
         self.gate_up_proj = Linear(
             kernels, hidden_size, parts, bias=bias, stored_fused=stored_fused, rows=rows
         )
-        self.down_proj = RowParallelLinear(kernels, inner_size, hidden_size, bias=bias)
+        self.add_module(names[2], RowParallelLinear(kernels, inner_size, hidden_size, bias=bias))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.gate_up_proj(x)
+        x, down_proj = self.gate_up_proj(x), getattr(self, self._down_name)
         if self.activation == "silu":
-            return self.down_proj(self.kernels.silu_and_mul(x))
-        return self.down_proj(self.kernels.activate(x, self.activation, gated=True))
+            return down_proj(self.kernels.silu_and_mul(x))
+        return down_proj(self.kernels.activate(x, self.activation, gated=True))
 
 
 class UngatedMLP(nn.Module):
