@@ -29,7 +29,7 @@ class CachedLayer(nn.Module):
     def run(self, a: Tensor, b: Any, c: Any, batch: ForwardBatch, /) -> Tensor:
         """Update the cache from the layer's three inputs, and return [T, out_features].
 
-        The inputs are tensors. Only attention also accepts None for b and c.
+        The inputs are tensors, or None for those of b and c that a layer does without.
         """
         raise NotImplementedError
 

@@ -52,6 +52,8 @@ class MoEShape:
     activation: ExpertActivation = field(default_factory=ExpertActivation)
     bias: bool = False  # whether the routed experts' projections have one
     shared: SharedExpert | None = None
+    # Latent experts work at this smaller width, between two projections that they all share.
+    latent_size: int | None = None
 
     def __post_init__(self) -> None:
         count, top_k = self.num_experts, self.routing.top_k
@@ -157,8 +159,12 @@ class SparseMLP(nn.Module):
     def __init__(self, kernels: Kernels, shape: MoEShape) -> None:
         super().__init__()
         self.kernels, self.activation, self.shared = kernels, shape.activation, shape.shared
-        width, inner_size, count = shape.hidden_size, shape.inner_size, shape.num_experts
+        hidden_size, inner_size, count = shape.hidden_size, shape.inner_size, shape.num_experts
+        width, self._is_latent = shape.latent_size or hidden_size, bool(shape.latent_size)
         self.gate = MoEGate(kernels, shape)
+        if self._is_latent:
+            self.fc1_latent_proj = Linear(kernels, hidden_size, width, bias=False)
+            self.fc2_latent_proj = Linear(kernels, width, hidden_size, bias=False)
         ranks, held, inner = kernels.ranks, range(count), range(inner_size)
         if ranks.splits_experts:
             held = ranks.share(count, unit=1)
@@ -172,14 +178,18 @@ class SparseMLP(nn.Module):
         if shared := self.shared:
             mlp_class = GatedMLP if self.activation.is_gated else UngatedMLP
             kind = self.activation.kind
-            mlp = mlp_class(kernels, width, shared.inner_size, bias=False, activation=kind)
+            mlp = mlp_class(kernels, hidden_size, shared.inner_size, bias=False, activation=kind)
             self.add_module(shared.name, mlp)
             if shared.has_gate:
-                self.shared_expert_gate = ExactLinear(kernels, width, 1, bias=False)
+                self.shared_expert_gate = ExactLinear(kernels, hidden_size, 1, bias=False)
 
     def forward(self, x: Tensor, router_input: Tensor | None = None) -> Tensor:
         """The router sees `router_input` [T, hidden] in place of x, if that is given."""
-        routed = self._routed(x, self.gate(x if router_input is None else router_input))
+        logits = self.gate(x if router_input is None else router_input)
+        if self._is_latent:
+            routed = self.fc2_latent_proj(self._routed(self.fc1_latent_proj(x), logits))
+        else:
+            routed = self._routed(x, logits)
         if not self.shared:
             return routed
         shared = getattr(self, self.shared.name)(x)

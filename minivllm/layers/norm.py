@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
 from minivllm.kernels.reference import Kernels
-from minivllm.layers.weights import Weight, WeightedLayer, vector_weight
+from minivllm.layers.weights import Weight, WeightedLayer, sharded_weight, vector_weight
 
 
 class RMSNorm(WeightedLayer):
@@ -35,6 +37,27 @@ class RMSNorm(WeightedLayer):
             rows.copy_(values).add_(self.offset).mul_(self.scale)
 
         return {f"{path}.weight": Weight(tuple(self.weight.shape), write, not self.offset)}
+
+
+class GroupedRMSNorm(WeightedLayer):
+    """Normalizes each group of `size` features on its own. This rank has the `own` groups."""
+
+    def __init__(
+        self, kernels: Kernels, num_groups: int, size: int, own: range, eps: float
+    ) -> None:
+        super().__init__()
+        self.kernels = kernels
+        self.eps = eps
+        self._total, self._own = num_groups * size, range(own.start * size, own.stop * size)
+        self.weight = torch.empty(len(own), size, dtype=torch.float32, device=kernels.device)
+
+    def forward(self, x: Tensor) -> Tensor:
+        groups = x.unflatten(1, self.weight.shape)
+        return self.kernels.rms_norm(groups, self.weight, self.eps).flatten(1)
+
+    def weights(self, path: str) -> dict[str, Weight]:
+        weight = sharded_weight(self.weight.view(-1), self._total, [self._own])
+        return {f"{path}.weight": replace(weight, is_norm_weight=True)}
 
 
 class UnweightedRMSNorm(nn.Module):

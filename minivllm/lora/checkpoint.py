@@ -32,7 +32,7 @@ _FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(\.\w+)?(\.weight)?")
 # With an adapter on the embedding or the LM head, PEFT also saves the base model's matrix.
 _COPY = re.compile(r"(.*\b(?:lm_head|embed_tokens|wte))(\.base_layer)?\.weight")
 # Module name prefixes, which depend on the model class that the adapter was trained with.
-_WRAPPERS = re.compile(r"((base_model|model|language_model|text_model|transformer)\.)*")
+_WRAPPERS = re.compile(r"((base_model|model|language_model|text_model|transformer|backbone)\.)*")
 _NOT_FOR_TEXT = re.compile(r"\b(vision_tower|multi_modal_projector)\.")
 _OF_EXPERTS = re.compile(r"\bexperts\b|\.gate\.")
 _Pairs = dict[str, tuple[StoredTensor, StoredTensor]]

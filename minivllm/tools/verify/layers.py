@@ -35,7 +35,7 @@ def _watch_layers(model: nn.Module) -> None:
         chunks.setdefault(name, []).append((x.float() + residual).cpu())
 
     for path, layers in model.named_modules():
-        if isinstance(layers, nn.ModuleList) and all(map(cached_layers, layers)) and len(layers):
+        if isinstance(layers, nn.ModuleList) and cached_layers(layers):
             layers[0].register_forward_pre_hook(
                 lambda _, args, kwargs: keep("the embedding", args or kwargs["hidden_states"]),
                 with_kwargs=True,
