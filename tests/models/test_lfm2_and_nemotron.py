@@ -181,11 +181,14 @@ def test_on_several_workers_with_a_prefix_hit(tmp_path, name, sizes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["lfm2_moe", "nemotron_h"])
 @pytest.mark.parametrize("flags", ["", "--dtype bfloat16", "-q int8", "-q fp8", "-q int4"])
-def test_verify_passes_in_each_precision(saved, capsys, name, flags):
+def test_verify_passes_in_each_precision(tmp_path, capsys, name, flags):
+    """Every token takes all experts, since rounding changes a random router's close choices."""
+    experts = {"num_experts": 3, "n_routed_experts": 3, "n_group": 1, "topk_group": 1}
+    model = save_family(tmp_path, name, **experts, routed_scaling_factor=1.0)
     flags = f"--skip-tokenizer-init --prompt-len 60 --max-tokens 4 --device cpu {flags}"
-    assert main(["verify", saved[name], *flags.split()]) == 0
+    assert main(["verify", model, *flags.split()]) == 0
     assert "model.layers." in capsys.readouterr().out
 
 
