@@ -125,10 +125,12 @@ struct Layer : Sizes {
       const double step = std::log1p(std::exp(dt)), decay = std::exp(-std::exp(a_log[head]) * step);
       for (int64_t j = 0; j < value_dim; j++) {
         const double x = widen(result.qkv[t * C + head * value_dim + j]);
-        double *column = &state[j * key_dim], sum = skip[head] * x;
-        for (int64_t i = 0; i < key_dim; i++)
-          sum += widen(c[i]) * (column[i] = column[i] * decay + widen(b[i]) * step * x);
-        CHECK(is_near(result.out[t * N + head * value_dim + j], sum, 1e-4));
+        double *column = &state[j * key_dim], sum = skip[head] * x, magnitude = 1;
+        for (int64_t i = 0; i < key_dim; i++) {
+          column[i] = column[i] * decay + widen(b[i]) * step * x;
+          sum += widen(c[i]) * column[i], magnitude += std::abs(widen(c[i]) * column[i]);
+        }
+        CHECK(is_near(result.out[t * N + head * value_dim + j], sum, 1e-5 * magnitude));
       }
     }
   }
