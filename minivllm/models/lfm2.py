@@ -29,7 +29,7 @@ from minivllm.models.shape import (
 from minivllm.protocol.errors import ConfigError
 
 _NAMES = {
-    r"\bembedding_norm\b": "norm",
+    r"^(model\.)?embedding_norm\b": "model.norm",  # an embedder is saved without the prefix
     r"\b([qk])_layernorm\b": r"\1_norm",
     r"\bexpert_bias$": "gate.e_score_correction_bias",
     r"(\bexperts\.\d+)\.w1\b": r"\1.gate_proj",

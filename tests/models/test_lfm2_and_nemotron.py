@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 from minivllm import ConfigError, SamplingParams
 from minivllm.cli.main import main
 from tests.generation import bits, generate, load, our_logprobs, random_prompt
+from tests.kernels.triton.backend import DEVICE
 from tests.loading.test_loading import edit_config, edit_weights, logprobs
 from tests.lora.adapters import SCORED, assert_matches_peft, edited, run, save_adapter
 from tests.models.families import assert_matches, save_family
@@ -136,6 +138,54 @@ def test_an_adapter_on_every_kind_of_layer(saved, tmp_path, name, targets):
     assert bits(plain) != bits(adapted) == bits(same)
     for result in adapted, plain:
         assert_matches_peft(result, saved[name], tolerance=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "kept"),
+    [
+        ("lfm2_moe", "model.layers.2.conv.in_proj"),
+        ("nemotron_h", "backbone.layers.0.mixer.in_proj"),
+    ],
+)
+def test_an_fp8_checkpoint_that_keeps_a_layer_in_floats(saved, tmp_path, name, kept):
+    exact, packed = (copied(saved[name], tmp_path / folder) for folder in ("exact", "packed"))
+
+    def quantize(weights, keeps_codes):
+        for key, weight in list(weights.items()):
+            if re.search(r"(proj|w\d)\.weight", key) and key != f"{kept}.weight":
+                scale = weight.abs().max() / 448
+                codes = (weight / scale).to(torch.float8_e4m3fn)
+                weights[key] = codes if keeps_codes else codes.float() * scale
+                if keeps_codes:
+                    weights[f"{key}_scale"] = scale
+
+    edit_weights(exact, lambda weights: quantize(weights, False))
+    edit_weights(packed, lambda weights: quantize(weights, True))
+    config = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    edit_config(packed, quantization_config=config | {"ignored_layers": [kept, "lm_head"]})
+    assert_matches(load(packed, max_model_len=64), exact, length=40)
+
+
+def test_lfm2_saved_without_its_head_embeds(saved, tmp_path):
+    from transformers import AutoModel
+
+    body, tokens = AutoModel.from_pretrained(saved["lfm2"]), random_prompt(30)
+    body.save_pretrained(tmp_path)
+    llm = load(str(tmp_path), runner="pooling", max_model_len=64)
+    (result,) = llm.embed({"prompt_token_ids": tokens}, use_tqdm=False)
+    with torch.no_grad():
+        last = body(torch.tensor([tokens])).last_hidden_state[0, -1]
+    ours = torch.tensor(result.outputs.embedding)
+    torch.testing.assert_close(ours, last / last.norm(), rtol=0, atol=1e-4)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", MIXERS)
+def test_on_the_triton_kernels(tmp_path, name):
+    model = save_family(tmp_path, name, mamba_num_heads=2, mamba_head_dim=10)
+    options = {"max_model_len": 32, "max_num_batched_tokens": 8, "max_num_seqs": 2}
+    llm = load(model, attention_backend="triton", device=DEVICE.type, enforce_eager=True, **options)
+    assert_matches(llm, model, length=14, max_tokens=2)
 
 
 @pytest.mark.slow
