@@ -57,7 +57,7 @@ def save_tiny(folder, architecture="llama", tokenizer=False, shard_size="1GB", *
             else:
                 parameter.normal_(1 if "norm" in name or ".ln_" in name else 0, 0.2)
         for name, buffer in model.named_buffers():
-            if name.endswith("e_score_correction_bias"):
+            if name.endswith(("e_score_correction_bias", "expert_bias")):
                 buffer.normal_(0, 0.2)
     model.save_pretrained(folder, max_shard_size=shard_size)
     if tokenizer:

@@ -49,6 +49,7 @@ _QWEN3_5_VISION: dict[str, Any] = {
     "model_class": "qwen3_5:Qwen3_5ForConditionalGeneration",
     "image_processor": "Qwen3_5Processor",
 }
+_LFM2_SIZES = {"num_key_value_heads": 8, "max_position_embeddings": 128_000}
 _with_appended_mtp = partial(Family, mtp_prefix="model.layers.{layers}.")
 _LATENT_SIZES = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
 _idefics3 = partial(
@@ -106,6 +107,13 @@ FAMILIES = (
         "qwen3_next",
         model_class="qwen3_5:Qwen3NextForCausalLM",
         defaults=_QWEN3_5_MOE_SIZES | {"num_experts": 512, "num_experts_per_tok": 10},
+    ),
+    Family("lfm2", "lfm2:Lfm2ForCausalLM", defaults=_LFM2_SIZES),
+    Family("lfm2_moe", "lfm2:Lfm2MoeForCausalLM", defaults=_LFM2_SIZES | {"num_experts": 32}),
+    Family(
+        "nemotron_h",
+        "nemotron_h:NemotronHForCausalLM",
+        defaults={"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 4096},
     ),
     Family(
         "gpt_oss",

@@ -71,7 +71,37 @@ _SHARED_EXPERT = {
     "moe_intermediate_size": 44,
     "shared_expert_intermediate_size": 36,
 }
+_SHORT_CONV = {
+    "num_hidden_layers": 4,
+    "layer_types": ["conv", "full_attention", "conv", "conv"],
+    "hidden_size": 72,
+    "head_dim": 18,
+}
 HYBRIDS = {
+    "lfm2": _SHORT_CONV
+    | {"conv_bias": True, "block_multiple_of": 12, "block_ffn_dim_multiplier": 1.3},
+    "lfm2_moe": _SHORT_CONV
+    | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 44}
+    | {"num_dense_layers": 1, "routed_scaling_factor": 1.5, "conv_L_cache": 4},
+    "nemotron_h": {
+        "num_hidden_layers": 6,
+        "hybrid_override_pattern": "M*-MEM",
+        "head_dim": 24,
+        "n_groups": 2,
+        "mamba_num_heads": 6,
+        "mamba_head_dim": 70,
+        "ssm_state_size": 20,
+        "chunk_size": 16,
+        "use_bias": True,
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+        "moe_intermediate_size": 28,
+        "moe_shared_expert_intermediate_size": 36,
+        "moe_latent_size": 40,
+    },
     "qwen3_5_text": DELTA_NET | {"tie_word_embeddings": True},
     "qwen3_5_moe_text": DELTA_NET | _SHARED_EXPERT | {"linear_conv_kernel_dim": 3},
     "qwen3_next": DELTA_NET | _SHARED_EXPERT | {"mlp_only_layers": [2], "norm_topk_prob": False},

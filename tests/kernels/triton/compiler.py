@@ -123,6 +123,16 @@ def recurrent(gpu, dtype="bfloat16", shape="16x32x128x128x4", max_drafts=3):
     kernels.gate(x, x.new_empty(3, 1), "sigmoid", x)
 
 
+def mamba(gpu, dtype="bfloat16", shape="8x64x128x64x4", max_drafts=3):
+    """Nemotron 3 Nano's groups, heads, state and head sizes, and then LFM2's convolution."""
+    kernels, sizes = make_kernels(gpu, dtype, []), Sizes(*map(int, shape.split("x")), "mamba")
+    for each in sizes, Sizes(1, 1, 512, 1024, 3, "conv"):
+        Recurrent(kernels, each, [20, 2], int(max_drafts)).run([[19, 1], [1, 1]])
+    x = torch.empty(3, 4096, dtype=kernels.dtype)
+    kernels.gate(x, x, "identity")
+    kernels.rms_norm(x.view(3, 8, 512), torch.empty(8, 512), 1e-5)
+
+
 def quantized(gpu, code, group, tokens, dtype="bfloat16", *options):
     """`tokens` is as in 1+40. Options: invariant, rounds."""
     kernels = make_kernels(gpu, dtype, options)

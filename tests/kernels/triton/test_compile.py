@@ -15,7 +15,7 @@ from tests import ROOT
 pytest.importorskip("triton")
 
 SIZES = [64, 128, 256]
-CASES = ["layers", "experts", "lora", "recurrent", "sampling"]
+CASES = ["layers", "experts", "lora", "mamba", "recurrent", "sampling"]
 CASES += [f"attention,{size}" for size in SIZES]
 CASES += ["quantized,int4,128,1+300", "quantized,int8,0,40,bfloat16,rounds"]
 CASES += ["experts,bfloat16,2048x768x128x8,int4,128,ordered,few"]
@@ -52,6 +52,8 @@ FULL_CASES = [
     *[
         "recurrent,float16,16x16x128x128x4,0",
         "recurrent,float32",
+        "mamba,float16,8x128x256x80x4,0",
+        "mamba,float32",
         "recurrent,bfloat16,2x6x128x128x4",
     ],
     *[f"experts,bfloat16,2880x2880x256x8,,0,{kind},grouped" for kind in ("gelu_tanh", "relu2")],
