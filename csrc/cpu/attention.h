@@ -14,6 +14,14 @@
 
 constexpr int64_t kSegmentPages = kSegment / kPageTokens;
 
+// Sparse attention: the groups of keys that each token sees. See IndexSpec in types.py.
+struct Selection {
+  const int32_t* data = nullptr;  // [tokens, count], or null for dense attention
+  int64_t group_size = 0, count = 0;
+
+  int64_t keys() const { return count * group_size; }
+};
+
 struct AttentionBatch {
   const int32_t *query_start, *seq_lens, *slots, *block_table;
   int64_t table_stride, num_kv_heads, window;  // a sliding window of 0 is disabled
@@ -21,6 +29,7 @@ struct AttentionBatch {
   bool is_causal = true;                       // if false, every query sees all keys
   bool cascades = true;
   const float* sinks = nullptr;  // [heads], or null; see AttentionSpec in types.py
+  Selection selection{};
 };
 
 // One row's online softmax state, in base 2: a header of 16 floats with the running max and the sum
@@ -116,6 +125,10 @@ class Attention {
   struct Task {
     const int32_t* blocks;
     int64_t head, first_token, first_position, first_row, rows, shared, first_segment, end_segment;
+    // A sparse task is one token, whose positions count only the keys that it sees: those of its
+    // selected groups, and then those from position `tail` on.
+    const int32_t* groups = nullptr;
+    int64_t tail = 0;
   };
 
   // One thread's unit of work: all the segments of some tasks, or a single segment.
@@ -157,7 +170,8 @@ class Attention {
             {s, (starts[s + 1] - starts[s]) * group_,
              batch_.block_table + batch_.slots[s] * batch_.table_stride,
              first_key(lengths[s] - 1) ? 0 : position(s, starts[s]) / cache_.block_size});
-    if (batch_.cascades) bundle_by_prefix(readers, cache_.block_size);
+    const Selection selection = batch_.selection;
+    if (batch_.cascades && !selection.data) bundle_by_prefix(readers, cache_.block_size);
 
     const int64_t tokens_per_task = round_up(ceil_div(kTaskRows, group_), kTileRows);
     std::vector<Task> tasks;
@@ -167,10 +181,18 @@ class Attention {
                          [](SegmentReader& reader) { return !reader.shared; });
       for (int64_t head = 0; head < batch_.num_kv_heads; head++)
         for (auto reader = first; reader < end; reader++)
-          for (int64_t s = reader->request, token = starts[s]; token < starts[s + 1];
-               token += tokens_per_task) {
-            const int64_t count = std::min(tokens_per_task, starts[s + 1] - token) * group_;
-            Task task{reader->blocks, head, token, position(s, token), rows, count, reader->shared};
+          for (int64_t s = reader->request, token = starts[s], tokens; token < starts[s + 1];
+               token += tokens) {
+            const int64_t start = position(s, token);
+            tokens = std::min(tokens_per_task, starts[s + 1] - token);
+            if (selection.data) tokens = std::clamp<int64_t>(selection.keys() - start, 1, tokens);
+            const int64_t count = tokens * group_;
+            Task task{reader->blocks, head, token, start, rows, count, reader->shared};
+            if (selection.data && start >= selection.keys()) {
+              task.groups = selection.data + token * selection.count;
+              task.tail = (start + 1) / selection.group_size * selection.group_size;
+              task.first_position = selection.keys() + start - task.tail;
+            }
             task.first_segment = task.shared + first_key(task.first_position) / kSegment;
             task.end_segment = ceil_div(end_key(task), kSegment);
             tasks.push_back(task), rows += count;
@@ -196,7 +218,8 @@ class Attention {
   // Runs a job. Stores its Partials in `keep` or, if that is null, writes the final output.
   void attend(const Job& job, const Job* next_job, float* keep, Scratch& scratch) const {
     const int64_t rows = rows_between(job.first, job.end);
-    const int64_t gathered_floats = is_paged() && !cache_.latent_dim ? 0 : kSegment * 2 * width_;
+    const bool reads_in_place = is_paged() && !cache_.latent_dim && !batch_.selection.data;
+    const int64_t gathered_floats = reads_in_place ? 0 : kSegment * 2 * width_;
     const int64_t tile_floats =
         kTileRows * (2 * kSegment + partial_floats_) + kWidens * kSegment * 2 * width_;
     float* memory =
@@ -217,14 +240,16 @@ class Attention {
       const int64_t first = rows_between(job.first, task);
       const int64_t end = std::min(task->end_segment, job.end_segment);
       for (int64_t s = std::max(task->first_segment, job.first_segment); s < end; s++) {
-        Segment segment = is_paged() ? locate(*task, s) : gather(*task, s, gathered);
+        Segment segment =
+            is_paged() && !task->groups ? locate(*task, s) : gather(*task, s, gathered);
         if (is_paged() && cache_.latent_dim) segment = with_values(segment, gathered);
         Segment upcoming = segment;
-        if (is_paged() && s + 1 < end)
+        const bool prefetches = is_paged() && !task->groups;
+        if (prefetches && s + 1 < end)
           upcoming = locate(*task, s + 1);
-        else if (is_paged() && !keep && task + 1 < job.end)
+        else if (prefetches && !keep && task + 1 < job.end)
           upcoming = locate(task[1], task[1].first_segment);
-        else if (is_paged() && next_job)
+        else if (prefetches && next_job)
           upcoming = locate(*next_job->first, next_job->first_segment);
         add_segment(row(folded, first).data, queries + first * width_,
                     rows_between(task, end_of_readers(task, s)), *task, segment, upcoming,
@@ -402,16 +427,32 @@ class Attention {
     return segment.padded();
   }
 
-  // For other block sizes: copies a segment into whole pages, which gives bit-identical results.
+  // The position in its request of one of the keys that a task sees.
+  int64_t position_of(const Task& task, int64_t key) const {
+    if (!task.groups) return key;
+    const int64_t size = batch_.selection.group_size, past = key - batch_.selection.keys();
+    return past >= 0 ? task.tail + past : task.groups[key / size] * size + key % size;
+  }
+
+  // For other block sizes and for sparse tasks: copies a segment into whole pages, which gives
+  // bit-identical results.
   Segment gather(const Task& task, int64_t s, T* memory) const {
     Segment segment = bounds(task, s);
     for (int64_t page = segment.first_page; page < segment.end_page; page++) {
       T* to = segment.pages[page] = memory + page * 2 * cache_.half_page();
-      std::fill_n(to, 2 * cache_.half_page(), T{});
-      for (int64_t token = 0; token < kPageTokens; token++) {
-        int64_t key = segment.start + page * kPageTokens + token, offset = key % cache_.block_size;
+      const int64_t first = segment.start + page * kPageTokens;
+      const bool is_in_quads = task.groups && batch_.selection.group_size % 4 == 0 &&
+                               first + kPageTokens <= batch_.selection.keys();
+      if (!is_in_quads) std::fill_n(to, 2 * cache_.half_page(), T{});
+      for (int64_t token = 0; token < kPageTokens; token += is_in_quads ? 4 : 1) {
+        const int64_t key = first + token;
         if (key < first_key(task.first_position) || key >= end_key(task)) continue;
-        T* from = cache_.page(task.blocks[key / cache_.block_size], task.head, offset);
+        const int64_t position = position_of(task, key), offset = position % cache_.block_size;
+        T* from = cache_.page(task.blocks[position / cache_.block_size], task.head, offset);
+        if (is_in_quads) {
+          cache_.copy_quad(to, token, from, offset % kPageTokens);
+          continue;
+        }
         for (int64_t d = 0; d < q_.D; d++) {
           cache_.key(to, token, d) = cache_.key(from, offset % kPageTokens, d);
           cache_.value(to, token, d) = cache_.latent_dim

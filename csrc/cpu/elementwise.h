@@ -28,9 +28,9 @@ void normalize(T* out, const In* x, const float* weight, float eps, int64_t N) {
 }
 
 // With a `weight_stride` of 0, all heads share one weight.
-template <class T>
-void rms_norm(ThreadPool& pool, T* out, Heads<const T> x, const float* weight, float eps, int64_t M,
-              int64_t weight_stride = 0) {
+template <class T, class In = T>
+void rms_norm(ThreadPool& pool, T* out, Heads<const std::type_identity_t<In>> x,
+              const float* weight, float eps, int64_t M, int64_t weight_stride = 0) {
   pool.for_each_row(M, x.count * x.D, [&](int64_t m) {
     for (int64_t head = 0; head < x.count; head++)
       normalize(out + (m * x.count + head) * x.D, x.at(m, head), weight + head * weight_stride, eps,

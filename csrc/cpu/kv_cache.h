@@ -32,6 +32,14 @@ struct KVCache {
   T& value(T* page, int64_t token, int64_t d) const {
     return page[half_page() + (token / kDepth<T> * width() + d) * kDepth<T> + token % kDepth<T>];
   }
+
+  // Copies four tokens to another page. Both `to_token` and `token` are multiples of four.
+  void copy_quad(T* to, int64_t to_token, T* from, int64_t token) const {
+    T *to_keys = &key(to, to_token, 0), *keys = &key(from, token, 0);
+    for (int64_t d = 0; d < D; d += kDepth<T>)
+      std::memcpy(to_keys + d * kPageTokens, keys + d * kPageTokens, 4 * kDepth<T> * sizeof(T));
+    std::copy_n(&value(from, token, 0), 4 * width(), &value(to, to_token, 0));
+  }
 };
 
 // bf16 values are read in token pairs, and 0 * NaN is NaN, so a pair's unwritten half is zeroed.

@@ -8,6 +8,8 @@
 
 #include "attention.h"
 #include "experts.h"
+#include "hyper_connection.h"
+#include "indexer.h"
 #include "integer_linear.h"
 #include "linear.h"
 #include "lora.h"
@@ -25,15 +27,17 @@ using MatrixArg = std::tuple<Address, int64_t, int64_t, int64_t, int, int64_t, A
 using HeadsArg = std::tuple<Address, int64_t, int64_t, int64_t>;  // data, token stride, count, D
 using CacheArg = std::tuple<Address, int64_t, int64_t, int64_t, int64_t>;  // see KVCache
 using LoraArg = std::tuple<Address, int64_t, int64_t, int64_t, int64_t>;   // see LoraLayer
-using RequestsArg = std::tuple<Address, Address, Address, int64_t>;        // see Requests
-using ProjectionArg = std::tuple<MatrixArg, Address, Address>;             // see ExpertProjection
+using IndexerArg = std::tuple<Address, int64_t, int64_t, int64_t, int64_t, int64_t>;  // see Indexer
+using SelectionArg = std::tuple<Address, int64_t, int64_t>;          // see Selection
+using RequestsArg = std::tuple<Address, Address, Address, int64_t>;  // see Requests
+using ProjectionArg = std::tuple<MatrixArg, Address, Address>;       // see ExpertProjection
 
 template <class T>
 T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
-// Builds a typed view (Heads, KVCache, LoraLayer, Ring) from the tuple that Python passes.
+// Builds a typed view (Heads, KVCache and so on) from the tuple that Python passes.
 template <class View, class Arg>
 View view(const Arg& arg) {
   return std::apply(
@@ -95,10 +99,12 @@ class Kernels {
     with_rows<T>(matrix, [&](auto w) { ::write_rows(pool_, w, first, at<const T>(rows), count); });
   }
 
-  void embedding(int64_t rows, Address out, Address token_ids, MatrixArg matrix) {
+  void embedding(int64_t rows, Address out, Address token_ids, int64_t ids_per_row,
+                 MatrixArg matrix) {
     submit(rows, [=](ThreadPool& pool, int64_t M) {
-      with_rows<T>(matrix,
-                   [&](auto w) { ::embedding(pool, at<T>(out), at<int32_t>(token_ids), w, M); });
+      with_rows<T>(matrix, [&](auto w) {
+        ::embedding(pool, at<T>(out), at<int32_t>(token_ids), w, M * ids_per_row);
+      });
     });
   }
 
@@ -158,11 +164,12 @@ class Kernels {
     });
   }
 
+  template <class In>
   void rms_norm(int64_t rows, Address out, HeadsArg x, Address weight, float eps,
                 int64_t weight_stride) {
     submit(rows, [=](ThreadPool& pool, int64_t M) {
-      ::rms_norm(pool, at<T>(out), view<Heads<const T>>(x), at<float>(weight), eps, M,
-                 weight_stride);
+      ::rms_norm<T, In>(pool, at<T>(out), view<Heads<const In>>(x), at<float>(weight), eps, M,
+                        weight_stride);
     });
   }
 
@@ -213,6 +220,27 @@ class Kernels {
     });
   }
 
+  void add_to_streams(int64_t rows, Address streams, bool starts, int64_t count, HeadsArg x,
+                      HeadsArg gates) {
+    submit(rows, [=](ThreadPool& pool, int64_t M) {
+      ::add_to_streams(pool, at<float>(streams), starts, count, view<Heads<const T>>(x),
+                       view<Heads<const T>>(gates), M);
+    });
+  }
+
+  void mix_streams(int64_t rows, Address out, HeadsArg x, HeadsArg gates) {
+    submit(rows, [=](ThreadPool& pool, int64_t M) {
+      ::mix_streams(pool, at<T>(out), view<Heads<const T>>(x), view<Heads<const T>>(gates), M);
+    });
+  }
+
+  void gate_by_match(int64_t rows, Address out, HeadsArg value, HeadsArg q, HeadsArg k) {
+    submit(rows, [=](ThreadPool& pool, int64_t M) {
+      using In = Heads<const T>;
+      ::gate_by_match(pool, at<T>(out), view<In>(value), view<In>(q), view<In>(k), M);
+    });
+  }
+
   void soft_cap(int64_t rows, Address logits, float cap, int64_t V) {
     ::soft_cap(pool_, at<float>(logits), cap, V, rows);
   }
@@ -259,7 +287,8 @@ class Kernels {
   void paged_attention(int64_t rows, Address out, HeadsArg q, CacheArg cache, Address query_start,
                        Address seq_lens, Address slots, int64_t num_seqs, Address block_table,
                        int64_t table_stride, int64_t num_kv_heads, int64_t window, float scale,
-                       float soft_cap, bool is_causal, bool cascades, Address sinks) {
+                       float soft_cap, bool is_causal, bool cascades, Address sinks,
+                       SelectionArg selection) {
     AttentionBatch batch{at<int32_t>(query_start),
                          at<int32_t>(seq_lens),
                          at<int32_t>(slots),
@@ -271,10 +300,30 @@ class Kernels {
                          soft_cap,
                          is_causal,
                          cascades,
-                         at<float>(sinks)};
+                         at<float>(sinks),
+                         view<Selection>(selection)};
     Attention<T> attention(at<T>(out), view<Heads<const T>>(q), view<KVCache<T>>(cache), batch);
     submit(rows, [=, this](ThreadPool& pool, int64_t M) {
       saved_reads += attention.run(pool, std::min<int64_t>(M, batch.query_start[num_seqs]));
+    });
+  }
+
+  void cache_index_keys(int64_t rows, IndexerArg indexer, HeadsArg k, Address weight, float eps,
+                        Address cos_sin, int64_t rotary_dim, Address positions,
+                        Address slot_mapping) {
+    submit(rows, [=](ThreadPool& pool, int64_t M) {
+      view<Indexer<T>>(indexer).cache_keys(pool, view<Heads<const T>>(k), at<float>(weight), eps,
+                                           at<float>(cos_sin), rotary_dim, at<int32_t>(positions),
+                                           at<int32_t>(slot_mapping), M);
+    });
+  }
+
+  void select_groups(int64_t rows, Address out, IndexerArg indexer, HeadsArg q,
+                     RequestsArg requests, Address block_table, int64_t table_stride) {
+    submit(rows, [=](ThreadPool& pool, int64_t) {
+      view<Indexer<T>>(indexer).select(pool, at<int32_t>(out), view<Heads<const T>>(q),
+                                       requests_of(requests), at<int32_t>(block_table),
+                                       table_stride);
     });
   }
 
@@ -404,7 +453,8 @@ void bind(nb::module_& module, const char* name) {
       .def("experts", &K::experts, unlocked)
       .def("add_lora", &K::template add_lora<T>, unlocked)
       .def("add_lora_to_logits", &K::template add_lora<float>, unlocked)
-      .def("rms_norm", &K::rms_norm, unlocked)
+      .def("rms_norm", &K::template rms_norm<T>, unlocked)
+      .def("rms_norm_of_floats", &K::template rms_norm<float>, unlocked)
       .def("add_rms_norm", &K::add_rms_norm, unlocked)
       .def("add_layer_norm", &K::add_layer_norm, unlocked)
       .def("scale_and_add", &K::scale_and_add, unlocked)
@@ -412,12 +462,17 @@ void bind(nb::module_& module, const char* name) {
       .def("scale_residual", &K::scale_residual, unlocked)
       .def("activate", &K::activate, unlocked)
       .def("gate", &K::gate, unlocked)
+      .def("add_to_streams", &K::add_to_streams, unlocked)
+      .def("mix_streams", &K::mix_streams, unlocked)
+      .def("gate_by_match", &K::gate_by_match, unlocked)
       .def("soft_cap", &K::soft_cap, unlocked)
       .def("silu_and_mul", &K::silu_and_mul, unlocked)
       .def("rotate_queries", &K::rotate_queries, unlocked)
       .def("rotate_and_cache", &K::rotate_and_cache, unlocked)
       .def("rotate_and_cache_latent", &K::rotate_and_cache_latent, unlocked)
       .def("paged_attention", &K::paged_attention, unlocked)
+      .def("cache_index_keys", &K::cache_index_keys, unlocked)
+      .def("select_groups", &K::select_groups, unlocked)
       .def("causal_conv", &K::causal_conv, unlocked)
       .def("gated_delta_rule", &K::gated_delta_rule, unlocked)
       .def("selective_scan", &K::selective_scan, unlocked)

@@ -28,6 +28,7 @@ from minivllm.kernels.types import (
     ExpertActivation,
     ExpertProjection,
     ForwardBatch,
+    IndexCache,
     KVCache,
     LatentRotation,
     LoRALayer,
@@ -157,8 +158,9 @@ class CpuKernels(Kernels):
             step(*tensors)
 
     def embedding(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
-        out = self.allocate((len(token_ids), matrix.in_features), self.dtype)
-        self.native.embedding(len(out), out.data_ptr(), _ints(token_ids), describe(matrix))
+        out = self.allocate((*token_ids.shape, matrix.in_features), self.dtype)
+        ids = _ints(token_ids), math.prod(token_ids.shape[1:])
+        self.native.embedding(len(out), out.data_ptr(), *ids, describe(matrix))
         return out
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
@@ -205,7 +207,10 @@ class CpuKernels(Kernels):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = self.allocate(x.shape, self.dtype)
         stride = weight.stride(0) if weight.ndim == 2 else 0
-        self.native.rms_norm(len(x), out.data_ptr(), self._heads(x), _floats(weight), eps, stride)
+        is_float32 = x.dtype == torch.float32
+        kernel = self.native.rms_norm_of_floats if is_float32 else self.native.rms_norm
+        heads = self._heads(x, torch.float32 if is_float32 else None)
+        kernel(len(x), out.data_ptr(), heads, _floats(weight), eps, stride)
         return out
 
     def add_rms_norm(
@@ -280,6 +285,31 @@ class CpuKernels(Kernels):
     def silu_and_mul(self, x: Tensor) -> Tensor:
         out = self.allocate((len(x), x.shape[1] // 2), self.dtype)
         self.native.silu_and_mul(len(x), out.data_ptr(), self._heads(x.unflatten(1, (2, -1))))
+        return out
+
+    def add_to_streams(
+        self, streams: Tensor | None, x: Tensor, count: int, gates: Tensor | None = None
+    ) -> Tensor:
+        assert x.shape[1] in (1, count)
+        shape = len(x), count * x.shape[2]
+        out = self.allocate(shape, torch.float32) if streams is None else streams
+        assert out.shape == shape
+        factors = (0, 0, 0, 0) if gates is None else self._heads(gates)
+        self.native.add_to_streams(
+            len(x), _floats(out), streams is None, count, self._heads(x), factors
+        )
+        return out
+
+    def mix_streams(self, x: Tensor, gates: Tensor) -> Tensor:
+        assert x.shape == gates.shape
+        out = self.allocate((len(x), x.shape[2]), self.dtype)
+        self.native.mix_streams(len(x), out.data_ptr(), self._heads(x), self._heads(gates))
+        return out
+
+    def gate_by_match(self, value: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        assert q.shape == k.shape
+        out = self.allocate(q.shape, self.dtype)
+        self.native.gate_by_match(len(q), out.data_ptr(), *map(self._heads, (value, q, k)))
         return out
 
     def route(self, logits: Tensor, spec: RoutingSpec) -> Routing:
@@ -392,6 +422,45 @@ class CpuKernels(Kernels):
     def paged_attention(
         self, q: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
     ) -> Tensor:
+        return self._run_attention(q, cache, batch, spec, (0, 0, 0))
+
+    def cache_index_keys(
+        self,
+        k: Tensor,
+        weight: Tensor,
+        eps: float,
+        cos_sin: Tensor,
+        cache: IndexCache,
+        batch: ForwardBatch,
+    ) -> None:
+        self.native.cache_index_keys(
+            len(k), _indexer(cache), self._heads(k), _floats(weight), eps, _floats(cos_sin),
+            cos_sin.shape[1], _ints(batch.positions), _ints(batch.slot_mapping[cache.group]),
+        )  # fmt: skip
+
+    def select_groups(self, q: Tensor, cache: IndexCache, batch: ForwardBatch) -> Tensor:
+        out = self.allocate((len(q), cache.spec.num_selected), torch.int32)
+        self.native.select_groups(
+            len(q), out.data_ptr(), _indexer(cache), self._heads(q), _requests(batch),
+            _ints(batch.block_tables[cache.group]), batch.block_tables.stride(1),
+        )  # fmt: skip
+        return out
+
+    def sparse_attention(
+        self, q: Tensor, selected: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
+    ) -> Tensor:
+        assert spec.index
+        selection = _ints(selected), spec.index.group_size, spec.index.num_selected
+        return self._run_attention(q, cache, batch, spec, selection)
+
+    def _run_attention(
+        self,
+        q: Tensor,
+        cache: KVCache,
+        batch: ForwardBatch,
+        spec: AttentionSpec,
+        selection: tuple[int, int, int],
+    ) -> Tensor:
         out = self.allocate((*q.shape[:2], spec.value_dim), self.dtype)
         self.native.paged_attention(
             len(q),
@@ -409,6 +478,7 @@ class CpuKernels(Kernels):
             spec.is_causal,
             self.cascades,
             0 if spec.sinks is None else _floats(spec.sinks),
+            selection,
         )
         return out
 
@@ -526,10 +596,10 @@ class CpuKernels(Kernels):
         self.native.logprobs(count, *outputs, _floats(logits), vocab_size, _ints(token_ids), k)
         return ids, values, ranks
 
-    def _heads(self, x: Tensor) -> tuple[int, int, int, int]:
+    def _heads(self, x: Tensor, dtype: torch.dtype | None = None) -> tuple[int, int, int, int]:
         """[T, heads, D], or [T, D] as one head."""
         count, width = (1, x.shape[1]) if x.ndim == 2 else x.shape[1:]
-        assert x.dtype == self.dtype
+        assert x.dtype == (dtype or self.dtype)
         assert x.stride(-1) == 1 or width == 1
         assert count == 1 or x.stride(1) == width
         return x.data_ptr(), x.stride(0), count, width
@@ -537,6 +607,11 @@ class CpuKernels(Kernels):
 
 def _cache(cache: KVCache, head_dim: int, latent_dim: int = 0) -> tuple[int, ...]:
     return cache.data.data_ptr(), cache.data.stride(0), cache.block_size, head_dim, latent_dim
+
+
+def _indexer(cache: IndexCache) -> tuple[int, ...]:
+    data, spec = cache.data, cache.spec
+    return data.data_ptr(), data.stride(0), *data.shape[1:], spec.group_size, spec.num_selected
 
 
 def _requests(batch: ForwardBatch) -> tuple[int, ...]:

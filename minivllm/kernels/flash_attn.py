@@ -30,10 +30,8 @@ class FlashAttnKernels(TritonKernels):
         _check_device(self.device)
 
     def check_attention(self, spec: AttentionSpec, block_size: int) -> None:
-        if spec.sinks is not None:
-            raise _refusal("has no attention sinks, which this model needs")
-        if spec.latent_dim:
-            raise _refusal("has no latent attention, which this model needs")
+        if lacks := spec.special_feature:
+            raise _refusal(f"has no {lacks}, which this model needs")
         if spec.head_dim % 8 or spec.head_dim > 256:
             sizes = "head sizes that are multiples of 8, up to 256"
             raise _refusal(f"supports {sizes}, and the model's is {spec.head_dim}")

@@ -23,7 +23,7 @@ def causal_conv(
     silu: bool,
 ) -> Tensor:
     out, width = torch.zeros_like(x), len(weight)
-    for _, slot, start, rows in _requests(batch):
+    for _, slot, start, rows in requests_of(batch):
         ring, own = cache.conv[slot], x[rows]
         before = [
             ring[p % len(ring)] if p >= 0 else torch.zeros_like(ring[0])
@@ -62,7 +62,7 @@ def _recur(
     step: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
 ) -> None:
     """`step` takes a state and a token's inputs, and returns the next state and the output."""
-    for s, slot, start, rows in _requests(batch):
+    for s, slot, start, rows in requests_of(batch):
         log, stored = cache.draft_log[slot], cache.state[slot]
         first, first_draft = (
             start - int(cache.num_replayed[s]),
@@ -107,7 +107,7 @@ def _unit(x: Tensor, num_value_heads: int) -> Tensor:
     return x.repeat_interleave(num_value_heads // len(x), dim=0)
 
 
-def _requests(batch: ForwardBatch) -> Iterator[tuple[int, int, int, slice]]:
+def requests_of(batch: ForwardBatch) -> Iterator[tuple[int, int, int, slice]]:
     """Each request's index, slot, first position and rows. Padding requests are skipped."""
     starts, lengths = batch.query_start.tolist(), batch.seq_lens.tolist()
     for s, slot in enumerate(batch.slots.tolist()):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from minivllm.kernels import quantized, recurrent
+from minivllm.kernels import hyper_connection, indexer, quantized, recurrent
 from minivllm.kernels.gumbel import gumbel
 from minivllm.kernels.ranks import Ranks
 from minivllm.kernels.types import (
@@ -23,6 +23,7 @@ from minivllm.kernels.types import (
     ExpertActivation,
     ExpertProjection,
     ForwardBatch,
+    IndexCache,
     KVCache,
     LatentRotation,
     LoRALayer,
@@ -131,6 +132,7 @@ class Kernels:
         step(*tensors)
 
     def embedding(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
+        """The rows of the ids [T] or [T, n]."""
         return functional.embedding(token_ids, matrix.data)
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
@@ -170,7 +172,7 @@ class Kernels:
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Over the last dimension of [T, N] or [T, heads, D]. A norm's weights are float32.
 
-        Heads share a weight [D], or have one each, [heads, D].
+        Heads share a weight [D], or have one each, [heads, D]. x may be float32 in any dtype.
         """
         wide = x.float()
         scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
@@ -238,6 +240,28 @@ class Kernels:
         """[T, 2N], gate then up, to [T, N]."""
         gate, up = x.float().chunk(2, dim=-1)
         return (functional.silu(gate) * up).to(self.dtype)
+
+    # Hyper-connections. A token has C residual streams, float32 [T, C * N].
+
+    def add_to_streams(
+        self, streams: Tensor | None, x: Tensor, count: int, gates: Tensor | None = None
+    ) -> Tensor:
+        """streams + x * 2 * sigmoid(gates / C), which may overwrite `streams`. None is zeros.
+
+        x is [T, C, N], or [T, 1, N] for all streams. Without gates [T, C], it is added as it is.
+        """
+        return hyper_connection.add_to_streams(streams, x, count, gates)
+
+    def mix_streams(self, x: Tensor, gates: Tensor) -> Tensor:
+        """The mean over the streams of x * sigmoid(gates), from contiguous [T, C, N] to [T, N]."""
+        return hyper_connection.mix_streams(x, gates)
+
+    def gate_by_match(self, value: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        """[T, C, N]: value [T, N], gated by each stream's score q . k / sqrt(N).
+
+        The gate is the sigmoid of the score's signed square root. q and k are contiguous.
+        """
+        return hyper_connection.gate_by_match(value, q, k)
 
     # Tensor-parallel collectives. Every rank gets the same bits.
 
@@ -410,6 +434,41 @@ class Kernels:
             scores = torch.cat([scores, sinks], dim=-1)
         weights = scores.softmax(-1)[..., : len(keys)]
         return torch.einsum("hgqk,khd->qhgd", weights, v.float()).flatten(1, 2)
+
+    # Sparse attention
+
+    def cache_index_keys(
+        self,
+        k: Tensor,
+        weight: Tensor,
+        eps: float,
+        cos_sin: Tensor,
+        cache: IndexCache,
+        batch: ForwardBatch,
+    ) -> None:
+        """Cache k [T, dim]. A token that ends a group caches the group's key instead.
+
+        That is their mean, after an RMS norm with `weight`, rotated to the group's first position.
+        """
+
+        def finish(means: Tensor, positions: Tensor) -> Tensor:
+            normed = means * torch.rsqrt(means.square().mean(-1, keepdim=True) + eps) * weight
+            return _rotated(normed[:, None], cos_sin, positions)[:, 0]
+
+        indexer.cache_index_keys(k, finish, cache, batch)
+
+    def select_groups(self, q: Tensor, cache: IndexCache, batch: ForwardBatch) -> Tensor:
+        """[T, num_selected]: the best groups for contiguous q [T, heads, dim], in ascending order.
+
+        A token with no more complete groups than that gets 0, 1, 2 and so on.
+        """
+        return indexer.select_groups(q, cache, batch)
+
+    def sparse_attention(
+        self, q: Tensor, selected: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
+    ) -> Tensor:
+        """`paged_attention` over each token's selected groups and its incomplete one."""
+        return indexer.sparse_attention(q, selected, cache, batch, spec)
 
     # Recurrent layers
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 
@@ -46,8 +47,41 @@ class ForwardBatch:
     embeds: Tensor | None = None  # [T, hidden]; input embeddings that replace the token lookup
     prefixes: SharedPrefixes | None = None  # only causal layers with no window use cascades
     stream: Tensor | None = None  # float32 [T, hidden], the previous pipeline stage's output
+    history: Tensor | None = None  # [slots, max_model_len]; each request's token ids so far
     # The hook replaces Kernels.paged_attention. A piecewise capture ends its CUDA graph there.
     attention_hook: Callable[[Tensor, KVCache, ForwardBatch, AttentionSpec], Tensor] | None = None
+
+    def token_slots(self) -> Tensor:
+        """[T]; the slot of each token's request, or for a padding token any slot."""
+        tokens = torch.arange(len(self.positions), dtype=torch.int32, device=self.slots.device)
+        return self.slots[torch.searchsorted(self.query_start[1:-1], tokens, right=True)]
+
+
+@dataclass(frozen=True)
+class IndexSpec:
+    """The indexer of sparse attention, which ranks the groups of tokens that a token has before it.
+
+    A group's key is the mean of its tokens' keys. Its score is the sum, over the query heads, of
+    relu(q . key). A token sees its best complete groups, and the incomplete one up to itself.
+    """
+
+    num_heads: int
+    dim: int
+    group_size: int  # tokens; it divides the block size
+    num_selected: int  # groups; among equal scores the earliest wins
+
+
+@dataclass(frozen=True)
+class IndexCache:
+    """One indexer's keys. The row of a group's last token holds the key of the whole group."""
+
+    data: Tensor  # [blocks, block_size, dim]
+    group: int  # the KV group whose blocks these are
+    spec: IndexSpec
+
+    @property
+    def block_size(self) -> int:
+        return self.data.shape[1]
 
 
 @dataclass(frozen=True)
@@ -68,10 +102,20 @@ class AttentionSpec:
     # Latent attention has one KV head, and caches no values: a value is the first `latent_dim`
     # dimensions of its key. The other dimensions are the key's rotary part.
     latent_dim: int = 0
+    index: IndexSpec | None = None  # only sparse attention has an indexer
 
     @property
     def value_dim(self) -> int:
         return self.latent_dim or self.head_dim
+
+    @property
+    def special_feature(self) -> str | None:
+        """What the layer has, if anything, that only some backends implement."""
+        if self.sinks is not None:
+            return "attention sinks"
+        if self.latent_dim:
+            return "latent attention"
+        return "sparse attention" if self.index else None
 
     def __post_init__(self) -> None:
         assert self.is_causal or not self.window, "a window looks back from the query's position"

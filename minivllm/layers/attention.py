@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from torch import Tensor
@@ -39,6 +40,16 @@ class Attention(CachedLayer):
     def store(self, k: Tensor, v: Tensor, batch: ForwardBatch) -> None:
         """Cache keys and values, without attending."""
         self.kernels.rotate_and_cache(k, k, v, self.rotary.cos_sin, self.cache, batch)
+
+    def block_shape(self, block_size: int) -> tuple[int, ...]:
+        """What the layer keeps in one KV block."""
+        return self.kernels.kv_block_shape(self.spec, block_size)
+
+    def bind_cache(self, blocks: Tensor, block_size: int, group: int) -> None:
+        """Use the start of each of the blocks, which may be sized for a larger layer."""
+        shape = self.kernels.kv_block_shape(self.spec, block_size)
+        own = blocks.flatten(1)[:, : math.prod(shape)].unflatten(1, shape)
+        self.cache = KVCache(own, block_size, group)
 
     def _attend(self, q: Tensor, batch: ForwardBatch) -> Tensor:
         attend = batch.attention_hook or self.kernels.paged_attention

@@ -23,11 +23,13 @@ class CausalConv:
         *,
         bias: bool = False,
         silu: bool = True,
+        dilation: int = 1,
     ) -> None:
-        """This rank keeps the `own` channels, in that order."""
+        """This rank keeps the `own` channels, in that order. Dilation adds taps of zero."""
         self._kernels, self._num_channels, self._own, self._silu = kernels, num_channels, own, silu
         channels = sum(map(len, own))
-        self._weight = torch.empty(width, channels, dtype=torch.float32, device=kernels.device)
+        span, self._dilation = (width - 1) * dilation + 1, dilation
+        self._weight = torch.zeros(span, channels, dtype=torch.float32, device=kernels.device)
         self._bias = self._weight.new_empty(channels) if bias else None
 
     def __call__(self, x: Tensor, cache: StateCache, batch: ForwardBatch) -> Tensor:
@@ -39,7 +41,7 @@ class CausalConv:
         return (max(1, width - 1 + max_drafts), channels), self._kernels.dtype
 
     def weights(self, path: str) -> dict[str, Weight]:
-        shards = {"weight": self._weight.T[:, None]}  # stored as [channels, 1, width]
+        shards = {"weight": self._weight[:: self._dilation].T[:, None]}  # [channels, 1, width]
         if self._bias is not None:
             shards["bias"] = self._bias
         return {

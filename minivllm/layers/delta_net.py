@@ -30,6 +30,7 @@ class DeltaNetShape:
     conv_width: int
     # Qwen3-Next stores q, k, v and z as one matrix, and b and a as another, by key head.
     is_interleaved: bool = False
+    gate: str = "silu"  # the activation of the output gate
 
 
 class GatedDeltaNet(nn.Module):
@@ -39,7 +40,7 @@ class GatedDeltaNet(nn.Module):
         self, kernels: Kernels, hidden_size: int, shape: DeltaNetShape, eps: float
     ) -> None:
         super().__init__()
-        self.kernels = kernels
+        self.kernels, self.gate = kernels, shape.gate
         count, group = shape.num_key_heads, shape.num_value_heads // shape.num_key_heads
         if count % kernels.ranks.tp_size:
             raise ConfigError(
@@ -78,7 +79,7 @@ class GatedDeltaNet(nn.Module):
         qkv, z = self.in_proj_qkvz(x).split([spec.qkv_width, self.recurrence.out_features], dim=1)
         b, a = self.in_proj_ba(x).chunk(2, dim=1)
         out = self.recurrence(qkv, b, a, batch).unflatten(1, (-1, spec.value_dim))
-        return self.out_proj(self.kernels.gate(self.norm(out).flatten(1), z, "silu"))
+        return self.out_proj(self.kernels.gate(self.norm(out).flatten(1), z, self.gate))
 
 
 class DeltaRule(RecurrentLayer, WeightedLayer):

@@ -183,7 +183,7 @@ class Embedding(Linear):
         rows.copy_(token_ids.clamp(self._first_id, self._last_id) - self._first_id)
 
     def _clear_others(self, x: Tensor, rows: Tensor, token_ids: Tensor) -> None:
-        x.masked_fill_((rows + self._first_id != token_ids)[:, None], 0)
+        x.masked_fill_((rows + self._first_id != token_ids)[..., None], 0)
 
     def _new_matrix(self, scheme: Scheme | None) -> Matrix:
         """A matrix with a quantization scheme supports `logits` only, and no lookup."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor, nn
 
@@ -43,11 +41,18 @@ class GroupedRMSNorm(WeightedLayer):
     """Normalizes each group of `size` features on its own. This rank has the `own` groups."""
 
     def __init__(
-        self, kernels: Kernels, num_groups: int, size: int, own: range, eps: float
+        self,
+        kernels: Kernels,
+        num_groups: int,
+        size: int,
+        own: range,
+        eps: float,
+        offset: float = 0,
     ) -> None:
         super().__init__()
         self.kernels = kernels
         self.eps = eps
+        self.offset = offset
         self._total, self._own = num_groups * size, range(own.start * size, own.stop * size)
         self.weight = torch.empty(len(own), size, dtype=torch.float32, device=kernels.device)
 
@@ -57,7 +62,11 @@ class GroupedRMSNorm(WeightedLayer):
 
     def weights(self, path: str) -> dict[str, Weight]:
         weight = sharded_weight(self.weight.view(-1), self._total, [self._own])
-        return {f"{path}.weight": replace(weight, is_norm_weight=True)}
+
+        def write(start: int, values: Tensor) -> None:
+            weight.write(start, values.float() + self.offset)
+
+        return {f"{path}.weight": Weight(weight.shape, write, not self.offset)}
 
 
 class UnweightedRMSNorm(nn.Module):

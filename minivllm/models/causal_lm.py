@@ -27,6 +27,7 @@ class CausalLM(nn.Module):
     image_lookup_id: int | None = None
     bidirectional_tokens = 0  # if an image's tokens see each other: how many it has by default
     may_transpose_experts = False  # checkpoints may stack its experts as [experts, in, out]
+    num_streams = 1  # a token's residual streams, of which hyper-connections have several
     stage: Stage | None = None  # set if the model supports pipeline parallelism
     # The worker sets `load_weights`, which vLLM's worker extensions call to update the weights.
     load_weights: Callable[[Iterable[tuple[str, Tensor]]], set[str]]

@@ -45,6 +45,18 @@ _qwen3_5_moe = partial(
     _qwen3_5,
     defaults=_QWEN3_5_MOE_SIZES | {"num_experts": 256, "num_experts_per_tok": 8},
 )
+_QWEN4_SIZES = {"hc_count": 4, "hc_lowrank": 320}
+_QWEN4_INDEXER = {"indexer_head_dim": 256, "indexer_budget": 2048, "indexer_compress_ratio": 4}
+_qwen4 = partial(
+    Family,
+    model_class="qwen4:Qwen4ForCausalLM",
+    defaults=_QWEN3_5_MOE_SIZES | _QWEN4_SIZES | _QWEN4_INDEXER | {"indexer_n_heads": 16},
+)
+_QWEN4_MOE_SIZES = (
+    _QWEN3_5_MOE_SIZES | _QWEN4_SIZES | {"num_experts": 512, "num_experts_per_tok": 10}
+)
+_qwen4_exp = partial(_qwen4, defaults=_QWEN4_MOE_SIZES)
+_qwen4_moe = partial(_qwen4, defaults=_QWEN4_MOE_SIZES | _QWEN4_INDEXER | {"indexer_n_heads": 4})
 _QWEN3_5_VISION: dict[str, Any] = {
     "model_class": "qwen3_5:Qwen3_5ForConditionalGeneration",
     "image_processor": "Qwen3_5Processor",
@@ -108,6 +120,12 @@ FAMILIES = (
         model_class="qwen3_5:Qwen3NextForCausalLM",
         defaults=_QWEN3_5_MOE_SIZES | {"num_experts": 512, "num_experts_per_tok": 10},
     ),
+    _qwen4("qwen4_text"),
+    _qwen4("qwen4", architectures=("Qwen4ForConditionalGeneration",)),
+    _qwen4_exp("qwen4_exp_text", architectures=("Qwen4ExpForCausalLM",)),
+    _qwen4_exp("qwen4_exp", architectures=("Qwen4ExpForConditionalGeneration",)),
+    _qwen4_moe("qwen4_moe_text", architectures=("Qwen4MoeForCausalLM",)),
+    _qwen4_moe("qwen4_moe", architectures=("Qwen4MoeForConditionalGeneration",)),
     Family("lfm2", "lfm2:Lfm2ForCausalLM", defaults=_LFM2_SIZES),
     Family("lfm2_moe", "lfm2:Lfm2MoeForCausalLM", defaults=_LFM2_SIZES | {"num_experts": 32}),
     Family(

@@ -56,10 +56,10 @@ class Qwen3_5ForCausalLM(LlamaForCausalLM):
 
     def make_layer(self, fields: dict[str, Any], index: int, rotary: Rotary) -> nn.Module:
         shape, kernels = self.shape, self.kernels
-        mlp = _make_mlp(fields, shape, kernels, index)
+        mlp = make_mlp(fields, shape, kernels, index)
         if self.layer_types[index] == "full_attention":
             return LlamaLayer(shape, kernels, GatedAttention(shape, kernels, rotary), mlp)
-        own = replace(_delta_net_shape(fields), is_interleaved=self.is_interleaved)
+        own = replace(delta_net_shape(fields), is_interleaved=self.is_interleaved)
         mixer = GatedDeltaNet(kernels, shape.hidden_size, own, shape.rms_norm_eps)
         return DeltaNetLayer(shape, kernels, mixer, mlp)
 
@@ -85,7 +85,7 @@ class Qwen3_5MTP(MTPHead):
 
     def make_layer(self, fields: dict[str, Any], rotary: Rotary) -> nn.Module:
         shape, kernels = self.shape, self.kernels
-        mlp = _make_mlp(fields, shape, kernels, len(shape.windows))
+        mlp = make_mlp(fields, shape, kernels, len(shape.windows))
         return LlamaLayer(shape, kernels, GatedAttention(shape, kernels, rotary), mlp)
 
 
@@ -121,7 +121,7 @@ class GatedAttention(LlamaAttention):
         return self.o_proj(self.kernels.gate(out, gate.flatten(1), "sigmoid"))
 
 
-def _delta_net_shape(fields: dict[str, Any]) -> DeltaNetShape:
+def delta_net_shape(fields: dict[str, Any]) -> DeltaNetShape:
     shape = DeltaNetShape(
         size(fields, "linear_num_key_heads", 16),
         size(fields, "linear_num_value_heads", 32),
@@ -137,7 +137,7 @@ def _delta_net_shape(fields: dict[str, Any]) -> DeltaNetShape:
     return shape
 
 
-def _make_mlp(
+def make_mlp(
     fields: dict[str, Any], shape: DecoderShape, kernels: Kernels, index: int
 ) -> nn.Module:
     if "num_experts" not in fields or not is_sparse_layer(fields, index):

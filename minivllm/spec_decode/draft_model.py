@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional
 
-from minivllm.kernels.types import ForwardBatch, KVCache
+from minivllm.kernels.types import ForwardBatch
 from minivllm.layers.attention import Attention
 from minivllm.layers.cached import cached_layers
 from minivllm.layers.linear import Linear
@@ -93,8 +93,8 @@ class DraftModelProposer(ModelProposer):
         for each in dict.fromkeys(layer.spec for layer in self._layers):
             kernels.check_attention(each, spec.block_size)
         self._block_size = spec.block_size
-        self._shapes = [kernels.kv_block_shape(m.spec, spec.block_size) for m in self._layers]
-        size = len(self._layers) * max(map(math.prod, self._shapes)) * kernels.kv_dtype.itemsize
+        self._shape = max((m.block_shape(spec.block_size) for m in self._layers), key=math.prod)
+        size = len(self._layers) * math.prod(self._shape) * kernels.kv_dtype.itemsize
         # The draft KV needs a block table with every token. Without one, group 0 becomes one.
         whole = [i for i, group in enumerate(spec.kv_groups) if group.keeps_every_token]
         groups = spec.groups if whole else (FULL, *spec.groups[1:])
@@ -105,11 +105,11 @@ class DraftModelProposer(ModelProposer):
         runner, info = self.runner, self.runner.info
         self._max_length = min(self.model_config.max_model_len, info.max_model_len)
         self.model.set_max_length(self._max_length)
-        largest = max(self._shapes, key=math.prod)
-        self._kv_cache = runner.kernels.new_kv_cache(len(self._layers), info.num_blocks, largest)
-        for layer, data, shape in zip(self._layers, self._kv_cache, self._shapes, strict=True):
-            own = data.flatten(1)[:, : math.prod(shape)].unflatten(1, shape)
-            layer.cache = KVCache(own, self._block_size, self._group)
+        self._kv_cache = runner.kernels.new_kv_cache(
+            len(self._layers), info.num_blocks, self._shape
+        )
+        for layer, data in zip(self._layers, self._kv_cache, strict=True):
+            layer.bind_cache(data, self._block_size, self._group)
         self._tags = np.zeros((info.num_blocks, self._block_size), np.int64)
         self._known: dict[int, tuple[int, int]] = {}  # slot -> (tokens with draft KV, last tag)
 

@@ -41,6 +41,11 @@ class Eagle3Proposer(HeadProposer):
 
 def _parts_of(target: CausalLM) -> tuple[Any, Any]:
     """The target's embedding and decoder layers. Each layer takes and returns (x, residual)."""
+    if target.num_streams > 1:
+        raise ConfigError(
+            f"The method eagle3 reads one residual stream, and {type(target).__name__} has "
+            f"{target.num_streams}. In --speculative-config, choose draft_model or ngram."
+        )
     for module in target.modules():
         if isinstance(module, LlamaModel):
             return module.embed_tokens, module.layers

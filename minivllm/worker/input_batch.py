@@ -106,6 +106,7 @@ class InputBatch:
             slot_mapping=slot_mapping.view(self._num_groups, -1)[:, :num_tokens],
             max_query_len=max_query_len,
             embeds=None if self.embeds is None else self.embeds[:num_tokens],
+            history=self.history,
             stream=None if self.stream is None else self.stream[:num_tokens],
         )
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from minivllm.kernels.reference import Kernels
-from minivllm.kernels.types import KVCache
 from minivllm.layers.attention import Attention
 from minivllm.layers.cached import CachedLayer
 from minivllm.protocol.cache import RECURRENT, CacheGroup, KVCacheSpec
@@ -29,7 +28,7 @@ class KVCacheLayout:
         attending = [cast(Attention, m) for m in layers if m.cache_group != RECURRENT]
         for spec in dict.fromkeys(layer.spec for layer in attending):
             kernels.check_attention(spec, block_size)
-        shapes = (kernels.kv_block_shape(layer.spec, block_size) for layer in attending)
+        shapes = (layer.block_shape(block_size) for layer in attending)
         self._shape = max(shapes, key=math.prod)
         # Cross attention is an extra KV group, whose block table is not in the ForwardBatch.
         self._cross = [layer for layer in attending if layer.cache_group.kind == "cross"]
@@ -56,7 +55,5 @@ class KVCacheLayout:
         cache = self._kernels.new_kv_cache(self._depth, num_blocks, self._shape)
         for group, layers in [*enumerate(self._groups), (0, self._cross)]:
             for layer, data in zip(layers, cache, strict=False):
-                shape = self._kernels.kv_block_shape(layer.spec, self.spec.block_size)
-                own = data.flatten(1)[:, : math.prod(shape)].unflatten(1, shape)
-                layer.cache = KVCache(own, self.spec.block_size, group)
+                layer.bind_cache(data, self.spec.block_size, group)
         return cache.view(torch.uint8) if cache.itemsize == 1 else cache  # few torch ops accept fp8

@@ -246,7 +246,10 @@ class ModelRunner(abc.ABC):
             self.states.allocate(info, self.kv_cache)
         self.inputs = InputBatch(info, self.kv_cache_spec, self.transfer)
         if not self.kernels.ranks.is_first_stage:
-            shape = (info.max_num_batched_tokens, self.model.shape.hidden_size)
+            shape = (
+                info.max_num_batched_tokens,
+                self.model.num_streams * self.model.shape.hidden_size,
+            )
             self.inputs.stream = torch.zeros(shape, dtype=torch.float32, device=self.kernels.device)
         self._make_parts(info)
 

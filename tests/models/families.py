@@ -77,7 +77,16 @@ _SHORT_CONV = {
     "hidden_size": 72,
     "head_dim": 18,
 }
+_QWEN4 = DELTA_NET | {"linear_value_head_dim": 12, "hc_count": 3, "hc_lowrank": 10}
+# With fewer heads, several groups would have a score of 0, and transformers breaks ties at random.
+_QWEN4 |= {"indexer_n_heads": 18, "indexer_kv_heads": 1, "indexer_head_dim": 10}
+_QWEN4 |= {"indexer_budget": 20, "indexer_compress_ratio": 4}
+_QWEN4 |= {"rope_parameters": {"rope_theta": 500.0, "partial_rotary_factor": 0.25}}
+_NGRAMS = {"ple_layer_ids": [1, 3], "ple_embed_dim": 20, "heads_per_ngram": 2}
+_NGRAMS |= {"ngram_vocab_size_base": 90, "split_ngram_parts": 4}
 HYBRIDS = {
+    "qwen4_text": _QWEN4 | {"indexer_budget": 18, "indexer_compress_ratio": 2},
+    "qwen4_exp_text": _QWEN4 | _SHARED_EXPERT | _NGRAMS | {"output_gate_type": "sigmoid"},
     "lfm2": _SHORT_CONV
     | {"conv_bias": True, "block_multiple_of": 12, "block_ffn_dim_multiplier": 1.3},
     "lfm2_moe": _SHORT_CONV

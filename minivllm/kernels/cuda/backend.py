@@ -28,8 +28,7 @@ class CudaKernels(TritonKernels):
     def check_attention(self, spec: AttentionSpec, block_size: int) -> None:
         """Validate the layer and compile its kernel variant now, so that no step compiles."""
         super().check_attention(spec, block_size)
-        if spec.sinks is not None or spec.latent_dim:
-            lacks = "latent attention" if spec.latent_dim else "attention sinks"
+        if lacks := spec.special_feature:
             raise ConfigError(
                 f"--attention-backend cuda has no {lacks}, which this model needs. "
                 "Pass --attention-backend triton."

@@ -101,7 +101,7 @@ def triton_paged_attention(
         is_tight = batch_invariant or (fp8 and not native_fp8)
         _attention[grid](
             *common, *sizes, q, cache, block_table, slots, block_table.stride(0), *q.stride()[:2],
-            scale, soft_cap, cache.stride(0), block_size, tile.rows, tile.keys, soft_cap > 0,
+            scale, soft_cap, *cache.stride()[:2], block_size, tile.rows, tile.keys, soft_cap > 0,
             fp8, native_fp8 and fp8 == 3, rotary_dim, max(power_of_2(rotary_dim), 16),
             num_warps=tile.warps, num_stages=tile.stages,
             maxnreg=tile.registers or (255 if is_tight else None), **options,
@@ -138,9 +138,9 @@ def _attention(
     q_ptr: tl.tensor, cache_ptr: tl.tensor, table_ptr: tl.tensor, slots_ptr: tl.tensor,
     table_stride: int, q_token_stride: tl.tensor, q_head_stride: tl.tensor,
     scale: float, soft_cap: float,
-    BLOCK_STRIDE: tl.constexpr, BLOCK_SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    CAPPED: tl.constexpr, FP8: tl.constexpr, NATIVE_FP8: tl.constexpr,
-    ROTARY_DIM: tl.constexpr, ROTARY_WIDTH: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr, TO_VALUES: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, CAPPED: tl.constexpr, FP8: tl.constexpr,
+    NATIVE_FP8: tl.constexpr, ROTARY_DIM: tl.constexpr, ROTARY_WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_trigger_and_wait()
     row, d = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
@@ -184,13 +184,13 @@ def _attention(
             part = _attend(
                 part, q, q_rope, position, begin, window, start, clear, cache_ptr, table_ptr, scale,
                 soft_cap, KV_HEADS, HEAD_DIM, BLOCK_STRIDE, BLOCK_SIZE, KEYS, CAPPED, FP8,
-                NATIVE_FP8, ROTARY_DIM, MASKED=False,
+                NATIVE_FP8, ROTARY_DIM, TO_VALUES, MASKED=False,
             )  # fmt: skip
             start = clear
         part_top, part_total, part_acc = _attend(
             part, q, q_rope, position, begin, window, start, stop, cache_ptr, table_ptr, scale,
             soft_cap, KV_HEADS, HEAD_DIM, BLOCK_STRIDE, BLOCK_SIZE, MASKED_KEYS, CAPPED, FP8,
-            NATIVE_FP8, ROTARY_DIM, MASKED=True,
+            NATIVE_FP8, ROTARY_DIM, TO_VALUES, MASKED=True,
         )  # fmt: skip
         # Recomputing the row indices is cheaper than holding them in registers through the loops.
         _, token, head, live, _, _, _ = _locate(
@@ -222,7 +222,8 @@ def _attend(
     window: tl.tensor, start: int, stop: int, cache_ptr: tl.tensor, table_ptr: tl.tensor,
     scale: float, soft_cap: float, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr, CAPPED: tl.constexpr,
-    FP8: tl.constexpr, NATIVE_FP8: tl.constexpr, ROTARY_DIM: tl.constexpr, MASKED: tl.constexpr,
+    FP8: tl.constexpr, NATIVE_FP8: tl.constexpr, ROTARY_DIM: tl.constexpr, TO_VALUES: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Online softmax in base 2: add the keys start:stop to a (max, sum, accumulator) state."""
     top, total, acc = state
@@ -259,7 +260,7 @@ def _attend(
         if ROTARY_DIM:
             v = k
         else:
-            v = tl.load(k_ptr + BLOCK_SIZE * KV_HEADS * HEAD_DIM, mask, 0)
+            v = tl.load(k_ptr + TO_VALUES, mask, 0)
             v = decode(v, FP8, NATIVE_FP8).to(q.dtype)
         acc = tl.dot(weights.to(q.dtype), v, acc * shrink[:, None], input_precision="tf32x3")
     return top, total, acc

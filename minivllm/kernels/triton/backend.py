@@ -8,7 +8,7 @@ from torch import Tensor
 
 from minivllm.kernels.gpu import GpuSpec
 from minivllm.kernels.reference import Kernels
-from minivllm.kernels.triton import experts
+from minivllm.kernels.triton import experts, hyper_connection, indexer
 from minivllm.kernels.triton.activation import triton_silu_and_mul
 from minivllm.kernels.triton.attention import triton_paged_attention
 from minivllm.kernels.triton.cascade import cascade_attention
@@ -44,6 +44,7 @@ from minivllm.kernels.types import (
     ExpertActivation,
     ExpertProjection,
     ForwardBatch,
+    IndexCache,
     KVCache,
     LatentRotation,
     LoRALayer,
@@ -207,6 +208,26 @@ class TritonKernels(Kernels):
         triton_silu_and_mul(out, x)
         return out
 
+    # Hyper-connections
+
+    def add_to_streams(
+        self, streams: Tensor | None, x: Tensor, count: int, gates: Tensor | None = None
+    ) -> Tensor:
+        shape = x.shape[0], count * x.shape[2]
+        out = x.new_empty(shape, dtype=torch.float32) if streams is None else streams
+        hyper_connection.triton_add_to_streams(out, x, gates, count, streams is None)
+        return out
+
+    def mix_streams(self, x: Tensor, gates: Tensor) -> Tensor:
+        out = x.new_empty(x.shape[0], x.shape[2])
+        hyper_connection.triton_mix_streams(out, x, gates)
+        return out
+
+    def gate_by_match(self, value: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        out = q.new_empty(q.shape)
+        hyper_connection.triton_gate_by_match(out, value, q, k)
+        return out
+
     # Mixtures of experts
 
     def route(self, logits: Tensor, spec: RoutingSpec) -> Routing:
@@ -308,6 +329,35 @@ class TritonKernels(Kernels):
             [*short, *long], self.gpu.num_sms, self.gpu.capability >= 89, self.batch_invariant,
         )  # fmt: skip
         return out
+
+    # Sparse attention
+
+    def cache_index_keys(
+        self,
+        k: Tensor,
+        weight: Tensor,
+        eps: float,
+        cos_sin: Tensor,
+        cache: IndexCache,
+        batch: ForwardBatch,
+    ) -> None:
+        places = batch.positions, batch.slot_mapping[cache.group]
+        size = cache.spec.group_size
+        indexer.triton_cache_index_keys(cache.data, k, weight, eps, cos_sin, *places, size)
+
+    def select_groups(self, q: Tensor, cache: IndexCache, batch: ForwardBatch) -> Tensor:
+        out, size = batch.slots.new_empty(len(q), cache.spec.num_selected), cache.spec.group_size
+        counts = (batch.positions + 1) // size * (batch.slot_mapping[cache.group] >= 0)
+        table = batch.block_tables[cache.group]
+        indexer.triton_select_groups(out, q, cache.data, table, batch.token_slots(), counts, size)
+        return out
+
+    def sparse_attention(
+        self, q: Tensor, selected: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
+    ) -> Tensor:
+        assert spec.index
+        groups, tokens = indexer.as_requests(selected, cache, batch, spec.index)
+        return self._attend_in_tiles(q, groups, tokens, spec, self.attention_tiles(spec))
 
     # Recurrent layers
 
