@@ -66,50 +66,17 @@ class Attention {
   int64_t run(ThreadPool& pool, int64_t num_tokens) const {
     const std::vector<Task> tasks = plan(num_tokens);
     const Task *begin = tasks.data(), *end = &tasks.back();
-    int64_t saved = 0, kept_floats = 0;
+    int64_t saved = 0;
     for (const Task& task : tasks) saved += task.shared;
-
-    // Split-KV: a bundle of tasks too large to balance becomes one job per segment, merged later.
     const int64_t fair = pool.size() == 1 ? kAll : work(begin, end) / (8 * pool.size());
-    std::vector<Job> jobs;
-    std::vector<std::pair<const Task*, size_t>> split;  // a task, and its bundle's first job
-    for (const Task *first = begin, *next; first < end; first = next) {
-      next = end_of_readers(first, 0);
-      if (work(first, next) <= std::max(fair, first->rows)) {
-        jobs.push_back({first, next, first->first_segment, kAll, -1});
-        continue;
-      }
-      for (const Task* task = first; task < next; task++) split.emplace_back(task, jobs.size());
-      for (const Task* task = first; task < next; task++)
-        for (int64_t s = task->first_segment; s < task->end_segment; s++) {
-          jobs.push_back({task, end_of_readers(task, s), s, s + 1, kept_floats});
-          kept_floats += rows_between(task, jobs.back().end) * partial_floats_;
-        }
-    }
-    float* kept = pool.shared.get<float>(kept_floats);
-    pool.for_each(jobs.size(), [&](int64_t i, Scratch& scratch) {
-      const Job* next = size_t(i + 1) < jobs.size() ? &jobs[i + 1] : nullptr;
-      attend(jobs[i], next, jobs[i].place < 0 ? nullptr : kept + jobs[i].place, scratch);
-    });
-    if (split.empty()) return saved;
-    pool.for_each_row(split.size(), kept_floats / split.size(), [&](int64_t i) {
-      const Task* task = split[i].first;
-      const size_t first_job = split[i].second;
-      auto partials = [&](const Job& job) {
-        return row(kept + job.place, rows_between(job.first, task)).data;
-      };
-      float* folded = partials(jobs[first_job]);
-      for (size_t j = first_job + 1; j < jobs.size() && jobs[j].first <= task; j++)
-        for (int64_t r = 0; task < jobs[j].end && r < task->rows; r++)
-          row(folded, r).fold(row(partials(jobs[j]), r), value_width_);
-      write_out(*task, folded);
-    });
+    while (begin < end) begin = run_wave(pool, begin, end, fair);
     return saved;
   }
 
  private:
   using A = Operand<T>;
   static constexpr int64_t kAll = std::numeric_limits<int64_t>::max();
+  static constexpr int64_t kWaveFloats = 8 << 20;  // bounds the scratch memory of split-KV
 
   // Consecutive tokens of one request, against one KV head. Its first `shared` segments are a
   // common prefix, which earlier tasks of its bundle compute for it.
@@ -144,6 +111,46 @@ class Attention {
   static constexpr bool kWidens = kLanes == 8 && !std::is_same_v<T, float>;
   static constexpr int64_t kTilesToWiden = 6;
 
+  // Runs tasks until their split-KV results fill kWaveFloats, and returns the first one left.
+  const Task* run_wave(ThreadPool& pool, const Task* first, const Task* end, int64_t fair) const {
+    // Split-KV: a bundle of tasks too large to balance becomes one job per segment, merged later.
+    int64_t kept_floats = 0;
+    std::vector<Job> jobs;
+    std::vector<std::pair<const Task*, size_t>> split;  // a task, and its bundle's first job
+    for (const Task* next; first < end && kept_floats < kWaveFloats; first = next) {
+      next = end_of_readers(first, 0);
+      if (work(first, next) <= std::max(fair, first->rows)) {
+        jobs.push_back({first, next, first->first_segment, kAll, -1});
+        continue;
+      }
+      for (const Task* task = first; task < next; task++) split.emplace_back(task, jobs.size());
+      for (const Task* task = first; task < next; task++)
+        for (int64_t s = task->first_segment; s < task->end_segment; s++) {
+          jobs.push_back({task, end_of_readers(task, s), s, s + 1, kept_floats});
+          kept_floats += rows_between(task, jobs.back().end) * partial_floats_;
+        }
+    }
+    float* kept = pool.shared.get<float>(kept_floats);
+    pool.for_each(jobs.size(), [&](int64_t i, Scratch& scratch) {
+      const Job* next = size_t(i + 1) < jobs.size() ? &jobs[i + 1] : nullptr;
+      attend(jobs[i], next, jobs[i].place < 0 ? nullptr : kept + jobs[i].place, scratch);
+    });
+    if (split.empty()) return first;
+    pool.for_each_row(split.size(), kept_floats / split.size(), [&](int64_t i) {
+      const Task* task = split[i].first;
+      const size_t first_job = split[i].second;
+      auto partials = [&](const Job& job) {
+        return row(kept + job.place, rows_between(job.first, task)).data;
+      };
+      float* folded = partials(jobs[first_job]);
+      for (size_t j = first_job + 1; j < jobs.size() && jobs[j].first <= task; j++)
+        for (int64_t r = 0; task < jobs[j].end && r < task->rows; r++)
+          row(folded, r).fold(row(partials(jobs[j]), r), value_width_);
+      write_out(*task, folded);
+    });
+    return first;
+  }
+
   // Cuts the batch into tasks. The last task is a sentinel.
   std::vector<Task> plan(int64_t num_tokens) const {
     const int32_t *starts = batch_.query_start, *lengths = batch_.seq_lens;
@@ -159,7 +166,8 @@ class Attention {
              first_key(lengths[s] - 1) ? 0 : position(s, starts[s]) / cache_.block_size});
     if (batch_.cascades) bundle_by_prefix(readers, cache_.block_size);
 
-    const int64_t tokens_per_task = round_up(ceil_div(kTaskRows, group_), kTileRows);
+    const int64_t tokens_per_task =
+        group_ >= kTaskRows ? 1 : round_up(ceil_div(kTaskRows, group_), kTileRows);
     std::vector<Task> tasks;
     int64_t rows = 0;
     for (auto first = readers.begin(), end = first; first < readers.end(); first = end) {

@@ -57,7 +57,8 @@ class Scheduler:
             self._promote_oldest()
         num_running = len(self.running)
         budget = self.token_budget
-        # Prefills leave room for drafts. The first in line does not, as an image may need it all.
+        # Prefills leave room for drafts, but not while the first running request prefills: its
+        # image may need the whole budget.
         leaves_room = num_running and self.running[0].is_decoding
         if lookahead and leaves_room and self.config.enable_chunked_prefill:
             budget -= min(lookahead * num_running, max(0, budget - num_running) // 4)

@@ -120,6 +120,7 @@ class LatentAttention(Attention):
     def rotate_and_cache(
         self, q: tuple[Tensor, Tensor] | None, kv: Tensor, batch: ForwardBatch
     ) -> Tensor:
+        """Without q, the key also serves as a query, whose result is of no use."""
         latent_dim = self.spec.latent_dim
         k = self.norm(kv[:, :latent_dim])[:, None], kv[:, None, latent_dim:]
         scales = self.query_scales.table if self.query_scales else None

@@ -140,7 +140,7 @@ class Linear(WeightedLayer):
 
 
 class ExactLinear(Linear):
-    """A gate with few outputs. Quantizing it would save little, and cost accuracy."""
+    """A small layer that is never quantized, as that would save little and cost accuracy."""
 
     is_exact = True
 

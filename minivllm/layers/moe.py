@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,12 +21,13 @@ from minivllm.layers.mlp import GatedMLP, UngatedMLP
 from minivllm.layers.weights import Weight, vector_weight
 from minivllm.protocol.errors import ConfigError
 
-Part = tuple[int, slice]  # (expert, rows) within a tensor that stacks all experts
+Part = tuple[int, Any]  # (expert, rows) within a tensor that stacks all experts
 _STACKS = {
     "gate_up_proj": ("gate_proj", "up_proj"),
     "up_proj": ("up_proj",),
     "down_proj": ("down_proj",),
 }
+_STACK_SCALE = re.compile(rf"({'|'.join(_STACKS)})_(scale_inv|activation_scale)")
 # A router's vectors: the name in the checkpoint -> the field of RoutingSpec
 _ROUTER_VECTORS = {
     "bias": "logit_bias",
@@ -213,9 +216,15 @@ class SparseMLP(nn.Module):
 def unstack(name: str, shape: Sequence[int]) -> Iterator[tuple[str, tuple[int, ...], Part | None]]:
     """Yield (name, shape, part) for each weight in a checkpoint tensor; usually there is one.
 
-    transformers 5 stacks all of a layer's experts in two tensors, [experts, out, in].
+    transformers 5 stacks all of a layer's experts in two tensors, [experts, out, in]. In FP8, a
+    stack may have one scale for each expert.
     """
     layer, _, stack = name.rpartition(".experts.")
+    if (scale := _STACK_SCALE.fullmatch(stack)) and shape and math.prod(shape[1:]) == 1:
+        kind = "weight_scale_inv" if scale[2] == "scale_inv" else scale[2]
+        for expert, projection in itertools.product(range(shape[0]), _STACKS[scale[1]]):
+            yield f"{layer}.experts.{expert}.{projection}.{kind}", tuple(shape[1:]), (expert, ...)
+        return
     if stack not in _STACKS or len(shape) != 3:
         yield name, tuple(shape), None
         return

@@ -57,11 +57,17 @@ class DeepseekV3MTP(AppendedMTPHead):
 
 
 def make_attention(
-    fields: dict[str, Any], shape: DecoderShape, kernels: Kernels, rotary: Rotary
+    fields: dict[str, Any],
+    shape: DecoderShape,
+    kernels: Kernels,
+    rotary: Rotary,
+    *,
+    has_mscale: bool = True,
 ) -> nn.Module:
+    """`has_mscale` puts YaRN's correction in the softmax scale, so it covers the whole head."""
     nope_dim, rope = size(fields, "qk_nope_head_dim"), shape.rope_parameters
     scale = (nope_dim + shape.head_dim) ** -0.5
-    if rope["rope_type"] != "default":  # YaRN's correction, which must cover the unrotated part too
+    if has_mscale and rope["rope_type"] != "default":
         growth = 0.1 * math.log(max(number(rope, "factor", 1), 1))
         scale *= (1 + number(rope, "mscale_all_dim", 0) * growth) ** 2
     if (latent_dim := size(fields, "kv_lora_rank")) % 2:

@@ -58,7 +58,8 @@ class Mistral3ForConditionalGeneration(MistralForCausalLM):
         if _text_type(fields) != "mistral4":
             return super().make_layer(fields, index, rotary)
         shape, kernels = self.shape, self.kernels
-        attention = deepseek_v3.make_attention(fields, shape, kernels, rotary)
+        # Mistral's own format turns YaRN's correction off, although transformers applies it.
+        attention = deepseek_v3.make_attention(fields, shape, kernels, rotary, has_mscale=False)
         if deepseek_v3.is_dense_layer(fields, index):
             mlp = self.make_mlp(fields, kernels, index)
         else:

@@ -27,8 +27,9 @@ def plan_capacity(runner: ModelRunner) -> EngineInfo:
     max_model_len = config.model_config.max_model_len
     default_seqs, default_tokens = runner.default_batch_limits()
     max_num_seqs = scheduler.max_num_seqs or default_seqs
-    least = max_num_seqs + unsplit_tokens(config, runner.model)  # an image beside all decodes
-    step_tokens = scheduler.max_num_batched_tokens or max(default_tokens, least)
+    # A step must have room for a bidirectional image beside all decodes.
+    least_tokens = max_num_seqs + unsplit_tokens(config, runner.model)
+    step_tokens = scheduler.max_num_batched_tokens or max(default_tokens, least_tokens)
     if not scheduler.enable_chunked_prefill:
         step_tokens = scheduler.max_num_batched_tokens or max(step_tokens, max_model_len)
         if step_tokens < max_model_len:

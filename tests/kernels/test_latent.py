@@ -1,11 +1,13 @@
 """Latent attention's kernels, in the reference and on every instruction set."""
 
 import math
+from unittest import mock
 
+import psutil
 import pytest
 import torch
 
-from minivllm.kernels.cpu import CpuKernels
+from minivllm.kernels.cpu import CpuKernels, native_module
 from minivllm.kernels.reference import Kernels
 from tests.kernels.latent import PagedLatent, check_headwise_linear, latent_spec
 from tests.kernels.paged import assert_close
@@ -43,6 +45,22 @@ def test_no_step_block_size_or_thread_count_changes_a_bit(module, dtype):
     whole = run(1, [LENGTHS], 16)
     assert torch.equal(run(2, STEPS, 16), whole)
     assert torch.equal(run(2, STEPS, 7), whole)
+
+
+@pytest.mark.slow
+def test_a_long_prefill_on_many_threads_takes_little_scratch_memory():
+    """With one KV head there are few tasks, so all are split, and each part keeps wide results."""
+    outputs = []
+    for threads in 1, 8:
+        kernels = CpuKernels(native_module("auto"), torch.bfloat16, threads)
+        paged = PagedLatent(kernels, latent_spec(20, 512, 64), [4096])
+        with mock.patch.object(kernels, "paged_attention", lambda q, *_: q[:, :0]):
+            for _ in range(15):
+                paged.step([256])
+        before = psutil.Process().memory_info().rss
+        outputs += paged.step([256])
+        assert psutil.Process().memory_info().rss - before < 110 << 20  # all parts take 165 MiB
+    assert torch.equal(*outputs)
 
 
 def test_a_token_takes_one_vector_of_the_cache(module):
