@@ -37,7 +37,8 @@ class SparseAttention(Attention):
         self, dense: Attention, indexer: Indexer, q_norm: nn.Module, k_norm: nn.Module
     ) -> None:
         super().__init__(dense.kernels, replace(dense.spec, index=indexer.spec), dense.rotary)
-        self.indexer, self.q_norm, self.k_norm = indexer, q_norm, k_norm
+        self.index, self.q_norm, self.k_norm = indexer.spec, q_norm, k_norm
+        self.index_q_norm, self.index_k_norm = indexer.q_layernorm, indexer.k_layernorm
 
     def run(
         self, qkv: Tensor, index_qk: Tensor | None, _: Tensor | None, batch: ForwardBatch
@@ -45,11 +46,11 @@ class SparseAttention(Attention):
         """qkv [T, heads, D] and index_qk [T, heads, index D] are before their norms."""
         assert index_qk is not None
         kernels, spec, cos_sin = self.kernels, self.spec, self.rotary.cos_sin
-        norm = self.indexer.k_layernorm
+        norm = self.index_k_norm
         kernels.cache_index_keys(
             index_qk[:, -1], norm.weight, norm.eps, cos_sin, self.index_cache, batch
         )
-        index_q = self.indexer.q_layernorm(index_qk[:, :-1])
+        index_q = self.index_q_norm(index_qk[:, :-1])
         index_q = kernels.rotate_queries(index_q, cos_sin, batch.positions)
         selected = kernels.select_groups(index_q, self.index_cache, batch)
 
@@ -58,7 +59,7 @@ class SparseAttention(Attention):
         return kernels.sparse_attention(q, selected, self.cache, batch, spec).flatten(1)
 
     def block_shape(self, block_size: int) -> tuple[int, ...]:
-        index = self.indexer.spec
+        index = self.index
         if block_size % index.group_size:
             raise ConfigError(
                 f"The model's sparse attention selects groups of {index.group_size} tokens, so "
@@ -73,6 +74,6 @@ class SparseAttention(Attention):
 
     def bind_cache(self, blocks: Tensor, block_size: int, group: int) -> None:
         super().bind_cache(blocks, block_size, group)
-        index, start = self.indexer.spec, math.prod(self.cache.data.shape[1:])
+        index, start = self.index, math.prod(self.cache.data.shape[1:])
         keys = blocks.flatten(1)[:, start : start + block_size * index.dim]
         self.index_cache = IndexCache(keys.unflatten(1, (block_size, -1)), group, index)

@@ -94,13 +94,16 @@ class Paged:
         qkv = torch.cat([qkv, qkv.new_full((padding, *qkv.shape[1:]), float("nan"))]).to(device)
         q, k, v = qkv.split([self.spec.num_heads, *[self.spec.num_kv_heads] * 2], dim=1)
         q = self.rotate_and_cache(q, k, v, batch)
-        out = self.kernels.paged_attention(q, self.cache, batch, self.spec).cpu()
+        out = self.attend(q, batch).cpu()
         self.done = [done + count for done, count in zip(self.done, counts, strict=True)]
         pieces = {i: out[a:b] for i, a, b in zip(active, starts, starts[1:], strict=False)}
         return [pieces.get(i, out[:0]) for i in range(len(counts))]
 
     def rotate_and_cache(self, q, k, v, batch):
         return self.kernels.rotate_and_cache(q, k, v, self.cos_sin, self.cache, batch)
+
+    def attend(self, q, batch):
+        return self.kernels.paged_attention(q, self.cache, batch, self.spec)
 
     def run(self, steps, padding=0):
         results = [self.step(counts, padding) for counts in steps]

@@ -37,6 +37,7 @@ from minivllm.kernels.types import (
 from tests.kernels.experts import OTHER_ACTIVATIONS, SILU
 from tests.kernels.latent import PagedLatent, latent_spec
 from tests.kernels.paged import Paged, ints
+from tests.kernels.qwen4 import PagedSparse, sparse_spec
 from tests.kernels.recurrent import Recurrent, Sizes
 
 
@@ -63,6 +64,17 @@ def latent(gpu, heads=128, latent_dim=512, dtype="bfloat16", *options):
     PagedLatent(kernels, spec, [600, 2], scales_queries="scaled" in options).run([[599, 1], [1, 0]])
     x = torch.empty(3, spec.num_heads, 128, dtype=kernels.dtype)
     kernels.headwise_linear(x, kernels.new_matrix(spec.num_heads * spec.latent_dim, 128))
+
+
+def qwen4(gpu, dtype="bfloat16", *options):
+    """Options: invariant."""
+    kernels, spec = make_kernels(gpu, dtype, options), sparse_spec(4, 512, (24, 2), 256, 16, 256)
+    PagedSparse(kernels, spec, [600, 2]).run([[599, 1], [1, 0]])
+    x = torch.empty(3, 4, 2560, dtype=kernels.dtype)
+    streams = kernels.add_to_streams(None, x[:, :1], 4)
+    kernels.add_to_streams(streams, x[:, :1], 4, x[:, 0, :4])
+    kernels.rms_norm(streams.view(x.shape), torch.empty(4, 2560), 1e-6)
+    kernels.mix_streams(x, kernels.gate_by_match(x[:, 0], x, x))
 
 
 def cascade(gpu, head_dim, dtype="bfloat16", *options):

@@ -15,7 +15,7 @@ from tests import ROOT
 pytest.importorskip("triton")
 
 SIZES = [64, 128, 256]
-CASES = ["layers", "experts", "latent", "lora", "mamba", "recurrent", "sampling"]
+CASES = ["layers", "experts", "latent", "lora", "mamba", "qwen4", "recurrent", "sampling"]
 CASES += [f"attention,{size}" for size in SIZES]
 CASES += ["quantized,int4,128,1+300", "quantized,int8,0,40,bfloat16,rounds"]
 CASES += ["experts,bfloat16,2048x768x128x8,int4,128,ordered,few"]
@@ -48,6 +48,7 @@ FULL_CASES = [
     *[f"experts,bfloat16,2048x768x128x8,{scheme}" for scheme in ("int4,128", "fp8,128", "fp8,0")],
     *[f"experts,bfloat16,2048x768x128x8,{scheme},invariant" for scheme in (",0", "int4,64")],
     "experts,float32",
+    "qwen4,float16,invariant",
     *[
         "latent,20,512,float16,invariant",
         "latent,20,512,bfloat16,fp8",
