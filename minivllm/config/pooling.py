@@ -12,8 +12,9 @@ from typing import Any
 from minivllm.config.checkpoint.hf_fields import Fields
 from minivllm.config.checkpoint.sentence_transformers import Dense, SentenceFiles
 from minivllm.config.checkpoint.source import ModelSource
-from minivllm.config.family import Family, families_by_architecture
+from minivllm.config.family import Family, families_by_architecture, family_of_class
 from minivllm.config.model_registry import find_model_class
+from minivllm.config.multimodal import TEXT_ONLY
 from minivllm.config.options import conflicts
 from minivllm.config.options.engine_options import EngineOptions
 from minivllm.config.options.json_keys import PoolerConfig
@@ -21,7 +22,7 @@ from minivllm.config.options.option import checked_keys, flag
 from minivllm.protocol.errors import ConfigError, RequestError
 from minivllm.protocol.pooling import PoolingParams
 
-_ARCHITECTURE = re.compile(r"(\w+?)((?:Text)?Model|For(?:Sequence|Token)Classification|For\w+LM)")
+_ARCHITECTURE = re.compile(r"(\w+?)(?:Text)?(Model|For(?:Sequence|Token)Classification|For\w+LM)")
 _MODES = {"CLS": "cls", "LAST": "lasttoken", "MEAN": "mean", "MAX": "max"}
 
 
@@ -80,8 +81,14 @@ class PoolingConfig:
                 f"transformers backend. Choose one of the encoders {', '.join(encoders)}, or a "
                 "decoder that has a class of its own (docs/models.md), and leave --model-impl out."
             )
-        if "ForConditionalGeneration" in str(names):
-            raise ConfigError("minivllm cannot pool with a model for images or speech.")
+        if family_of_class(model_class).is_speech:
+            raise ConfigError(
+                "minivllm cannot pool with a speech model. Leave the pooling flags out."
+            )
+        if family_of_class(model_class).image_processor and not fields.get(TEXT_ONLY):
+            raise ConfigError(
+                "minivllm pools only text, so a vision model needs --language-model-only."
+            )
         for name in ("enable_prompt_embeds", "logits_processors"):
             if getattr(args, name):
                 raise ConfigError(f"A pooling model cannot use {flag(name)}. Leave it out.")

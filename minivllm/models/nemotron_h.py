@@ -73,6 +73,8 @@ class NemotronHForCausalLM(LlamaForCausalLM):
     def own_name(self, stored: str) -> str | None:
         if stored.startswith("mtp."):
             return None
+        if stored.startswith(("embeddings.", "norm_f.")):  # an embedder is saved without the prefix
+            stored = f"model.{stored}"
         return _STORED.sub(lambda found: _NAMES[found[0]], stored)
 
 

@@ -29,6 +29,7 @@ class PoolingModel(CausalLM):
         for name, part in body.named_children():
             self.add_module(name, part)
         self.shape, self.max_positions = body.shape, body.max_positions
+        self.num_streams = body.num_streams
         self.is_capturable, self.is_batch_invariant = body.is_capturable, body.is_batch_invariant
         self.tied_weights = body.tied_weights  # `own_name` lets copies of tied weights through
         self.modes = config.modes

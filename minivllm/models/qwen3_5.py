@@ -142,6 +142,8 @@ def make_mlp(
 ) -> nn.Module:
     if "num_experts" not in fields or not is_sparse_layer(fields, index):
         return GatedMLP(kernels, shape.hidden_size, shape.intermediate_size, bias=False)
+    if str(fields.get("model_type")).startswith("qwen3_5"):  # transformers always normalizes these
+        require(fields, "norm_topk_prob", True)
     shared_size = size(fields, "shared_expert_intermediate_size", 512)
     moe = MoEShape(
         shape.hidden_size,

@@ -144,3 +144,24 @@ def test_a_setting_that_cannot_be_served_is_named(saved, tmp_path, fields, messa
         (tmp_path / "config.json").write_text(json.dumps(json.load(file) | fields))
     with pytest.raises(ConfigError, match=message):
         load(str(tmp_path), load_format="dummy")
+
+
+def test_qwen3_5_refuses_routing_weights_that_are_not_normalized(saved):
+    """transformers ignores the field in this family, and vLLM honours it."""
+    with pytest.raises(ConfigError, match="norm_topk_prob is False"):
+        load(saved["qwen3_5_moe_text"], hf_overrides={"norm_topk_prob": False})
+
+
+def test_a_text_classifier(saved, tmp_path):
+    from transformers import AutoModelForSequenceClassification
+
+    model = AutoModelForSequenceClassification.from_pretrained(
+        saved["qwen3_5_text"], pad_token_id=0
+    )
+    model.save_pretrained(tmp_path)
+    assert type(model).__name__ == "Qwen3_5TextForSequenceClassification"
+    tokens = [5, 9, 200, 31]
+    llm = load(str(tmp_path), max_model_len=64)
+    (result,) = llm.classify({"prompt_token_ids": tokens}, use_tqdm=False)
+    theirs = model(torch.tensor([tokens])).logits[0].softmax(-1)
+    assert result.outputs.probs == pytest.approx(theirs.tolist(), abs=1e-4)

@@ -166,10 +166,11 @@ def test_an_fp8_checkpoint_that_keeps_a_layer_in_floats(saved, tmp_path, name, k
     assert_matches(load(packed, max_model_len=64), exact, length=40)
 
 
-def test_lfm2_saved_without_its_head_embeds(saved, tmp_path):
+@pytest.mark.parametrize("name", MIXERS)
+def test_saved_without_its_head_it_embeds(saved, tmp_path, name):
     from transformers import AutoModel
 
-    body, tokens = AutoModel.from_pretrained(saved["lfm2"]), random_prompt(30)
+    body, tokens = AutoModel.from_pretrained(saved[name]), random_prompt(30)
     body.save_pretrained(tmp_path)
     llm = load(str(tmp_path), runner="pooling", max_model_len=64)
     (result,) = llm.embed({"prompt_token_ids": tokens}, use_tqdm=False)

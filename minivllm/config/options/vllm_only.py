@@ -18,7 +18,11 @@ class VllmOnlyArgs:
     config_format: str = absent("this config format", "auto", "hf")
     tokenizer_mode: str = absent("this tokenizer mode", "auto", "hf")
     disable_sliding_window: bool = absent("turning off a sliding window", False)
+    mamba_cache_dtype: str = absent("another type for recurrent layers' inputs", "auto")
+    mamba_ssm_cache_dtype: str = absent("a recurrent state that is not float32", "auto", "float32")
 
+    mamba_cache_mode: str | None = ignored()
+    mamba_block_size: int | None = ignored()
     swap_space: float | None = ignored()
     max_seq_len_to_capture: int | None = ignored()
     max_parallel_loading_workers: int | None = ignored()

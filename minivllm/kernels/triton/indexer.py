@@ -30,7 +30,7 @@ def as_requests(
     size, data, lengths = index.group_size, cache.data, batch.positions + 1
     table, per_block = batch.block_tables[cache.group], cache.block_size // size
     groups = torch.cat([selected, lengths[:, None] // size], dim=1)  # the last is incomplete
-    columns = (groups // per_block).clamp(max=table.shape[1] - 1)
+    columns = (groups // per_block).clamp(0, table.shape[1] - 1)
     # Groups are not evenly spaced in memory, so their ids count in a unit that divides both steps.
     unit = math.gcd(data.stride(0), size * data.stride(2))
     block_step, group_step = data.stride(0) // unit, size * data.stride(2) // unit

@@ -47,7 +47,7 @@ def settings_of(runner: ModelRunner, rank: int) -> Facts:
         "KV dtype": config.cache_config.cache_dtype,
         "block size": config.cache_config.block_size,
         "KV layout": (runner.kv_cache_spec.groups, runner.kv_cache[:, 0].shape, sys.byteorder),
-        "recurrent state": runner.states and runner.states.slot_bytes,
+        "recurrent state, which grows with speculation": runner.states and runner.states.slot_bytes,
         "libraries": [getattr(sys.modules.get(name), "__version__", None) for name in libraries],
         # max_model_len counts only where it changes, or may change, the rotary frequencies.
         "rotary frequencies": [(frequencies.tolist(), scale) for frequencies, scale in rotaries],

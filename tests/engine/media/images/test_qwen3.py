@@ -207,3 +207,22 @@ def test_images_on_a_quantized_model(qwen3):
 def test_a_setting_that_cannot_be_served_is_named(qwen3, fields, message):
     with pytest.raises(ConfigError, match=message):
         LLM(qwen3("qwen3_vl"), hf_overrides=fields, **SMALL)
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3_5", *marked(pytest.mark.slow, "qwen3_vl", "gemma4", "idefics3")]
+)
+def test_a_vision_model_embeds_text_without_its_tower(request, qwen3, gemma4, name):
+    import torch
+    from transformers import AutoModel
+
+    if name == "idefics3":
+        folder = request.getfixturevalue(name)
+    else:
+        folder = gemma4("causal") if name == "gemma4" else qwen3(name)
+    with pytest.raises(ConfigError, match="needs --language-model-only"):
+        LLM(folder, runner="pooling", **SMALL)
+    llm, tokens = LLM(folder, runner="pooling", language_model_only=True, **SMALL), [7, 90, 31, 8]
+    (result,) = llm.embed({"prompt_token_ids": tokens}, use_tqdm=False)
+    last = AutoModel.from_pretrained(folder)(torch.tensor([tokens])).last_hidden_state[0, -1]
+    assert result.outputs.embedding == pytest.approx((last / last.norm()).tolist(), abs=1e-4)
