@@ -47,7 +47,8 @@ def read_update(weights: Any) -> str | bytes | dict[str, Tensor]:
         raise RequestError("Give a folder, a state dict, or pairs of a name and a tensor.")
     for name, tensor in tensors.items():
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
-        if not (is_plain and tensor.layout is torch.strided and tensor.is_floating_point()):
+        is_plain = is_plain and tensor.layout is torch.strided
+        if not (is_plain and (tensor.is_floating_point() or tensor.dtype == torch.int64)):
             raise RequestError(
                 f"{name} must be a whole tensor of floats. Gather a sharded one first."
             )

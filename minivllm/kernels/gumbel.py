@@ -18,7 +18,7 @@ def row_keys(
     seeds: NDArray[np.int64], choices: NDArray[np.int32], positions: NDArray[np.int32]
 ) -> NDArray[np.int64]:
     place = choices.astype(np.uint64) << np.uint64(32) | positions.astype(np.uint64)
-    return _splitmix64(_splitmix64(seeds.view(np.uint64)) ^ _splitmix64(~place)).view(np.int64)
+    return splitmix64(splitmix64(seeds.view(np.uint64)) ^ splitmix64(~place)).view(np.int64)
 
 
 def gumbel(keys: Tensor, vocab_size: int) -> Tensor:
@@ -31,7 +31,7 @@ def gumbel(keys: Tensor, vocab_size: int) -> Tensor:
     return -torch.log(-torch.log1p(-uniform))
 
 
-def _splitmix64(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def splitmix64(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     x = x + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)

@@ -200,7 +200,7 @@ class Kernels:
         return norm.to(self.dtype, copy=True), norm if replaces else residual
 
     def scale_and_add(self, x: Tensor, scale: float, other: Tensor | None = None) -> Tensor:
-        """x * scale + other, for embeddings."""
+        """x * scale + other."""
         return x * scale if other is None else torch.add(other, x, alpha=scale)
 
     def write_sum(self, out: Tensor, x: Tensor, residual: Tensor | None = None) -> None:

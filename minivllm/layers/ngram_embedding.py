@@ -25,7 +25,7 @@ class NGramShape:
     longest: int  # the largest n
     head_rows: tuple[int, ...]  # a prime for each head
     num_rows: int  # of the table, with padding
-    num_shards: int  # the checkpoint stores the table as this many tensors
+    multipliers: tuple[int, ...]  # the hash's, from the config's seed; a checkpoint has its own
     width: int  # of all heads together
     conv_width: int
     eos_token_id: int  # an n-gram does not reach past it
@@ -72,9 +72,11 @@ class NGramEmbedding(WeightedLayer):
     def __init__(self, kernels: Kernels, shape: NGramShape) -> None:
         super().__init__()
         self.kernels, self.shape = kernels, shape
-        self.ngram_embedding = _ShardedTable(kernels, shape)
+        dim = shape.width // len(shape.head_rows)
+        self.ngram_embedding = Embedding(kernels, shape.num_rows, dim)
+        self.ngram_embedding.takes_lora = False
         tensor = functools.partial(torch.tensor, dtype=torch.int64, device=kernels.device)
-        self._multipliers = tensor([0] * shape.longest)
+        self._multipliers = tensor(shape.multipliers)
         firsts = [0, *itertools.accumulate(shape.head_rows[:-1])]
         self._sizes, self._firsts = (
             tensor(each).view(shape.longest - 1, -1) for each in (shape.head_rows, firsts)
@@ -104,27 +106,3 @@ class NGramEmbedding(WeightedLayer):
     def weights(self, path: str) -> dict[str, Weight]:
         multipliers = replace(vector_weight(self._multipliers), is_integer=True)
         return {f"{path}.layer_multipliers": multipliers}
-
-
-class _ShardedTable(Embedding):
-    takes_lora = False
-
-    def __init__(self, kernels: Kernels, shape: NGramShape) -> None:
-        super().__init__(kernels, shape.num_rows, shape.width // len(shape.head_rows))
-        self._shard_rows = -(-shape.num_rows // shape.num_shards)
-
-    def weights(self, path: str) -> dict[str, Weight]:
-        (whole,), weights = super().weights(path).values(), {}
-        for index, first in enumerate(range(0, self.out_features, self._shard_rows)):
-            count = min(self._shard_rows, self.out_features - first)
-            own = (range(max(s.start - first, 0), min(s.stop - first, count)) for s in self.rows[0])
-            weights[f"{path}.shard_{index}.weight"] = Weight(
-                (count, self.in_features),
-                functools.partial(_write_from, whole, first),
-                spans=[span for span in own if span],
-            )
-        return weights
-
-
-def _write_from(whole: Weight, first: int, start: int, rows: Tensor) -> None:
-    whole.write(first + start, rows)

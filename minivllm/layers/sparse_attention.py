@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import ForwardBatch, IndexCache, IndexSpec
 from minivllm.layers.attention import Attention
-from minivllm.layers.linear import Linear
+from minivllm.layers.linear import ExactLinear
 from minivllm.layers.norm import RMSNorm
 from minivllm.protocol.errors import ConfigError
 
@@ -21,7 +21,7 @@ class Indexer(nn.Module):
     def __init__(self, kernels: Kernels, hidden_size: int, spec: IndexSpec, eps: float) -> None:
         super().__init__()
         self.spec = spec
-        self.index_qk_proj = Linear(
+        self.index_qk_proj = ExactLinear(
             kernels, hidden_size, (spec.num_heads + 1) * spec.dim, bias=False
         )
         self.q_layernorm = RMSNorm(kernels, spec.dim, eps, offset=1)

@@ -104,8 +104,8 @@ def weight_bytes(config: ModelConfig, kernels: Kernels | None = None) -> int:
         if isinstance(layer, Linear):
             matrix = layer.matrix
             size += 0 if layer.bias is None else layer.bias.nbytes
-            if bits and not layer.is_exact:
-                count = matrix.out_features * matrix.in_features
+            if bits and not layer.is_exact:  # rows are padded to whole Hadamard blocks
+                count = matrix.out_features * (matrix.in_features + -matrix.in_features % 64)
                 size += count * BYTES_PER_WEIGHT[bits[isinstance(layer, Embedding)]]
             else:
                 size += matrix.data.nbytes

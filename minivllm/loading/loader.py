@@ -20,7 +20,14 @@ from minivllm.layers.moe import unstack
 from minivllm.layers.weights import Weight
 from minivllm.loading.build import build_on_meta
 from minivllm.loading.quantized.packed import PackedLayer, gather
-from minivllm.loading.stored import CHUNK_ELEMENTS, FLOAT_TYPES, MISMATCH_REMEDY, OpenFile, Stored
+from minivllm.loading.stored import (
+    CHUNK_ELEMENTS,
+    FLOAT_TYPES,
+    MISMATCH_REMEDY,
+    OpenFile,
+    Stored,
+    with_shards_joined,
+)
 from minivllm.models.causal_lm import CausalLM
 from minivllm.protocol.errors import ConfigError
 
@@ -96,7 +103,7 @@ def float_tensors(config: ModelConfig) -> Iterator[tuple[str, Tensor]]:
 def _as_model_sees(model: CausalLM, stored: dict[str, Stored]) -> dict[str, Stored]:
     weights = model.weights()
     seen: dict[str, Stored] = {}
-    for stored_name, tensor in _with_experts_apart(model, weights, stored):
+    for stored_name, tensor in _with_experts_apart(model, weights, with_shards_joined(stored)):
         if (name := model.own_name(stored_name)) is None:
             continue
         if name in seen:
@@ -241,6 +248,8 @@ def _fill_randomly(weights: dict[str, Weight], model: CausalLM) -> None:
     generator = torch.Generator().manual_seed(0)
     device = next(m.kernels.device for m in model.modules() if isinstance(m, Linear))
     for weight in weights.values():
+        if weight.is_integer:  # a table of ids, which its layer has filled with valid ones
+            continue
         rows, columns = weight.shape[0], math.prod(weight.shape[1:])
         mean = 1.0 if weight.is_norm_weight else 0.0
         values = mean + 0.02 * torch.randn(rows + columns, generator=generator)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from torch import Tensor
 
+_FIRST_SHARD = ".shard_0.weight"
 CHUNK_ELEMENTS = 8 << 20
 FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 MISMATCH_REMEDY = "Check that config.json and the weights belong together, and are complete."
@@ -55,3 +58,49 @@ class Stored:
         for span in [range(self.shape[0])] if spans is None else spans:
             for start in span[::step]:
                 yield start, self.read()[start : min(start + step, span.stop)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Joined(Stored):
+    """A table that is stored as `name.shard_0.weight` and so on, in FP8 with one scale for all."""
+
+    shards: list[Stored]
+    scale: Stored | None
+
+    def read(self) -> Tensor:
+        return torch.cat([rows for _, rows in self.chunks()])
+
+    def chunks(self, spans: Sequence[range] | None = None) -> Iterator[tuple[int, Any]]:
+        first = 0
+        for shard in self.shards:
+            own = spans and [
+                range(max(span.start - first, 0), min(span.stop - first, shard.shape[0]))
+                for span in spans
+            ]
+            for start, rows in shard.chunks(own):
+                yield first + start, rows.float() * self.scale.read() if self.scale else rows
+            first += shard.shape[0]
+
+
+def with_shards_joined(stored: dict[str, Stored]) -> dict[str, Stored]:
+    """Shards that do not fit together stay apart, and so are reported as unexpected."""
+    stored = dict(stored)
+    for table in [
+        name.removesuffix(_FIRST_SHARD) for name in stored if name.endswith(_FIRST_SHARD)
+    ]:
+        numbered = (f"{table}.shard_{index}.weight" for index in itertools.count())
+        shards = [stored[name] for name in itertools.takewhile(stored.__contains__, numbered)]
+        first, name = shards[0], f"{table}.weight"
+        if name in stored or any(
+            (s.shape[1:], s.dtype) != (first.shape[1:], first.dtype) for s in shards
+        ):
+            continue
+        scale = stored.get(f"{name}_scale")
+        if not (scale and first.dtype == "F8_E4M3" and math.prod(scale.shape) == 1):
+            scale = None
+        for each in filter(None, [*shards, scale]):
+            del stored[each.name]
+        shape = (sum(shard.shape[0] for shard in shards), *first.shape[1:])
+        dtype = "F32" if scale else first.dtype
+        stored[name] = Joined(first.file, name, shape, dtype, shards=shards, scale=scale)
+    return stored

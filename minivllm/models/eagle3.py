@@ -64,7 +64,7 @@ class Eagle3Head(CausalLM):
         num_drafted = size(fields, "draft_vocab_size", shape.vocab_size)
         self.lm_head = Embedding(kernels, num_drafted, width)
         if "d2t" in tensors or num_drafted != shape.vocab_size:
-            self.d2t = torch.empty(num_drafted, dtype=torch.int64, device=kernels.device)
+            self.d2t = torch.arange(num_drafted, device=kernels.device)
 
     def project(self, hidden: Tensor) -> Tensor:
         """The head's states [T, hidden], from the concatenated hidden states of target layers."""

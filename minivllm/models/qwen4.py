@@ -10,8 +10,10 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
+from minivllm.kernels.gumbel import splitmix64
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import MAX_CONV_WIDTH, ForwardBatch, IndexSpec
 from minivllm.layers.delta_net import GatedDeltaNet
@@ -21,8 +23,11 @@ from minivllm.layers.rotary import Rotary
 from minivllm.layers.sparse_attention import Indexer, SparseAttention
 from minivllm.models.llama import LlamaModel
 from minivllm.models.qwen3_5 import GatedAttention, Qwen3_5ForCausalLM, delta_net_shape, make_mlp
-from minivllm.models.shape import DecoderShape, require, size
+from minivllm.models.shape import DecoderShape, number, require, size
 from minivllm.protocol.errors import ConfigError
+
+_SPARSE_LAYER_TYPES = ("indexed_attention", "qwen_sparse_attention")  # and full_attention
+_SPLITMIX_STEP = 0x9E3779B97F4A7C15
 
 
 class Qwen4ForCausalLM(Qwen3_5ForCausalLM):
@@ -30,7 +35,7 @@ class Qwen4ForCausalLM(Qwen3_5ForCausalLM):
 
     def __init__(self, fields: dict[str, Any], kernels: Kernels) -> None:
         if isinstance(types := fields.get("layer_types"), list):
-            types = ["full_attention" if kind == "indexed_attention" else kind for kind in types]
+            types = ["full_attention" if kind in _SPARSE_LAYER_TYPES else kind for kind in types]
         super().__init__(fields | {"layer_types": types}, kernels)
         self.num_streams = size(fields, "hc_count")
         with_ngrams = [layer for layer in self.model.layers if layer.ple]
@@ -174,13 +179,21 @@ def _ngram_shape(fields: dict[str, Any], index: int) -> NGramShape | None:
         raise ConfigError("The model's n-gram embeddings need its eos_token_id. Fix config.json.")
     # Every head of every layer hashes to the next prime number of rows.
     primes = filter(_is_prime, itertools.count(size(fields, "ngram_vocab_size_base", 20_000_000)))
-    first = heads * sorted(set(numbers)).index(index + 1)
-    head_rows = tuple(itertools.islice(primes, first, first + heads))
+    place = sorted(set(numbers)).index(index + 1)
+    head_rows = tuple(itertools.islice(primes, place * heads, (place + 1) * heads))
     rows = sum(head_rows) + -sum(head_rows) % size(
         fields, "make_ngram_vocab_size_divisible_by", 128
     )
-    shards = size(fields, "split_ngram_parts", 512)
-    return NGramShape(longest, head_rows, rows, shards, width, conv_width, eos)
+    seed = int(number(fields, "seed", 1234)) + 10007 * place
+    multipliers = _hash_multipliers(seed, longest, size(fields, "vocab_size"))
+    return NGramShape(longest, head_rows, rows, multipliers, width, conv_width, eos)
+
+
+def _hash_multipliers(seed: int, count: int, vocab_size: int) -> tuple[int, ...]:
+    """Odd, and small enough that the product with a token id fits in an int64."""
+    states = [(seed + _SPLITMIX_STEP * i) % 2**64 for i in range(1, count + 1)]
+    bound = (2**63 - 1) // vocab_size // 2
+    return tuple(2 * (n % bound) + 1 for n in splitmix64(np.array(states, np.uint64)).tolist())
 
 
 def _is_prime(n: int) -> bool:

@@ -6,8 +6,9 @@ import shutil
 import pytest
 import torch
 
-from minivllm import ConfigError
+from minivllm import ConfigError, EngineArgs
 from minivllm.cli.main import main
+from minivllm.loading.loader import float_tensors
 from tests.checkpoints import save_tiny
 from tests.generation import load, our_logprobs, random_prompt
 from tests.loading.test_loading import edit_config, edit_weights
@@ -24,10 +25,12 @@ def save_whole(folder, text_type, tied=False):
     import transformers
 
     fields = copy.deepcopy(MINISTRAL3) | {"sliding_window": None, "tie_word_embeddings": tied}
-    if text_type == "mistral4":  # which no Auto class builds; it lacks only the router's bias
+    if text_type == "mistral4":  # no Auto class builds it, and it takes no unstacked experts
         source = save_tiny(folder / "text", "deepseek_v3", **LATENT | fields)
         edit_config(source, model_type=text_type)
         text = transformers.Mistral4ForCausalLM.from_pretrained(source)
+        for stack in (p.data for p in text.parameters() if p.ndim == 3):
+            stack.normal_(0, 1.5 / stack.shape[-1] ** 0.5)
     else:
         text = transformers.AutoModelForCausalLM.from_pretrained(
             save_tiny(folder / "text", text_type, **fields)
@@ -91,6 +94,10 @@ def test_mistral4_in_fp8_with_one_scale_for_each_stacked_expert(tmp_path):
         for model in (packed, exact)
     )
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3)
+    config = EngineArgs(packed, skip_tokenizer_init=True).create_engine_config().model_config
+    assert "language_model.model.layers.2.mlp.experts.11.up_proj.weight" in dict(
+        float_tensors(config)
+    )
 
 
 @pytest.mark.parametrize("overrides", [{}, {"text_config": {"num_hidden_layers": 1}}])
@@ -124,9 +131,11 @@ def test_it_replays_on_a_simulated_gpu(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", ["", "-q int8"])
-def test_verify_passes(tmp_path, capsys, flags):
-    save_whole(tmp_path, "ministral3")
+@pytest.mark.parametrize(
+    ("text_type", "flags"), [("ministral3", ""), ("ministral3", "-q int8"), ("mistral4", "")]
+)
+def test_verify_passes(tmp_path, capsys, text_type, flags):
+    save_whole(tmp_path, text_type)
     flags = f"--skip-tokenizer-init --prompt-len 60 --max-tokens 4 --device cpu {flags}"
     assert main(["verify", str(tmp_path), *flags.split()]) == 0
     assert "model.layers." in capsys.readouterr().out

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from minivllm import ConfigError, SamplingParams
+from minivllm import ConfigError, RequestError, SamplingParams
 from minivllm.cli.main import main
 from tests.checkpoints import save_tiny
 from tests.generation import bits, generate, load, our_logprobs, random_prompt, their_logprobs
@@ -85,8 +85,49 @@ def test_beams_score_as_their_text_does(model):
         assert beam.cumulative_logprob == pytest.approx(theirs.item(), abs=2e-3)
 
 
-def test_dummy_weights(model):
-    assert torch.tensor(logprobs(model, load_format="dummy")).isfinite().all()
+@pytest.mark.parametrize("kind", ["state_dict", "named_parameters"])
+def test_an_update_of_dummy_weights(model, kind):
+    """The hash's multipliers are an int64 buffer, which only the state dict has."""
+    from transformers import AutoModelForCausalLM
+
+    llm, theirs = (
+        load(model, load_format="dummy", **SMALL),
+        AutoModelForCausalLM.from_pretrained(model),
+    )
+    rounded = {n: t.float() for n, t in theirs.named_buffers() if n.endswith("multipliers")}
+    with pytest.raises(RequestError, match="Send it as int64"):
+        llm.update_weights(rounded)
+    llm.update_weights(getattr(theirs, kind)())
+    assert_matches(llm, model, length=40)
+
+
+def test_a_table_in_fp8_with_one_scale(model, tmp_path):
+    def quantize(weights, keeps_codes):
+        for name in [name for name in weights if ".shard_" in name]:
+            codes = (weights[name] * 64).to(torch.float8_e4m3fn)
+            weights[name] = codes if keeps_codes else codes.float() / 64
+            if keeps_codes:
+                weights[name.partition("shard_")[0] + "weight_scale"] = torch.tensor(1 / 64)
+
+    exact, packed = (str(shutil.copytree(model, tmp_path / name)) for name in ("exact", "packed"))
+    edit_weights(exact, lambda weights: quantize(weights, False))
+    edit_weights(packed, lambda weights: quantize(weights, True))
+    assert logprobs(packed) == logprobs(exact) != logprobs(model)
+    edit_weights(exact, lambda weights: weights.pop(next(n for n in weights if "shard_2" in n)))
+    with pytest.raises(ConfigError, match=r"unexpected .*shard_3"):
+        load(exact)
+
+
+def test_an_older_name_of_the_layer_type(model):
+    kinds = ["linear_attention", "qwen_sparse_attention", *["linear_attention"] * 2]
+    assert logprobs(model, hf_overrides={"layer_types": kinds}) == logprobs(model)
+
+
+def test_an_fp8_kv_cache_is_refused(model):
+    from tests.kernels.triton.test_model import load_triton
+
+    with pytest.raises(ConfigError, match="Leave --kv-cache-dtype out"):
+        load_triton(model, kv_cache_dtype="fp8")
 
 
 @pytest.mark.slow
@@ -123,8 +164,8 @@ def test_on_two_workers(tmp_path, kind):
     llm.llm_engine.shutdown()
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("level", [None, 2])
+@pytest.mark.slow
+@pytest.mark.parametrize("level", [None, pytest.param(2, marks=pytest.mark.full)])
 def test_the_triton_kernels_in_graphs(tmp_path, level):
     from tests.kernels.triton.test_model import HEADS, load_triton
 

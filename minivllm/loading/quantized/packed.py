@@ -104,8 +104,11 @@ def gather(model: CausalLM, config: ModelConfig, stored: dict[str, Stored]) -> d
             spare = ["weight_zero_point", *["bias"] * (layer.bias is None)]
             zeros = [rest.pop(f"{name}.{key}") for key in spare if f"{name}.{key}" in rest]
             marker, parent = tensors[reader.marker], name.rpartition(".")[0]
+            stored_layer = marker.name.rpartition(".")[0]
+            if marker.part:  # one of a stack's experts
+                stored_layer += "." + name.rpartition(".experts.")[2]
             rest[f"{name}.weight"] = packed = PackedLayer(
-                marker.file, marker.name.rpartition(".")[0] + ".weight", shape, "F32",
+                marker.file, f"{stored_layer}.weight", shape, "F32",
                 layer.transposed,
                 reader=reader, tensors=tensors, zeros=zeros, first_part=firsts.get(parent),
                 columns=layer.columns if scheme else range(layer.in_features),

@@ -42,6 +42,9 @@ class Reference:
                 f"{cause}. Name a checkpoint that it can load with --reference."
             ) from error
         pin_rotary(self.model, max_length)
+        for module in self.model.modules():
+            if type(module).__name__ == "Mistral4Attention":  # see models/mistral.py
+                module.scaling = module.qk_head_dim**-0.5
 
     @torch.no_grad()
     def logits(self, token_ids: list[int]) -> Tensor:

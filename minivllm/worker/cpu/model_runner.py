@@ -86,7 +86,8 @@ class CPUModelRunner(ModelRunner):
         # A step needs float32 logits, twice over for raw logprobs, and one layer's activations.
         shape = self.model.shape
         step_bytes = 8 * max_num_seqs * shape.vocab_size
-        step_bytes += 16 * step_tokens * (shape.hidden_size + shape.intermediate_size)
+        width = self.model.num_streams * shape.hidden_size + shape.intermediate_size
+        step_bytes += 16 * step_tokens * width
         available -= min(step_bytes, available // 2)
         cache = self.config.cache_config
         if cache.cpu_kv_cache_bytes:

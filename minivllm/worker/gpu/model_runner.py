@@ -16,6 +16,8 @@ from minivllm.config.units import format_bytes
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.step_layout import StepLayout
 from minivllm.kernels.types import ForwardBatch
+from minivllm.layers.sparse_attention import SparseAttention
+from minivllm.loading.build import build_on_meta
 from minivllm.models.causal_lm import CausalLM
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError
@@ -28,7 +30,7 @@ from minivllm.worker.gpu.graphs import GraphSizes, StepGraphs
 from minivllm.worker.gpu.pinned_transfer import PinnedTransfer
 from minivllm.worker.inputs.media import media_bytes
 from minivllm.worker.model_runner import KVCacheRoom, ModelRunner
-from minivllm.worker.weights.offload import build_offloaded
+from minivllm.worker.weights.offload import build_offloaded, offloadable_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -91,14 +93,18 @@ class GPUModelRunner(ModelRunner):
 
     def check_room_for_weights(self, weight_bytes: int) -> None:
         self._weight_bytes = weight_bytes
-        weight_bytes -= self.config.device_config.cpu_offload_bytes
+        offload = " raise --cpu-offload-gb,"
+        if wanted := self.config.device_config.cpu_offload_bytes:
+            most = offloadable_bytes(build_on_meta(self.config.model_config, self.kernels.ranks))
+            weight_bytes -= min(wanted, most)
+            offload = offload if wanted < most else ""
         room = min(int(self._share * self._total), self._free_at_start)
         if weight_bytes > room:
             is_shared = room == self._free_at_start and room < 0.9 * self._total
             remedy = "End its other programs" if is_shared else "Raise --gpu-memory-utilization"
             raise ConfigError(
                 f"The weights need {format_bytes(weight_bytes)} on the {self.device_name}, and "
-                f"{format_bytes(room)} is available. {remedy}, raise --cpu-offload-gb, or choose "
+                f"{format_bytes(room)} is available. {remedy},{offload} or choose "
                 "a smaller model."
             )
 
@@ -168,7 +174,9 @@ class GPUModelRunner(ModelRunner):
         limits = info.max_num_seqs, info.max_num_batched_tokens
         self._graph_sizes = GraphSizes.plan(self._compilation, *limits)
         kv = self.kv_cache_spec, len(self.kv_cache)
-        self.cascade = Cascade(info, *kv, self.inputs, self.transfer, self.kernels.cascades)
+        is_sparse = any(isinstance(m, SparseAttention) for m in self.model.modules())
+        cascades = self.kernels.cascades and not is_sparse
+        self.cascade = Cascade(info, *kv, self.inputs, self.transfer, cascades)
 
     @torch.inference_mode()
     def capture_graphs(self) -> None:

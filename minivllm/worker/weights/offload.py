@@ -15,6 +15,13 @@ from minivllm.worker.gpu.cuda_device import CudaDevice
 
 logger = logging.getLogger(__name__)
 
+_RESIDENT = Embedding, MoEGate  # these never leave the GPU
+
+
+def offloadable_bytes(model: CausalLM) -> int:
+    layers = (m for m in model.modules() if isinstance(m, Linear) and not isinstance(m, _RESIDENT))
+    return sum(layer.matrix.data.nbytes for layer in layers)
+
 
 def build_offloaded(
     build: Callable[[], CausalLM], kernels: Kernels, gpu: CudaDevice, wanted_bytes: int
@@ -33,7 +40,7 @@ def build_offloaded(
     layers.sort(key=lambda layer: (not isinstance(layer, ExpertStack), layer.matrix.data.nbytes))
     for layer in layers:
         matrix = layer.matrix
-        if moved < wanted_bytes and not isinstance(layer, Embedding | MoEGate):
+        if moved < wanted_bytes and not isinstance(layer, _RESIDENT):
             data = gpu.pinned(tuple(matrix.data.shape), matrix.data.dtype).zero_()
             layer.matrix = replace(matrix, data=data, is_offloaded=True)
             moved += layer.matrix.data.nbytes

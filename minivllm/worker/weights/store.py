@@ -120,8 +120,9 @@ class WeightStore:
             wanted, given = list(weight.shape[:: -1 if weight.transposed else 1]), [*tensor.shape]
             if given != wanted:
                 raise RequestError(f"{name} must have the shape {wanted}, got {given}.")
-            if not tensor.is_floating_point():
-                raise RequestError(f"{name} is {tensor.dtype}. Send weights as floats.")
+            if not tensor.is_meta and tensor.is_floating_point() == weight.is_integer:
+                kind = "int64" if weight.is_integer else "floats"
+                raise RequestError(f"{name} is {tensor.dtype}. Send it as {kind}.")
             tensor = tensor.T if weight.transposed else tensor
             first = matched.setdefault(own, tensor)
             if first.data_ptr() != tensor.data_ptr() and not torch.equal(first.to(tensor), tensor):

@@ -24,7 +24,12 @@ def test_hyper_connections(dtype):
 )
 def test_sparse_attention(dtype, backend, options, monkeypatch):
     """Tiles are shrunk, so that the scores take several launches and several iterations."""
-    monkeypatch.setattr(indexer, "_MAX_SCORES", 64)
-    monkeypatch.setattr(indexer, "_SCORES", 4)
-    kernels, spec = triton_kernels(dtype, num_sms=1, **backend), sparse_spec(2, 5, (2, 1))
-    check_sparse_attention(kernels, spec, [19, 3], [[15, 0], [3, 2], [1, 1]], **options)
+    monkeypatch.setattr(indexer, "_MAX_SCORES", 400)
+    monkeypatch.setattr(indexer, "_SCORES", 32)
+    monkeypatch.setattr(indexer, "_KEYS", 16)
+    monkeypatch.setattr(indexer, "_SCORING_PROGRAMS", 2)
+    kernels, spec = (
+        triton_kernels(dtype, num_sms=1, **backend),
+        sparse_spec(1 + (dtype != torch.float32), 5, (2, 1)),
+    )
+    check_sparse_attention(kernels, spec, [37, 3], [[33, 0], [3, 2], [1, 1]], **options)
