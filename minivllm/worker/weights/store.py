@@ -159,13 +159,19 @@ def weights_identity(config: ModelConfig) -> str:
 
 
 def _settings(config: ModelConfig) -> dict[str, Any]:
-    """config.json as it is on disk, with the rotary fields of any transformers version on top."""
-    fields = config.source.read_json("config.json") or {}
-    for key in ("rope_scaling", "rope_parameters"):
-        nested = fields.pop(key, None)
-        fields |= nested if isinstance(nested, dict) else {}
-    return {
-        name: value
-        for name, value in fields.items()
-        if value is not None and not any(part in name for part in _FREE_FIELDS)
-    }
+    """The fields of config.json that inference reads, by paths such as text_config.head_dim."""
+    return dict(_fields(config.source.read_json("config.json") or {}))
+
+
+def _fields(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in fields.items():
+        if value is None or any(part in name for part in _FREE_FIELDS):
+            continue
+        if not isinstance(value, dict):
+            yield prefix + name, value
+        elif name in ("rope_scaling", "rope_parameters"):  # transformers' versions differ on these
+            yield from _fields(value, prefix)
+        elif name == "quantization_config":  # where an absent key is a setting too
+            yield prefix + name, value
+        else:
+            yield from _fields(value, f"{prefix}{name}.")

@@ -14,6 +14,8 @@ from minivllm.v1.metrics.reader import Counter, Gauge, Histogram
 from tests import ROOT
 from tests.checkpoints import save_tiny
 from tests.generation import bits, generate, load, random_prompt
+from tests.loading.test_loading import edit_config
+from tests.models.test_mistral3 import save_whole
 from tests.worker.gpu.simulate import rehearse, runner_of
 from tests.worker.weights.conftest import PARAMS, PROMPTS, answers, save_trained, tensors_of
 
@@ -249,6 +251,19 @@ def test_bad_updates_are_refused_and_change_nothing(old, new, expected, tmp_path
         llm.sleep(3)
     llm.wake_up()
     assert answers(llm) == expected["old"]
+
+
+def test_a_nested_config_is_compared_by_the_fields_that_inference_reads(tmp_path):
+    save_whole(tmp_path / "old", "mistral")
+    new = shutil.copytree(tmp_path / "old", tmp_path / "new")
+    text = json.loads((new / "config.json").read_text())["text_config"]
+    llm = start(tmp_path / "old")
+    edit_config(new, text_config=text | {"dtype": "bfloat16", "use_cache": False})
+    llm.update_weights(new)
+    rope = text["rope_parameters"] | {"rope_theta": 5.0}
+    edit_config(new, text_config=text | {"rope_parameters": rope})
+    with pytest.raises(ValueError, match=r"text_config\.rope_theta is 5\.0 in the config"):
+        llm.update_weights(new)
 
 
 def test_interrupted_update_never_runs_on_a_mixture(old, new, expected, monkeypatch):
