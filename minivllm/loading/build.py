@@ -8,7 +8,7 @@ import math
 import torch
 
 from minivllm.config import ModelConfig
-from minivllm.config.model_registry import load_model_class
+from minivllm.config.model_registry import find_model_class, load_model_class
 from minivllm.kernels.ranks import Ranks
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import BYTES_PER_WEIGHT, QUANTIZATIONS
@@ -86,6 +86,8 @@ def _from_transformers(config: ModelConfig, kernels: Kernels) -> CausalLM:
             if kernels.device.type != "meta":
                 logger.warning("Running %s on the transformers backend.", name)
             return model
+        if find_model_class(config.hf_fields):
+            raise ConfigError(f"{reason}. Leave out --model-impl, as minivllm has a {name} class.")
     raise ConfigError(
         f"The architecture of {config.model}, {name}, is not supported. {reason}. Choose a "
         "decoder with ordinary attention, or a family in docs/models.md. ModelRegistry adds others."

@@ -112,7 +112,7 @@ def test_what_it_cannot_run_is_refused_before_weights_load(tmp_path, fields, rea
 
 
 def test_attention_with_an_input_that_it_lacks_is_refused(tmp_path):
-    with pytest.raises(ConfigError, match="takes s_aux"):
+    with pytest.raises(ConfigError, match=r"takes s_aux.*Leave out --model-impl"):
         load(save_tiny(tmp_path, "gpt_oss", **FAMILIES["gpt_oss"]), model_impl="transformers")
 
 
