@@ -97,8 +97,10 @@ FAMILIES = (
         defaults={"num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5}
         | {"max_position_embeddings": 262_144},
     ),
-    Family(  # only ever the text model of a mistral3 checkpoint
+    Family(
         "mistral4",
+        "mistral:Mistral3ForConditionalGeneration",
+        ("Mistral4ForCausalLM",),
         defaults=_LATENT_SIZES
         | {"q_lora_rank": 1024, "kv_lora_rank": 256, "qk_nope_head_dim": 64, "v_head_dim": 128}
         | {"n_routed_experts": 128, "num_experts_per_tok": 4, "moe_intermediate_size": 2048}

@@ -35,7 +35,7 @@ class Ministral3ForCausalLM(MistralForCausalLM):
 
 
 class Mistral3ForConditionalGeneration(MistralForCausalLM):
-    """The text half. The vision tower is skipped."""
+    """The text half, or Mistral 4 saved by itself. The vision tower is skipped."""
 
     def __init__(self, fields: dict[str, Any], kernels: Kernels) -> None:
         kind = _text_type(fields)
@@ -73,7 +73,7 @@ class Mistral3ForConditionalGeneration(MistralForCausalLM):
 
 
 def _text_type(fields: dict[str, Any]) -> str | None:
-    return (fields.get("text_config") or {}).get("model_type")
+    return (fields.get("text_config") or fields).get("model_type")
 
 
 def _scale_queries(model: MistralForCausalLM) -> None:

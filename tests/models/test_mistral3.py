@@ -67,6 +67,20 @@ def test_the_published_layout(tmp_path, text_type, tied):
     torch.testing.assert_close(ours, theirs[range(len(ours)), tokens[1:]], rtol=0, atol=1e-3)
 
 
+def test_mistral4_saved_without_its_tower_gives_the_same_bits(tmp_path):
+    import transformers
+
+    whole = save_whole(tmp_path / "whole", "mistral4")
+    text = transformers.Mistral4ForCausalLM(whole.config.text_config)
+    text.model, text.lm_head = whole.model.language_model, whole.lm_head
+    text.save_pretrained(tmp_path / "alone")
+    alone, nested = (
+        our_logprobs(load(str(tmp_path / name), max_model_len=64), random_prompt(50))[1]
+        for name in ("alone", "whole")
+    )
+    assert torch.equal(alone, nested)
+
+
 def test_mistral4_in_fp8_with_one_scale_for_each_stacked_expert(tmp_path):
     def quantize(weights, keeps_codes):
         stacks = [name for name in weights if weights[name].ndim == 3]
