@@ -101,7 +101,8 @@ def test_states_come_out_of_the_caches_budget(model, capsys):
     assert llm.collective_rpc(lambda worker: worker.runner.states.data.nbytes) == [states]
     assert len(generate(llm, [PROMPT] * (info.max_num_seqs + 2), PARAMS)) == info.max_num_seqs + 2
 
-    assert main(["serve", model, "--dry-run", "--kv-cache-memory-bytes", "1000000"]) == 0
+    flags = "--dry-run --max-model-len 256 --kv-cache-memory-bytes 1000000"
+    assert main(["serve", model, *flags.split()]) == 0
     assert f"for each of up to {info.max_num_seqs} running requests" in capsys.readouterr().out
 
 

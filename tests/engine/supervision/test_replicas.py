@@ -170,9 +170,8 @@ def test_replica_on_an_overwritten_checkpoint_serves_only_once_no_other_is_left(
         assert await generate(engine, [None] * 2, rank=0) == all_well(2)
         assert by_rank(engine, "generation_tokens") == [0, 2 * LENGTH]
 
-        begun = await add(engine, 0, "stop@20 once")
-        core = psutil.Process(replica(engine, 1).client.pid)
-        await until(lambda: core.status() == psutil.STATUS_STOPPED)
+        begun = await add(engine, 0, "block@20 once")  # a stopped core may not have sent its tokens
+        await until((rigged_model / "block@20 once").exists)
         await until(lambda: begun._state.choices[0].token_ids)
         waiting = await add(engine, 1)
         held = await take_down(engine, 1)

@@ -217,7 +217,7 @@ def test_padding_writes_nothing():
     ("module", "name", "right", "wrong"),
     [
         (attention, "_attend", "distance < window", "distance <= window"),
-        (attention, "_attend", "HEAD_DIM, mask, 0)", "HEAD_DIM, d < HEAD_DIM, 0)"),
+        (attention, "_attend", "TO_VALUES, mask, 0)", "TO_VALUES, d < HEAD_DIM, 0)"),
         (rotary, "_rotated", "-partner, partner", "partner, -partner"),
     ],
     ids=["a window too wide", "values read past the end", "turned backwards"],
