@@ -277,8 +277,9 @@ def engine_for(features, rng, world, folder):
         own = {"method": method, **proposers[method]} if method in proposers else {}
         config = scripted.config_for(depth) | ({"model": None} | own if own else {})
         options["speculative_config"] = config | {"disable_by_batch_size": rng.choice([None, 3])}
-    # Room for two long requests. Layers with and without a window have up to four tables.
-    blocks = 2 * 320 // block_size * (4 if "sliding window" in features else 1)
+    # Room for two long requests. Layers with different kinds of cache have up to four tables.
+    is_mixed = "sliding window" in features or {"latent", "eagle3"} <= features
+    blocks = 2 * 320 // block_size * (4 if is_mixed else 1)
     blocks += 24 * ("recurrent" in features)  # and for a few snapshots
     return LLM(world.model, block_size=block_size, num_gpu_blocks_override=blocks, **options)
 
