@@ -1,6 +1,6 @@
 """DeepSeek-V3 and R1, and Kimi K2: latent attention, and experts after the first few layers.
 
-GLM and Mistral 4 use its parts too.
+GLM, Mistral 4 and Nemotron use its parts too.
 """
 
 from __future__ import annotations
@@ -21,7 +21,22 @@ from minivllm.models.shape import DecoderShape, number, require, size
 from minivllm.protocol.errors import ConfigError
 
 
-class DeepseekV3ForCausalLM(LlamaForCausalLM):
+class DeepseekMoE(LlamaForCausalLM):
+    """DeepSeek-V3's MLPs and stored MTP layer, with any attention."""
+
+    def make_mlp(self, fields: dict[str, Any], kernels: Kernels, index: int) -> nn.Module:
+        if self.is_dense(fields, index):
+            return super().make_mlp(fields, kernels, index)
+        return make_experts(fields, kernels)
+
+    def is_dense(self, fields: dict[str, Any], index: int) -> bool:
+        return is_dense_layer(fields, index)
+
+    def own_name(self, stored: str) -> str | None:
+        return without_mtp_layer(stored, self.shape)
+
+
+class DeepseekV3ForCausalLM(DeepseekMoE):
     @staticmethod
     def read_shape(fields: dict[str, Any]) -> DecoderShape:
         """`head_dim` is the rotary part of a head, which is all that the rotary table covers."""
@@ -37,14 +52,6 @@ class DeepseekV3ForCausalLM(LlamaForCausalLM):
         shape, kernels = self.shape, self.kernels
         attention = make_attention(fields, shape, kernels, rotary)
         return LlamaLayer(shape, kernels, attention, self.make_mlp(fields, kernels, index))
-
-    def make_mlp(self, fields: dict[str, Any], kernels: Kernels, index: int) -> nn.Module:
-        if is_dense_layer(fields, index):
-            return super().make_mlp(fields, kernels, index)
-        return make_experts(fields, kernels)
-
-    def own_name(self, stored: str) -> str | None:
-        return without_mtp_layer(stored, self.shape)
 
 
 class DeepseekV3MTP(AppendedMTPHead):
@@ -92,20 +99,24 @@ def is_dense_layer(fields: dict[str, Any], index: int) -> bool:
     return index < number(fields, "first_k_dense_replace", 0)
 
 
-def make_experts(fields: dict[str, Any], kernels: Kernels, scoring: str = "sigmoid") -> nn.Module:
-    """Sigmoid scores come with a learned bias, which only ranks the experts."""
-    is_sigmoid = scoring == "sigmoid"
-    require(fields, "scoring_func", scoring)
-    if is_sigmoid:
-        require(fields, "topk_method", "noaux_tc")
-    routing = RoutingSpec(
-        size(fields, "num_experts_per_tok"),
+def read_routing(fields: dict[str, Any], top_k: int, *, is_sigmoid: bool) -> RoutingSpec:
+    return RoutingSpec(
+        top_k,
         normalize=bool(fields.get("norm_topk_prob", True)),
         is_sigmoid=is_sigmoid,
         scale=number(fields, "routed_scaling_factor", 1),
         num_groups=size(fields, "n_group", 1),
         top_groups=size(fields, "topk_group", 1),
     )
+
+
+def make_experts(fields: dict[str, Any], kernels: Kernels, scoring: str = "sigmoid") -> nn.Module:
+    """Sigmoid scores come with a learned bias, which only ranks the experts."""
+    is_sigmoid = scoring == "sigmoid"
+    require(fields, "scoring_func", scoring)
+    if is_sigmoid:
+        require(fields, "topk_method", "noaux_tc")
+    routing = read_routing(fields, size(fields, "num_experts_per_tok"), is_sigmoid=is_sigmoid)
     inner_size = size(fields, "moe_intermediate_size")
     shape = MoEShape(
         size(fields, "hidden_size"),

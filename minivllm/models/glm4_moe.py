@@ -9,15 +9,19 @@ from typing import Any
 
 from torch import nn
 
-from minivllm.kernels.reference import Kernels
 from minivllm.layers.rotary import Rotary
-from minivllm.models.deepseek_v3 import DeepseekV3ForCausalLM, is_dense_layer, make_experts
-from minivllm.models.llama import LlamaAttention, LlamaForCausalLM, LlamaLayer
-from minivllm.models.mtp import AppendedMTPHead, without_mtp_layer
+from minivllm.models.deepseek_v3 import (
+    DeepseekMoE,
+    DeepseekV3ForCausalLM,
+    is_dense_layer,
+    make_experts,
+)
+from minivllm.models.llama import LlamaAttention, LlamaLayer
+from minivllm.models.mtp import AppendedMTPHead
 from minivllm.models.shape import DecoderShape, layer_types, require
 
 
-class Glm4MoeForCausalLM(LlamaForCausalLM):
+class Glm4MoeForCausalLM(DeepseekMoE):
     @staticmethod
     def read_shape(fields: dict[str, Any]) -> DecoderShape:
         require(fields, "hidden_act", "silu", "swish")
@@ -30,14 +34,6 @@ class Glm4MoeForCausalLM(LlamaForCausalLM):
             mlp_bias=False,
         )
 
-    def make_mlp(self, fields: dict[str, Any], kernels: Kernels, index: int) -> nn.Module:
-        if is_dense_layer(fields, index):
-            return super().make_mlp(fields, kernels, index)
-        return make_experts(fields, kernels)
-
-    def own_name(self, stored: str) -> str | None:
-        return without_mtp_layer(stored, self.shape)
-
 
 class Glm4MoeMTP(AppendedMTPHead):
     read_shape = staticmethod(Glm4MoeForCausalLM.read_shape)
@@ -49,11 +45,9 @@ class Glm4MoeMTP(AppendedMTPHead):
 
 
 class Glm4MoeLiteForCausalLM(DeepseekV3ForCausalLM):
-    def make_mlp(self, fields: dict[str, Any], kernels: Kernels, index: int) -> nn.Module:
+    def is_dense(self, fields: dict[str, Any], index: int) -> bool:
         kinds = ("dense", "sparse")
         types = layer_types(
             fields, kinds, lambda i: kinds[not is_dense_layer(fields, i)], "mlp_layer_types"
         )
-        if types[index] == "dense":
-            return LlamaForCausalLM.make_mlp(self, fields, kernels, index)
-        return make_experts(fields, kernels)
+        return types[index] == "dense"

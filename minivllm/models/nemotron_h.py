@@ -12,11 +12,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from minivllm.kernels.reference import Kernels
-from minivllm.kernels.types import ExpertActivation, ForwardBatch, RoutingSpec
+from minivllm.kernels.types import ExpertActivation, ForwardBatch
 from minivllm.layers.mamba2 import Mamba2, Mamba2Shape
 from minivllm.layers.mlp import UngatedMLP
 from minivllm.layers.moe import MoEShape, SharedExpert, SparseMLP
 from minivllm.layers.rotary import Rotary
+from minivllm.models.deepseek_v3 import read_routing
 from minivllm.models.llama import LlamaAttention, LlamaForCausalLM, make_norm
 from minivllm.models.shape import (
     DecoderShape,
@@ -131,14 +132,7 @@ def _mamba_shape(fields: dict[str, Any]) -> Mamba2Shape:
 def _moe_shape(fields: dict[str, Any], shape: DecoderShape) -> MoEShape:
     require(fields, "mlp_bias", False)
     require(fields, "n_shared_experts", 1)
-    routing = RoutingSpec(
-        size(fields, "num_experts_per_tok", 2),
-        normalize=bool(fields.get("norm_topk_prob", True)),
-        is_sigmoid=True,
-        scale=number(fields, "routed_scaling_factor", 1),
-        num_groups=size(fields, "n_group", 1),
-        top_groups=size(fields, "topk_group", 1),
-    )
+    routing = read_routing(fields, size(fields, "num_experts_per_tok", 2), is_sigmoid=True)
     return MoEShape(
         shape.hidden_size,
         size(fields, "moe_intermediate_size"),
