@@ -22,7 +22,7 @@ from benchmarks.scaling import time_workload
 from benchmarks.worker import BenchmarkError, exit_status
 from benchmarks.workloads import Workload
 from minivllm.kernels.quantized import QuantizedRows
-from minivllm.kernels.types import Scheme
+from minivllm.kernels.scheme import Scheme
 from minivllm.tools.check_gpu.plan import LLAMA
 
 SMOLLM = LLAMA | {"vocab_size": 49152, "hidden_size": 2048, "intermediate_size": 8192}

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -174,6 +175,44 @@ ALWAYS_INLINE IntVec dot_shorts(IntVec sum, Bits w, Bits x) {
 #endif
 }
 
+// Per SIMD lane: the sum of its two 16-bit halves.
+ALWAYS_INLINE IntVec add_halves(Shorts halves) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return (IntVec)_mm256_madd_epi16((__m256i)halves, _mm256_set1_epi16(1));
+#else
+  return ((IntVec)((Bits)halves << 16) >> 16) + ((IntVec)halves >> 16);
+#endif
+}
+
+// As dot_quads, but with AVX2 the bytes of w are unsigned, which saves an instruction. In return,
+// the sum of each pair of bytes in x must be within 128 of zero.
+ALWAYS_INLINE IntVec dot_bounded_quads(IntVec sum, Bits w, Bits x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  sum += add_halves((Shorts)_mm256_maddubs_epi16((__m256i)w, (__m256i)x));
+  asm("" : "+v"(sum));  // optimization barrier, as in dot_shorts
+  return sum;
+#else
+  return dot_quads(sum, w, x);
+#endif
+}
+
+// Each byte of `indices`, which is below 16, is replaced by that entry of the table.
+ALWAYS_INLINE Bits look_up_bytes(const std::array<uint8_t, 16>& table, Bits indices) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, read<__m128i>(&table)),
+                                   (__m512i)indices);
+#elif defined(__AVX2__)
+  return (Bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(&table)),
+                                   (__m256i)indices);
+#elif defined(__aarch64__)
+  return (Bits)vqtbl1q_u8(vld1q_u8(table.data()), (uint8x16_t)indices);
+#else
+  auto bytes = std::bit_cast<std::array<uint8_t, sizeof(Bits)> >(indices);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return std::bit_cast<Bits>(bytes);
+#endif
+}
+
 // max and min return b if either argument is NaN.
 ALWAYS_INLINE Vec max(Vec a, Vec b) {
 #if defined(__AVX512F__)
@@ -281,6 +320,18 @@ ALWAYS_INLINE Bits load_halves(const void* from) {
   return (Bits)_mm256_cvtepu16_epi32(read<__m128i>(from));
 #else
   return __builtin_convertvector(read<HalfBits>(from), Bits);
+#endif
+}
+
+// kLanes signed bytes, each widened to a SIMD lane.
+ALWAYS_INLINE IntVec load_signed_bytes(const void* from) {
+#if defined(__AVX512F__)
+  return (IntVec)_mm512_maskz_cvtepi8_epi32(0xffff, read<__m128i>(from));
+#elif defined(__AVX2__)
+  return (IntVec)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from));
+#else
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(read<Bytes>(from), IntVec);
 #endif
 }
 

@@ -1,20 +1,22 @@
 // The Python extension module. It takes raw addresses, not tensors, so it works with any torch
 // version. minivllm/kernels/cpu.py is its only caller, and validates the arguments.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 
 #include <functional>
+#include <optional>
 #include <tuple>
 
 #include "attention.h"
 #include "experts.h"
 #include "hyper_connection.h"
 #include "indexer.h"
-#include "integer_linear.h"
 #include "linear.h"
 #include "lora.h"
 #include "quantized_linear.h"
 #include "recurrent.h"
+#include "rotated.h"
 #include "sampling.h"
 
 namespace nb = nanobind;
@@ -22,8 +24,8 @@ namespace nb = nanobind;
 namespace {
 
 using Address = uintptr_t;
-// (data, N, K, an IntegerMatrix's bits or 0, then a QuantizedMatrix's code, group or 0, and order)
-using MatrixArg = std::tuple<Address, int64_t, int64_t, int64_t, int, int64_t, Address>;
+using SchemeArg = std::tuple<int, int, int64_t, int64_t, bool, bool, bool>;         // see Scheme
+using MatrixArg = std::tuple<Address, int64_t, int64_t, std::optional<SchemeArg>>;  // data, N, K
 using HeadsArg = std::tuple<Address, int64_t, int64_t, int64_t>;  // data, token stride, count, D
 using CacheArg = std::tuple<Address, int64_t, int64_t, int64_t, int64_t>;  // see KVCache
 using LoraArg = std::tuple<Address, int64_t, int64_t, int64_t, int64_t>;   // see LoraLayer
@@ -49,19 +51,20 @@ Requests requests_of(const RequestsArg& arg) {
   return {at<int32_t>(query_start), at<int32_t>(seq_lens), at<int32_t>(slots), count};
 }
 
-// Calls use(matrix) with a Matrix or IntegerMatrix: the formats with write_rows and embedding.
-template <class T, class Use>
-auto with_rows(const MatrixArg& arg, Use use) {
-  const auto [data, N, K, bits, code, group, order] = arg;
-  return bits ? use(IntegerMatrix{at<char>(data), N, K, bits}) : use(Matrix<T>{at<T>(data), N, K});
+QuantizedMatrix quantized_matrix(const MatrixArg& arg) {
+  const auto [data, N, K, scheme] = arg;
+  const auto [code, scales, group, block, has_offsets, is_ordered, is_rotated] = scheme.value();
+  return {{Code(code), Scales(scales), group, block, has_offsets, is_ordered, is_rotated},
+          at<char>(data),
+          N,
+          K};
 }
 
-// Calls use(matrix) with the matrix type that matches the weights' format.
+// Calls use(matrix) with a Matrix or a QuantizedMatrix.
 template <class T, class Use>
 auto with_matrix(const MatrixArg& arg, Use use) {
-  const auto [data, N, K, bits, code, group, order] = arg;
-  if (!group) return with_rows<T>(arg, use);
-  return use(QuantizedMatrix{at<char>(data), N, K, Code(code), group, at<int32_t>(order)});
+  const auto [data, N, K, scheme] = arg;
+  return scheme ? use(quantized_matrix(arg)) : use(Matrix<T>{at<T>(data), N, K});
 }
 
 template <class T>
@@ -92,17 +95,28 @@ class Kernels {
   }
 
   int64_t matrix_bytes(MatrixArg matrix) {
-    return with_rows<T>(matrix, [](auto w) { return w.bytes(); });
+    return with_matrix<T>(matrix, [](auto w) { return w.bytes(); });
   }
 
   void write_rows(MatrixArg matrix, int64_t first, Address rows, int64_t count) {
-    with_rows<T>(matrix, [&](auto w) { ::write_rows(pool_, w, first, at<const T>(rows), count); });
+    with_matrix<T>(matrix,
+                   [&](auto w) { ::write_rows(pool_, w, first, at<const T>(rows), count); });
+  }
+
+  void write_quantized(MatrixArg matrix, int64_t first, int64_t count, Address codes,
+                       Address scales, Address offsets, Address block_scales, Address block_offsets,
+                       Address order) {
+    const QuantizedRows rows{at<uint8_t>(codes),
+                             {at<char>(scales), at<char>(offsets)},
+                             {at<char>(block_scales), at<char>(block_offsets)},
+                             at<int32_t>(order)};
+    ::write_quantized(pool_, quantized_matrix(matrix), first, rows, count);
   }
 
   void embedding(int64_t rows, Address out, Address token_ids, int64_t ids_per_row,
                  MatrixArg matrix) {
     submit(rows, [=](ThreadPool& pool, int64_t M) {
-      with_rows<T>(matrix, [&](auto w) {
+      with_matrix<T>(matrix, [&](auto w) {
         ::embedding(pool, at<T>(out), at<int32_t>(token_ids), w, M * ids_per_row);
       });
     });
@@ -121,7 +135,7 @@ class Kernels {
 
   void headwise_linear(int64_t rows, Address out, HeadsArg x, MatrixArg matrix) {
     submit(rows, [=, this](ThreadPool& pool, int64_t M) {
-      auto with = [&](auto use) { with_rows<T>(matrix, use); };
+      auto with = [&](auto use) { with_matrix<T>(matrix, use); };
       heads_.headwise(pool, at<T>(out), view<Heads<const T>>(x), with, M);
     });
   }
@@ -445,6 +459,7 @@ void bind(nb::module_& module, const char* name) {
       .def("replay", &K::replay, unlocked)
       .def("matrix_bytes", &K::matrix_bytes)
       .def("write_rows", &K::write_rows, unlocked)
+      .def("write_quantized", &K::write_quantized, unlocked)
       .def("embedding", &K::embedding, unlocked)
       .def("linear", &K::template linear<T>, unlocked)
       .def("logits", &K::template linear<float>, unlocked)

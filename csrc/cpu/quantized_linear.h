@@ -1,174 +1,263 @@
-// Matmul with a checkpoint's quantized weights. Reference: linear in reference.py.
+// Matmul with a QuantizedMatrix. Reference: linear in reference.py, on the dequantized weights.
 //
-// A step of a panel (see matmul.h) is one group of its kTileCols rows: a header for each, then
-//   integers  [words][kTileCols] of 32 bits. A word has the even k in its low half, and the odd
-//             ones in its high half, so a shift and a mask give a pair of neighbours.
-//   fp8       [group / 2][kTileCols] pairs of bytes.
-// cpu_memory.py writes this layout from the rows of quantized.py. The groups are accumulated in
-// float32 in the order of K, so this matmul is batch-invariant.
+// Each run of the input (see quantized_input.h) gives an exact integer dot product, and the runs
+// are accumulated in float32 in the order of K, so this matmul is batch-invariant. A few rows
+// multiply the packed codes directly. Many rows share the work of expanding them to bytes.
 #pragma once
 
-#include "matmul.h"
+#include "quantized_input.h"
 
-enum class Code { kInt4, kInt8, kFp8 };
-
-struct QuantizedMatrix {
-  static constexpr int64_t kWordBytes = 4 * kTileCols, kMaxGroup = 128;
-  const char* data;
-  int64_t N, K;
-  Code code;
-  int64_t group;
-  const int32_t* order;  // null, or the act-order: the input index that each column multiplies
-
-  int64_t words() const { return group / (code == Code::kInt4 ? 8 : 4); }
-  int64_t step_bytes() const { return (1 + words()) * kWordBytes; }
-  int64_t steps() const { return ceil_div(K, group); }
-  int64_t panels() const { return ceil_div(N, kTileCols); }
-};
-
-// For integer weights, an input row is quantized to int16: per group, this header, then the values.
-// With int8, one outlier would leave its group few levels, and a checkpoint's weights rule out the
-// Hadamard transform of integer_matrix.h. With int16, the error is below that of a bf16 result.
-struct ShortGroup {
-  float scale;
-  int32_t total;
-};
-
-ALWAYS_INLINE void quantize_to_int16(char* out, const float* x, int64_t group) {
-  // Compare magnitudes as integers: the order is kept, and a NaN propagates to the scale.
-  IntVec sizes{}, total{};
-  auto larger = [](IntVec a, IntVec b) { return a > b ? a : b; };
-  for (int64_t k = 0; k < group; k += kLanes) sizes = larger(sizes, (IntVec)abs(load(x + k)));
-  const float largest = std::bit_cast<float>(reduce(sizes, larger));
-  const float inverse = 32767 / std::max(largest, 1e-30f);
-  for (int64_t k = 0; k < group; k += kLanes) {
-    const IntVec shorts = (IntVec)((Bits)(load(x + k) * inverse + 0x1.8p23f) << 16) >> 16;
-    write(out + sizeof(ShortGroup) + 2 * k, __builtin_convertvector(shorts, HalfBits));
-    total += shorts;
+// A microkernel gets its weights from a reader: Reader(step, unit).bytes(v, quad), where `unit`
+// counts within the step.
+template <Code C>
+struct CodeReader {
+  static constexpr int kWords = bits_of(C);
+  ALWAYS_INLINE CodeReader(const char*, const char*) {}
+  ALWAYS_INLINE Bits bytes(const char* words, int v, int quad) const {
+    return bytes_of_quad<C>(words + v * sizeof(Bits), quad);
   }
-  write(out, ShortGroup{largest * (1.f / 32767), sum_lanes(total)});
-}
+};
 
-// sums [Rows][kTileCols] += x * `steps` steps of a panel. Prefetches once per row of words.
-template <int CodeBits, int Rows, int Prefetches>
-__attribute__((noinline)) void multiply_codes(float* sums, const char* x, int64_t x_stride,
-                                              const char* b, int64_t steps, int64_t group,
-                                              Prefetcher prefetcher) {
-  constexpr int kPairs = 16 / CodeBits;
-  for (; steps; steps--) {
-    const char *header = b, *input = x;
-    b += QuantizedMatrix::kWordBytes, x += sizeof(ShortGroup);
-    prefetcher.advance<Prefetches>();
-    IntVec dots[Rows][kTileVecs] = {};
-    const char* end = x + 2 * group;
-    do {
-      prefetcher.advance<Prefetches>();
-      UNROLL for (int pair = 0; pair < kPairs; pair++, x += 4) {
-        Bits codes[kTileVecs];
-        UNROLL for (int v = 0; v < kTileVecs; v++) {
-          const Words words = read<Words>(b + v * sizeof(Bits));
-          codes[v] = CodeBits == 4 ? (Bits)(words >> 4 * pair & 15)
-                                   : (Bits)((Shorts)(words << (pair ? 0 : 8)) >> 8);
-        }
-        UNROLL for (int r = 0; r < Rows; r++) {
-          const Bits inputs = Bits{} + read<uint32_t>(x + r * x_stride);
-          UNROLL for (int v = 0; v < kTileVecs; v++) dots[r][v] =
-              dot_shorts(dots[r][v], codes[v], inputs);
-        }
-        // Keeps GCC from computing the products of all pairs first, which would spill registers.
-        if (Rows > 1) asm volatile("" ::: "memory");
-      }
-      b += QuantizedMatrix::kWordBytes;
-    } while (x < end);
-
-    asm volatile("" : "+r"(sums), "+r"(input) : : "memory");  // barrier, as in multiply_integers
+// For Arithmetic::expands_levels: a byte is code * spacing + lowest.
+class LevelReader {
+ public:
+  static constexpr int kWords = 4;
+  ALWAYS_INLINE LevelReader(const char* spacings, const char* lowests) {
     UNROLL for (int v = 0; v < kTileVecs; v++) {
-      const Bits both = read<Bits>(header + v * sizeof(Bits));
-      const Vec scale = (Vec)(both & ~0xffu);
-      const IntVec zero = (IntVec)(both << 24) >> 24;
-      UNROLL for (int r = 0; r < Rows; r++) {
-        const ShortGroup row = read<ShortGroup>(input + r * x_stride);
-        float* sum = sums + r * kTileCols + v * kLanes;
-        const Vec dot = __builtin_convertvector(dots[r][v] - zero * row.total, Vec);
-        store(sum, mul_add(dot, scale * row.scale, load(sum)));
-      }
+      const IntVec lowest = load_signed_bytes(lowests + v * kLanes) + center_of(Code::kInt8);
+      spacing_[v] = (Words)(load_signed_bytes(spacings + v * kLanes) * 0x10001);
+      lowest_[v] = (Bytes)((Bits)(lowest & 0xff) * 0x1010101);
     }
   }
+  ALWAYS_INLINE Bits bytes(const char* words, int v, int quad) const {
+    const Bits codes = bytes_of_quad<Code::kInt4>(words + v * sizeof(Bits), quad);
+    return (Bits)((Bytes)((Words)codes * spacing_[v]) + lowest_[v]);
+  }
+
+ private:
+  using Bytes = uint8_t __attribute__((vector_size(sizeof(Bits))));
+  Words spacing_[kTileVecs];
+  Bytes lowest_[kTileVecs];
+};
+
+using ByteReader = CodeReader<Code::kInt8>;
+
+// Some consecutive runs of a panel, as a microkernel takes them.
+struct Runs {
+  const char* words;
+  const float* scales;  // from decode_scales
+  int64_t count, length;
+  bool is_affine;
+  const char *spacings, *lowests;  // for a LevelReader
+};
+
+// Ends a run: sums [Rows][kTileCols] += its dot products, scaled, and its offsets.
+template <bool Narrow, int Rows, class Sum>
+ALWAYS_INLINE void add_run(Sum sum, const IntVec (&dots)[Rows][kTileVecs], const char* x,
+                           int64_t x_stride, const float* scales, bool is_affine) {
+  auto add = [&]<bool Affine>() __attribute__((always_inline)) {
+    UNROLL for (int r = 0; r < Rows; r++) {
+      const InputRun& input = *(const InputRun*)(x + r * x_stride);
+      UNROLL for (int v = 0; v < kTileVecs; v++) {
+        Vec dot;
+        if constexpr (Narrow)
+          dot = __builtin_convertvector(add_halves((Shorts)dots[r][v]), Vec) * input.scale;
+        else
+          dot = mul_add((Vec)dots[r][v], splat(input.scale), splat(input.bias));
+        Vec total = mul_add(dot, load(scales + v * kLanes), sum(r, v));
+        if (Affine)
+          total = mul_add(splat(input.total), load(scales + kTileCols + v * kLanes), total);
+        sum(r, v) = total;
+      }
+    }
+  };
+  is_affine ? add.template operator()<true>() : add.template operator()<false>();
 }
 
-// As multiply_codes, for fp8 weights and float input. A group's even and odd k have separate
-// accumulators, so that a tile of few rows can run both at once and hide the latency of the adds.
-template <int Rows, int Prefetches>
-__attribute__((noinline)) void multiply_fp8(float* sums, const float* x, int64_t x_stride,
-                                            const char* b, int64_t steps, int64_t group,
-                                            Prefetcher prefetcher) {
-  constexpr int kAtOnce = 2 * Rows < kTileRows ? 2 : 1;
-  for (; steps; steps--, x += group, b += (4 + group) * kTileCols) {
-    prefetcher.advance<Prefetches>();
-    UNROLL for (int first = 0; first < 2; first += kAtOnce) {
-      Tile<Rows, kTileVecs> tiles[kAtOnce] = {};
-      for (int64_t k = 0; k < group; k += 2) {
-        if (!first && k % 4 == 0) prefetcher.advance<Prefetches>();
-        UNROLL for (int i = 0; i < kAtOnce; i++) {
-          fp16 halves[kTileCols];  // 1/256 of the values, as the exponents' biases differ
-          UNROLL for (int c = 0; c < kTileCols; c += 2 * kLanes) {
-            const Words pairs = read<Words>(b + (4 + k) * kTileCols + 2 * c);
-            write(halves + c, (Words)((Shorts)(pairs << (first + i ? 0 : 8)) >> 1) & 0xbf80);
-          }
-          tiles[i].multiply(x + k + first + i, x_stride,
-                            [&](int v) { return halves + v * kLanes; });
+// The microkernel: sums [Rows][kTileCols] += x * the runs. A run is half a unit, or whole units.
+// It advances the prefetcher once for each word of a row.
+template <class Reader, bool Narrow, bool Halves, int Rows, int Prefetches>
+__attribute__((noinline)) void multiply_runs(float* sums, const char* x, int64_t x_stride,
+                                             const Runs& given, Prefetcher& shared_prefetcher) {
+  Runs runs = given;
+  Prefetcher prefetcher = shared_prefetcher;
+  constexpr bool kHoldsSums = Rows <= 2;  // in registers, or their latency would set the pace
+  Vec held[Rows][kTileVecs];
+  if constexpr (kHoldsSums) std::memcpy(held, sums, sizeof held);
+  auto sum = [&](int r, int v) -> Vec& {
+    return kHoldsSums ? held[r][v] : ((Vec*)sums)[r * kTileVecs + v];
+  };
+  IntVec dots[Rows][kTileVecs];
+  auto begin_run = [&]() __attribute__((always_inline)) {
+    UNROLL for (int r = 0; r < Rows; r++) UNROLL for (int v = 0; v < kTileVecs; v++) dots[r][v] =
+        IntVec{} + read<InputRun>(x + r * x_stride).start;
+    x += sizeof(InputRun);
+  };
+  auto add_quads = [&](const Reader& reader, int first, int count) __attribute__((always_inline)) {
+    UNROLL for (int quad = first; quad < first + count; quad++) {
+      if (quad * Reader::kWords % 8 < Reader::kWords) prefetcher.advance<Prefetches>();
+      Bits weights[kTileVecs];
+      UNROLL for (int v = 0; v < kTileVecs; v++) weights[v] = reader.bytes(runs.words, v, quad);
+      UNROLL for (int r = 0; r < Rows; r++) {
+        const Bits input = Bits{} + read<uint32_t>(x + r * x_stride + 4 * (quad - first));
+        UNROLL for (int v = 0; v < kTileVecs; v++) {
+          IntVec& dot = dots[r][v];
+          if constexpr (Narrow)
+            dot = (IntVec)dot_byte_pairs((Shorts)dot, weights[v], input);
+          else
+            dot = dot_bounded_quads(dot, weights[v], input);
         }
       }
-      asm volatile("" : "+r"(sums) : : "memory");
-      UNROLL for (int i = 0; i < kAtOnce; i++) tiles[i].for_each([&](Vec& dot, int r, int c) {
-        float* sum = sums + r * kTileCols + c;
-        store(sum, mul_add(dot, load((const float*)b + c) * 256.f, load(sum)));
-      });
+      if (Rows > 2) asm volatile("" ::: "memory");  // reload the words, rather than spill sums
+    }
+    x += 4 * count;
+  };
+  auto end_run = [&](int64_t length) __attribute__((always_inline)) {
+    add_run<Narrow>(sum, dots, x - length - sizeof(InputRun), x_stride, runs.scales,
+                    runs.is_affine);
+    runs.scales += 2 * kTileCols, runs.count--;
+  };
+  auto next_unit = [&]() __attribute__((always_inline)) {
+    runs.words += Reader::kWords * kWordBytes;
+    runs.spacings += kTileCols, runs.lowests += kTileCols;
+  };
+  while (runs.count) {
+    if constexpr (Halves) {
+      const Reader reader(runs.spacings, runs.lowests);
+      begin_run(), add_quads(reader, 0, 4), end_run(kUnit / 2);
+      begin_run(), add_quads(reader, 4, 4), end_run(kUnit / 2);
+      next_unit();
+    } else {
+      begin_run();
+      const char* end = x + runs.length;
+      do add_quads(Reader(runs.spacings, runs.lowests), 0, 8), next_unit();
+      while (x < end);
+      end_run(runs.length);
     }
   }
+  if constexpr (kHoldsSums) std::memcpy(sums, held, sizeof held);
+  shared_prefetcher.next = prefetcher.next;
 }
+
+// One matmul, apart from the types of its input and its output.
+class QuantizedMatmul {
+ public:
+  const QuantizedMatrix w;
+  const Arithmetic how{w};
+  const int64_t runs_per_step = w.step / how.run, input_step = runs_per_step * how.run_bytes();
+  // Not a power of two, which would cause cache set conflicts.
+  const int64_t x_stride = round_up(w.steps() * input_step, 128) + 64;
+  const char* x = nullptr;
+
+  // The scratch memory that `multiply` needs for each step of a slice.
+  int64_t spare_per_step(int64_t rows) const {
+    return is_few(rows) ? 0 : scale_bytes() + (w.bits() < 8) * w.step * kTileCols;
+  }
+
+  // Adds the slice's products to its sums.
+  void multiply(const KSlice& s, char* spare) const {
+    if (s.is_first) std::memset(s.sums, 0, s.rows * kTileCols * sizeof(float));
+    with_reader([&]<class Reader, bool Narrow, bool Halves>() {
+      if (is_few(s.rows)) return multiply_packed<Reader, Narrow, Halves>(s);
+      expand<Reader>(s, spare);
+      multiply_expanded<Narrow, Halves>(s, spare);
+    });
+  }
+
+ private:
+  // Unpacking needs registers, which leaves fewer for rows.
+  static constexpr int kPackedRows = kLanes == 8 ? kTileRows : kLanes == 16 ? 4 : 2;
+
+  bool is_few(int64_t rows) const { return rows <= (kLanes == 8 ? 1 : 2) * kPackedRows; }
+  int64_t scale_bytes() const { return runs_per_step * 2 * kTileCols * sizeof(float); }
+  const char* input(const KSlice& s, int64_t row) const {
+    return x + (s.first_row + row) * x_stride + s.first_step * input_step;
+  }
+
+  // Calls body<Reader, Narrow, Halves>(), for only those combinations that schemes have.
+  template <class Body>
+  void with_reader(Body body) const {
+    if constexpr (!kMultipliesPairs)
+      if (how.expands_levels) return body.template operator()<LevelReader, false, false>();
+    with_code(w.code, [&]<Code C>() {
+      constexpr bool kNarrow = kMultipliesPairs && center_of(C) < 128;
+      if constexpr (C == Code::kInt4 || C == Code::kInt6 || C == Code::kFp4)
+        if (how.run < kUnit) return body.template operator()<CodeReader<C>, kNarrow, true>();
+      if constexpr (!kNarrow || C != Code::kInt6)
+        body.template operator()<CodeReader<C>, kNarrow, false>();
+    });
+  }
+
+  Runs runs_of(const char* step, float* scales) const {
+    if (how.expands_levels)
+      convert(scales, (const fp16*)step, kTileCols);
+    else
+      decode_scales(scales, w, step, how.run);
+    const bool is_affine = w.is_affine() && !how.expands_levels;
+    return {step + w.codes_at,  scales, runs_per_step, how.run, is_affine, step + w.scales_at,
+            step + w.offsets_at};
+  }
+
+  template <class Reader, bool Narrow, bool Halves>
+  void multiply_packed(const KSlice& s) const {
+    alignas(64) float scales[kMaxStep / 16 * 2 * kTileCols];
+    const int64_t advances = s.steps * w.step / kUnit * Reader::kWords;
+    s.for_each_pass<kPackedRows>(advances, [&]<int Rows, int>(int64_t r, Prefetcher next) {
+      for (int64_t i = 0; i < s.steps; i++)
+        multiply_runs<Reader, Narrow, Halves, Rows, kLinesPerStep>(
+            s.sums + r * kTileCols, input(s, r) + i * input_step, x_stride,
+            runs_of(s.weights + i * w.step_bytes, scales), next);
+    });
+  }
+
+  // Writes the float scales of all of the slice's steps, and then their bytes, if they are packed.
+  template <class Reader>
+  void expand(const KSlice& s, char* spare) const {
+    char* out = spare + s.steps * scale_bytes();
+    for (int64_t i = 0; i < s.steps; i++) {
+      const Runs runs = runs_of(s.weights + i * w.step_bytes, (float*)(spare + i * scale_bytes()));
+      for (int64_t unit = 0; Reader::kWords < 8 && unit < w.step / kUnit; unit++) {
+        const Reader reader(runs.spacings + unit * kTileCols, runs.lowests + unit * kTileCols);
+        const char* words = runs.words + unit * Reader::kWords * kWordBytes;
+        UNROLL for (int quad = 0; quad < 8; quad++) UNROLL for (int v = 0; v < kTileVecs; v++)
+            write(out, reader.bytes(words, v, quad)),
+            out += sizeof(Bits);
+      }
+    }
+  }
+
+  template <bool Narrow, bool Halves>
+  void multiply_expanded(const KSlice& s, const char* spare) const {
+    // Bytes that were packed now follow each other. Others are still apart by their steps' headers.
+    const bool was_packed = w.bits() < 8;
+    const int64_t calls = was_packed ? 1 : s.steps;
+    const char* bytes = was_packed ? spare + s.steps * scale_bytes() : s.weights + w.codes_at;
+    const bool is_affine = w.is_affine() && !how.expands_levels;
+    s.for_each_pass<kTileRows>(
+        s.steps * w.step / 4, [&]<int Rows, int Prefetches>(int64_t r, Prefetcher next) {
+          for (int64_t i = 0; i < calls; i++) {
+            const Runs runs{bytes + i * w.step_bytes, (const float*)(spare + i * scale_bytes()),
+                            s.steps / calls * runs_per_step, how.run, is_affine};
+            multiply_runs<ByteReader, Narrow, Halves, Rows, Prefetches>(
+                s.sums + r * kTileCols, input(s, r) + i * input_step, x_stride, runs, next);
+          }
+        });
+  }
+};
 
 template <class T, class Out>
 void linear(ThreadPool& pool, Result<T, Out> result, const T* input, int64_t input_stride,
             QuantizedMatrix w, InputRows M) {
-  const bool is_fp8 = w.code == Code::kFp8;
-  const int64_t input_step = is_fp8 ? 4 * w.group : sizeof(ShortGroup) + 2 * w.group;
-  // The stride is not a power of two, which would cause cache set conflicts.
-  const int64_t x_stride = round_up(w.steps() * input_step, 128) + 64;
-  char* x = pool.shared.get<char>(M * x_stride);
-  pool.for_each_row(M, w.K, [&](int64_t m) {
-    const T* row = input + m * input_stride;
-    char* out = x + m * x_stride;
-    for (int64_t k = 0; k < w.K; k += w.group, out += input_step) {
-      const int64_t count = std::min(w.group, w.K - k);
-      T gathered[w.kMaxGroup];
-      if (w.order)
-        for (int64_t i = 0; i < count; i++) gathered[i] = row[w.order[k + i]];
-      float spare[w.kMaxGroup], *values = is_fp8 ? (float*)out : spare;
-      convert(values, w.order ? gathered : row + k, count);
-      std::fill(values + count, values + w.group, 0.f);
-      if (!is_fp8) quantize_to_int16(out, values, w.group);
-    }
+  QuantizedMatmul matmul{w};
+  char* x = pool.shared.get<char>(M * matmul.x_stride);
+  pool.for_each_row(M, 2 * w.K, [&](int64_t m) {
+    quantize_input(x + m * matmul.x_stride, input + m * input_stride, w, matmul.how);
   });
-
-  auto body = [&](const KSlice& s, char*) {
-    if (s.is_first) std::memset(s.sums, 0, s.rows * kTileCols * sizeof(float));
-    const char* rows = x + s.first_row * x_stride + s.first_step * input_step;
-    const int64_t advances = s.steps * (1 + w.words());
-    auto floats = [&]<int Rows, int Prefetches>(int64_t r, Prefetcher next) {
-      multiply_fp8<Rows, Prefetches>(s.sums + r * kTileCols, (const float*)(rows + r * x_stride),
-                                     x_stride / 4, s.weights, s.steps, w.group, next);
-    };
-    auto integers = [&]<int Rows, int Prefetches>(int64_t r, Prefetcher next) {
-      (w.code == Code::kInt4
-           ? multiply_codes<4, Rows, Prefetches>
-           : multiply_codes<8, Rows, Prefetches>)(s.sums + r * kTileCols, rows + r * x_stride,
-                                                  x_stride, s.weights, s.steps, w.group, next);
-    };
-    // Integer tiles have one row fewer, as their mask and products also need registers.
-    is_fp8 ? s.for_each_pass<kTileRows>(advances, floats)
-           : s.for_each_pass<std::max(kTileRows - 1, 2)>(advances, integers);
+  matmul.x = x;
+  auto body = [&](const KSlice& s, char* spare) {
+    matmul.multiply(s, spare);
     if (s.is_last) result.write(s, 0, s.rows);
   };
-  for_each_k_slice(pool, M, w.data, w.panels(), w.steps(), w.step_bytes(), 0, body);
+  for_each_k_slice(pool, M, w.data, w.panels(), w.steps(), w.step_bytes,
+                   matmul.spare_per_step(M.most), body);
 }

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import importlib.metadata
 import importlib.util
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import replace
 from types import ModuleType
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from minivllm.kernels.cpu_memory import MatrixStore, describe, map_pages, round_up
+from minivllm.kernels.cpu_memory import Arena, describe, map_pages, round_up, stored_scheme
 from minivllm.kernels.quantized import QuantizedRows
 from minivllm.kernels.reference import Kernels
+from minivllm.kernels.scheme import Scheme
 from minivllm.kernels.types import (
     ACTIVATIONS,
     EXPERT_ACTIVATIONS,
     GATES,
     MAX_CONV_WIDTH,
-    QUANTIZATIONS,
     AttentionSpec,
     DeltaRuleSpec,
     ExpertActivation,
@@ -38,7 +38,6 @@ from minivllm.kernels.types import (
     RoutingSpec,
     SamplingRows,
     ScanSpec,
-    Scheme,
     StateCache,
 )
 from minivllm.paths import PACKAGE
@@ -95,56 +94,46 @@ class CpuKernels(Kernels):
     """A row's result has the same bits whatever the other rows, and on any number of threads."""
 
     cascades = True  # the C++ attention finds shared prefixes itself: see cascade.h
+    rotates = True
     recorder: Recorder | None = None
 
-    def __init__(
-        self,
-        module: ModuleType,
-        dtype: torch.dtype,
-        num_threads: int,
-        quantization: str | None = None,
-    ) -> None:
+    def __init__(self, module: ModuleType, dtype: torch.dtype, num_threads: int) -> None:
         super().__init__(torch.device("cpu"), dtype)
         threads = f"{num_threads} thread{'s' * (num_threads > 1)}"
         self.name = f"C++ ({module.__name__.removeprefix(_PREFIX)}, {threads})"
         self.module = module
-        self._bits = QUANTIZATIONS.get(quantization or "", (0, 0))
-        self.quantizes_weights = any(self._bits)
         self.native = getattr(module, str(dtype).removeprefix("torch."))(num_threads)
-        self._matrices = MatrixStore(self.native.matrix_bytes, module.PANEL_ROWS)
+        self._arena = Arena()
 
     def new_matrix(
-        self,
-        out_features: int,
-        in_features: int,
-        scheme: Scheme | None = None,
-        *,
-        is_exact: bool = False,
+        self, out_features: int, in_features: int, scheme: Scheme | None = None
     ) -> Matrix:
-        if scheme:
-            return self._matrices.new_quantized(out_features, in_features, scheme)
-        return self._matrices.new(out_features, in_features, 0 if is_exact else self._bits[0])
+        matrix = Matrix(torch.empty(0), out_features, in_features, scheme)
+        return replace(matrix, data=self._arena.take(self.native.matrix_bytes(describe(matrix))))
 
-    @contextlib.contextmanager
-    def quantizing(self, quantization: str | None) -> Iterator[None]:
-        own, self._bits = self._bits, QUANTIZATIONS.get(quantization or "", (0, 0))
-        self.quantizes_weights = any(self._bits)
-        try:
-            yield
-        finally:
-            self._bits, self.quantizes_weights = own, any(own)
+    def write_rows(
+        self, matrix: Matrix, start: int, rows: Tensor, order: Tensor | None = None
+    ) -> None:
+        if matrix.scheme and not matrix.scheme.is_rotated:
+            return super().write_rows(matrix, start, rows, order)
+        return self._write_floats(matrix, start, rows)
 
-    def new_embedding(self, vocab_size: int, hidden_size: int) -> Matrix:
-        return self._matrices.new(vocab_size, hidden_size, self._bits[1])
+    def write_quantized(self, matrix: Matrix, start: int, rows: QuantizedRows) -> None:
+        assert (rows.scheme, rows.width) == (matrix.scheme, matrix.in_features)
+        assert start + len(rows) <= matrix.out_features
+        if stored_scheme(rows.scheme) != rows.scheme:
+            return self._write_floats(matrix, start, rows.dequantize())
+        headers = rows.headers(), rows.offsets, rows.block_scales, rows.block_offsets
+        order = None if rows.order is None else rows.order.int()
+        parts = [None if x is None else x.contiguous() for x in (rows.codes, *headers, order)]
+        addresses = (0 if x is None else x.data_ptr() for x in parts)
+        return self.native.write_quantized(describe(matrix), start, len(rows), *addresses)
 
-    def write_rows(self, matrix: Matrix, start: int, rows: Tensor) -> None:
+    def _write_floats(self, matrix: Matrix, start: int, rows: Tensor) -> None:
         assert rows.shape[1] == matrix.in_features
         assert start + len(rows) <= matrix.out_features
         rows = rows.to(self.dtype).contiguous()
         self.native.write_rows(describe(matrix), start, rows.data_ptr(), len(rows))
-
-    def write_quantized(self, matrix: Matrix, start: int, rows: QuantizedRows) -> None:
-        self._matrices.write_quantized(matrix, start, rows)
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self.recorder:
@@ -259,8 +248,9 @@ class CpuKernels(Kernels):
         return residual
 
     def join(self, *parts: Tensor) -> Tensor:
-        out = self.allocate((len(parts[0]), len(parts) * parts[0].shape[1]), self.dtype)
-        for columns, part in zip(out.chunk(len(parts), 1), parts, strict=True):
+        widths = [part.shape[1] for part in parts]
+        out = self.allocate((len(parts[0]), sum(widths)), self.dtype)
+        for columns, part in zip(out.split(widths, 1), parts, strict=True):
             self.write_sum(columns, part)
         return out
 
@@ -354,7 +344,7 @@ class CpuKernels(Kernels):
         )
         return out
 
-    def _projection(self, own: ExpertProjection) -> tuple[tuple[int, ...], int, int]:
+    def _projection(self, own: ExpertProjection) -> tuple[object, int, int]:
         bias = 0 if own.bias is None else _address(own.bias, self.dtype)
         return describe(own.matrix), bias, 0 if own.orders is None else _ints(own.orders)
 

@@ -6,7 +6,6 @@ is tested against it. Arithmetic is in float32, rounded once at the end. Shapes:
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
 
@@ -14,9 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from minivllm.kernels import hyper_connection, indexer, quantized, recurrent
+from minivllm.kernels import hyper_connection, indexer, quantized_layout, recurrent
 from minivllm.kernels.gumbel import gumbel
+from minivllm.kernels.quantized import QuantizedRows
 from minivllm.kernels.ranks import Ranks
+from minivllm.kernels.scheme import Scheme
 from minivllm.kernels.types import (
     AttentionSpec,
     DeltaRuleSpec,
@@ -33,7 +34,6 @@ from minivllm.kernels.types import (
     RoutingSpec,
     SamplingRows,
     ScanSpec,
-    Scheme,
     StateCache,
 )
 from minivllm.protocol.lora import ENTRY_WORDS, PANEL, padded
@@ -69,7 +69,7 @@ class Kernels:
     """Activations may be views with gaps between rows; their last dimension is contiguous."""
 
     name = "reference (torch)"
-    quantizes_weights = False  # whether `write_rows` applies --quantization itself
+    rotates = False  # whether the backend has the schemes with a Hadamard transform
     cascades = False  # whether cascade attention is used for shared prefixes
     batch_invariant = False  # --batch-invariant, which is opt-in on a GPU as it costs speed
     matrix_device: str | None = None  # weights go to "meta" while building for --cpu-offload-gb
@@ -83,43 +83,39 @@ class Kernels:
     # Weights
 
     def new_matrix(
-        self,
-        out_features: int,
-        in_features: int,
-        scheme: Scheme | None = None,
-        *,
-        is_exact: bool = False,
+        self, out_features: int, in_features: int, scheme: Scheme | None = None
     ) -> Matrix:
-        """Allocate a matrix for `write_rows`, or with a scheme for `write_quantized`.
-
-        With `is_exact`, it is never quantized.
-        """
+        """Allocate a matrix for `write_rows`, and with a scheme also for `write_quantized`."""
         device = self.matrix_device or self.device
         if scheme:
-            size = sum(quantized.stored_words(scheme, out_features, in_features))
+            parts = quantized_layout.layout(scheme, out_features, in_features)
+            size = sum(quantized_layout.stored_words(parts))
             data = torch.zeros(size, dtype=torch.int32, device=device)
-            return Matrix(data, out_features, in_features, scheme=scheme)
+            return Matrix(data, out_features, in_features, scheme)
         data = torch.empty(out_features, in_features, dtype=self.dtype, device=device)
         return Matrix(data, out_features, in_features)
 
-    def quantizing(self, quantization: str | None) -> contextlib.AbstractContextManager[None]:
-        """Within this context, new matrices get this --quantization. It is for draft models."""
-        return contextlib.nullcontext()
+    def write_rows(
+        self, matrix: Matrix, start: int, rows: Tensor, order: Tensor | None = None
+    ) -> None:
+        """Store rows [n, in_features] of any float type, quantized if the matrix has a scheme.
 
-    def new_embedding(self, vocab_size: int, hidden_size: int) -> Matrix:
-        """Allocate an embedding table or an LM head."""
-        return self.new_matrix(vocab_size, hidden_size)
+        `order` is that of the columns, if the scheme has one.
+        """
+        if matrix.scheme:
+            quantized = QuantizedRows.quantize(rows.to(self.device), matrix.scheme, order)
+            self.write_quantized(matrix, start, quantized)
+        else:
+            matrix.data[start : start + len(rows)].copy_(rows)
 
-    def write_rows(self, matrix: Matrix, start: int, rows: Tensor) -> None:
-        """Store rows [n, in_features] of a checkpoint, from the host and in any float type."""
-        matrix.data[start : start + len(rows)].copy_(rows)
+    def write_quantized(self, matrix: Matrix, start: int, rows: QuantizedRows) -> None:
+        quantized_layout.store(matrix, start, rows)
 
-    def write_quantized(self, matrix: Matrix, start: int, rows: quantized.QuantizedRows) -> None:
-        quantized.store(matrix, start, rows)
-
-    def dense(self, matrix: Matrix) -> Tensor:
-        """Dequantize to [out_features, in_features]. Not for the C++ kernels' packed matrices."""
-        return quantized.fetch(matrix).dequantize().to(self.dtype) if matrix.scheme else matrix.data
+    def dense(self, matrix: Matrix, rows: Tensor | slice = slice(None)) -> Tensor:
+        """Dequantize to [rows, in_features]. Not for the C++ kernels' packed matrices."""
+        if matrix.scheme:
+            return quantized_layout.fetch(matrix, rows).dequantize().to(self.dtype)
+        return matrix.data[rows]
 
     # The forward pass
 
@@ -133,6 +129,8 @@ class Kernels:
 
     def embedding(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
         """The rows of the ids [T] or [T, n]."""
+        if matrix.scheme:
+            return self.dense(matrix, token_ids.flatten()).unflatten(0, token_ids.shape)
         return functional.embedding(token_ids, matrix.data)
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
@@ -215,7 +213,7 @@ class Kernels:
         return (residual + x) * scale
 
     def join(self, *parts: Tensor) -> Tensor:
-        """Concatenate tensors [T, N] of equal width along the last dimension."""
+        """Concatenate tensors [T, N] along the last dimension."""
         return torch.cat(parts, dim=1)
 
     def activate(self, x: Tensor, kind: str, gated: bool = False) -> Tensor:

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from minivllm.kernels.scheme import Scheme
+
 
 @dataclass(frozen=True)
 class SharedPrefixes:
@@ -206,25 +208,6 @@ GATES = ("sigmoid", "silu", "identity")
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")  # relu2 is ReLU, squared
 EXPERT_ACTIVATIONS = (*ACTIVATIONS, "clamped_swiglu")
 
-# For --quantization on the C++ kernels: the bits of the linear layers, and of the embedding and
-# LM head. Those two keep 8 bits, since their errors go straight into the logits.
-QUANTIZATIONS = {"int8": (8, 8), "int4": (4, 8)}
-BYTES_PER_WEIGHT = {8: 1.01, 4: 0.575}  # the sizes include the quantization scales
-
-
-@dataclass(frozen=True)
-class Scheme:
-    """How a matrix is quantized, whatever the checkpoint's format. See quantized.py."""
-
-    code: str  # the weight type: "int4" (0 to 15), "int8" (signed) or "fp8" (e4m3)
-    group: int = 0  # weights in a row that share a scale: 32, 64 or 128, or 0 for all of them
-    is_ordered: bool = False  # the columns are permuted, as with GPTQ's act-order
-    quantizes_inputs: bool = False  # activations may also be quantized, where that is faster
-
-    @property
-    def bits(self) -> int:
-        return 4 if self.code == "int4" else 8
-
 
 @dataclass(frozen=True)
 class Matrix:
@@ -233,8 +216,7 @@ class Matrix:
     data: Tensor
     out_features: int
     in_features: int
-    bits: int = 0  # 4 or 8, if the C++ kernels quantize the weights on loading
-    scheme: Scheme | None = None  # a matrix with no bits and no scheme is in the model's dtype
+    scheme: Scheme | None = None  # a matrix with no scheme is in the model's dtype
     is_offloaded: bool = False  # the data is in pinned host memory (--cpu-offload-gb)
 
 

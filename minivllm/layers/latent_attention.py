@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from minivllm.config.sharding import check_heads
 from minivllm.kernels.quantized import QuantizedRows
 from minivllm.kernels.reference import Kernels
-from minivllm.kernels.types import AttentionSpec, ForwardBatch, LatentRotation, Matrix, Scheme
+from minivllm.kernels.scheme import Scheme
+from minivllm.kernels.types import AttentionSpec, ForwardBatch, LatentRotation, Matrix
 from minivllm.layers.attention import Attention
 from minivllm.layers.linear import ExactLinear, Linear
 from minivllm.layers.norm import RMSNorm
@@ -155,7 +156,7 @@ class KVUpProjection(HeadwiseLinear):
 
     def _new_matrix(self, scheme: Scheme | None) -> Matrix:
         height = self._height // self._head_rows * self._shape.value_dim
-        return self.kernels.new_matrix(height, self.in_features, is_exact=True)
+        return self.kernels.new_matrix(height, self.in_features)
 
     def _write(self, first: int, start: int, rows: Tensor | QuantizedRows) -> None:
         """Rows arrive in order, in chunks that may end inside a head."""

@@ -6,13 +6,16 @@ import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import itemgetter
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from minivllm.kernels.quantized import QuantizedRows, scheme_from
+from minivllm.kernels.quantized import QuantizedRows
 from minivllm.kernels.reference import Kernels
-from minivllm.kernels.types import LoRALayer, Matrix, Scheme
+from minivllm.kernels.scheme import Scheme
+from minivllm.kernels.types import LoRALayer, Matrix
 from minivllm.layers.weights import Weight, WeightedLayer, overlaps
 
 
@@ -43,6 +46,7 @@ class Linear(WeightedLayer):
     ) -> None:
         super().__init__()
         self.kernels = kernels
+        self.sections: Any = ()  # see `allocate`
         self.transposed, self._has_bias = transposed, bias
         widths = [outputs] if isinstance(outputs, int) else list(outputs.values())
         self.in_features, self.out_features = in_features, sum(widths)
@@ -67,11 +71,29 @@ class Linear(WeightedLayer):
         """An unquantized matrix by default. In a model, `allocate` sets it first, with a scheme."""
         return self._new_matrix(None)
 
-    def allocate(self, scheme: Scheme | None) -> None:
-        self.matrix = self._new_matrix(scheme and scheme_from(scheme, self.columns.start))
+    def allocate(self, *schemes: Scheme | None) -> None:
+        """Give one scheme, or one for each fused part. Parts that differ get a matrix each."""
+        own = [s and not self.is_exact and s.from_column(self.columns.start) for s in schemes]
+        if len(set(own)) > 1 and self.is_held:
+            self.sections, first = nn.ModuleList(), 0
+            for scheme, run in itertools.groupby(zip(own, self.rows, strict=True), itemgetter(0)):
+                height = sum(len(span) for _, spans in run for span in spans)
+                self.sections.append(_Section(self, range(first, first + height), scheme or None))
+                first += height
+            self._height, own = 0, [None]
+        self.matrix = self._new_matrix(own[0] or None)
+
+    def keeps(self, part: int, scheme: Scheme) -> bool:
+        """Whether a fused part that the checkpoint has in this scheme is stored unchanged."""
+        before = self.rows[:part] if self.sections else ()
+        holder, _ = self._holder(sum(len(span) for spans in before for span in spans))
+        return holder._stores(scheme.from_column(self.columns.start))
 
     def forward(self, x: Tensor) -> Tensor:
-        out = self.kernels.linear(x, self.fetch_matrix(x.device), self.bias)
+        if self.sections:
+            out = self.kernels.join(*(section(x) for section in self.sections))
+        else:
+            out = self.kernels.linear(x, self.fetch_matrix(x.device), self.bias)
         return self._adapted(out, x, self.lora)
 
     def fetch_matrix(self, device: torch.device) -> Matrix:
@@ -106,8 +128,7 @@ class Linear(WeightedLayer):
         return out
 
     def _new_matrix(self, scheme: Scheme | None) -> Matrix:
-        shape = (self._height, len(self.columns))
-        return self.kernels.new_matrix(*shape, scheme, is_exact=self.is_exact)
+        return self.kernels.new_matrix(self._height, len(self.columns), scheme)
 
     def _write_bias(self, first: int, spans: list[range], start: int, values: Tensor) -> None:
         """Load the bias. In a row-parallel layer only the first rank does, so it is added once."""
@@ -118,25 +139,52 @@ class Linear(WeightedLayer):
     def _write_share(
         self, first: int, spans: list[range], start: int, rows: Tensor | QuantizedRows
     ) -> None:
-        """Load this rank's shard. Rows that stay quantized arrive already cut to its columns."""
-        columns = slice(self.columns.start, self.columns.stop)
+        """Load this rank's shard. Rows that stay quantized may arrive cut to its columns."""
+        holder, first = self._holder(first)
+        columns = self.columns
         for place, own in overlaps(spans, start, len(rows)):
             part = rows[own]
-            if isinstance(part, QuantizedRows) and not self.matrix.scheme:
-                part = part.dequantize()
-            self._write(first, place, part[:, columns] if isinstance(part, Tensor) else part)
+            if isinstance(part, QuantizedRows) and part.width == self.in_features:
+                stays = holder._stores(part.scheme.from_column(columns.start))
+                part = part.shard(columns) if stays else part.dequantize()
+            if isinstance(part, Tensor):
+                part = part[:, columns.start : columns.stop]
+            holder._write(first, place, part)
+
+    def _holder(self, row: int) -> tuple[Linear, int]:
+        """The layer whose matrix has this row, and the row's index there."""
+        for section in self.sections:
+            if row in section.span:
+                return section, row - section.span.start
+        return self, row
+
+    def _stores(self, scheme: Scheme | None) -> bool:
+        return scheme is not None and scheme == self.matrix.scheme
 
     def _write(self, first: int, start: int, rows: Tensor | QuantizedRows) -> None:
-        """Store rows in the matrix, quantizing float rows if the matrix is quantized."""
-        if not (scheme := self.matrix.scheme):
-            assert isinstance(rows, Tensor)
-            return self.kernels.write_rows(self.matrix, first + start, rows)
-        if isinstance(rows, Tensor):
-            if scheme.is_ordered and self._order is None:
-                self._order = torch.arange(self.in_features, device="cpu")
-            rows = QuantizedRows.quantize(rows.to(self.kernels.device), scheme, self._order)
-        self._order = rows.order
-        return self.kernels.write_quantized(self.matrix, first + start, rows)
+        if isinstance(rows, QuantizedRows):
+            self._order = rows.order
+            return self.kernels.write_quantized(self.matrix, first + start, rows)
+        if self.matrix.scheme and self.matrix.scheme.is_ordered and self._order is None:
+            self._order = torch.arange(self.in_features, device="cpu")
+        return self.kernels.write_rows(self.matrix, first + start, rows, self._order)
+
+
+class _Section(Linear):
+    """Some rows of a fused layer, in a scheme of their own. Their parent loads them."""
+
+    takes_lora = False
+
+    def __init__(self, parent: Linear, span: range, scheme: Scheme | None) -> None:
+        super().__init__(parent.kernels, len(parent.columns), len(span), bias=False)
+        self.span, self.matrix = span, self._new_matrix(scheme)
+        self.bias = None if parent.bias is None else parent.bias[span.start : span.stop]
+
+    def parts(self, path: str) -> dict[str, int]:
+        return {}
+
+    def weights(self, path: str) -> dict[str, Weight]:
+        return {}
 
 
 class ExactLinear(Linear):
@@ -184,9 +232,3 @@ class Embedding(Linear):
 
     def _clear_others(self, x: Tensor, rows: Tensor, token_ids: Tensor) -> None:
         x.masked_fill_((rows + self._first_id != token_ids)[..., None], 0)
-
-    def _new_matrix(self, scheme: Scheme | None) -> Matrix:
-        """A matrix with a quantization scheme supports `logits` only, and no lookup."""
-        if scheme:
-            return super()._new_matrix(scheme)
-        return self.kernels.new_embedding(self._height, self.in_features)

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from minivllm.kernels.quantized import QuantizedRows
 from minivllm.kernels.reference import Kernels
-from minivllm.kernels.types import ExpertActivation, ExpertProjection, Routing, RoutingSpec, Scheme
+from minivllm.kernels.scheme import FALLBACK, Scheme
+from minivllm.kernels.types import ExpertActivation, ExpertProjection, Routing, RoutingSpec
 from minivllm.layers.linear import ExactLinear, Linear
 from minivllm.layers.mlp import GatedMLP, UngatedMLP
 from minivllm.layers.weights import Weight, vector_weight
@@ -127,7 +128,9 @@ class ExpertStack(Linear):
     def projection(self) -> ExpertProjection:
         return ExpertProjection(self.matrix, self.bias, self.orders)
 
-    def allocate(self, scheme: Scheme | None) -> None:
+    def allocate(self, *schemes: Scheme | None) -> None:
+        """The kernels take one matrix, so parts that differ are quantized again."""
+        scheme = schemes[0] if len(set(schemes)) == 1 else FALLBACK if all(schemes) else None
         if scheme and scheme.is_ordered:
             if len(self.columns) < self.in_features:
                 raise ConfigError(
@@ -138,6 +141,9 @@ class ExpertStack(Linear):
             self.orders = order.repeat(self.num_experts, 1)
             scheme = replace(scheme, is_ordered=False)
         super().allocate(scheme)
+
+    def _stores(self, scheme: Scheme | None) -> bool:
+        return super()._stores(scheme and replace(scheme, is_ordered=False))
 
     def _write(self, first: int, start: int, rows: Tensor | QuantizedRows) -> None:
         if self.orders is not None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from minivllm.config.sharding import check_heads
 from minivllm.kernels.reference import Kernels
-from minivllm.kernels.types import Scheme
+from minivllm.kernels.scheme import Scheme
 from minivllm.layers.linear import Linear
 
 
@@ -59,12 +59,12 @@ class RowParallelLinear(Linear):
         columns = shares[ranks.tp_rank]
         super().__init__(kernels, in_features, outputs, rows=None, columns=columns, **options)
 
-    def allocate(self, scheme: Scheme | None) -> None:
+    def allocate(self, *schemes: Scheme | None) -> None:
         """Act-order spreads a quantization group over all ranks, so shard the outputs instead."""
-        if scheme and scheme.is_ordered and self._ranks.tp_size > 1 and self.is_held:
+        if schemes[0] and schemes[0].is_ordered and self._ranks.tp_size > 1 and self.is_held:
             self._out_widths = [*map(len, self._ranks.divide(self.out_features))]
             self.keep([[self._ranks.share(self.out_features)]], range(self.in_features))
-        super().allocate(scheme)
+        super().allocate(*schemes)
 
     def forward(self, x: Tensor) -> Tensor:
         if self._out_widths:

@@ -11,8 +11,7 @@ from minivllm.config import ModelConfig
 from minivllm.config.model_registry import find_model_class, load_model_class
 from minivllm.kernels.ranks import Ranks
 from minivllm.kernels.reference import Kernels
-from minivllm.kernels.types import BYTES_PER_WEIGHT, QUANTIZATIONS
-from minivllm.layers.linear import Embedding, Linear
+from minivllm.layers.linear import Linear
 from minivllm.layers.parallel import RowParallelLinear
 from minivllm.loading.quantized.formats import allocate
 from minivllm.models.causal_lm import CausalLM
@@ -37,10 +36,12 @@ def build_model(config: ModelConfig, kernels: Kernels) -> CausalLM:
     return model
 
 
-def build_on_meta(config: ModelConfig, ranks: Ranks | None = None) -> CausalLM:
+def build_on_meta(
+    config: ModelConfig, ranks: Ranks | None = None, rotates: bool = False
+) -> CausalLM:
     """The model on the meta device, where it has shapes and takes no memory."""
     kernels = Kernels(torch.device("meta"), getattr(torch, config.dtype))
-    kernels.ranks = ranks or Ranks()
+    kernels.ranks, kernels.rotates = ranks or Ranks(), rotates
     return build_model(config, kernels)
 
 
@@ -97,18 +98,17 @@ def _from_transformers(config: ModelConfig, kernels: Kernels) -> CausalLM:
 def weight_bytes(config: ModelConfig, kernels: Kernels | None = None) -> int:
     """The memory that a rank's weights will take on these kernels, found on the meta device."""
     dtype = getattr(torch, config.dtype)
-    model = build_on_meta(config, kernels.ranks if kernels else None)
+    is_native = kernels.rotates if kernels else not torch.cuda.is_available()
+    model = build_on_meta(config, kernels.ranks if kernels else None, is_native)
     weights = model.weights().values()
     size: float = sum(math.prod(w.shape) for w in weights if w.spans is None) * dtype.itemsize
-    is_native = kernels.quantizes_weights if kernels else not torch.cuda.is_available()
-    bits = QUANTIZATIONS.get(config.quantization or "") if is_native else None
     for layer in model.modules():
         if isinstance(layer, Linear):
             matrix = layer.matrix
             size += 0 if layer.bias is None else layer.bias.nbytes
-            if bits and not layer.is_exact:  # rows are padded to whole Hadamard blocks
+            if is_native and matrix.scheme:  # the C++ layout pads rows to 64 weights at most
                 count = matrix.out_features * (matrix.in_features + -matrix.in_features % 64)
-                size += count * BYTES_PER_WEIGHT[bits[isinstance(layer, Embedding)]]
+                size += count * matrix.scheme.bits_per_weight / 8
             else:
                 size += matrix.data.nbytes
     return int(size)

@@ -34,8 +34,7 @@ class ModelProposer(Proposer):
         config = self.config.draft_model_config
         assert config is not None
         self.model_config = replace(config, hf_fields=config.hf_fields | fields)
-        with runner.kernels.quantizing(self.model_config.quantization):
-            self.model = build_model(self.model_config, runner.kernels)
+        self.model = build_model(self.model_config, runner.kernels)
         # Compare unsharded sizes: shards may be uneven, and all ranks must draft alike.
         copies = runner.kernels.ranks.tp_size if config.is_replicated else 1
         self.relative_cost = copies * num_weights(self.model) / num_weights(runner.model)
@@ -181,4 +180,5 @@ class DraftModelProposer(ModelProposer):
 
 
 def num_weights(model: nn.Module) -> int:
-    return sum(m.in_features * m.out_features for m in model.modules() if isinstance(m, Linear))
+    layers = (module for module in model.modules() if isinstance(module, Linear))
+    return sum(m.in_features * sum(m.parts("").values()) for m in layers)

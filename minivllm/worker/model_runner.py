@@ -198,8 +198,7 @@ class ModelRunner(abc.ABC):
         size = weight_bytes(self.config.model_config, self.kernels)
         speculation = self.config.speculative_config
         if speculation and (draft := speculation.draft_model_config):
-            with self.kernels.quantizing(draft.quantization):
-                size += weight_bytes(draft, self.kernels)
+            size += weight_bytes(draft, self.kernels)
         return size
 
     @abc.abstractmethod

@@ -66,7 +66,7 @@ class Shards:
             config, dtype = self.config, getattr(torch, self.config.dtype)
             kernels = Kernels(torch.device("cpu"), dtype)
             if self._backend == "cpu":
-                kernels = CpuKernels(native_module("auto"), dtype, 1, config.quantization)
+                kernels = CpuKernels(native_module("auto"), dtype, 1)
             group = loopback_group(store, rank, tp) if tp > 1 else None
             kernels.ranks = Ranks(rank, tp, stage, pp, ep, partition, tp_group=group)
             model = build_model(config, kernels)

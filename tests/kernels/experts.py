@@ -27,12 +27,12 @@ class Mixture:
         generator = torch.Generator().manual_seed(0)
         self.projections, self.floats = [], []
         for height, width in [(experts * raised, hidden), (experts * hidden, inner)]:
-            if scheme:
+            if scheme and not scheme.is_rotated:
                 plain = replace(scheme, is_ordered=False)
                 matrix, weights = random_matrix(kernels, plain, height, width)
             else:
                 weights = torch.randn(height, width, generator=generator) / width**0.5
-                kernels.write_rows(matrix := kernels.new_matrix(height, width), 0, weights)
+                kernels.write_rows(matrix := kernels.new_matrix(height, width, scheme), 0, weights)
             orders = None
             if scheme and scheme.is_ordered:
                 orders = torch.rand(experts, width, generator=generator).argsort()
@@ -64,6 +64,8 @@ class Mixture:
         """Against the reference, in float32."""
         exact = Kernels(torch.device("cpu"), torch.float32)
         limit = {torch.float32: 2e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}[self.kernels.dtype]
+        if self.kernels.rotates and self.projections[0].matrix.scheme:  # inputs get 8 bits
+            limit = 0.05
         for x, logits in map(self.inputs, batches):
             routing = exact.route(logits.cpu(), self.spec)
             expected = exact.experts(x.float().cpu(), routing, *self.floats, self.activation)

@@ -53,7 +53,7 @@ class PagedLatent(Paged):
 def check_headwise_linear(kernels, tokens, heads, inputs, outputs):
     dtype, device = kernels.dtype, kernels.device
     weight = (randn(heads * outputs, inputs) / inputs**0.5).to(dtype)
-    matrix = kernels.new_matrix(*weight.shape, is_exact=True)
+    matrix = kernels.new_matrix(*weight.shape)
     kernels.write_rows(matrix, 0, weight)
     x = randn(tokens, heads + 1, inputs, dtype=dtype, seed=1)
     x[:, heads] = torch.nan

@@ -32,8 +32,8 @@ def reference(dtype):
     return Kernels(torch.device("cpu"), dtype)
 
 
-def matrix_of(kernels, weight):
-    matrix = kernels.new_matrix(*weight.shape)
+def matrix_of(kernels, weight, scheme=None):
+    matrix = kernels.new_matrix(*weight.shape, scheme)
     cut = len(weight) // 3  # written in parts, out of order, as a fused layer is
     kernels.write_rows(matrix, cut, weight[cut:])
     kernels.write_rows(matrix, 0, weight[:cut])

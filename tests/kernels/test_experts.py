@@ -5,6 +5,7 @@ import torch
 
 from minivllm.kernels.cpu import CpuKernels
 from minivllm.kernels.reference import Kernels
+from minivllm.kernels.scheme import ROTATED
 from tests.kernels.experts import (
     OTHER_ACTIVATIONS,
     Mixture,
@@ -12,7 +13,7 @@ from tests.kernels.experts import (
     check_routing,
     check_routing_options,
 )
-from tests.loading.quantized.matrices import SCHEMES, name
+from tests.loading.quantized.matrices import BLOCK_SCHEMES, SCHEMES, name
 
 # hidden, inner, experts, top_k, normalize
 SHAPES = [(128, 64, 8, 2, True), (75, 51, 7, 3, False), (6, 1, 3, 3, True), (64, 24, 70, 8, False)]
@@ -48,7 +49,7 @@ def test_against_the_reference(module, shape, dtype):
     Mixture(CpuKernels(module, dtype, 2), *shape).check(1, 9, 600)
 
 
-@pytest.mark.parametrize("scheme", SCHEMES, ids=name)
+@pytest.mark.parametrize("scheme", SCHEMES + BLOCK_SCHEMES, ids=name)
 def test_quantized_experts(module, scheme):
     for kernels in (
         CpuKernels(module, torch.float32, 2),
@@ -60,8 +61,8 @@ def test_quantized_experts(module, scheme):
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
 @pytest.mark.parametrize("shape", SHAPES[:2], ids=str)
 def test_rounded_experts_give_what_dense_products_do(module, shape, quantization):
-    kernels = CpuKernels(module, torch.float32, 2, quantization)
-    mixture = Mixture(kernels, *shape)
+    kernels = CpuKernels(module, torch.float32, 2)
+    mixture = Mixture(kernels, *shape, ROTATED[quantization])
     x, logits = mixture.inputs(40)
     routing = kernels.route(logits, mixture.spec)
 
@@ -78,7 +79,8 @@ def test_rounded_experts_give_what_dense_products_do(module, shape, quantization
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_token_has_the_same_bits_in_any_batch_on_any_threads(module, dtype, quantization):
-    one, three = (Mixture(CpuKernels(module, dtype, n, quantization), *SHAPES[1]) for n in (1, 3))
+    scheme = ROTATED.get(quantization)
+    one, three = (Mixture(CpuKernels(module, dtype, n), *SHAPES[1], scheme) for n in (1, 3))
     x, logits = one.inputs(800)
     x[400], logits[400] = torch.nan, torch.nan
     together = three(x, logits)

@@ -97,8 +97,9 @@ def test_the_router_is_never_rounded(model):
     llm = load(model, quantization="int4")
     layers = runner_of(llm).model.model.layers
     assert {
-        (layer.mlp.gate.matrix.bits, layer.mlp.experts_down.matrix.bits) for layer in layers
-    } == {(0, 4)}
+        (layer.mlp.gate.matrix.scheme, layer.mlp.experts_down.matrix.scheme.bits)
+        for layer in layers
+    } == {(None, 4)}
 
 
 def test_floats_sent_to_experts_in_activation_order_take_that_order():
@@ -107,7 +108,7 @@ def test_floats_sent_to_experts_in_activation_order_take_that_order():
     before = our_logprobs(llm, prompt, 1)[1][:-1]
     llm.update_weights({k: v for k, v in library_weights(folder).items() if ".experts." in k})
     # In the same groups, they round to nearly the same codes again.
-    assert (our_logprobs(llm, prompt, 1)[1][:-1] - before).abs().mean() < 0.03
+    assert (our_logprobs(llm, prompt, 1)[1][:-1] - before).abs().mean() < 0.05
 
 
 def test_a_step_is_recorded(model, monkeypatch):

@@ -84,7 +84,7 @@ def test_a_quantized_draft_leaves_the_target_as_it_is(model, plain):
     results, drafted, accepted = counted(llm, PROMPTS, PARAMS)
     assert list(map(bits, results)) == plain
     assert accepted > 0.7 * drafted
-    assert proposer_of(llm).model.lm_head.matrix.bits == 8
+    assert proposer_of(llm).model.lm_head.matrix.scheme.bits == 8
 
 
 def test_a_cached_prefix_is_not_computed_again_by_the_draft(model, monkeypatch):

@@ -14,11 +14,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minivllm.kernels.quantized import COUNTERS, STEP, stored_words
+from minivllm.kernels.quantized_layout import COUNTERS, STEP, layout, views
+from minivllm.kernels.scheme import Scheme
 from minivllm.kernels.triton.fp8 import decode, encode
 from minivllm.kernels.triton.op import cdiv, op, power_of_2
 from minivllm.kernels.triton.pdl import pdl_trigger, pdl_trigger_and_wait, pdl_wait, use_pdl
-from minivllm.kernels.types import Scheme
 
 # Above these token counts, a matmul quantizes its inputs, or dequantizes its weights up front.
 QUANTIZE_ABOVE, DEQUANTIZE_ABOVE = 32, 256
@@ -63,24 +63,24 @@ def triton_quantized_linear(
 ) -> None:
     """out [T, N] = x [T, K] @ dequantized weights [N, K].T + bias."""
     (tokens, depth), width = x.shape, out.shape[1]
-    layout, steps = layout_arguments(code, group, capability), cdiv(depth, STEP)
+    arguments, steps = layout_arguments(code, group, capability), cdiv(depth, STEP)
     if is_ordered:
-        x = x.index_select(1, data[-depth - COUNTERS : -COUNTERS])
+        x = x.index_select(1, data[-cdiv(depth, 4) * 4 - COUNTERS :][:depth])
     x_scales, is_free = None, not invariant and x.itemsize == 2 and out.dtype == x.dtype
     has_8_bit_matmul = code != "fp8" or capability >= 89
     if is_free and quantizes_inputs and tokens > QUANTIZE_ABOVE and has_8_bit_matmul:
         x, x_scales = _quantize_inputs(x, steps * STEP, code)
         if (code, group, capability, out.dtype, width % 16) == ("fp8", 0, 90, torch.bfloat16, 0):
-            codes, scales, *_ = data.split(stored_words(Scheme("fp8"), width, depth))
-            weight = codes.view(torch.float8_e4m3fn).view(width, -1)
+            stored = views(data, layout(Scheme("fp8"), width, depth))
+            weight = stored["codes"].view(torch.float8_e4m3fn)
             torch._scaled_mm(
-                x.view(weight.dtype), weight.T, x_scales, scales.view(torch.float32)[None], bias,
+                x.view(weight.dtype), weight.T, x_scales, stored["scales"], bias,
                 out_dtype=out.dtype, use_fast_accum=True, out=out,
             )  # fmt: skip
             return
     elif is_free and tokens > DEQUANTIZE_ABOVE:
         weight = x.new_empty(width, depth)
-        _dequantize[(steps, cdiv(width, 32))](weight, data, width, depth, 32, *layout[:3])
+        _dequantize[(steps, cdiv(width, 32))](weight, data, width, depth, 32, *arguments[:3])
         if bias is None:
             torch.mm(x, weight.T, out=out)
         else:
@@ -95,7 +95,7 @@ def triton_quantized_linear(
     parts = out.new_empty(splits * out.numel() if splits > 1 else 1, dtype=torch.float32)
     _quantized_linear[(tiles, splits)](
         out, x, x_scales, data, bias, parts, data[-COUNTERS:], tokens, x.stride(0), width,
-        x.shape[1], length, tile.rows, tile.columns, tile.stages, *layout,
+        x.shape[1], length, tile.rows, tile.columns, tile.stages, *arguments,
         num_warps=tile.warps, num_stages=tile.stages, maxnreg=255, launch_pdl=use_pdl(x),
     )  # fmt: skip
 

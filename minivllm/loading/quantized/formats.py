@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from minivllm.config import ModelConfig
-from minivllm.kernels.types import Scheme
+from minivllm.kernels.scheme import ROTATED, Scheme
 from minivllm.layers.linear import Embedding, Linear
 from minivllm.loading.quantized.awq import awq
 from minivllm.loading.quantized.compressed_tensors import compressed_tensors
@@ -24,7 +24,7 @@ FORMATS: dict[str, Callable[[dict[str, Any]], Format]] = {
     "fp8": fp8,
     "compressed-tensors": compressed_tensors,
 }
-# Formats for --quantization of a float checkpoint. The C++ kernels have their own int8 and int4.
+# Formats for --quantization of a float checkpoint. The C++ kernels have better int8 and int4.
 _WHILE_LOADING = {
     "fp8": Scheme("fp8", quantizes_inputs=True),
     "int8": Scheme("int8"),
@@ -103,13 +103,18 @@ def layer_readers(
 
 
 def allocate(model: CausalLM, config: ModelConfig) -> None:
-    """Allocate the matrices. A fused matrix is quantized only if all parts share a scheme."""
+    """Allocate the matrices, in the checkpoint's schemes or else in that of --quantization."""
     found = recognise(model, config)
-    for path, layer, parts in layer_readers(model, found):
-        schemes = {reader.scheme if reader else None for reader in parts.values()}
-        scheme = schemes.pop() if len(schemes) == 1 else None
-        if not found and not layer.kernels.quantizes_weights and not isinstance(layer, Embedding):
-            scheme = _WHILE_LOADING.get(config.quantization or "")
-        if layer.is_exact or (isinstance(layer, Embedding) and path != "lm_head"):
-            scheme = None
-        layer.allocate(scheme)
+    for _, layer, parts in list(layer_readers(model, found)):
+        if found and parts:
+            layer.allocate(*(reader.scheme if reader else None for reader in parts.values()))
+        else:
+            layer.allocate(_while_loading(config.quantization, layer))
+
+
+def _while_loading(quantization: str | None, layer: Linear) -> Scheme | None:
+    is_embedding = isinstance(layer, Embedding)
+    if layer.kernels.rotates and quantization in ROTATED:
+        # An embedding or an LM head keeps 8 bits, since its errors go straight into the logits.
+        return ROTATED["int8" if is_embedding else quantization]
+    return None if is_embedding else _WHILE_LOADING.get(quantization or "")

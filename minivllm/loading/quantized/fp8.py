@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from minivllm.kernels.quantized import pack
 from minivllm.loading.quantized.reader import SCALE_TYPES, Expected, Format, Get, QuantizedReader
 from minivllm.loading.quantized.settings import group_size, naming, refuse, setting
 
@@ -54,5 +53,4 @@ class ByteReader(QuantizedReader):
             return values.view(len(values), -1)[blocks]
 
         zeros = by_row("weight_zero_point") if self.has_zeros else torch.tensor(0)
-        words = pack(get("weight")[rows, columns].view(torch.uint8), 8)
-        return words, by_row("weight_scale"), zeros
+        return get("weight")[rows, columns], by_row("weight_scale"), zeros

@@ -86,15 +86,15 @@ def gather(model: CausalLM, config: ModelConfig, stored: dict[str, Stored]) -> d
     if len(rest) < len(stored):
         logger.warning("The checkpoint's scales for an fp8 KV cache are not used.")
     for path, layer, parts in layer_readers(model, found):
-        scheme = layer.matrix.scheme
         firsts: dict[str, PackedLayer] = {}  # keyed by parent module: act-order is per expert
-        for (name, reader), height in zip(parts.items(), layer.parts(path).values(), strict=True):
-            if reader is None:
+        for index, (name, height) in enumerate(layer.parts(path).items()):
+            if (reader := parts[name]) is None:
                 continue
+            is_kept = layer.keeps(index, reader.scheme)
             for alias, key in reader.aliases.items():
                 if f"{name}.{alias}" in rest and f"{name}.{key}" not in rest:
                     rest[f"{name}.{key}"] = rest.pop(f"{name}.{alias}")
-            if not scheme and f"{name}.{reader.marker}" not in rest:
+            if not is_kept and f"{name}.{reader.marker}" not in rest:
                 continue  # most tools leave an MoE router unquantized without saying so
             shape = (height, layer.in_features)
             tensors = _take(rest, name, reader, shape)
@@ -111,9 +111,9 @@ def gather(model: CausalLM, config: ModelConfig, stored: dict[str, Stored]) -> d
                 marker.file, f"{stored_layer}.weight", shape, "F32",
                 layer.transposed,
                 reader=reader, tensors=tensors, zeros=zeros, first_part=firsts.get(parent),
-                columns=layer.columns if scheme else range(layer.in_features),
+                columns=layer.columns if is_kept else range(layer.in_features),
             )  # fmt: skip
-            if scheme:
+            if is_kept:
                 firsts.setdefault(parent, packed)
     if any(".experts." in name and re.search("qweight|_packed|_scale", name) for name in rest):
         refuse("experts in stacked tensors, or experts of an architecture that transformers runs")

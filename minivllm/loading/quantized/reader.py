@@ -11,8 +11,9 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from minivllm.kernels.quantized import STEP, QuantizedRows, pack, scheme_from, unpack
-from minivllm.kernels.types import Scheme
+from minivllm.kernels.quantized import QuantizedRows, unpack
+from minivllm.kernels.quantized_layout import STEP
+from minivllm.kernels.scheme import Scheme
 
 SCALE_TYPES = ("F16", "BF16", "F32", "F8_E8M0")
 Get = Callable[[str], Tensor]  # maps a tensor's name in a layer to a view of the checkpoint file
@@ -43,8 +44,8 @@ class QuantizedReader(abc.ABC):
     def read(self, get: Get, rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
         """The words, scales and zeros of some rows, whose bounds are multiples of 8 or the end.
 
-        As in QuantizedRows, but in the checkpoint's own groups and order of columns. Scales and
-        zeros are of all columns, and words only of `columns`, which start at a multiple of 8.
+        Words hold packed codes, as `unpack` takes them, of `columns`, which start at a multiple of
+        8. Scales and zeros are of all columns. Groups and column order are the checkpoint's own.
         """
 
     @property
@@ -62,16 +63,17 @@ class QuantizedReader(abc.ABC):
         return slice(self.words(columns.start), self.words(columns.stop))
 
     def rows(self, get: Get, rows: slice, columns: range, order: Tensor | None) -> QuantizedRows:
-        scheme = scheme_from(self.scheme, columns.start)
+        scheme = self.scheme.from_column(columns.start)
         assert scheme
         words, scales, zeros = self.read(get, rows, slice(columns.start, columns.stop))
-        if order is not None:
-            words = pack(unpack(words, scheme.bits).index_select(1, order), scheme.bits)
+        codes = unpack(words, scheme.bits)[:, : len(columns)]
+        codes = codes if order is None else codes.index_select(1, order)
         scales, zeros = scales.float(), zeros.int().expand(scales.shape)
         if scheme.group:
             stored = torch.tensor(columns[:: scheme.group], device=scales.device) // self.group
             scales, zeros = scales[:, stored], zeros[:, stored]
-        return QuantizedRows(scheme, len(columns), words, scales, zeros, order)
+        zero_points = zeros if scheme.has_zero_points else None
+        return QuantizedRows(scheme, codes, scales, zero_points, order=order)
 
     def signed(self, words: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
         """Convert unsigned codes and zeros to the kernels': unsigned int4, but signed int8."""

@@ -122,7 +122,7 @@ def _kernels_for(config: VllmConfig) -> Kernels:
                     "or OMP_NUM_THREADS.",
                     *(threads, processors),
                 )
-            return CpuKernels(native, dtype, threads, config.model_config.quantization)
+            return CpuKernels(native, dtype, threads)
         missing, remedy = why_missing()
         if options.attention_backend == "cpu" or options.cpu_isa != "auto":
             raise ConfigError(f"{missing}. {remedy}.")

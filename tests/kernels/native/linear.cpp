@@ -2,7 +2,8 @@
 #include "linear.h"
 
 #include "check.h"
-#include "integer_linear.h"
+#include "quantized_linear.h"
+#include "rotated.h"
 
 constexpr int64_t kGap = 3;  // padding elements between the rows of an input
 
@@ -95,7 +96,9 @@ template <class T>
 void test_integers(int64_t M, int64_t N, int64_t K, int64_t bits) {
   CASE("%s in %ld bits, M %ld, N %ld, K %ld", kName<T>, bits, M, N, K);
   std::vector<T> rows = random_values<T>(N * K);
-  IntegerMatrix w{nullptr, N, K, bits};
+  const Scheme int8{Code::kInt8, Scales::kFloat16, 256, 0, false, false, true};
+  const Scheme int4{Code::kInt4, Scales::kInt8, 32, 256, true, false, true};
+  QuantizedMatrix w{bits == 8 ? int8 : int4, nullptr, N, K};
   std::vector<char> packed = pack(w, rows);
   w.data = packed.data();
 

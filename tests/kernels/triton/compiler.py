@@ -19,6 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from minivllm.kernels.gpu import GPUS
+from minivllm.kernels.scheme import Scheme
 from minivllm.kernels.triton.backend import TritonKernels
 from minivllm.kernels.triton.tiles import Tile
 from minivllm.kernels.types import (
@@ -31,7 +32,6 @@ from minivllm.kernels.types import (
     PenaltyRows,
     RoutingSpec,
     SamplingRows,
-    Scheme,
     SharedPrefixes,
 )
 from tests.kernels.experts import OTHER_ACTIVATIONS, SILU

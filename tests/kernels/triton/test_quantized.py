@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from minivllm.kernels.quantized import COUNTERS
-from minivllm.kernels.types import Scheme
+from minivllm.kernels.scheme import Scheme
 from tests.generation import load, our_logprobs, random_prompt
 from tests.kernels.paged import randn
 from tests.kernels.triton.backend import DEVICE, DTYPES, triton_kernels

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -48,22 +50,29 @@ def edited(folder, case, settings=None, change=None):
 
 def float_layers(folder, **options):
     layers = on_meta(folder, **options)[0].named_modules()
-    return {p.split(".")[-1] for p, m in layers if isinstance(m, Linear) and not m.matrix.scheme}
+    matrices = {path: layer.matrix for path, layer in layers if isinstance(layer, Linear)}
+    floats = (path for path, m in matrices.items() if m.out_features and not m.scheme)
+    return {re.sub(r".*\.(?=\w+\.sections|[a-z_]+$)", "", path) for path in floats}
+
+
+def check_logprobs(folder, theirs, **options):
+    """The reference kernels are exact. The C++ ones round each matmul's input to 8 bits."""
+    for backend, limit in [("reference", 2e-4), ("auto", 0.06)]:
+        llm = load(str(folder), dtype="float32", attention_backend=backend, **options)
+        tokens, ours = our_logprobs(llm, PROMPT)
+        misses = (ours - theirs(tokens)).abs()
+        assert misses.mean() < limit
+        assert misses.max() < 5 * limit or "moe" in folder.name  # rounding may choose other experts
 
 
 @pytest.mark.parametrize("case", ALL)
 def test_logprobs_match_transformers_on_the_library_s_weights(case):
-    for backend in ("auto", "reference"):
-        llm = load(str(PACKED / case), dtype="float32", attention_backend=backend)
-        tokens, ours = our_logprobs(llm, PROMPT)
-        torch.testing.assert_close(ours, library_logprobs(case, tokens), rtol=0, atol=1e-3)
+    check_logprobs(PACKED / case, partial(library_logprobs, case))
 
 
 @pytest.mark.parametrize("case", ["gptq-8-bits-head", "ct-mixed"])
 def test_on_the_transformers_back_end(case):
-    llm = load(str(PACKED / case), dtype="float32", model_impl="transformers")
-    tokens, ours = our_logprobs(llm, PROMPT)
-    torch.testing.assert_close(ours, library_logprobs(case, tokens), rtol=0, atol=1e-3)
+    check_logprobs(PACKED / case, partial(library_logprobs, case), model_impl="transformers")
     assert not {"q_proj", "up_proj"} & float_layers(PACKED / case, model_impl="transformers")
 
 
@@ -72,7 +81,7 @@ def test_weights_stay_quantized(case):
     others = {
         **{name: {"lm_head", "gate"} for name in ALL if name.endswith("-moe")},
         "gptq-8-bits-head": set(),
-        "ct-mixed": {"lm_head", "qkv_proj"},  # k_proj is not quantized, and is fused with them
+        "ct-mixed": {"lm_head", "qkv_proj.sections.1"},  # k_proj is not quantized
     }
     assert float_layers(PACKED / case) == {"embed_tokens"} | others.get(case, {"lm_head"})
     assert check_headers(*on_meta(PACKED / case)) >= 12
@@ -320,9 +329,11 @@ def test_static_fp8_as_devstral_small_2_stores_it(tmp_path):
     }
     (tmp_path / "config.json").write_text(json.dumps(fields))
 
-    tokens, ours = our_logprobs(load(str(tmp_path), dtype="float32"), PROMPT)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "floats")
 
-    theirs = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "floats")
-    with torch.no_grad():
-        logprobs = theirs(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
-    torch.testing.assert_close(ours, logprobs[range(len(ours)), tokens[1:]], rtol=0, atol=1e-3)
+    @torch.no_grad()
+    def theirs(tokens):
+        logprobs = model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+        return logprobs[range(len(logprobs)), tokens[1:]]
+
+    check_logprobs(tmp_path, theirs)
