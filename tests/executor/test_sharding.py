@@ -196,7 +196,7 @@ def test_the_ranks_together_read_each_quantized_weight_once(case, monkeypatch):
 
     def counting(self, spans):
         for start, chunk in chunks(self, spans):
-            sizes.append(chunk.words.numel())
+            sizes.append(chunk.codes.numel())
             yield start, chunk
 
     monkeypatch.setattr(packed.PackedLayer, "chunks", counting)
