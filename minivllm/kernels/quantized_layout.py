@@ -4,9 +4,9 @@ codes     8 bits: [N, padded K] bytes.
           Fewer: the low 4 bits, [steps, N, 32] int16. Nibble j has the step's column 32j + i.
 high      5 bits: [steps, N, 16] bytes. Bit j has the step's column 16j + i.
           6 bits: [steps, N, 32] bytes. Bits 2j and 2j + 1 have the step's column 32j + i.
-scales    [groups, N], with the zero points: see QuantizedRows.headers
-offsets   [groups, N]
-block_scales, block_offsets   [blocks, N] each
+scales    [words, N] int32. A word has one, two or four of a row's consecutive groups, since a GPU
+          prefetches nothing smaller. With the zero points: see QuantizedRows.headers
+offsets, block_scales, block_offsets   likewise
 order     [K]
 counters  for the programs of a split-K matmul; all zero between matmuls
 
@@ -15,6 +15,7 @@ A part that the scheme lacks is empty, and each is padded to a multiple of 16 by
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -42,9 +43,9 @@ def layout(scheme: Scheme, height: int, width: int) -> Layout:
         parts["high"] = torch.uint8, (steps, height, 16 * (bits - 4))
     groups, blocks = (-(-steps * STEP // n) if n else 1 for n in (scheme.group, scheme.block))
     for name in ("scales", "offsets")[: 1 + scheme.has_offsets]:
-        parts[name] = SCALE_DTYPES[scheme.scales], (groups, height)
+        parts[name] = _in_words(SCALE_DTYPES[scheme.scales], groups, height)
     for name in ("block_scales", "block_offsets")[: scheme.has_blocks * (1 + scheme.has_offsets)]:
-        parts[name] = BLOCK_DTYPES[scheme.scales], (blocks, height)
+        parts[name] = _in_words(BLOCK_DTYPES[scheme.scales], blocks, height)
     if scheme.is_ordered:
         parts["order"] = torch.int32, (width,)
     return parts | {"counters": (torch.int32, (COUNTERS,))}
@@ -52,6 +53,11 @@ def layout(scheme: Scheme, height: int, width: int) -> Layout:
 
 def stored_words(parts: Layout) -> list[int]:
     return [-(-math.prod(shape) * dtype.itemsize // 16) * 4 for dtype, shape in parts.values()]
+
+
+def byte_starts(parts: Layout) -> dict[str, int]:
+    starts = itertools.accumulate((4 * words for words in stored_words(parts)), initial=0)
+    return dict(zip(parts, starts, strict=False))
 
 
 def views(data: Tensor, parts: Layout) -> dict[str, Tensor]:
@@ -77,8 +83,10 @@ def store(matrix: Matrix, start: int, rows: QuantizedRows) -> None:
             parts["high"][:, place] = (high << _shifts(bits, device)).sum(2, dtype=torch.uint8)
     rows = replace(rows, scales=rows.headers())
     for name in parts.keys() & _HEADERS:
-        values = getattr(rows, name)
-        parts[name][: values.shape[1], place] = values.T.to(device)
+        values = getattr(rows, name).to(device, parts[name].dtype)
+        values = values.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+        words = pad(values.view(len(rows), -1), 4).unflatten(1, (-1, 4)).transpose(0, 1)
+        parts[name].view(torch.uint8)[: len(words), place] = words
     if rows.order is not None:
         parts["order"].copy_(rows.order)
 
@@ -99,11 +107,17 @@ def fetch(matrix: Matrix, index: Tensor | slice = slice(None)) -> QuantizedRows:
     headers = {}
     for name in parts.keys() & _HEADERS:
         size = scheme.block if name.startswith("block") else scheme.group
-        headers[name] = parts[name][: -(-width // (size or width)), index].T
+        values = parts[name][:, index].transpose(0, 1).flatten(1)
+        headers[name] = values[:, : -(-width // (size or width))]
     if scheme.has_zero_points:
         bits = headers["scales"].view(torch.int32)
         headers |= {"scales": (bits & ~0xFF).view(torch.float32), "zeros": bits << 24 >> 24}
     return QuantizedRows(scheme, codes[:, :width], order=parts.get("order"), **headers)
+
+
+def _in_words(dtype: torch.dtype, count: int, height: int) -> tuple[torch.dtype, tuple[int, ...]]:
+    per_word = 4 // dtype.itemsize
+    return dtype, (-(-count // per_word), height, per_word)
 
 
 def _parts(matrix: Matrix) -> dict[str, Tensor]:

@@ -27,7 +27,11 @@ from minivllm.kernels.triton.pointwise import (
     triton_scale_residual,
     triton_soft_cap,
 )
-from minivllm.kernels.triton.quantized import triton_quantized_linear
+from minivllm.kernels.triton.quantized import (
+    scheme_fields,
+    triton_quantized_embedding,
+    triton_quantized_linear,
+)
 from minivllm.kernels.triton.recurrent import (
     triton_causal_conv,
     triton_gated_delta_rule,
@@ -107,6 +111,15 @@ class TritonKernels(Kernels):
 
     # The forward pass
 
+    def embedding(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
+        if not matrix.scheme or matrix.scheme.is_ordered:
+            return super().embedding(token_ids, matrix)
+        ids = token_ids.flatten().contiguous()
+        out = ids.new_empty(ids.shape[0], matrix.in_features, dtype=self.dtype)
+        fields, height = scheme_fields(matrix.scheme), matrix.out_features
+        triton_quantized_embedding(out, ids, matrix.data, height, *fields, self.gpu.capability)
+        return out.unflatten(0, token_ids.shape)
+
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         if not self._has_own_matmul(x, matrix):
             return super().linear(x, matrix, bias)
@@ -132,7 +145,7 @@ class TritonKernels(Kernels):
         out = x.new_empty(x.shape[0], matrix.out_features, dtype=dtype)
         if scheme := matrix.scheme:
             triton_quantized_linear(
-                out, x, matrix.data, bias, scheme.code, scheme.group, scheme.is_ordered,
+                out, x, matrix.data, bias, *scheme_fields(scheme), scheme.is_ordered,
                 scheme.quantizes_inputs, self.gpu.capability, self.gpu.num_sms,
                 self.batch_invariant,
             )  # fmt: skip
@@ -254,11 +267,10 @@ class TritonKernels(Kernels):
         widths = down.matrix.in_features, up.matrix.in_features
         for own, width, weights in zip((up, down), widths, (None, routing.weights), strict=True):
             source, x, scheme = x, x.new_empty(tokens * top_k, width), own.matrix.scheme
-            code, group = (scheme.code, scheme.group) if scheme else ("", 0)
             experts.triton_grouped_linear(
                 x, source, own.matrix.data, own.bias, weights, lists, counts, ids, own.orders,
                 activation.kind, activation.is_gated, activation.alpha, activation.limit,
-                code, group, self.gpu.capability, self.batch_invariant,
+                *scheme_fields(scheme), self.gpu.capability, self.batch_invariant,
             )  # fmt: skip
         experts.triton_add_choices(out, x, ids)
         return out

@@ -17,7 +17,7 @@ from torch import Tensor
 from minivllm.kernels.triton.op import cdiv, op, power_of_2
 from minivllm.kernels.triton.pdl import pdl_trigger, pdl_trigger_and_wait, pdl_wait, use_pdl
 from minivllm.kernels.triton.pointwise import activated
-from minivllm.kernels.triton.quantized import layout_arguments, matmul_tile
+from minivllm.kernels.triton.quantized import has_ptx, layout_arguments, matmul_tile
 
 
 class _ExpertTile(NamedTuple):
@@ -54,13 +54,14 @@ def triton_grouped_linear(
     out: Tensor, x: Tensor, data: Tensor, bias: Tensor | None, weights: Tensor | None,
     lists: Tensor, counts: Tensor, ids: Tensor, orders: Tensor | None,
     kind: str, is_gated: bool, alpha: float, limit: float,
-    code: str, group: int, capability: int, invariant: bool,
+    code: str, group: int, scales: str, has_offsets: bool, block: int,
+    capability: int, invariant: bool,
 ) -> None:  # fmt: skip
     """Grouped matmul. `out` has a row per (token, expert) pair; x has one per pair or per token.
 
     The result is scaled by the routing `weights` or, if those are None, goes through the
     ExpertActivation whose fields start at `kind`.
-    `code` and `group` come from the matrix's quantization scheme, if it has one.
+    The `scheme_fields` of the matrix start at `code`.
     """
     (tokens, top_k), (pairs, width), experts = ids.shape, out.shape, len(counts)
     depth, pairs_per_row = x.shape[1], 1 if len(x) == pairs else top_k
@@ -79,11 +80,12 @@ def triton_grouped_linear(
     row_tiles = min(pairs, (pairs + experts * (tile.rows - 1)) // tile.rows)
     is_gated &= weights is None
     width *= 1 + is_gated
+    fields = code, group, scales, has_offsets, block
     _grouped_linear[(row_tiles * cdiv(width, tile.columns),)](
         out, x, data, bias, weights, lists, counts, tokens, row_tiles, x.stride(0), width, depth,
         experts, power_of_2(experts), pairs_per_row, tile.rows, tile.columns,
         tile.depth_bytes // x.itemsize, _BAND, tile.stages, kind, is_gated, alpha, limit,
-        *layout_arguments(code, group, capability),
+        *layout_arguments(fields, experts * width, depth, capability), has_ptx(),
         num_warps=tile.warps, num_stages=tile.stages, launch_pdl=use_pdl(x),
         maxnreg=255,  # without maxnreg, ptxas spills to save a few registers
     )  # fmt: skip
@@ -137,7 +139,8 @@ def _grouped_linear(
     PAIRS_PER_ROW: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     BAND: tl.constexpr, STAGES: tl.constexpr,
     KIND: tl.constexpr, GATED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
-    CODE: tl.constexpr, GROUP: tl.constexpr, HAS_FP8: tl.constexpr, HAS_PTX: tl.constexpr,
+    starts: tl.tuple, SCHEME: tl.constexpr, HAS_FP8: tl.constexpr,
+    HAS_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait()
     per_band = BAND * tl.cdiv(N, COLUMNS)
@@ -160,7 +163,7 @@ def _grouped_linear(
         column = column // 2 + column % 2 * (N // 2)
     column = expert * N + tl.minimum(column, N - 1)
     x_ptr += (pair // PAIRS_PER_ROW).to(tl.int64) * x_stride
-    if CODE == "":  # the weights are the left operand, as in thin_matmul.py
+    if SCHEME is None:  # the weights are the left operand, as in thin_matmul.py
         k = tl.arange(0, DEPTH)
         data_ptr += column.to(tl.int64)[:, None] * K + k[None, :]
         total = tl.zeros((COLUMNS, ROWS), tl.float32)
@@ -172,7 +175,7 @@ def _grouped_linear(
     else:
         total = matmul_tile(
             x_ptr, live, data_ptr, column, EXPERTS * N, K, 0, tl.cdiv(K, 128),
-            CODE, GROUP, HAS_FP8, HAS_PTX, STAGES,
+            starts, SCHEME, HAS_FP8, HAS_PTX, STAGES,
         )  # fmt: skip
     pdl_trigger()
 

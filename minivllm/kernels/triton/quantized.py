@@ -1,12 +1,15 @@
-"""Matmuls with quantized weights, in the layout of kernels/quantized.py.
+"""Matmuls with quantized weights, in the layout of kernels/quantized_layout.py.
 
 Few tokens are memory-bound: codes are converted exactly to floats in registers, and each group's
 scale multiplies its partial sum. Many tokens are compute-bound: the activations are quantized to 8
 bits (W8A8) if the scheme allows, and otherwise the matrix is dequantized once, for cuBLAS.
+
+That is for schemes with float32 scales. blocks.py dequantizes the others, for the same kernels.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -16,6 +19,7 @@ from torch import Tensor
 
 from minivllm.kernels.quantized_layout import COUNTERS, STEP, layout, views
 from minivllm.kernels.scheme import Scheme
+from minivllm.kernels.triton.blocks import block_weights, part_starts, row_scales
 from minivllm.kernels.triton.fp8 import decode, encode
 from minivllm.kernels.triton.op import cdiv, op, power_of_2
 from minivllm.kernels.triton.pdl import pdl_trigger, pdl_trigger_and_wait, pdl_wait, use_pdl
@@ -42,9 +46,27 @@ def choose_tile(tokens: int, itemsize: int, invariant: bool) -> MatmulTile:
     return MatmulTile(64, 128, 8, 3, 1)
 
 
-def layout_arguments(code: str, group: int, capability: int) -> tuple[str, int, bool, bool]:
-    """The CODE, GROUP, HAS_FP8 and HAS_PTX arguments of `matmul_tile`."""
-    return code, group, capability >= 89, not triton.knobs.runtime.interpret
+def scheme_fields(scheme: Scheme | None) -> tuple[str, int, str, bool, int]:
+    """What an op takes in place of a Scheme. The code of an unquantized matrix is ""."""
+    if not scheme:
+        return "", 0, "", False, 0
+    return scheme.code, scheme.group, scheme.scales, scheme.has_offsets, scheme.block
+
+
+@functools.cache
+def layout_arguments(
+    fields: tuple[str, int, str, bool, int], height: int, width: int, capability: int
+) -> tuple[tuple[int, ...] | None, Scheme | None, bool]:
+    """The kernels' `starts`, SCHEME and HAS_FP8."""
+    code, group, scales, has_offsets, block = fields
+    scheme = Scheme(code, group, scales=scales, has_offsets=has_offsets, block=block)
+    has_starts = code and scales != "float32"
+    starts = part_starts(scheme, height, width) if has_starts else None
+    return starts, scheme if code else None, capability >= 89
+
+
+def has_ptx() -> bool:
+    return not triton.knobs.runtime.interpret
 
 
 @op("out")
@@ -55,6 +77,9 @@ def triton_quantized_linear(
     bias: Tensor | None,
     code: str,
     group: int,
+    scales: str,
+    has_offsets: bool,
+    block: int,
     is_ordered: bool,
     quantizes_inputs: bool,
     capability: int,
@@ -63,7 +88,8 @@ def triton_quantized_linear(
 ) -> None:
     """out [T, N] = x [T, K] @ dequantized weights [N, K].T + bias."""
     (tokens, depth), width = x.shape, out.shape[1]
-    arguments, steps = layout_arguments(code, group, capability), cdiv(depth, STEP)
+    fields, steps = (code, group, scales, has_offsets, block), cdiv(depth, STEP)
+    arguments = layout_arguments(fields, width, depth, capability)
     if is_ordered:
         x = x.index_select(1, data[-cdiv(depth, 4) * 4 - COUNTERS :][:depth])
     x_scales, is_free = None, not invariant and x.itemsize == 2 and out.dtype == x.dtype
@@ -74,13 +100,15 @@ def triton_quantized_linear(
             stored = views(data, layout(Scheme("fp8"), width, depth))
             weight = stored["codes"].view(torch.float8_e4m3fn)
             torch._scaled_mm(
-                x.view(weight.dtype), weight.T, x_scales, stored["scales"], bias,
+                x.view(weight.dtype), weight.T, x_scales, stored["scales"][..., 0], bias,
                 out_dtype=out.dtype, use_fast_accum=True, out=out,
             )  # fmt: skip
             return
     elif is_free and tokens > DEQUANTIZE_ABOVE:
         weight = x.new_empty(width, depth)
-        _dequantize[(steps, cdiv(width, 32))](weight, data, width, depth, 32, *arguments[:3])
+        _dequantize[(steps, cdiv(width, 32))](
+            weight, data, None, None, width, depth, 32, *arguments
+        )
         if bias is None:
             torch.mm(x, weight.T, out=out)
         else:
@@ -95,9 +123,22 @@ def triton_quantized_linear(
     parts = out.new_empty(splits * out.numel() if splits > 1 else 1, dtype=torch.float32)
     _quantized_linear[(tiles, splits)](
         out, x, x_scales, data, bias, parts, data[-COUNTERS:], tokens, x.stride(0), width,
-        x.shape[1], length, tile.rows, tile.columns, tile.stages, *arguments,
+        x.shape[1], length, tile.rows, tile.columns, tile.stages, *arguments, has_ptx(),
         num_warps=tile.warps, num_stages=tile.stages, maxnreg=255, launch_pdl=use_pdl(x),
     )  # fmt: skip
+
+
+@op("out")
+def triton_quantized_embedding(
+    out: Tensor, ids: Tensor, data: Tensor, height: int,
+    code: str, group: int, scales: str, has_offsets: bool, block: int, capability: int,
+) -> None:  # fmt: skip
+    """out [T, K] = the dequantized rows `ids` [T] of a matrix [height, K]."""
+    (count, depth), fields = out.shape, (code, group, scales, has_offsets, block)
+    arguments = layout_arguments(fields, height, depth, capability)
+    _dequantize[(cdiv(depth, STEP), cdiv(count, 16))](
+        out, data, ids, count, height, depth, 16, *arguments
+    )
 
 
 def _quantize_inputs(x: Tensor, padded: int, code: str) -> tuple[Tensor, Tensor]:
@@ -128,8 +169,8 @@ def _quantized_linear(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
-    CODE: tl.constexpr,
-    GROUP: tl.constexpr,
+    starts: tl.tuple,
+    SCHEME: tl.constexpr,
     HAS_FP8: tl.constexpr,
     HAS_PTX: tl.constexpr,
 ) -> None:
@@ -142,7 +183,7 @@ def _quantized_linear(
     first = split * length
     total = matmul_tile(
         x_ptr + row * token_stride, row < tokens, data_ptr, column, width, depth,
-        first, tl.minimum(first + length, tl.cdiv(depth, 128)), CODE, GROUP, HAS_FP8, HAS_PTX,
+        first, tl.minimum(first + length, tl.cdiv(depth, 128)), starts, SCHEME, HAS_FP8, HAS_PTX,
         STAGES,
     )  # fmt: skip
     pdl_trigger()
@@ -178,8 +219,8 @@ def matmul_tile(
     depth: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
-    CODE: tl.constexpr,
-    GROUP: tl.constexpr,
+    starts: tl.tuple,
+    SCHEME: tl.constexpr,
     HAS_FP8: tl.constexpr,
     HAS_PTX: tl.constexpr,
     STAGES: tl.constexpr = None,
@@ -189,6 +230,36 @@ def matmul_tile(
     Covers the steps first:last of 128 along K. An int8 x holds codes of the weights' type.
     The weights are the left operand, which tensor cores read from registers.
     """
+    if starts is None:
+        total = _scaling_sums(
+            x_ptrs, is_live, data_ptr, column, height, depth, first, last,
+            SCHEME, HAS_FP8, HAS_PTX, STAGES,
+        )  # fmt: skip
+    else:
+        column = tl.minimum(column, height - 1)
+        total = tl.zeros((column.shape[0], x_ptrs.shape[0]), tl.float32)
+        for step in tl.range(first, last, num_stages=STAGES):
+            for k in tl.static_range(0, 128, 32):
+                inner = step * 128 + k + tl.arange(0, 32)[:, None]
+                x = tl.load(x_ptrs[None, :] + inner, is_live[None, :] & (inner < depth), 0)
+                weight = block_weights(
+                    data_ptr, starts, column, height, depth, step, k,
+                    x.dtype, SCHEME, HAS_FP8, HAS_PTX,
+                )  # fmt: skip
+                total = tl.dot(weight, x, total, input_precision="tf32x3")
+        total *= row_scales(data_ptr, starts, column, SCHEME)[:, None]
+    return total
+
+
+@triton.jit
+def _scaling_sums(
+    x_ptrs: tl.tensor, is_live: tl.tensor, data_ptr: tl.tensor, column: tl.tensor,
+    height: tl.tensor, depth: tl.tensor, first: tl.tensor, last: tl.tensor, SCHEME: tl.constexpr,
+    HAS_FP8: tl.constexpr, HAS_PTX: tl.constexpr, STAGES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`matmul_tile` with float32 scales, each of which multiplies its group's partial sum."""
+    CODE: tl.constexpr = SCHEME.code
+    GROUP: tl.constexpr = SCHEME.group
     DTYPE: tl.constexpr = x_ptrs.dtype.element_ty
     SPAN: tl.constexpr = 32 if CODE == "int4" or tl.float32 == DTYPE else GROUP if GROUP else 128
     SUM: tl.constexpr = tl.int32 if tl.int8 == DTYPE and CODE == "int8" else tl.float32
@@ -294,28 +365,43 @@ def _two_nibbles(shift: int, is_bf16: bool) -> str:
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _dequantize(
     out_ptr: tl.tensor,
     data_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    count: tl.tensor,
     height: tl.tensor,
     depth: tl.tensor,
     ROWS: tl.constexpr,
-    CODE: tl.constexpr,
-    GROUP: tl.constexpr,
+    starts: tl.tuple,
+    SCHEME: tl.constexpr,
     HAS_FP8: tl.constexpr,
 ) -> None:
-    step, row = (
-        tl.program_id(0),
-        tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), height - 1),
-    )
+    """Write the matrix's rows at the `count` ids, or all of its rows."""
+    CODE: tl.constexpr = SCHEME.code
+    GROUP: tl.constexpr = SCHEME.group
+    step, out_row = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    if ids_ptr is None:
+        out_row = tl.minimum(out_row, height - 1)
+        row = out_row
+    else:
+        out_row = tl.minimum(out_row, count - 1)
+        row = tl.minimum(tl.maximum(tl.load(ids_ptr + out_row), 0), height - 1)
     for k in tl.static_range(0, 128, 32):
         start = step * 128 + k
-        scale, zero = _header(data_ptr, row, height, depth, start // GROUP if GROUP else 0, CODE)
-        codes = _codes(data_ptr, row, height, depth, step, k, 32, CODE)
-        values = _values(codes, zero[:, None], k, tl.float32, CODE, HAS_FP8, False)
+        if starts is None:
+            group = start // GROUP if GROUP else 0
+            scale, zero = _header(data_ptr, row, height, depth, group, CODE)
+            codes = _codes(data_ptr, row, height, depth, step, k, 32, CODE)
+            values = _values(codes, zero[:, None], k, tl.float32, CODE, HAS_FP8, False)
+        else:
+            scale = row_scales(data_ptr, starts, row, SCHEME)
+            values = block_weights(
+                data_ptr, starts, row, height, depth, step, k, tl.float32, SCHEME, HAS_FP8, False
+            )
         inner = start + tl.arange(0, 32)[None, :]
-        place = row.to(tl.int64)[:, None] * depth + inner
+        place = out_row.to(tl.int64)[:, None] * depth + inner
         tl.store(out_ptr + place, values * scale[:, None], inner < depth)
 
 

@@ -24,6 +24,7 @@ from minivllm.kernels.triton.backend import TritonKernels
 from minivllm.kernels.triton.tiles import Tile
 from minivllm.kernels.types import (
     AttentionSpec,
+    ExpertActivation,
     ExpertProjection,
     ForwardBatch,
     KVCache,
@@ -39,6 +40,7 @@ from tests.kernels.latent import PagedLatent, latent_spec
 from tests.kernels.paged import Paged, ints
 from tests.kernels.qwen4 import PagedSparse, sparse_spec
 from tests.kernels.recurrent import Recurrent, Sizes
+from tests.loading.quantized.matrices import BLOCK_SCHEMES
 
 
 def attention(gpu, head_dim, dtype="bfloat16", *options):
@@ -161,6 +163,23 @@ def quantized(gpu, code, group, tokens, dtype="bfloat16", *options):
     for count in tokens.split("+"):
         with mock.patch("torch._scaled_mm"):
             kernels.linear(torch.zeros(int(count), 512, dtype=kernels.dtype), matrix)
+
+
+def blocks(gpu, index, tokens, dtype="bfloat16", *options):
+    """One of BLOCK_SCHEMES. Options: invariant, embedding, experts (of gpt-oss-20b's shape)."""
+    kernels, scheme = make_kernels(gpu, dtype, options), BLOCK_SCHEMES[int(index)]
+    matrix = kernels.new_matrix(256, 512, scheme)
+    if "embedding" in options:
+        kernels.embedding(ints([0, 1]), matrix)
+    for count in map(int, tokens.split("+")):
+        if "experts" not in options:
+            kernels.linear(torch.zeros(count, 512, dtype=kernels.dtype), matrix)
+            continue
+        x = torch.empty(count, 2880, dtype=kernels.dtype)
+        matrices = (Matrix(matrix.data, n * 32 * 2880, 2880, scheme) for n in (2, 1))
+        up, down = (ExpertProjection(each, x[0], None) for each in matrices)
+        routing = kernels.route(torch.empty(count, 32), RoutingSpec(4))
+        kernels.experts(x, routing, up, down, ExpertActivation("clamped_swiglu"))
 
 
 def lora(gpu, dtype="bfloat16", hidden=4096, inner=14336, rank=16):

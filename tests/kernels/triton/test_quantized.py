@@ -4,18 +4,22 @@ from dataclasses import replace
 
 import pytest
 import torch
+from gguf import GGMLQuantizationType
 
-from minivllm.kernels.quantized import COUNTERS
+from minivllm.kernels.quantized_layout import COUNTERS
 from minivllm.kernels.scheme import Scheme
+from minivllm.loading.gguf.blocks import scheme_of
 from tests.generation import load, our_logprobs, random_prompt
 from tests.kernels.paged import randn
 from tests.kernels.triton.backend import DEVICE, DTYPES, triton_kernels
 from tests.kernels.triton.test_model import variants_met_only_while_serving
-from tests.loading.quantized.matrices import SCHEMES, error, name, random_matrix
+from tests.loading.quantized.matrices import BLOCK_SCHEMES, SCHEMES, error, name, random_matrix
 from tests.loading.quantized.packed_models import PACKED, library_logprobs
 
 LIMITS = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 8e-3}
 ROUNDING = [Scheme("int8"), Scheme("int8", 64), Scheme("fp8"), Scheme("fp8", 128)]
+GGUF = [scheme for kind in GGMLQuantizationType if (scheme := scheme_of(kind))]
+BLOCKS = list(dict.fromkeys(BLOCK_SCHEMES + GGUF))
 
 
 def check(scheme, dtype, height, width, counts, **options):
@@ -34,7 +38,8 @@ def check(scheme, dtype, height, width, counts, **options):
         assert not matrix.data[-COUNTERS:].any()
         if DEVICE.type == "cuda":  # where programs finish in any order
             assert all(kernels.linear(x, matrix, bias.to(DEVICE)).equal(ours) for _ in range(20))
-    assert error(kernels.logits(x, matrix), expected) < 1e-4
+    is_exact = scheme.scales == "float32" or (scheme.code, dtype) == ("fp4", torch.bfloat16)
+    assert error(kernels.logits(x, matrix), expected) < (1e-4 if is_exact else LIMITS[dtype])
 
 
 def check_invariance(scheme, height, width, count):
@@ -61,6 +66,23 @@ def test_many_tokens(scheme):
     check(scheme, torch.bfloat16, 20, 200, [260, 70])
 
 
+@pytest.mark.parametrize("scheme", BLOCKS, ids=name)
+def test_block_schemes(scheme):
+    """In the fused matmul, and dequantized for cuBLAS. The last block is cut short."""
+    check(scheme, DTYPES[BLOCKS.index(scheme) % 3], 20, 544, [3], capability=80, num_sms=1)
+    check(scheme, torch.bfloat16, 20, 288, [260, 1])
+
+
+@pytest.mark.parametrize("scheme", [*SCHEMES, *BLOCKS], ids=name)
+def test_embeddings(scheme):
+    kernels = triton_kernels()
+    matrix, weight = random_matrix(kernels, scheme, 21, 288)
+    ids = torch.arange(36).view(9, 4)[:, ::2] * 5 % 21
+    ours = kernels.embedding(ids.to(DEVICE), matrix)
+    assert ours.shape == (9, 2, 288)
+    assert error(ours.flatten(0, 1), weight[ids.flatten()]) < 1e-6
+
+
 @pytest.mark.parametrize("scheme", ROUNDING, ids=name)
 def test_inputs_in_8_bits(scheme):
     check(replace(scheme, quantizes_inputs=True), torch.bfloat16, 32, 200, [33], capability=89)
@@ -83,7 +105,7 @@ def test_serving_compiles_nothing(tiny_llama, monkeypatch, quantization):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scheme", SCHEMES, ids=name)
+@pytest.mark.parametrize("scheme", [*SCHEMES, *BLOCKS], ids=name)
 def test_compiled_at_size(scheme):
     dtype = torch.float16 if scheme.group == 64 else torch.bfloat16
     check(scheme, dtype, 1008, 4160, [700, 100, 20, 1], num_sms=132)
