@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from minivllm.config.checkpoint.hf_quantization import method_of
 from minivllm.config.draft_heads import eagle3_config, mtp_config
 from minivllm.config.model import ModelConfig
 from minivllm.config.options.engine_options import EngineOptions
@@ -178,8 +179,8 @@ def _draft_model_config(method: str, args: EngineOptions, target: ModelConfig) -
 def _check_quantization(draft: ModelConfig) -> None:
     """Refuse a wrong method early. The loader would too, but would name the target's flag."""
     stored = (draft.hf_fields.get("quantization_config") or {}).get("quant_method")
-    choices = [str(stored).lower()] if stored else ["fp8", "int8", "int4"]
-    if draft.quantization and draft.quantization.lower().removesuffix("_marlin") not in choices:
+    choices = [method_of(str(stored))] if stored else ["fp8", "int8", "int4"]
+    if draft.quantization and method_of(draft.quantization) not in choices:
         raise _error(
             f"quantization is {draft.quantization}, but the draft {draft.model} is "
             f"{f'in {stored}' if stored else 'not quantized'}. Set -sc.quantization to "

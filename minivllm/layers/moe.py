@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,7 +21,7 @@ from minivllm.layers.mlp import GatedMLP, UngatedMLP
 from minivllm.layers.weights import Weight, vector_weight
 from minivllm.protocol.errors import ConfigError
 
-Part = tuple[int, Any]  # (expert, rows) within a tensor that stacks all experts
+Part = tuple[Any, ...]  # (expert, rows) within a tensor that stacks all experts
 _STACKS = {
     "gate_up_proj": ("gate_proj", "up_proj"),
     "up_proj": ("up_proj",),
@@ -223,19 +222,23 @@ def unstack(name: str, shape: Sequence[int]) -> Iterator[tuple[str, tuple[int, .
     """Yield (name, shape, part) for each weight in a checkpoint tensor; usually there is one.
 
     transformers 5 stacks all of a layer's experts in two tensors, [experts, out, in]. In FP8, a
-    stack may have one scale for each expert.
+    stack has one scale for each expert, or its blocks' scales are stacked in the same way.
     """
     layer, _, stack = name.rpartition(".experts.")
-    if (scale := _STACK_SCALE.fullmatch(stack)) and shape and math.prod(shape[1:]) == 1:
-        kind = "weight_scale_inv" if scale[2] == "scale_inv" else scale[2]
-        for expert, projection in itertools.product(range(shape[0]), _STACKS[scale[1]]):
-            yield f"{layer}.experts.{expert}.{projection}.{kind}", tuple(shape[1:]), (expert, ...)
-        return
-    if stack not in _STACKS or len(shape) != 3:
+    kind = "weight"
+    if (scale := _STACK_SCALE.fullmatch(stack)) and shape:
+        stack, kind = scale[1], "weight_scale_inv" if scale[2] == "scale_inv" else scale[2]
+        if len(shape) == 1 or shape[1] == 1:  # gate and up share their scales
+            for expert, projection in itertools.product(range(shape[0]), _STACKS[stack]):
+                name = f"{layer}.experts.{expert}.{projection}.{kind}"
+                yield name, tuple(shape[1:]), (expert, slice(None))[: len(shape)]
+            return
+    # An odd number of rows of scales means that a block holds rows of both gate and up.
+    if stack not in _STACKS or len(shape) != 3 or shape[1] % len(_STACKS[stack]):
         yield name, tuple(shape), None
         return
     (experts, height, width), projections = shape, _STACKS[stack]
     for expert, (i, projection) in itertools.product(range(experts), enumerate(projections)):
         start, end = (height * n // len(projections) for n in (i, i + 1))
-        name = f"{layer}.experts.{expert}.{projection}.weight"
+        name = f"{layer}.experts.{expert}.{projection}.{kind}"
         yield name, (end - start, width), (expert, slice(start, end))

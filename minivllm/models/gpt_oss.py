@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from minivllm.kernels.quantized import QuantizedRows
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import ExpertActivation, RoutingSpec
 from minivllm.layers.moe import ExpertStack, MoEShape, SparseMLP
@@ -66,19 +67,27 @@ class SinkAttention(LlamaAttention, WeightedLayer):
 
 
 class InterleavedStack(ExpertStack):
-    """Loads from one tensor [experts, in, out], in which gate and up columns alternate."""
+    """Loads from one tensor [experts, in, out], in which gate and up columns alternate.
+
+    A quantized expert arrives as QuantizedRows, in which gate and up rows alternate.
+    """
+
+    def stored_name(self, path: str) -> str:
+        name = "gate_up_proj" if len(self.part_names) == 2 else "down_proj"
+        return f"{path.rpartition('.')[0]}.experts.{name}"
 
     def weights(self, path: str) -> dict[str, Weight]:
         apart, parent = super().weights(path), f"{path.rpartition('.')[0]}.experts"
         count, names = self.total_experts, self.part_names
 
-        def write(kind: str, start: int, experts: Tensor) -> None:
+        def write(kind: str, start: int, experts: Tensor | list[QuantizedRows]) -> None:
             for expert, stored in enumerate(experts, start):
-                rows = stored.t().contiguous()  # [out, in], or a bias [out]
+                # [out, in], or a bias [out]
+                rows = stored.t().contiguous() if isinstance(stored, Tensor) else stored
                 for i, name in enumerate(names):
                     apart[f"{parent}.{expert}.{name}.{kind}"].write(0, rows[i :: len(names)])
 
-        stack = f"{parent}.{'gate_up_proj' if len(names) == 2 else 'down_proj'}"
+        stack = self.stored_name(path)
         width, spans = self.out_features // count, [self.held] if self.is_held else []
         shape = (count, self.in_features, width)
         return {

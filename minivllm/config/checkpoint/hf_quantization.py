@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from minivllm.config.checkpoint.hf_fields import Fields
@@ -21,12 +22,33 @@ _SIGNS = {
 def find_quantization(fields: Fields, source: ModelSource, asked: str | None) -> Fields:
     """The quantization_config to add to `fields`, or nothing for an unquantized checkpoint."""
     found: Any = fields.get("quantization_config", fields.get("compression_config"))
-    method = (asked or "").removesuffix("_marlin")
+    method = method_of(asked or "")
     if not found and method in _OWN_FILES and (own := source.read_json(_OWN_FILES[method])):
         found = {"quant_method": method} | own
+    if not found or _is_modelopt(found):
+        # The file has the settings under "quantization". Older exports have no others.
+        own = source.read_json("hf_quant_config.json") or {}
+        found = own | (found or {})
+        if isinstance(nested := found.pop("quantization", None), dict):
+            found = nested | found
+        # Without a quant_algo, only the KV cache was calibrated.
+        found = found.get("quant_algo") and found | {"quant_method": "modelopt"}
     if not found or not isinstance(found, dict):
         return {}
     if not found.get("quant_method"):
         methods = (name for key, name in _SIGNS.items() if key in found)
         found = found | {"quant_method": next(methods, "an unnamed method, such as MLX's")}
     return {"quantization_config": found}
+
+
+def method_of(name: str) -> str:
+    """The format that a --quantization names. vLLM has names for a format's kernels and variants."""
+    return re.sub(r"_marlin$|(?<=^modelopt)_(fp4|mixed)$", "", name.lower())
+
+
+def _is_modelopt(found: Any) -> bool:
+    if not isinstance(found, dict):
+        return False
+    if method := found.get("quant_method"):
+        return method_of(str(method)) == "modelopt"
+    return "quant_algo" in found or "producer" in found

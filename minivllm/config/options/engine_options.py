@@ -24,8 +24,9 @@ from minivllm.config.parallel import ParallelArgs
 _GIB = {"minimum": 0, "maximum": 10**9}
 _LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 _Quantization = Literal[
-    "fp8", "int8", "int4", "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors"
-]
+    "fp8", "int8", "int4", "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors",
+    "modelopt", "modelopt_fp4", "modelopt_mixed", "mxfp4",
+]  # fmt: skip
 _Task = Literal[
     "auto", "generate", "transcription", "embed", "embedding", "classify", "score", "reward"
 ]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from minivllm.kernels.quantized import unpack
+from minivllm.loading.quantized.fp4 import Fp4Reader
 from minivllm.loading.quantized.fp8 import ByteReader
 from minivllm.loading.quantized.reader import SCALE_TYPES, Expected, Format, Get, QuantizedReader
 from minivllm.loading.quantized.settings import group_size, refuse, setting
@@ -45,11 +46,14 @@ def compressed_tensors(config: dict[str, Any]) -> Format:
 def _reader(group: dict[str, Any], form: str | None) -> QuantizedReader:
     weights, inputs = group.get("weights") or {}, group.get("input_activations")
     code, input_code = _code(weights), _code(inputs)
-    if code not in ("int4", "int8", "fp8") or (inputs and (input_code != code or code == "int4")):
-        refuse(f"{_NAME} with {code} weights and {input_code} activations")
+    form = group.get("format") or form
     if group.get("output_activations"):
         refuse(f"{_NAME} with output_activations")
-    form = setting({"format": group.get("format") or form}, _NAME, "format", *_FORMATS)
+    if code == "fp4":  # activations are never quantized to 4 bits, so their scheme does not matter
+        return _fp4_reader(weights, form)
+    if code not in ("int4", "int8", "fp8") or (inputs and (input_code != code or code == "int4")):
+        refuse(f"{_NAME} with {code} weights and {input_code} activations")
+    form = setting({"format": form}, _NAME, "format", *_FORMATS)
     strategy = setting(weights, _NAME, "strategy", "tensor", "channel", "group", "block")
     rows, columns = 1, weights["group_size"] if strategy == "group" else -1
     if strategy == "block":
@@ -63,6 +67,18 @@ def _reader(group: dict[str, Any], form: str | None) -> QuantizedReader:
     # The kernels quantize activations only symmetrically. Asymmetric schemes keep 16-bit inputs.
     is_w8a8 = bool(inputs and inputs.get("symmetric", True)) and not has_zeros
     return ByteReader(code, size, quantizes_inputs=is_w8a8, block_rows=rows, has_zeros=has_zeros)
+
+
+def _fp4_reader(weights: dict[str, Any], form: str | None) -> Fp4Reader:
+    setting(weights, f"{_NAME} in fp4", "symmetric", True)
+    size = weights.get("group_size")
+    if (form, size) == ("mxfp4-pack-quantized", 32):
+        return Fp4Reader("fp4", 32, codes="weight_packed")
+    if (form, size) != ("nvfp4-pack-quantized", 16):
+        refuse(f"{_NAME} with fp4 weights in groups of {size}, stored as {form}")
+    return Fp4Reader(
+        "fp4", 16, codes="weight_packed", global_scale="weight_global_scale", divides=True
+    )
 
 
 def _code(args: dict[str, Any] | None) -> str:

@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from minivllm.config import ModelConfig
+from minivllm.config.checkpoint.hf_quantization import method_of
 from minivllm.kernels.scheme import ROTATED, Scheme
 from minivllm.layers.linear import Embedding, Linear
 from minivllm.loading.quantized.awq import awq
 from minivllm.loading.quantized.compressed_tensors import compressed_tensors
+from minivllm.loading.quantized.fp4 import mxfp4
 from minivllm.loading.quantized.fp8 import fp8
 from minivllm.loading.quantized.gptq import gptq
+from minivllm.loading.quantized.modelopt import modelopt
 from minivllm.loading.quantized.reader import Format, QuantizedReader
 from minivllm.loading.quantized.settings import refuse
 from minivllm.models.causal_lm import CausalLM
@@ -23,6 +26,8 @@ FORMATS: dict[str, Callable[[dict[str, Any]], Format]] = {
     "gptq": gptq,
     "fp8": fp8,
     "compressed-tensors": compressed_tensors,
+    "modelopt": modelopt,
+    "mxfp4": mxfp4,
 }
 # Formats for --quantization of a float checkpoint. The C++ kernels have better int8 and int4.
 _WHILE_LOADING = {
@@ -31,6 +36,7 @@ _WHILE_LOADING = {
     "int4": Scheme("int4", 64),
 }
 _LISTS_OF_LAYERS = (
+    "exclude_modules",
     "ignore",
     "ignored_layers",
     "modules_in_block_to_quantize",
@@ -51,7 +57,7 @@ def recognise(model: CausalLM, config: ModelConfig) -> Format | None:
             )
         return None
     try:
-        method = str(fields["quant_method"]).lower()
+        method = method_of(str(fields["quant_method"]))
         if method not in FORMATS:
             refuse(method)
         found = FORMATS[method](_with_own_names(model, fields))
@@ -62,7 +68,7 @@ def recognise(model: CausalLM, config: ModelConfig) -> Format | None:
             f"The quantization_config of {config.model} is malformed ({error!r}). "
             "Fetch the model again, or fix its config.json."
         ) from error
-    if asked and asked.lower().removesuffix("_marlin") != method:
+    if asked and method_of(asked) != method:
         raise ConfigError(
             f"--quantization is {asked}, but {config.model} is already quantized, with {method}. "
             "Leave it out."
@@ -79,9 +85,11 @@ def _with_own_names(model: CausalLM, value: Any, key: str = "") -> Any:
     def both(name: str) -> list[str]:
         # `own_name` cannot see the prefix of a multimodal checkpoint inside a regex.
         in_a_pattern = re.sub(r"model(\\?\.)language_model\1", r"model\1", name)
-        return [name, model.own_name(name) or name, in_a_pattern]
+        # It knows the prefix "model.visual.", which ModelOpt writes as "model.visual*".
+        forms = {name, re.sub(r"(?<=\w)\*$", ".*", name)}
+        return [name, *(model.own_name(form) or name for form in sorted(forms)), in_a_pattern]
 
-    if isinstance(value, dict) and key == "dynamic":
+    if isinstance(value, dict) and key in ("dynamic", "quantized_layers"):
         return {name: rule for pattern, rule in value.items() for name in both(pattern)}
     if isinstance(value, dict):
         return {k: _with_own_names(model, v, k) for k, v in value.items()}

@@ -38,9 +38,12 @@ class ByteReader(QuantizedReader):
             refuse(f"blocks of {self.block_rows!r} rows")
 
     def expected(self, height: int, width: int) -> dict[str, Expected]:
-        shapes: list[tuple[int, ...]] = [(-(-height // self.block_rows), self.groups(width))]
+        blocks, groups = -(-height // self.block_rows), self.groups(width)
+        shapes: list[tuple[int, ...]] = [(blocks, groups), (blocks, 1, groups, 1)]
         if not self.group:
             shapes += [(height,), (), (1,), (1, 1)]
+        elif blocks == groups == 1:
+            shapes.append(())
         return {
             "weight": Expected(["F8_E4M3" if self.code == "fp8" else "I8"], [(height, width)]),
             "weight_scale": Expected(SCALE_TYPES, shapes),

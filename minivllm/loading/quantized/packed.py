@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -17,13 +17,20 @@ from minivllm.loading.quantized.reader import Expected, QuantizedReader
 from minivllm.loading.quantized.settings import refuse
 from minivllm.loading.stored import CHUNK_ELEMENTS, MISMATCH_REMEDY, Stored
 from minivllm.models.causal_lm import CausalLM
+from minivllm.models.gpt_oss import InterleavedStack
 from minivllm.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
 # Tensors to skip: shapes come from the config, and activation scales are computed for each token.
 _UNUSED = ("weight_shape", "input_scale", "activation_scale", "input_zero_point")
+_UNUSED += ("input_global_scale", "output_scale")
 _KV_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
+_KV_SCALES += (".k_proj.k_bias", ".v_proj.v_bias")
+# What follows the name of gpt-oss's stack, in MXFP4 and from ModelOpt -> the tensor's usual name
+_STACK_SUFFIXES = {"_blocks": "weight", "_scales": "weight_scale", "": "weight"}
+_STACK_SUFFIXES |= {f"_{key}": key for key in ("weight_scale", "weight_scale_2", "input_scale")}
+_QUANTIZED = "qweight|_packed|_scale|_blocks"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +85,26 @@ class PackedLayer(Stored):
                 )
 
 
+@dataclass(frozen=True, kw_only=True)
+class PackedStack(Stored):
+    """gpt-oss's experts, which stand for one tensor [experts, in, out]."""
+
+    reader: QuantizedReader
+    experts: list[dict[str, Stored]]
+    columns: range  # the input columns that this rank reads
+
+    def chunks(
+        self, spans: Sequence[range] | None = None
+    ) -> Iterator[tuple[int, list[QuantizedRows]]]:
+        for span in [range(self.shape[0])] if spans is None else spans:
+            for expert in span:
+                get = {key: part.read() for key, part in self.experts[expert].items()}.__getitem__
+                yield expert, [self.reader.rows(get, slice(0, self.shape[2]), self.columns, None)]
+
+    def read(self) -> Tensor:
+        return torch.stack([rows.dequantize().T for _, (rows,) in self.chunks()])
+
+
 def gather(model: CausalLM, config: ModelConfig, stored: dict[str, Stored]) -> dict[str, Stored]:
     """Replace each quantized layer's tensors by one PackedLayer. Reads only the headers."""
     if not (found := recognise(model, config)):
@@ -85,7 +112,16 @@ def gather(model: CausalLM, config: ModelConfig, stored: dict[str, Stored]) -> d
     rest = {name: tensor for name, tensor in stored.items() if not name.endswith(_KV_SCALES)}
     if len(rest) < len(stored):
         logger.warning("The checkpoint's scales for an fp8 KV cache are not used.")
-    for path, layer, parts in layer_readers(model, found):
+    layers = list(layer_readers(model, found))
+    for path, layer, parts in layers:
+        if isinstance(layer, InterleavedStack) and (reader := next(iter(parts.values()))):
+            rest[layer.stored_name(path)] = _take_stack(rest, path, layer, reader)
+    for name in rest:
+        if re.search(rf"\.experts\.\D.*({_QUANTIZED})", name):
+            refuse(f"experts stacked as in {name}")
+    for path, layer, parts in layers:
+        if isinstance(layer, InterleavedStack):
+            continue
         firsts: dict[str, PackedLayer] = {}  # keyed by parent module: act-order is per expert
         for index, (name, height) in enumerate(layer.parts(path).items()):
             if (reader := parts[name]) is None:
@@ -115,9 +151,45 @@ def gather(model: CausalLM, config: ModelConfig, stored: dict[str, Stored]) -> d
             )  # fmt: skip
             if is_kept:
                 firsts.setdefault(parent, packed)
-    if any(".experts." in name and re.search("qweight|_packed|_scale", name) for name in rest):
-        refuse("experts in stacked tensors, or experts of an architecture that transformers runs")
+    for name in rest:
+        if ".experts." in name and re.search(_QUANTIZED, name):
+            refuse(
+                f"experts that its config does not describe ({name}), or experts of an "
+                "architecture that transformers runs"
+            )
     return rest
+
+
+def _take_stack(
+    stored: dict[str, Stored], path: str, layer: InterleavedStack, reader: QuantizedReader
+) -> PackedStack:
+    name, count = layer.stored_name(path), layer.total_experts
+    height, width = layer.out_features // count, layer.in_features
+    is_transposed = name in stored  # ModelOpt keeps the float stack's name, and its [in, out]
+    stacks = {
+        key: stored.pop(name + end) for end, key in _STACK_SUFFIXES.items() if name + end in stored
+    }
+    if not stacks.keys() >= reader.expected(height, width).keys():
+        refuse(f"gpt-oss's experts in a form other than MXFP4's or ModelOpt's ({name})")
+
+    def own(stack: Stored, expert: int) -> Stored:
+        if stack.shape[:1] != (count,):  # a scale that all share, or a shape that `_take` refuses
+            return stack
+        swaps = is_transposed and len(stack.shape) == 3
+        shape = stack.shape[:0:-1] if swaps else stack.shape[1:]
+        return replace(stack, shape=shape, part=(expert,), transposed=swaps)
+
+    if stacks["weight"].shape[:1] != (count,):
+        raise ConfigError(f"{name} does not hold the config's {count} experts. {MISMATCH_REMEDY}")
+    apart = (
+        {f"{name}.{key}": own(stack, e) for key, stack in stacks.items()} for e in range(count)
+    )
+    experts = [_take(tensors, name, reader, (height, width)) for tensors in apart]
+    columns = layer.columns if layer.keeps(0, reader.scheme) else range(width)
+    return PackedStack(
+        stacks["weight"].file, name, (count, width, height), "F32",
+        reader=reader, experts=experts, columns=columns,
+    )  # fmt: skip
 
 
 def _take(

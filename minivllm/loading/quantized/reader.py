@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from minivllm.kernels.quantized import QuantizedRows, unpack
+from minivllm.kernels.quantized import SCALE_DTYPES, QuantizedRows, unpack
 from minivllm.kernels.quantized_layout import STEP
 from minivllm.kernels.scheme import Scheme
 
@@ -26,7 +26,7 @@ class Expected(NamedTuple):
 
 @dataclass(frozen=True)
 class QuantizedReader(abc.ABC):
-    code: str  # the weight type: "int4", "int8" or "fp8"
+    code: str  # the weight type: "int4", "int8", "fp8" or "fp4"
     group: int  # the group size in the checkpoint; 0 is a whole row
     is_ordered: bool = False  # activation order, GPTQ's desc_act
     quantizes_inputs: bool = False
@@ -68,7 +68,7 @@ class QuantizedReader(abc.ABC):
         words, scales, zeros = self.read(get, rows, slice(columns.start, columns.stop))
         codes = unpack(words, scheme.bits)[:, : len(columns)]
         codes = codes if order is None else codes.index_select(1, order)
-        scales, zeros = scales.float(), zeros.int().expand(scales.shape)
+        scales, zeros = scales.to(SCALE_DTYPES[scheme.scales]), zeros.int().expand(scales.shape)
         if scheme.group:
             stored = torch.tensor(columns[:: scheme.group], device=scales.device) // self.group
             scales, zeros = scales[:, stored], zeros[:, stored]

@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 from minivllm.protocol.errors import ConfigError
 
 SUPPORTED = (
-    "AWQ (4 bits, GEMM), GPTQ (4 or 8 bits), FP8 (per tensor, channel or block), and "
-    "compressed-tensors (W4A16, W8A16, and W8A8 in INT8 or FP8), in groups of a multiple of 32"
+    "AWQ (4 bits, GEMM), GPTQ (4 or 8 bits), FP8 (per tensor, channel or block), MXFP4, "
+    "ModelOpt (NVFP4 or FP8) and compressed-tensors (W4A16, W8A16, W8A8, FP8, NVFP4 or MXFP4), "
+    "with integers in groups of a multiple of 32"
 )
 
 

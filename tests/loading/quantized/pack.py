@@ -8,6 +8,8 @@
 Beside each checkpoint, dequantized.json has a digest of every matrix as the library unpacks it.
 """
 
+import copy
+import functools
 import hashlib
 import importlib.util
 import json
@@ -25,7 +27,8 @@ from transformers import AutoModelForCausalLM
 from tests.checkpoints import SMOLLM, save_tiny
 
 REQUIREMENTS = {
-    "new": "autoawq==0.2.9 auto-gptq==0.7.1 compressed-tensors==0.20.0 accelerate loguru",
+    "new": "autoawq==0.2.9 auto-gptq==0.7.1 compressed-tensors==0.20.0 accelerate loguru "
+    "nvidia-modelopt==0.49.0 omegaconf antlr4-python3-runtime==4.9.3 pulp<4 nvidia-ml-py",
     "old": "compressed-tensors==0.10.2 frozendict",  # later ones no longer write activation order
 }
 SMALL = {"vocab_size": 32, "intermediate_size": 128, "num_hidden_layers": 1}
@@ -33,10 +36,23 @@ WIDE = SMALL | {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
 MOE = SMALL | {"intermediate_size": 64, "num_local_experts": 3, "num_experts_per_tok": 2}
 MOE |= {"architecture": "mixtral"}
 QWEN3_MOE = MOE | {"architecture": "qwen3_moe", "moe_intermediate_size": 32}
+GPT_OSS = MOE | {"architecture": "gpt_oss", "max_position_embeddings": 131_072}
+NEMOTRON = SMALL | {"architecture": "nemotron_h", "num_hidden_layers": 3, "head_dim": 16}
+NEMOTRON |= {"hybrid_override_pattern": "M*E", "n_routed_experts": 3, "num_experts_per_tok": 2}
+NEMOTRON |= {"mamba_num_heads": 2, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 8}
+NEMOTRON |= {"moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 64}
 
 
 def digest(matrix):
     return hashlib.sha256((matrix.float() + 0.0).contiguous().numpy().tobytes()).hexdigest()[:16]
+
+
+def coarse(matrix):
+    """Hides the last bit, in which a division differs from a product with the reciprocal.
+
+    Without an irrational factor, many weights would lie halfway between two rounded values.
+    """
+    return (matrix * torch.pi).bfloat16()
 
 
 def by_layer(source, pack_layer, head=False):
@@ -119,11 +135,90 @@ def fp8(source, block):
     return *by_layer(source, pack_layer), owner.quantization_config.to_dict()
 
 
+def stacked_fp8(source, block):
+    """As transformers holds the experts, and writes them with save_original_format=False."""
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+    config = FineGrainedFP8Config(weight_block_size=block, modules_to_not_convert=["self_attn"])
+    owner = types.SimpleNamespace(quantization_config=config)
+    tensors, unpacked = AutoModelForCausalLM.from_pretrained(source).state_dict(), {}
+    for name in [name for name in tensors if ".experts." in name]:
+        tensors |= (packed := Fp8Quantize(owner).convert({name: tensors[name]}))
+        stack = Fp8Dequantize(owner)._dequantize_one(*packed.values(), torch.float32)
+        layer, _, kind = name.rpartition(".")
+        parts = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
+        for expert, matrix in enumerate(stack):
+            names = (f"{layer}.{expert}.{part}" for part in parts)
+            unpacked |= zip(names, matrix.chunk(len(parts)), strict=True)
+    return tensors, unpacked, config.to_dict()
+
+
+def mxfp4(source):
+    """transformers packs only on a GPU. So ModelOpt packs, and transformers unpacks."""
+    from modelopt.torch.quantization.qtensor import MXFP4QTensor
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    tensors, unpacked = load_file(source / "model.safetensors"), {}
+    for name in [name for name, tensor in tensors.items() if tensor.ndim == 3]:
+        rows = tensors.pop(name).mT.contiguous()
+        packed, scales = MXFP4QTensor.quantize(rows, 32)
+        blocks = packed._quantized_data.view(*rows.shape[:2], -1, 16)
+        scales = scales.view(blocks.shape[:3])
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        unpacked[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+        assert (unpacked[name].mT - rows).norm() < 0.15 * rows.norm()
+    skipped = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens"]
+    config = {"quant_method": "mxfp4", "modules_to_not_convert": [*skipped, "lm_head"]}
+    return tensors, unpacked, config
+
+
+def modelopt(source, recipe, *rules):
+    """A rule is a pattern of quantizers, and the recipe that they follow, or None."""
+    from modelopt.torch import quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.export.quant_utils import from_quantized_weight
+    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+
+    config = copy.deepcopy(getattr(mtq, recipe))
+    for pattern, other in rules:
+        rule = getattr(mtq, other)["quant_cfg"][1] if other else {}
+        config["quant_cfg"].append(rule | {"quantizer_name": pattern, "enable": bool(other)})
+    model = AutoModelForCausalLM.from_pretrained(source)
+    mtq.quantize(model, config, lambda model: model(torch.arange(32)[None]))
+    export_hf_checkpoint(model, export_dir=source / "out")
+    shutil.move(source / "out/hf_quant_config.json", source)
+    tensors, unpacked = load_file(source / "out/model.safetensors"), {}
+    for name in [name for name in tensors if name.endswith("weight_scale")]:
+        layer = name[: -len(".weight_scale")]
+        codes, scales = tensors.get(layer, tensors.get(f"{layer}.weight")), tensors[name]
+        if f"{name}_2" in tensors:
+            turned = (lambda x: x.mT.contiguous()) if codes.ndim == 3 else torch.clone
+            shape = torch.Size([*turned(codes).shape[:-1], 2 * turned(codes).shape[-1]])
+            weight = NVFP4QTensor(shape, torch.float32, turned(codes)).dequantize(
+                scale=turned(scales), double_scale=tensors[f"{name}_2"], block_sizes={-1: 16}
+            )
+            unpacked[layer] = turned(weight)
+        elif scales.ndim == 4:
+            weight = FP8QTensor(codes.shape, torch.float32, codes)
+            blocks = {-1: 128, -2: 128}
+            unpacked[layer] = weight.dequantize(scale=scales[:, 0, :, 0], block_sizes=blocks)
+        else:
+            scales = scales[:, None] if scales.ndim else scales
+            unpacked[layer] = from_quantized_weight(codes, scales, "fp8", torch.float32)
+    config = json.loads((source / "out/config.json").read_text())["quantization_config"]
+    return tensors, unpacked, config
+
+
+def recipe(name, *rules):
+    return lambda source: modelopt(source, name, *rules)
+
+
 def compressed(source, *groups, ignore=()):
     """A group is its targets, a preset, and changes to the preset's weights."""
     from compressed_tensors import ModelCompressor
     from compressed_tensors import quantization as ct
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     schemes = {}
     for index, (targets, preset, changes) in enumerate(groups):
@@ -141,7 +236,13 @@ def compressed(source, *groups, ignore=()):
             sign * torch.max_pool2d(sign * layer.weight.float()[None], block, ceil_mode=True)[0]
             for sign in (-1, 1)
         )
-        scale, zero = calculate_qparams(low, high, args)
+        extra = {}
+        if hasattr(layer, "weight_global_scale"):
+            extra["global_scale"] = generate_gparam(low.min(), high.max())
+            layer.weight_global_scale.copy_(extra["global_scale"])
+        if hasattr(layer, "input_global_scale"):
+            layer.input_global_scale.fill_(100)
+        scale, zero = calculate_qparams(low, high, args, **extra)
         layer.weight_scale.copy_(scale.view_as(layer.weight_scale))
         if not args.symmetric:
             layer.weight_zero_point.copy_(zero)
@@ -158,8 +259,18 @@ def compressed(source, *groups, ignore=()):
     compressor.update_config(source)
     tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     for layer in layers.values():
-        layer.weight_scale.data = layer.weight_scale.float()
-    compressor.decompress_model(model)
+        if layer.weight_scale.is_floating_point():
+            layer.weight_scale.data = layer.weight_scale.float()
+    if groups[0][1] == "NVFP4":
+        from compressed_tensors.compressors.nvfp4 import base
+
+        unpack = functools.partial(base.unpack_fp4_from_uint8, dtype=torch.float32)  # not bfloat16
+        with mock.patch.object(base, "unpack_fp4_from_uint8", unpack):
+            compressor.decompress_model(model)
+        for layer in layers.values():
+            layer.weight.data = coarse(layer.weight)
+    else:
+        compressor.decompress_model(model)
     config = json.loads((source / "config.json").read_text())["quantization_config"]
     return tensors, {name: layer.weight for name, layer in layers.items()}, config
 
@@ -174,6 +285,13 @@ def mixed(source):
     return compressed(source, attention, others, ignore=["re:.*k_proj"])
 
 
+# As Nemotron 3 Super: NVFP4 experts, FP8 in Mamba layers and shared experts, and float attention.
+# The Nano 4B also has a quantized embedding.
+NEMOTRON_RULES = [
+    *((f"*{name}*quantizer", "FP8_DEFAULT_CFG") for name in ("in_proj", "out_proj", "shared_exp")),
+    ("*.[qkvo]_proj*", None),
+    ("*embeddings*weight_quantizer", "NVFP4_DEFAULT_CFG"),
+]
 BIASED = SMALL | {"attention_bias": True}
 CASES = {
     "new": {
@@ -194,6 +312,19 @@ CASES = {
         "ct-fp8-channel": (SMALL, preset("FP8_DYNAMIC")),
         "ct-fp8-block": (SMALL | {"intermediate_size": 192}, preset("FP8_BLOCK")),
         "ct-mixed": (SMALL, mixed),
+        "ct-nvfp4": (SMALL, preset("NVFP4")),
+        "ct-mxfp4": (SMALL, preset("MXFP4A16")),
+        "fp8-stacked-moe": (QWEN3_MOE, lambda source: stacked_fp8(source, (16, 32))),
+        "mxfp4-gpt-oss-moe": (GPT_OSS, mxfp4),
+        "modelopt-nvfp4-moe": (QWEN3_MOE, recipe("NVFP4_DEFAULT_CFG", ("*k_proj*", None))),
+        "modelopt-nvfp4-gpt-oss-moe": (GPT_OSS, recipe("W4A16_NVFP4_CFG")),
+        "modelopt-fp8-gpt-oss-moe": (GPT_OSS, recipe("FP8_DEFAULT_CFG")),
+        "modelopt-fp8-channel": (SMALL, recipe("FP8_PER_CHANNEL_PER_TOKEN_CFG")),
+        "modelopt-fp8-block": (
+            WIDE,
+            recipe("FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG", ("*[kv]_proj*", None)),
+        ),
+        "modelopt-mixed-moe": (NEMOTRON, recipe("NVFP4_DEFAULT_CFG", *NEMOTRON_RULES)),
     },
     "old": {"ct-act-order": (SMALL, preset("W4A16", group_size=32, actorder="group"))},
 }
@@ -210,10 +341,12 @@ def make(folder, shape, pack):
             AutoModelForCausalLM.from_pretrained(SMOLLM).save_pretrained(source)
         config = json.loads((source / "config.json").read_text())
         tensors, unpacked, config["quantization_config"] = pack(source)
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        for file in source.glob("hf_quant_config.json"):
+            shutil.copy(file, folder)
     save_file({n: t.contiguous() for n, t in tensors.items()}, folder / "model.safetensors")
-    digests = {f"{name}.weight": digest(matrix) for name, matrix in unpacked.items()}
+    digests = {name + ".weight" * (w.ndim == 2): digest(w) for name, w in unpacked.items()}
     for name, content in {"config": config, "dequantized": digests}.items():
         (folder / f"{name}.json").write_text(json.dumps(content, sort_keys=True) + "\n")
 

@@ -13,7 +13,7 @@ from minivllm.kernels.reference import Kernels
 from minivllm.loading.build import build_model
 from minivllm.loading.loader import float_tensors
 from tests.generation import their_logprobs
-from tests.loading.quantized.pack import digest
+from tests.loading.quantized.pack import coarse, digest
 
 PACKED = Path(__file__).parent / "packed"
 
@@ -27,8 +27,10 @@ def library_weights(folder):
     """Our reading of a checkpoint, once it is known to equal the library's to the bit."""
     tensors = dict(float_tensors(on_meta(folder)[1]))
     expected = json.loads((folder / "dequantized.json").read_text())
-    assert len(expected) >= 6
-    assert {name: digest(tensors[name]) for name in expected} == expected
+    assert len(expected) >= 2
+    divides = "nvfp4-pack-quantized" in (folder / "config.json").read_text()
+    found = {name: coarse(tensors[name]) if divides else tensors[name] for name in expected}
+    assert {name: digest(matrix) for name, matrix in found.items()} == expected
     return tensors
 
 

@@ -82,8 +82,15 @@ def test_weights_stay_quantized(case):
         **{name: {"lm_head", "gate"} for name in ALL if name.endswith("-moe")},
         "gptq-8-bits-head": set(),
         "ct-mixed": {"lm_head", "qkv_proj.sections.1"},  # k_proj is not quantized
+        "fp8-stacked-moe": {"lm_head", "gate", "qkv_proj", "o_proj"},
+        "mxfp4-gpt-oss-moe": {"lm_head", "gate", "qkv_proj", "o_proj"},
+        "modelopt-nvfp4-moe": {"lm_head", "gate", "qkv_proj.sections.1"},
+        "modelopt-fp8-block": {"lm_head", "qkv_proj.sections.1"},
     }
-    assert float_layers(PACKED / case) == {"embed_tokens"} | others.get(case, {"lm_head"})
+    expected = {"embed_tokens"} | others.get(case, {"lm_head"})
+    if case == "modelopt-mixed-moe":
+        expected = {"lm_head", "gate", "qkv_proj", "o_proj"}
+    assert float_layers(PACKED / case) == expected
     assert check_headers(*on_meta(PACKED / case)) >= 12
 
 
