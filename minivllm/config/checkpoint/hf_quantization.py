@@ -42,7 +42,7 @@ def find_quantization(fields: Fields, source: ModelSource, asked: str | None) ->
 
 
 def method_of(name: str) -> str:
-    """The format that a --quantization names. vLLM has names for a format's kernels and variants."""
+    """The format that --quantization names. vLLM also has names for its kernels and variants."""
     return re.sub(r"_marlin$|(?<=^modelopt)_(fp4|mixed)$", "", name.lower())
 
 

@@ -14,7 +14,7 @@ from minivllm.loading.quantized.settings import group_size, refuse, setting
 
 
 def modelopt(config: dict[str, Any]) -> Format:
-    """config.json calls the excluded layers `ignore`, and hf_quant_config.json `exclude_modules`."""
+    """config.json has `ignore` where hf_quant_config.json has `exclude_modules`."""
     excluded = [*(config.get("ignore") or []), *(config.get("exclude_modules") or [])]
     is_excluded = re.compile("|".join(map(fnmatch.translate, excluded)) or "(?!)").match
     if config["quant_algo"] == "MIXED_PRECISION":

@@ -16,6 +16,7 @@ class StageEntry(NamedTuple):
 STAGES = {
     "card": StageEntry("device:measure_ceilings", 30),
     "kernels": StageEntry("kernel_checks:check_kernels", 110),
+    "quantized": StageEntry("quantized_checks:check_quantized", 60),
     "engine": StageEntry("engine_checks:check_engine", 100),
     "attention": StageEntry("attention_speed:measure_attention", 40),
     "llama": StageEntry("model_speed:measure_llama", 90),

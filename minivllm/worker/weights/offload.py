@@ -40,7 +40,8 @@ def build_offloaded(
     layers.sort(key=lambda layer: (not isinstance(layer, ExpertStack), layer.matrix.data.nbytes))
     for layer in layers:
         matrix = layer.matrix
-        if moved < wanted_bytes and not isinstance(layer, _RESIDENT):
+        # A layer's matrix is empty if its sections hold the rows, or another stage does.
+        if moved < wanted_bytes and matrix.out_features and not isinstance(layer, _RESIDENT):
             data = gpu.pinned(tuple(matrix.data.shape), matrix.data.dtype).zero_()
             layer.matrix = replace(matrix, data=data, is_offloaded=True)
             moved += layer.matrix.data.nbytes

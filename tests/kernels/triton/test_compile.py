@@ -11,6 +11,7 @@ import pytest
 
 from minivllm.kernels.gpu import GPUS
 from tests import ROOT
+from tests.loading.quantized.matrices import BLOCK_SCHEMES
 
 pytest.importorskip("triton")
 
@@ -18,6 +19,7 @@ SIZES = [64, 128, 256]
 CASES = ["layers", "experts", "latent", "lora", "mamba", "qwen4", "recurrent", "sampling"]
 CASES += [f"attention,{size}" for size in SIZES]
 CASES += ["quantized,int4,128,1+300", "quantized,int8,0,40,bfloat16,rounds"]
+CASES += ["blocks,5,1+300,bfloat16,embedding", "blocks,7,1", "blocks,9,3,bfloat16,experts"]
 CASES += ["experts,bfloat16,2048x768x128x8,int4,128,ordered,few"]
 CASES += ["experts,bfloat16,2880x2880x32x4,,0,clamped_swiglu,grouped,few"]
 # Each of these on one card, and all of them on all cards in the full test.
@@ -47,6 +49,12 @@ FULL_CASES = [
     *[f"experts,float16,4096x14336x8x2,{scheme}" for scheme in (",0", "int4,32", "int8,0")],
     *[f"experts,bfloat16,2048x768x128x8,{scheme}" for scheme in ("int4,128", "fp8,128", "fp8,0")],
     *[f"experts,bfloat16,2048x768x128x8,{scheme},invariant" for scheme in (",0", "int4,64")],
+    *(
+        f"blocks,{index},{variant}"
+        for index in range(len(BLOCK_SCHEMES))
+        for variant in ["1+20+40+300,bfloat16,embedding", "3+600,bfloat16,experts", "1,float16"]
+    ),
+    *(f"blocks,{index},1,{mode}" for index in (4, 7) for mode in ("float32", "float16,invariant")),
     "experts,float32",
     "qwen4,float16,invariant",
     *[

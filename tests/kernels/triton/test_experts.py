@@ -15,7 +15,7 @@ from tests.kernels.experts import (
 )
 from tests.kernels.triton.backend import DEVICE, triton_kernels
 from tests.kernels.triton.test_model import HEADS, load_triton, variants_met_only_while_serving
-from tests.loading.quantized.matrices import SCHEMES, name
+from tests.loading.quantized.matrices import BLOCK_SCHEMES, SCHEMES, name
 from tests.worker.gpu.simulate import runner_of
 
 
@@ -46,6 +46,11 @@ def test_against_the_reference(dtype, tokens):
 @pytest.mark.parametrize(("index", "tokens"), [(0, 30), (1, 2), (5, 2), (6, 2)])
 def test_quantized_experts(index, tokens):
     check(torch.bfloat16, (136, 40, 3, 2, True, SCHEMES[index]), [tokens])
+
+
+@pytest.mark.parametrize("scheme", BLOCK_SCHEMES, ids=name)
+def test_experts_in_block_schemes(scheme):
+    check(torch.bfloat16, (160, 32, 3, 1, True, scheme), [1])
 
 
 @pytest.mark.parametrize("is_sigmoid", [False, True])
@@ -81,7 +86,7 @@ def test_compiled_at_size():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scheme", [SCHEMES[i] for i in (0, 1, 5, 6)], ids=name)
+@pytest.mark.parametrize("scheme", [SCHEMES[i] for i in (0, 1, 5, 6)] + BLOCK_SCHEMES, ids=name)
 def test_quantized_experts_compiled(scheme):
     check(torch.bfloat16, (512, 256, 8, 2, True, scheme), (1, 300))
 

@@ -17,6 +17,7 @@ from minivllm.tools.check_gpu import (
     kernel_checks,
     model_speed,
     plan,
+    quantized_checks,
 )
 from minivllm.tools.check_gpu.report import Row
 from minivllm.tools.check_gpu.stage import Failure, StageContext
@@ -80,6 +81,17 @@ def test_the_kernel_checks_catch_a_fault(stage, monkeypatch, method, fault, caug
     found = failures(stage)
     assert any(caught_by in name for name in found) if method else not found
     assert all("The error of" in note or "differ" in note for note in found.values())
+
+
+@pytest.mark.parametrize("method", [None, "linear", "embedding", "experts"])
+def test_the_quantized_checks_catch_a_fault(stage, method):
+    def fault(self, *args):
+        return getattr(Kernels, method)(self, *args) * 1.05
+
+    faulty = type("Faulty", (Kernels,), {method: fault} if method else {})
+    stage.kernels = lambda: faulty(torch.device("cpu"), torch.bfloat16)
+    quantized_checks.check_quantized(stage)
+    assert len(failures(stage)) == (10 if method else 0)
 
 
 @pytest.fixture

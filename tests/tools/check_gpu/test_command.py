@@ -63,7 +63,7 @@ def test_the_optional_stages_rehearse_too(tmp_path):
 
 @pytest.mark.gpu
 def test_this_card_passes(tmp_path):
-    done, _ = run(tmp_path, "--stages", "kernels", "engine")
+    done, _ = run(tmp_path, "--stages", "kernels", "quantized", "engine")
     assert done.returncode == 0, done.stdout
 
 
