@@ -139,7 +139,8 @@ def _stored(values: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor | None]:
 def _nearest_codes(x: Tensor, scheme: Scheme) -> Tensor:
     if scheme.code in TABLES:
         levels, codes = torch.tensor(TABLES[scheme.code], device=x.device).float().sort(stable=True)
-        return codes.to(torch.uint8)[torch.bucketize(x, (levels[1:] + levels[:-1]) / 2)]
+        middles = (levels[1:] + levels[:-1]) / 2
+        return codes.to(torch.uint8)[torch.bucketize(x.contiguous(), middles)]
     if scheme.code == "fp8":
         return x.to(FP8).view(torch.uint8)
     low, high = (-127, 127) if scheme.bits == 8 else (0, (1 << scheme.bits) - 1)

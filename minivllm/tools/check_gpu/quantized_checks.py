@@ -44,5 +44,5 @@ def _check_scheme(row: Row, kernels: Kernels, scheme: Scheme, size: int) -> None
     compare(row, "the embedding", kernels.embedding(ids, matrix), reference.embedding(ids, matrix))
     x, both = inputs(3), ExpertProjection(matrix, None, None)
     routing = reference.route(torch.randn(3, _EXPERTS, device=device), RoutingSpec(2))
-    rest = routing, both, both, ExpertActivation("relu2")
+    rest = routing, both, both, ExpertActivation("relu2", is_gated=False)
     compare(row, "the experts", kernels.experts(x, *rest), reference.experts(x.float(), *rest))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -29,6 +30,15 @@ def choose_dtype(config: ModelConfig) -> str:
     return "float32" if 4.8 * count <= available else "bfloat16"
 
 
+def _from_pretrained(cls: Any, name: str | None, **options: Any) -> Any:
+    """In a format that it does not know, transformers takes FP8 codes and skips their scales."""
+    model, found = cls.from_pretrained(name, output_loading_info=True, **options)
+    for key in found["unexpected_keys"]:
+        if key.endswith(("weight_scale", "_scale_inv")):
+            raise ValueError(f"transformers does not apply {key}.")
+    return model
+
+
 class Reference:
     def __init__(self, config: ModelConfig, dtype: str, max_length: int) -> None:
         their_logging.disable_progress_bar()
@@ -52,7 +62,7 @@ class Reference:
 
     def _load(self, config: ModelConfig, dtype: str) -> Any:
         theirs, source = read_config(config), config.source
-        load = model_class(theirs, must_be_named=False).from_pretrained
+        load = functools.partial(_from_pretrained, model_class(theirs, must_be_named=False))
         # Only transformers' eager attention applies Gemma 2's soft cap.
         options = {"config": theirs, "dtype": dtype, "attn_implementation": "eager"}
         where = {"revision": source.revision, "cache_dir": source.download_dir}

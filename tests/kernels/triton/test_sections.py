@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig
 
+from minivllm import SamplingParams
 from minivllm.layers.linear import Linear
 from tests.generation import our_logprobs, random_prompt
 from tests.kernels.triton.test_model import load_triton
@@ -27,7 +28,9 @@ def checked_logprobs(llm, case=CASE):
     return ours
 
 
-@pytest.mark.parametrize("offloaded", [0, pytest.param(1e-5, marks=pytest.mark.full), 1])
+@pytest.mark.parametrize(
+    "offloaded", [1, *(pytest.param(n, marks=pytest.mark.full) for n in (0, 1e-5))]
+)
 def test_in_graphs_and_after_sleep_and_updates(offloaded):
     options = {"cpu_offload_gb": offloaded, "enable_sleep_mode": True}
     llm = load_triton(str(PACKED / CASE), **SMALL | GRAPHS | options)
@@ -43,7 +46,7 @@ def test_in_graphs_and_after_sleep_and_updates(offloaded):
     llm.wake_up()
     assert checked_logprobs(llm).equal(before)
 
-    # Values of the opposite sign have the same scales, and an o_proj that undoes it.
+    # Negating v_proj changes the output, and negating o_proj too restores it.
     weights = library_weights(PACKED / CASE)
     v, o = (f"model.layers.0.self_attn.{name}_proj.weight" for name in "vo")
     llm.update_weights({v: -weights[v]})
@@ -79,5 +82,5 @@ def test_captured_and_compiled(tmp_path, case, level):
     llm = load_triton(str(PACKED / case), **SMALL | options)
     assert runner_of(llm).graphs
     with runner_of(llm).gpu.forbid_syncs():
-        tokens, ours = our_logprobs(llm, PROMPT, max_tokens=1)
-    torch.testing.assert_close(ours, library_logprobs(case, tokens), rtol=0, atol=1e-3)
+        llm.generate(PROMPT, SamplingParams(max_tokens=1))
+    checked_logprobs(llm, case)

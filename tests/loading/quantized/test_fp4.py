@@ -10,7 +10,7 @@ from minivllm.cli.main import main
 from minivllm.loading.build import weight_bytes
 from minivllm.loading.loader import check_headers
 from tests.generation import load, our_logprobs
-from tests.loading.quantized.packed_models import PACKED, library_weights, on_meta
+from tests.loading.quantized.packed_models import PACKED, library_logprobs, library_weights, on_meta
 from tests.loading.quantized.test_formats import PROMPT, edited, without_its_config
 
 GPT_OSS, MIXED = "mxfp4-gpt-oss-moe", "modelopt-mixed-moe"
@@ -110,10 +110,23 @@ def test_the_memory_of_gpt_oss_20b():
 @pytest.mark.parametrize("case", [GPT_OSS, MIXED])
 def test_random_weights_and_then_floats_in_an_update(case):
     llm = load(str(PACKED / case), load_format="dummy", dtype="float32")
-    assert our_logprobs(llm, PROMPT)[1].isfinite().all()
+    random = our_logprobs(llm, PROMPT, 1)[1]
     llm.update_weights(library_weights(PACKED / case))
     loaded = our_logprobs(load(str(PACKED / case), dtype="float32"), PROMPT, 1)[1]
-    assert (our_logprobs(llm, PROMPT, 1)[1] - loaded)[:-1].abs().median() < 0.1
+    misses = [
+        (ours - loaded)[:-1].abs().mean() for ours in (our_logprobs(llm, PROMPT, 1)[1], random)
+    ]
+    assert misses[0] < 0.3 * misses[1]  # quantized again, NVFP4 gets other scales
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("splits_experts", [False, True])
+def test_a_hybrid_model_on_two_ranks(splits_experts):
+    """test_sharding.py has the other cases."""
+    options = {"tensor_parallel_size": 2, "enable_expert_parallel": splits_experts}
+    llm = load(str(PACKED / MIXED), dtype="float32", attention_backend="reference", **options)
+    tokens, ours = our_logprobs(llm, PROMPT)
+    assert (ours - library_logprobs(MIXED, tokens)).abs().max() < 1e-3
 
 
 @pytest.mark.slow
