@@ -23,10 +23,9 @@ from minivllm.protocol.errors import ConfigError
 logger = logging.getLogger(__name__)
 
 # Tensors to skip: shapes come from the config, and activation scales are computed for each token.
-_UNUSED = ("weight_shape", "input_scale", "activation_scale", "input_zero_point")
-_UNUSED += ("input_global_scale", "output_scale")
-_KV_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
-_KV_SCALES += (".k_proj.k_bias", ".v_proj.v_bias")
+_UNUSED = ["weight_shape", "input_scale", "activation_scale", "input_zero_point"]
+_UNUSED += ["input_global_scale", "output_scale"]
+_KV_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale", ".k_bias", ".v_bias")
 # What follows the name of gpt-oss's stack, in MXFP4 and from ModelOpt -> the tensor's usual name
 _STACK_SUFFIXES = {"_blocks": "weight", "_scales": "weight_scale", "": "weight"}
 _STACK_SUFFIXES |= {f"_{key}": key for key in ("weight_scale", "weight_scale_2", "input_scale")}

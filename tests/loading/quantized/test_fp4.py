@@ -103,7 +103,8 @@ def test_the_memory_of_gpt_oss_20b():
     sizes = {"hidden_size": 2880, "intermediate_size": 2880, "num_local_experts": 32}
     sizes |= {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64}
     sizes |= {"num_hidden_layers": 24, "layer_types": None, "vocab_size": 201_088}
-    config = on_meta(PACKED / GPT_OSS, hf_overrides=sizes)[1]
+    config = on_meta(PACKED / GPT_OSS, hf_overrides=sizes | {"dtype": None})[1]
+    assert config.dtype == "bfloat16"
     assert weight_bytes(config) / 1e9 == pytest.approx(13.8, abs=0.3)  # its files have 13.8 GB
 
 
