@@ -225,6 +225,8 @@ ALWAYS_INLINE Vec max(Vec a, Vec b) {
 }
 ALWAYS_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
+ALWAYS_INLINE Vec to_floats(IntVec x) { return __builtin_convertvector(x, Vec); }
+
 ALWAYS_INLINE Vec abs(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
 
 // Adding 1.5 * 2^23 pushes the fraction out of a float, and leaves the integer in its low bits.
@@ -332,6 +334,18 @@ ALWAYS_INLINE IntVec load_signed_bytes(const void* from) {
 #else
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
   return __builtin_convertvector(read<Bytes>(from), IntVec);
+#endif
+}
+
+// kLanes signed bytes, as the factors with which dot_shorts multiplies a dot product of bytes that
+// fits 16 bits: both halves of dot_byte_pairs with AVX2, and otherwise the low half of dot_quads.
+ALWAYS_INLINE Bits load_dot_factors(const void* from) {
+  const Bits bytes = (Bits)load_signed_bytes(from);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return (Bits)_mm256_shuffle_epi8((__m256i)bytes,
+                                   (__m256i)((lane_indices() & 3) * 0x04040404 + 0x01000100));
+#else
+  return bytes & 0xffff;
 #endif
 }
 

@@ -46,6 +46,46 @@ void embedding(ThreadPool& pool, T* out, const int32_t* token_ids, Matrix<T> w, 
   });
 }
 
+// Prefetches a memory range incrementally, interleaved with the arithmetic.
+struct Prefetcher {
+  uintptr_t next;
+  int64_t stride;
+
+  template <int Count>
+  ALWAYS_INLINE void advance() {
+    UNROLL for (int i = 0; i < Count; i++) prefetch(next), next += stride;
+  }
+};
+
+// One cache block of a task: a slice of its panel along K. The sums carry over to the next slice.
+struct KSlice : Task {
+  int64_t first_step, steps;
+  const char* weights;
+  int64_t bytes;
+  bool is_first, is_last;
+
+  // Calls pass<Rows, Prefetches>(the first row in the block, a Prefetcher) for each tile of rows.
+  // Each pass advances its Prefetcher by Prefetches, `advances` times.
+  template <int MaxRows, class Pass>
+  ALWAYS_INLINE void for_each_pass(int64_t advances, Pass pass) const {
+    // Together the passes prefetch the next K slice. A single pass has no arithmetic to hide that
+    // latency behind, so it prefetches only kLead bytes ahead of its own reads.
+    const int64_t passes = ceil_div(rows, MaxRows);
+    constexpr int64_t kLead = kLanes == 8 ? 2048 : 6144;  // tuned on Zen 3 (AVX2) and on Zen 5
+    const uintptr_t ahead = uintptr_t(weights) + (passes == 1 ? kLead : bytes);
+    const bool few = passes < kLinesPerStep;
+    const int64_t stride = ceil_div(bytes, passes * advances * (few ? kLinesPerStep : 1));
+    for (int64_t p = 0; p < passes; p++) {
+      const int64_t r = rows * p / passes;
+      const Prefetcher prefetcher{ahead + bytes * p / passes, stride};
+      with_constant<MaxRows>(rows * (p + 1) / passes - r, [&]<int Rows>() {
+        few ? pass.template operator()<Rows, kLinesPerStep>(r, prefetcher)
+            : pass.template operator()<Rows, 1>(r, prefetcher);
+      });
+    }
+  }
+};
+
 // The microkernel: multiplies Rows input rows x, from `row` of the block, by one K slice.
 template <int Rows, int Prefetches, class T, class Out>
 __attribute__((noinline)) void multiply_floats(const Result<T, Out>& result, const KSlice& s,
@@ -122,11 +162,24 @@ void linear(ThreadPool& pool, Result<T, Out> result, const T* input, int64_t inp
   if constexpr (kLanes == 8)
     if (M.most == 1) return gemv(pool, result, x, x_stride, w, M);
 
-  auto body = [&](const KSlice& s, char*) {
+  auto multiply = [&](const KSlice& s) {
     s.for_each_pass<kTileRows>(s.steps, [&]<int Rows, int Prefetches>(int64_t r, Prefetcher next) {
       const A* rows = x + (s.first_row + r) * x_stride + s.first_step * kDepth<T>;
       multiply_floats<Rows, Prefetches>(result, s, r, rows, x_stride, next);
     });
   };
-  for_each_k_slice(pool, M, w.data, w.panels(), w.steps(), w.kStep * sizeof(T), 0, body);
+  const int64_t steps = w.steps(), step_bytes = w.kStep * sizeof(T);
+  auto length_for = [&](int64_t bytes) {
+    return ceil_div(steps, ceil_div(steps * step_bytes, bytes));
+  };
+  const int64_t short_length = length_for(20 << 10), long_length = length_for(192 << 10);
+  for_each_task(pool, M, w.panels(), [&](const Task& task) {
+    // With only a few passes, a K slice that fits the L1 cache is fastest.
+    const bool is_short = task.rows > kTileRows && task.rows <= 4 * kTileRows;
+    for (int64_t first = 0, count; first < steps; first += count) {
+      count = std::min(is_short ? short_length : long_length, steps - first);
+      const char* weights = (const char*)w.panel(task.panel) + first * step_bytes;
+      multiply({task, first, count, weights, count * step_bytes, !first, first + count == steps});
+    }
+  });
 }

@@ -8,6 +8,9 @@
 // A unit is 32 weights of a row, or eight quads, and each byte of a word belongs to one weight of a
 // quad. With 8 bits, a word is a quad. With fewer, the first four words have the low four bits of
 // two quads each, and the other words have the remaining bits of eight or of four.
+//
+// Consecutive steps take turns among kStreams parts of the buffer, because a thread reads memory
+// faster in several streams than in one: by a third, on a Zen 3.
 #pragma once
 
 #include "hadamard.h"
@@ -16,7 +19,7 @@
 enum class Code { kInt4, kInt5, kInt6, kInt8, kFp4, kNl4 };
 enum class Scales { kFloat32, kFloat16, kInt8, kE4m3, kE8m0 };
 
-constexpr int64_t kUnit = 32, kMaxStep = 256, kWordBytes = 4 * kTileCols;
+constexpr int64_t kUnit = 32, kMaxStep = 256, kStreams = 4, kWordBytes = 4 * kTileCols;
 
 // AVX2 multiplies bytes in pairs, into 16 bits. Where several such products fit in 16 bits, they
 // are added up there, which takes two instructions for each instead of three.
@@ -81,14 +84,17 @@ struct QuantizedMatrix : Scheme {
   int64_t offsets_at = scales_at + kTileCols * scale_size() * (step / step_group);
   int64_t codes_at = offsets_at + has_offsets * (offsets_at - scales_at);
   int64_t step_bytes = codes_at + step / kUnit * bits() * kWordBytes;
+  int64_t stream_bytes = ceil_div(panels() * steps(), kStreams) * step_bytes;
 
   int64_t steps() const { return ceil_div(K, step); }
   int64_t panels() const { return ceil_div(N, kTileCols); }
-  int64_t bytes() const { return panels() * steps() * step_bytes + is_ordered * K * 4; }
-  char* step_of(int64_t n, int64_t index) const {
-    return data + (n / kTileCols * steps() + index) * step_bytes;
+  int64_t bytes() const { return kStreams * stream_bytes + is_ordered * K * 4; }
+  // `index` counts the steps of all panels.
+  char* step_at(int64_t index) const {
+    return data + index % kStreams * stream_bytes + index / kStreams * step_bytes;
   }
-  // Follows the panels: the index of the input that each column multiplies.
+  char* step_of(int64_t n, int64_t index) const { return step_at(n / kTileCols * steps() + index); }
+  // Follows the streams: the index of the input that each column multiplies.
   int32_t* order() const { return is_ordered ? (int32_t*)(data + bytes()) - K : nullptr; }
 
   // The longest step that needs no more padding than the shortest would.
@@ -104,14 +110,13 @@ struct QuantizedMatrix : Scheme {
 // For each `run` weights of a step, writes floats [2][kTileCols]: scales, then offsets if the
 // scheme is affine. A weight is then (its byte - the center) * scale + offset.
 inline void decode_scales(float* out, const QuantizedMatrix& w, const char* step, int64_t run) {
-  const int64_t groups = w.step / w.step_group, copies = w.step_group / run;
   const char *scales = step + w.scales_at, *offsets = step + w.offsets_at;
   const float center = w.bits() == 8 ? 0 : center_of(w.code);  // in the codes' own terms
   const float unit = w.code == Code::kFp4 ? 0.5f : 1;
-  auto floats = [](auto x) { return __builtin_convertvector((IntVec)x, Vec); };
   auto fill = [&](auto decode) __attribute__((always_inline)) {
-    for (int64_t at = 0; at < groups * kTileCols; at += kTileCols)
-      for (int64_t copy = 0; copy < copies; copy++, out += 2 * kTileCols)
+    const int64_t length = w.step, group = w.step_group;
+    for (int64_t at = 0, k = 0, end = group; k < length; at += kTileCols, end += group)
+      for (; k < end; k += run, out += 2 * kTileCols)
         UNROLL for (int c = 0; c < kTileCols; c += kLanes) decode(out + c, at + c, c);
   };
   // For a scheme whose scales and offsets are both read by value(address, index, column, which).
@@ -128,7 +133,7 @@ inline void decode_scales(float* out, const QuantizedMatrix& w, const char* step
     case Scales::kFloat32:
       return fill([&](float* to, int64_t i, int) {
         const Bits both = read<Bits>(scales + 4 * i);
-        const Vec scale = (Vec)(both & ~0xffu), zero = floats((IntVec)(both << 24) >> 24);
+        const Vec scale = (Vec)(both & ~0xffu), zero = to_floats((IntVec)(both << 24) >> 24);
         store(to, scale), store(to + kTileCols, (center - zero) * scale);
       });
     case Scales::kFloat16:
@@ -140,13 +145,13 @@ inline void decode_scales(float* out, const QuantizedMatrix& w, const char* step
         blocks[1][v] = load((const fp16*)scales - kTileCols + v * kLanes);
       }
       return fill_with([&](const char* at, int64_t i, int c, int which) {
-        return floats(load_signed_bytes(at + i)) * blocks[which][c / kLanes];
+        return to_floats(load_signed_bytes(at + i)) * blocks[which][c / kLanes];
       });
     }
     case Scales::kE4m3:
       return fill([&](float* to, int64_t i, int c) {
         const IntVec byte = load_signed_bytes(scales + i), size = byte & 0x7f;
-        const Vec value = size < 8 ? floats(size) * 0x1p-9f : (Vec)((size << 20) + (120 << 23));
+        const Vec value = size < 8 ? to_floats(size) * 0x1p-9f : (Vec)((size << 20) + (120 << 23));
         const Vec with_sign = (Vec)((IntVec)value | (byte & (1 << 31)));
         store(to, with_sign * (load((const float*)step + c) * unit));
       });

@@ -74,14 +74,14 @@ def test_inputs_that_need_no_rounding_give_exact_products(module, scheme, rows):
 
 
 def test_an_outlier_costs_only_its_own_run_its_precision(module, scheme):
-    """Real models have inputs thousands of times the usual size."""
+    """Real models have inputs thousands of times the usual size. K-quants have runs of 256."""
     kernels, x = CpuKernels(module, torch.float32, 1), randn(4, 1024)
     matrix, _ = random_matrix(kernels, scheme, 64, 1024)
     weight = read_back(kernels, matrix).double()
     x[:, 7] = 2000
     miss = kernels.linear(x, matrix) - x.double() @ weight.T
     x[:, 7] = 0
-    assert miss.norm() < 0.35 * (x.double() @ weight.T).norm()
+    assert miss.norm() < (0.6 if scheme.scales == "int8" else 0.35) * (x.double() @ weight.T).norm()
 
 
 def test_a_row_has_the_same_bits_in_any_batch(module, scheme):
