@@ -6,7 +6,8 @@ high      5 bits: [steps, N, 16] bytes. Bit j has the step's column 16j + i.
           6 bits: [steps, N, 32] bytes. Bits 2j and 2j + 1 have the step's column 32j + i.
 scales    [words, N] int32. A word has one, two or four of a row's consecutive groups, since a GPU
           prefetches nothing smaller. With the zero points: see QuantizedRows.headers
-offsets, block_scales, block_offsets   likewise
+offsets   like the scales
+blocks    [blocks, N] int32: a float32 scale, or a float16 scale and a float16 offset
 order     [K]
 counters  for the programs of a split-K matmul; all zero between matmuls
 
@@ -28,7 +29,7 @@ from minivllm.kernels.types import Matrix
 
 STEP = 128  # the largest group size; rows are padded to a multiple of it
 COUNTERS = 1024
-_HEADERS = ("scales", "offsets", "block_scales", "block_offsets")
+_BY_GROUP, _BY_BLOCK = ("scales", "offsets"), ("block_scales", "block_offsets")
 
 Layout = dict[str, tuple[torch.dtype, tuple[int, ...]]]
 
@@ -42,10 +43,12 @@ def layout(scheme: Scheme, height: int, width: int) -> Layout:
     if 4 < bits < 8:
         parts["high"] = torch.uint8, (steps, height, 16 * (bits - 4))
     groups, blocks = (-(-steps * STEP // n) if n else 1 for n in (scheme.group, scheme.block))
-    for name in ("scales", "offsets")[: 1 + scheme.has_offsets]:
-        parts[name] = _in_words(SCALE_DTYPES[scheme.scales], groups, height)
-    for name in ("block_scales", "block_offsets")[: scheme.has_blocks * (1 + scheme.has_offsets)]:
-        parts[name] = _in_words(BLOCK_DTYPES[scheme.scales], blocks, height)
+    for name in _BY_GROUP[: 1 + scheme.has_offsets]:
+        dtype = SCALE_DTYPES[scheme.scales]
+        parts[name] = dtype, (-(-groups * dtype.itemsize // 4), height, 4 // dtype.itemsize)
+    if scheme.has_blocks:
+        dtype = BLOCK_DTYPES[scheme.scales]
+        parts["blocks"] = dtype, (blocks, height, 4 // dtype.itemsize)
     if scheme.is_ordered:
         parts["order"] = torch.int32, (width,)
     return parts | {"counters": (torch.int32, (COUNTERS,))}
@@ -82,11 +85,14 @@ def store(matrix: Matrix, start: int, rows: QuantizedRows) -> None:
             high = (steps >> 4).unflatten(2, (8 // (bits - 4), -1))
             parts["high"][:, place] = (high << _shifts(bits, device)).sum(2, dtype=torch.uint8)
     rows = replace(rows, scales=rows.headers())
-    for name in parts.keys() & _HEADERS:
+    for name in parts.keys() & _BY_GROUP:
         values = getattr(rows, name).to(device, parts[name].dtype)
         values = values.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
         words = pad(values.view(len(rows), -1), 4).unflatten(1, (-1, 4)).transpose(0, 1)
         parts[name].view(torch.uint8)[: len(words), place] = words
+    for half, values in enumerate([rows.block_scales, rows.block_offsets]):
+        if values is not None:
+            parts["blocks"][: values.shape[1], place, half] = values.T.to(device)
     if rows.order is not None:
         parts["order"].copy_(rows.order)
 
@@ -104,20 +110,17 @@ def fetch(matrix: Matrix, index: Tensor | slice = slice(None)) -> QuantizedRows:
             high = parts["high"][:, index, None] >> _shifts(scheme.bits, codes.device)
             codes |= (high.flatten(2) & (1 << scheme.bits - 4) - 1) << 4
         codes = codes.transpose(0, 1).flatten(1)
-    headers = {}
-    for name in parts.keys() & _HEADERS:
-        size = scheme.block if name.startswith("block") else scheme.group
-        values = parts[name][:, index].transpose(0, 1).flatten(1)
-        headers[name] = values[:, : -(-width // (size or width))]
+    groups, blocks = (-(-width // (size or width)) for size in (scheme.group, scheme.block))
+    headers = {
+        name: parts[name][:, index].transpose(0, 1).flatten(1)[:, :groups]
+        for name in parts.keys() & _BY_GROUP
+    }
+    for half, name in enumerate(_BY_BLOCK[: scheme.has_blocks * (1 + scheme.has_offsets)]):
+        headers[name] = parts["blocks"][:blocks, index, half].T
     if scheme.has_zero_points:
         bits = headers["scales"].view(torch.int32)
         headers |= {"scales": (bits & ~0xFF).view(torch.float32), "zeros": bits << 24 >> 24}
     return QuantizedRows(scheme, codes[:, :width], order=parts.get("order"), **headers)
-
-
-def _in_words(dtype: torch.dtype, count: int, height: int) -> tuple[torch.dtype, tuple[int, ...]]:
-    per_word = 4 // dtype.itemsize
-    return dtype, (-(-count // per_word), height, per_word)
 
 
 def _parts(matrix: Matrix) -> dict[str, Tensor]:

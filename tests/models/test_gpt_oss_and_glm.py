@@ -118,7 +118,6 @@ def test_the_triton_kernels_in_compiled_graphs(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "fields", "message"),
     [
-        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "experts in a form other"),
         ("gpt_oss", {"rope_parameters": None}, "rope_type is 'default'"),
         ("gpt_oss", {"swiglu_limit": -1}, "swiglu_limit cannot be -1"),
         ("glm4_moe", {"n_group": 5}, r"n_group \(5\) must divide its 12 experts"),

@@ -2,6 +2,9 @@
 
 Their groups are too small to scale each partial sum, so the weights are scaled, in the
 activations' type. That is exact for fp4 codes, and rounds the others as a 16-bit checkpoint would.
+
+Triton keeps a matmul's operand in registers only if nothing but loads and constants goes into it.
+A `tl.arange` or a shift that depends on the step would send every weight through shared memory.
 """
 
 from __future__ import annotations
@@ -13,7 +16,7 @@ from minivllm.kernels.quantized_layout import byte_starts, layout
 from minivllm.kernels.scheme import TABLES, Scheme
 from minivllm.kernels.triton.fp8 import decode
 
-_PARTS = ("high", "scales", "offsets", "block_scales", "block_offsets")
+_PARTS = ("high", "scales", "offsets", "blocks")
 
 
 def part_starts(scheme: Scheme, height: int, width: int) -> tuple[int, ...]:
@@ -30,18 +33,20 @@ def block_weights(
 ) -> tl.tensor:  # fmt: skip
     """The weights [rows, 32] from column K of a step, still to be multiplied by `row_scales`.
 
-    A step's four calls load the same words, which the compiler merges into one load.
+    A step's four calls load the same codes and scales, and the compiler merges the loads.
     """
     bytes_ptr = data_ptr.to(tl.pointer_type(tl.int8))
     weights = _values(bytes_ptr, starts[0], row, height, depth, step, K, DTYPE, SCHEME, HAS_PTX)
-    scales = _by_column(
-        bytes_ptr + starts[1], bytes_ptr + starts[3], row, height, step, K, DTYPE, SCHEME, HAS_FP8
-    )
+    blocks = None
+    if SCHEME.scales == "int8":
+        blocks = _words(bytes_ptr + starts[3], row, height, step, K, SCHEME.block)
+    scales = _by_column(bytes_ptr + starts[1], blocks, row, height, step, K, DTYPE, SCHEME, HAS_FP8)
     if SCHEME.has_offsets:
+        if SCHEME.scales == "int8":
+            blocks >>= 16
         offsets = _by_column(
-            bytes_ptr + starts[2], bytes_ptr + starts[4], row, height, step, K,
-            DTYPE, SCHEME, HAS_FP8,
-        )  # fmt: skip
+            bytes_ptr + starts[2], blocks, row, height, step, K, DTYPE, SCHEME, HAS_FP8
+        )
         weights = tl.fma(weights, scales, offsets)
     else:
         weights *= scales
@@ -66,26 +71,26 @@ def row_scales(
 
 @triton.jit
 def _by_column(
-    groups_ptr: tl.tensor, blocks_ptr: tl.tensor, row: tl.tensor, height: tl.tensor,
-    step: tl.tensor, K: tl.constexpr, DTYPE: tl.constexpr, SCHEME: tl.constexpr,
-    HAS_FP8: tl.constexpr,
+    part_ptr: tl.tensor, blocks: tl.tensor, row: tl.tensor, height: tl.tensor, step: tl.tensor,
+    K: tl.constexpr, DTYPE: tl.constexpr, SCHEME: tl.constexpr, HAS_FP8: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The scales or the offsets [rows, 32] from column K of a step."""
-    values = _of_group(groups_ptr, blocks_ptr, row, height, step, K, SCHEME, HAS_FP8).to(DTYPE)
-    values = tl.broadcast_to(values[:, None], (row.shape[0], 32))
-    if SCHEME.group == 16:
-        second = _of_group(groups_ptr, blocks_ptr, row, height, step, K + 16, SCHEME, HAS_FP8)
-        values = tl.where(tl.arange(0, 32)[None, :] < 16, values, second.to(DTYPE)[:, None])
+    """The scales or the offsets from column K of a step, in a shape that broadcasts to them."""
+    GROUP: tl.constexpr = SCHEME.group
+    BITS: tl.constexpr = 16 if SCHEME.scales == "float16" else 8
+    tl.static_assert(GROUP == 16 or GROUP == 32)
+    words = _words(part_ptr, row, height, step, K, GROUP * 32 // BITS) >> K // GROUP * BITS % 32
+    values = _decoded(words, blocks, SCHEME, HAS_FP8).to(DTYPE)[:, None]
+    if GROUP == 16:
+        second = _decoded(words >> BITS, blocks, SCHEME, HAS_FP8).to(DTYPE)[:, None]
+        values = _side_by_side(values, second)
     return values
 
 
 @triton.jit
-def _of_group(
-    groups_ptr: tl.tensor, blocks_ptr: tl.tensor, row: tl.tensor, height: tl.tensor,
-    step: tl.tensor, K: tl.constexpr, SCHEME: tl.constexpr, HAS_FP8: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    BITS: tl.constexpr = 16 if SCHEME.scales == "float16" else 8
-    bits = _field(groups_ptr, row, height, step, K, SCHEME.group, BITS)
+def _decoded(
+    bits: tl.tensor, blocks: tl.tensor, SCHEME: tl.constexpr, HAS_FP8: tl.constexpr
+) -> tl.tensor:
+    """A group's scale or offset. It and its block's float16 are in the low bits of int32s."""
     if SCHEME.scales == "float16":
         values = bits.to(tl.int16).to(tl.float16, bitcast=True)
     elif SCHEME.scales == "e8m0":
@@ -93,32 +98,31 @@ def _of_group(
     elif SCHEME.scales == "e4m3":
         values = decode(bits.to(tl.int8), 3, HAS_FP8)
     else:
-        block = _field(blocks_ptr, row, height, step, K, SCHEME.block, 16).to(tl.int16)
-        values = bits.to(tl.int8).to(tl.float32) * block.to(tl.float16, bitcast=True)
+        values = bits.to(tl.int8).to(tl.float32) * blocks.to(tl.int16).to(tl.float16, bitcast=True)
     return values
 
 
 @triton.jit
-def _field(
+def _words(
     part_ptr: tl.tensor, row: tl.tensor, height: tl.tensor, step: tl.tensor,
-    K: tl.constexpr, SIZE: tl.constexpr, BITS: tl.constexpr,
+    K: tl.constexpr, SIZE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """In the low BITS of an int32, what each row stores for the SIZE weights around column K."""
-    word = tl.cast(_index(step, K, SIZE * 32 // BITS), tl.int64)
-    words = tl.load(part_ptr.to(tl.pointer_type(tl.int32)) + word * height + row)
-    return words >> (_index(step, K, SIZE) * BITS & 31)
-
-
-@triton.jit
-def _index(step: tl.tensor, K: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
-    """(128 * step + K) // SIZE, in a form in which the compiler sees that two are equal."""
+    """Each row's word for column K of a step, in a part that has one for SIZE weights."""
+    # This is (128 * step + K) // SIZE, in a form in which the compiler sees that two are equal.
     if SIZE == 0:
-        index = step * 0
+        index = 0
     elif SIZE <= 128:
         index = step * (128 // SIZE) + K // SIZE
     else:
         index = step // (SIZE // 128)
-    return index
+    return tl.load(part_ptr.to(tl.pointer_type(tl.int32)) + tl.cast(index, tl.int64) * height + row)
+
+
+@triton.jit
+def _side_by_side(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """[rows, 32] from its halves, each [rows, 16] or [rows, 1]."""
+    both = tl.permute(tl.join(left, right), (0, 2, 1))
+    return tl.reshape(tl.broadcast_to(both, (left.shape[0], 2, 16)), (left.shape[0], 32))
 
 
 # Codes
@@ -139,10 +143,11 @@ def _values(
         place = tl.cast(step, tl.int64) * height + row
         low = tl.load(bytes_ptr.to(tl.pointer_type(tl.int16)) + place * 32 + i)
         high = low  # unused with 4 bits
-        if BITS > 4:  # in either case, the bits of column 32j + i start at bit 2j
-            WIDTH: tl.constexpr = 16 * (BITS - 4)
-            high = tl.load(bytes_ptr + high_start + place * WIDTH + i % WIDTH).to(tl.int16)
-            high = tl.where(i < WIDTH, high, high >> 1)
+        if BITS == 6:
+            high = tl.load(bytes_ptr + high_start + place * 32 + i).to(tl.int16)
+        elif BITS == 5:  # as with 6 bits, that of column 32j + i is to be bit 2j
+            half = tl.load(bytes_ptr + high_start + place * 16 + tl.arange(0, 16)[None, :])
+            high = _side_by_side(half.to(tl.int16), half.to(tl.int16) >> 1)
         if HAS_PTX and tl.float32 != DTYPE:
             values = tl.inline_asm_elementwise(
                 two_values(SCHEME, K // 32, tl.bfloat16 == DTYPE), "=r,r,r",

@@ -249,6 +249,7 @@ def describe(kernel):
         "shared": kernel.metadata.shared,
         "matrix": sorted(set(re.findall(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", ptx))),
         "async_loads": "cp.async" in ptx,
+        "operands_via_shared": "ttg.local_alloc %" in kernel.asm["ttgir"],
     }
 
 

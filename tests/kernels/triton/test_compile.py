@@ -134,6 +134,13 @@ def test_prefill_uses_the_newest_matrix_instructions(capability, best):
         assert long["async_loads"]
 
 
+@pytest.mark.slow
+def test_block_schemes_are_dequantized_in_registers():
+    found = [r for r in reports(90) if r["case"].startswith("blocks") and r["matrix"]]
+    assert len(found) == 4
+    assert all(r["async_loads"] and not r["operands_via_shared"] for r in found)
+
+
 @pytest.mark.full
 def test_the_checks_catch_planted_faults():
     found = compile_for(86, ["attention,128,bfloat16,oversized"])

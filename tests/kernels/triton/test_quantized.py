@@ -66,7 +66,11 @@ def test_many_tokens(scheme):
     check(scheme, torch.bfloat16, 20, 200, [260, 70])
 
 
-@pytest.mark.parametrize("scheme", BLOCKS, ids=name)
+@pytest.mark.parametrize(
+    "scheme",
+    [pytest.param(s, marks=() if s in BLOCK_SCHEMES[1::2] else pytest.mark.slow) for s in BLOCKS],
+    ids=name,
+)
 def test_block_schemes(scheme):
     """In the fused matmul, and dequantized for cuBLAS. The last block is cut short."""
     check(scheme, DTYPES[BLOCKS.index(scheme) % 3], 20, 544, [3], capability=80, num_sms=1)

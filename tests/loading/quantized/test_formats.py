@@ -70,7 +70,9 @@ def test_logprobs_match_transformers_on_the_library_s_weights(case):
     check_logprobs(PACKED / case, partial(library_logprobs, case))
 
 
-@pytest.mark.parametrize("case", ["gptq-8-bits-head", "ct-mixed", "ct-nvfp4", "modelopt-fp8-channel"])
+@pytest.mark.parametrize(
+    "case", ["gptq-8-bits-head", "ct-mixed", "ct-nvfp4", "modelopt-fp8-channel"]
+)
 def test_on_the_transformers_back_end(case):
     check_logprobs(PACKED / case, partial(library_logprobs, case), model_impl="transformers")
     assert not {"q_proj", "up_proj"} & float_layers(PACKED / case, model_impl="transformers")
