@@ -12,7 +12,8 @@ class QuantizedMatmul {
  public:
   const QuantizedMatrix w;
   const Arithmetic how;
-  const int64_t row_bytes = input_step_bytes(how.run);  // of one step of the input
+  // The input's bytes for one row and step. It must be what the chosen kernels' Run gives.
+  const int64_t row_bytes = input_step_bytes(how.expands_levels ? 0 : how.run);
 
   QuantizedMatmul(const QuantizedMatrix& w) : w(w), how(w) {
     // Kernels are compiled for only those combinations that schemes have.
