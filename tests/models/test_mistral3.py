@@ -103,9 +103,10 @@ def test_mistral4_in_fp8_with_one_scale_for_each_stacked_expert(tmp_path):
     config = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
     kept = ["self_attn", "shared_experts", "layers.0"]
     edit_config(packed, quantization_config=config | {"modules_to_not_convert": kept})
+    # The C++ kernels would quantize the inputs of the FP8 experts.
+    options = {"max_model_len": 64, "attention_backend": "reference"}
     ours, theirs = (
-        our_logprobs(load(model, max_model_len=64), random_prompt(50))[1]
-        for model in (packed, exact)
+        our_logprobs(load(model, **options), random_prompt(50))[1] for model in (packed, exact)
     )
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3)
     config = EngineArgs(packed, skip_tokenizer_init=True).create_engine_config().model_config
