@@ -37,19 +37,20 @@ def block_weights(
     """
     bytes_ptr = data_ptr.to(tl.pointer_type(tl.int8))
     weights = _values(bytes_ptr, starts[0], row, height, depth, step, K, DTYPE, SCHEME, HAS_PTX)
-    blocks = None
+    blocks = row  # unused without blocks
     if SCHEME.scales == "int8":
         blocks = _words(bytes_ptr + starts[3], row, height, step, K, SCHEME.block)
-    scales = _by_column(bytes_ptr + starts[1], blocks, row, height, step, K, DTYPE, SCHEME, HAS_FP8)
+    scales = _by_column(bytes_ptr + starts[1], blocks, row, height, step, K, SCHEME, HAS_FP8)
     if SCHEME.has_offsets:
+        tl.static_assert(SCHEME.code == "int4" or SCHEME.code == "int5")
         if SCHEME.scales == "int8":
             blocks >>= 16
-        offsets = _by_column(
-            bytes_ptr + starts[2], blocks, row, height, step, K, DTYPE, SCHEME, HAS_FP8
-        )
-        weights = tl.fma(weights, scales, offsets)
+        offsets = _by_column(bytes_ptr + starts[2], blocks, row, height, step, K, SCHEME, HAS_FP8)
+        # Codes count from the middle of their range, so a rounded scale biases no group.
+        offsets += scales.to(tl.float32) * (1 << SCHEME.bits - 1)
+        weights = tl.fma(weights, scales.to(DTYPE), offsets.to(DTYPE))
     else:
-        weights *= scales
+        weights *= scales.to(DTYPE)
     return weights
 
 
@@ -72,16 +73,16 @@ def row_scales(
 @triton.jit
 def _by_column(
     part_ptr: tl.tensor, blocks: tl.tensor, row: tl.tensor, height: tl.tensor, step: tl.tensor,
-    K: tl.constexpr, DTYPE: tl.constexpr, SCHEME: tl.constexpr, HAS_FP8: tl.constexpr,
+    K: tl.constexpr, SCHEME: tl.constexpr, HAS_FP8: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The scales or the offsets from column K of a step, in a shape that broadcasts to them."""
     GROUP: tl.constexpr = SCHEME.group
     BITS: tl.constexpr = 16 if SCHEME.scales == "float16" else 8
     tl.static_assert(GROUP == 16 or GROUP == 32)
     words = _words(part_ptr, row, height, step, K, GROUP * 32 // BITS) >> K // GROUP * BITS % 32
-    values = _decoded(words, blocks, SCHEME, HAS_FP8).to(DTYPE)[:, None]
+    values = _decoded(words, blocks, SCHEME, HAS_FP8)[:, None]
     if GROUP == 16:
-        second = _decoded(words >> BITS, blocks, SCHEME, HAS_FP8).to(DTYPE)[:, None]
+        second = _decoded(words >> BITS, blocks, SCHEME, HAS_FP8)[:, None]
         values = _side_by_side(values, second)
     return values
 
@@ -134,7 +135,7 @@ def _values(
     depth: tl.tensor, step: tl.tensor, K: tl.constexpr, DTYPE: tl.constexpr,
     SCHEME: tl.constexpr, HAS_PTX: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """What the codes [rows, 32] stand for. Every float type represents that exactly."""
+    """The values of codes [rows, 32], unsigned ones centered on 0. They are exact in any DTYPE."""
     BITS: tl.constexpr = SCHEME.bits
     row, i = row.to(tl.int64)[:, None], tl.arange(0, 32)[None, :]
     if BITS == 8:
@@ -160,7 +161,7 @@ def _values(
             values *= 0.5 if SCHEME.code == "fp4" else 1.0
         else:
             code = low >> K // 8 & 15 | (high >> K // 16 & (1 << BITS - 4) - 1) << 4
-            values = (code - SCHEME.fixed_zero_point).to(DTYPE)
+            values = (code - (1 << BITS - 1)).to(DTYPE)
     return values
 
 
@@ -235,5 +236,5 @@ def two_values(scheme: Scheme, nibble: int, is_bf16: bool) -> str:
                 f"{'shl' if shift > 0 else 'shr'}.b32 u, $2, {abs(shift)}",
                 f"lop3.b32 t, u, {hex(mask)}, t, 0xEA",
             ]
-        lines += finish(1, -base - scheme.fixed_zero_point)
+        lines += finish(1, -base - (1 << scheme.bits - 1))
     return f"{{ .reg .b32 a, b, s, t, u; {'; '.join(lines)}; }}"

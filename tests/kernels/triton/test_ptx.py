@@ -53,7 +53,7 @@ def test_two_codes_become_their_values(scheme, dtype):
     for nibble in range(4):
         codes = low[:, None] >> halves + 4 * nibble & 15
         codes += (high[:, None] >> halves + 2 * nibble) % (1 << scheme.bits - 4) * 16
-        expected = codes - scheme.fixed_zero_point
+        expected = codes - (1 << scheme.bits - 1)
         if scheme.code in TABLES:
             expected = torch.tensor(TABLES[scheme.code])[codes]
         ptx = two_values(scheme, nibble, dtype == torch.bfloat16)
