@@ -182,6 +182,8 @@ def _checkpoint(model: ModelConfig) -> str:
     if model.load_format == "dummy":
         return "random weights"
     if not source.is_local or folder.parent.name == "snapshots":  # a hub snapshot is one commit
-        return f"commit {folder.name if source.is_local else source.revision}"
-    hashes = "".join(hash_files(sorted(folder.glob("*.safetensors"))))
+        commit = folder.name if source.is_local else source.revision
+        return " ".join([f"commit {commit}", *(source.gguf.all if source.gguf else ())])
+    files = model.checkpoint.weight_files() if source.gguf else sorted(folder.glob("*.safetensors"))
+    hashes = "".join(hash_files(files))
     return f"files {hashlib.sha256(hashes.encode()).hexdigest()[:16]}" if hashes else "no weights"

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from minivllm.config.checkpoint.content import tensor_names
 from minivllm.config.checkpoint.hf_fields import read_fields
-from minivllm.config.checkpoint.source import ModelSource
+from minivllm.config.checkpoint.locate import locate
 from minivllm.config.family import MODELS_PACKAGE, family_of_class
 from minivllm.config.model import ModelConfig
 from minivllm.config.options.engine_options import EngineOptions
@@ -28,7 +27,7 @@ def mtp_config(target: ModelConfig) -> ModelConfig | None:
     if target.load_format == "dummy":
         return head
     prefix = family.mtp_prefix.format(layers=target.hf_fields.get("num_hidden_layers"))
-    names = [name for name in tensor_names(target.source) if name.startswith(prefix)]
+    names = [name for name in target.checkpoint.tensor_names() if name.startswith(prefix)]
     # Quantizers often leave the head, or a part of it, in floats, and do not list it as ignored.
     parts = (name.rpartition(".") for name in names)
     quantized = {layer for layer, _, kind in parts if kind not in ("weight", "bias")}
@@ -39,7 +38,8 @@ def mtp_config(target: ModelConfig) -> ModelConfig | None:
 def eagle3_config(args: EngineOptions, target: ModelConfig) -> ModelConfig:
     """Reads speculators' or SpecForge's config, and checks it against the target."""
     name = str(args.model)
-    source = ModelSource.locate(name, args.revision, args.download_dir)
+    if (source := locate(args)).gguf:
+        raise ConfigError(f"{name} is GGUF. Name the EAGLE-3 head's safetensors checkpoint.")
     stored = source.read_json("config.json") or {}
     nested, layer = (stored.get(key) or {} for key in ("eagle_config", "transformer_layer_config"))
     if not isinstance(nested, dict) or not isinstance(layer, dict):

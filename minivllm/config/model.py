@@ -14,6 +14,8 @@ from typing import Any
 from minivllm.config.checkpoint.hf_fields import context_lengths, read_fields
 from minivllm.config.checkpoint.hf_overrides import read_overrides
 from minivllm.config.checkpoint.hf_quantization import find_quantization
+from minivllm.config.checkpoint.interface import Checkpoint
+from minivllm.config.checkpoint.locate import locate, open_checkpoint
 from minivllm.config.checkpoint.remote_code import check_auto_map
 from minivllm.config.checkpoint.source import ModelSource
 from minivllm.config.family import family_of_class, family_of_config
@@ -77,11 +79,11 @@ class ModelConfig:
         if args.skip_tokenizer_init and (args.tokenizer or args.tokenizer_revision):
             name = "--tokenizer" if args.tokenizer else "--tokenizer-revision"
             raise ConfigError(f"--skip-tokenizer-init loads no tokenizer, so leave {name} out.")
-        source = ModelSource.locate(args.model, args.revision, args.download_dir)
+        checkpoint = open_checkpoint(source := locate(args))
         overrides = read_overrides(args)
-        fields = read_fields(source.read_json("config.json") or {}, overrides)
-        fields |= find_quantization(fields, source, args.quantization)
-        generation = source.read_json("generation_config.json") or {}
+        fields = read_fields(checkpoint.read_json("config.json") or {}, overrides)
+        fields |= find_quantization(fields, checkpoint, args.quantization)
+        generation = checkpoint.read_json("generation_config.json") or {}
         speech = SpeechConfig.read(args, fields, generation)
         names = args.served_model_name or args.model
         may_shrink = args.max_model_len in (None, -1, "auto")
@@ -91,7 +93,7 @@ class ModelConfig:
         if family_of_class(model_class).image_processor and not multimodal.max_images:
             fields |= {TEXT_ONLY: True}
         tasks: tuple[str, ...] = ("transcription",) if speech else ("generate",)
-        if pooling := PoolingConfig.find(args, source, fields):
+        if pooling := PoolingConfig.find(args, checkpoint, fields):
             model_class, tasks = pooling.model_class, pooling.tasks
             if may_shrink:
                 max_model_len = min(max_model_len, pooling.max_length or max_model_len)
@@ -101,11 +103,11 @@ class ModelConfig:
             args,
             source=source,
             served_model_names=[names] if isinstance(names, str) else names,
-            tokenizer=args.tokenizer or source.name,
+            tokenizer=args.tokenizer or source.full_name,
             tokenizer_revision=args.tokenizer_revision
             or (None if args.tokenizer else source.revision),
             dtype=_dtype(args.dtype, fields),
-            quantization=args.quantization or _quant_method(fields),
+            quantization=_quantization(args.quantization, source, fields),
             max_model_len=max_model_len,
             max_model_len_may_shrink=may_shrink,
             hf_fields=fields,
@@ -118,6 +120,10 @@ class ModelConfig:
             pooling=pooling,
             speech=speech,
         )
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return open_checkpoint(self.source)
 
     @property
     def served_model_name(self) -> str:
@@ -182,7 +188,11 @@ def _dtype(asked: str, fields: dict[str, Any]) -> str:
     return "bfloat16" if overflows and stored == "float16" else stored
 
 
-def _quant_method(fields: dict[str, Any]) -> str | None:
+def _quantization(asked: str | None, source: ModelSource, fields: dict[str, Any]) -> str | None:
+    if asked == "gguf" and not source.gguf:
+        raise ConfigError(f"{source.name} is not a GGUF model, so leave --quantization gguf out.")
+    if asked and asked != "gguf":  # vLLM's users also give that name to a GGUF file of floats
+        return asked
     found = fields.get("quantization_config")
     return str(found.get("quant_method")) if found and isinstance(found, dict) else None
 

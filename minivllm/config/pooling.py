@@ -11,7 +11,7 @@ from typing import Any
 
 from minivllm.config.checkpoint.hf_fields import Fields
 from minivllm.config.checkpoint.sentence_transformers import Dense, SentenceFiles
-from minivllm.config.checkpoint.source import ModelSource
+from minivllm.config.checkpoint.interface import Checkpoint
 from minivllm.config.family import Family, families_by_architecture, family_of_class
 from minivllm.config.model_registry import find_model_class
 from minivllm.config.multimodal import TEXT_ONLY
@@ -42,7 +42,7 @@ class PoolingConfig:
     prompt: str = ""  # a prefix that is prepended to every input text
 
     @classmethod
-    def find(cls, args: EngineOptions, source: ModelSource, fields: Fields) -> PoolingConfig | None:
+    def find(cls, args: EngineOptions, checkpoint: Checkpoint, fields: Fields) -> PoolingConfig | None:
         """None for a model that generates."""
         for rule in conflicts.find(conflicts.TASK_RULES, vars(args).get):
             first, second = (f"{flag(n)} {getattr(args, n)}" for n in (rule.first, rule.second))
@@ -69,7 +69,7 @@ class PoolingConfig:
                     f"{option} asks to generate, but {other} is for pooling. Leave {option} out."
                 )
             return None
-        if not (asked or has_no_text or args.runner == "pooling" or SentenceFiles.pool(source)):
+        if not (asked or has_no_text or args.runner == "pooling" or checkpoint.is_embedder()):
             if given:
                 raise ConfigError(
                     "--pooler-config needs --runner pooling, as this model generates."
@@ -93,7 +93,7 @@ class PoolingConfig:
             if getattr(args, name):
                 raise ConfigError(f"A pooling model cannot use {flag(name)}. Leave it out.")
 
-        files = SentenceFiles.read(source)
+        files = checkpoint.sentence_files()
         modes = files.modes or ("cls" if is_encoder else "lasttoken",)
         config = cls(
             ("embed", "token_embed", "score"), model_class, is_encoder, modes, files.dense,

@@ -77,7 +77,7 @@ class SpeculativeConfig(SpeculativeKeys):
                 dtype=target.dtype,  # type: ignore[arg-type]
                 generation_config="vllm",
                 download_dir=args.download_dir,
-                load_format=args.load_format,
+                load_format="dummy" if args.load_format == "dummy" else "auto",
                 language_model_only=True,  # a draft model never sees images
             )
             keys["draft_model_config"] = _draft_model_config(method, draft_args, target)
@@ -189,8 +189,7 @@ def _check_quantization(draft: ModelConfig) -> None:
 
 def _check_vocabulary(draft: ModelConfig, target: ModelConfig) -> None:
     """The embedding tables may differ in their padding, if the tokenizers are known to agree."""
-    files = [config.source.read_json("tokenizer.json") or {} for config in (draft, target)]
-    drafts, targets = [(file.get("model") or {}).get("vocab") for file in files]
+    drafts, targets = (config.checkpoint.vocabulary() for config in (draft, target))
     sizes = draft.get_vocab_size(), target.get_vocab_size()
     differs = drafts != targets if drafts and targets else sizes[0] != sizes[1]
     if differs:

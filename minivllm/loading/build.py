@@ -33,7 +33,12 @@ def build_model(config: ModelConfig, kernels: Kernels) -> CausalLM:
         kernels.ranks = ranks
     if config.pooling:
         model = PoolingModel(model, config.pooling, kernels)
-    allocate(model, config)
+    if config.source.gguf and config.hf_fields.get("quantization_config"):
+        from minivllm.loading.gguf import stored
+
+        stored.allocate(model, config)
+    else:
+        allocate(model, config)
     return model
 
 

@@ -1,4 +1,4 @@
-"""Fills a model from safetensors files. Every tensor is accounted for before any is read."""
+"""Fills a model from a checkpoint. Every tensor is accounted for before any is read."""
 
 from __future__ import annotations
 
@@ -13,8 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from minivllm.config import ModelConfig, VllmConfig
-from minivllm.config.checkpoint.content import hub_metadata, is_on_disk, weight_files
-from minivllm.config.checkpoint.source import ModelSource
+from minivllm.config.checkpoint.safetensors import SafetensorsCheckpoint
 from minivllm.layers.linear import Linear
 from minivllm.layers.moe import unstack
 from minivllm.layers.weights import Weight
@@ -23,7 +22,6 @@ from minivllm.loading.quantized.packed import PackedLayer, gather
 from minivllm.loading.stored import (
     CHUNK_ELEMENTS,
     FLOAT_TYPES,
-    MISMATCH_REMEDY,
     OpenFile,
     Stored,
     with_shards_joined,
@@ -42,13 +40,13 @@ def load_weights(model: CausalLM, config: ModelConfig) -> None:
     if config.load_format == "dummy":
         _fill_randomly(weights, model)
         return
-    stored = _read_headers(weight_files(config.source)) | _module_headers(config)
-    stored = gather(model, config, _as_model_sees(model, stored))
+    config.checkpoint.weight_files()  # download them
+    stored = _stored_tensors(model, config)
     for copy, original in model.tied_weights.items():
         if copy in stored:
             spans = weights[original].spans if original in weights else None
             _check_tied(stored.setdefault(original, stored[copy]), stored.pop(copy), spans)
-    _check_match(weights, stored, config.model)
+    _check_match(weights, stored, config)
     for tensor in stored.values():
         if isinstance(tensor, PackedLayer):
             tensor.check_values()
@@ -59,13 +57,11 @@ def load_weights(model: CausalLM, config: ModelConfig) -> None:
 
 def check_headers(model: CausalLM, config: ModelConfig) -> int:
     """Check tensor names and shapes like `load_weights`, without a download. Returns the count."""
-    source = config.source
-    stored = _read_headers(weight_files(source)) if is_on_disk(source) else _hub_headers(source)
-    stored = gather(model, config, _as_model_sees(model, stored | _module_headers(config)))
+    stored = _stored_tensors(model, config)
     for copy, original in model.tied_weights.items():
         if copy in stored:
             stored.setdefault(original, stored.pop(copy))
-    _check_match(model.weights(), stored, config.model)
+    _check_match(model.weights(), stored, config)
     return len(stored)
 
 
@@ -81,23 +77,37 @@ def without_unusable_head(config: VllmConfig) -> VllmConfig:
     return config
 
 
-def file_stamps(source: ModelSource) -> list[tuple[str, int, int, int]]:
+def file_stamps(config: ModelConfig) -> list[tuple[str, int, int, int]]:
     """Size, mtime and ctime of each weight file. A copy can keep the mtime, but not the ctime."""
-    stats = ((file.name, file.stat()) for file in weight_files(source) if file.exists())
+    files = config.checkpoint.weight_files()
+    stats = ((file.name, file.stat()) for file in files if file.exists())
     return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
 
 
 def float_tensors(config: ModelConfig) -> Iterator[tuple[str, Tensor]]:
     """The checkpoint's tensors, dequantized, under their stored names."""
-    model = build_on_meta(config)
-    stored = _as_model_sees(model, _read_headers(weight_files(config.source)))
-    for tensor in gather(model, config, stored).values():
+    config.checkpoint.weight_files()
+    for tensor in _stored_tensors(build_on_meta(config), config).values():
         if not isinstance(tensor, PackedLayer):
             whole = replace(tensor, transposed=False, part=None)
             yield tensor.name, whole.read().clone()
             continue
         matrix = torch.cat([rows.dequantize() for _, rows in tensor.chunks()])
         yield tensor.name, matrix.T if tensor.transposed else matrix
+
+
+def _stored_tensors(model: CausalLM, config: ModelConfig) -> dict[str, Stored]:
+    """Under the model's names. A file that is not on disk yet is known by its header on the hub."""
+    checkpoint = config.checkpoint
+    if not isinstance(checkpoint, SafetensorsCheckpoint):
+        from minivllm.loading.gguf.stored import stored_tensors
+
+        return _as_model_sees(model, stored_tensors(model, config))
+    if checkpoint.is_on_disk():
+        stored = _read_headers(checkpoint.weight_files())
+    else:
+        stored = _hub_headers(checkpoint)
+    return gather(model, config, _as_model_sees(model, stored | _module_headers(config)))
 
 
 def _as_model_sees(model: CausalLM, stored: dict[str, Stored]) -> dict[str, Stored]:
@@ -161,10 +171,10 @@ def _swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape[:1] + shape[:0:-1]
 
 
-def _hub_headers(source: ModelSource) -> dict[str, Stored]:
+def _hub_headers(checkpoint: SafetensorsCheckpoint) -> dict[str, Stored]:
     return {
         name: Stored(Path(file), name, tuple(tensor.shape), tensor.dtype)
-        for file, header in hub_metadata(source).files_metadata.items()
+        for file, header in checkpoint.hub_metadata().files_metadata.items()
         for name, tensor in header.tensors.items()
         if not name.endswith(_DERIVED)
     }
@@ -207,8 +217,8 @@ def _read_headers(files: list[Path]) -> dict[str, Stored]:
     return stored
 
 
-def _check_match(weights: dict[str, Weight], stored: dict[str, Stored], model: str) -> None:
-    remedy = MISMATCH_REMEDY
+def _check_match(weights: dict[str, Weight], stored: dict[str, Stored], config: ModelConfig) -> None:
+    model, remedy = config.model, config.checkpoint.remedy
     if any(name.endswith((".qweight", ".weight_packed", ".weight_scale")) for name in stored):
         remedy = (
             "It has quantized layers that its config.json does not describe. Give it the right "

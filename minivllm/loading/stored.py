@@ -13,10 +13,12 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from minivllm.config.checkpoint.safetensors import SafetensorsCheckpoint
+
 _FIRST_SHARD = ".shard_0.weight"
 CHUNK_ELEMENTS = 8 << 20
 FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
-MISMATCH_REMEDY = "Check that config.json and the weights belong together, and are complete."
+MISMATCH_REMEDY = SafetensorsCheckpoint.remedy
 
 
 class OpenFile:

@@ -107,7 +107,11 @@ class AdapterCheckpoint:
         """Base weights saved with the adapter must equal the model's, as PEFT would load them."""
         if not self._copies:
             return
-        source = self._model.source
+        if (source := self._model.source).gguf:
+            raise RequestError(
+                f"brings a whole {next(iter(self._copies))}, which is not supported on a GGUF "
+                f"model. {MERGE}"
+            )
         shards = (source.read_json("model.safetensors.index.json") or {}).get("weight_map") or {}
         files = filter(None, map(source.fetch, set(shards.values()) or ["model.safetensors"]))
         own = {_bare(name): tensor for file in files for name, tensor in read_header(file).items()}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from minivllm.config.checkpoint.content import tensor_names
 from minivllm.models.causal_lm import CausalLM
 from minivllm.models.eagle3 import Eagle3Head
 from minivllm.models.gpt2 import GPT2LMHeadModel
@@ -23,7 +22,7 @@ class Eagle3Proposer(HeadProposer):
         assert runner.config.speculative_config
         head = runner.config.speculative_config.draft_model_config
         assert head
-        tensors = [] if head.load_format == "dummy" else tensor_names(head.source)
+        tensors = [] if head.load_format == "dummy" else head.checkpoint.tensor_names()
         super().__init__(runner, tensors=tensors)
         self.model.target_embedding = embedding.look_up
         self.num_taps = len(self.model.target_layers)

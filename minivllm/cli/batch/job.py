@@ -22,8 +22,8 @@ from minivllm.config.checkpoint.content import (
     VOCABULARY_FILES,
     hash_files,
     tokenizer_files,
-    weight_files,
 )
+from minivllm.config.checkpoint.gguf.find import find_gguf
 from minivllm.config.checkpoint.source import ModelSource
 from minivllm.config.options.option import options_of
 from minivllm.config.options.server_args import ServerArgs
@@ -36,9 +36,9 @@ _OTHER_TOKENIZER_FILES = ("*.py", "tokenizer*", "vocab.*", "*.model", "*.tiktoke
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 # These options count by their resolved values, so two spellings of a setting are the same job.
 _RESOLVED_OPTIONS = frozenset(
-    "model revision tokenizer tokenizer_revision dtype quantization hf_overrides rope_scaling "  # noqa: SIM905
-    "rope_theta generation_config override_generation_config runner convert task pooler_config "
-    "override_pooler_config chat_template enable_lora lora_modules logits_processors "
+    "model mmproj revision tokenizer tokenizer_revision dtype quantization hf_overrides "  # noqa: SIM905
+    "rope_scaling rope_theta generation_config override_generation_config runner convert task "
+    "pooler_config override_pooler_config chat_template enable_lora lora_modules logits_processors "
     "attention_backend attention_config batch_invariant reasoning_parser structured_outputs_config "
     "device max_model_len".split()  # the engine chooses device and max_model_len: see results.py
 )
@@ -74,7 +74,7 @@ class Job:
             "adapters": {each.lora_name: files.adapter(each.lora_path, model) for each in adapters},
         }
         text = {} if model.skip_tokenizer_init else files.tokenizer(model)
-        if model.multimodal_config.max_images:
+        if model.multimodal_config.max_images and not model.source.gguf:  # or it is in the mmproj
             text["processor"] = files.image_processor(model.source)
         if args.chat_template:
             from minivllm.engine.text.renderer import load_chat_template
@@ -125,13 +125,13 @@ class _FileHasher:
     def weights(self, model: ModelConfig) -> list[str]:
         source = model.source
         # `_resolved` covers the content of config.json and generation_config.json.
-        configs = source.fetch_all(["config.json", "generation_config.json"])
+        configs = source.fetch_all([] if source.gguf else ["config.json", "generation_config.json"])
         self.watch(configs.values(), source.is_local)
         if model.load_format == "dummy":
             return []
         folders = [layer.folder for layer in model.pooling.head] if model.pooling else []
         heads = source.fetch_all(f"{folder}/model.safetensors" for folder in folders if folder)
-        paths = [*weight_files(source), *heads.values()]
+        paths = [*model.checkpoint.weight_files(), *heads.values()]
         self.watch(paths, source.is_local)
         return hash_files(paths)
 
@@ -141,6 +141,8 @@ class _FileHasher:
 
     def tokenizer(self, model: ModelConfig) -> dict[str, Any]:
         where = model.tokenizer, model.tokenizer_revision, model.source.download_dir
+        if found := find_gguf(*where):
+            return self._gguf_tokenizer(found[0])
         source, files = tokenizer_files(ModelSource.named(*where))
         files.pop("config.json", None)  # config.json is hashed with the settings
         configs = map(source.read_json, ("tokenizer_config.json", "config.json"))
@@ -159,6 +161,13 @@ class _FileHasher:
         if not (source.read_json("processor_config.json") or {}).get("image_processor"):
             names.append("preprocessor_config.json")
         return self._hash(source, source.fetch_all(names))
+
+    def _gguf_tokenizer(self, source: ModelSource) -> dict[str, Any]:
+        from minivllm.engine.text.gguf_tokenizer import tokenizer_header
+
+        self.watch([Path(source.name)], source.is_local)
+        header = tokenizer_header(source)
+        return {key: header.get(key) for key in header.values if key.startswith("tokenizer.")}
 
     def _hash(self, source: ModelSource, files: dict[str, Path]) -> dict[str, Any]:
         self.watch(files.values(), source.is_local)
@@ -179,7 +188,7 @@ def _resolved(config: VllmConfig) -> dict[str, Any]:
     """The settings that result from the model's files, the environment and `_RESOLVED_OPTIONS`."""
     model, device = config.model_config, config.device_config
     # Read config.json itself, as `hf_fields` holds defaults and spellings that may change.
-    fields = model.source.read_json("config.json") or {}
+    fields = model.checkpoint.read_json("config.json") or {}
     for name in ("_name_or_path", "transformers_version"):  # save metadata changes no answer
         fields.pop(name, None)
     overrides = {k: v for k, v in model.hf_overrides.items() if k not in fields or fields[k] != v}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from minivllm.config.checkpoint.hf_fields import Fields
-from minivllm.config.checkpoint.source import ModelSource
+from minivllm.config.checkpoint.interface import Checkpoint
 
 # GPTQ and AWQ config files count only with --quantization, as dequantized models often keep them.
 _OWN_FILES = {"gptq": "quantize_config.json", "awq": "quant_config.json"}
@@ -18,11 +18,11 @@ _SIGNS = {
 }
 
 
-def find_quantization(fields: Fields, source: ModelSource, asked: str | None) -> Fields:
+def find_quantization(fields: Fields, checkpoint: Checkpoint, asked: str | None) -> Fields:
     """The quantization_config to add to `fields`, or nothing for an unquantized checkpoint."""
     found: Any = fields.get("quantization_config", fields.get("compression_config"))
     method = (asked or "").removesuffix("_marlin")
-    if not found and method in _OWN_FILES and (own := source.read_json(_OWN_FILES[method])):
+    if not found and method in _OWN_FILES and (own := checkpoint.read_json(_OWN_FILES[method])):
         found = {"quant_method": method} | own
     if not found or not isinstance(found, dict):
         return {}

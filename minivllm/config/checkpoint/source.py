@@ -4,20 +4,37 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from minivllm.protocol.errors import ConfigError
 
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class GGUFFiles:
+    """Each is an absolute path, or a name in the model's repository."""
+
+    parts: tuple[str, ...]  # several if the model is split
+    mmproj: str | None = None  # the vision tower
+    mtp: str | None = None  # the MTP head, unless it is in the parts
+
+    @property
+    def all(self) -> list[str]:
+        return [*self.parts, *filter(None, (self.mmproj, self.mtp))]
+
 
 @dataclass(frozen=True)
 class ModelSource:
-    name: str  # a folder, or a repository on the hub
+    name: str  # a folder, a GGUF file, or a repository on the hub
     revision: str | None = None
     download_dir: str | None = None
+    gguf: GGUFFiles | None = None
 
     @classmethod
     def named(cls, name: str, revision: str | None, download_dir: str | None) -> ModelSource:
@@ -25,38 +42,19 @@ class ModelSource:
         path = Path(name).expanduser()
         return cls(str(path.resolve()) if path.is_dir() else name, revision, download_dir)
 
-    @classmethod
-    def locate(cls, name: str, revision: str | None, download_dir: str | None) -> ModelSource:
-        """Find the model. A hub model is pinned to one commit, so its files belong together."""
-        path = Path(name).expanduser()
-        if path.is_file():
-            raise ConfigError(
-                f"The model {name} is a file. Give the folder that holds config.json and the "
-                ".safetensors files. GGUF is not supported."
-            )
-        if not path.is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
-            raise ConfigError(
-                f"There is no folder {name}. Give a folder with a checkpoint, or a Hugging Face "
-                "name such as HuggingFaceTB/SmolLM2-135M-Instruct."
-            )
-        source = cls.named(name, revision, download_dir)
-        config = source.fetch("config.json")
-        if config is None and source.fetch("adapter_config.json"):
-            base = (source.read_json("adapter_config.json") or {}).get("base_model_name_or_path")
-            raise ConfigError(
-                f"{name} is an adapter, and not a whole model. Serve its base model, "
-                f"{base or 'the one that it was trained on'}, with --lora-modules NAME={name}."
-            )
-        if config is None:
-            remedy = "Give a model in Hugging Face format."
-            if not source.is_local:
-                remedy += " Check the name and the revision, and that HF_HUB_OFFLINE is not set."
-            raise ConfigError(f"{name} has no config.json. {remedy}")
-        return source.pinned_to(config)
-
     @property
     def is_local(self) -> bool:
         return Path(self.name).is_absolute()
+
+    @property
+    def is_repository_name(self) -> bool:
+        is_path = self.name.startswith((".", "/", "~")) or self.name.endswith(".gguf")
+        return not is_path and self.name.count("/") <= 1
+
+    @property
+    def full_name(self) -> str:
+        """A name that finds the same model again, also among a repository's GGUF files."""
+        return f"{self.name}:{self.gguf.parts[0]}" if self.gguf and not self.is_local else self.name
 
     def pinned_to(self, file: Path) -> ModelSource:
         """This source at the commit of a top-level file that `fetch` returned."""
@@ -74,8 +72,31 @@ class ModelSource:
             if path.is_symlink() and not path.exists():
                 raise ConfigError(f"{path} is a broken link. Fetch the model again.")
             return path if path.is_file() else None
-        try:
+        with self.hub_errors(filename):
             return self._download(filename)
+
+    def listing(self) -> tuple[ModelSource, list[str]]:
+        """A repository pinned to one commit, and its files. Without the hub, the cached ones."""
+        import huggingface_hub as hub
+
+        with self.hub_errors("the files"):
+            try:
+                info = hub.model_info(self.name, revision=self.revision)
+            except Exception:
+                folder = self._cached_snapshot()
+                paths = [path for path in folder.rglob("*") if path.is_file()]
+                if not hub.is_offline_mode():
+                    if not paths:
+                        raise
+                    logger.warning("Cannot list %s on the hub. Using its cached files.", self.name)
+                files = [str(path.relative_to(folder)) for path in paths]
+                return replace(self, revision=folder.name), files
+        return replace(self, revision=info.sha), [each.rfilename for each in info.siblings or ()]
+
+    @contextlib.contextmanager
+    def hub_errors(self, filename: str) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:  # the hub's client and HTTP library raise many types
             reason = str(error.__cause__ or error).strip()
             cause = next(iter(reason.splitlines()), type(error).__name__)
@@ -89,6 +110,14 @@ class ModelSource:
     def fetch_all(self, filenames: Iterable[str]) -> dict[str, Path]:
         """By name, each of these files that the model has."""
         return {name: path for name in filenames if (path := self.fetch(name))}
+
+    def _cached_snapshot(self) -> Path:
+        from huggingface_hub import constants, file_download
+
+        name = file_download.repo_folder_name(repo_id=self.name, repo_type="model")
+        cache = Path(self.download_dir or constants.HF_HUB_CACHE, name).expanduser()
+        ref = cache / "refs" / (self.revision or "main")
+        return cache / "snapshots" / (ref.read_text() if ref.is_file() else ref.name)
 
     def _download(self, filename: str) -> Path | None:
         import huggingface_hub as hub

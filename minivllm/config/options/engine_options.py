@@ -24,7 +24,7 @@ from minivllm.config.parallel import ParallelArgs
 _GIB = {"minimum": 0, "maximum": 10**9}
 _LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 _Quantization = Literal[
-    "fp8", "int8", "int4", "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors"
+    "fp8", "int8", "int4", "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "gguf"
 ]
 _Task = Literal[
     "auto", "generate", "transcription", "embed", "embedding", "classify", "score", "reward"
@@ -33,12 +33,19 @@ _Task = Literal[
 
 @dataclass
 class EngineOptions(ParallelArgs, VllmOnlyArgs):
-    model: str | None = option(None, "A Hugging Face model name, or a folder with a checkpoint.")
+    model: str | None = option(
+        None,
+        "A Hugging Face model name, a folder with a checkpoint, or a GGUF file. "
+        "user/repo-GGUF:Q8_0 picks one of a repository's GGUF files; the default is Q4_K_M.",
+    )
     _: KW_ONLY
     served_model_name: str | list[str] | None = operational(
         None, "The model's names in the API. Replies give the first. Default: the model."
     )
     tokenizer: str | None = option(None, "Another model or folder to take the tokenizer from.")
+    mmproj: str | None = option(
+        None, "The GGUF file of a GGUF model's vision tower. Default: the one beside the model."
+    )
     revision: str | None = option(None, "The branch, tag or commit of the model.")
     tokenizer_revision: str | None = option(None, "The branch, tag or commit of the tokenizer.")
     download_dir: str | None = operational(
@@ -48,7 +55,7 @@ class EngineOptions(ParallelArgs, VllmOnlyArgs):
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = option(
         "auto",
         "The type of weights and activations. auto is the checkpoint's, but bfloat16 in place of "
-        "float16 for Gemma 2, Gemma 3 and GLM-4, which can overflow in it.",
+        "float16 for Gemma 2, Gemma 3 and GLM-4, which can overflow in it, and for GGUF.",
     )
     quantization: _Quantization | None = option(
         None,
@@ -61,7 +68,7 @@ class EngineOptions(ParallelArgs, VllmOnlyArgs):
         "The most tokens in one request, prompt and output together. "
         "Default, -1 or auto: the model's, or less if that does not fit in memory.",
     )
-    load_format: Literal["auto", "safetensors", "dummy"] = option(
+    load_format: Literal["auto", "safetensors", "gguf", "dummy"] = option(
         "auto", "dummy makes random weights from the config alone, for benchmarks."
     )
     model_impl: Literal["auto", "minivllm", "vllm", "transformers"] = option(

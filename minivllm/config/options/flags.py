@@ -20,6 +20,7 @@ from typing import Any, Literal, NoReturn
 
 from minivllm.config.options import conflicts
 from minivllm.config.options.flag_file import Entry, read_flag_file
+from minivllm.config.options.llama_server_flags import ADVICE
 from minivllm.config.options.option import (
     alternatives,
     check_options,
@@ -98,6 +99,10 @@ class FlagParser(argparse.ArgumentParser):
         return self._option_string_actions
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        # Before argparse, which would read -c as short for -cc, and -hf as -h.
+        for word in sys.argv[1:] if args is None else args:
+            if self._is_llama_cpp_flag(name := word.split("=")[0]):
+                self.error(f"unknown flag {name}. {self._suggestion(name)}")
         namespace, unknown = self.parse_known_args(args, namespace)
         if name := next((word.split("=")[0] for word in unknown if word[:1] == "-"), None):
             self.error(f"unknown flag {name}. {self._suggestion(name)}")
@@ -263,8 +268,13 @@ class FlagParser(argparse.ArgumentParser):
             raise ConfigError(f"{entry.where}: {entry.key} {error}{hint}") from error
         action.required = False
 
+    def _is_llama_cpp_flag(self, name: str) -> bool:
+        return name in ADVICE and name not in self.flags and "--max-model-len" in self.flags
+
     def _suggestion(self, name: str) -> str:
         name = name.replace("_", "-")
+        if self._is_llama_cpp_flag(name):
+            return f"It is llama.cpp's. {ADVICE[name]}"
         close = [known for known in self.flags if len(name) > 4 and known.startswith(name)]
         close = close or difflib.get_close_matches(name, self.flags, n=1, cutoff=0.7)
         return f"Did you mean {close[0]}?" if close else f"See {self.prog} --help."

@@ -13,19 +13,15 @@ from typing import Any, NamedTuple
 
 from minivllm.config import VllmConfig
 from minivllm.config.checkpoint.content import TOOL_TEMPLATE, tokenizer_files
+from minivllm.config.checkpoint.gguf.find import find_gguf
 from minivllm.config.checkpoint.source import ModelSource
+from minivllm.engine.text.split_patterns import TEKKEN
 from minivllm.protocol.errors import ConfigError
 
 _FILES = ("tokenizer*", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
 _REMEDY = "Name another with --tokenizer, or pass --skip-tokenizer-init and send token ids."
 # If get_tokenizer is given a hub option such as `token`, transformers downloads the files.
 _HUB_OPTIONS = {"token", "subfolder", "local_files_only", "gguf_file"}
-# How Mistral's Tekken tokenizer splits text into words: config.pattern of its tekken.json.
-_TEKKEN_PATTERN = (
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
-    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 # Byte-level vocabularies write printable bytes as themselves, and the others from U+0100 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -44,11 +40,17 @@ def get_tokenizer(
     tokenizer_mode: str = "auto",
     **kwargs: Any,
 ) -> Any:
-    """The transformers tokenizer of a hub model or a folder. Public."""
+    """The transformers tokenizer of a hub model, a folder or a GGUF file. Public."""
     if tokenizer_mode not in ("auto", "hf"):
         raise ConfigError(f"minivllm does not support tokenizer_mode {tokenizer_mode!r}. Use auto.")
     name = os.path.expanduser(tokenizer_name)
-    if os.path.isdir(name) and not any(any(Path(name).glob(pattern)) for pattern in _FILES):
+    has_files = os.path.isdir(name) and any(any(Path(name).glob(pattern)) for pattern in _FILES)
+    may_be_gguf = not has_files and not kwargs.keys() & _HUB_OPTIONS
+    if may_be_gguf and (found := find_gguf(name, revision, download_dir)):
+        from minivllm.engine.text.gguf_tokenizer import gguf_tokenizer
+
+        return gguf_tokenizer(found[0], **kwargs)
+    if os.path.isdir(name) and not has_files:
         raise ConfigError(f"{name} has no tokenizer files, such as tokenizer.json. {_REMEDY}")
     # With mistral-common installed, transformers would wrap that library's tokenizer, which has no
     # `tokenizers` backend. `_fix_tekken_pattern` fixes the regex, so silence the warning about it.
@@ -98,7 +100,7 @@ def _fix_tekken_pattern(backend: Any) -> None:
 
     steps = backend.pre_tokenizer
     if isinstance(steps, pre_tokenizers.Sequence) and b"'s|'t" in steps[0].__getstate__():
-        steps[0] = pre_tokenizers.Split(Regex(_TEKKEN_PATTERN), "isolated")
+        steps[0] = pre_tokenizers.Split(Regex(TEKKEN), "isolated")
 
 
 def torch_hidden_if_safe(config: VllmConfig) -> contextlib.AbstractContextManager[None]:

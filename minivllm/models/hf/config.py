@@ -27,7 +27,7 @@ class UnfitError(Exception):
 
 def read_config(model: ModelConfig) -> Any:
     """Reads config.json and not `hf_fields`, so that `verify` checks minivllm's parsing too."""
-    stored = model.source.read_json("config.json") or {}
+    stored = model.checkpoint.read_json("config.json") or {}
     overrides = dict(model.hf_overrides)
     overrides |= overrides.pop("text_config", None) or {}
     plain = {name: value for name, value in overrides.items() if name not in ROTARY_KEYS}

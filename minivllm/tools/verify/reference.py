@@ -57,7 +57,8 @@ class Reference:
         options = {"config": theirs, "dtype": dtype, "attn_implementation": "eager"}
         where = {"revision": source.revision, "cache_dir": source.download_dir}
         try:
-            return load(source.name, use_safetensors=True, **where, **options)
+            if not source.gguf:
+                return load(source.name, use_safetensors=True, **where, **options)
         except Exception:
             if not config.hf_fields.get("quantization_config"):
                 raise
@@ -67,5 +68,10 @@ class Reference:
             "transformers cannot dequantize this format here, so it got the weights as minivllm "
             "dequantizes them. To check that too, pass the original model as --reference."
         )
-        del theirs.quantization_config
+        if source.gguf:
+            self.note = (
+                "transformers got the config and weights as minivllm reads them from the GGUF "
+                "file. To check that too, pass the original model as --reference."
+            )
+        vars(theirs).pop("quantization_config", None)
         return load(None, state_dict=dict(float_tensors(config)), **options)

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from minivllm.config import ModelConfig
-from minivllm.config.checkpoint.content import hash_files, weight_files
+from minivllm.config.checkpoint.content import hash_files
 from minivllm.layers.rotary import Rotary
 from minivllm.models.causal_lm import CausalLM
 from minivllm.paths import CUDA_SOURCES, PACKAGE
@@ -81,7 +81,7 @@ def content_identity(config: ModelConfig, identity: str) -> str:
     """
     with contextlib.suppress(OSError, ConfigError):
         if config.load_format != "dummy" and weights_identity(config) == identity:
-            hashes = hash_files(weight_files(config.source))
+            hashes = hash_files(config.checkpoint.weight_files())
             if weights_identity(config) == identity:
                 return digest_of(hashes).hex()
     return identity

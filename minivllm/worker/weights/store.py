@@ -45,6 +45,11 @@ class WeightStore:
         """Load all weights from `path`, or with None again from the current checkpoint."""
         folder = self.state.folder or self._config.source.name
         if path is not None:
+            if self._config.source.gguf:
+                raise ConfigError(
+                    f"{self._config.model} is GGUF, and other files may need other quantized "
+                    "layouts. Start a new engine with them."
+                )
             folder = str(Path(path).expanduser().resolve())
             if not Path(folder, "config.json").is_file():
                 raise ConfigError(
@@ -153,14 +158,14 @@ def _load(model: CausalLM, config: ModelConfig) -> str:
 def weights_identity(config: ModelConfig) -> str:
     """A hub model is pinned to a commit. A folder is known by its files' sizes and times."""
     source, is_dummy = config.source, config.load_format == "dummy"
-    stamps = file_stamps(source) if source.is_local and not is_dummy else []
-    facts = [source.name, source.revision, is_dummy, stamps]
+    stamps = file_stamps(config) if source.is_local and not is_dummy else []
+    facts = [source.name, source.revision, is_dummy, stamps, source.gguf]
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
 
 def _settings(config: ModelConfig) -> dict[str, Any]:
     """The fields of config.json that inference reads, by paths such as text_config.head_dim."""
-    return dict(_fields(config.source.read_json("config.json") or {}))
+    return dict(_fields(config.checkpoint.read_json("config.json") or {}))
 
 
 def _fields(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,0 +1,97 @@
+"""From a model's name to its GGUF files: model.gguf, FOLDER[:QUANT] or user/repo[:QUANT]."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from minivllm.config.checkpoint.gguf import names
+from minivllm.config.checkpoint.source import GGUFFiles, ModelSource
+from minivllm.protocol.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+
+def find_gguf(
+    name: str, revision: str | None, download_dir: str | None, *, insist: bool = False
+) -> tuple[ModelSource, list[str]] | None:
+    """The model, and the GGUF files around it. None if the name is not that of a GGUF model.
+
+    Without `insist`, safetensors win, and a repository is listed only if its name suggests GGUF.
+    """
+    path = Path(name).expanduser()
+    if path.is_file():
+        folder = path.parent.resolve()  # the file itself may be a link into the hub's cache
+        files = [str(each) for each in (folder / path.name, *folder.glob("*.gguf"))]
+        return _with_parts(ModelSource(files[0], revision, download_dir), files[0], files), files
+    place, _, quant = name.rpartition(":") if ":" in name and not path.is_dir() else (name, "", "")
+    source = ModelSource.named(place.removeprefix("hf.co/"), revision, download_dir)
+    if source.is_local and Path(source.name).is_dir():
+        folder = Path(source.name)
+        if not (quant or insist) and any(folder.glob("*.safetensors")):
+            return None
+        files = [str(f) for pattern in ("*.gguf", "*/*.gguf") for f in folder.glob(pattern)]
+    elif source.is_repository_name and (quant or insist or "gguf" in place.lower()):
+        source, files = source.listing()
+        if not (quant or insist) and any(file.endswith(".safetensors") for file in files):
+            return None
+        files = [file for file in files if file.lower().endswith(".gguf")]
+    else:
+        return None
+    if not files and not quant:
+        return None
+    return _with_parts(source, names.choose_model(files, quant, place), files), files
+
+
+def with_sidecars(source: ModelSource, files: list[str], mmproj: str | bool) -> ModelSource:
+    """Add the vision tower and the MTP head, if they are files of their own.
+
+    `mmproj` is the user's choice of a file, or else says whether to look for one.
+    """
+    from minivllm.config.checkpoint.gguf.checkpoint import find_projector, read_metadata
+
+    assert (own := source.gguf)
+    text = read_metadata(source, own.parts)
+    if isinstance(mmproj, str):
+        own = replace(own, mmproj=_named(mmproj, files))
+    for name in names.sidecars(files, "mmproj", own.parts[0]) if mmproj is True else ():
+        vision = read_metadata(source, [name])
+        try:
+            find_projector(vision, text)
+        except (ConfigError, ValueError) as error:
+            logger.warning("Not using an mmproj file. %s", error)
+        else:
+            own = replace(own, mmproj=name)
+            break
+    has_head = any(".nextn." in name for name in text.tensors)
+    for name in () if has_head else names.sidecars(files, "mtp", own.parts[0]):
+        head = read_metadata(source, [name])
+        keys = ("general.architecture", f"{text.architecture}.embedding_length")
+        is_next = f"blk.{text.header.get(f'{text.architecture}.block_count')}.nextn.enorm.weight"
+        if is_next in head.tensors and all(head.header.get(k) == text.header.get(k) for k in keys):
+            own = replace(own, mtp=name)
+            break
+    return replace(source, gguf=own)
+
+
+def _with_parts(source: ModelSource, chosen: str, files: list[str]) -> ModelSource:
+    parts, present = names.parts_of(chosen), set(files)
+    if missing := [part for part in parts if part not in present]:
+        more = f" and {len(missing) - 1} more" if missing[1:] else ""
+        raise ConfigError(
+            f"The model is split into {len(parts)} files, and lacks {missing[0]}{more}. "
+            "Download all of them into one folder."
+        )
+    name = parts[0] if source.is_local else source.name
+    return replace(source, name=name, gguf=GGUFFiles(tuple(parts)))
+
+
+def _named(mmproj: str, files: list[str]) -> str:
+    if (path := Path(mmproj).expanduser()).is_file():
+        return str(path.parent.resolve() / path.name)
+    if found := [name for name in files if f"/{name}".endswith(f"/{mmproj}")]:
+        return found[0]
+    raise ConfigError(
+        f"There is no file {mmproj}. Give --mmproj a path, or the name of a file beside the model."
+    )

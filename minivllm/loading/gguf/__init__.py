@@ -1,0 +1,1 @@
+"""GGUF files. See docs/gguf.md."""
