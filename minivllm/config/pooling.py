@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from minivllm.config.checkpoint.hf_fields import Fields
-from minivllm.config.checkpoint.sentence_transformers import Dense, SentenceFiles
 from minivllm.config.checkpoint.interface import Checkpoint
+from minivllm.config.checkpoint.sentence_transformers import Dense, SentenceFiles
 from minivllm.config.family import Family, families_by_architecture, family_of_class
 from minivllm.config.model_registry import find_model_class
 from minivllm.config.multimodal import TEXT_ONLY
@@ -42,7 +42,9 @@ class PoolingConfig:
     prompt: str = ""  # a prefix that is prepended to every input text
 
     @classmethod
-    def find(cls, args: EngineOptions, checkpoint: Checkpoint, fields: Fields) -> PoolingConfig | None:
+    def find(
+        cls, args: EngineOptions, checkpoint: Checkpoint, fields: Fields
+    ) -> PoolingConfig | None:
         """None for a model that generates."""
         for rule in conflicts.find(conflicts.TASK_RULES, vars(args).get):
             first, second = (f"{flag(n)} {getattr(args, n)}" for n in (rule.first, rule.second))

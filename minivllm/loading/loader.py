@@ -217,7 +217,9 @@ def _read_headers(files: list[Path]) -> dict[str, Stored]:
     return stored
 
 
-def _check_match(weights: dict[str, Weight], stored: dict[str, Stored], config: ModelConfig) -> None:
+def _check_match(
+    weights: dict[str, Weight], stored: dict[str, Stored], config: ModelConfig
+) -> None:
     model, remedy = config.model, config.checkpoint.remedy
     if any(name.endswith((".qweight", ".weight_packed", ".weight_scale")) for name in stored):
         remedy = (

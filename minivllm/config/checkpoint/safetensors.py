@@ -35,7 +35,9 @@ class SafetensorsCheckpoint(Checkpoint):
                 "--load-format dummy."
             )
         if not isinstance(index.get("weight_map"), dict):
-            raise ConfigError(f"The index of {source.name} has no weight_map. Fetch the model again.")
+            raise ConfigError(
+                f"The index of {source.name} has no weight_map. Fetch the model again."
+            )
         names = sorted(_files_in(index))
         with ThreadPoolExecutor(8) as downloads:
             shards = list(downloads.map(source.fetch, names))

@@ -41,7 +41,9 @@ class ImageProcessor(abc.ABC):
         self.fields, self.tokenizer = config.hf_fields, tokenizer
         self.token_id: int = self.fields.get("image_token_id", self.default_token_id)
         self.token: str = tokenizer.id_to_token(self.token_id)
-        settings = (config.checkpoint.read_json("processor_config.json") or {}).get("image_processor")
+        settings = (config.checkpoint.read_json("processor_config.json") or {}).get(
+            "image_processor"
+        )
         settings = settings or config.checkpoint.read_json("preprocessor_config.json")
         if not settings or self.token is None:
             raise ConfigError(

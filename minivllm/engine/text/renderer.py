@@ -59,7 +59,9 @@ class Renderer:
 
             self.images = ImageLoader(config, self.vocabulary.backend)
             # Prefer the processor's chat template, since the tokenizer's lacks image support.
-            if own := (config.checkpoint.read_json("chat_template.json") or {}).get("chat_template"):
+            if own := (config.checkpoint.read_json("chat_template.json") or {}).get(
+                "chat_template"
+            ):
                 self.tokenizer.chat_template = own
 
     def render_chat(

@@ -120,7 +120,9 @@ def _unfuse_attention(tensors: Tensors, config: Fields) -> None:
     for name in [name for name in tensors if ".attn_qkv." in name]:
         if f"{name.partition('attn_qkv')[0]}ssm_a" not in tensors:
             tensors[name.replace("attn_qkv", "fused")] = tensors.pop(name)
-    queries, keys = (config[f"num_{k}_heads"] * config["head_dim"] for k in ("attention", "key_value"))
+    queries, keys = (
+        config[f"num_{k}_heads"] * config["head_dim"] for k in ("attention", "key_value")
+    )
     tensors.split("fused", {"attn_q": 2 * queries, "attn_k": keys, "attn_v": keys})
 
 

@@ -85,7 +85,9 @@ class GGUFCheckpoint(Checkpoint):
 
     def sentence_files(self) -> SentenceFiles:
         """The file does not say whether to normalize. llama.cpp's server does."""
-        return SentenceFiles((self._pooling,), normalizes=True) if self._pooling else SentenceFiles()
+        return (
+            SentenceFiles((self._pooling,), normalizes=True) if self._pooling else SentenceFiles()
+        )
 
     @functools.cached_property
     def tensors(self) -> dict[str, View | Computed]:

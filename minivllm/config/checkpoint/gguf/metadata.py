@@ -57,14 +57,18 @@ class Metadata:
     @functools.cached_property
     def added_tokens(self) -> dict[str, int]:
         """The ids of control tokens and the like."""
-        tokens, kinds = (self.header.get(f"tokenizer.ggml.{k}", []) for k in ("tokens", "token_type"))
+        tokens, kinds = (
+            self.header.get(f"tokenizer.ggml.{k}", []) for k in ("tokens", "token_type")
+        )
         added = (TokenType.CONTROL, TokenType.USER_DEFINED)
         return {tokens[index]: index for index, kind in enumerate(kinds) if kind in added}
 
     def require_all_read(self) -> None:
         """A setting that nothing has read may change the arithmetic, so it is refused."""
         # The prism keys describe a Hadamard transform that was folded into the weights.
-        own = (key for key in self.header.values if key.startswith((f"{self.architecture}.", "prism.")))
+        own = (
+            key for key in self.header.values if key.startswith((f"{self.architecture}.", "prism."))
+        )
         if key := next((key for key in own if key not in self._read), None):
             raise ConfigError(
                 f"{self.header.file} has the setting {key!a:.200}, which minivllm does not "

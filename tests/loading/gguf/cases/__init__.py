@@ -20,7 +20,9 @@ VOCAB_SIZE = 272
 
 
 def all_cases():
-    modules = (importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__))
+    modules = (
+        importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)
+    )
     return {name: case for module in modules for name, case in module.CASES.items()}
 
 
