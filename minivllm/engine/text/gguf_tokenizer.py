@@ -76,7 +76,8 @@ def gguf_tokenizer(source: ModelSource, **options: Any) -> Any:
     header = tokenizer_header(source)
     try:
         builder = _Builder(header)
-        own = {"tokenizer_object": builder.build(), "chat_template": _chat_template(header)}
+        own: dict[str, Any] = {"tokenizer_object": builder.build()}
+        own["chat_template"] = _chat_template(header)
         own |= {f"{role}_token": token for role, token in builder.special.items()}
         if header.get("tokenizer.ggml.token_type_count", 1) > 1:
             own["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
@@ -228,8 +229,8 @@ class _Builder:
 
     def _surround_pairs(self, tokenizer: Tokenizer) -> None:
         """As RoBERTa does: <s> A </s></s> B </s>."""
-        ends = [(self.special[role], self._ids[role]) for role in ("eos", "bos")]
-        tokenizer.post_processor = processors.RobertaProcessing(*ends, add_prefix_space=False)
+        eos, bos = ((self.special[role], self._ids[role]) for role in ("eos", "bos"))
+        tokenizer.post_processor = processors.RobertaProcessing(eos, bos, add_prefix_space=False)
 
     def _vocabulary(self) -> dict[str, int]:
         return {token: index for index, token in enumerate(self._tokens)}

@@ -84,7 +84,7 @@ def allocate(model: CausalLM, config: ModelConfig) -> None:
     tensors = {model.own_name(name): t for name, t in open_gguf(config.source).tensors.items()}
     for layer, parts in list(_linear_layers(model)):
         views = (_as_rows(tensors.get(f"{part}.weight"), layer.transposed) for part in parts)
-        layer.allocate(*[view and _scheme(view) for view in views] or [None])
+        layer.allocate(*[_scheme(view) if view else None for view in views] or [None])
 
 
 def _linear_layers(model: CausalLM) -> Iterator[tuple[Linear, dict[str, int]]]:

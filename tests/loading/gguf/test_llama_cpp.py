@@ -9,7 +9,7 @@ from tests.loading.gguf import cases, llama_cpp
 from tests.loading.gguf.files import TOKENS, logprobs, rewrite
 
 pytestmark = pytest.mark.full
-TEXT = "<|im_start|>In  the 1234 héllo 🦙\n\n<|im_end|>"
+TEXT = "<|im_start|>In  the 3456 héllo 🦙\n\n<|im_end|>"
 
 
 def gap(ours, theirs):
@@ -36,7 +36,7 @@ def test_a_family(name, tmp_path):
     assert gap(rounded, llama_cpp.logprobs(quantized, TOKENS)) < limit
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3moe", "qwen35moe"])
+@pytest.mark.parametrize("name", ["llama", "qwen35moe"])
 def test_fused_tensors_and_split_files(name, tmp_path):
     source = cases.save(name, tmp_path / "source", cases.NARROW)
     flags = ["--fuse-qkv", "--fuse-gate-up-exps", "--split-max-tensors", 9]

@@ -39,7 +39,8 @@ class GGUFCheckpoint(Checkpoint):
 
     def __init__(self, source: ModelSource) -> None:
         super().__init__(source)
-        assert (files := source.gguf)
+        files = source.gguf
+        assert files
         self._files = [File(source, name) for name in files.all]
         self._text = text = read_metadata(source, files.parts)
         self._vision = read_metadata(source, [files.mmproj]) if files.mmproj else None

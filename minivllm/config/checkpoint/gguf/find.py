@@ -51,7 +51,8 @@ def with_sidecars(source: ModelSource, files: list[str], mmproj: str | bool) -> 
     """
     from minivllm.config.checkpoint.gguf.checkpoint import find_projector, read_metadata
 
-    assert (own := source.gguf)
+    own = source.gguf
+    assert own
     text = read_metadata(source, own.parts)
     if isinstance(mmproj, str):
         own = replace(own, mmproj=_named(mmproj, files))

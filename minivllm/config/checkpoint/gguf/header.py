@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -103,7 +103,7 @@ class _Parser:
         if not isinstance(alignment, int) or alignment < 1:
             raise damaged(self._file, f"its alignment is {alignment!a:.80}")
         start = self._at + -self._at % alignment
-        tensors = [TensorInfo(self._file, *entry, start + offset) for *entry, offset in entries]
+        tensors = [replace(entry, offset=start + entry.offset) for entry in entries]
         self._check_layout(tensors)
         return Header(self._file, values, {tensor.name: tensor for tensor in tensors})
 
@@ -131,7 +131,8 @@ class _Parser:
         if any(stop > start for (_, stop), (start, _) in itertools.pairwise(spans)):
             raise damaged(self._file, "two of its tensors overlap")
 
-    def _tensor_entry(self) -> tuple[Any, ...]:
+    def _tensor_entry(self) -> TensorInfo:
+        """Its offset still counts from the end of the header."""
         name = self._string()
         if not 1 <= (rank := self._integer(4)) <= 4:
             raise damaged(self._file, f"{name!a:.80} has {rank:,} dimensions")
@@ -144,7 +145,7 @@ class _Parser:
             )
         if 0 in shape or shape[-1] % GGML_QUANT_SIZES[kind][0]:
             raise damaged(self._file, f"{name!a:.80} cannot be {kind.name} {list(shape)}")
-        return name, shape, kind, self._integer(8)
+        return TensorInfo(self._file, name, shape, kind, self._integer(8))
 
     def _value(self, kind: int) -> Any:
         if kind == GGUFValueType.STRING:
