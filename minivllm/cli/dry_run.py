@@ -59,6 +59,8 @@ def dry_run(config: VllmConfig, adapters: Sequence[LoRARequest] = ()) -> int:
         if draft:
             check_headers(build_on_meta(draft), draft)
     rows = {"Model": model.model, "Checkpoint": checkpoint, "Weights": _weights(model)}
+    if model.source.gguf:
+        rows["Files"] = ", ".join(model.source.gguf.all)
     if speculation and draft:
         is_mtp = speculation.method == "mtp"
         rows["Draft"] = f"{'its MTP head' if is_mtp else draft.model}, {_weights(draft)}"

@@ -1,6 +1,7 @@
 """Flags and YAML, read in this process, and the command's answers that need no model."""
 
 import argparse
+import re
 import runpy
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 from minivllm.cli.main import main
 from minivllm.cli.serve import make_parser
 from minivllm.config import EngineArgs
+from minivllm.config.options.llama_server_flags import ADVICE
 from minivllm.config.options.server_args import ServerArgs
 from minivllm.protocol.errors import ConfigError
 from tests import ROOT
@@ -39,6 +41,24 @@ def parse(*words):
     parser = make_parser()
     values = vars(parser.parse_args([str(word) for word in words]))
     return {k: v for k, v in values.items() if v != parser.get_default(k) and k != "config"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "ours"),
+    [
+        *[("-c 4096", "--max-model-len"), ("--ctx-size=4096", "--max-model-len")],
+        *[("-hf user/repo", "user/repo-GGUF:Q4_K_M"), ("-ngl 99", "--device")],
+        ("--jinja", "leave it out"),
+    ],
+)
+def test_a_flag_of_llama_cpp_points_to_ours(capsys, flags, ours):
+    assert ours in complaint(capsys, "model.gguf", *flags.split())
+
+
+def test_advice_for_llama_cpp_names_only_flags_that_exist():
+    flags = make_parser().flags
+    assert set(re.findall(r"--[a-z-]+", " ".join(ADVICE.values()))) <= flags.keys()
+    assert not ADVICE.keys() & flags.keys()
 
 
 def complaint(capsys, *words):

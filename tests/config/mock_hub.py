@@ -21,7 +21,7 @@ class MockHub(ThreadingHTTPServer):
     def reset(self, root):
         self.root = root
         self.faults = {}  # the end of a URL's path -> the status; "" is every path
-        self.is_mirror = False  # whose 404 lacks the hub's headers
+        self.is_mirror = False  # whose 404 lacks the hub's headers, and which ignores ranges
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -38,6 +38,9 @@ class _Handler(BaseHTTPRequestHandler):
         files = {str(file.relative_to(folder)): file.read_bytes() for file in paths}
         commit = digest(b"".join(files.values()))
         headers = {"X-Repo-Commit": commit}
+        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if kind == "resolve" and name in files and span and not hub.is_mirror:
+            return self.reply(206, files[name][int(span[1]) : int(span[2]) + 1], headers)
         if kind == "resolve" and name in files:
             return self.reply(200, files[name], headers | {"ETag": f'"{digest(files[name])}"'})
         if kind == "tree" and (listed := [each for each in files if each.startswith(name)]):

@@ -16,6 +16,7 @@ from tokenizers import Tokenizer, models
 
 from minivllm.cli.batch.job import Job
 from minivllm.config import EngineArgs, ModelConfig
+from minivllm.config.checkpoint.locate import locate
 from minivllm.config.checkpoint.source import ModelSource
 from minivllm.config.options.server_args import ServerArgs
 from minivllm.engine.text.tokenizer import get_tokenizer, torch_hidden
@@ -75,7 +76,7 @@ def read_tokenizer(cache):
 
 
 def read_index(cache):
-    return ModelSource.locate(MODEL, None, cache).read_json("model.safetensors.index.json")
+    return locate(EngineArgs(MODEL, download_dir=cache)).read_json("model.safetensors.index.json")
 
 
 def read_adapter(cache):

@@ -85,7 +85,7 @@ def test_bad_model_folders(model):
     (model / "config.json").write_text("{")
     for name, message in [
         (model, "Cannot read .*config.json"),
-        (model / "config.json", "is a file"),
+        (model / "config.json", "give the folder that holds them"),
         (model / "none", "no folder"),
         (model.parent, "has no config.json"),
     ]:

@@ -23,7 +23,7 @@ from minivllm.config.checkpoint.content import (
     hash_files,
     tokenizer_files,
 )
-from minivllm.config.checkpoint.gguf.find import find_gguf
+from minivllm.config.checkpoint.gguf.find import find_gguf_tokenizer
 from minivllm.config.checkpoint.source import ModelSource
 from minivllm.config.options.option import options_of
 from minivllm.config.options.server_args import ServerArgs
@@ -141,8 +141,8 @@ class _FileHasher:
 
     def tokenizer(self, model: ModelConfig) -> dict[str, Any]:
         where = model.tokenizer, model.tokenizer_revision, model.source.download_dir
-        if found := find_gguf(*where):
-            return self._gguf_tokenizer(found[0])
+        if gguf := find_gguf_tokenizer(*where):
+            return self._gguf_tokenizer(gguf)
         source, files = tokenizer_files(ModelSource.named(*where))
         files.pop("config.json", None)  # config.json is hashed with the settings
         configs = map(source.read_json, ("tokenizer_config.json", "config.json"))

@@ -24,6 +24,11 @@ TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 VOCABULARY_FILES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "tekken.json")
 
 
+def has_tokenizer_files(folder: str) -> bool:
+    patterns = ("tokenizer*", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
+    return any(any(Path(folder).expanduser().glob(pattern)) for pattern in patterns)
+
+
 def tokenizer_files(source: ModelSource) -> tuple[ModelSource, dict[str, Path]]:
     """The source pinned to one commit, and by name the files that transformers reads from it.
 

@@ -80,18 +80,18 @@ class ModelSource:
         import huggingface_hub as hub
 
         with self.hub_errors("the files"):
+            found = hub.resolve_revision(
+                self.name, revision=self.revision, cache_dir=self.download_dir
+            )
+            pinned = replace(self, revision=found.resolved)
             try:
-                info = hub.model_info(self.name, revision=self.revision)
+                files = hub.model_info(self.name, revision=pinned.revision).siblings or ()
             except Exception:
-                folder = self._cached_snapshot()
-                paths = [path for path in folder.rglob("*") if path.is_file()]
-                if not hub.is_offline_mode():
-                    if not paths:
-                        raise
-                    logger.warning("Cannot list %s on the hub. Using its cached files.", self.name)
-                files = [str(path.relative_to(folder)) for path in paths]
-                return replace(self, revision=folder.name), files
-        return replace(self, revision=info.sha), [each.rfilename for each in info.siblings or ()]
+                if not (cached := pinned._cached_files()):
+                    raise
+                logger.warning("Cannot list %s on the hub. Using its cached files.", self.name)
+                return pinned, cached
+        return pinned, [file.rfilename for file in files]
 
     @contextlib.contextmanager
     def hub_errors(self, filename: str) -> Iterator[None]:
@@ -111,13 +111,13 @@ class ModelSource:
         """By name, each of these files that the model has."""
         return {name: path for name in filenames if (path := self.fetch(name))}
 
-    def _cached_snapshot(self) -> Path:
+    def _cached_files(self) -> list[str]:
         from huggingface_hub import constants, file_download
 
         name = file_download.repo_folder_name(repo_id=self.name, repo_type="model")
-        cache = Path(self.download_dir or constants.HF_HUB_CACHE, name).expanduser()
-        ref = cache / "refs" / (self.revision or "main")
-        return cache / "snapshots" / (ref.read_text() if ref.is_file() else ref.name)
+        cache = Path(self.download_dir or constants.HF_HUB_CACHE).expanduser()
+        folder = cache / name / "snapshots" / str(self.revision)
+        return [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
 
     def _download(self, filename: str) -> Path | None:
         import huggingface_hub as hub

@@ -8,17 +8,15 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from minivllm.config import VllmConfig
-from minivllm.config.checkpoint.content import TOOL_TEMPLATE, tokenizer_files
-from minivllm.config.checkpoint.gguf.find import find_gguf
+from minivllm.config.checkpoint.content import TOOL_TEMPLATE, has_tokenizer_files, tokenizer_files
+from minivllm.config.checkpoint.gguf.find import find_gguf_tokenizer
 from minivllm.config.checkpoint.source import ModelSource
 from minivllm.engine.text.split_patterns import TEKKEN
 from minivllm.protocol.errors import ConfigError
 
-_FILES = ("tokenizer*", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
 _REMEDY = "Name another with --tokenizer, or pass --skip-tokenizer-init and send token ids."
 # If get_tokenizer is given a hub option such as `token`, transformers downloads the files.
 _HUB_OPTIONS = {"token", "subfolder", "local_files_only", "gguf_file"}
@@ -44,18 +42,17 @@ def get_tokenizer(
     if tokenizer_mode not in ("auto", "hf"):
         raise ConfigError(f"minivllm does not support tokenizer_mode {tokenizer_mode!r}. Use auto.")
     name = os.path.expanduser(tokenizer_name)
-    has_files = os.path.isdir(name) and any(any(Path(name).glob(pattern)) for pattern in _FILES)
-    may_be_gguf = not has_files and not kwargs.keys() & _HUB_OPTIONS
-    if may_be_gguf and (found := find_gguf(name, revision, download_dir)):
+    has_hub_options = kwargs.keys() & _HUB_OPTIONS
+    if not has_hub_options and (gguf := find_gguf_tokenizer(name, revision, download_dir)):
         from minivllm.engine.text.gguf_tokenizer import gguf_tokenizer
 
-        return gguf_tokenizer(found[0], **kwargs)
-    if os.path.isdir(name) and not has_files:
+        return gguf_tokenizer(gguf, **kwargs)
+    if os.path.isdir(name) and not has_tokenizer_files(name):
         raise ConfigError(f"{name} has no tokenizer files, such as tokenizer.json. {_REMEDY}")
     # With mistral-common installed, transformers would wrap that library's tokenizer, which has no
     # `tokenizers` backend. `_fix_tekken_pattern` fixes the regex, so silence the warning about it.
     defaults = {"mistral_format": False, "fix_mistral_regex": False}
-    if not os.path.exists(name) and not kwargs.keys() & _HUB_OPTIONS:
+    if not os.path.exists(name) and not has_hub_options:
         # Download first: transformers treats a failed download as a missing file, and would go on
         # without the chat template, the special tokens or the merges. It still needs the hub's file
         # listing to find a vocabulary under another name, or additional templates.

@@ -21,10 +21,13 @@ def logprobs(model, tokens=TOKENS, **options):
     return our_logprobs(llm, tokens, 1)[1][:-1]
 
 
-def rewrite(source, target, settings=None, edit=None, type_of=lambda name: Type.F32, **options):
+def rewrite(
+    source, target, settings=None, edit=None, type_of=lambda name: Type.F32, raw=(), **options
+):
     """A copy with other settings, where None removes one, and other tensors.
 
     `edit` changes a dict of float32 arrays. Matrices get the type that `type_of` their name gives.
+    `raw` has the blocks and the type of tensors that the package cannot quantize.
     """
     reader = gguf.GGUFReader(source)
     values = {key: field.contents() for key, field in reader.fields.items() if key[:5] != "GGUF."}
@@ -42,7 +45,8 @@ def rewrite(source, target, settings=None, edit=None, type_of=lambda name: Type.
         kind = type_of(name)
         if tensor.ndim == 1 or tensor.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
             kind = Type.F32
-        writer.add_tensor(name, gguf.quantize(tensor, kind), raw_dtype=kind)
+        data, kind = raw[name] if name in raw else (gguf.quantize(tensor, kind), kind)
+        writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -62,6 +62,11 @@ def convert(folder, target, *flags, outtype="f16", any_tokenizer=True):
     return str(target)
 
 
+def convert_vocabulary(folder, target):
+    _run(source_folder() / "convert_hf_to_gguf.py", folder, "--vocab-only", "--outfile", target)
+    return str(target)
+
+
 def quantize(source, target, kind):
     _run("-m", "benchmarks.llama_cpp_engine", source, target, kind)
     return str(target)

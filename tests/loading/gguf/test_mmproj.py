@@ -1,10 +1,13 @@
 """Vision towers that llama.cpp's converter has put in an mmproj file, against their sources."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import snapshot_download
+from PIL import Image
 
 from minivllm import LLM, SamplingParams
 from tests.engine.media.images import models
@@ -12,6 +15,7 @@ from tests.loading.gguf import llama_cpp
 from tests.loading.test_loading import edit_weights
 
 pytestmark = pytest.mark.full
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def image_logprobs(model, placeholder, **options):
@@ -50,15 +54,34 @@ def assert_same_on_an_image(source, folder, placeholder, **options):
 
 def test_idefics3(tmp_path):
     source = models.save_idefics3(tmp_path / "source")
+    named = {"architectures": ["VLlama3ForCausalLM"]}  # as in the published config
+    edit_json(Path(source, "config.json"), lambda config: config["text_config"].update(named))
     assert_same_on_an_image(source, tmp_path / "gguf", "<image>")
+
+
+def test_smolvlm(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(snapshot_download(SMOLVLM, allow_patterns=["*.json", "*.safetensors"]), source)
+    (folder := tmp_path / "gguf").mkdir()
+    llama_cpp.convert(source, folder / "mmproj-SmolVLM-Q8_0.gguf", "--mmproj", outtype="q8_0")
+    llama_cpp.convert(source, folder / "SmolVLM-Q8_0.gguf", outtype="q8_0", any_tokenizer=False)
+    llm = LLM(str(folder), max_model_len=512, mm_processor_kwargs={"do_image_splitting": False})
+    for color in ("red", "blue"):
+        image = {"type": "image_pil", "image_pil": Image.new("RGB", (200, 200), color)}
+        content = [image, {"type": "text", "text": "What color is this image? Answer in one word."}]
+        params = SamplingParams(temperature=0, max_tokens=64)
+        (result,) = llm.chat([{"role": "user", "content": content}], params, use_tqdm=False)
+        assert color in result.outputs[0].text.lower()
+        assert result.outputs[0].finish_reason == "stop"
 
 
 @pytest.mark.parametrize("name", ["qwen2_5_vl", *models.QWEN3])
 def test_qwen(name, tmp_path):
     folder = tmp_path / "source"
-    source = models.save_qwen(folder) if name == "qwen2_5_vl" else models.save_qwen3(folder, name)
     if name == "qwen2_5_vl":  # GGUF has no place for another window than the published one
-        edit_json(folder / "config.json", lambda c: c["vision_config"].update(window_size=112))
+        source = models.save_qwen(folder, depth=4, fullatt_block_indexes=[1, 3], window_size=112)
+    else:
+        source = models.save_qwen3(folder, name, mlp_only_layers=[])
     if name == "qwen3_vl_moe":  # the converter takes only the published layout
 
         def transposed(weights):

@@ -6,6 +6,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+from minivllm.config.checkpoint.content import has_tokenizer_files
 from minivllm.config.checkpoint.gguf import names
 from minivllm.config.checkpoint.source import GGUFFiles, ModelSource
 from minivllm.protocol.errors import ConfigError
@@ -42,6 +43,14 @@ def find_gguf(
     if not files and not quant:
         return None
     return _with_parts(source, names.choose_model(files, quant, place), files), files
+
+
+def find_gguf_tokenizer(
+    name: str, revision: str | None, download_dir: str | None
+) -> ModelSource | None:
+    """The GGUF model of this name, unless that is a folder with a tokenizer's own files."""
+    found = None if has_tokenizer_files(name) else find_gguf(name, revision, download_dir)
+    return found[0] if found else None
 
 
 def with_sidecars(source: ModelSource, files: list[str], mmproj: str | bool) -> ModelSource:

@@ -70,19 +70,19 @@ def save_idefics3(folder):
     return _save(folder, config, tokens, "<image>", settings)
 
 
-def save_qwen(folder):
+def save_qwen(folder, **own_vision):
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
     vision = {"depth": 2, "num_heads": 2, "out_hidden_size": 64, "fullatt_block_indexes": [1]}
     config = transformers.Qwen2_5_VLConfig(
         text_config=_TEXT | {"rope_parameters": rope},
-        vision_config=_VISION | vision | {"window_size": 56},
+        vision_config=_VISION | vision | {"window_size": 56} | own_vision,
         **_QWEN_IDS,
     )
     settings = {"min_pixels": 3136, "max_pixels": 40000}
     return _save(folder, config, _QWEN_TOKENS, QWEN_IMAGE, settings)
 
 
-def save_qwen3(folder, name):
+def save_qwen3(folder, name, **text):
     """Each has 12 rotary pairs, which the axes share unevenly."""
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [7, 3, 2]}
     rope |= {"mrope_interleaved": True}
@@ -93,7 +93,7 @@ def save_qwen3(folder, name):
         rope["partial_rotary_factor"] = 0.5
     config = transformers.AutoConfig.for_model(
         name,
-        text_config=_TEXT | QWEN3[name] | {"rope_parameters": rope},
+        text_config=_TEXT | QWEN3[name] | {"rope_parameters": rope} | text,
         vision_config=_VISION | vision,
         tie_word_embeddings=QWEN3[name].get("tie_word_embeddings", False),
         **_QWEN_IDS,
