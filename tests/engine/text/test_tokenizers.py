@@ -8,7 +8,8 @@ from importlib import resources
 import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from minivllm.engine.text.tokenizer import _BYTE_OF, _TEKKEN_PATTERN, get_tokenizer
+from minivllm.engine.text.split_patterns import TEKKEN
+from minivllm.engine.text.tokenizer import _BYTE_OF, TEKKEN, get_tokenizer
 
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -42,7 +43,7 @@ def save(folder, config, specials):
 
 def save_tekken(folder):
     pieces = [*(bytes([i]) for i in range(256)), b"Th", b"The"]
-    config = {"pattern": _TEKKEN_PATTERN, "default_num_special_tokens": 1000, "version": "v7"}
+    config = {"pattern": TEKKEN, "default_num_special_tokens": 1000, "version": "v7"}
     config |= {"num_vocab_tokens": len(pieces), "default_vocab_size": 1000 + len(pieces)}
     vocab = [
         {"rank": i, "token_bytes": base64.b64encode(piece).decode(), "token_str": None}

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -63,7 +64,9 @@ def convert(folder, target, *flags, outtype="f16", any_tokenizer=True):
 
 
 def convert_vocabulary(folder, target):
-    _run(source_folder() / "convert_hf_to_gguf.py", folder, "--vocab-only", "--outfile", target)
+    """In this environment, since the peers' lacks protobuf, which XLM-RoBERTa's needs."""
+    script = source_folder() / "convert_hf_to_gguf.py"
+    _run(script, folder, "--vocab-only", "--outfile", target, python=sys.executable)
     return str(target)
 
 
@@ -76,10 +79,10 @@ def logprobs(file, tokens):
     return torch.tensor(json.loads(_run("-c", _SCORE, file, json.dumps(tokens)).splitlines()[-1]))
 
 
-def _run(*words):
+def _run(*words, python=None):
     peers, launch = _installed()
     done = subprocess.run(
-        [peers.python, *map(str, words)],
+        [python or peers.python, *map(str, words)],
         cwd=ROOT,
         env=os.environ | NO_USAGE_REPORTS | launch.environment,
         capture_output=True,

@@ -58,7 +58,8 @@ def test_verify(capsys):
 def test_only_a_tower_that_fits_is_used(tmp_path, log):
     assert takes_images(MODEL)
     assert not takes_images(MODEL, language_model_only=True)
-    assert not takes_images(model := shutil.copy(MODEL, tmp_path))
+    model = shutil.copy(MODEL, tmp_path)
+    assert not takes_images(model)
     assert takes_images(model, mmproj=str(MMPROJ))
     other = rewrite(MMPROJ, tmp_path / "mmproj-F16.gguf", {"clip.vision.projection_dim": 4096})
     assert not takes_images(model)
