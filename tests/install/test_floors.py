@@ -27,6 +27,7 @@ TOOLS = [
 # Tests, and the dependencies that they are here for. All use numpy, safetensors and tqdm.
 SELECTION = {
     "config/test_hub.py": "huggingface-hub",
+    "config/test_gguf_names.py": "gguf huggingface-hub",
     "engine/text/test_tokenizers.py": "transformers tokenizers",
     "models/test_transformers_backend.py": "transformers",
     "engine/media/images/test_engine.py": "transformers pillow",

@@ -108,6 +108,8 @@ class _Builder:
         ids = {role: self._get(f"{name}_token_id") for role, name in _ROLES.items()}
         if self._model == "llama":  # SentencePiece's usual ids
             ids |= {role: i for i, role in enumerate(("unk", "bos", "eos")) if ids[role] is None}
+        if ids["unk"] is None and TokenType.UNKNOWN in kinds:
+            ids["unk"] = kinds.index(TokenType.UNKNOWN)
         self._ids = {role: i for role, i in ids.items() if i is not None and i < len(tokens)}
 
     @property
@@ -154,10 +156,10 @@ class _Builder:
     def _sentencepiece(self) -> Tokenizer:
         scores = self._get("scores") or [0] * len(self._tokens)
         for index, token in enumerate(self._tokens):
-            # The converter spells Gemma's runs of spaces as text. Its merges build them first.
+            # The converter spells Gemma's runs of spaces as text. The longest merge first.
             if self._kinds[index] == TokenType.USER_DEFINED and not token.strip(" "):
                 self._tokens[index], self._kinds[index] = _SPACE * len(token), TokenType.NORMAL
-                scores[index] = 1
+                scores[index] = len(token)
         vocabulary, unknown = self._vocabulary(), self.special.get("unk")
         merges = self._merges() or self._implied_merges(vocabulary, scores)
         bpe = models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)

@@ -52,7 +52,8 @@ def decoder_config(metadata: Metadata, model_type: str, architecture: str) -> Fi
     """A family adds its own fields to these, or replaces some."""
     metadata.require("attention.causal", True)
     metadata.require("pooling_type", 0, 1, 2, 3)  # 4 is a reranker, whose prompt is in a template
-    metadata.ignore("vocab_size", "attention.value_length")
+    metadata.ignore("vocab_size", "attention.value_length", "tensor_data_layout")
+    metadata.ignore("attention.layer_norm_epsilon")  # copied from configs that do not use it
     heads, tensors = metadata["attention.head_count"], metadata.tensors
     head_dim = metadata.get("attention.key_length") or metadata["embedding_length"] // heads
     ids = {kind: metadata.header.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("bos", "eos")}

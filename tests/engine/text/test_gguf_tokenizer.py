@@ -7,10 +7,13 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from minivllm import ConfigError, EngineArgs
+from minivllm.config.checkpoint.gguf.find import find_gguf_tokenizer
 from minivllm.engine.text import split_patterns
+from minivllm.engine.text.gguf_tokenizer import tokenizer_header
 from minivllm.engine.text.renderer import Renderer
 from minivllm.engine.text.tokenizer import get_tokenizer
 from minivllm.protocol.errors import RequestError
+from tests import ROOT
 from tests.checkpoints import SMOLLM
 from tests.loading.gguf import cases, llama_cpp
 from tests.loading.gguf.files import fixture, rewrite
@@ -137,6 +140,23 @@ def test_published_vocabularies(name):
         if not (is_doubled or lacks_nfc):
             assert tokenizer.encode(text, add_special_tokens=False) == [*map(int, line.split())]
     assert len(lines) > 40
+
+
+@pytest.mark.full
+def test_merges_are_recovered_for_a_vocabulary_stored_as_gemma_3_is(tmp_path):
+    """Gemma 4's file lists its merges. Here they are dropped, and its whitespace is respelled."""
+    source = llama_cpp.source_folder() / "models/ggml-vocab-gemma-4.gguf"
+    header = tokenizer_header(find_gguf_tokenizer(str(source), None, None))
+    tokens, kinds = header.get("tokenizer.ggml.tokens"), header.get("tokenizer.ggml.token_type")
+    for index, token in enumerate(tokens):
+        if token != "▁" and set(token) in ({"▁"}, {"\n"}, {"\t"}):
+            tokens[index], kinds[index] = token.replace("▁", " "), 4
+    scores = [-float(index) for index in range(len(tokens))]
+    own = {"ggml__tokens": tokens, "ggml__token_type": kinds, "ggml__scores": scores}
+    own |= {"ggml__model": "llama", "ggml__merges": None, "ggml__add_space_prefix": False}
+    ours, theirs = get_tokenizer(with_settings(tmp_path, **own)), get_tokenizer(source)
+    for text in (*TEXTS, " " * 43 + "#", (ROOT / "minivllm/core/scheduler.py").read_text()):
+        assert ours.tokenize(text) == theirs.tokenize(text)
 
 
 @pytest.mark.full

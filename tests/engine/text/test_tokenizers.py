@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from minivllm.engine.text.split_patterns import TEKKEN
-from minivllm.engine.text.tokenizer import _BYTE_OF, TEKKEN, get_tokenizer
+from minivllm.engine.text.tokenizer import _BYTE_OF, get_tokenizer
 
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"

@@ -1,6 +1,8 @@
 """The rest of the engine on a GGUF model."""
 
 import json
+import subprocess
+import sys
 
 import gguf
 import numpy as np
@@ -152,6 +154,15 @@ def test_an_adapter_of_the_source_applies(quantized, tmp_path):
         run(load(file, enable_lora=True), [with_copies])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("module", ["in_proj_qkvz", "in_proj_ba"])
+def test_an_adapter_on_matrices_that_the_converter_takes_apart_is_refused(tmp_path, module):
+    source = cases.save("qwen3next", tmp_path / "source", cases.NARROW)
+    lora = save_adapter(source, str(tmp_path / "adapter"), r=4, target_modules=[module])
+    with pytest.raises(RequestError, match=module):
+        run(load(fixture("qwen3next"), enable_lora=True), [lora])
+
+
 def test_weights_are_read_again_after_sleep_but_not_from_other_files(quantized, tiny_llama):
     llm = load(quantized("llama"), enable_sleep_mode=True)
     before = bits(generate(llm, [TOKENS], GREEDY)[0])
@@ -189,6 +200,29 @@ def test_verify(quantized, capsys, name):
     flags = ["--prompt-len", "60", "--max-tokens", "3", "--device", "cpu", "--dtype", "float32"]
     status = main(["verify", quantized(name), *flags])
     assert status == 0, "".join(capsys.readouterr())
+
+
+@pytest.mark.slow
+def test_verify_against_the_original(quantized, tmp_path, capsys):
+    flags = ["--prompt-len", "60", "--max-tokens", "3", "--device", "cpu", "--reference"]
+    status = main(
+        ["verify", quantized("llama"), *flags, as_safetensors("llama", tmp_path / "source")]
+    )
+    assert status == 0, "".join(capsys.readouterr())
+
+
+@pytest.mark.slow
+def test_a_batch_resumes_only_on_the_same_file(quantized, tmp_path):
+    def run_batch(model):
+        words = ["run-batch", "--model", model, "-i", requests, "-o", tmp_path / "results.jsonl"]
+        command = [sys.executable, "-m", "minivllm", *words]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    row = {"custom_id": "a", "method": "POST", "url": "/v1/completions"}
+    requests = tmp_path / "requests.jsonl"
+    requests.write_text(json.dumps(row | {"body": {"prompt": "the", "max_tokens": 2}}) + "\n")
+    assert "Answers: 1" in run_batch(quantized("llama")).stderr
+    assert "other weights" in run_batch(fixture("llama")).stderr
 
 
 @pytest.mark.slow

@@ -32,7 +32,9 @@ def find_gguf(
         folder = Path(source.name)
         if not (quant or insist) and any(folder.glob("*.safetensors")):
             return None
-        files = [str(f) for pattern in ("*.gguf", "*/*.gguf") for f in folder.glob(pattern)]
+        # The parts of a large model are often in a subfolder that is named after its quant.
+        below = [file for file in folder.glob("*/*.gguf") if names.quant_of(file.parent.name)]
+        files = [str(file.relative_to(folder)) for file in (*folder.glob("*.gguf"), *below)]
     elif source.is_repository_name and (quant or insist or "gguf" in place.lower()):
         source, files = source.listing()
         if not (quant or insist) and any(file.endswith(".safetensors") for file in files):
@@ -42,7 +44,10 @@ def find_gguf(
         return None
     if not files and not quant:
         return None
-    return _with_parts(source, names.choose_model(files, quant, place), files), files
+    chosen = names.choose_model(files, quant, place)
+    if source.is_local:
+        chosen, *files = (str(Path(source.name, file)) for file in (chosen, *files))
+    return _with_parts(source, chosen, files), files
 
 
 def find_gguf_tokenizer(
