@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 from minivllm import ConfigError, EngineArgs
 from minivllm.config.checkpoint.gguf.find import find_gguf_tokenizer
 from minivllm.engine.text import split_patterns
-from minivllm.engine.text.gguf_tokenizer import tokenizer_header
+from minivllm.engine.text.gguf_tokenizer import _PRE_TOKENIZERS, tokenizer_header
 from minivllm.engine.text.renderer import Renderer
 from minivllm.engine.text.tokenizer import get_tokenizer
 from minivllm.protocol.errors import RequestError
@@ -140,6 +140,25 @@ def test_published_vocabularies(name):
         if not (is_doubled or lacks_nfc):
             assert tokenizer.encode(text, add_special_tokens=False) == [*map(int, line.split())]
     assert len(lines) > 40
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", {pre: name for name, pre in _PRE_TOKENIZERS.items()}.values())
+def test_each_pre_tokenizer_splits_as_llama_cpp_does(name, tmp_path):
+    """On Llama 3's vocabulary, since most of these models' own are not at hand."""
+    data = (llama_cpp.source_folder() / "models/ggml-vocab-llama-bpe.gguf").read_bytes()
+    key = b"tokenizer.ggml.pre\x08\0\0\0"
+    old, new = (key + len(x).to_bytes(8, "little") + x.encode() for x in ("llama-bpe", name))
+    assert old in data
+    (file := tmp_path / "vocabulary.gguf").write_bytes(data.replace(old, new))
+    texts = [
+        *TEXTS,
+        "汉字abc漢字Def 1234567 x/y/\n/z $foo #Bar",
+        (ROOT / "CONTRIBUTING.md").read_text(),
+    ]
+    texts = [unicodedata.normalize("NFC", text) for text in texts]
+    ours = get_tokenizer(file)(texts, add_special_tokens=False).input_ids
+    assert ours == llama_cpp.token_ids(file, texts)
 
 
 @pytest.mark.full

@@ -34,6 +34,12 @@ import json, sys
 from benchmarks.llama_cpp_engine import LlamaCpp
 print(json.dumps(LlamaCpp(sys.argv[1], False).score(json.loads(sys.argv[2]))))
 """
+_TOKENIZE = """
+import json, sys
+from llama_cpp import Llama
+model, texts = Llama(sys.argv[1], vocab_only=True, verbose=False), json.loads(sys.argv[2])
+print(json.dumps([model.tokenize(text.encode(), add_bos=False, special=True) for text in texts]))
+"""
 
 
 @functools.cache
@@ -77,6 +83,10 @@ def quantize(source, target, kind):
 
 def logprobs(file, tokens):
     return torch.tensor(json.loads(_run("-c", _SCORE, file, json.dumps(tokens)).splitlines()[-1]))
+
+
+def token_ids(file, texts):
+    return json.loads(_run("-c", _TOKENIZE, file, json.dumps(texts)).splitlines()[-1])
 
 
 def _run(*words, python=None):
