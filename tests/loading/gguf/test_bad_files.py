@@ -50,6 +50,7 @@ def with_number(data, after, number, skip=0, kind="<Q"):
         (with_number(SOUND, b"token_embd.weight", 2**31, kind="<I"), "dimensions"),
         (with_number(SOUND, b"token_embd.weight", 2**50, skip=12), "its tensors need"),
         (with_number(SOUND, b"token_embd.weight", 144, 20, "<I"), "type 144.*such as Q4_K_M"),
+        (with_number(SOUND, b"token_embd.weight", 15, 20, "<I"), "type 15, which is not"),
         (with_number(SOUND, b"token_embd.weight", 12, 20, "<I"), "cannot be Q4_K"),
         (with_number(SOUND, b"token_embd.weight", 64, skip=24), "overlap"),
     ],

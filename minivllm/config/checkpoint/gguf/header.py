@@ -14,7 +14,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+from gguf import (
+    GGML_QUANT_SIZES,
+    GGUF_DEFAULT_ALIGNMENT,
+    GGMLQuantizationType,
+    GGUFValueType,
+    dequantize,
+)
 
 from minivllm.config.checkpoint.gguf.file import File
 from minivllm.protocol.errors import ConfigError
@@ -26,8 +32,6 @@ _NUMBERS = {
     for name in GGUFValueType.__members__.keys() - {"STRING", "ARRAY"}
 }
 _UINT64 = struct.Struct("<Q")
-_NOT_WEIGHTS = ("I8", "I16", "I32", "I64", "F64", "Q8_1", "Q8_K")
-_TYPES = {kind.value: kind for kind in GGMLQuantizationType if kind.name not in _NOT_WEIGHTS}
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,17 @@ def damaged(file: File, sign: str) -> ConfigError:
     return ConfigError(f"{file} is truncated or damaged: {sign}. Delete it and download it again.")
 
 
+@functools.cache
+def _readable_type(number: int) -> GGMLQuantizationType | None:
+    """The gguf package names more types than it can dequantize."""
+    try:
+        kind = GGMLQuantizationType(number)
+        dequantize(np.zeros(GGML_QUANT_SIZES[kind][1], np.uint8), kind)
+    except (ValueError, NotImplementedError):
+        return None
+    return kind
+
+
 class _Parser:
     def __init__(self, file: File) -> None:
         self._file, self._size = file, file.size()
@@ -137,10 +152,10 @@ class _Parser:
         if not 1 <= (rank := self._integer(4)) <= 4:
             raise damaged(self._file, f"{name!a:.80} has {rank:,} dimensions")
         shape = tuple(reversed([self._integer(8) for _ in range(rank)]))
-        if (kind := _TYPES.get(number := self._integer(4))) is None:
+        if (kind := _readable_type(number := self._integer(4))) is None:
             raise ConfigError(
                 f"In {self._file}, {name!a:.80} has the tensor type {number}, which is not "
-                "supported. A fork of llama.cpp may have made it. Choose another quantization, "
+                "supported. It may be new, or from a fork of llama.cpp. Choose another quant, "
                 "such as Q4_K_M, or upgrade the gguf package."
             )
         if 0 in shape or shape[-1] % GGML_QUANT_SIZES[kind][0]:
