@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from minivllm.config.checkpoint.hf_fields import Fields
-from minivllm.config.checkpoint.source import ModelSource
+from minivllm.config.checkpoint.interface import Checkpoint
 
 # GPTQ and AWQ config files count only with --quantization, as dequantized models often keep them.
 _OWN_FILES = {"gptq": "quantize_config.json", "awq": "quant_config.json"}
@@ -19,15 +19,15 @@ _SIGNS = {
 }
 
 
-def find_quantization(fields: Fields, source: ModelSource, asked: str | None) -> Fields:
+def find_quantization(fields: Fields, checkpoint: Checkpoint, asked: str | None) -> Fields:
     """The quantization_config to add to `fields`, or nothing for an unquantized checkpoint."""
     found: Any = fields.get("quantization_config", fields.get("compression_config"))
     method = method_of(asked or "")
-    if not found and method in _OWN_FILES and (own := source.read_json(_OWN_FILES[method])):
+    if not found and method in _OWN_FILES and (own := checkpoint.read_json(_OWN_FILES[method])):
         found = {"quant_method": method} | own
     if not found or _is_modelopt(found):
         # The file has the settings under "quantization". Older exports have no others.
-        own = source.read_json("hf_quant_config.json") or {}
+        own = checkpoint.read_json("hf_quant_config.json") or {}
         found = own | (found or {})
         if isinstance(nested := found.pop("quantization", None), dict):
             found = nested | found
