@@ -181,7 +181,7 @@ def _dtype(asked: str, fields: dict[str, Any]) -> str:
         if overflows and asked in ("half", "float16"):
             logger.warning("This model can overflow in float16. Prefer bfloat16 or float32.")
         return _DTYPES.get(asked, asked)
-    usual = "bfloat16" if _quant_method(fields) == "mxfp4" else "float32"  # gpt-oss names none
+    usual = "bfloat16" if _quantization(fields) == "mxfp4" else "float32"  # gpt-oss names none
     stored = fields.get("dtype") or fields.get("torch_dtype") or usual
     if stored not in ("bfloat16", "float16", "float32"):
         raise ConfigError(f"The checkpoint's dtype, {stored}, is not supported. Pass --dtype.")
