@@ -181,7 +181,7 @@ def _dtype(asked: str, fields: dict[str, Any]) -> str:
         if overflows and asked in ("half", "float16"):
             logger.warning("This model can overflow in float16. Prefer bfloat16 or float32.")
         return _DTYPES.get(asked, asked)
-    usual = "bfloat16" if _quantization(fields) == "mxfp4" else "float32"  # gpt-oss names none
+    usual = "bfloat16" if _stored_method(fields) == "mxfp4" else "float32"  # gpt-oss names none
     stored = fields.get("dtype") or fields.get("torch_dtype") or usual
     if stored not in ("bfloat16", "float16", "float32"):
         raise ConfigError(f"The checkpoint's dtype, {stored}, is not supported. Pass --dtype.")
@@ -194,6 +194,10 @@ def _quantization(asked: str | None, source: ModelSource, fields: dict[str, Any]
         raise ConfigError(f"{source.name} is not a GGUF model, so leave --quantization gguf out.")
     if asked and asked != "gguf":  # vLLM's users also give that name to a GGUF file of floats
         return asked
+    return _stored_method(fields)
+
+
+def _stored_method(fields: dict[str, Any]) -> str | None:
     found = fields.get("quantization_config")
     return str(found.get("quant_method")) if found and isinstance(found, dict) else None
 
