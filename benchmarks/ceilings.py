@@ -17,19 +17,30 @@ from typing import Any, NamedTuple
 from benchmarks.worker import BenchmarkError
 from benchmarks.workloads import Workload
 
-WEIGHT_BYTES = {"bf16": 2, "int8": 1, "int4": 0.5}  # scales left out, so these are upper bounds
+GGUF_QUANTS = "Q4_0 Q4_K_S Q4_K_M IQ4_XS IQ4_NL Q5_0 Q5_1 Q5_K_S Q5_K_M Q6_K Q8_0".split()  # noqa: SIM905
+# Scales and the wider matrices of a mix are left out, so the ceilings are upper bounds.
+WEIGHT_BYTES = {"bf16": 2, "int8": 1, "int4": 0.5}
+WEIGHT_BYTES |= {name: int(name.lstrip("IQ")[0]) / 8 for name in GGUF_QUANTS}
 
 
 def ceiling(
-    workload: Workload, config: dict[str, Any], machine: dict[str, Any], precision: str
+    workload: Workload,
+    config: dict[str, Any],
+    machine: dict[str, Any],
+    precision: str,
+    kv_bytes: int = 2,
 ) -> float | None:
     """In the workload's tokens per second. None if the peak rate is unknown."""
-    seconds = least_seconds(workload, config, machine, precision)
+    seconds = least_seconds(workload, config, machine, precision, kv_bytes)
     return seconds and workload.rated_tokens / seconds
 
 
 def least_seconds(
-    workload: Workload, config: dict[str, Any], machine: dict[str, Any], precision: str
+    workload: Workload,
+    config: dict[str, Any],
+    machine: dict[str, Any],
+    precision: str,
+    kv_bytes: int = 2,
 ) -> float | None:
     """The sum of the floors of the workload's steps."""
     float_rate = 1e9 * max(machine.get("bf16_gop_s", 0), machine.get("fp32_gop_s", 0))
@@ -37,8 +48,14 @@ def least_seconds(
         return None
     weight_rate = float_rate
     if precision != "bf16":
-        integer_rate = machine.get(f"{precision}_gop_s", machine.get("int8_gop_s", 0))
+        kind = "int8" if WEIGHT_BYTES[precision] == 1 else "int4"
+        integer_rate = machine.get(f"{kind}_gop_s", machine.get("int8_gop_s", 0))
         weight_rate = max(float_rate, 1e9 * integer_rate)
+    attention_rate = float_rate
+    if kv_bytes == 1:
+        attention_rate = max(
+            float_rate, 1e9 * machine.get("int4_gop_s", machine.get("int8_gop_s", 0))
+        )
     layers, attention = _attention_layers(config), _attention(config)
     layer_weights, logit_weights = count_weights(config, tokens=1)
 
@@ -47,14 +64,14 @@ def least_seconds(
         weight_ops = 2 * requests * (new * layer_weights + logit_weights)
         attended = requests * new * (shared + own + (new + 1) / 2)
         arithmetic = (
-            weight_ops / weight_rate + 2 * layers * attention.products * attended / float_rate
+            weight_ops / weight_rate + 2 * layers * attention.products * attended / attention_rate
         )
         read = sum(count_weights(config, requests * new)) * WEIGHT_BYTES[precision]
-        read += (shared + requests * own) * layers * attention.cached * 2  # in bf16
+        read += (shared + requests * own) * layers * attention.cached * kv_bytes
         return max(arithmetic, read / (1e9 * machine["read_gb_s"]))
 
     requests, prefix_len, input_len = workload.requests, workload.prefix_len, workload.input_len
-    seconds = step(1, prefix_len, 0, 0) if prefix_len else 0.0
+    seconds = step(1, prefix_len, 0, 0) if prefix_len and workload.times_prefix else 0.0
     seconds += step(requests, input_len, 0, prefix_len)
     for generated in range(workload.output_len - 1):
         seconds += step(requests, 1, input_len + generated, prefix_len)

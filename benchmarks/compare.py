@@ -10,14 +10,15 @@ import json
 import os
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from benchmarks import report
-from benchmarks.ceilings import ceiling, measure_machine
+from benchmarks.ceilings import GGUF_QUANTS, ceiling, measure_machine
 from benchmarks.peers import Peers
 from benchmarks.worker import ROOT, BenchmarkError, Launch, Worker, exit_status
-from benchmarks.workloads import WORKLOADS, Job
+from benchmarks.workloads import LONG_WORKLOADS, WORKLOADS, Job
 from minivllm.output_file import OutputFile
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -30,7 +31,14 @@ ENGINES = {
     "int8": ["minivllm", "openvino", "llama.cpp"],
     "int4": ["minivllm", "llama.cpp"],
 }
-AVX2_ENGINES = ["minivllm", "llama.cpp"]
+PRECISIONS = list(ENGINES)  # those that minivllm makes from a float checkpoint
+# A GGUF quant is the same file in every engine. Each peer runs with and without repacking.
+IK_ENGINES = ["ik_llama.cpp", "ik_llama.cpp-rtr"]
+AVX2_ENGINES = ["minivllm", "llama.cpp", "llama.cpp-no-repack"]
+GGUF_ENGINES = [*AVX2_ENGINES, *IK_ENGINES]
+ENGINES["int8"] += IK_ENGINES
+ENGINES |= dict.fromkeys(GGUF_QUANTS, GGUF_ENGINES)
+CANNOT_RUN = {"transformers": ["deep"], **dict.fromkeys(IK_ENGINES, ("shared",))}
 # What marks an existing results.json and table.md as those of an earlier comparison.
 RESULTS_SIGNATURE = rb'\A\{\n "format_version": \d+,\n "date": '
 TABLE_SIGNATURE = rb"\A.* Tokens per second: best \(median\) of "
@@ -38,7 +46,8 @@ TABLE_SIGNATURE = rb"\A.* Tokens per second: best \(median\) of "
 
 def compare(args: argparse.Namespace) -> None:
     checkpoint = find_checkpoint(args.model)
-    setting = args.precision, args.peers_dir, args.avx2, args.vllm_python
+    int8_cache = args.kv_cache_dtype == "int8"
+    setting = args.precision, args.peers_dir, args.avx2, args.vllm_python, args.ik_llama, int8_cache
     launches = {name: prepare(name, checkpoint, *setting) for name in args.engines}
     if args.install_only:
         return
@@ -55,6 +64,7 @@ def compare(args: argparse.Namespace) -> None:
         "model": args.model,
         "precision": args.precision,
         "avx2": args.avx2,
+        "kv_cache_dtype": args.kv_cache_dtype,
         "machine": {},  # the highest of each peak
         "machine_runs": [],  # each measurement of them
         "ceilings": {},
@@ -71,7 +81,9 @@ def compare(args: argparse.Namespace) -> None:
         for key, value in results["machine_runs"][-1].items():
             machine[key] = max(value, machine.get(key, value))
         for name, workload in workloads.items():
-            results["ceilings"][name] = ceiling(workload, config, machine, args.precision)
+            results["ceilings"][name] = ceiling(
+                workload, config, machine, args.precision, 1 if int8_cache else 2
+            )
 
     raise_ceilings()
     with contextlib.ExitStack() as stack:
@@ -82,19 +94,21 @@ def compare(args: argparse.Namespace) -> None:
             worker = Worker(name, launch, log.path)
             stack.callback(worker.close)
             results["engines"][name] = worker.load()
+            workers.append(worker)
+            if name in IK_ENGINES:  # each of its runs is a new process, with its own warm-up
+                continue
             results["samples"][name] = sample_texts(worker, checkpoint)
-            print(f"{name:13} {results['samples'][name]}", flush=True)
+            print(f"{name:19} {results['samples'][name]}", flush=True)
             for workload in workloads.values():
                 warm_up = workload.short_warm_up if args.short_warm_up else workload.warm_up
                 worker.run(warm_up.fresh_job(config["vocab_size"]))
-            workers.append(worker)
         for repeat in range(1, args.repeats + 1):
             for name, workload in workloads.items():
                 job = workload.fresh_job(config["vocab_size"])
                 for worker in workers:
                     rate = workload.rated_tokens / worker.run(job)[0]
                     print(
-                        f"run {repeat} {name:8} {worker.name:13} {rate:8.1f} tokens/s", flush=True
+                        f"run {repeat} {name:8} {worker.name:19} {rate:8.1f} tokens/s", flush=True
                     )
                     results["rates"][name][worker.name].append(rate)
                     _save(results, saved)
@@ -121,22 +135,24 @@ def sample_texts(worker: Worker, checkpoint: Path) -> list[str]:
 
 
 def read_config(checkpoint: Path) -> dict[str, Any]:
-    config = json.loads((checkpoint / "config.json").read_bytes())
-    return config | config.get("text_config", {})
+    from minivllm import EngineArgs
+    from minivllm.config import ModelConfig
+
+    return ModelConfig.from_args(EngineArgs(str(checkpoint), load_format="dummy")).hf_fields
 
 
 def load_tokenizer(checkpoint: Path) -> Any:
-    from tokenizers import Tokenizer
+    from minivllm.engine.text.tokenizer import get_tokenizer
 
-    return Tokenizer.from_str((checkpoint / "tokenizer.json").read_text(encoding="utf-8"))
+    return get_tokenizer(checkpoint).backend_tokenizer
 
 
 def find_checkpoint(model: str) -> Path:
-    """The model's folder, downloaded if need be."""
+    """The model's GGUF file, or its folder, downloaded if need be."""
     from huggingface_hub import snapshot_download
 
-    if (folder := Path(model).expanduser()).joinpath("config.json").is_file():
-        return folder.resolve()
+    if (path := Path(model).expanduser()).is_file() or (path / "config.json").is_file():
+        return path.parent.resolve() / path.name if path.is_file() else path.resolve()
     files = ["*config.json", "model*.safetensors*", "*token*", "vocab*", "merges.txt", "*.jinja"]
     try:
         return Path(snapshot_download(model, allow_patterns=files))
@@ -153,18 +169,27 @@ def prepare(
     peers_dir: Path = PEERS_DIR,
     avx2: bool = False,
     vllm_python: str = sys.executable,
+    ik_llama: str | None = None,
+    int8_cache: bool = False,
 ) -> Launch:
     """How to start an engine at its best. Installs it and converts the model, if need be."""
     peers_dir = peers_dir.expanduser().resolve()
     if engine == "openvino":
         return Peers(peers_dir, checkpoint).openvino(precision)
-    if engine == "llama.cpp":
-        return Peers(peers_dir, checkpoint).llama_cpp(precision, avx2)
+    if engine.startswith("llama.cpp"):
+        launch = Peers(peers_dir, checkpoint).llama_cpp(precision, avx2)
+        own = {"repacks": engine == "llama.cpp", "int8_cache": int8_cache}
+        return replace(launch, options=launch.options | own)
+    if engine in IK_ENGINES:
+        flags = ["-rtr"] if engine.endswith("-rtr") else []
+        flags += ["-ctk", "q8_0", "-ctv", "q8_0"] if int8_cache else []
+        file = Peers(peers_dir, checkpoint).llama_cpp(precision).model
+        return Launch(sys.executable, file, {"program": ik_llama, "flags": flags})
     if engine == "vllm":
         # By default it leaves a core unused, and takes memory that the other engines need.
         settings = {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0", "VLLM_CPU_KVCACHE_SPACE": "3"}
         settings = {name: os.environ.get(name, value) for name, value in settings.items()}
-        return Launch(vllm_python, str(checkpoint), {"max_model_len": 4096}, settings)
+        return Launch(vllm_python, str(checkpoint), {"max_model_len": 8192}, settings)
     if engine == "transformers":
         return Launch(sys.executable, str(checkpoint))
     options = {
@@ -172,8 +197,11 @@ def prepare(
         "attention_backend": "cpu",  # an error, and not a slow result, if the C++ is not built
         "spec_method": "none",
         "cpu_isa": "avx2" if avx2 else "auto",
-        "quantization": None if precision == "bf16" else precision,
+        "quantization": precision if precision in ("int8", "int4") else None,
+        "kv_cache_dtype": "int8" if int8_cache else "auto",
     }
+    if precision in GGUF_QUANTS and checkpoint.is_dir():
+        checkpoint = Path(Peers(peers_dir, checkpoint).llama_cpp(precision).model)
     return Launch(sys.executable, str(checkpoint), options)
 
 
@@ -190,29 +218,58 @@ def positive(text: str) -> int:
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
     add = parser.add_argument
-    add("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
-    add("--engines", nargs="+", choices=ENGINES["bf16"], help="default: all that apply")
-    add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    add(
+        "--model",
+        default=DEFAULT_MODEL,
+        help="a hub name, a folder or a GGUF file (default: %(default)s)",
+    )
+    everyone = [*dict.fromkeys(ENGINES["bf16"] + GGUF_ENGINES)]
+    add("--engines", nargs="+", choices=everyone, help="default: all that apply")
+    usual = [name for name in WORKLOADS if name not in LONG_WORKLOADS]
+    add("--workloads", nargs="+", choices=list(WORKLOADS), help=f"default: {' '.join(usual)}")
     add("--repeats", type=positive, default=3, help="timed runs after the warm-up (default: 3)")
     add("--short-warm-up", action="store_true", help="for a model whose runs take minutes")
     add("--precision", choices=list(ENGINES), default="bf16", help="of the weights")
+    add(
+        "--kv-cache-dtype", choices=["auto", "int8"], default="auto", help="int8 is the peers' q8_0"
+    )
     add("--avx2", action="store_true", help="hold minivllm and llama.cpp to AVX2")
     add("--vllm-python", help="the Python of an environment that has vLLM for CPU")
+    add("--ik-llama", help="the llama-batched-bench program of ik_llama.cpp")
     add("--peers-dir", type=Path, default=PEERS_DIR, help="default: %(default)s")
     add("--install-only", action="store_true", help="set the peers up, and measure nothing")
     add("--output", type=Path, help="default: build/compare/MODEL-PRECISION")
     args = parser.parse_args(argv)
+    if Path(args.model).expanduser().is_file() and args.precision not in GGUF_QUANTS:
+        parser.error("Name the GGUF file's quant with --precision. It sets the ceilings.")
     label = f"{Path(args.model).name}-{args.precision}{'-avx2' if args.avx2 else ''}"
+    label += "-kv-int8" if args.kv_cache_dtype == "int8" else ""
     args.output = args.output or ROOT / "build/compare" / label
 
-    possible = AVX2_ENGINES if args.avx2 else ENGINES[args.precision]
-    default = [engine for engine in possible if engine != "vllm" or args.vllm_python]
-    args.engines = args.engines or default
-    if unfit := [engine for engine in args.engines if engine not in possible]:
-        limit = "--avx2" if args.avx2 else f"--precision {args.precision}"
-        parser.error(f"{limit} compares {' and '.join(possible)}. Leave out {' and '.join(unfit)}.")
-    if ("vllm" in args.engines) != bool(args.vllm_python):
-        parser.error("--vllm-python and the engine vllm need each other.")
+    limits = {f"--precision {args.precision}": ENGINES[args.precision]}
+    limits |= {"--avx2": AVX2_ENGINES} if args.avx2 else {}
+    limits |= {"--kv-cache-dtype int8": GGUF_ENGINES} if args.kv_cache_dtype == "int8" else {}
+    programs = {
+        "--vllm-python": (args.vllm_python, ["vllm"]),
+        "--ik-llama": (args.ik_llama, IK_ENGINES),
+    }
+    absent = [name for path, names in programs.values() if not path for name in names]
+    possible = [e for e in everyone if all(e in engines for engines in limits.values())]
+    args.engines = args.engines or [engine for engine in possible if engine not in absent]
+    for limit, engines in limits.items():
+        if unfit := [engine for engine in args.engines if engine not in engines]:
+            parser.error(f"{limit} compares {', '.join(engines)}. Leave out {' and '.join(unfit)}.")
+    for flag, (path, names) in programs.items():
+        if any(name in args.engines for name in names) != bool(path):
+            parser.error(f"{flag} and the engine {names[0]} need each other.")
+    impossible = {name: engine for engine in args.engines for name in CANNOT_RUN.get(engine, ())}
+    args.workloads = args.workloads or [name for name in usual if name not in impossible]
+    for name in impossible.keys() & args.workloads:
+        parser.error(f"The workload {name} cannot be run on {impossible[name]}. Leave one out.")
+    if args.ik_llama:
+        if not (program := shutil.which(args.ik_llama)):
+            parser.error(f"--ik-llama {args.ik_llama} is not a program.")
+        args.ik_llama = os.path.abspath(program)
     if args.vllm_python:
         if not (python := shutil.which(args.vllm_python)):
             parser.error(f"--vllm-python {args.vllm_python} is not a program.")

@@ -7,10 +7,15 @@ too, so an engine imports its libraries itself.
 from __future__ import annotations
 
 import importlib
+import os
+import re
+import subprocess
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 from benchmarks.workloads import Job
+
+TOP_TOKENS = 128  # `score` gives the logprobs of so many likely tokens, and of the actual one
 
 
 class Engine(Protocol):
@@ -20,7 +25,9 @@ class Engine(Protocol):
 
 
 def load_engine(name: str, model: str, options: dict[str, Any]) -> Engine:
-    if name == "llama.cpp":
+    if name.startswith("ik_llama.cpp"):
+        return IkLlamaCpp(model, **options)
+    if name.startswith("llama.cpp"):
         from benchmarks.llama_cpp_engine import LlamaCpp
 
         return LlamaCpp(model, **options)
@@ -37,7 +44,11 @@ class OfflineLLM:
     def __init__(self, package: str, model: str, options: dict[str, Any]) -> None:
         self.package = importlib.import_module(package)
         self.version = self.package.__version__
-        self.llm = self.package.LLM(model=model, dtype="bfloat16", **options)
+        self.llm = self.package.LLM(model, dtype="bfloat16", max_logprobs=TOP_TOKENS, **options)
+
+    def prepare(self, job: Job) -> None:
+        if not job.times_prefix:
+            self.run(job.priming)
 
     def run(self, job: Job) -> list[Sequence[int]]:
         generated = []
@@ -51,11 +62,38 @@ class OfflineLLM:
             generated += [output.outputs[0].token_ids for output in outputs]
         return generated
 
-    def score(self, tokens: list[int]) -> list[float]:
-        params = self.package.SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+    def score(self, tokens: list[int]) -> list[dict[int, float]]:
+        params = self.package.SamplingParams(
+            max_tokens=1, prompt_logprobs=TOP_TOKENS, detokenize=False
+        )
         (output,) = self.llm.generate({"prompt_token_ids": tokens}, params, use_tqdm=False)
-        positions = zip(output.prompt_logprobs[1:], tokens[1:], strict=True)
-        return [candidates[token].logprob for candidates, token in positions]
+        return [{i: x.logprob for i, x in own.items()} for own in output.prompt_logprobs[1:]]
+
+
+class IkLlamaCpp:
+    """Its own llama-batched-bench, which times itself and shows no tokens.
+
+    That program feeds one token again and again, so on an MoE model all tokens share their experts.
+    """
+
+    version = "as given"
+
+    def __init__(self, model: str, program: str, flags: list[str]) -> None:
+        threads = str(len(os.sched_getaffinity(0)))
+        self.command = [program, "-m", model, "-t", threads, "-tb", threads, *flags]
+
+    def time(self, job: Job) -> float:
+        requests, prompt_len = len(job.suffixes), len(job.prefix) + len(job.suffixes[0])
+        steps = job.output_len - job.times_prefix  # a timed prompt gives the first token
+        sizes = {"-c": requests * (prompt_len + steps), "-npp": prompt_len, "-ntg": steps}
+        flags = [str(word) for pair in (sizes | {"-npl": requests}).items() for word in pair]
+        done = subprocess.run([*self.command, *flags], capture_output=True, text=True)
+        if done.returncode or not (
+            rows := re.findall(r"^\| +\d.*", done.stdout + done.stderr, re.M)
+        ):
+            raise RuntimeError(f"llama-batched-bench printed no result:\n{done.stderr[-2000:]}")
+        prompt, _, decoding = map(float, rows[0].split("|")[5:8])
+        return prompt * job.times_prefix + decoding
 
 
 class Transformers:
@@ -104,6 +142,10 @@ class OpenVino:
         self.pipeline = openvino_genai.ContinuousBatchingPipeline(
             model, scheduler, "CPU", properties
         )
+
+    def prepare(self, job: Job) -> None:
+        if not job.times_prefix:
+            self.run(job.priming)
 
     def run(self, job: Job) -> list[Sequence[int]]:
         import numpy as np

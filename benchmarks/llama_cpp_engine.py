@@ -14,14 +14,16 @@ from typing import Any
 import llama_cpp as llama
 import numpy as np
 
+from benchmarks.engines import TOP_TOKENS
 from benchmarks.workloads import WORKLOADS, Job
 
-BATCH_TOKENS = 4096  # of one call; llama.cpp cuts them into steps of its own preferred size
+BATCH_TOKENS = 8192  # of one call; llama.cpp cuts them into steps of its own preferred size
 LONGEST_OUTPUT = max(workload.output_len for workload in WORKLOADS.values())
 
 
 class LlamaCpp:
-    def __init__(self, model: str, avx2: bool) -> None:
+    def __init__(self, model: str, avx2: bool, repacks: bool, int8_cache: bool) -> None:
+        self.int8_cache = int8_cache
         self.version = f"from llama-cpp-python {llama.__version__}"
         llama._logger.set_verbose(False)  # each line of its log is a call into Python
         llama.llama_backend_init()
@@ -29,9 +31,9 @@ class LlamaCpp:
         print(features)
         if avx2 and ("AVX512" in features or "AVX2 = 1" not in features):
             raise RuntimeError("The kernels that were loaded are not those built for AVX2.")
-        self.model = llama.llama_model_load_from_file(
-            model.encode(), llama.llama_model_default_params()
-        )
+        params = llama.llama_model_default_params()
+        params.use_extra_bufts = repacks
+        self.model = llama.llama_model_load_from_file(model.encode(), params)
         if not self.model:
             raise RuntimeError(f"llama.cpp cannot load {model}.")
         self.vocab_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.model))
@@ -39,32 +41,35 @@ class LlamaCpp:
         self.contexts: dict[tuple[int, int, int], Any] = {}
 
     def prepare(self, job: Job) -> None:
-        self._context_for(job)
+        context = self._context_for(job)
+        llama.llama_memory_clear(llama.llama_get_memory(context), False)
+        if not job.times_prefix:
+            self._step(context, [job.prefix], 0)
 
     def run(self, job: Job) -> list[Sequence[int]]:
         context = self._context_for(job)
         memory = llama.llama_get_memory(context)
-        llama.llama_memory_clear(memory, False)
         first: list[Sequence[int]] = []
-        if job.prefix:
+        if job.prefix and job.times_prefix:
             first.append(self._step(context, [job.prefix], 0))
-            for sequence in range(1, len(job.suffixes)):
-                llama.llama_memory_seq_cp(memory, 0, sequence, -1, -1)
+        for sequence in range(1, len(job.suffixes)) if job.prefix else ():
+            llama.llama_memory_seq_cp(memory, 0, sequence, -1, -1)
         steps = [self._step(context, job.suffixes, len(job.prefix))]
         prompt_len = len(job.prefix) + len(job.suffixes[0])
         for position in range(prompt_len, prompt_len + job.output_len - 1):
             steps.append(self._step(context, [[token] for token in steps[-1]], position))
         return [*first, *zip(*steps, strict=True)]
 
-    def score(self, tokens: list[int]) -> list[float]:
+    def score(self, tokens: list[int]) -> list[dict[int, float]]:
         context = self._context_for(Job([], [tokens], 1))
         llama.llama_memory_clear(llama.llama_get_memory(context), False)
         rows = self._logits(context, [tokens[:-1]], 0, every_row=True)
-        shifted = (row - row.max() for row in rows)
-        return [
-            float(row[token] - np.log(np.exp(row).sum(dtype=np.float64)))
-            for row, token in zip(shifted, tokens[1:], strict=True)
-        ]
+        scores = []
+        for row, token in zip(rows, tokens[1:], strict=True):
+            logprobs = row - row.max() - np.log(np.exp(row - row.max()).sum(dtype=np.float64))
+            ids = [token, *np.argpartition(-row, TOP_TOKENS)[:TOP_TOKENS].tolist()]
+            scores.append(dict(zip(ids, logprobs[ids].tolist(), strict=True)))
+        return scores
 
     def _step(self, context: Any, sequences: list[list[int]], start: int) -> list[int]:
         return [int(row.argmax()) for row in self._logits(context, sequences, start)]
@@ -102,6 +107,8 @@ class LlamaCpp:
             params.n_ctx = len(job.prefix) + requests * own_len
             params.n_threads = params.n_threads_batch = len(os.sched_getaffinity(0))
             params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
+            if self.int8_cache:
+                params.type_k = params.type_v = llama.GGML_TYPE_Q8_0
             self.contexts[shape] = llama.llama_init_from_model(self.model, params)
             if not self.contexts[shape]:
                 raise RuntimeError("llama.cpp cannot create a context.")

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.compare import DEFAULT_MODEL, ENGINES, find_checkpoint
+from benchmarks.compare import DEFAULT_MODEL, PRECISIONS, find_checkpoint
 from benchmarks.report import markdown
 from benchmarks.servers import running_on_cpu
 from benchmarks.worker import BenchmarkError, exit_status
@@ -18,7 +18,8 @@ MIB = 2**20
 
 
 def table(checkpoint: Path, precisions: Sequence[str], flags: Sequence[str] = ()) -> str:
-    weights = sum(file.stat().st_size for file in checkpoint.glob("*.safetensors")) / MIB
+    files = checkpoint.glob("*.safetensors") if checkpoint.is_dir() else [checkpoint]
+    weights = sum(file.stat().st_size for file in files) / MIB
     script = "import torch; print(open('/proc/self/status').read())"
     torch = _peak(subprocess.check_output([sys.executable, "-c", script], text=True))
     rows = [["Weights", "Core", "Core less torch", "Core / (files + torch)", "API process"]]
@@ -62,7 +63,13 @@ def main(argv: list[str] | None = None) -> int:
         allow_abbrev=False,
     )
     parser.add_argument("--model", default=DEFAULT_MODEL, help="default: %(default)s")
-    parser.add_argument("--precisions", nargs="+", choices=list(ENGINES), default=list(ENGINES))
+    parser.add_argument(
+        "--precisions",
+        nargs="+",
+        choices=PRECISIONS,
+        default=PRECISIONS,
+        help="bf16 leaves a quantized model as it is",
+    )
     args, flags = parser.parse_known_args(argv)
     return exit_status(lambda: print(table(find_checkpoint(args.model), args.precisions, flags)))
 

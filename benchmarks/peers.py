@@ -26,7 +26,7 @@ UNWANTED = ["openvino-telemetry", "torchvision"]
 LLAMA_CPP_PYTHON = "0.3.38"  # its source package holds all of llama.cpp
 
 OPENVINO_FORMATS = {"bf16": "fp16", "int8": "int8"}  # it computes in bf16 where the processor can
-GGUF_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
+GGUF_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}  # what llama.cpp runs beside our own formats
 HASWELL = ["SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C"]
 
 
@@ -35,7 +35,9 @@ class Peers:
         self.folder, self.checkpoint = folder, checkpoint
         self.python = str(folder / "env/bin/python")
         self.source = folder / f"llama_cpp_python-{LLAMA_CPP_PYTHON}"
-        files = [checkpoint / "config.json", *sorted(checkpoint.glob("*.safetensors"))]
+        files = [checkpoint]
+        if checkpoint.is_dir():
+            files = [checkpoint / "config.json", *sorted(checkpoint.glob("*.safetensors"))]
         identity = repr([(str(file), file.stat().st_mtime_ns) for file in files])
         self.converted = folder / "models" / hashlib.sha256(identity.encode()).hexdigest()[:12]
         self.converted.mkdir(parents=True, exist_ok=True)
@@ -59,7 +61,8 @@ class Peers:
             properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = group
         return Launch(self.python, str(model), properties)
 
-    def llama_cpp(self, precision: str, avx2: bool) -> Launch:
+    def llama_cpp(self, precision: str, avx2: bool = False) -> Launch:
+        """Its model is the checkpoint itself if that is a GGUF file, and else a conversion."""
         self._install_packages()
         _made(self.source, self._fetch_llama_cpp)
         environment = {
@@ -78,11 +81,12 @@ class Peers:
 
         def quantize(target: Path) -> None:
             command = [self.python, "-m", "benchmarks.llama_cpp_engine"]
-            self._run(*command, bf16, target, GGUF_TYPES[precision], **environment)
+            self._run(*command, bf16, target, kind, **environment)
 
-        model = bf16 = _made(self.converted / "bf16.gguf", convert)
-        if precision in GGUF_TYPES:
-            model = _made(self.converted / f"{GGUF_TYPES[precision]}.gguf", quantize)
+        model, kind = self.checkpoint, GGUF_TYPES.get(precision, precision)
+        if model.is_dir():
+            model = bf16 = _made(self.converted / "bf16.gguf", convert)
+            model = bf16 if kind == "bf16" else _made(self.converted / f"{kind}.gguf", quantize)
         return Launch(self.python, str(model), {"avx2": avx2}, environment)
 
     def _install_packages(self) -> None:

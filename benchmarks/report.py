@@ -22,6 +22,9 @@ COLORS = {
     OURS: "#d55e00",
     "openvino": "#0072b2",
     "llama.cpp": "#009e73",
+    "llama.cpp-no-repack": "#66c5ab",
+    "ik_llama.cpp": "#cc79a7",
+    "ik_llama.cpp-rtr": "#e0afca",
     "vllm": "#56b4e9",
     "transformers": "#999999",
 }
@@ -155,6 +158,7 @@ def _ratios(runs: dict[str, list[float]], peers: list[str]) -> str:
 
 def _label(results: dict[str, Any]) -> str:
     limit = ", AVX2 only" if results["avx2"] else ""
+    limit += ", with an 8-bit KV cache" if results.get("kv_cache_dtype") == "int8" else ""
     return f"{Path(results['model']).name} in {results['precision']}{limit}"
 
 

@@ -92,7 +92,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
     add, positive = parser.add_argument, compare.positive
     add("--model", default=compare.DEFAULT_MODEL, help="default: %(default)s")
-    add("--precision", choices=list(compare.ENGINES), default="bf16", help="of the weights")
+    add("--precision", choices=compare.PRECISIONS, default="bf16", help="of the weights")
     add("--context", type=positive, default=8000, help="tokens of the long prompt (default: 8000)")
     add("--concurrency", type=positive, default=256, help="requests at once (default: 256)")
     add("--prompts", type=positive, default=10_000, help="in one call (default: 10000)")

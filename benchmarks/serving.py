@@ -178,7 +178,7 @@ def main(argv: list[str] | None = None) -> int:
         ["throughput", "sampling", "chunks"],
     )
     add("--model", default=compare.DEFAULT_MODEL, help="default: %(default)s")
-    add("--precision", choices=list(compare.ENGINES), default="bf16", help="of the weights")
+    add("--precision", choices=compare.PRECISIONS, default="bf16", help="of the weights")
     add("--parts", nargs="+", choices=parts, default=parts)
     add("--repeats", type=positive, default=3, help="pairs; 5 times as many for sampling")
     add("--chunk-sizes", nargs="+", type=positive, default=[64, 128, 256, 512, 2048])

@@ -63,19 +63,19 @@ class Worker:
         """Load the model, and return the engine's version."""
         return self._ask(name=self.name, model=self.launch.model, options=self.launch.options)
 
-    def run(self, job: Job) -> tuple[float, list[list[int]]]:
-        """The seconds that the job took, and each request's tokens."""
+    def run(self, job: Job) -> tuple[float, Any]:
+        """The seconds that the job took, and each request's tokens, if the engine tells them."""
         seconds, generated = self._ask(job=asdict(job))
-        if (lengths := list(map(len, generated))) != job.output_lens:
+        if generated is not None and (lengths := [*map(len, generated)]) != job.output_lens:
             raise BenchmarkError(
                 f"{self.name} generated {lengths} tokens where {job.output_lens} "
                 "were asked for, so its time means nothing. Is the model's context too short?"
             )
         return seconds, generated
 
-    def score(self, tokens: list[int]) -> list[float]:
-        """The log-probability of each token after the first."""
-        return self._ask(score=tokens)
+    def score(self, tokens: list[int]) -> list[dict[int, float]]:
+        """For each token after the first: its logprob, and those of the likeliest in its place."""
+        return [{int(i): x for i, x in own.items()} for own in self._ask(score=tokens)]
 
     def close(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -120,6 +120,8 @@ def main() -> None:
         for message in map(json.loads, sys.stdin):
             if "score" in message:
                 reply = engine.score(message["score"])
+            elif hasattr(engine, "time"):
+                reply = engine.time(Job(**message["job"])), None
             else:
                 job = Job(**message["job"])
                 if hasattr(engine, "prepare"):

@@ -13,12 +13,17 @@ class Job:
     prefix: list[int]
     suffixes: list[list[int]]  # a request's prompt is the prefix and its suffix
     output_len: int
+    times_prefix: bool = True  # if not, the engine has been given `priming` just before
+
+    @property
+    def priming(self) -> Job:
+        return Job([], [self.prefix], 1)
 
     @property
     def rounds(self) -> list[tuple[list[list[int]], int]]:
         """The prompts and the output length of each call to an engine that caches prefixes."""
         main = [self.prefix + suffix for suffix in self.suffixes], self.output_len
-        return [([self.prefix], 1), main] if self.prefix else [main]
+        return [([self.prefix], 1), main] if self.prefix and self.times_prefix else [main]
 
     @property
     def output_lens(self) -> list[int]:
@@ -31,6 +36,7 @@ class Workload:
     input_len: int  # beyond the prefix
     output_len: int
     prefix_len: int = 0
+    times_prefix: bool = True
 
     @property
     def rated_tokens(self) -> int:
@@ -45,15 +51,15 @@ class Workload:
     @property
     def short_warm_up(self) -> Workload:
         """As many requests, with a sixteenth of the prompt."""
-        return Workload(
-            self.requests, -(-self.input_len // 16), min(self.output_len, 4), self.prefix_len // 16
-        )
+        lengths = -(-self.input_len // 16), min(self.output_len, 4), self.prefix_len // 16
+        return Workload(self.requests, *lengths, self.times_prefix)
 
     def fresh_job(self, vocab_size: int) -> Job:
         """New ids each time, so that no engine finds an earlier run in its cache."""
         ids = range(vocab_size // 100, vocab_size * 9 // 10)  # special tokens sit at either end
         suffixes = [random.choices(ids, k=self.input_len) for _ in range(self.requests)]
-        return Job(random.choices(ids, k=self.prefix_len), suffixes, self.output_len)
+        prefix = random.choices(ids, k=self.prefix_len)
+        return Job(prefix, suffixes, self.output_len, self.times_prefix)
 
 
 WORKLOADS = {
@@ -62,4 +68,7 @@ WORKLOADS = {
     "batch": Workload(requests=32, input_len=128, output_len=128),
     "users": Workload(requests=16, input_len=128, output_len=64),
     "shared": Workload(requests=16, input_len=32, output_len=64, prefix_len=1024),
+    "long": Workload(requests=1, input_len=8000, output_len=1),
+    "deep": Workload(requests=1, input_len=1, output_len=64, prefix_len=8000, times_prefix=False),
 }
+LONG_WORKLOADS = ("long", "deep")  # they take minutes, so they run only if they are named

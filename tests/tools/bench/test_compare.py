@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import compare, report
 from benchmarks.ceilings import ceiling
-from benchmarks.engines import Transformers
+from benchmarks.engines import IkLlamaCpp, Transformers
 from benchmarks.servers import wait_for
 from benchmarks.worker import BenchmarkError, Launch, Worker
 from benchmarks.workloads import WORKLOADS, Job, Workload
@@ -108,12 +108,45 @@ def test_a_worker_that_dies_shows_its_log(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--precision int4 --engines openvino", "--avx2 --engines vllm", "--engines vllm"]
+    "flags",
+    [
+        "--precision int4 --engines openvino",
+        "--avx2 --engines vllm",
+        "--engines vllm",
+        "--precision Q4_K_M --engines ik_llama.cpp",
+        "--kv-cache-dtype int8 --engines openvino",
+        "--workloads deep",
+    ],
 )
 def test_engines_that_cannot_take_part_are_named(flags, capsys):
     with pytest.raises(SystemExit):
         compare.parse_args(flags.split())
     assert flags.split()[-1] in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "seconds"),
+    [
+        ("users", "-c 3056 -npp 128 -ntg 63 -npl 16", 3.5),
+        ("deep", "-c 8065 -npp 8001 -ntg 64 -npl 1", 2),
+    ],
+)
+def test_ik_llama_cpp_is_given_the_same_steps(name, sizes, seconds, tmp_path):
+    program = tmp_path / "bench"
+    table = (
+        "| PP | TG |\\n|---|---|\\n|  128 | 63 | 16 | 3056 | 1.500 | 9 | 2.000 | 9 | 3.500 | 9 |"
+    )
+    program.write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/flags\nprintf "{table}\\n"')
+    program.chmod(0o755)
+    assert IkLlamaCpp("m", str(program), ["-rtr"]).time(WORKLOADS[name].fresh_job(100)) == seconds
+    assert (tmp_path / "flags").read_text().endswith(f"-rtr {sizes}\n")
+
+
+def test_a_cached_prefix_costs_its_reads_alone_and_half_of_them_in_8_bits():
+    weights, cache = 2 * 361.76e6, 2 * 8032 * 32 * 640
+    for kv_bytes in (2, 1):
+        rate = ceiling(WORKLOADS["deep"], SMOLLM_360M, MACHINE, "bf16", kv_bytes)
+        assert rate == pytest.approx(45.5e9 / (weights + cache * kv_bytes / 2), rel=0.01)
 
 
 @pytest.mark.full

@@ -36,6 +36,13 @@ def test_rise_in_perplexity_is_paired_by_token():
     assert perplexity.rise([-1, -9], [-1.1, -9.3]) == pytest.approx((0.2214, 0.1221), abs=1e-4)
 
 
+def test_kl_divergence_takes_the_tokens_that_one_side_lacks_as_one():
+    before = {1: math.log(0.5), 2: math.log(0.3), 3: math.log(0.1)}
+    after = {1: math.log(0.25), 2: math.log(0.3), 4: math.log(0.2)}
+    expected = 0.5 * math.log(2) + 0.2 * math.log(0.2 / 0.45)
+    assert perplexity.divergence(before, after) == pytest.approx(expected)
+
+
 @pytest.mark.full
 def test_perplexity_is_that_of_transformers(tiny_llama, tokenizer, capsys):
     flags = f"--model {tiny_llama} --engines minivllm --tokens 600 --precisions"
