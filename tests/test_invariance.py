@@ -163,6 +163,7 @@ ENGINE_FEATURES = {
     "host memory": {"kv_offloading_size": 0.01},
     "disk": {},
     "latent": {},
+    "int8 cache": {"kv_cache_dtype": "int8"},
 }
 PLAIN = {
     "device": "cpu",
@@ -191,7 +192,8 @@ def features_of(seed):
         features -= {"host memory", "disk"}
     features.add(DRAFTS[seed % len(DRAFTS)])
     kinds = ["recurrent", "latent"] if "mtp" in features else [*ATTENTION_KINDS, None]
-    return (features | {rng.choice(kinds)}) - {None}
+    features.add(rng.choice(kinds))
+    return features - {None, "int8 cache" if "latent" in features else None}
 
 
 def request_with(features, prompt, lora, **options):
@@ -245,14 +247,13 @@ def world(tmp_path_factory):
             ).save()
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=byte_level(), eos_token="</s>")
         tokenizer.save_pretrained(folder)
+        alone = {"max_num_seqs": 1, "num_gpu_blocks_override": 99, "spec_method": "none"}
         return SimpleNamespace(
             model=model,
             draft=draft,
             head=save_head(folder / "head", model),
             lora=save_adapter(model, folder / "adapter", **adapter),
-            plain=LLM(
-                model, **PLAIN, max_num_seqs=1, num_gpu_blocks_override=99, spec_method="none"
-            ),
+            plain=functools.cache(functools.partial(LLM, model, **PLAIN, **alone)),
         )
 
     return make
@@ -316,7 +317,8 @@ def test_no_mix_of_features_changes_a_bit(world, seed, tmp_path, monkeypatch):
     print(sorted(features))
     world = world(*features.intersection(ATTENTION_KINDS))
     requests = requests_of(rng, world.lora)
-    plain = answer(world.plain, requests)
+    rounding = ENGINE_FEATURES["int8 cache"] if "int8 cache" in features else {}
+    plain = answer(world.plain(**rounding), requests)
     llm = engine_for(features, rng, world, tmp_path)
     for name in features & SHARES_WRONG.keys():
         scripted.script(llm, plain, SHARES_WRONG[name])
@@ -338,6 +340,7 @@ def test_no_mix_of_features_changes_a_bit(world, seed, tmp_path, monkeypatch):
         "sliding window": any(group.tokens for group in runner.kv_cache_spec.groups),
         "recurrent": runner.states,
         "latent": runner.kv_cache_spec.groups[0].kind == "latent",
+        "int8 cache": runner.kv_cache.itemsize == 1,
         "cascade": runner.kernels.native.saved_reads,
         "host memory": metrics.get("vllm:external_prefix_cache_hits"),
         "disk": metrics.get("vllm:external_prefix_cache_hits") and any(tmp_path.iterdir()),
@@ -360,6 +363,7 @@ def test_the_scenarios_hold_every_feature_and_every_pair():
     mixes = [features_of(seed) for seed in ALL_SEEDS]
     missing = {frozenset(pair) for pair in pairs if not any(set(pair) <= mix for mix in mixes)}
     impossible = [*itertools.combinations(ATTENTION_KINDS, 2), ("sliding window", "mtp")]
+    impossible.append(("latent", "int8 cache"))
     assert missing == set(map(frozenset, impossible))
 
 
@@ -367,5 +371,5 @@ def test_the_scenarios_hold_every_feature_and_every_pair():
 def test_a_feature_of_a_request_changes_its_answer(world, name):
     world = world()
     pair = [request_with(features, PROMPT, world.lora) for features in ([name], [])]
-    with_it, without = map(bits, answer(world.plain, pair))
+    with_it, without = map(bits, answer(world.plain(), pair))
     assert with_it != without

@@ -8,11 +8,9 @@
 
 #include <vector>
 
-#include "cascade.h"
-#include "kv_cache.h"
+#include "int8_attention.h"
 #include "latent.h"
-
-constexpr int64_t kSegmentPages = kSegment / kPageTokens;
+#include "segment.h"
 
 // Sparse attention: the groups of keys that each token sees. See IndexSpec in types.py.
 struct Selection {
@@ -32,35 +30,11 @@ struct AttentionBatch {
   Selection selection{};
 };
 
-// One row's online softmax state, in base 2: a header of 16 floats with the running max and the sum
-// of the weights, then the accumulator (the weighted sum of the values).
-struct Partial {
-  float* data;
-
-  static int64_t floats(int64_t width) { return 16 + width; }
-  float& largest() const { return data[0]; }
-  float& total() const { return data[1]; }
-  float* values() const { return data + 16; }
-
-  void clear() const { total() = 0; }
-
-  void fold(Partial next, int64_t width) const {
-    if (next.total() == 0) return;  // that segment is fully masked for this row
-    if (total() == 0) return (void)std::memcpy(data, next.data, floats(width) * sizeof(float));
-    float top = std::max(largest(), next.largest());
-    Vec own_scale = exp2(splat(largest() - top)), next_scale = exp2(splat(next.largest() - top));
-    for (int64_t d = 0; d < width; d += kLanes)
-      store(values() + d,
-            mul_add(load(values() + d), own_scale, load(next.values() + d) * next_scale));
-    total() = total() * own_scale[0] + next.total() * next_scale[0];
-    largest() = top;
-  }
-};
-
-template <class T>
+// C is the type of the KV cache: T, or int8_t, whose matmuls are in int8_attention.h.
+template <class T, class C = T>
 class Attention {
  public:
-  Attention(T* out, Heads<const T> q, KVCache<T> cache, AttentionBatch batch)
+  Attention(T* out, Heads<const T> q, KVCache<C> cache, AttentionBatch batch)
       : out_(out),
         q_(q),
         cache_(cache),
@@ -83,7 +57,8 @@ class Attention {
   }
 
  private:
-  using A = Operand<T>;
+  static constexpr bool kIsInt8 = std::is_same_v<C, int8_t>;
+  using A = Operand<C>;  // with an int8 cache, a query's floats hold its Runs
   static constexpr int64_t kAll = std::numeric_limits<int64_t>::max();
   static constexpr int64_t kWaveFloats = 8 << 20;  // bounds the scratch memory of split-KV
 
@@ -105,23 +80,10 @@ class Attention {
     int64_t place;  // offset at which its Partials are kept, or -1 if it writes the output
   };
 
-  // The KV pages that a task reads in one segment. Key indices are relative to the segment.
-  template <class S>
-  struct Pages {
-    S* pages[kSegmentPages];
-    int64_t start, first_page, end_page;
-
-    // A key tile may overrun the valid pages. Those keys are masked, so any valid page will do.
-    Pages& padded() {
-      std::fill(pages, pages + first_page, pages[first_page]);
-      std::fill(pages + end_page, pages + kSegmentPages, pages[end_page - 1]);
-      return *this;
-    }
-  };
-  using Segment = Pages<T>;
+  using Segment = Pages<C>;
 
   // On AVX2, a segment used by at least kTilesToWiden full tiles is converted to float32 only once.
-  static constexpr bool kWidens = kLanes == 8 && !std::is_same_v<T, float>;
+  static constexpr bool kWidens = kLanes == 8 && sizeof(C) == 2;
   static constexpr int64_t kTilesToWiden = 6;
 
   // Runs tasks until their split-KV results fill kWaveFloats, and returns the first one left.
@@ -236,12 +198,17 @@ class Attention {
     float* tile_memory = take(tile_floats);
     A* queries = (A*)take(rows * width_);
     float* folded = keep ? keep : take(rows * partial_floats_);
-    T* gathered = (T*)take(gathered_floats);
+    C* gathered = (C*)take(gathered_floats);
 
     for (const Task* task = job.first; task < job.end; task++)
       for (int64_t r = 0, first = rows_between(job.first, task); r < task->rows; r++) {
         const T* query = q_.at(task->first_token + r / group_, task->head * group_ + r % group_);
-        convert(queries + (first + r) * width_, query, q_.D);
+        if constexpr (kIsInt8) {
+          load_transformed(tile_memory, query, q_.D);
+          quantize_query((Run*)(queries + (first + r) * width_), tile_memory, width_);
+        } else {
+          convert(queries + (first + r) * width_, query, q_.D);
+        }
         row(folded, first + r).clear();
       }
     for (const Task* task = job.first; task < job.end; task++) {
@@ -250,7 +217,9 @@ class Attention {
       for (int64_t s = std::max(task->first_segment, job.first_segment); s < end; s++) {
         Segment segment =
             is_paged() && !task->groups ? locate(*task, s) : gather(*task, s, gathered);
-        if (is_paged() && cache_.latent_dim) segment = with_values(segment, gathered);
+        if constexpr (!kIsInt8) {
+          if (is_paged() && cache_.latent_dim) segment = with_values(segment, gathered);
+        }
         Segment upcoming = segment;
         const bool prefetches = is_paged() && !task->groups;
         if (prefetches && s + 1 < end)
@@ -276,10 +245,13 @@ class Attention {
     const int64_t passes = ceil_div(count, kTileRows);
     const int64_t advance = batch_.is_causal && count == task.rows;
     const bool widens = kWidens && count - passes * (kTileRows - 1) >= kTilesToWiden;
+    const Softmax softmax{batch_.scale, batch_.soft_cap, partial_floats_};
     Pages<float> wide{};
     for (int64_t p = 0; p < passes; p++) {
-      if (widens && p == 1)  // pass 0 has brought the segment into the CPU cache
-        wide = to_float32(segment, fresh + kTileRows * partial_floats_);
+      if constexpr (kWidens) {
+        if (widens && p == 1)  // pass 0 has brought the segment into the CPU cache
+          wide = to_float32(segment, fresh + kTileRows * partial_floats_);
+      }
       const int64_t first = count * p / passes, rows = count * (p + 1) / passes - first;
       // Row r sees the keys from[r] to to[r]; begin to end covers the keys of all rows.
       int64_t from[kTileRows] = {}, to[kTileRows] = {};
@@ -293,7 +265,7 @@ class Attention {
       if (from[0] >= end) continue;
       auto pass = [&]<int Rows>(const auto& pages) {
         score<Rows>(scores, queries + first * width_, pages, begin, end);
-        softmax<Rows>(fresh, weights, scores, begin, end, from, to);
+        softmax.run<Rows, T>(fresh, weights, scores, begin, end, from, to);
         for (int64_t d = 0; d < value_dim_; d += kTileCols)
           with_constant<kTileVecs>(ceil_div(value_dim_ - d, kLanes), [&]<int Vecs>() {
             weigh<Rows, Vecs>(fresh, weights, pages, upcoming, begin, end, d);
@@ -303,7 +275,12 @@ class Attention {
         if constexpr (kWidens && Rows == kTileRows) {
           if (widens && p) return pass.template operator()<Rows>(wide);
         }
-        pass.template operator()<Rows>(segment);
+        if constexpr (kIsInt8)
+          Int8Attention(cache_, segment, p ? nullptr : &upcoming)
+              .attend<Rows>(fresh, scores, (const Run*)(queries + first * width_),
+                            width_ * sizeof(A), softmax, from, to);
+        else
+          pass.template operator()<Rows>(segment);
       });
       for (int64_t r = 0; r < rows; r++) row(folded, first + r).fold(row(fresh, r), value_width_);
     }
@@ -329,44 +306,6 @@ class Attention {
       }
       tile.for_each([&](Vec& sum, int r, int c) { store(scores + r * kSegment + key + c, sum); });
     }
-  }
-
-  // Softmax weights for the keys `begin` to `end`, of which row r sees from[r] to to[r]. The rows
-  // are interleaved to hide instruction latency, as each row alone is one dependency chain.
-  template <int Rows>
-  __attribute__((noinline)) void softmax(float* fresh, A* weights, float* scores, int64_t begin,
-                                         int64_t end, const int64_t* from,
-                                         const int64_t* to) const {
-    for (int r = 0; r < Rows; r++) cap_and_mask(scores + r * kSegment, begin, end, from[r], to[r]);
-    const float scale = batch_.soft_cap ? kLog2e : batch_.scale * kLog2e;
-    Vec top[Rows], total[Rows] = {};
-    UNROLL for (int r = 0; r < Rows; r++) top[r] = splat(-kInfinity);
-    for (int64_t i = begin; i < end; i += kLanes)
-      UNROLL for (int r = 0; r < Rows; r++) top[r] = max(top[r], load(scores + r * kSegment + i));
-    UNROLL for (int r = 0; r < Rows; r++) top[r] =
-        splat(from[r] < to[r] ? max_lane(top[r]) * scale : 0);
-    for (int64_t i = begin; i < end; i += kLanes) UNROLL for (int r = 0; r < Rows; r++) {
-        const Vec weight = exp2<T>(mul_add(load(scores + r * kSegment + i), splat(scale), -top[r]));
-        total[r] += weight;
-        store(weights + r * kSegment + i, weight);
-      }
-    UNROLL for (int r = 0; r < Rows; r++) row(fresh, r).largest() = top[r][0],
-                                                     row(fresh, r).total() = sum_lanes(total[r]);
-  }
-
-  ALWAYS_INLINE void cap_and_mask(float* scores, int64_t begin, int64_t end, int64_t from,
-                                  int64_t to) const {
-    if (const float cap = batch_.soft_cap) {
-      for (int64_t i = begin; i < end; i += kLanes)
-        store(scores + i, cap * (2 * sigmoid(load(scores + i) * (2 * batch_.scale / cap)) - 1));
-    }
-    auto hide_unseen = [&](int64_t i) {
-      IntVec key = lane_indices() + int32_t(i);
-      IntVec seen = (key >= int32_t(from)) & (key < int32_t(to));
-      store(scores + i, seen ? load(scores + i) : splat(-kInfinity));
-    };
-    for (int64_t i = begin; i < std::min(from, end); i += kLanes) hide_unseen(i);
-    for (int64_t i = std::max(begin, to / kLanes * kLanes); i < end; i += kLanes) hide_unseen(i);
   }
 
   // Computes the accumulators of `fresh` as weights * values, for a tile of dimensions from d. Also
@@ -402,6 +341,8 @@ class Attention {
       int64_t token = task.first_token + r / group_, head = task.head * group_ + r % group_;
       T* out = out_ + (token * q_.count + head) * value_dim_;
       const Partial partial = row(folded, r);
+      if constexpr (kIsInt8)
+        transform_head(partial.values(), width_);  // undoes the values' transform
       float total = partial.total();
       // A row is written once, so its sink counts once however its keys were split or shared.
       if (batch_.sinks)
@@ -444,29 +385,23 @@ class Attention {
 
   // For other block sizes and for sparse tasks: copies a segment into whole pages, which gives
   // bit-identical results.
-  Segment gather(const Task& task, int64_t s, T* memory) const {
+  Segment gather(const Task& task, int64_t s, C* memory) const {
     Segment segment = bounds(task, s);
     for (int64_t page = segment.first_page; page < segment.end_page; page++) {
-      T* to = segment.pages[page] = memory + page * 2 * cache_.half_page();
+      C* to = segment.pages[page] = memory + page * cache_.page_size();
       const int64_t first = segment.start + page * kPageTokens;
       const bool is_in_quads = task.groups && batch_.selection.group_size % 4 == 0 &&
                                first + kPageTokens <= batch_.selection.keys();
-      if (!is_in_quads) std::fill_n(to, 2 * cache_.half_page(), T{});
+      if (!is_in_quads) std::fill_n(to, cache_.page_size(), C{});
       for (int64_t token = 0; token < kPageTokens; token += is_in_quads ? 4 : 1) {
         const int64_t key = first + token;
         if (key < first_key(task.first_position) || key >= end_key(task)) continue;
         const int64_t position = position_of(task, key), offset = position % cache_.block_size;
-        T* from = cache_.page(task.blocks[position / cache_.block_size], task.head, offset);
-        if (is_in_quads) {
+        C* from = cache_.page(task.blocks[position / cache_.block_size], task.head, offset);
+        if (!is_in_quads)
+          cache_.copy_token(to, token, from, offset % kPageTokens);
+        else if constexpr (!kIsInt8)
           cache_.copy_quad(to, token, from, offset % kPageTokens);
-          continue;
-        }
-        for (int64_t d = 0; d < q_.D; d++) {
-          cache_.key(to, token, d) = cache_.key(from, offset % kPageTokens, d);
-          cache_.value(to, token, d) = cache_.latent_dim
-                                           ? cache_.key(to, token, d)
-                                           : cache_.value(from, offset % kPageTokens, d);
-        }
       }
     }
     return segment.padded();
@@ -504,7 +439,7 @@ class Attention {
 
   T* out_;
   Heads<const T> q_;
-  KVCache<T> cache_;
+  KVCache<C> cache_;
   AttentionBatch batch_;
   int64_t group_, width_, value_dim_, value_width_, partial_floats_;
 };

@@ -388,3 +388,51 @@ inline bool processor_has(const char* isa) {
 #endif
   return !std::strcmp(isa, "portable");
 }
+
+// Sums of products of bytes. Without VNNI, each half of a SIMD lane is a 16-bit sum that wraps
+// around, which takes half of the multiplications that a 32-bit sum does.
+using ByteSums = std::conditional_t<kHasByteDot, Bits, Words>;
+
+// Per SIMD lane: sums + the dot product of four unsigned bytes `u` and four signed bytes `s`. The
+// products of the first two must add up to a signed 16-bit integer, and so must those of the rest.
+ALWAYS_INLINE ByteSums dot_bytes(ByteSums sums, Bits u, Bits s) {
+#if defined(__AVX512VNNI__)
+  return (ByteSums)dot_quads((IntVec)sums, u, s);
+#elif defined(__AVX2__)
+#if defined(__AVX512F__)
+  sums += (Words)_mm512_maddubs_epi16((__m512i)u, (__m512i)s);
+#else
+  sums += (Words)_mm256_maddubs_epi16((__m256i)u, (__m256i)s);
+#endif
+  asm("" : "+v"(sums));  // optimization barrier, as in dot_shorts
+  return sums;
+#else
+  const Words even = (Words)((Shorts)((Words)s << 8) >> 8), odd = (Words)((Shorts)s >> 8);
+  return sums + ((Words)u & 255) * even + ((Words)u >> 8) * odd;
+#endif
+}
+
+// Each SIMD lane's total. It is exact if the true sum of each half is a signed 16-bit integer.
+ALWAYS_INLINE Vec to_floats(ByteSums sums) {
+  const IntVec totals =
+      kHasByteDot ? (IntVec)sums : dot_shorts(IntVec{}, (Bits)sums, Bits{} + 0x10001);
+  return __builtin_convertvector(totals, Vec);
+}
+
+// Rounds 32 floats from 0 to 255, and stores them as unsigned bytes.
+ALWAYS_INLINE void store_unsigned_bytes(char* to, const Vec (&x)[32 / kLanes]) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  auto pack = [](Vec a, Vec b) {
+    return _mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b));
+  };
+  const __m256i quads = _mm256_packus_epi16(pack(x[0], x[1]), pack(x[2], x[3]));
+  write(to, _mm256_permutevar8x32_epi32(quads, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+#elif defined(__x86_64__) && !defined(__AVX2__)
+  auto pack = [](Vec a, Vec b) { return _mm_packs_epi32(_mm_cvtps_epi32(a), _mm_cvtps_epi32(b)); };
+  write(to, _mm_packus_epi16(pack(x[0], x[1]), pack(x[2], x[3])));
+  write(to + 16, _mm_packus_epi16(pack(x[4], x[5]), pack(x[6], x[7])));
+#else
+  UNROLL for (int i = 0; i < 32 / kLanes; i++)
+      store_bytes(to + i * kLanes, (IntVec)(x[i] + 0x1.8p23f));
+#endif
+}

@@ -4,7 +4,7 @@
 // each laid out as the right operand of its attention matmul (see tile.h):
 //   keys   [D / depth][16 tokens][depth]
 //   values [16 tokens / depth][D, padded to 16][depth]
-// A page of latent attention stores only its keys. See latent.h.
+// A page of latent attention stores only its keys. See latent.h. An int8 cache is in int8_cache.h.
 #pragma once
 
 #include "elementwise.h"
@@ -20,6 +20,7 @@ struct KVCache {
 
   int64_t width() const { return round_up(D, 16); }
   int64_t half_page() const { return kPageTokens * width(); }
+  int64_t page_size() const { return 2 * half_page(); }  // of a page that has values
 
   // The page that holds the token at `offset` in `block`.
   T* page(int64_t block, int64_t head, int64_t offset) const {
@@ -31,6 +32,14 @@ struct KVCache {
   }
   T& value(T* page, int64_t token, int64_t d) const {
     return page[half_page() + (token / kDepth<T> * width() + d) * kDepth<T> + token % kDepth<T>];
+  }
+
+  // Copies one token to a page that has values.
+  void copy_token(T* to, int64_t to_token, T* from, int64_t token) const {
+    for (int64_t d = 0; d < D; d++) {
+      key(to, to_token, d) = key(from, token, d);
+      value(to, to_token, d) = latent_dim ? key(from, token, d) : value(from, token, d);
+    }
   }
 
   // Copies four tokens to another page. Both `to_token` and `token` are multiples of four.
@@ -75,14 +84,15 @@ void rotate_queries(ThreadPool& pool, T* out, Heads<const T> q, const float* cos
   });
 }
 
-template <class T>
+template <class T, class C>
 void rotate_and_cache(ThreadPool& pool, T* q_out, Heads<const T> q, Heads<const T> k,
                       Heads<const T> v, const float* cos_sin, int64_t rotary_dim,
-                      const int32_t* positions, const int32_t* slot_mapping, KVCache<T> cache,
+                      const int32_t* positions, const int32_t* slot_mapping, KVCache<C> cache,
                       int64_t M) {
   const int64_t D = q.D, tokens_per_task = M > 64 ? kPageTokens : 4;
   pool.for_each(ceil_div(M, tokens_per_task), [&](int64_t task, Scratch& scratch) {
-    T* key = scratch.get<T>(D);
+    float* spare = scratch.get<float>(2 * D + 32);
+    T* key = (T*)(spare + D + 32);
     for (int64_t m = task * tokens_per_task; m < std::min(M, (task + 1) * tokens_per_task); m++) {
       const float* angles = cos_sin + positions[m] * rotary_dim;
       for (int64_t head = 0; head < q.count; head++)
@@ -92,17 +102,21 @@ void rotate_and_cache(ThreadPool& pool, T* q_out, Heads<const T> q, Heads<const 
       const int64_t offset = slot_mapping[m] % cache.block_size, token = offset % kPageTokens;
       const bool clears_partner = lacks_partner<T>(token, slot_mapping, m, M);
       for (int64_t head = 0; head < k.count; head++) {
-        T* page = cache.page(slot_mapping[m] / cache.block_size, head, offset);
+        C* page = cache.page(slot_mapping[m] / cache.block_size, head, offset);
         rotate(key, k.at(m, head), angles, rotary_dim / 2, D);
-        T *keys = &cache.key(page, token, 0), *values = &cache.value(page, token, 0);
-        for (int64_t d = 0; d < D; d += kDepth<T>)
-          std::memcpy(keys + d * kPageTokens, key + d, sizeof(T) * kDepth<T>);
-        const T* value = v.at(m, head);
-        if constexpr (kDepth<T> == 1)
-          std::copy_n(value, D, values);
-        else
-          for (int64_t d = 0; d < D; d++) values[d * kDepth<T>] = value[d];
-        for (int64_t d = 0; clears_partner && d < D; d++) values[d * 2 + 1] = T{};
+        if constexpr (std::is_same_v<C, int8_t>) {
+          cache.write_token(page, token, key, v.at(m, head), spare);
+        } else {
+          T *keys = &cache.key(page, token, 0), *values = &cache.value(page, token, 0);
+          for (int64_t d = 0; d < D; d += kDepth<T>)
+            std::memcpy(keys + d * kPageTokens, key + d, sizeof(T) * kDepth<T>);
+          const T* value = v.at(m, head);
+          if constexpr (kDepth<T> == 1)
+            std::copy_n(value, D, values);
+          else
+            for (int64_t d = 0; d < D; d++) values[d * kDepth<T>] = value[d];
+          for (int64_t d = 0; clears_partner && d < D; d++) values[d * 2 + 1] = T{};
+        }
       }
     }
   });

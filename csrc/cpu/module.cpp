@@ -259,6 +259,7 @@ class Kernels {
     });
   }
 
+  template <class C>
   void rotate_and_cache(int64_t rows, Address out, HeadsArg q, HeadsArg k, HeadsArg v,
                         Address cos_sin, int64_t rotary_dim, Address positions,
                         Address slot_mapping, CacheArg cache) {
@@ -266,7 +267,7 @@ class Kernels {
       using In = Heads<const T>;
       ::rotate_and_cache(pool, at<T>(out), view<In>(q), view<In>(k), view<In>(v),
                          at<float>(cos_sin), rotary_dim, at<int32_t>(positions),
-                         at<int32_t>(slot_mapping), view<KVCache<T>>(cache), M);
+                         at<int32_t>(slot_mapping), view<KVCache<C>>(cache), M);
     });
   }
 
@@ -284,6 +285,7 @@ class Kernels {
     });
   }
 
+  template <class C>
   void paged_attention(int64_t rows, Address out, HeadsArg q, CacheArg cache, Address query_start,
                        Address seq_lens, Address slots, int64_t num_seqs, Address block_table,
                        int64_t table_stride, int64_t num_kv_heads, int64_t window, float scale,
@@ -302,7 +304,7 @@ class Kernels {
                          cascades,
                          at<float>(sinks),
                          view<Selection>(selection)};
-    Attention<T> attention(at<T>(out), view<Heads<const T>>(q), view<KVCache<T>>(cache), batch);
+    Attention<T, C> attention(at<T>(out), view<Heads<const T>>(q), view<KVCache<C>>(cache), batch);
     submit(rows, [=, this](ThreadPool& pool, int64_t M) {
       saved_reads += attention.run(pool, std::min<int64_t>(M, batch.query_start[num_seqs]));
     });
@@ -468,9 +470,11 @@ void bind(nb::module_& module, const char* name) {
       .def("soft_cap", &K::soft_cap, unlocked)
       .def("silu_and_mul", &K::silu_and_mul, unlocked)
       .def("rotate_queries", &K::rotate_queries, unlocked)
-      .def("rotate_and_cache", &K::rotate_and_cache, unlocked)
+      .def("rotate_and_cache", &K::template rotate_and_cache<T>, unlocked)
+      .def("rotate_and_cache_int8", &K::template rotate_and_cache<int8_t>, unlocked)
       .def("rotate_and_cache_latent", &K::rotate_and_cache_latent, unlocked)
-      .def("paged_attention", &K::paged_attention, unlocked)
+      .def("paged_attention", &K::template paged_attention<T>, unlocked)
+      .def("paged_attention_int8", &K::template paged_attention<int8_t>, unlocked)
       .def("cache_index_keys", &K::cache_index_keys, unlocked)
       .def("select_groups", &K::select_groups, unlocked)
       .def("causal_conv", &K::causal_conv, unlocked)

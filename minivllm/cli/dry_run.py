@@ -176,6 +176,7 @@ def _variants(config: VllmConfig, base: EngineInfo | None) -> Iterator[tuple[str
             yield f"--quantization {kind}", changed("model_config", quantization=kind)
     if cache.cache_dtype == "auto":
         yield "--kv-cache-dtype fp8", changed("cache_config", cache_dtype="fp8_e4m3")
+        yield "--kv-cache-dtype int8", changed("cache_config", cache_dtype="int8")
     if (cache.gpu_memory_utilization or 0) < 0.95:
         yield "--gpu-memory-utilization 0.95", changed("cache_config", gpu_memory_utilization=0.95)
     if base is None:

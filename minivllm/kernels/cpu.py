@@ -14,6 +14,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from minivllm.kernels import int8_cache
 from minivllm.kernels.cpu_memory import MatrixStore, describe, map_pages, round_up
 from minivllm.kernels.quantized import QuantizedRows
 from minivllm.kernels.reference import Kernels
@@ -103,8 +104,9 @@ class CpuKernels(Kernels):
         dtype: torch.dtype,
         num_threads: int,
         quantization: str | None = None,
+        kv_cache_dtype: str = "auto",
     ) -> None:
-        super().__init__(torch.device("cpu"), dtype)
+        super().__init__(torch.device("cpu"), dtype, kv_cache_dtype)
         threads = f"{num_threads} thread{'s' * (num_threads > 1)}"
         self.name = f"C++ ({module.__name__.removeprefix(_PREFIX)}, {threads})"
         self.module = module
@@ -359,9 +361,11 @@ class CpuKernels(Kernels):
         return describe(own.matrix), bias, 0 if own.orders is None else _ints(own.orders)
 
     def kv_block_shape(self, spec: AttentionSpec, block_size: int) -> tuple[int, ...]:
-        """See kv_cache.h."""
+        """See kv_cache.h and int8_cache.h."""
         tokens = self.module.PAGE_TOKENS
         pages = -(-block_size // tokens)
+        if self.kv_dtype == torch.int8:
+            return (spec.num_kv_heads, pages, 2 * tokens * int8_cache.row_bytes(spec.head_dim))
         halves = 1 if spec.latent_dim else 2
         return (spec.num_kv_heads, pages, halves, tokens * round_up(spec.head_dim, 16))
 
@@ -369,15 +373,16 @@ class CpuKernels(Kernels):
         """A block's layers lie together, so a short request touches few pages."""
         count = num_layers * math.prod(shape)
         # Blocks a multiple of 64 KiB apart would all compete for the same sets of the L2 cache.
-        stride = count + (4096 // self.dtype.itemsize if count % 8192 == 0 else 0)
-        blocks = map_pages(num_blocks * stride, self.dtype).view(num_blocks, stride)
+        stride = count + (4096 // self.kv_dtype.itemsize if count % 8192 == 0 else 0)
+        blocks = map_pages(num_blocks * stride, self.kv_dtype).view(num_blocks, stride)
         return blocks[:, :count].unflatten(1, (num_layers, *shape)).transpose(0, 1)
 
     def rotate_and_cache(
         self, q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: KVCache, batch: ForwardBatch
     ) -> Tensor:
         out = self.allocate(q.shape, self.dtype)
-        self.native.rotate_and_cache(
+        is_int8 = self.kv_dtype == torch.int8
+        (self.native.rotate_and_cache_int8 if is_int8 else self.native.rotate_and_cache)(
             len(q),
             out.data_ptr(),
             *map(self._heads, (q, k, v)),
@@ -462,7 +467,8 @@ class CpuKernels(Kernels):
         selection: tuple[int, int, int],
     ) -> Tensor:
         out = self.allocate((*q.shape[:2], spec.value_dim), self.dtype)
-        self.native.paged_attention(
+        is_int8 = self.kv_dtype == torch.int8
+        (self.native.paged_attention_int8 if is_int8 else self.native.paged_attention)(
             len(q),
             out.data_ptr(),
             self._heads(q),

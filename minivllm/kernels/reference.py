@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from minivllm.kernels import hyper_connection, indexer, quantized, recurrent
+from minivllm.kernels import hyper_connection, indexer, int8_cache, quantized, recurrent
 from minivllm.kernels.gumbel import gumbel
 from minivllm.kernels.ranks import Ranks
 from minivllm.kernels.types import (
@@ -36,6 +36,7 @@ from minivllm.kernels.types import (
     Scheme,
     StateCache,
 )
+from minivllm.protocol.errors import ConfigError
 from minivllm.protocol.lora import ENTRY_WORDS, PANEL, padded
 
 NO_TOKEN = -1  # the id sampled from logits that hold NaN or +inf, or nothing but -inf
@@ -75,10 +76,12 @@ class Kernels:
     matrix_device: str | None = None  # weights go to "meta" while building for --cpu-offload-gb
     ranks = Ranks()  # the worker sets the parallel ranks before the model is built
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, kv_cache_dtype: str = "auto"
+    ) -> None:
         self.device = device
         self.dtype = dtype
-        self.kv_dtype = dtype
+        self.kv_dtype = {"auto": dtype, "int8": torch.int8}[kv_cache_dtype]
 
     # Weights
 
@@ -341,9 +344,16 @@ class Kernels:
 
     def check_attention(self, spec: AttentionSpec, block_size: int) -> None:
         """Raise a ConfigError that says why, if this backend cannot serve such a layer."""
+        if self.kv_dtype == torch.int8 and spec.latent_dim:
+            raise ConfigError(
+                "--kv-cache-dtype int8 does not support the model's latent attention, whose cache "
+                "is compressed already and has no values to quantize. Leave --kv-cache-dtype out."
+            )
 
     def kv_block_shape(self, spec: AttentionSpec, block_size: int) -> tuple[int, ...]:
         """The shape of one layer's keys and values in one KV block."""
+        if self.kv_dtype == torch.int8:
+            return (2, block_size, spec.num_kv_heads, int8_cache.row_bytes(spec.head_dim))
         return (1 if spec.latent_dim else 2, block_size, spec.num_kv_heads, spec.head_dim)
 
     def new_kv_cache(self, num_layers: int, num_blocks: int, shape: tuple[int, ...]) -> Tensor:
@@ -361,8 +371,11 @@ class Kernels:
         real = batch.slot_mapping[cache.group] >= 0
         places = batch.slot_mapping[cache.group][real]
         blocks, offsets = places // cache.block_size, places % cache.block_size
-        cache.data[blocks, 0, offsets] = _rotated(k, cos_sin, batch.positions).to(self.dtype)[real]
-        cache.data[blocks, 1, offsets] = v[real]
+        k, v = _rotated(k, cos_sin, batch.positions).to(self.dtype)[real], v[real]
+        if self.kv_dtype == torch.int8:
+            k, v = int8_cache.quantize(k, v).unbind(1)
+        cache.data[blocks, 0, offsets] = k
+        cache.data[blocks, 1, offsets] = v
         return _rotated(q, cos_sin, batch.positions).to(self.dtype)
 
     def rotate_queries(self, q: Tensor, cos_sin: Tensor, positions: Tensor) -> Tensor:
@@ -421,11 +434,15 @@ class Kernels:
         first_position, end = last_keys.start, last_keys.stop
         window = spec.window or end
         queries = torch.arange(first_position, end, device=q.device)[:, None]
-        keys = torch.arange(max(0, first_position - window + 1), end, device=q.device)
+        first_key = max(0, first_position - window + 1)
+        keys = torch.arange(first_key, end, device=q.device)
         cached = cache.data[table[keys // cache.block_size], :, keys % cache.block_size]
-        k, v = cached[:, 0], cached[:, -1, :, : spec.value_dim]
+        k, v, is_int8 = cached[:, 0], cached[:, -1], self.kv_dtype == torch.int8
         grouped = q.float().unflatten(1, (spec.num_kv_heads, -1))
-        scores = torch.einsum("qhgd,khd->hgqk", grouped, k.float()) * spec.scale
+        if is_int8:
+            scores = int8_cache.score(grouped, k) * spec.scale
+        else:
+            scores = torch.einsum("qhgd,khd->hgqk", grouped, k.float()) * spec.scale
         if spec.soft_cap:
             scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
         scores.masked_fill_((keys > queries) | (keys <= queries - window), -torch.inf)
@@ -433,7 +450,11 @@ class Kernels:
             sinks = spec.sinks.view(spec.num_kv_heads, -1, 1, 1).expand(*scores.shape[:3], 1)
             scores = torch.cat([scores, sinks], dim=-1)
         weights = scores.softmax(-1)[..., : len(keys)]
-        return torch.einsum("hgqk,khd->qhgd", weights, v.float()).flatten(1, 2)
+        if is_int8:
+            out = int8_cache.weigh(weights, v, first_key)
+        else:
+            out = torch.einsum("hgqk,khd->qhgd", weights, v.float())
+        return out[..., : spec.value_dim].flatten(1, 2)
 
     # Sparse attention
 

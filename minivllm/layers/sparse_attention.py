@@ -67,8 +67,8 @@ class SparseAttention(Attention):
             )
         if self.kernels.kv_dtype != self.kernels.dtype:
             raise ConfigError(
-                "The model's sparse attention ranks tokens by keys that an fp8 cache would round. "
-                "Leave --kv-cache-dtype out."
+                "The model's sparse attention ranks tokens by keys that an 8-bit cache would "
+                "round. Leave --kv-cache-dtype out."
             )
         return (math.prod(super().block_shape(block_size)) + block_size * index.dim,)
 

@@ -55,6 +55,10 @@ def create_runner(config: VllmConfig) -> ModelRunner:
 def gpu_kernels(config: VllmConfig, gpu: CudaDevice) -> Kernels:
     options, dtype = config.device_config, getattr(torch, config.model_config.dtype)
     backend = "triton" if options.attention_backend == "auto" else options.attention_backend
+    if config.cache_config.cache_dtype == "int8":
+        raise ConfigError(
+            "--kv-cache-dtype int8 is for a CPU, and this runs on a GPU. Pass --kv-cache-dtype fp8."
+        )
     if backend == "reference":
         _refuse_for_reference(config)
         return Kernels(gpu.device, dtype)
@@ -78,8 +82,11 @@ def _cpu_runner(config: VllmConfig) -> CPUModelRunner:
     compilation = config.compilation_config
     if config.device_config.cpu_offload_bytes:
         raise ConfigError("--cpu-offload-gb is for a GPU, and this runs on the CPU. Leave it out.")
-    if config.cache_config.cache_dtype != "auto":
-        raise ConfigError("--kv-cache-dtype is for a GPU, and this runs on the CPU. Leave it out.")
+    if config.cache_config.cache_dtype.startswith("fp8"):
+        raise ConfigError(
+            "--kv-cache-dtype fp8 is for a GPU, and this runs on the CPU. "
+            "Pass --kv-cache-dtype int8."
+        )
     sizes = compilation.cudagraph_capture_sizes or compilation.max_cudagraph_capture_size
     if compilation.mode or sizes:
         logger.warning(
@@ -104,7 +111,7 @@ def _refuse_cpp_options(config: VllmConfig) -> None:
 
 
 def _refuse_for_reference(config: VllmConfig) -> None:
-    if config.device_config.batch_invariant or config.cache_config.cache_dtype != "auto":
+    if config.device_config.batch_invariant or config.cache_config.cache_dtype.startswith("fp8"):
         flag = "--batch-invariant" if config.device_config.batch_invariant else "--kv-cache-dtype"
         raise ConfigError(
             f"The reference kernels cannot honour {flag}. Leave it out, or choose another "

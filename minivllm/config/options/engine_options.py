@@ -125,8 +125,10 @@ class EngineOptions(ParallelArgs, VllmOnlyArgs):
     num_gpu_blocks_override: int | None = operational(
         None, "The exact number of KV blocks, on any device.", minimum=1
     )
-    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"] = option(
-        "auto", "auto is --dtype. fp8 holds twice the tokens at lower precision, on a GPU only."
+    kv_cache_dtype: Literal["auto", "int8", "fp8", "fp8_e4m3", "fp8_e5m2"] = option(
+        "auto",
+        "auto is --dtype. The others hold about twice the tokens at lower precision: int8 on a "
+        "CPU, where it also speeds up long contexts, and fp8 on a GPU.",
     )
     cpu_offload_gb: float = operational(
         0, "GiB of weights to keep on the host, and copy to the GPU in every step.", **_GIB

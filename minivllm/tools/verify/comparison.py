@@ -145,7 +145,7 @@ def _precision(config: VllmConfig, reference: ModelConfig, reference_dtype: str)
     model = config.model_config
     used = [model.dtype, reference_dtype, model.quantization]
     if config.cache_config.cache_dtype != "auto":
-        used.append("fp8")
+        used.append(config.cache_config.cache_dtype.partition("_")[0])
     if stored := model.hf_fields.get("quantization_config"):
         # If both sides load the same quantized weights, only activation quantization differs.
         used.append("int8" if reference.hf_fields.get("quantization_config") == stored else "int4")

@@ -112,7 +112,7 @@ class CPUModelRunner(ModelRunner):
 
 def _kernels_for(config: VllmConfig) -> Kernels:
     options = config.device_config
-    dtype = getattr(torch, config.model_config.dtype)
+    dtype, cache_dtype = getattr(torch, config.model_config.dtype), config.cache_config.cache_dtype
     if options.attention_backend != "reference":
         if native := native_module(options.cpu_isa):
             threads = options.num_threads or host.usable_cores()
@@ -122,9 +122,9 @@ def _kernels_for(config: VllmConfig) -> Kernels:
                     "or OMP_NUM_THREADS.",
                     *(threads, processors),
                 )
-            return CpuKernels(native, dtype, threads, config.model_config.quantization)
+            return CpuKernels(native, dtype, threads, config.model_config.quantization, cache_dtype)
         missing, remedy = why_missing()
         if options.attention_backend == "cpu" or options.cpu_isa != "auto":
             raise ConfigError(f"{missing}. {remedy}.")
         logger.warning("%s, so it runs several times slower, on torch. %s.", missing, remedy)
-    return Kernels(torch.device("cpu"), dtype)
+    return Kernels(torch.device("cpu"), dtype, cache_dtype)
