@@ -186,14 +186,16 @@ QUICK_SEEDS, ALL_SEEDS = range(8), range(128)  # the quick ones hold every featu
 
 def features_of(seed):
     rng = random.Random(seed)
-    features = {name for name in ENGINE_FEATURES if rng.random() < 0.6}
+    features = {name for name in ENGINE_FEATURES if name != "int8 cache" and rng.random() < 0.6}
     features -= set(ATTENTION_KINDS)
     if "prefix cache" not in features:
         features -= {"host memory", "disk"}
     features.add(DRAFTS[seed % len(DRAFTS)])
     kinds = ["recurrent", "latent"] if "mtp" in features else [*ATTENTION_KINDS, None]
     features.add(rng.choice(kinds))
-    return features - {None, "int8 cache" if "latent" in features else None}
+    if "latent" not in features and rng.random() < 0.5:
+        features.add("int8 cache")
+    return features - {None}
 
 
 def request_with(features, prompt, lora, **options):

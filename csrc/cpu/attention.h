@@ -6,6 +6,7 @@
 // the other rows, however its segments are split among threads, and with or without cascade.h.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "int8_attention.h"
@@ -58,7 +59,7 @@ class Attention {
 
  private:
   static constexpr bool kIsInt8 = std::is_same_v<C, int8_t>;
-  using A = Operand<C>;  // with an int8 cache, a query's floats hold its Runs
+  using A = Operand<C>;  // with an int8 cache, a query's floats hold its ByteRuns
   static constexpr int64_t kAll = std::numeric_limits<int64_t>::max();
   static constexpr int64_t kWaveFloats = 8 << 20;  // bounds the scratch memory of split-KV
 
@@ -80,13 +81,18 @@ class Attention {
     int64_t place;  // offset at which its Partials are kept, or -1 if it writes the output
   };
 
+  // One tile of rows against a segment, of whose keys row r sees from[r] to to[r].
+  struct Pass {
+    int64_t first_row, from[kTileRows] = {}, to[kTileRows] = {};
+  };
+
   using Segment = Pages<C>;
 
   // On AVX2, a segment used by at least kTilesToWiden full tiles is converted to float32 only once.
   static constexpr bool kWidens = kLanes == 8 && sizeof(C) == 2;
   static constexpr int64_t kTilesToWiden = 6;
 
-  // Runs tasks until their split-KV results fill kWaveFloats, and returns the first one left.
+  // ByteRuns tasks until their split-KV results fill kWaveFloats, and returns the first one left.
   const Task* run_wave(ThreadPool& pool, const Task* first, const Task* end, int64_t fair) const {
     // Split-KV: a bundle of tasks too large to balance becomes one job per segment, merged later.
     int64_t kept_floats = 0;
@@ -185,7 +191,7 @@ class Attention {
     return total;
   }
 
-  // Runs a job. Stores its Partials in `keep` or, if that is null, writes the final output.
+  // ByteRuns a job. Stores its Partials in `keep` or, if that is null, writes the final output.
   void attend(const Job& job, const Job* next_job, float* keep, Scratch& scratch) const {
     const int64_t rows = rows_between(job.first, job.end);
     const bool reads_in_place = is_paged() && !cache_.latent_dim && !batch_.selection.data;
@@ -205,7 +211,7 @@ class Attention {
         const T* query = q_.at(task->first_token + r / group_, task->head * group_ + r % group_);
         if constexpr (kIsInt8) {
           load_transformed(tile_memory, query, q_.D);
-          quantize_query((Run*)(queries + (first + r) * width_), tile_memory, width_);
+          quantize_query((ByteRun*)(queries + (first + r) * width_), tile_memory, width_);
         } else {
           convert(queries + (first + r) * width_, query, q_.D);
         }
@@ -236,52 +242,62 @@ class Attention {
     }
   }
 
-  // Merges a segment into the states of `count` rows. If other tasks' rows are among them, the
-  // segment is a shared prefix and needs no causal mask.
+  // Merges a segment into the states of `count` rows.
   void add_segment(float* folded, const A* queries, int64_t count, const Task& task,
                    const Segment& segment, const Segment& upcoming, float* memory) const {
     float *scores = memory, *fresh = memory + 2 * kTileRows * kSegment;
-    A* weights = (A*)(memory + kTileRows * kSegment);
+    const int64_t passes = ceil_div(count, kTileRows);
+    const Softmax softmax{batch_.scale, batch_.soft_cap, partial_floats_};
+    if constexpr (kIsInt8) {
+      Int8Attention integers(cache_, segment, upcoming, softmax, passes);
+      for_each_pass(folded, fresh, count, task, segment, [&]<int Rows>(const Pass& pass) {
+        integers.attend<Rows>(fresh, scores, (const ByteRun*)(queries + pass.first_row * width_),
+                              width_ * sizeof(A), pass.from, pass.to);
+      });
+    } else {
+      A* weights = (A*)(memory + kTileRows * kSegment);
+      const bool widens = kWidens && count - passes * (kTileRows - 1) >= kTilesToWiden;
+      std::optional<Pages<float>> wide;
+      for_each_pass(folded, fresh, count, task, segment, [&]<int Rows>(const Pass& pass) {
+        const int64_t begin = pass.from[0] / kPageTokens * kPageTokens, end = pass.to[Rows - 1];
+        auto attend_to = [&](const auto& pages) {
+          score<Rows>(scores, queries + pass.first_row * width_, pages, begin, end);
+          softmax.run<Rows, T>(fresh, weights, scores, begin, end, pass.from, pass.to);
+          for (int64_t d = 0; d < value_dim_; d += kTileCols)
+            with_constant<kTileVecs>(ceil_div(value_dim_ - d, kLanes), [&]<int Vecs>() {
+              weigh<Rows, Vecs>(fresh, weights, pages, upcoming, begin, end, d);
+            });
+        };
+        if constexpr (kWidens && Rows == kTileRows) {
+          if (widens &&
+              pass.first_row) {  // the first pass has brought the segment into the CPU cache
+            if (!wide) wide = to_float32(segment, fresh + kTileRows * partial_floats_);
+            return attend_to(*wide);
+          }
+        }
+        attend_to(segment);
+      });
+    }
+  }
+
+  // Cuts `count` rows into passes, has compute<Rows>(pass) fill `fresh`, and folds that in. If
+  // other tasks' rows are among them, the segment is a shared prefix and needs no causal mask.
+  template <class Compute>
+  void for_each_pass(float* folded, float* fresh, int64_t count, const Task& task,
+                     const Segment& segment, Compute compute) const {
     const int64_t passes = ceil_div(count, kTileRows);
     const int64_t advance = batch_.is_causal && count == task.rows;
-    const bool widens = kWidens && count - passes * (kTileRows - 1) >= kTilesToWiden;
-    const Softmax softmax{batch_.scale, batch_.soft_cap, partial_floats_};
-    Pages<float> wide{};
     for (int64_t p = 0; p < passes; p++) {
-      if constexpr (kWidens) {
-        if (widens && p == 1)  // pass 0 has brought the segment into the CPU cache
-          wide = to_float32(segment, fresh + kTileRows * partial_floats_);
-      }
       const int64_t first = count * p / passes, rows = count * (p + 1) / passes - first;
-      // Row r sees the keys from[r] to to[r]; begin to end covers the keys of all rows.
-      int64_t from[kTileRows] = {}, to[kTileRows] = {};
+      Pass pass{first};
       int64_t position = task.first_position + advance * (first / group_), head = first % group_;
       for (int64_t r = 0; r < rows; r++, head++) {
         if (head == group_) position += advance, head = 0;
-        from[r] = std::clamp<int64_t>(first_key(position) - segment.start, 0, kSegment);
-        to[r] = std::clamp<int64_t>(position + 1 - segment.start, 0, kSegment);
+        pass.from[r] = std::clamp<int64_t>(first_key(position) - segment.start, 0, kSegment);
+        pass.to[r] = std::clamp<int64_t>(position + 1 - segment.start, 0, kSegment);
       }
-      const int64_t begin = from[0] / kPageTokens * kPageTokens, end = to[rows - 1];
-      if (from[0] >= end) continue;
-      auto pass = [&]<int Rows>(const auto& pages) {
-        score<Rows>(scores, queries + first * width_, pages, begin, end);
-        softmax.run<Rows, T>(fresh, weights, scores, begin, end, from, to);
-        for (int64_t d = 0; d < value_dim_; d += kTileCols)
-          with_constant<kTileVecs>(ceil_div(value_dim_ - d, kLanes), [&]<int Vecs>() {
-            weigh<Rows, Vecs>(fresh, weights, pages, upcoming, begin, end, d);
-          });
-      };
-      with_constant<kTileRows>(rows, [&]<int Rows>() {
-        if constexpr (kWidens && Rows == kTileRows) {
-          if (widens && p) return pass.template operator()<Rows>(wide);
-        }
-        if constexpr (kIsInt8)
-          Int8Attention(cache_, segment, p ? nullptr : &upcoming)
-              .attend<Rows>(fresh, scores, (const Run*)(queries + first * width_),
-                            width_ * sizeof(A), softmax, from, to);
-        else
-          pass.template operator()<Rows>(segment);
-      });
+      if (pass.from[0] >= pass.to[rows - 1]) continue;
+      with_constant<kTileRows>(rows, [&]<int Rows>() { compute.template operator()<Rows>(pass); });
       for (int64_t r = 0; r < rows; r++) row(folded, first + r).fold(row(fresh, r), value_width_);
     }
   }

@@ -9,14 +9,14 @@
 #include "segment.h"
 
 // One run of a row of a left operand.
-struct Run {
+struct ByteRun {
   char bytes[kRunLength];
   float scale;
   uint32_t start;  // for a query: the ByteSums that cancel the 128 which was added to the keys
 };
 
 // Quantizes a transformed query, whose bytes are signed.
-inline void quantize_query(Run* runs, const float* query, int64_t width) {
+inline void quantize_query(ByteRun* runs, const float* query, int64_t width) {
   for (const float* x = query; x < query + width; x += kRunLength, runs++) {
     // dot_bytes multiplies two neighbors by keys of up to 255, so together they may reach 128.
     Vec pairs{}, zero{};
@@ -36,157 +36,182 @@ inline void quantize_query(Run* runs, const float* query, int64_t width) {
   }
 }
 
-// Computes a tile of rows against one segment.
+// A register tile that sums the products of one run.
+template <int Rows, int Vecs>
+struct ByteTile {
+  ByteSums sums[Rows][Vecs];
+
+  // sums[r][v] += left(r) * right(step, v), which points at 4 bytes of each of kLanes columns.
+  template <bool IsLeftSigned, class Left, class Right>
+  ALWAYS_INLINE void multiply(Left left, Right right) {
+    UNROLL for (int step = 0; step < kRunLength / 4; step++) {
+      Bits b[Vecs];
+      UNROLL for (int v = 0; v < Vecs; v++) b[v] = read<Bits>(right(step, v));
+      UNROLL for (int r = 0; r < Rows; r++) {
+        const Bits a = Bits{} + read<uint32_t>(left(r).bytes + 4 * step);
+        UNROLL for (int v = 0; v < Vecs; v++) sums[r][v] =
+            IsLeftSigned ? dot_bytes(sums[r][v], b[v], a) : dot_bytes(sums[r][v], a, b[v]);
+      }
+    }
+  }
+
+  // Calls visit(sum as floats, the scale of its row's run, r, v).
+  template <class Left, class Visit>
+  ALWAYS_INLINE void for_each(Left left, Visit visit) const {
+    UNROLL for (int r = 0; r < Rows; r++) {
+      const Vec scale = splat(left(r).scale);
+      UNROLL for (int v = 0; v < Vecs; v++) visit(to_floats(sums[r][v]), scale, r, v);
+    }
+  }
+};
+
+// Attention over one segment, for a tile of rows at a time.
 class Int8Attention {
  public:
-  using Segment = Pages<int8_t>;
-
-  // Prefetches `upcoming`, unless that is null.
-  Int8Attention(const KVCache<int8_t>& cache, const Segment& segment, const Segment* upcoming)
-      : cache_(cache), segment_(segment), upcoming_(upcoming) {}
+  Int8Attention(const KVCache<int8_t>& cache, const Pages<int8_t>& segment,
+                const Pages<int8_t>& upcoming, Softmax softmax, int64_t passes)
+      : cache_(cache),
+        pages_(segment.pages),
+        upcoming_(upcoming, cache.page_size(), passes),
+        softmax_(softmax) {}
 
   // Fills the Partials `fresh`. Row r sees the keys from[r] to to[r], and its query's runs are
   // `query_stride` bytes after the previous row's.
   template <int Rows>
-  __attribute__((noinline)) void attend(float* fresh, float* scores, const Run* queries,
-                                        int64_t query_stride, Softmax softmax, const int64_t* from,
-                                        const int64_t* to) const {
+  __attribute__((noinline)) void attend(float* fresh, float* scores, const ByteRun* queries,
+                                        int64_t query_stride, const int64_t* from,
+                                        const int64_t* to) {
     const int64_t begin = from[0] / kRunLength * kRunLength;
     const int64_t end = round_up(to[Rows - 1], kRunLength), width = cache_.width();
-    Run weights[Rows][kSegment / kRunLength];
-    score<Rows>(scores, queries, query_stride, begin, end);
-    softmax.run<Rows, bf16>(fresh, scores, scores, begin, end, from, to);
-    for (int64_t key = begin; key < end; key += kRunLength)
-      quantize_weights<Rows>(weights, scores, key, from[0], to[Rows - 1]);
-    for (int r = 0; r < Rows; r++)
-      for (int64_t d = 0; d < width; d += kLanes)
-        store(Partial{fresh + r * softmax.partial_floats}.values() + d, Vec{});
+    for (int64_t d = 0; d < width; d += kRunLength)
+      score<Rows>(scores, queries + d / kRunLength, query_stride, begin, end, d);
+
+    Vec top[Rows];
+    softmax_.find_largest<Rows>(top, scores, begin, end, from, to);
+    alignas(64) float value_scales[kSegment];
+    load_value_scales(value_scales, begin, end, from[0], to[Rows - 1]);
+    Weights weights[Rows];
+    for (int r = 0; r < Rows; r++) {
+      const Partial partial{fresh + r * softmax_.partial_floats};
+      partial.largest() = top[r][0];
+      partial.total() =
+          quantize_weights(weights[r], scores + r * kSegment, top[r][0], value_scales, begin, end);
+      for (int64_t d = 0; d < width; d += kLanes) store(partial.values() + d, Vec{});
+    }
     for (int64_t d = 0; d < width; d += kTileCols)
       with_constant<kTileCols / 16>((width - d) / 16, [&]<int Sixteens>() {
-        weigh<Rows, Sixteens * 16 / kLanes>(Partial{fresh}.values() + d, softmax.partial_floats,
-                                            weights, begin, end, d);
+        weigh<Rows, Sixteens * 16 / kLanes>(Partial{fresh}.values() + d, weights, begin, end, d);
       });
   }
 
  private:
-  static constexpr int kSteps = kRunLength / 4;
+  using Weights = ByteRun[kSegment / kRunLength];
   // The weights of half a run add up to this, and rounding adds at most 8. 258 * 127 < 2^15.
   static constexpr float kWeightSum = 250;
 
-  // scores [Rows][kSegment] = queries * keys
+  // Adds the run of dimensions from d to scores [Rows][kSegment] = queries * keys. A last run of 16
+  // dimensions reads on into the page's values, and multiplies them by zeros.
   template <int Rows>
-  __attribute__((noinline)) void score(float* scores, const Run* queries, int64_t query_stride,
-                                       int64_t begin, int64_t end) const {
-    constexpr int kPages = kTileCols / kPageTokens, kPageVecs = kPageTokens / kLanes;
-    const int64_t runs = ceil_div(cache_.width(), kRunLength);
-    for (int64_t key = begin / kTileCols * kTileCols; key < end; key += kTileCols) {
-      int8_t* const* pages = segment_.pages + key / kPageTokens;
-      UNROLL for (int r = 0; r < Rows; r++) UNROLL for (int c = 0; c < kTileCols; c += kLanes)
-          store(scores + r * kSegment + key + c, Vec{});
-      // A last run of 16 dimensions reads on into the page's values, and multiplies them by zeros.
-      for (int64_t run = 0; run < runs; run++) {
-        const int64_t offset = run * kRunLength * kPageTokens;
-        auto query = [&](int r) { return (const Run*)((char*)queries + r * query_stride) + run; };
-        if (upcoming_)
-          UNROLL for (int p = 0; p < kPages; p++) prefetch_run(key / kPageTokens + p, offset);
-        ByteSums sums[Rows][kTileVecs];
-        UNROLL for (int r = 0; r < Rows; r++) UNROLL for (int v = 0; v < kTileVecs; v++)
-            sums[r][v] = (ByteSums)(Bits{} + query(r)->start);
-        UNROLL for (int step = 0; step < kSteps; step++) {
-          Bits keys[kTileVecs];
-          UNROLL for (int v = 0; v < kTileVecs; v++) keys[v] = read<Bits>(
-              pages[v / kPageVecs] + offset + (step * kPageTokens + v % kPageVecs * kLanes) * 4);
-          UNROLL for (int r = 0; r < Rows; r++) {
-            const Bits quad = Bits{} + read<uint32_t>(query(r)->bytes + 4 * step);
-            UNROLL for (int v = 0; v < kTileVecs; v++) sums[r][v] =
-                dot_bytes(sums[r][v], keys[v], quad);
-          }
-        }
-        auto add = [&](auto finish) {
-          UNROLL for (int r = 0; r < Rows; r++) {
-            const Vec scale = splat(query(r)->scale);
-            UNROLL for (int v = 0; v < kTileVecs; v++) {
-              float* to = scores + r * kSegment + key + v * kLanes;
-              store(to, finish(mul_add(to_floats(sums[r][v]), scale, load(to)), v));
-            }
-          }
-        };
-        if (run + 1 < runs)
-          add([](Vec sum, int) { return sum; });
-        else
-          add([&](Vec sum, int v) {
-            return sum * load(cache_.key_scales(pages[v / kPageVecs]) + v % kPageVecs * kLanes);
-          });
-      }
+  __attribute__((noinline)) void score(float* scores, const ByteRun* queries, int64_t query_stride,
+                                       int64_t begin, int64_t end, int64_t d) {
+    constexpr int kPageVecs = kPageTokens / kLanes;
+    const KVCache<int8_t> cache = cache_;
+    const bool is_last = d + kRunLength >= cache.width();
+    ByteRun runs[Rows];
+    UNROLL for (int r = 0; r < Rows; r++) runs[r] =
+        read<ByteRun>((char*)queries + r * query_stride);
+    auto query = [&](int r) -> const ByteRun& { return runs[r]; };
+    for (uint64_t key = begin / kTileCols * kTileCols; key < uint64_t(end); key += kTileCols) {
+      // Force a reload of the queries: hoisted out of the loop, they would spill.
+      asm volatile("" ::"r"(runs) : "memory");
+      upcoming_.advance(kTileCols * kRunLength);
+      int8_t* const* pages = pages_ + key / kPageTokens;
+      ByteTile<Rows, kTileVecs> tile;
+      UNROLL for (int r = 0; r < Rows; r++) UNROLL for (int v = 0; v < kTileVecs; v++)
+          tile.sums[r][v] = (ByteSums)(Bits{} + runs[r].start);
+      tile.template multiply<true>(query, [&](int step, int v) {
+        return pages[v / kPageVecs] + (d + 4 * step) * kPageTokens + v % kPageVecs * kLanes * 4;
+      });
+      Vec key_scales[kTileVecs];
+      UNROLL for (int v = 0; v < kTileVecs; v++) key_scales[v] =
+          load(cache.key_scales(pages[v / kPageVecs]) + v % kPageVecs * kLanes);
+      auto add = [&](auto starts, auto finishes) {
+        tile.for_each(query, [&](Vec sum, Vec scale, int r, int v) {
+          float* to = scores + r * kSegment + key + v * kLanes;
+          sum = starts ? sum * scale : mul_add(sum, scale, load(to));
+          store(to, finishes ? sum * key_scales[v] : sum);
+        });
+      };
+      constexpr std::true_type yes;
+      constexpr std::false_type no;
+      if (d == 0)
+        is_last ? add(yes, yes) : add(yes, no);
+      else
+        is_last ? add(no, yes) : add(no, no);
     }
   }
 
-  // Quantizes the run at `key` of each row's weights, times the values' scales, to unsigned bytes.
-  template <int Rows>
-  ALWAYS_INLINE void quantize_weights(Run (*runs)[kSegment / kRunLength], const float* weights,
-                                      int64_t key, int32_t from, int32_t to) const {
-    RunFloats scales, x;
-    UNROLL for (int i = 0; i < kRunVecs; i++) {
-      const int32_t first = key + i * kLanes;
-      int8_t* page = segment_.pages[first / kPageTokens];
-      scales[i] = load(cache_.value_scales(page) + i * kLanes % kPageTokens);
-      // The scale of a token that was never written may be NaN, and 0 * NaN is NaN.
-      const IntVec keys = lane_indices() + first;
-      if (key < from || key + kRunLength > to)
-        scales[i] = (keys >= from) & (keys < to) ? scales[i] : Vec{};
-    }
-    for (int r = 0; r < Rows; r++) {
+  // Only the keys `from` to `to` are surely written. The others' scales may be NaN, and become 0.
+  void load_value_scales(float* out, int64_t begin, int64_t end, int64_t from, int64_t to) const {
+    const KVCache<int8_t> cache = cache_;
+    for (uint64_t key = begin; key < uint64_t(end); key += kLanes)
+      store(out + key, load(cache.value_scales(pages_[key / kPageTokens]) + key % kPageTokens));
+    std::fill(out + begin, out + from, 0), std::fill(out + to, out + end, 0);
+  }
+
+  // Quantizes a row's softmax weights, times the values' scales, to unsigned bytes. Returns the sum
+  // of the weights. Each loop is a short dependency chain: as one loop, they are much slower.
+  __attribute__((noinline)) float quantize_weights(ByteRun* runs, float* scores, float top,
+                                                   const float* value_scales, uint64_t begin,
+                                                   uint64_t end) {
+    const Vec scale = splat(softmax_.scale());
+    Vec total{}, sums[kSegment / kRunLength];
+    for (uint64_t key = begin; key < end; key += kRunLength) {
+      upcoming_.advance(2 * sizeof(float) * kRunLength);  // the scales
+      RunFloats x;
       UNROLL for (int i = 0; i < kRunVecs; i++) x[i] =
-          load(weights + r * kSegment + key + i * kLanes) * scales[i];
-      const Vec sum = larger_half([&](int i) { return x[i]; }) + kSmallestScale;
-      const Vec inverse = kWeightSum / sum;
-      UNROLL for (int i = 0; i < kRunVecs; i++) x[i] *= inverse;
-      store_unsigned_bytes(runs[r][key / kRunLength].bytes, x);
-      runs[r][key / kRunLength].scale = sum[0] * (1 / kWeightSum);
+          exp2<bf16>(mul_add(load(scores + key + i * kLanes), scale, splat(-top)));
+      total += sum_run([&](int i) { return x[i]; });
+      UNROLL for (int i = 0; i < kRunVecs; i++) x[i] *= load(value_scales + key + i * kLanes);
+      UNROLL for (int i = 0; i < kRunVecs; i++) store(scores + key + i * kLanes, x[i]);
+      sums[key / kRunLength] = sum_run([&](int i) { return x[i]; });
     }
+    for (uint64_t run = begin / kRunLength; run < end / kRunLength; run++) {
+      const Vec step =
+          mul_add(larger_half(sums[run]), splat(1 / kWeightSum), splat(kSmallestScale));
+      runs[run].scale = step[0], sums[run] = 1 / step;
+    }
+    for (uint64_t key = begin; key < end; key += kRunLength) {
+      RunFloats x;
+      UNROLL for (int i = 0; i < kRunVecs; i++) x[i] =
+          load(scores + key + i * kLanes) * sums[key / kRunLength];
+      store_unsigned_bytes(runs[key / kRunLength].bytes, x);
+    }
+    return sum_lanes(total);
   }
 
-  // out [Rows][stride] += weights * values, for a tile of dimensions from d.
+  // The accumulators `out` += weights * values, for a tile of dimensions from d.
   template <int Rows, int Vecs>
-  __attribute__((noinline)) void weigh(float* out, int64_t stride,
-                                       const Run (*weights)[kSegment / kRunLength], int64_t begin,
-                                       int64_t end, int64_t d) const {
-    const int64_t width = cache_.width(), first = cache_.half_page() + 4 * d;
+  __attribute__((noinline)) void weigh(float* out, const Weights* weights, int64_t begin,
+                                       int64_t end, int64_t d) {
+    const int64_t first = cache_.half_page() + d * kPageTokens, stride = softmax_.partial_floats;
     for (int64_t run = begin / kRunLength; run < end / kRunLength; run++) {
-      int8_t* const* pages = segment_.pages + 2 * run;
-      if (upcoming_) UNROLL for (int p = 0; p < 2; p++) prefetch_values<Vecs>(2 * run + p, d);
-      ByteSums sums[Rows][Vecs] = {};
-      UNROLL for (int step = 0; step < kSteps; step++) {
-        Bits values[Vecs];
-        UNROLL for (int v = 0; v < Vecs; v++) values[v] =
-            read<Bits>(pages[step / 4] + first + (step % 4 * width + v * kLanes) * 4);
-        UNROLL for (int r = 0; r < Rows; r++) {
-          const Bits quad = Bits{} + read<uint32_t>(weights[r][run].bytes + 4 * step);
-          UNROLL for (int v = 0; v < Vecs; v++) sums[r][v] = dot_bytes(sums[r][v], quad, values[v]);
-        }
-      }
-      UNROLL for (int r = 0; r < Rows; r++) {
-        const Vec scale = splat(weights[r][run].scale);
-        UNROLL for (int v = 0; v < Vecs; v++) {
-          float* to = out + r * stride + v * kLanes;
-          store(to, mul_add(to_floats(sums[r][v]), scale, load(to)));
-        }
-      }
+      upcoming_.advance(Vecs * kLanes * kRunLength);
+      const int8_t* values[] = {pages_[2 * run] + first, pages_[2 * run + 1] + first};
+      auto row = [&](int r) -> const ByteRun& { return weights[r][run]; };
+      ByteTile<Rows, Vecs> tile{};
+      tile.template multiply<false>(row, [&](int step, int v) {
+        return values[step / 4] + v * kLanes / 16 * 256 + step % 4 * 64 + v * kLanes % 16 * 4;
+      });
+      tile.for_each(row, [&](Vec sum, Vec scale, int r, int v) {
+        float* to = out + r * stride + v * kLanes;
+        store(to, mul_add(sum, scale, load(to)));
+      });
     }
   }
 
-  ALWAYS_INLINE void prefetch_run(int64_t page, int64_t offset) const {
-    UNROLL for (int byte = 0; byte < kRunLength * kPageTokens; byte += 64)
-        prefetch(uintptr_t(upcoming_->pages[page]) + offset + byte);
-  }
-  template <int Vecs>
-  ALWAYS_INLINE void prefetch_values(int64_t page, int64_t d) const {
-    const uintptr_t at = uintptr_t(upcoming_->pages[page]) + cache_.half_page() + d * kPageTokens;
-    UNROLL for (int byte = 0; byte < Vecs * kLanes * kPageTokens; byte += 64) prefetch(at + byte);
-    if (d == 0) prefetch(at + cache_.half_page()), prefetch(at + cache_.half_page() + 64);
-  }
-
-  const KVCache<int8_t>& cache_;
-  const Segment& segment_;
-  const Segment* upcoming_;
+  KVCache<int8_t> cache_;
+  int8_t* const* pages_;
+  PagePrefetcher<int8_t> upcoming_;
+  Softmax softmax_;
 };

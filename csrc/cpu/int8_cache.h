@@ -3,7 +3,7 @@
 // Each key and each value goes through a Hadamard transform, and is rounded to bytes with one
 // scale. A page is laid out as the right operands of int8_attention.h:
 //   keys   [width / 4][16 tokens][4], unsigned: each is stored plus 128
-//   values [16 tokens / 4][width][4], signed
+//   values [width / 16][16 tokens / 4][16][4], signed
 //   the keys' scales, then the values' scales, float32 [16 tokens]
 #pragma once
 
@@ -14,11 +14,16 @@
 constexpr int kRunLength = 32, kRunVecs = kRunLength / kLanes;
 using RunFloats = Vec[kRunVecs];
 
-// The sum of x over the half of a run in which it is larger, in every SIMD lane.
+// The sum of a run's vectors x(0), x(1) and so on.
 template <class Element>
-ALWAYS_INLINE Vec larger_half(Element x) {
+ALWAYS_INLINE Vec sum_run(Element x) {
   Vec sum = x(0);
   UNROLL for (int i = 1; i < kRunVecs; i++) sum += x(i);
+  return sum;
+}
+
+// From the result of sum_run: the larger of the two halves' sums, in every SIMD lane.
+ALWAYS_INLINE Vec larger_half(Vec sum) {
   sum += swap_lanes(sum, 1);
   UNROLL for (int distance = 4; distance < kLanes; distance *= 2) sum += swap_lanes(sum, distance);
   return max(sum, swap_lanes(sum, 2));
@@ -27,7 +32,7 @@ ALWAYS_INLINE Vec larger_half(Element x) {
 // The larger Euclidean norm of the two halves of the run at x.
 ALWAYS_INLINE float half_norm(const float* x) {
   auto square = [&](int i) { return load(x + i * kLanes) * load(x + i * kLanes); };
-  return std::sqrt(larger_half(square)[0]);
+  return std::sqrt(larger_half(sum_run(square))[0]);
 }
 
 // Scales keep the norm of each half of a run below these. Rounding adds at most 2 to a norm, so by
@@ -88,7 +93,7 @@ struct KVCache<int8_t> {
     return page + (d / 4 * kPageTokens + token) * 4 + d % 4;
   }
   int8_t* value(int8_t* page, int64_t token, int64_t d) const {
-    return page + half_page() + (token / 4 * width() + d) * 4 + token % 4;
+    return page + half_page() + d / 16 * 256 + token / 4 * 64 + d % 16 * 4 + token % 4;
   }
   float* key_scales(int8_t* page) const { return (float*)(page + 2 * half_page()); }
   float* value_scales(int8_t* page) const { return key_scales(page) + kPageTokens; }
@@ -114,7 +119,8 @@ struct KVCache<int8_t> {
 
     load_transformed(spare, v, D);
     value_scales(page)[token] = quantize(largest_magnitude(spare, count) / 127, 0);
-    for (int64_t d = 0; d < count; d++) values[4 * d] = bytes[d];
+    for (int64_t d = 0; d < count; d += 16)
+      UNROLL for (int i = 0; i < 16; i++) values[16 * d + 4 * i] = bytes[d + i];
   }
 
   void copy_token(int8_t* to, int64_t to_token, int8_t* from, int64_t token) const {
@@ -123,7 +129,8 @@ struct KVCache<int8_t> {
     const int64_t count = width();
     for (int64_t d = 0; d < count; d += 4)
       std::memcpy(to_keys + d * kPageTokens, keys + d * kPageTokens, 4);
-    for (int64_t d = 0; d < count; d++) to_values[4 * d] = values[4 * d];
+    for (int64_t d = 0; d < count; d += 16)
+      UNROLL for (int i = 0; i < 64; i += 4) to_values[16 * d + i] = values[16 * d + i];
     key_scales(to)[to_token] = key_scales(from)[token];
     value_scales(to)[to_token] = value_scales(from)[token];
   }

@@ -55,17 +55,12 @@ struct Softmax {
   template <int Rows, class Precision, class A>
   __attribute__((noinline)) void run(float* fresh, A* weights, float* scores, int64_t begin,
                                      int64_t end, const int64_t* from, const int64_t* to) const {
-    for (int r = 0; r < Rows; r++) cap_and_mask(scores + r * kSegment, begin, end, from[r], to[r]);
-    const float scale = soft_cap ? kLog2e : score_scale * kLog2e;
+    const Vec factor = splat(scale());
     Vec top[Rows], total[Rows] = {};
-    UNROLL for (int r = 0; r < Rows; r++) top[r] = splat(-kInfinity);
-    for (int64_t i = begin; i < end; i += kLanes)
-      UNROLL for (int r = 0; r < Rows; r++) top[r] = max(top[r], load(scores + r * kSegment + i));
-    UNROLL for (int r = 0; r < Rows; r++) top[r] =
-        splat(from[r] < to[r] ? max_lane(top[r]) * scale : 0);
+    find_largest<Rows>(top, scores, begin, end, from, to);
     for (int64_t i = begin; i < end; i += kLanes) UNROLL for (int r = 0; r < Rows; r++) {
         const Vec weight =
-            exp2<Precision>(mul_add(load(scores + r * kSegment + i), splat(scale), -top[r]));
+            exp2<Precision>(mul_add(load(scores + r * kSegment + i), factor, -top[r]));
         total[r] += weight;
         store(weights + r * kSegment + i, weight);
       }
@@ -73,6 +68,23 @@ struct Softmax {
       const Partial partial{fresh + r * partial_floats};
       partial.largest() = top[r][0], partial.total() = sum_lanes(total[r]);
     }
+  }
+
+  // What turns a capped score into an exponent of 2.
+  float scale() const { return soft_cap ? kLog2e : score_scale * kLog2e; }
+
+  // Caps and masks the scores in place, and finds each row's largest exponent.
+  template <int Rows>
+  ALWAYS_INLINE void find_largest(Vec* top, float* scores, int64_t begin, int64_t end,
+                                  const int64_t* from, const int64_t* to) const {
+    for (int r = 0; r < Rows; r++) cap_and_mask(scores + r * kSegment, begin, end, from[r], to[r]);
+    Vec largest[Rows];
+    UNROLL for (int r = 0; r < Rows; r++) largest[r] = splat(-kInfinity);
+    for (int64_t i = begin; i < end; i += kLanes)
+      UNROLL for (int r = 0; r < Rows; r++) largest[r] =
+          max(largest[r], load(scores + r * kSegment + i));
+    UNROLL for (int r = 0; r < Rows; r++) top[r] =
+        splat(from[r] < to[r] ? max_lane(largest[r]) * scale() : 0);
   }
 
   ALWAYS_INLINE void cap_and_mask(float* scores, int64_t begin, int64_t end, int64_t from,
@@ -89,4 +101,29 @@ struct Softmax {
     for (int64_t i = begin; i < std::min(from, end); i += kLanes) hide_unseen(i);
     for (int64_t i = std::max(begin, to / kLanes * kLanes); i < end; i += kLanes) hide_unseen(i);
   }
+};
+
+// Prefetches the upcoming segment at the pace at which the current one is read. It takes a cache
+// line from each of 8 pages in turn, which on a Zen 3 is 1.3 times as fast as page after page.
+template <class S>
+class PagePrefetcher {
+ public:
+  // The current segment is read `passes` times.
+  PagePrefetcher(const Pages<S>& upcoming, int64_t page_size, int64_t passes)
+      : pages_(upcoming.pages + upcoming.first_page / kWays * kWays),
+        end_(upcoming.pages + upcoming.end_page),
+        page_bytes_(page_size * sizeof(S)),
+        pace_(passes * kWays * 64) {}
+
+  ALWAYS_INLINE void advance(int64_t bytes_read) {
+    for (credit_ += bytes_read; credit_ >= pace_ && pages_ < end_; credit_ -= pace_) {
+      UNROLL for (int i = 0; i < kWays; i++) prefetch(uintptr_t(pages_[i]) + offset_);
+      if ((offset_ += 64) >= page_bytes_) pages_ += kWays, offset_ = 0;
+    }
+  }
+
+ private:
+  static constexpr int kWays = 8;
+  S *const *pages_, *const *end_;
+  int64_t page_bytes_, pace_, offset_ = 0, credit_ = 0;
 };
