@@ -7,6 +7,7 @@
 //   the keys' scales, then the values' scales, float32 [16 tokens]
 #pragma once
 
+#include "hadamard.h"
 #include "kv_cache.h"
 
 // Products are summed as integers over a run of 32 dimensions or keys. A run has two halves, which
@@ -39,25 +40,6 @@ ALWAYS_INLINE float half_norm(const float* x) {
 // the Cauchy-Schwarz inequality, a half's dot product is at most 226 * 144, which fits in 16 bits.
 constexpr float kKeyNorm = 224, kQueryNorm = 142;
 constexpr float kSmallestScale = 1e-30f;  // so that zeros are not divided by zero
-
-// The Hadamard transform in place, in blocks of the largest power of two that divides `width`. It
-// keeps dot products, spreads an outlier over its block, and is its own inverse.
-inline void transform_head(float* x, int64_t width) {
-  const int64_t block = width & -width;
-  const float scale = 1 / std::sqrt(float(block));
-  for (int64_t i = 0; i < width; i += kLanes) {
-    Vec v = load(x + i) * scale;
-    UNROLL for (int distance = 1; distance < kLanes; distance *= 2) v = mul_add(
-        v, (lane_indices() & distance) != 0 ? splat(-1) : splat(1), swap_lanes(v, distance));
-    store(x + i, v);
-  }
-  for (int64_t distance = kLanes; distance < block; distance *= 2)
-    for (int64_t first = 0; first < width; first += 2 * distance)
-      for (int64_t i = first; i < first + distance; i += kLanes) {
-        const Vec a = load(x + i), b = load(x + i + distance);
-        store(x + i, a + b), store(x + i + distance, a - b);
-      }
-}
 
 // Writes the transform of a head to `out`, padded with zeros to whole runs.
 template <class T>

@@ -23,7 +23,7 @@ template <class T>
 using PerRequest = std::vector<std::vector<T>>;
 
 // A minimal engine whose KV cache starts as NaN, with its blocks in random order.
-template <class T>
+template <class T, class C>
 class Engine {
  public:
   Engine(Layer layer, const PerRequest<T>& qkv, const std::vector<float>& cos_sin,
@@ -42,8 +42,9 @@ class Engine {
         *entries.back() = entries.size() - 1;
         std::swap(*entries.back(), *entries[random_bits() % entries.size()]);
       }
-    cache_.block_stride = layer.kv_heads * 2 * round_up(block_size, kPageTokens) * cache_.width();
-    memory_ = nans<T>(entries.size() * cache_.block_stride);
+    cache_.block_stride = layer.kv_heads * ceil_div(block_size, kPageTokens) * cache_.page_size();
+    memory_.resize(entries.size() * cache_.block_stride);
+    std::memset((void*)memory_.data(), 0xff, memory_.size() * sizeof(C));
     cache_.data = memory_.data();
   }
 
@@ -98,7 +99,7 @@ class Engine {
     const AttentionBatch batch{query_start.data(), seq_lens.data(), slots.data(),  table.data(),
                                table_stride_,      layer_.kv_heads, layer_.window, layer_.scale(),
                                layer_.soft_cap,    layer_.is_causal};
-    Attention<T>(out.data(), {rotated.data(), width, layer_.heads, D}, cache_, batch)
+    Attention<T, C>(out.data(), {rotated.data(), width, layer_.heads, D}, cache_, batch)
         .run(pool, tokens);
     for (size_t s = 0; s < slots.size(); s++) {
       const int64_t start = query_start[s] * width, count = query_start[s + 1] * width - start;
@@ -115,10 +116,10 @@ class Engine {
   const PerRequest<T>& qkv_;
   const std::vector<float>& cos_sin_;
   int threads_;
-  KVCache<T> cache_;
+  KVCache<C> cache_;
   int64_t table_stride_;
   Ints table_;
-  std::vector<T> memory_;
+  std::vector<C> memory_;
   int32_t computed_[kNumRequests] = {};
 };
 
@@ -154,9 +155,10 @@ Doubles attend_exactly(Layer layer, const Doubles& qkv, int64_t position, int64_
   return out;
 }
 
-template <class T>
+template <class T, class C = T>
 void test_layer(Layer layer) {
   const int64_t D = layer.D, half = layer.rotary_dim / 2;
+  const double rounding = std::is_same_v<C, int8_t> ? 0.03 : 1e-5;
   CASE("%s, %ld heads of %ld, window %ld", kName<T>, layer.heads, D, layer.window);
   std::vector<float> cos_sin(kMaxLength * 2 * half);
   for (int64_t p = 0; p < kMaxLength; p++)
@@ -168,7 +170,7 @@ void test_layer(Layer layer) {
   for (Request request : kRequests)
     qkv.push_back(random_values<T>(request.length * layer.token_stride()));
 
-  Engine<T> whole(layer, qkv, cos_sin, 16, 1);
+  Engine<T, C> whole(layer, qkv, cos_sin, 16, 1);
   whole.run(kMaxLength, kNumRequests);
   for (int32_t r = 0; r < kNumRequests; r++) {
     Doubles exact = widen(qkv[r]);
@@ -178,7 +180,7 @@ void test_layer(Layer layer) {
         const Doubles expected = attend_exactly(layer, exact, p, head);
         for (int64_t d = 0; d < D; d++, i++) {
           CHECK(is_near(whole.queries[r][i], exact[p * layer.token_stride() + head * D + d], 1e-6));
-          CHECK(is_near(whole.outputs[r][i], expected[d], 1e-5 + 2 * kEpsilon<T>));
+          CHECK(is_near(whole.outputs[r][i], expected[d], rounding + 2 * kEpsilon<T>));
         }
       }
   }
@@ -188,7 +190,7 @@ void test_layer(Layer layer) {
   for (const auto& [block_size, threads, chunk, batch_size] : kWays) {
     CASE("%s, %ld heads of %ld, window %ld, blocks of %d, %d threads, chunks of %d", kName<T>,
          layer.heads, D, layer.window, block_size, threads, chunk);
-    Engine<T> other(layer, qkv, cos_sin, block_size, threads);
+    Engine<T, C> other(layer, qkv, cos_sin, block_size, threads);
     other.run(layer.is_causal ? chunk : kMaxLength, batch_size);
     for (int32_t r = 0; r < kNumRequests; r++) CHECK(same_bits(other.outputs[r], whole.outputs[r]));
   }
@@ -253,4 +255,5 @@ int main() {
                                {14, 2, 18, 10, 21, 0}, {1, 1, 104, 52, 1, 0},
                                {2, 1, 40, 40, 270, 5}, {2, 2, 32, 32, 0, 0, false}};
   for (Layer layer : kLayers) for_each_format([&]<class T>() { test_layer<T>(layer); });
+  for (Layer layer : kLayers) test_layer<bf16, int8_t>(layer);
 }
