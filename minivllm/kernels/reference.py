@@ -345,7 +345,7 @@ class Kernels:
         if self.kv_dtype == torch.int8 and spec.latent_dim:
             raise ConfigError(
                 "--kv-cache-dtype int8 does not support the model's latent attention, whose cache "
-                "is compressed already and has no values to quantize. Leave --kv-cache-dtype out."
+                "is compressed already and holds no separate values. Leave --kv-cache-dtype out."
             )
 
     def kv_block_shape(self, spec: AttentionSpec, block_size: int) -> tuple[int, ...]:

@@ -74,7 +74,7 @@ def test_figures_and_advice_agree_with_real_starts(model, dry_run, monkeypatch, 
     assert status == 0
     assert figures(report.partition("KV cache:")[2]) == figures_of(real_start(model, flags))
     assert ("context lowered from 100,000" in report) == ("1M" in flags)
-    assert "--dtype bfloat16" in advice(report)
+    assert {"--dtype bfloat16", "--kv-cache-dtype int8"} <= advice(report).keys()
     for flag, promise in advice(report).items():
         assert figures(promise) == figures_of(real_start(model, f"{flags} {flag}")), flag
 

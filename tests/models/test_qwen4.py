@@ -123,11 +123,13 @@ def test_an_older_name_of_the_layer_type(model):
     assert logprobs(model, hf_overrides={"layer_types": kinds}) == logprobs(model)
 
 
-def test_an_fp8_kv_cache_is_refused(model):
+def test_an_8_bit_kv_cache_is_refused(model):
     from tests.kernels.triton.test_model import load_triton
 
     with pytest.raises(ConfigError, match="Leave --kv-cache-dtype out"):
         load_triton(model, kv_cache_dtype="fp8")
+    with pytest.raises(ConfigError, match=r"sparse attention .* Leave --kv-cache-dtype out"):
+        load(model, kv_cache_dtype="int8")
 
 
 @pytest.mark.slow

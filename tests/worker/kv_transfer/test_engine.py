@@ -202,6 +202,7 @@ DYNAMIC = {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0, "rope_theta":
 SETTINGS = {
     "dtype": ({"dtype": "float16"}, {"dtype": "bfloat16"}),
     "quantization": ({}, {"quantization": "int8"}),
+    "KV dtype": ({}, {"kv_cache_dtype": "int8"}),
     "kernels": ({}, {"attention_backend": "reference"}),
     "instruction set": ({}, {"cpu_isa": "portable"}),
     "block size": ({}, {"block_size": 12}),

@@ -212,3 +212,10 @@ def test_stereo_in_opposite_phase_is_heard_as_its_sound(llm, axis):
     stereo = {"audio": (np.stack([sound, -sound], axis), 16000)}
     mono, ours = run(llm, [prompt(PLAIN), prompt(PLAIN) | {"multi_modal_data": stereo}])
     assert bits(ours) == bits(mono)
+
+
+def test_cross_attention_over_an_int8_cache(model, llm):
+    engines = load(model, **SMALL, kv_cache_dtype="int8"), llm
+    ours, exact = (run(each, [prompt(PLAIN)])[0].outputs[0] for each in engines)
+    assert ours.token_ids == exact.token_ids
+    assert 0 < abs(ours.cumulative_logprob - exact.cumulative_logprob) < 0.2
