@@ -248,8 +248,10 @@ class Attention {
     float *scores = memory, *fresh = memory + 2 * kTileRows * kSegment;
     const int64_t passes = ceil_div(count, kTileRows);
     const Softmax softmax{batch_.scale, batch_.soft_cap, partial_floats_};
+    PagePrefetcher<C> ahead(upcoming, cache_.latent_dim ? cache_.half_page() : cache_.page_size(),
+                            passes);
     if constexpr (kIsInt8) {
-      Int8Attention integers(cache_, segment, upcoming, softmax, passes);
+      Int8Attention integers(cache_, segment, ahead, softmax);
       for_each_pass(folded, fresh, count, task, segment, [&]<int Rows>(const Pass& pass) {
         integers.attend<Rows>(fresh, scores, (const ByteRun*)(queries + pass.first_row * width_),
                               width_ * sizeof(A), pass.from, pass.to);
@@ -261,11 +263,11 @@ class Attention {
       for_each_pass(folded, fresh, count, task, segment, [&]<int Rows>(const Pass& pass) {
         const int64_t begin = pass.from[0] / kPageTokens * kPageTokens, end = pass.to[Rows - 1];
         auto attend_to = [&](const auto& pages) {
-          score<Rows>(scores, queries + pass.first_row * width_, pages, begin, end);
+          score<Rows>(scores, queries + pass.first_row * width_, pages, ahead, begin, end);
           softmax.run<Rows, T>(fresh, weights, scores, begin, end, pass.from, pass.to);
           for (int64_t d = 0; d < value_dim_; d += kTileCols)
             with_constant<kTileVecs>(ceil_div(value_dim_ - d, kLanes), [&]<int Vecs>() {
-              weigh<Rows, Vecs>(fresh, weights, pages, upcoming, begin, end, d);
+              weigh<Rows, Vecs>(fresh, weights, pages, ahead, begin, end, d);
             });
         };
         if constexpr (kWidens && Rows == kTileRows) {
@@ -302,33 +304,30 @@ class Attention {
     }
   }
 
-  // scores [Rows][kSegment] = queries * keys. Also prefetches the values of the same pages.
+  // scores [Rows][kSegment] = queries * keys.
   template <int Rows, class S>
   __attribute__((noinline)) void score(float* scores, const A* queries, const Pages<S>& segment,
-                                       int64_t begin, int64_t end) const {
-    const int64_t width = width_, D = q_.D, to_values = cache_.half_page() * sizeof(T);
+                                       PagePrefetcher<C>& ahead, int64_t begin, int64_t end) const {
+    const int64_t width = width_, D = q_.D;
     for (int64_t key = begin / kTileCols * kTileCols; key < end; key += kTileCols) {
       const S* columns[kTileVecs];
       UNROLL for (int v = 0; v < kTileVecs; v++) columns[v] =
           segment.pages[uint64_t(key + v * kLanes) / kPageTokens] +
           v * kLanes % kPageTokens * kDepth<S>;
       Tile<Rows, kTileVecs> tile{};
-      for (int64_t d = 0; d < D; d += kDepth<S>) {
-        if constexpr (std::is_same_v<S, T> && (Rows < kTileRows || kLanes < 16)) {
-          UNROLL for (int v = 0; v < kTileVecs; v += kPageTokens / kLanes)
-              prefetch(uintptr_t(columns[v] + d * kPageTokens) + to_values);
-        }
-        tile.multiply(queries + d, width, [&](int v) { return columns[v] + d * kPageTokens; });
+      for (int64_t d = 0; d < D;) {
+        ahead.advance(16 * kTileCols * sizeof(T));
+        for (int64_t stop = std::min(D, d + 16); d < stop; d += kDepth<S>)
+          tile.multiply(queries + d, width, [&](int v) { return columns[v] + d * kPageTokens; });
       }
       tile.for_each([&](Vec& sum, int r, int c) { store(scores + r * kSegment + key + c, sum); });
     }
   }
 
-  // Computes the accumulators of `fresh` as weights * values, for a tile of dimensions from d. Also
-  // prefetches the keys of the upcoming segment.
+  // Computes the accumulators of `fresh` as weights * values, for a tile of dimensions from d.
   template <int Rows, int Vecs, class S>
   __attribute__((noinline)) void weigh(float* fresh, const A* weights, const Pages<S>& segment,
-                                       const Segment& upcoming, int64_t begin, int64_t end,
+                                       PagePrefetcher<C>& ahead, int64_t begin, int64_t end,
                                        int64_t d) const {
     constexpr int kVecElements = kLanes * kDepth<S>;
     const int64_t width = width_, half_page = cache_.half_page();
@@ -336,15 +335,8 @@ class Attention {
     for (int64_t key = begin; key < end;) {
       const int64_t page = key / kPageTokens;
       const S* values = segment.pages[page] + half_page + d * kDepth<S>;
-      const T* next_keys =
-          upcoming.pages[std::clamp(page, upcoming.first_page, upcoming.end_page - 1)];
-      const uintptr_t to_next_keys =
-          uintptr_t(next_keys) - uintptr_t(segment.pages[page] + half_page);
+      ahead.advance(kPageTokens * Vecs * kLanes * sizeof(T));
       for (int64_t stop = std::min(end, key + kPageTokens); key < stop; key += kDepth<S>) {
-        if constexpr (std::is_same_v<S, T> && (Rows < kTileRows || kLanes < 16)) {
-          UNROLL for (size_t byte = 0; byte < Vecs * kVecElements * sizeof(T); byte += 64)
-              prefetch(uintptr_t(values) + to_next_keys + byte);
-        }
         tile.multiply(weights + key, kSegment, [&](int v) { return values + v * kVecElements; });
         values += width * kDepth<S>;
       }

@@ -69,11 +69,8 @@ struct ByteTile {
 class Int8Attention {
  public:
   Int8Attention(const KVCache<int8_t>& cache, const Pages<int8_t>& segment,
-                const Pages<int8_t>& upcoming, Softmax softmax, int64_t passes)
-      : cache_(cache),
-        pages_(segment.pages),
-        upcoming_(upcoming, cache.page_size(), passes),
-        softmax_(softmax) {}
+                PagePrefetcher<int8_t> upcoming, Softmax softmax)
+      : cache_(cache), pages_(segment.pages), upcoming_(upcoming), softmax_(softmax) {}
 
   // Fills the Partials `fresh`. Row r sees the keys from[r] to to[r], and its query's runs are
   // `query_stride` bytes after the previous row's.
