@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from minivllm.config.checkpoint.hf_quantization import method_of
 from minivllm.config.draft_heads import eagle3_config, mtp_config
 from minivllm.config.model import ModelConfig
 from minivllm.config.options.engine_options import EngineOptions
@@ -77,7 +78,7 @@ class SpeculativeConfig(SpeculativeKeys):
                 dtype=target.dtype,  # type: ignore[arg-type]
                 generation_config="vllm",
                 download_dir=args.download_dir,
-                load_format=args.load_format,
+                load_format="dummy" if args.load_format == "dummy" else "auto",
                 language_model_only=True,  # a draft model never sees images
             )
             keys["draft_model_config"] = _draft_model_config(method, draft_args, target)
@@ -178,8 +179,8 @@ def _draft_model_config(method: str, args: EngineOptions, target: ModelConfig) -
 def _check_quantization(draft: ModelConfig) -> None:
     """Refuse a wrong method early. The loader would too, but would name the target's flag."""
     stored = (draft.hf_fields.get("quantization_config") or {}).get("quant_method")
-    choices = [str(stored).lower()] if stored else ["fp8", "int8", "int4"]
-    if draft.quantization and draft.quantization.lower().removesuffix("_marlin") not in choices:
+    choices = [method_of(str(stored))] if stored else ["fp8", "int8", "int4"]
+    if draft.quantization and method_of(draft.quantization) not in choices:
         raise _error(
             f"quantization is {draft.quantization}, but the draft {draft.model} is "
             f"{f'in {stored}' if stored else 'not quantized'}. Set -sc.quantization to "
@@ -189,8 +190,7 @@ def _check_quantization(draft: ModelConfig) -> None:
 
 def _check_vocabulary(draft: ModelConfig, target: ModelConfig) -> None:
     """The embedding tables may differ in their padding, if the tokenizers are known to agree."""
-    files = [config.source.read_json("tokenizer.json") or {} for config in (draft, target)]
-    drafts, targets = [(file.get("model") or {}).get("vocab") for file in files]
+    drafts, targets = (config.checkpoint.vocabulary() for config in (draft, target))
     sizes = draft.get_vocab_size(), target.get_vocab_size()
     differs = drafts != targets if drafts and targets else sizes[0] != sizes[1]
     if differs:

@@ -70,7 +70,9 @@ def test_logprobs_match_transformers_on_the_library_s_weights(case):
     check_logprobs(PACKED / case, partial(library_logprobs, case))
 
 
-@pytest.mark.parametrize("case", ["gptq-8-bits-head", "ct-mixed"])
+@pytest.mark.parametrize(
+    "case", ["gptq-8-bits-head", "ct-mixed", "ct-nvfp4", "modelopt-fp8-channel"]
+)
 def test_on_the_transformers_back_end(case):
     check_logprobs(PACKED / case, partial(library_logprobs, case), model_impl="transformers")
     assert not {"q_proj", "up_proj"} & float_layers(PACKED / case, model_impl="transformers")
@@ -82,8 +84,15 @@ def test_weights_stay_quantized(case):
         **{name: {"lm_head", "gate"} for name in ALL if name.endswith("-moe")},
         "gptq-8-bits-head": set(),
         "ct-mixed": {"lm_head", "qkv_proj.sections.1"},  # k_proj is not quantized
+        "fp8-stacked-moe": {"lm_head", "gate", "qkv_proj", "o_proj"},
+        "mxfp4-gpt-oss-moe": {"lm_head", "gate", "qkv_proj", "o_proj"},
+        "modelopt-nvfp4-moe": {"lm_head", "gate", "qkv_proj.sections.1"},
+        "modelopt-fp8-block": {"lm_head", "qkv_proj.sections.1"},
     }
-    assert float_layers(PACKED / case) == {"embed_tokens"} | others.get(case, {"lm_head"})
+    expected = {"embed_tokens"} | others.get(case, {"lm_head"})
+    if case == "modelopt-mixed-moe":
+        expected = {"lm_head", "gate", "qkv_proj", "o_proj"}
+    assert float_layers(PACKED / case) == expected
     assert check_headers(*on_meta(PACKED / case)) >= 12
 
 
