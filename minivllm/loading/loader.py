@@ -225,7 +225,8 @@ def _check_match(
         remedy = (
             "It has quantized layers that its config.json does not describe. Give it the right "
             "quantization_config, there or with --hf-overrides. If it has a quantize_config.json "
-            "or a quant_config.json, pass --quantization gptq or awq."
+            "or a quant_config.json, pass --quantization gptq or awq, and if it has a "
+            "hf_quant_config.json, modelopt."
         )
     if missing := sorted(weights.keys() - stored.keys()):
         if all(name.startswith("tower.") for name in missing):

@@ -25,7 +25,8 @@ def find_quantization(fields: Fields, checkpoint: Checkpoint, asked: str | None)
     method = method_of(asked or "")
     if not found and method in _OWN_FILES and (own := checkpoint.read_json(_OWN_FILES[method])):
         found = {"quant_method": method} | own
-    if not found or _is_modelopt(found):
+    # Most models lack ModelOpt's file, and asking the hub would keep a cached one from starting.
+    if _is_modelopt(found) or (not found and (checkpoint.source.is_local or method == "modelopt")):
         # The file has the settings under "quantization". Older exports have no others.
         own = checkpoint.read_json("hf_quant_config.json") or {}
         found = own | (found or {})

@@ -114,15 +114,20 @@ def allocate(model: CausalLM, config: ModelConfig) -> None:
     """Allocate the matrices, in the checkpoint's schemes or else in that of --quantization."""
     found = recognise(model, config)
     for _, layer, parts in list(layer_readers(model, found)):
-        if found and parts:
-            layer.allocate(*(reader.scheme if reader else None for reader in parts.values()))
+        if found:
+            schemes = [reader.scheme if reader else None for reader in parts.values()]
         else:
-            layer.allocate(_while_loading(config.quantization, layer))
+            schemes = [_while_loading(config, layer, name) for name in parts]
+        layer.allocate(*schemes or [None])
 
 
-def _while_loading(quantization: str | None, layer: Linear) -> Scheme | None:
-    is_embedding = isinstance(layer, Embedding)
-    if layer.kernels.rotates and quantization in ROTATED:
-        # An embedding or an LM head keeps 8 bits, since its errors go straight into the logits.
-        return ROTATED["int8" if is_embedding else quantization]
-    return None if is_embedding else _WHILE_LOADING.get(quantization or "")
+def _while_loading(config: ModelConfig, layer: Linear, name: str) -> Scheme | None:
+    asked, is_embedding = config.quantization or "", isinstance(layer, Embedding)
+    if not (layer.kernels.rotates and asked in ROTATED):
+        return None if is_embedding else _WHILE_LOADING.get(asked)
+    # Some matrices keep 8 bits. The errors of an LM head go straight into the logits. A value
+    # projection is small, and a weight of it does several times the harm, most in early layers.
+    values = re.search(r"\.(\d+)\..*\bv_proj$", name)
+    depth = config.hf_fields.get("num_hidden_layers", 0)
+    is_sensitive = is_embedding or (values and int(values[1]) < 0.75 * depth)
+    return ROTATED["int8" if is_sensitive else asked]
