@@ -32,7 +32,9 @@ runpy.run_path(sys.argv.pop(1) + "/convert_hf_to_gguf.py", run_name="__main__")
 _SCORE = """
 import json, sys
 from benchmarks.llama_cpp_engine import LlamaCpp
-print(json.dumps(LlamaCpp(sys.argv[1], False).score(json.loads(sys.argv[2]))))
+tokens = json.loads(sys.argv[2])
+scores = LlamaCpp(sys.argv[1], avx2=False, repacks=True, int8_cache=False).score(tokens)
+print(json.dumps([score[token] for score, token in zip(scores, tokens[1:])]))
 """
 _TOKENIZE = """
 import json, sys
