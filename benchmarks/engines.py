@@ -24,7 +24,7 @@ class Engine(Protocol):
     def run(self, job: Job) -> list[Sequence[int]]: ...
 
 
-def load_engine(name: str, model: str, options: dict[str, Any]) -> Engine:
+def load_engine(name: str, model: str, options: dict[str, Any]) -> Engine | IkLlamaCpp:
     if name.startswith("ik_llama.cpp"):
         return IkLlamaCpp(model, **options)
     if name.startswith("llama.cpp"):

@@ -6,6 +6,9 @@ import torch
 
 from minivllm import LLM, SamplingParams
 
+# For a quantized checkpoint: these kernels round neither its weights nor its activations.
+EXACT = {"attention_backend": "reference"}
+
 
 def load(model, **options):
     return LLM(model, **{"skip_tokenizer_init": True, "device": "cpu"} | options)

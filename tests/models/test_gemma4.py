@@ -14,7 +14,7 @@ from minivllm.cli.main import main
 from minivllm.layers.moe import unstack
 from tests.checkpoints import save_tiny
 from tests.executor.shards import Shards
-from tests.generation import bits, generate, load, our_logprobs, random_prompt
+from tests.generation import EXACT, bits, generate, load, our_logprobs, random_prompt
 from tests.kernels.triton.backend import DEVICE
 from tests.loading.test_loading import edit_config, edit_weights
 from tests.lora.adapters import SCORED, assert_matches_peft, run, save_adapter
@@ -123,7 +123,7 @@ def test_an_fp8_checkpoint_with_a_tensor_for_each_expert(tmp_path):
     edit_weights(packed, pack)
     kept = ["lm_head", *(f"model.layers.{index}.router.proj" for index in range(3))]
     edit_config(packed, quantization_config={"quant_method": "fp8", "ignored_layers": kept})
-    assert_matches(load(packed, **SHORT), exact, length=60)
+    assert_matches(load(packed, **SHORT, **EXACT), exact, length=60)
 
 
 def test_a_sharing_layer_takes_no_cache(saved):

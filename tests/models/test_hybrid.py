@@ -9,7 +9,7 @@ import torch
 
 from minivllm import ConfigError, SamplingParams
 from minivllm.cli.main import main
-from tests.generation import generate, load, our_logprobs, random_prompt
+from tests.generation import EXACT, generate, load, our_logprobs, random_prompt
 from tests.loading.test_loading import edit_config, edit_weights, logprobs
 from tests.lora.adapters import SCORED, assert_matches_peft, run, save_adapter
 from tests.models.families import HYBRIDS, assert_matches, save_family
@@ -105,7 +105,7 @@ def test_a_block_fp8_checkpoint_with_its_mtp_head(tmp_path, name):
     config = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
     kept = [layer for layer in kept if layer != "mtp.fc"]  # which some leave unlisted
     edit_config(packed, quantization_config=config | {"modules_to_not_convert": kept})
-    assert_matches(load(packed, max_model_len=128, spec_method="mtp"), exact, length=100)
+    assert_matches(load(packed, max_model_len=128, spec_method="mtp", **EXACT), exact, length=100)
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from minivllm import ConfigError, RequestError
 from minivllm.cli.main import main
 from minivllm.loading import stored
 from minivllm.protocol.cache import LATENT
-from tests.generation import load, our_logprobs, random_prompt
+from tests.generation import EXACT, load, our_logprobs, random_prompt
 from tests.loading.test_loading import edit_config, edit_weights, logprobs
 from tests.lora.adapters import SCORED, assert_matches_peft, run, save_adapter
 from tests.models.families import LATENTS, assert_matches, save_family
@@ -110,7 +110,7 @@ def test_block_fp8(saved, tmp_path):
         for keeps in (True, False)
     )
     ours, theirs = (
-        our_logprobs(load(m, **SMALL), random_prompt(60), 1)[1] for m in (packed, plain)
+        our_logprobs(load(m, **SMALL, **EXACT), random_prompt(60), 1)[1] for m in (packed, plain)
     )
     assert (ours - theirs)[:-1].abs().median() < 0.01
 

@@ -10,7 +10,7 @@ import torch
 
 from minivllm import ConfigError, SamplingParams
 from minivllm.cli.main import main
-from tests.generation import bits, generate, load, our_logprobs, random_prompt
+from tests.generation import EXACT, bits, generate, load, our_logprobs, random_prompt
 from tests.kernels.triton.backend import DEVICE
 from tests.loading.test_loading import edit_config, edit_weights, logprobs
 from tests.lora.adapters import SCORED, assert_matches_peft, edited, run, save_adapter
@@ -163,7 +163,7 @@ def test_an_fp8_checkpoint_that_keeps_a_layer_in_floats(saved, tmp_path, name, k
     edit_weights(packed, lambda weights: quantize(weights, True))
     config = {"quant_method": "fp8", "activation_scheme": "dynamic"}
     edit_config(packed, quantization_config=config | {"ignored_layers": [kept, "lm_head"]})
-    assert_matches(load(packed, max_model_len=64), exact, length=40)
+    assert_matches(load(packed, max_model_len=64, **EXACT), exact, length=40)
 
 
 @pytest.mark.parametrize("name", MIXERS)
