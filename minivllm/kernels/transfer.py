@@ -30,6 +30,10 @@ class Transfer:
         """Copy the array into `target`. The caller may change it as soon as this returns."""
         target.numpy()[...] = array
 
+    def fill_rows(self, target: Tensor, rows: NDArray[Any], value: float) -> None:
+        """Not with torch, whose threads would wake up, and then spin on the C++ kernels' cores."""
+        target.numpy()[rows] = value
+
     def prepare_write(self, array: NDArray[Any]) -> Callable[[Tensor], None]:
         """Return a function that writes the array to any target. The array must not change."""
         return lambda target: self.write(target, array)

@@ -49,7 +49,7 @@ _Rows = list[tuple[int, _Rules]]
 
 class TokenRules:
     def __init__(self, transfer: Transfer, history: Tensor) -> None:
-        self._upload = transfer.upload
+        self._upload, self._fill_rows = transfer.upload, transfer.fill_rows
         self._history = history
         self._rules: dict[int, _Rules] = {}  # slot -> token rules; most requests have none
         self._shared: WeakValueDictionary[tuple[int, int], _Rules] = WeakValueDictionary()
@@ -84,10 +84,10 @@ class TokenRules:
         masks: TokenMasks | None,
     ) -> None:
         """Edit contiguous logits [R, V] in place. The grammar `masks` are read, not applied."""
-        width, upload = logits.shape[1], self._upload
+        width = logits.shape[1]
         vocab_sizes = self._vocab_sizes[slots]
         for size in np.unique(vocab_sizes[vocab_sizes < width]).tolist():
-            logits[:, size:].index_fill_(0, upload(np.flatnonzero(vocab_sizes == size)), -torch.inf)
+            self._fill_rows(logits[:, size:], np.flatnonzero(vocab_sizes == size), -torch.inf)
         ruled = [(row, self._rules[int(slots[row])]) for row in self.rows_with_rules(slots)]
         for batch in _batches(ruled):
             self._apply_lists(logits, batch)
@@ -101,7 +101,7 @@ class TokenRules:
             allowed = [row * width + rules.allowed for row, rules in limited]
             indices = upload(np.concatenate(allowed))
             kept = flat[indices]
-            logits.index_fill_(0, upload(np.array([row for row, _ in limited])), -torch.inf)
+            self._fill_rows(logits, np.array([row for row, _ in limited]), -torch.inf)
             flat[indices] = kept
         if biased := [(row, rules) for row, rules in ruled if len(rules.biased)]:
             indices = upload(np.concatenate([row * width + rules.biased for row, rules in biased]))

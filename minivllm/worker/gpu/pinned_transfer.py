@@ -52,6 +52,9 @@ class PinnedTransfer(Transfer):
         staged.numpy()[...] = array
         self._gpu.copy(target, staged)
 
+    def fill_rows(self, target: Tensor, rows: NDArray[Any], value: float) -> None:
+        target.index_fill_(0, self.upload(rows), value)
+
     def prepare_write(self, array: NDArray[Any]) -> Callable[[Tensor], None]:
         staged = self._gpu.pinned(array.shape, _DTYPES[array.dtype])
         staged.numpy()[...] = array
