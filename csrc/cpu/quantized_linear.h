@@ -50,7 +50,7 @@ class QuantizedMatmul {
     const int64_t first = task.panel * steps_;
     for (int64_t index = first; index < first + steps_; index++, x += x_stride) {
       const char* at = w.step_at(index);
-      if (how.expands_levels)
+      if (w.is_rotated && !how.has_integer_scales)  // the step begins with its one scale
         convert(decoded, (const fp16*)at, kTileCols);
       else if (!how.has_integer_scales)
         decode_scales(decoded, w, at, how.run);
