@@ -120,10 +120,6 @@ ALWAYS_INLINE IntVec dot_quads(IntVec sum, Bits w, Bits x) {
   const __m512i signed_b = _mm512_mask_sub_epi8(b, _mm512_movepi8_mask(a), __m512i{}, b);
   const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(a), signed_b);
   return sum + (IntVec)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
-#elif defined(__AVX2__)
-  const __m256i a = (__m256i)w, b = (__m256i)x;
-  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a));
-  return sum + (IntVec)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 #elif defined(__ARM_FEATURE_DOTPROD)
   return vdotq_s32(sum, (int8x16_t)w, (int8x16_t)x);
 #elif defined(__aarch64__)

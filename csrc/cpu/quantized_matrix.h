@@ -5,13 +5,17 @@
 //   [kTileCols] block scales, then as many block offsets
 //   [groups][kTileCols] scales, then as many offsets
 //   [units][bits][kTileCols] words of codes
-// A unit is 32 weights of a row, or eight quads, and each byte of a word belongs to one weight of a
-// quad. With 8 bits, a word is a quad. With fewer, the first four words have the low four bits of
-// two quads each, and the other words have the remaining bits of eight or of four.
+// A unit is 32 weights of a row, or eight quads. Byte i of a word belongs to weight i of a quad:
+//   8 bits  word q is quad q
+//   fewer   word q / 2 has quad q's low four bits, in its low nibbles if q is even
+//   5 bits  bit q of word 4's bytes is the fifth bit
+//   6 bits  bits 2 * (q % 4) and the next, of word 4 + q / 4, are the fifth and sixth
 //
 // Consecutive steps take turns among kStreams parts of the buffer, because a thread reads memory
 // faster in several streams than in one: by a third, on a Zen 3.
 #pragma once
+
+#include <numeric>
 
 #include "hadamard.h"
 #include "matmul.h"
@@ -99,7 +103,7 @@ struct QuantizedMatrix : Scheme {
 
   // The longest step that needs no more padding than the shortest would.
   int64_t choose_step() const {
-    if (block && !is_rotated) return block;
+    if (block && !is_rotated) return std::gcd(block, round_up(K, kUnit));
     const int64_t unit = is_rotated || !group ? kHadamardSize : std::max(group, kUnit);
     int64_t length = kMaxStep;
     while (round_up(K, unit) % length) length -= unit;

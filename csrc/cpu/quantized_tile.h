@@ -57,7 +57,7 @@ struct StreamPrefetcher {
 struct Step {
   const char* words;
   int64_t length;
-  bool has_offsets;
+  bool is_affine;
   const float* decoded;                   // from decode_scales
   const char *blocks, *scales, *offsets;  // the parts of the header, as they are stored
 };
@@ -156,7 +156,7 @@ void multiply_runs(float* sums, const char* x, const Step& step, StreamPrefetche
   for_each_run<Reader, Narrow, Run, Rows, Prefetches, true>(x, step, prefetcher, end_run);
   if (kHolds) held.for_each([=](Vec& sum, int r, int c) { store(sums + r * kTileCols + c, sum); });
   if constexpr (Run > 0)
-    if (step.has_offsets)
+    if (step.is_affine)
       add_offsets<Run, Rows>(sums, x, step.length,
                              [offsets = step.decoded + kTileCols](int64_t run, int c) {
                                return load(offsets + run * 2 * kTileCols + c);

@@ -54,20 +54,18 @@ inline void quantize_step(const QuantizedMatrix& w, const StepOfRow* rows, int64
                           Vec* values) {
   auto integers = [](Vec x) { return (Bits) __builtin_convertvector(x, IntVec); };
   const bool has_levels = w.has_levels();
-  const float half = 1 << (has_levels ? 7 : w.bits() - 1);  // half the range of a step's integers
   Vec largest{}, broken{};  // `broken` is NaN for a non-finite weight, and poisons the scale
   for (int64_t k = 0; k < w.step; k++)
     largest = max(largest, abs(values[k])), broken += values[k] * 0.f;
   fp16 scales[kLanes];
-  store(scales, largest / (half - 1) + 0x1p-24f + broken);  // the offset rounds tiny scales up
+  store(scales, largest / 127 + 0x1p-24f + broken);  // the offset rounds tiny scales up
   const Vec inverse_scale = 1 / load(scales);
   for (int64_t k = 0; k < w.step; k++) values[k] *= inverse_scale;
   for (int lane = 0; lane < lanes; lane++)
     write(has_levels ? rows[lane].block_scale(0) : rows[lane].scale(0, 0), scales[lane]);
 
   for (int64_t unit = 0; unit < w.step / kUnit; unit++, values += kUnit) {
-    const Levels levels =
-        has_levels ? fit_levels(values) : Levels{splat(1), splat(-half), 2 * half - 1};
+    const Levels levels = has_levels ? fit_levels(values) : Levels{splat(1), splat(-128), 255};
     const Vec inverse = 1 / levels.spacing;
     Bits quads[kUnit / 4] = {};
     for (int k = 0; k < kUnit; k++) {

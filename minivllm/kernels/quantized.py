@@ -56,13 +56,18 @@ class QuantizedRows:
             return self
         scheme = self.scheme.from_column(columns.start)
         assert scheme
+        return self.pick_columns(slice(columns.start, columns.stop), scheme)
+
+    def pick_columns(self, columns: slice | Tensor, scheme: Scheme) -> QuantizedRows:
+        """Each group and block of the new scheme must lie within one of the old."""
         assert self.order is None
-        cut: dict[str, Any] = {"codes": self.codes[:, columns.start : columns.stop]}
+        picked: dict[str, Any] = {"codes": self.codes[:, columns]}
+        sources = torch.arange(self.width)[columns]
         sizes = (self.scheme.group, scheme.group), (self.scheme.block, scheme.block)
         for names, (old, new) in zip((_BY_GROUP, _BY_BLOCK), sizes, strict=True):
-            index = torch.tensor(columns[::new]) // old if old else slice(None)
-            cut |= {name: part[:, index] for name, part in self._parts(names).items()}
-        return replace(self, scheme=scheme, **cut)
+            index = sources[::new] // old if old else slice(None)
+            picked |= {name: part[:, index] for name, part in self._parts(names).items()}
+        return replace(self, scheme=scheme, **picked)
 
     def dequantize(self) -> Tensor:
         """float32 [n, width], with the columns back in input order."""

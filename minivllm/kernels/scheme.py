@@ -17,6 +17,13 @@ TABLES = {
     "fp4": (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6),
     "nl4": (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
 }
+_SCALES = dict.fromkeys(("int5", "int6", "nl4"), ("float16", "int8")) | {
+    "int4": ("float32", "float16", "int8"),
+    "int8": ("float32", "float16"),
+    "fp8": ("float32",),
+    "fp4": ("e8m0", "e4m3"),
+}
+_SMALL_GROUPS = {"int4": (16, 32), "int6": (16,), "fp4": (16, 32)}
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,16 @@ class Scheme:
     # Rows went through a Hadamard transform, which only the C++ kernels have. They quantize such
     # a matrix themselves, in blocks that fit its width: see csrc/cpu/rotated.h.
     is_rotated: bool = False
+
+    def __post_init__(self) -> None:
+        """Kernels exist for only these combinations. Another would give wrong numbers."""
+        assert self.scales in _SCALES[self.code], self
+        if self.scales == "float32":
+            assert self.group in (0, 32, 64, 128), self
+        else:
+            assert self.is_rotated or self.group in _SMALL_GROUPS.get(self.code, (32,)), self
+        assert not self.has_offsets or (self.code in ("int4", "int5") and not self.has_zero_points)
+        assert self.block in ((32, 64, 128, 256) if self.scales == "int8" else (0,)), self
 
     @property
     def bits(self) -> int:

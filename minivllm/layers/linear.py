@@ -72,16 +72,20 @@ class Linear(WeightedLayer):
         return self._new_matrix(None)
 
     def allocate(self, *schemes: Scheme | None) -> None:
-        """Give one scheme, or one for each fused part. Parts that differ get a matrix each."""
-        own = [s and not self.is_exact and s.from_column(self.columns.start) for s in schemes]
+        """Give one scheme, or one for each fused part.
+
+        Parts that differ become `sections` with a matrix each, and this layer's own has no rows.
+        """
+        start = self.columns.start
+        own = [s.from_column(start) if s and not self.is_exact else None for s in schemes]
         if len(set(own)) > 1 and self.is_held:
             self.sections, first = nn.ModuleList(), 0
             for scheme, run in itertools.groupby(zip(own, self.rows, strict=True), itemgetter(0)):
                 height = sum(len(span) for _, spans in run for span in spans)
-                self.sections.append(_Section(self, range(first, first + height), scheme or None))
+                self.sections.append(_Section(self, range(first, first + height), scheme))
                 first += height
             self._height, own = 0, [None]
-        self.matrix = self._new_matrix(own[0] or None)
+        self.matrix = self._new_matrix(own[0])
 
     def keeps(self, part: int, scheme: Scheme) -> bool:
         """Whether a fused part that the checkpoint has in this scheme is stored unchanged."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,8 @@ from minivllm.layers.linear import ExactLinear, Linear
 from minivllm.layers.mlp import GatedMLP, UngatedMLP
 from minivllm.layers.weights import Weight, vector_weight
 from minivllm.protocol.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 Part = tuple[Any, ...]  # (expert, rows) within a tensor that stacks all experts
 _STACKS = {
@@ -129,7 +132,14 @@ class ExpertStack(Linear):
 
     def allocate(self, *schemes: Scheme | None) -> None:
         """The kernels take one matrix, so parts that differ are quantized again."""
-        scheme = schemes[0] if len(set(schemes)) == 1 else FALLBACK if all(schemes) else None
+        scheme = schemes[0]
+        if len(set(schemes)) > 1:
+            scheme = FALLBACK if all(schemes) else None
+            if self.kernels.device.type != "meta":
+                held = "8 bits" if scheme else "floats"
+                logger.warning(
+                    "A layer's experts differ in their type, so all are held in %s.", held
+                )
         if scheme and scheme.is_ordered:
             if len(self.columns) < self.in_features:
                 raise ConfigError(

@@ -111,7 +111,7 @@ def weight_bytes(config: ModelConfig, kernels: Kernels | None = None) -> int:
         if isinstance(layer, Linear):
             matrix = layer.matrix
             size += 0 if layer.bias is None else layer.bias.nbytes
-            if is_native and matrix.scheme:  # the C++ layout pads rows to 64 weights at most
+            if is_native and matrix.scheme:  # the C++ layout pads rows less
                 count = matrix.out_features * (matrix.in_features + -matrix.in_features % 64)
                 size += count * matrix.scheme.bits_per_weight / 8
             else:

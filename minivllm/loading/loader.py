@@ -248,8 +248,10 @@ def _check_match(
 
 
 def _check_tied(original: Stored, copy: Stored, spans: Sequence[range] | None) -> None:
-    pairs = zip(original.chunks(spans), copy.chunks(spans), strict=True)
-    if original.shape != copy.shape or not all(torch.equal(a, b) for (_, a), (_, b) in pairs):
+    def floats(tensor: Stored) -> Iterator[Tensor]:
+        return (x if isinstance(x, Tensor) else x.dequantize() for _, x in tensor.chunks(spans))
+
+    if original.shape != copy.shape or not all(map(torch.equal, floats(original), floats(copy))):
         raise ConfigError(
             f"The config ties {copy.name} to {original.name}, but they differ in the checkpoint. "
             "To use both, pass --hf-overrides '{\"tie_word_embeddings\": false}'."

@@ -34,6 +34,13 @@ def test_the_weights_are_held_exactly(module, scheme, width):
     assert error(held, weight) < (0.015 if scheme.code == "fp8" else 1e-6)
 
 
+@pytest.mark.parametrize("width", [192, 384])
+def test_a_narrow_shard_is_not_padded_to_a_whole_block(module, scheme, width):
+    matrix = CpuKernels(module, torch.float32, 1).new_matrix(1024, width, scheme)
+    padded = width + -width % (128 if scheme.group == 128 and scheme.bits == 4 else 64)
+    assert 8 * matrix.data.nbytes / (1024 * padded) < scheme.bits_per_weight + 0.6
+
+
 @pytest.mark.parametrize("columns", [range(0, 96), range(96, 300), range(256, 544)], ids=str)
 def test_a_shard_has_the_weights_of_its_columns(scheme, columns):
     if not scheme.is_ordered:

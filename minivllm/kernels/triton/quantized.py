@@ -59,10 +59,11 @@ def layout_arguments(
 ) -> tuple[tuple[int, ...] | None, Scheme | None, bool]:
     """The kernels' `starts`, SCHEME and HAS_FP8."""
     code, group, scales, has_offsets, block = fields
+    if not code:
+        return None, None, capability >= 89
     scheme = Scheme(code, group, scales=scales, has_offsets=has_offsets, block=block)
-    has_starts = code and scales != "float32"
-    starts = part_starts(scheme, height, width) if has_starts else None
-    return starts, scheme if code else None, capability >= 89
+    starts = None if scales == "float32" else part_starts(scheme, height, width)
+    return starts, scheme, capability >= 89
 
 
 def has_ptx() -> bool:

@@ -58,7 +58,10 @@ class GGUFStored(Stored):
         if view.columns is None:
             return rows
         columns = torch.from_numpy(view.columns)
-        return rows[:, columns] if isinstance(rows, Tensor) else _reordered(rows, columns, scheme)
+        if isinstance(rows, Tensor):
+            return rows[:, columns]
+        assert scheme
+        return rows.pick_columns(columns, scheme)
 
 
 def stored_tensors(model: CausalLM, config: ModelConfig) -> dict[str, Stored]:
@@ -105,15 +108,3 @@ def _scheme(view: View) -> Scheme | None:
         return scheme
     starts = np.flatnonzero(np.diff(view.columns, prepend=-2) != 1)
     return scheme.from_column(math.gcd(*starts, *view.columns[starts]))
-
-
-def _reordered(rows: QuantizedRows, columns: Tensor, scheme: Scheme | None) -> QuantizedRows:
-    assert scheme
-    parts: dict[str, Any] = {"codes": rows.codes[:, columns]}
-    for names, old, new in (
-        (("scales", "zeros", "offsets"), rows.scheme.group, scheme.group),
-        (("block_scales", "block_offsets"), rows.scheme.block, scheme.block),
-    ):
-        index = columns[::new] // old if old else slice(None)
-        parts |= {n: part[:, index] for n in names if (part := getattr(rows, n)) is not None}
-    return replace(rows, scheme=scheme, **parts)

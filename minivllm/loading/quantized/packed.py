@@ -12,6 +12,7 @@ from torch import Tensor
 
 from minivllm.config import ModelConfig
 from minivllm.kernels.quantized import QuantizedRows
+from minivllm.kernels.scheme import Scheme
 from minivllm.loading.quantized.formats import layer_readers, recognise
 from minivllm.loading.quantized.reader import Expected, QuantizedReader
 from minivllm.loading.quantized.settings import refuse
@@ -121,7 +122,8 @@ def gather(model: CausalLM, config: ModelConfig, stored: dict[str, Stored]) -> d
     for path, layer, parts in layers:
         if isinstance(layer, InterleavedStack):
             continue
-        firsts: dict[str, PackedLayer] = {}  # keyed by parent module: act-order is per expert
+        # Parts of one scheme share an act-order if they share a parent: each expert has its own.
+        firsts: dict[tuple[str, Scheme], PackedLayer] = {}
         for index, (name, height) in enumerate(layer.parts(path).items()):
             if (reader := parts[name]) is None:
                 continue
@@ -138,7 +140,7 @@ def gather(model: CausalLM, config: ModelConfig, stored: dict[str, Stored]) -> d
             # AutoGPTQ gives every layer a bias.
             spare = ["weight_zero_point", *["bias"] * (layer.bias is None)]
             zeros = [rest.pop(f"{name}.{key}") for key in spare if f"{name}.{key}" in rest]
-            marker, parent = tensors[reader.marker], name.rpartition(".")[0]
+            marker, parent = tensors[reader.marker], (name.rpartition(".")[0], reader.scheme)
             stored_layer = marker.name.rpartition(".")[0]
             if marker.part:  # one of a stack's experts
                 stored_layer += "." + name.rpartition(".experts.")[2]

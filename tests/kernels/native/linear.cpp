@@ -1,4 +1,4 @@
-// Tests write_rows, embedding and linear, for float, 8-bit and 4-bit weights.
+// Tests write_rows, embedding and linear, for float and quantized weights.
 #include "linear.h"
 
 #include "check.h"
@@ -127,7 +127,41 @@ void test_integers(int64_t M, int64_t N, int64_t K, int64_t bits) {
   for (int64_t i = 0; i < M * N; i++) CHECK(std::isnan(out[i]) == (i < N || i % N == N - 1));
 }
 
+// Random codes with valid scales. The embedding tells their weights, and Python tests check that.
+void test_scheme(Scheme scheme, int64_t M, int64_t N, int64_t K) {
+  CASE("code %d, scales %d, group %ld, K %ld", int(scheme.code), int(scheme.scales), scheme.group,
+       K);
+  std::vector<uint8_t> codes(N * K);
+  for (uint8_t& code : codes) code = random_bits() % (1 << scheme.bits());
+  // As any type of scale, these bytes give weights of about 1 or less.
+  const uint8_t lowest = std::array{0x3a, 0x1c, 0x04, 0x30, 0x79}[int(scheme.scales)];
+  std::vector<char> scales(4 * N * K),
+      blocks(4 * N * K, scheme.scales == Scales::kInt8 ? 0x10 : 0x3d);
+  for (char& byte : scales) byte = lowest + random_bits() % 2;
+  QuantizedMatrix w{scheme, nullptr, N, K};
+  std::vector<char> packed(w.bytes());
+  w.data = packed.data();
+  ThreadPool pool(2);
+  const QuantizedRows rows{
+      codes.data(), {scales.data(), scales.data()}, {blocks.data(), blocks.data()}};
+  write_quantized(pool, w, 0, rows, N);
+  const Doubles weights = widen(read_back<float>(w));
+  const double largest =
+      std::abs(*std::ranges::max_element(weights, {}, [](double x) { return std::abs(x); }));
+  CHECK(largest > 0);
+  check_linear(w, weights, random_values<float>(M * K), 0.03 * largest);
+}
+
 int main() {
+  for (const Scheme& scheme :
+       {Scheme{Code::kInt4, Scales::kFloat32, 128},
+        Scheme{Code::kInt4, Scales::kInt8, 32, 256, true},
+        Scheme{Code::kInt5, Scales::kFloat16, 32, 0, true},
+        Scheme{Code::kInt6, Scales::kInt8, 16, 256}, Scheme{Code::kInt8, Scales::kFloat16, 32},
+        Scheme{Code::kNl4, Scales::kInt8, 32, 256}, Scheme{Code::kFp4, Scales::kE8m0, 32},
+        Scheme{Code::kFp4, Scales::kE4m3, 16}})
+    for (int64_t K : {96, 512}) test_scheme(scheme, 14, 21, K);
+
   // M, N, K: tiny, odd, whole tiles, two blocks of rows, and several K slices.
   constexpr int64_t kShapes[][3] = {{1, 1, 1},     {7, 5, 3},    {26, 70, 97}, {14, 64, 256},
                                     {197, 66, 18}, {10, 9, 384}, {7, 2, 22001}};

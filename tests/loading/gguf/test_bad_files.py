@@ -15,7 +15,7 @@ from minivllm import ConfigError, EngineArgs
 from minivllm.engine.text.tokenizer import get_tokenizer
 from minivllm.loading.build import build_on_meta
 from minivllm.loading.loader import check_headers
-from tests.loading.gguf.files import fixture, mixed_types, rewrite
+from tests.loading.gguf.files import fixture, logprobs, mixed_types, rewrite
 
 SOUND = Path(fixture("qwen3moe")).read_bytes()
 
@@ -108,6 +108,15 @@ def test_wrong_settings(tmp_path, settings, message):
 def test_wrong_tensors(tmp_path, edit, message):
     with pytest.raises(ConfigError, match=message):
         check(rewrite(fixture("llama"), tmp_path / "model.gguf", edit=edit))
+
+
+def test_quantized_matrices_that_differ_cannot_be_tied(tmp_path):
+    def add_head(tensors):
+        tensors["output.weight"] = tensors["token_embd.weight"] * 2
+
+    file = rewrite(fixture("llama"), tmp_path / "m.gguf", edit=add_head, type_of=mixed_types)
+    with pytest.raises(ConfigError, match="but they differ in the checkpoint"):
+        logprobs(file, hf_overrides={"tie_word_embeddings": True})
 
 
 def test_a_split_file_needs_all_its_own_parts(tmp_path):
