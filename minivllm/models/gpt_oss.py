@@ -69,7 +69,8 @@ class SinkAttention(LlamaAttention, WeightedLayer):
 class InterleavedStack(ExpertStack):
     """Loads from one tensor [experts, in, out], in which gate and up columns alternate.
 
-    A quantized expert arrives as QuantizedRows, in which gate and up rows alternate.
+    A quantized expert arrives as QuantizedRows, in which gate and up rows alternate. From
+    GGUF, an expert arrives as a tuple of its projections.
     """
 
     def stored_name(self, path: str) -> str:
@@ -80,12 +81,13 @@ class InterleavedStack(ExpertStack):
         apart, parent = super().weights(path), f"{path.rpartition('.')[0]}.experts"
         count, names = self.total_experts, self.part_names
 
-        def write(kind: str, start: int, experts: Tensor | list[QuantizedRows]) -> None:
+        def write(kind: str, start: int, experts: Tensor | list[QuantizedRows | tuple]) -> None:
             for expert, stored in enumerate(experts, start):
                 # [out, in], or a bias [out]
                 rows = stored.t().contiguous() if isinstance(stored, Tensor) else stored
                 for i, name in enumerate(names):
-                    apart[f"{parent}.{expert}.{name}.{kind}"].write(0, rows[i :: len(names)])
+                    own = rows[i] if isinstance(rows, tuple) else rows[i :: len(names)]
+                    apart[f"{parent}.{expert}.{name}.{kind}"].write(0, own)
 
         stack = self.stored_name(path)
         width, spans = self.out_features // count, [self.held] if self.is_held else []

@@ -14,13 +14,14 @@ from torch import Tensor
 
 from minivllm.config import ModelConfig
 from minivllm.config.checkpoint.gguf.checkpoint import open_gguf
-from minivllm.config.checkpoint.gguf.tensors import Computed, View
+from minivllm.config.checkpoint.gguf.tensors import Computed, Interleaved, View
 from minivllm.kernels.quantized import QuantizedRows
 from minivllm.kernels.scheme import Scheme
 from minivllm.layers.linear import Linear
 from minivllm.loading.gguf.blocks import read_blocks, scheme_of
 from minivllm.loading.stored import CHUNK_ELEMENTS, Stored
 from minivllm.models.causal_lm import CausalLM
+from minivllm.models.gpt_oss import InterleavedStack
 from minivllm.protocol.errors import ConfigError
 
 
@@ -35,6 +36,9 @@ class GGUFStored(Stored):
 
     def chunks(self, spans: Sequence[range] | None = None) -> Iterator[tuple[int, Any]]:
         """Rows are read and not mapped, so the file's pages never count as the process's memory."""
+        if isinstance(self.tensor, Interleaved) and self.tensor.matrices:
+            yield from self._experts(self.tensor.matrices, spans)
+            return
         view, whole = _as_rows(self.tensor, self.transposed), None
         step = max(1, CHUNK_ELEMENTS // math.prod(self.shape[1:]))
         for span in [range(self.shape[0])] if spans is None else spans:
@@ -45,6 +49,13 @@ class GGUFStored(Stored):
                 else:
                     whole = self.read() if whole is None else whole
                     yield start, whole[start:stop]
+
+    def _experts(self, stacks: list[View], spans: Sequence[range] | None) -> Iterator[Any]:
+        """One at a time, as a tuple of its projections' rows."""
+        experts = zip(*(stack.unstack() for stack in stacks), strict=True)
+        for index, views in enumerate(experts):
+            if spans is None or any(index in span for span in spans):
+                yield index, [tuple(self._rows(view, 0, len(view.rows)) for view in views)]
 
     def _rows(self, view: View, start: int, stop: int) -> QuantizedRows | Tensor:
         rows = read_blocks(torch.from_numpy(view.read_bytes(start, stop)), view.stored.type)
@@ -68,7 +79,7 @@ def stored_tensors(model: CausalLM, config: ModelConfig) -> dict[str, Stored]:
     return {
         name: GGUFStored(
             file, name, tensor.shape, tensor.dtype if isinstance(tensor, Computed) else "F32",
-            tensor=tensor, is_of_linear=model.own_name(name) in matrices,
+            tensor=tensor, is_of_linear=model.own_name(name) in matrices or isinstance(tensor, Interleaved),
         )
         for name, tensor in open_gguf(config.source).tensors.items()
     }  # fmt: skip
@@ -83,7 +94,10 @@ def allocate(model: CausalLM, config: ModelConfig) -> None:
         )
     tensors = {model.own_name(name): t for name, t in open_gguf(config.source).tensors.items()}
     for layer, parts in list(_linear_layers(model)):
-        views = (_as_rows(tensors.get(f"{part}.weight"), layer.transposed) for part in parts)
+        views = [_as_rows(tensors.get(f"{part}.weight"), layer.transposed) for part in parts]
+        if isinstance(layer, InterleavedStack):
+            stack = tensors.get(layer.stored_name(next(iter(parts)).rsplit(".", 2)[0]))
+            views = [*stack.matrices] if isinstance(stack, Interleaved) else []
         layer.allocate(*[_scheme(view) if view else None for view in views] or [None])
 
 

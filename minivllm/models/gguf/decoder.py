@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from minivllm.config.checkpoint.gguf.architecture import Names, in_blocks
 from minivllm.config.checkpoint.gguf.metadata import Metadata
-from minivllm.config.checkpoint.gguf.tensors import Tensors
+from minivllm.config.checkpoint.gguf.tensors import Computed, Tensors, View
 from minivllm.config.checkpoint.hf_fields import Fields
 
 ENDS: Names = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
@@ -100,6 +100,25 @@ def expert_fields(metadata: Metadata) -> Fields:
         "moe_intermediate_size": metadata.get("expert_feed_forward_length", inner),
         "norm_topk_prob": True,
     }
+
+
+def by_layer(metadata: Metadata, key: str) -> list[int]:
+    """A size that the file gives once, or for each layer."""
+    value = metadata[key]
+    return value if isinstance(value, list) else [value] * metadata["block_count"]
+
+
+def sliding_layers(metadata: Metadata, period: int) -> list[str]:
+    """layer_types. The file may give another period, or say of each layer whether it slides."""
+    slides = metadata.get("attention.sliding_window_pattern", period)
+    if not isinstance(slides, list):
+        slides = [(index + 1) % slides for index in range(metadata["block_count"])]
+    return ["sliding_attention" if each else "full_attention" for each in slides]
+
+
+def with_one_channel(kernel: View) -> Computed | View:
+    """The converter drops the middle axis of a depthwise convolution. Its bias stays as it is."""
+    return kernel.reshape(kernel.shape[0], 1, kernel.shape[-1]) if kernel.shape[1:] else kernel
 
 
 def unfuse(tensors: Tensors, config: Fields) -> None:

@@ -13,8 +13,7 @@ from minivllm.models.gguf.decoder import NAMES, decoder_config, unfuse
 
 def llama_config(metadata: Metadata) -> Fields:
     config = decoder_config(metadata, "llama", "LlamaForCausalLM")
-    for key in ("expert_count", "expert_used_count"):
-        metadata.require(key, 0)
+    metadata.ignore("expert_count", "expert_used_count")  # a file with experts is a Mixtral
     if "rope_freqs.weight" in metadata.tensors:
         # Llama 3's scaling is stored as a divisor for each frequency, which is LongRoPE's form.
         if config["rope_parameters"]["rope_type"] != "default":

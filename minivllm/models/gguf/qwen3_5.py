@@ -6,7 +6,7 @@ import numpy as np
 
 from minivllm.config.checkpoint.gguf.architecture import Architecture, Names, in_blocks
 from minivllm.config.checkpoint.gguf.metadata import Metadata
-from minivllm.config.checkpoint.gguf.tensors import Computed, Tensors, View, swapped_axes
+from minivllm.config.checkpoint.gguf.tensors import Tensors, swapped_axes
 from minivllm.config.checkpoint.hf_fields import Fields
 from minivllm.models.gguf import decoder
 from minivllm.models.gguf.qwen import FOR_IMAGES, dense_layers
@@ -110,7 +110,7 @@ def _undo_both(tensors: Tensors, config: Fields) -> None:
     tensors.drop(r"nextn\.(embed_tokens|shared_head_head)")  # copies of the model's
     tensors.change(r"(?!ssm_).*norm(_key|_query|_conv)?", lambda t: t.map(lambda w: w - 1))
     tensors.change("ssm_a", lambda t: t.map(lambda a: np.log(-a)))
-    tensors.change(".*_conv1d", _with_one_channel)
+    tensors.change(".*_conv1d", decoder.with_one_channel)
     tensors.change("ffn_gate_inp_shexp", lambda t: t.reshape(1, t.shape[-1]))
     tensors.rename(f"blk.{config['num_hidden_layers']}.", "mtp.blk.0.")
 
@@ -124,10 +124,6 @@ def _unfuse_attention(tensors: Tensors, config: Fields) -> None:
         config[f"num_{k}_heads"] * config["head_dim"] for k in ("attention", "key_value")
     )
     tensors.split("fused", {"attn_q": 2 * queries, "attn_k": keys, "attn_v": keys})
-
-
-def _with_one_channel(kernel: View) -> Computed:
-    return kernel.reshape(kernel.shape[0], 1, kernel.shape[-1])
 
 
 def _sizes(config: Fields) -> tuple[int, int, int, int]:

@@ -27,12 +27,22 @@ def with_gpt2_vocabulary(self):
     self.get_vocab_base_pre, self.set_vocab = lambda _: "gpt-2", self._set_vocab_gpt2
     write(self)
 TextModel.write = with_gpt2_vocabulary
+def refuse(*_):  # its transformers knows no "-" layer, so the converter must read config.json
+    raise ValueError
+from transformers import NemotronHConfig
+NemotronHConfig._pattern_to_list = refuse
 runpy.run_path(sys.argv.pop(1) + "/convert_hf_to_gguf.py", run_name="__main__")
 """
 _SCORE = """
 import json, sys
 from benchmarks.llama_cpp_engine import LlamaCpp
 print(json.dumps(LlamaCpp(sys.argv[1], False).score(json.loads(sys.argv[2]))))
+"""
+_EMBED = """
+import json, sys
+from llama_cpp import Llama
+model = Llama(sys.argv[1], embedding=True, verbose=False)
+print(json.dumps([model.embed(text, normalize=True) for text in json.loads(sys.argv[2])]))
 """
 _TOKENIZE = """
 import json, sys
@@ -83,6 +93,10 @@ def quantize(source, target, kind):
 
 def logprobs(file, tokens):
     return torch.tensor(json.loads(_run("-c", _SCORE, file, json.dumps(tokens)).splitlines()[-1]))
+
+
+def embeddings(file, texts):
+    return torch.tensor(json.loads(_run("-c", _EMBED, file, json.dumps(texts)).splitlines()[-1]))
 
 
 def token_ids(file, texts):

@@ -41,7 +41,7 @@ def test_a_family(name, tmp_path):
     assert gap(rounded, llama_cpp.logprobs(quantized, TOKENS)) < limit
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen35moe"])
+@pytest.mark.parametrize("name", ["llama", "qwen35moe", "gemma4-shared", "lfm2moe", "glm4moe"])
 def test_fused_tensors_and_split_files(name, tmp_path):
     source = cases.save(name, tmp_path / "source", cases.NARROW)
     flags = ["--fuse-qkv", "--fuse-gate-up-exps", "--split-max-tensors", 9]
@@ -51,7 +51,7 @@ def test_fused_tensors_and_split_files(name, tmp_path):
     torch.testing.assert_close(logprobs(folder), logprobs(source), rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["qwen35", "qwen3next"])
+@pytest.mark.parametrize("name", ["qwen35", "qwen3next", "glm4moe", "deepseek2-glm"])
 @pytest.mark.parametrize("is_apart", [False, True])
 def test_the_mtp_head_is_that_of_the_source(name, is_apart, tmp_path):
     def head(model):

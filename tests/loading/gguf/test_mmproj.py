@@ -1,5 +1,6 @@
 """Vision towers that llama.cpp's converter has put in an mmproj file, against their sources."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -13,6 +14,7 @@ from minivllm import LLM, SamplingParams
 from tests.engine.media.images import models
 from tests.loading.gguf import llama_cpp
 from tests.loading.test_loading import edit_weights
+from tests.models.families import GEMMA4
 
 pytestmark = pytest.mark.full
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -92,3 +94,26 @@ def test_qwen(name, tmp_path):
     assert_same_on_an_image(
         source, tmp_path / "gguf", models.QWEN_IMAGE, mm_processor_kwargs=limits
     )
+
+
+@pytest.mark.parametrize("name", ["causal", "bidirectional"])
+def test_gemma4(name, tmp_path, monkeypatch):
+    """The text model has only what GGUF has a place for."""
+    text, tower = models.GEMMAS[name]
+    rope = copy.deepcopy(GEMMA4["rope_parameters"])
+    del rope["full_attention"]["factor"]
+    monkeypatch.setitem(models.GEMMAS, name, (text | {"rope_parameters": rope}, tower))
+    source = models.save_gemma4(tmp_path / "source", name)
+    heads = {"global_head_dim": GEMMA4["global_head_dim"]}
+    edit_json(Path(source, "config.json"), lambda config: config["text_config"].update(heads))
+    settings = {"image_mean": [0.0] * 3, "image_std": [1.0] * 3}
+    edit_json(
+        Path(source, "processor_config.json"), lambda own: own["image_processor"].update(settings)
+    )
+    (folder := tmp_path / "gguf").mkdir()
+    llama_cpp.convert(source, folder / "mmproj-model-F32.gguf", "--mmproj", outtype="f32")
+    llama_cpp.convert(source, folder / "model.gguf", outtype="f32")
+    options = {"tokenizer": source, "mm_processor_kwargs": {"max_soft_tokens": 70}}
+    ours, theirs = (image_logprobs(m, models.GEMMA_IMAGE, **options) for m in (folder, source))
+    assert ours[0] == theirs[0]
+    torch.testing.assert_close(ours[1], theirs[1], rtol=0, atol=1e-3)

@@ -114,6 +114,29 @@ class Computed:
         return self.function(*(each.values() for each in self.inputs))
 
 
+class Interleaved(Computed):
+    """Stacks of [experts, out, in] as one of [experts, in, out], in which their outputs alternate.
+
+    gpt-oss has its experts so, and their biases. The loader reads the inputs, which stay quantized.
+    """
+
+    @classmethod
+    def of(cls, *stacks: View | Computed) -> Interleaved:
+        experts, outputs, *inputs = shape = stacks[0].shape
+        if any(stack.shape != shape for stack in stacks):
+            raise ValueError("its experts' gate and up projections differ in shape")
+
+        def interleave(*values: np.ndarray) -> np.ndarray:
+            return np.stack(values, 2).reshape(experts, -1, *inputs).swapaxes(1, -1)
+
+        return cls((experts, *inputs, outputs * len(stacks)), interleave, stacks)
+
+    @property
+    def matrices(self) -> list[View]:
+        """The stacks, unless they are biases."""
+        return [each for each in self.inputs if isinstance(each, View) and len(each.shape) == 3]
+
+
 class Tensors(dict[str, View | Computed]):
     """By GGUF name. A `kind` is a regex for a name without its block and suffix, such as attn_q."""
 
