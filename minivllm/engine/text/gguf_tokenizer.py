@@ -6,6 +6,7 @@ splits like GPT-2 where it does not know the pre-tokenizer, so its ids differ fr
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,7 +95,9 @@ def gguf_tokenizer(source: ModelSource, **options: Any) -> Any:
 def _chat_template(header: Header) -> str | dict[str, str] | None:
     key = "tokenizer.chat_template"
     templates = {name: header.get(f"{key}.{name}") for name in header.get(f"{key}s", ())}
-    return {"default": header.get(key)} | templates if templates else header.get(key)
+    # Some of Mistral's files have only the name of a template that is built into llama.cpp.
+    default = None if re.fullmatch(r"mistral-v[\w-]+", str(header.get(key))) else header.get(key)
+    return {"default": default} | templates if templates else default
 
 
 class _Builder:

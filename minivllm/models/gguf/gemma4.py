@@ -54,11 +54,12 @@ def _config(metadata: Metadata) -> Fields:
         "intermediate_size": widths[0],
         "use_double_wide_mlp": widths[-1] != widths[0],
         "hidden_size_per_layer_input": metadata.get("embedding_length_per_layer_input", 0),
-        "vocab_size_per_layer_input": config["vocab_size"],
         "rope_parameters": gemma.rope_by_layer_type(metadata, rope),
         "final_logit_softcapping": metadata.get("final_logit_softcapping") or None,
         "enable_moe_block": "blk.0.ffn_gate_inp.weight" in tensors,
     }
+    if table := tensors.get("per_layer_token_embd.weight"):
+        config["vocab_size_per_layer_input"] = table.shape[0]
     experts = {"num_experts": "expert_count", "top_k_experts": "expert_used_count"}
     return config | metadata.fields(
         experts | {"moe_intermediate_size": "expert_feed_forward_length"}

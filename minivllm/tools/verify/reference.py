@@ -39,6 +39,18 @@ def _from_pretrained(cls: Any, name: str | None, **options: Any) -> Any:
     return model
 
 
+def _stack_experts(tensors: dict[str, Tensor]) -> None:
+    """For families that are published with stacks, as transformers then takes no single expert."""
+    suffix = ".0.down_proj.weight"
+    for layer in [name.removesuffix(suffix) for name in tensors if name.endswith(f"experts{suffix}")]:
+        count = sum(name.startswith(f"{layer}.") for name in tensors) // 3
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{layer}.{e}.{kind}_proj.weight") for e in range(count)])
+            for kind in ("gate", "up", "down")
+        )
+        tensors |= {f"{layer}.gate_up_proj": torch.cat([gate, up], 1), f"{layer}.down_proj": down}
+
+
 class Reference:
     def __init__(self, config: ModelConfig, dtype: str, max_length: int) -> None:
         their_logging.disable_progress_bar()
@@ -84,4 +96,7 @@ class Reference:
                 "file. To check that too, pass the original model as --reference."
             )
         vars(theirs).pop("quantization_config", None)
-        return load(None, state_dict=dict(float_tensors(config)), **options)
+        tensors = dict(float_tensors(config))
+        if theirs.model_type.startswith(("gemma4", "mistral4")):
+            _stack_experts(tensors)
+        return load(None, state_dict=tensors, **options)

@@ -113,6 +113,11 @@ def test_a_template_runs_in_the_sandbox(tmp_path):
         renderer(with_settings(tmp_path, chat_template=template)).render_chat(HELLO)
 
 
+def test_the_name_of_a_template_is_not_taken_for_one(tmp_path):
+    with pytest.raises(RequestError, match="chat.template"):
+        renderer(with_settings(tmp_path, chat_template="mistral-v7-tekken")).render_chat(HELLO)
+
+
 def test_named_templates(tmp_path):
     file = with_settings(tmp_path, chat_templates=["tool_use"], chat_template__tool_use="T")
     assert get_tokenizer(file).chat_template == {"default": cases.TEMPLATE, "tool_use": "T"}

@@ -198,7 +198,8 @@ def test_dry_run(quantized, capsys, monkeypatch):
 @pytest.mark.parametrize("name", cases.all_cases())
 def test_verify(quantized, capsys, name):
     flags = ["--prompt-len", "60", "--max-tokens", "3", "--device", "cpu", "--dtype", "float32"]
-    status = main(["verify", quantized(name), *flags])
+    # With its tokenizer, the engine never generates the ids that pad the vocabulary.
+    status = main(["verify", quantized(name), "--skip-tokenizer-init", *flags])
     assert status == 0, "".join(capsys.readouterr())
 
 

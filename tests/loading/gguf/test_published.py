@@ -1,13 +1,16 @@
 """What published files have, and today's converter does not write for a tiny checkpoint."""
 
+import gguf
 import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
 from minivllm import ConfigError, EngineArgs
-from tests.generation import load
-from tests.loading.gguf.files import fixture, logprobs, mixed_types, rewrite
+from tests.executor.test_sharded_engines import assert_alike, engine
+from tests.generation import load, our_logprobs
+from tests.loading.gguf import cases, llama_cpp
+from tests.loading.gguf.files import TOKENS, fixture, logprobs, mixed_types, rewrite
 
 
 def model_config(file):
@@ -30,6 +33,20 @@ def test_mxfp4_experts_stay_quantized(tmp_path):
     file = rewrite(fixture("gpt-oss"), tmp_path / "MXFP4.gguf", type_of=type_of)
     assert load(file, max_model_len=64).apply_model(codes) == [{"fp4"}]
     assert_same(file, rewrite(file, tmp_path / "floats.gguf"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("splits_experts", [False, True])
+def test_the_experts_of_gpt_oss_on_two_ranks(tmp_path, splits_experts):
+    source = cases.save("gpt-oss", tmp_path / "source", cases.WIDE)
+    floats = llama_cpp.convert(source, tmp_path / "F16.gguf")
+    file = llama_cpp.quantize(floats, tmp_path / "MXFP4.gguf", "MXFP4_MOE")
+    options = {"attention_backend": "reference"}
+    with (
+        engine(file, tp=2, enable_expert_parallel=splits_experts, **options) as sharded,
+        engine(file, **options) as alone,
+    ):
+        assert_alike(our_logprobs(sharded, TOKENS), our_logprobs(alone, TOKENS))
 
 
 def test_gpt_oss_does_not_truncate_unless_its_file_says_so(tmp_path):
@@ -76,8 +93,6 @@ def test_mixtral_from_before_its_experts_were_stacked(tmp_path):
 
 def test_mistral4_from_mistrals_own_format(tmp_path):
     """It is named deepseek2, and has its query scaling."""
-    import gguf
-
     fields = gguf.GGUFReader(fixture("mistral4")).fields
     own = {key: field.contents() for key, field in fields.items() if key.startswith("mistral4.")}
     settings = {key.replace("mistral4", "deepseek2"): value for key, value in own.items()}
