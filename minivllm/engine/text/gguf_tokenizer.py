@@ -56,6 +56,7 @@ _PRE_TOKENIZERS = {
         "qwen2 deepseek-r1-qwen": _Pre((split.QWEN2,), nfc=True),
         "qwen35": _Pre((split.QWEN3_5,), nfc=True),
         "tekken pixtral": _Pre((split.TEKKEN,), True, adds_bos=True),
+        "tekken-num3": _Pre((split.TEKKEN_NUM3,), True, adds_bos=True),
         "gpt-4o llama4": _Pre((split.O200K,), True),
         "kimi-k2": _Pre((split.KIMI_K2,), True),
         "deepseek-v3": _Pre(split.DEEPSEEK_V3),

@@ -79,7 +79,8 @@ def stored_tensors(model: CausalLM, config: ModelConfig) -> dict[str, Stored]:
     return {
         name: GGUFStored(
             file, name, tensor.shape, tensor.dtype if isinstance(tensor, Computed) else "F32",
-            tensor=tensor, is_of_linear=model.own_name(name) in matrices or isinstance(tensor, Interleaved),
+            tensor=tensor,
+            is_of_linear=model.own_name(name) in matrices or isinstance(tensor, Interleaved),
         )
         for name, tensor in open_gguf(config.source).tensors.items()
     }  # fmt: skip

@@ -82,7 +82,7 @@ def _config(metadata: Metadata) -> Fields:
 
 
 def undo_latent(tensors: Tensors, config: Fields) -> None:
-    """The converter cuts kv_b_proj into keys [heads, latent, dim] and values [heads, dim, latent]."""
+    """kv_b_proj is stored as keys [heads, latent, dim] and values [heads, dim, latent]."""
 
     def joined(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
         return np.concatenate([keys.swapaxes(1, 2), values], 1).reshape(-1, values.shape[2])

@@ -50,6 +50,7 @@ def _config(vision: Metadata, text: Metadata, config: Fields) -> Fields:
     # The files do not say. Of the published models, only E2B and E4B read an image causally.
     if not config["hidden_size_per_layer_input"]:
         config["use_bidirectional_attention"] = "vision"
+    config["pad_token_id"] = text.header.get("tokenizer.ggml.padding_token_id", 0)
     ids = {f"{field}_token_id": text.added_tokens[token] for field, token in _TOKENS.items()}
     return with_tower(
         config, "gemma4", "Gemma4ForConditionalGeneration", vision_config=tower, **ids

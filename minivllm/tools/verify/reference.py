@@ -42,7 +42,9 @@ def _from_pretrained(cls: Any, name: str | None, **options: Any) -> Any:
 def _stack_experts(tensors: dict[str, Tensor]) -> None:
     """For families that are published with stacks, as transformers then takes no single expert."""
     suffix = ".0.down_proj.weight"
-    for layer in [name.removesuffix(suffix) for name in tensors if name.endswith(f"experts{suffix}")]:
+    for layer in [
+        name.removesuffix(suffix) for name in tensors if name.endswith(f"experts{suffix}")
+    ]:
         count = sum(name.startswith(f"{layer}.") for name in tensors) // 3
         gate, up, down = (
             torch.stack([tensors.pop(f"{layer}.{e}.{kind}_proj.weight") for e in range(count)])

@@ -114,7 +114,7 @@ def test_a_template_runs_in_the_sandbox(tmp_path):
 
 
 def test_the_name_of_a_template_is_not_taken_for_one(tmp_path):
-    with pytest.raises(RequestError, match="chat.template"):
+    with pytest.raises(RequestError, match=r"chat.template"):
         renderer(with_settings(tmp_path, chat_template="mistral-v7-tekken")).render_chat(HELLO)
 
 

@@ -29,7 +29,11 @@ def save_source(folder):
     import transformers
 
     text = json.loads(Path(cases.save("gemma4-unified", folder, 32), "config.json").read_text())
-    text |= {"model_type": "gemma4_text", "vocab_size": 267, "use_bidirectional_attention": "vision"}
+    text |= {
+        "model_type": "gemma4_text",
+        "vocab_size": 267,
+        "use_bidirectional_attention": "vision",
+    }
     del text["architectures"]
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision = sizes | {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 8}

@@ -41,7 +41,9 @@ def test_a_family(name, tmp_path):
     assert gap(rounded, llama_cpp.logprobs(quantized, TOKENS)) < limit
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen35moe", "gemma4-shared", "lfm2moe", "glm4moe"])
+@pytest.mark.parametrize(
+    "name", ["llama", "qwen35moe", "gemma4-shared", "gemma3", "lfm2", "nemotron_h"]
+)
 def test_fused_tensors_and_split_files(name, tmp_path):
     source = cases.save(name, tmp_path / "source", cases.NARROW)
     flags = ["--fuse-qkv", "--fuse-gate-up-exps", "--split-max-tensors", 9]

@@ -102,7 +102,8 @@ def test_gemma4(name, tmp_path, monkeypatch):
     text, tower = models.GEMMAS[name]
     rope = copy.deepcopy(GEMMA4["rope_parameters"])
     del rope["full_attention"]["factor"]
-    monkeypatch.setitem(models.GEMMAS, name, (text | {"rope_parameters": rope}, tower))
+    own = {"rope_parameters": rope, "vocab_size": 49172, "pad_token_id": 2}  # the tokenizer's
+    monkeypatch.setitem(models.GEMMAS, name, (text | own, tower))
     source = models.save_gemma4(tmp_path / "source", name)
     heads = {"global_head_dim": GEMMA4["global_head_dim"]}
     edit_json(Path(source, "config.json"), lambda config: config["text_config"].update(heads))

@@ -72,6 +72,39 @@ def test_deepseek_from_before_its_keys_and_values_were_split(tmp_path):
     assert_same(quantized, rewrite(quantized, tmp_path / "floats.gguf"))
 
 
+@pytest.mark.parametrize(("experts", "groups"), [(256, (8, 4)), (384, (1, 1))])
+def test_deepseek_v3_has_its_groups_also_if_the_file_lacks_them(tmp_path, experts, groups):
+    def more(tensors):
+        tensors.update({k: np.zeros((experts, 1, 32), "f4") for k in tensors if "_exps" in k})
+
+    sizes = {"embedding_length": 7168, "expert_count": experts}
+    sizes |= {"expert_group_count": None, "expert_group_used_count": None}
+    settings = {f"deepseek2.{key}": value for key, value in sizes.items()}
+    file = rewrite(fixture("deepseek2"), tmp_path / "model.gguf", settings, more)
+    fields = model_config(file).hf_fields
+    assert (fields["n_group"], fields["topk_group"]) == groups
+
+
+@pytest.mark.parametrize(("name", "layers"), [("gemma2", 46), ("gemma3", 62)])
+def test_gemma_27b_scales_its_queries_by_the_hidden_size(tmp_path, name, layers):
+    def deeper(tensors):
+        tensors.update({f"blk.{i}.attn_norm.weight": np.ones(32, "f4") for i in range(layers)})
+
+    sizes = {"block_count": layers, "embedding_length": 5376, "attention.head_count": 32}
+    settings = {f"{name}.{key}": value for key, value in sizes.items()}
+    file = rewrite(fixture(name), tmp_path / "model.gguf", settings, deeper)
+    assert model_config(file).hf_fields["query_pre_attn_scalar"] == 168
+
+
+def test_gemma4_with_the_routers_scales_folded_into_the_experts(tmp_path):
+    def fold(tensors):
+        for layer in ("blk.0.ffn_down_exps", "blk.1.ffn_down_exps"):
+            tensors[f"{layer}.weight"] *= tensors.pop(f"{layer}.scale")[:, None, None]
+
+    source = fixture("gemma4-moe")
+    assert_same(rewrite(source, tmp_path / "model.gguf", edit=fold), source)
+
+
 def test_deepseek_v2_is_refused(tmp_path):
     def without_bias(tensors):
         del tensors["blk.1.exp_probs_b.bias"]
