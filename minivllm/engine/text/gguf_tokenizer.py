@@ -93,7 +93,7 @@ def gguf_tokenizer(source: ModelSource, **options: Any) -> Any:
         ) from error
 
 
-def _chat_template(header: Header) -> str | dict[str, str] | None:
+def _chat_template(header: Header) -> str | dict[str, Any] | None:
     key = "tokenizer.chat_template"
     templates = {name: header.get(f"{key}.{name}") for name in header.get(f"{key}s", ())}
     # Some of Mistral's files have only the name of a template that is built into llama.cpp.

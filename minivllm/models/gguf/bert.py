@@ -62,7 +62,7 @@ def _config(metadata: Metadata) -> Fields:
 
 def _undo(tensors: Tensors, config: Fields) -> None:
     width = config["hidden_size"]
-    tensors.split("attn_qkv", dict.fromkeys(("attn_q", "attn_k", "attn_v"), width))
+    tensors.split("attn_qkv", {f"attn_{kind}": width for kind in "qkv"})
     # A reranker's one row may be stored as a vector.
     tensors.change(r"cls\.output", lambda t: t.reshape(1, width) if t.shape == (width,) else t)
 
