@@ -6,6 +6,7 @@ splits like GPT-2 where it does not know the pre-tokenizer, so its ids differ fr
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +56,7 @@ _PRE_TOKENIZERS = {
         "qwen2 deepseek-r1-qwen": _Pre((split.QWEN2,), nfc=True),
         "qwen35": _Pre((split.QWEN3_5,), nfc=True),
         "tekken pixtral": _Pre((split.TEKKEN,), True, adds_bos=True),
+        "tekken-num3": _Pre((split.TEKKEN_NUM3,), True, adds_bos=True),
         "gpt-4o llama4": _Pre((split.O200K,), True),
         "kimi-k2": _Pre((split.KIMI_K2,), True),
         "deepseek-v3": _Pre(split.DEEPSEEK_V3),
@@ -91,10 +93,12 @@ def gguf_tokenizer(source: ModelSource, **options: Any) -> Any:
         ) from error
 
 
-def _chat_template(header: Header) -> str | dict[str, str] | None:
+def _chat_template(header: Header) -> str | dict[str, Any] | None:
     key = "tokenizer.chat_template"
     templates = {name: header.get(f"{key}.{name}") for name in header.get(f"{key}s", ())}
-    return {"default": header.get(key)} | templates if templates else header.get(key)
+    # Some of Mistral's files have only the name of a template that is built into llama.cpp.
+    default = None if re.fullmatch(r"mistral-v[\w-]+", str(header.get(key))) else header.get(key)
+    return {"default": default} | templates if templates else default
 
 
 class _Builder:
