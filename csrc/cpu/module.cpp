@@ -24,7 +24,7 @@ namespace nb = nanobind;
 namespace {
 
 using Address = uintptr_t;
-using SchemeArg = std::tuple<int, int, int64_t, int64_t, bool, bool, bool>;         // see Scheme
+using SchemeArg = std::tuple<int, int, int64_t, int64_t, bool, bool, bool, bool>;   // see Scheme
 using MatrixArg = std::tuple<Address, int64_t, int64_t, std::optional<SchemeArg>>;  // data, N, K
 using HeadsArg = std::tuple<Address, int64_t, int64_t, int64_t>;  // data, token stride, count, D
 using CacheArg = std::tuple<Address, int64_t, int64_t, int64_t, int64_t>;  // see KVCache
@@ -53,8 +53,9 @@ Requests requests_of(const RequestsArg& arg) {
 
 QuantizedMatrix quantized_matrix(const MatrixArg& arg) {
   const auto [data, N, K, scheme] = arg;
-  const auto [code, scales, group, block, has_offsets, is_ordered, is_rotated] = scheme.value();
-  return {{Code(code), Scales(scales), group, block, has_offsets, is_ordered, is_rotated},
+  const auto [code, scales, group, block, has_offsets, is_ordered, is_rotated, is_w8a8] =
+      scheme.value();
+  return {{Code(code), Scales(scales), group, block, has_offsets, is_ordered, is_rotated, is_w8a8},
           at<char>(data),
           N,
           K};

@@ -51,7 +51,7 @@ struct Arithmetic {
     // Longer runs are faster, as each ends with float arithmetic. But without a Hadamard transform,
     // one outlier leaves the rest of its run few levels.
     const int64_t longest =
-        w.is_rotated ? kMaxStep : std::array{64, 32, 16, 64, 32, 32}[int(w.code)];
+        w.is_rotated || w.is_w8a8 ? kMaxStep : std::array{64, 32, 16, 64, 32, 32}[int(w.code)];
     run = expands_levels ? w.step : std::min(w.step_group, longest);
   }
 };

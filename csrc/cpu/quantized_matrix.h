@@ -69,12 +69,14 @@ struct Scheme {
   Scales scales;
   int64_t group, block;
   bool has_offsets, is_ordered, is_rotated;
+  bool
+      is_w8a8;  // one scale for each row and no zero point, made for one input scale for each token
 
   int bits() const { return bits_of(code); }
   // The rotated 4-bit scheme: scales and offsets share a block scale, and a weight is a byte of it.
   bool has_levels() const { return is_rotated && has_offsets; }
   // Whether a weight is anything more than a scale times the value of a code.
-  bool is_affine() const { return has_offsets || scales == Scales::kFloat32; }
+  bool is_affine() const { return has_offsets || (scales == Scales::kFloat32 && !is_w8a8); }
   int64_t scale_size() const { return std::array{4, 2, 1, 1, 1}[int(scales)]; }
   int64_t block_scale_size() const { return std::array{0, 0, 2, 4, 0}[int(scales)]; }
 };

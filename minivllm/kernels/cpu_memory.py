@@ -58,6 +58,7 @@ def describe(matrix: Matrix) -> tuple[object, ...]:
     if matrix.scheme:
         scheme = stored_scheme(matrix.scheme)
         kinds = _CODES.index(scheme.code), _SCALES.index(scheme.scales)
-        flags = scheme.has_offsets, scheme.is_ordered, scheme.is_rotated
+        is_w8a8 = scheme.quantizes_inputs and not scheme.group
+        flags = scheme.has_offsets, scheme.is_ordered, scheme.is_rotated, is_w8a8
         fields = (*kinds, scheme.group, scheme.block, *flags)
     return matrix.data.data_ptr(), matrix.out_features, matrix.in_features, fields

@@ -32,7 +32,7 @@ class Scheme:
     code: str
     group: int = 0  # weights in a group: a power of two from 16, or 0 for the whole row
     is_ordered: bool = False  # the columns are permuted, as with GPTQ's act-order
-    quantizes_inputs: bool = False  # a GPU may also quantize activations, where that is faster
+    quantizes_inputs: bool = False  # made for 8-bit activations, and with all zero points 0
     # What a group stores for its scale, and in the same type for its offset if it has one:
     #   float32  with a zero point of its own, if the codes are integers
     #   float16

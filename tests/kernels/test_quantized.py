@@ -6,6 +6,7 @@ import torch
 from minivllm.kernels.cpu import CpuKernels
 from minivllm.kernels.quantized import QuantizedRows
 from minivllm.kernels.reference import Kernels
+from minivllm.kernels.scheme import Scheme
 from tests.kernels.paged import ints, randn
 from tests.loading.quantized.matrices import (
     BLOCK_SCHEMES,
@@ -16,7 +17,8 @@ from tests.loading.quantized.matrices import (
     random_rows,
 )
 
-pytestmark = pytest.mark.parametrize("scheme", SCHEMES + BLOCK_SCHEMES, ids=name)
+W8A8 = Scheme("int8", quantizes_inputs=True)
+pytestmark = pytest.mark.parametrize("scheme", [*SCHEMES, W8A8, *BLOCK_SCHEMES], ids=name)
 
 
 def read_back(kernels, matrix):
@@ -81,14 +83,18 @@ def test_inputs_that_need_no_rounding_give_exact_products(module, scheme, rows):
 
 
 def test_an_outlier_costs_only_its_own_run_its_precision(module, scheme):
-    """Real models have inputs thousands of times the usual size. K-quants have runs of 256."""
+    """Real models have inputs thousands of times the usual size. Some schemes have runs of 256."""
     kernels, x = CpuKernels(module, torch.float32, 1), randn(4, 1024)
     matrix, _ = random_matrix(kernels, scheme, 64, 1024)
     weight = read_back(kernels, matrix).double()
     x[:, 7] = 2000
     miss = kernels.linear(x, matrix) - x.double() @ weight.T
     x[:, 7] = 0
-    assert miss.norm() < (0.6 if scheme.scales == "int8" else 0.35) * (x.double() @ weight.T).norm()
+    assert (
+        miss.norm()
+        < (0.6 if scheme.scales == "int8" or scheme == W8A8 else 0.35)
+        * (x.double() @ weight.T).norm()
+    )
 
 
 def test_a_row_has_the_same_bits_in_any_batch(module, scheme):

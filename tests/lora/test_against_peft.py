@@ -156,9 +156,10 @@ def test_over_quantized_checkpoints(tmp_path, case):
     tensors = {name: t.float() for name, t in library_weights(PACKED / case).items()}
     save_file(tensors, f"{plain}/model.safetensors", {"format": "pt"})
     lora = save_adapter(plain, tmp_path / "adapter", **KINDS["all"])
-    llm = load(str(PACKED / case), dtype="float32", **SMALL)
-    result = llm.generate(random_prompt(21, vocab_size=32), SCORED, lora_request=lora)[0]
-    assert_matches_peft(result, plain, 1e-3)
+    for backend, tolerance in [("reference", 1e-3), ("auto", 0.3)]:  # C++ rounds inputs to 8 bits
+        llm = load(str(PACKED / case), dtype="float32", attention_backend=backend, **SMALL)
+        result = llm.generate(random_prompt(21, vocab_size=32), SCORED, lora_request=lora)[0]
+        assert_matches_peft(result, plain, tolerance)
 
 
 def test_beam_searches_that_compete_for_a_slot(model, loras):
