@@ -5,10 +5,12 @@ import base64
 import ctypes
 import io
 import itertools
+import multiprocessing
 import re
 import threading
 import tracemalloc
 import zipfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -84,21 +86,29 @@ CASES = {
 @pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux")
 @pytest.mark.parametrize("case", CASES)
-def test_the_charge_covers_the_peak(readers, case):
+def test_the_charge_covers_the_peak(own_process, request, case):
     family, make, options = CASES[case]
-    assert_charge_covers_peak(readers[family], make(), options)
+    own_process.submit(check_peak, request.getfixturevalue(family), make(), options).result()
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux")
-def test_the_charge_covers_an_image_that_gemma4_enlarges(gemma4):
-    images = reader_of(gemma4("causal"))
-    images.processor.hf_processor.patch_size = 16  # as published
-    assert_charge_covers_peak(images, blank("RGB", "PNG", (9, 9)), {"max_soft_tokens": 1120})
+def test_the_charge_covers_an_image_that_gemma4_enlarges(own_process, gemma4):
+    case = gemma4("causal"), blank("RGB", "PNG", (9, 9)), {"max_soft_tokens": 1120}
+    own_process.submit(check_peak, *case, patch_size=16).result()  # the published size
 
 
-def assert_charge_covers_peak(images, source, options):
-    charges = []
+@pytest.fixture(scope="module")
+def own_process():
+    """In a heap that other tests have left full of holes, the same work touches more pages."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        yield process
+
+
+def check_peak(folder, source, options, patch_size=None):
+    images, charges = reader_of(folder), []
+    if patch_size:
+        images.processor.hf_processor.patch_size = patch_size
     asyncio.run(placing(images, [file_of(picture(0))], lambda size: None))  # loads the libraries
     images.clear_cache()
     work = placing(images, [source], charges.append, **options)
