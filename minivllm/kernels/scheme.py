@@ -79,8 +79,9 @@ class Scheme:
     def bits_per_weight(self) -> float:
         """With the scales and offsets, in a long row."""
         scale_bits = {"float32": 32, "float16": 16}.get(self.scales, 8)
-        headers = scale_bits / (self.group or math.inf) + 16 / (self.block or math.inf)
-        return self.bits + headers * (1 + self.has_offsets)
+        groups, blocks = scale_bits / (self.group or math.inf), 16 / (self.block or math.inf)
+        offsets = groups if self.is_rotated else groups + blocks  # rotated ones share the block's
+        return self.bits + groups + blocks + offsets * self.has_offsets
 
     def from_column(self, start: int) -> Scheme | None:
         """The scheme of a shard. Groups and blocks shrink to align; None if they cannot."""

@@ -109,4 +109,4 @@ def test_zeros_stay_zeros_and_nothing_hides_a_broken_value(kernels, scheme, bad)
 def test_the_memory_is_what_the_plan_expects(kernels, scheme):
     for width in (960, 2048):
         expected = 1024 * width * scheme.bits_per_weight / 8
-        assert kernels.new_matrix(1024, width, scheme).data.nbytes == pytest.approx(expected, 0.015)
+        assert kernels.new_matrix(1024, width, scheme).data.nbytes == pytest.approx(expected, 0.01)
