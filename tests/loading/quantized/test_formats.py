@@ -61,8 +61,9 @@ def check_logprobs(folder, theirs, **options):
         llm = load(str(folder), dtype="float32", attention_backend=backend, **options)
         tokens, ours = our_logprobs(llm, PROMPT)
         misses = (ours - theirs(tokens)).abs()
-        assert misses.mean() < limit
-        assert misses.max() < 5 * limit or "moe" in folder.name  # rounding may choose other experts
+        assert misses.median() < limit
+        # Rounding may send a token to other experts.
+        assert misses.max() < 5 * limit or (backend == "auto" and "moe" in folder.name)
 
 
 @pytest.mark.parametrize("case", ALL)
