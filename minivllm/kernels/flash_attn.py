@@ -45,6 +45,9 @@ class FlashAttnKernels(TritonKernels):
                 f"Pass --block-size {BLOCK_SIZE_MULTIPLE}",
             )
 
+    def decode_len(self, spec: AttentionSpec) -> int:
+        return 1
+
     def paged_attention(
         self, q: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
     ) -> Tensor:

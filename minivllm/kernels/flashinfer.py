@@ -59,6 +59,9 @@ class FlashInferKernels(TritonKernels):
         if spec.head_dim not in HEAD_DIMS:
             raise _refusal(f"supports head sizes {HEAD_DIMS}, and the model's is {spec.head_dim}")
 
+    def decode_len(self, spec: AttentionSpec) -> int:
+        return 1
+
     def attention_planner(
         self,
         layers: Iterable[tuple[int, AttentionSpec]],

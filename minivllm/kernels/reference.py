@@ -361,6 +361,10 @@ class Kernels:
     def check_attention(self, spec: AttentionSpec, block_size: int) -> None:
         """Raise a ConfigError that says why, if this backend cannot serve such a layer."""
 
+    def decode_len(self, spec: AttentionSpec) -> int:
+        """The most new tokens of a request that attention serves with a decode's launches."""
+        return 1
+
     def attention_planner(
         self,
         layers: Iterable[tuple[int, AttentionSpec]],

@@ -44,6 +44,9 @@ class CudaKernels(TritonKernels):
         )
         attention.load(variant, self.gpu.capability, self.device)
 
+    def decode_len(self, spec: AttentionSpec) -> int:
+        return 1
+
     def paged_attention(
         self, q: Tensor, cache: KVCache, batch: ForwardBatch, spec: AttentionSpec
     ) -> Tensor:

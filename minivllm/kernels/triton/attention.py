@@ -118,7 +118,7 @@ def triton_paged_attention(
 
     # Decodes get their own launch even beside a prefill: a long tile would be nearly all padding.
     short, long = Tile(*tiles[:5]), Tile(*tiles[5:])
-    short_tokens = max(short.rows // group, 1)
+    short_tokens = short.tokens(group)
     if max_query_len <= short_tokens:
         launch(short, -1)
     elif num_seqs == 1:

@@ -347,6 +347,9 @@ class TritonKernels(Kernels):
             self.gpu, self.dtype, self.kv_dtype, spec.head_dim, self.batch_invariant
         )
 
+    def decode_len(self, spec: AttentionSpec) -> int:
+        return self.attention_tiles(spec).short.tokens(spec.num_heads // spec.num_kv_heads)
+
     def rotate_and_cache(
         self, q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: KVCache, batch: ForwardBatch
     ) -> Tensor:

@@ -20,6 +20,10 @@ class Tile(NamedTuple):
     stages: int  # software pipeline stages (Triton's num_stages)
     registers: int = 0  # max registers per thread; 0 leaves it to the compiler
 
+    def tokens(self, group: int) -> int:
+        """The tokens that a tile holds, if `group` query heads share a KV head."""
+        return max(self.rows // group, 1)
+
 
 class AttentionTiles(NamedTuple):
     short: Tile  # the tile for decode and draft verification, where all new tokens fit in one tile

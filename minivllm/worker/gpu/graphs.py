@@ -25,12 +25,15 @@ Replay = Callable[[], None]
 class GraphSizes:
     """Capture sizes in tokens, ascending. A step is padded to the next, or else runs eagerly."""
 
-    decode: list[int]  # the sizes of full graphs, for steps with one token per request
+    decode: list[int]  # the sizes of full graphs, for steps of up to `decode_len` tokens a request
     mixed: list[int]  # the sizes of graphs for steps with prefill or draft tokens
     is_piecewise: bool  # whether attention runs eagerly between the pieces of a mixed graph
+    decode_len: int = 1  # more lets decode graphs check drafts, without launching prefill kernels
 
     @classmethod
-    def plan(cls, config: CompilationConfig, max_num_seqs: int, step_tokens: int) -> GraphSizes:
+    def plan(
+        cls, config: CompilationConfig, max_num_seqs: int, step_tokens: int, decode_len: int = 1
+    ) -> GraphSizes:
         mode = config.cudagraph_mode or CUDAGraphMode.FULL_AND_PIECEWISE
         sizes = config.cudagraph_capture_sizes
         # Beyond a few hundred tokens, the GPU's work hides Python's launch overhead.
@@ -40,11 +43,12 @@ class GraphSizes:
             sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 512, 32)]
             sizes += [*range(512, limit, 64), limit]
         mixed = sorted({min(size, limit) for size in sizes})
-        decode = sorted({min(size, max_num_seqs) for size in mixed})
+        decode = sorted({min(size, max_num_seqs * decode_len) for size in mixed})
         return cls(
             decode=decode if "FULL" in mode.name else [],
             mixed=[] if mode in (CUDAGraphMode.NONE, CUDAGraphMode.FULL_DECODE_ONLY) else mixed,
             is_piecewise=mode is not CUDAGraphMode.FULL,
+            decode_len=decode_len,
         )
 
     @property
@@ -114,7 +118,8 @@ class StepGraphs:
                 if adapters:
                     adapters.attach(key.has_lora)
                 num_seqs = min(key.size, len(inputs.history))
-                batch = inputs.batch(key.size, num_seqs, 1 if key.is_decode else key.size)
+                longest = min(sizes.decode_len, key.size) if key.is_decode else key.size
+                batch = inputs.batch(key.size, num_seqs, longest)
                 batch = cascade.attach(batch) if cascade and key.cascades else batch
                 if plan_attention and key.is_decode:
                     batch = replace(batch, attention_hook=plan_attention(None, key.size))
@@ -127,7 +132,8 @@ class StepGraphs:
     def replay(self, layout: StepLayout) -> Tensor | None:
         """The hidden states, valid until the next replay. None if no graph holds the step."""
         count = layout.num_tokens
-        is_decode = layout.max_query_len == 1 and count <= max(self._sizes.decode[-1:] or [0])
+        is_short = layout.max_query_len <= self._sizes.decode_len
+        is_decode = is_short and count <= max(self._sizes.decode[-1:] or [0])
         cascade = self._cascade if self._cascade and self._cascade.is_on else None
         cascades = bool(cascade) and (is_decode, True) in self._sizes_by_kind
         sizes = self._sizes_by_kind[is_decode, cascades]

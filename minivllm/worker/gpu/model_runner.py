@@ -97,7 +97,8 @@ class GPUModelRunner(ModelRunner):
         return (self._compiled or self.model)(batch)
 
     def graphed(self, forward: Callable[[ForwardBatch], Tensor]) -> Callable[[StepLayout], Tensor]:
-        sizes, eager = self._graph_sizes, self.eager(forward)
+        limits = self.info.max_num_seqs, self.info.max_num_batched_tokens
+        sizes, eager = GraphSizes.plan(self._compilation, *limits), self.eager(forward)
         if not sizes.largest:
             return eager
         replay = StepGraphs(self.gpu, self.kernels, self.inputs, sizes, forward).replay
@@ -200,12 +201,15 @@ class GPUModelRunner(ModelRunner):
     def initialize(self, info: EngineInfo) -> None:
         super().initialize(info)
         limits = info.max_num_seqs, info.max_num_batched_tokens
-        self._graph_sizes = GraphSizes.plan(self._compilation, *limits)
+        layers = [m for m in self.model.modules() if isinstance(m, Attention) and m.is_held]
+        drafts = self.config.speculative_config
+        longest = 1 + (drafts.num_speculative_tokens if drafts else 0)
+        decode_len = min([longest, *(self.kernels.decode_len(layer.spec) for layer in layers)])
+        self._graph_sizes = GraphSizes.plan(self._compilation, *limits, decode_len)
         kv = self.kv_cache_spec, len(self.kv_cache)
         is_sparse = any(isinstance(m, SparseAttention) for m in self.model.modules())
         cascades = self.kernels.cascades and not is_sparse
         self.cascade = Cascade(info, *kv, self.inputs, self.transfer, cascades)
-        layers = (m for m in self.model.modules() if isinstance(m, Attention) and m.is_held)
         self._plan_attention = self.kernels.attention_planner(
             ((layer.cache.group, layer.spec) for layer in layers),
             self.inputs.host_block_tables,

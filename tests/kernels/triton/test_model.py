@@ -1,16 +1,19 @@
 """Whole models on the Triton kernels, through LLM."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
 
 from minivllm import SamplingParams
+from minivllm.tools.check_gpu.speculation import REPEATING
 from minivllm.worker.gpu import cascade
 from minivllm.worker.gpu.simulated_device import SimulatedDevice
 from tests.checkpoints import save_tiny
 from tests.generation import bits, generate, load, our_logprobs, random_prompt, their_logprobs
 from tests.kernels.triton.backend import DEVICE, plant
+from tests.spec_decode.scripted import counts
 from tests.worker.gpu.simulate import save_hybrid
 
 # isort: split
@@ -19,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from minivllm.kernels.triton import activation
+from minivllm.kernels.triton import activation, attention
 
 WINDOWS = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 1}  # few programs to interpret
@@ -45,6 +48,22 @@ def test_logprobs_match_transformers(models, name):
     llm = load_triton(models[name], max_num_batched_tokens=16, max_num_seqs=4)
     tokens, ours = our_logprobs(llm, random_prompt(21), max_tokens=3)
     torch.testing.assert_close(ours, their_logprobs(models[name], tokens), rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="only a simulated replay calls the launcher")
+def test_a_check_of_a_few_drafts_launches_no_prefill_tile(models, monkeypatch):
+    llm = load_triton(
+        models["llama"], enforce_eager=False, max_num_seqs=2, speculative_config=REPEATING,
+        compilation_config={"cudagraph_capture_sizes": [8]}, num_gpu_blocks_override=8,
+    )  # fmt: skip
+    monkeypatch.setattr(attention, "_attention", kernel := mock.MagicMock())
+    monkeypatch.setattr(attention, "_merge", mock.MagicMock())
+    launch = kernel.__getitem__.return_value
+    launch.side_effect = lambda out, *_, **__: out.zero_()
+    generate(llm, [[5], [6]], SamplingParams(seed=0, max_tokens=5, ignore_eos=True))
+    assert counts(llm)[0] >= 6
+    assert {call.args[7] for call in launch.call_args_list} == {-1}  # `skipped` of the short tile
 
 
 def test_a_seeded_request_has_the_same_bits_alone_and_among_others(models):

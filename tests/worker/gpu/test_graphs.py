@@ -107,6 +107,25 @@ def test_by_default_prompts_and_drafts_replay_one_graph_if_the_backend_can(
     assert attend.called == (kernels is UnpaddedKernels)
 
 
+@pytest.mark.parametrize("mode", ["FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"])
+@pytest.mark.parametrize("decode_len", [2, 8])
+def test_decode_graphs_check_the_drafts_that_attention_serves_as_decodes(
+    model, monkeypatch, mode, decode_len
+):
+    prompts = [[7, 8, 7, 8, 8, 7, 7], [7, 7, 7, 8]]
+    params = SamplingParams(seed=0, max_tokens=8, logprobs=1, allowed_token_ids=[7, 8])
+    expected = [*map(bits, generate(rehearse(model, enforce_eager=True), prompts, params))]
+    monkeypatch.setattr(PlainKernels, "decode_len", lambda *_: decode_len)
+    llm = rehearse(
+        model, max_num_seqs=2,
+        speculative_config={"method": "ngram", "adaptive": False, "num_speculative_tokens": 2},
+        compilation_config={"cudagraph_mode": mode, "cudagraph_capture_sizes": [2, 24]},
+    )  # fmt: skip
+    assert [*map(bits, generate(llm, prompts, params))] == expected
+    assert counts(llm)[0] > 0
+    assert runner_of(llm).graphs._sizes.decode == [2, 2 * min(decode_len, 3)]
+
+
 @pytest.mark.full
 def test_the_triton_kernels_replay_as_they_run(model, tmp_path):
     """Batch-invariant, so that padding changes no bit. On a card, this uses it."""
