@@ -30,7 +30,9 @@ from minivllm.kernels.types import (
 )
 
 HEAD_DIMS = (64, 128, 256)
-_OLDEST_VERSION = "0.7.8"  # earlier ones are unchecked, and may need a larger workspace
+# Earlier ones are unchecked. They may need a larger workspace, or let `plan` overwrite a pinned
+# schedule that the GPU has yet to copy. This one takes turns on two, each guarded by an event.
+_OLDEST_VERSION = "0.7.8"
 _refusal = functools.partial(backend_refusal, "flashinfer")
 _LONGEST_TILE = 128  # the most (token, query head) rows that a thread block takes
 

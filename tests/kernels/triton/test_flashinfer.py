@@ -218,20 +218,37 @@ def test_refuses_without_a_usable_library(monkeypatch, installed, message):
         make(SimulatedDevice())
 
 
-@pytest.mark.full
-def test_a_call_that_binds_to_the_mock_binds_to_the_library(tmp_path):
-    """The library imports only with CUDA's packages, so its signatures are read from the wheel."""
-    wanted = f"flashinfer-python=={fake_flashinfer.__version__}"
-    download = [sys.executable, "-m", "pip", "download", "--no-deps", "-d", tmp_path, wanted]
+@pytest.fixture(scope="module", params=[backend._OLDEST_VERSION, fake_flashinfer.__version__])
+def methods(request, tmp_path_factory):
+    """The library imports only with CUDA's packages, so its wrapper is read from the wheel."""
+    wanted, folder = f"flashinfer-python=={request.param}", tmp_path_factory.mktemp("wheel")
+    download = [sys.executable, "-m", "pip", "download", "--no-deps", "-d", folder, wanted]
     subprocess.run(download, check=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
         assert Wrapper.__name__ in wheel.read("flashinfer/__init__.py").decode()
         source = ast.parse(wheel.read("flashinfer/prefill.py"))
     (real,) = (node for node in source.body if getattr(node, "name", "") == Wrapper.__name__)
-    methods = {node.name: node.args for node in real.body if isinstance(node, ast.FunctionDef)}
+    return {node.name: node for node in real.body if isinstance(node, ast.FunctionDef)}
 
+
+@pytest.mark.full
+def test_the_library_waits_for_a_pinned_schedules_copy_before_it_plans_into_it_again(methods):
+    """Steps overlap, so we plan while the copy of the last schedule may still be queued."""
+    source = ast.unparse(methods["plan"])
+    in_order = [
+        "ev = self._pin_memory_copy_events[buf_idx]",
+        "ev.synchronize()",
+        "self._pin_memory_int_workspace_buffers[buf_idx]",
+        "self._cached_module.plan(",
+        "self._pin_memory_copy_events[buf_idx].record(",
+    ]
+    assert sorted(in_order, key=source.index) == in_order
+
+
+@pytest.mark.full
+def test_a_call_that_binds_to_the_mock_binds_to_the_library(methods):
     for name in ("__init__", "reset_workspace_buffer", "plan", "run"):
-        arguments = methods[name]
+        arguments = methods[name].args
         positional = [each.arg for each in arguments.args]
         defaults = dict(zip(reversed(positional), reversed(arguments.defaults), strict=False))
         defaults |= zip((a.arg for a in arguments.kwonlyargs), arguments.kw_defaults, strict=True)
