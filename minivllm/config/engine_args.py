@@ -48,6 +48,12 @@ from minivllm.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
+KERNEL_LIBRARIES = {
+    "--linear-backend": ("torch", "humming"),
+    "--moe-backend": ("torch", "humming"),
+    "--gdn-prefill-backend": ("fla",),
+}
+
 
 @dataclass
 class EngineArgs(EngineOptions):
@@ -147,11 +153,9 @@ class EngineArgs(EngineOptions):
             device_config=DeviceConfig(
                 device=args.device,
                 attention_backend=args._backend(),
-                linear_backend=_library("--linear-backend", args.linear_backend, "torch"),
-                moe_backend=_library("--moe-backend", args.moe_backend, "torch"),
-                gdn_prefill_backend=_library(
-                    "--gdn-prefill-backend", args.gdn_prefill_backend, "fla"
-                ),
+                linear_backend=_library("--linear-backend", args.linear_backend),
+                moe_backend=_library("--moe-backend", args.moe_backend),
+                gdn_prefill_backend=_library("--gdn-prefill-backend", args.gdn_prefill_backend),
                 cpu_isa=args.cpu_isa,
                 gpu_timeout_seconds=args.gpu_timeout_seconds,
                 num_threads=args.num_threads or int(threads) or None,
@@ -268,12 +272,12 @@ class EngineArgs(EngineOptions):
         return dataclasses.replace(self, **changes)
 
 
-def _library(flag: str, given: str | None, library: str) -> str:
+def _library(flag: str, given: str | None) -> str:
     """vLLM's command lines name kernels that minivllm lacks, and still start."""
-    name = (given or "auto").lower()
-    if name not in ("auto", "triton", library):
-        logger.warning("Ignoring %s %s: the choices here are triton and %s.", flag, given, library)
-    return library if name == library else "triton"
+    name, choices = (given or "auto").lower(), ("triton", *KERNEL_LIBRARIES[flag])
+    if name not in ("auto", *choices):
+        logger.warning("Ignoring %s %s: the choices here are %s.", flag, given, ", ".join(choices))
+    return name if name in choices else "triton"
 
 
 def _our_backend_name(name: str) -> str:

@@ -122,6 +122,13 @@ class Kernels:
         data = torch.empty(out_features, in_features, dtype=self.dtype, device=device)
         return Matrix(data, out_features, in_features)
 
+    def for_matmuls(self, matrix: Matrix, row_unit: int, num_experts: int = 0) -> Matrix:
+        """Offer a new matrix that is only for `linear`, or for `experts`, to a kernel library.
+
+        Its rows will be written in runs, each in order, which start at multiples of `row_unit`.
+        """
+        return matrix
+
     def write_rows(
         self, matrix: Matrix, start: int, rows: Tensor, order: Tensor | None = None
     ) -> None:

@@ -236,6 +236,8 @@ class Matrix:
     in_features: int
     scheme: Scheme | None = None  # a matrix with no scheme is in the model's dtype
     is_offloaded: bool = False  # the data is in pinned host memory (--cpu-offload-gb)
+    is_repacked: bool = False  # the data is in a library's layout: see triton/humming.py
+    num_experts: int = 0  # of a repacked matrix, whose layout keeps experts apart
 
 
 @dataclass(frozen=True)

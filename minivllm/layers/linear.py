@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from operator import itemgetter
@@ -33,6 +34,8 @@ class Linear(WeightedLayer):
     lora_kind = "linear"  # see LoRATarget
     is_exact = False  # an exact layer is left unquantized in a quantized model
     takes_lora = True
+    may_be_repacked = True  # by a kernel library, which looks up no rows and gives no float32
+    num_experts = 0  # how many the matrix stacks, if it is one of experts
     _order: Tensor | None = None  # the columns' act-order, if the checkpoint has one
 
     def __init__(
@@ -64,6 +67,7 @@ class Linear(WeightedLayer):
         """Set this rank's shard: these columns, and these rows of each checkpoint layer."""
         self.rows, self.columns = rows, columns
         self._height = sum(len(span) for spans in rows for span in spans)
+        self._row_unit = math.gcd(*(n for own in rows for s in own for n in (s.start, s.stop)))
         self.is_held, self.bias = self._height > 0, None
         if self._has_bias:
             kernels = self.kernels
@@ -156,7 +160,10 @@ class Linear(WeightedLayer):
         return out
 
     def _new_matrix(self, scheme: Scheme | None) -> Matrix:
-        return self.kernels.new_matrix(self._height, len(self.columns), scheme)
+        matrix = self.kernels.new_matrix(self._height, len(self.columns), scheme)
+        if not self.may_be_repacked:
+            return matrix
+        return self.kernels.for_matmuls(matrix, self._row_unit, self.num_experts)
 
     def _write_bias(self, first: int, spans: list[range], start: int, values: Tensor) -> None:
         """Load the bias. In a row-parallel layer only the first rank does, so it is added once."""
@@ -203,6 +210,7 @@ class _Section(Linear):
 
     def __init__(self, parent: Linear, span: range, scheme: Scheme | None) -> None:
         super().__init__(parent.kernels, len(parent.columns), len(span), bias=False)
+        self._row_unit = parent._row_unit
         self.span, self.matrix = span, self._new_matrix(scheme)
         self.bias = None if parent.bias is None else parent.bias[span.start : span.stop]
 
@@ -226,6 +234,7 @@ class Embedding(Linear):
     """
 
     replace_rows: Callable[[Tensor], None] | None = None  # puts in the adapters' own embeddings
+    may_be_repacked = False
 
     def __init__(self, kernels: Kernels, vocab_size: int, hidden_size: int) -> None:
         shares = kernels.ranks.divide(vocab_size)

@@ -150,7 +150,7 @@ class ExpertStack(Linear):
                 )
             order = torch.arange(self.in_features, dtype=torch.int32, device=self.kernels.device)
             self.orders = order.repeat(self.num_experts, 1)
-            scheme = replace(scheme, is_ordered=False)
+            scheme, self.may_be_repacked = replace(scheme, is_ordered=False), False
         super().allocate(scheme)
 
     def _stores(self, scheme: Scheme | None) -> bool:

@@ -54,7 +54,7 @@ def floors():
     file = tomllib.loads((ROOT / "pyproject.toml").read_text())
     requirements = file["build-system"]["requires"] + file["project"]["dependencies"]
     for extra, more in file["project"]["optional-dependencies"].items():
-        requirements += [] if extra in ("all", "dev", "flashinfer", "fla") else more
+        requirements += [] if extra in ("all", "dev", "flashinfer", "fla", "humming") else more
     bounds = (re.match(r"([\w-]+)>=([\d.]+)", each).groups() for each in requirements)
     return [f"{name}=={version}" for name, version in bounds if name != "torch"]
 

@@ -262,13 +262,14 @@ class EngineOptions(ParallelArgs, VllmOnlyArgs):
     )
     linear_backend: str | None = option(
         "auto",
-        "torch runs FP8 matmuls of many tokens in torch's _scaled_mm, on a GPU. auto is triton. "
-        "Any other name gets a warning.",
+        "On a GPU, humming runs quantized matmuls in humming-kernels, and torch runs FP8 ones of "
+        "many tokens in torch's _scaled_mm. auto is triton. Any other name gets a warning.",
     )
     moe_backend: str | None = option(
         "auto",
-        "torch runs unquantized experts of many tokens in torch's grouped_mm, on a GPU. auto is "
-        "triton. Any other name gets a warning.",
+        "On a GPU, humming runs quantized experts in humming-kernels, and torch runs unquantized "
+        "ones of many tokens in torch's grouped_mm. auto is triton. Any other name gets a "
+        "warning.",
     )
     gdn_prefill_backend: str | None = option(
         "auto",

@@ -7,12 +7,14 @@ import triton
 from torch import Tensor
 
 from minivllm.kernels.gpu import GpuSpec
+from minivllm.kernels.quantized import QuantizedRows
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.scheme import Scheme
 from minivllm.kernels.triton import (
     chunked_delta_rule,
     experts,
     grouped_mm,
+    humming_experts,
     hyper_connection,
     indexer,
     scaled_mm,
@@ -21,6 +23,7 @@ from minivllm.kernels.triton.activation import triton_silu_and_mul
 from minivllm.kernels.triton.attention import triton_paged_attention
 from minivllm.kernels.triton.cascade import cascade_attention
 from minivllm.kernels.triton.fp8 import KV_DTYPES
+from minivllm.kernels.triton.humming import Humming
 from minivllm.kernels.triton.latent import triton_rotate_and_cache_latent
 from minivllm.kernels.triton.layer_norm import triton_layer_norm
 from minivllm.kernels.triton.logprobs import triton_logprobs
@@ -91,6 +94,8 @@ class TritonKernels(Kernels):
     scaled_mm_schemes: tuple[Scheme, ...] = ()
     uses_grouped_mm = False
     uses_fla = False
+    uses_humming = False, False  # for dense matrices, and for experts
+    humming: Humming
 
     def __init__(
         self,
@@ -146,11 +151,29 @@ class TritonKernels(Kernels):
         if gdn_prefill == "fla":
             chunked_delta_rule.check_support(self.dtype)
             self.uses_fla = True
+        self.uses_humming = linear == "humming", moe == "humming"
+        if any(self.uses_humming):
+            flag = "--linear-backend" if linear == "humming" else "--moe-backend"
+            self.humming = Humming(flag, self.device, self.dtype)
+
+    # Weights
+
+    def for_matmuls(self, matrix: Matrix, row_unit: int, num_experts: int = 0) -> Matrix:
+        if self.uses_humming[num_experts > 0]:
+            return self.humming.adopt(matrix, row_unit, num_experts)
+        return matrix
+
+    def write_quantized(self, matrix: Matrix, start: int, rows: QuantizedRows) -> None:
+        store = self.humming.store if matrix.is_repacked else super().write_quantized
+        store(matrix, start, rows)
+
+    def dense(self, matrix: Matrix, rows: Tensor | slice = slice(None)) -> Tensor:
+        return (self.humming.dense if matrix.is_repacked else super().dense)(matrix, rows)
 
     # The forward pass
 
     def embedding(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
-        if not matrix.scheme or matrix.scheme.is_ordered:
+        if not matrix.scheme or matrix.scheme.is_ordered or matrix.is_repacked:
             return super().embedding(token_ids, matrix)
         ids = token_ids.flatten().contiguous()
         out = ids.new_empty(ids.shape[0], matrix.in_features, dtype=self.dtype)
@@ -180,6 +203,8 @@ class TritonKernels(Kernels):
     def _own_matmul(
         self, x: Tensor, matrix: Matrix, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
+        if matrix.is_repacked:
+            return self.humming.linear(x, matrix, bias).to(dtype)
         out = x.new_empty(x.shape[0], matrix.out_features, dtype=dtype)
         scheme = matrix.scheme
         if scheme and scheme in self.scaled_mm_schemes and dtype == x.dtype == self.dtype:
@@ -324,13 +349,21 @@ class TritonKernels(Kernels):
                     updates, is_adapted, source, ids, lora.data, lora.first_entry,
                     len(lora.widths), lora.max_rank, lora.tiles,
                 )  # fmt: skip
+            if own.matrix.is_repacked:
+                humming_experts.project(
+                    x, source, own, self.humming.locks, lists, counts, ids, updates, is_adapted,
+                    activation if weights is None else None,
+                )  # fmt: skip
+                continue
             experts.triton_grouped_linear(
                 x, source, own.matrix.data, own.bias, weights, lists, counts, ids, own.orders,
                 updates, is_adapted,
                 activation.kind, activation.is_gated, activation.alpha, activation.limit,
                 *scheme_fields(scheme), self.gpu.capability, self.batch_invariant,
             )  # fmt: skip
-        experts.triton_add_choices(out, x, ids)
+        experts.triton_add_choices(
+            out, x, ids, routing.weights if down.matrix.is_repacked else None
+        )
         return out
 
     # Attention

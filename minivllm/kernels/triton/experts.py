@@ -16,7 +16,7 @@ from torch import Tensor
 
 from minivllm.kernels.triton.op import cdiv, op, power_of_2
 from minivllm.kernels.triton.pdl import pdl_trigger, pdl_trigger_and_wait, pdl_wait, use_pdl
-from minivllm.kernels.triton.pointwise import activated
+from minivllm.kernels.triton.pointwise import activated, gated
 from minivllm.kernels.triton.quantized import has_ptx, layout_arguments, matmul_tile
 
 
@@ -95,12 +95,16 @@ def triton_grouped_linear(
 
 
 @op("out")
-def triton_add_choices(out: Tensor, results: Tensor, ids: Tensor) -> None:
+def triton_add_choices(
+    out: Tensor, results: Tensor, ids: Tensor, weights: Tensor | None = None
+) -> None:
+    """Sum each token's pairs. Give the routing `weights` unless the results have them already."""
     (tokens, size), top_k = out.shape, ids.shape[1]
     width = min(power_of_2(size), 1024)
     _add_choices[(cdiv(tokens, 1024 // width), cdiv(size, width))](
-        out, results, ids, tokens, size, top_k, 1024 // width, width, launch_pdl=use_pdl(out)
-    )
+        out, results, ids, weights, tokens, size, top_k, 1024 // width, width,
+        launch_pdl=use_pdl(out),
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -191,12 +195,7 @@ def _grouped_linear(
         total += tl.load(updates_ptr, is_adapted[:, None], 0.0).to(tl.float32).T
     if GATED:
         gate, up = tl.split(tl.reshape(total.T, (ROWS, COLUMNS // 2, 2)))
-        if KIND == "clamped_swiglu":
-            gate, up = tl.minimum(gate, LIMIT), tl.maximum(tl.minimum(up, LIMIT), -LIMIT) + 1
-            gate /= 1 + tl.exp(-ALPHA * gate)
-        else:
-            gate = activated(gate, KIND)
-        _store(out_ptr, gate * up, pair, live, column_tile, N // 2)
+        _store(out_ptr, gated(gate, up, KIND, ALPHA, LIMIT), pair, live, column_tile, N // 2)
     elif weights_ptr is None:
         _store(out_ptr, activated(total.T, KIND), pair, live, column_tile, N)
     else:
@@ -218,8 +217,8 @@ def _store(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _add_choices(
-    out_ptr: tl.tensor, results_ptr: tl.tensor, ids_ptr: tl.tensor, tokens: int,
-    SIZE: tl.constexpr, TOP_K: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    out_ptr: tl.tensor, results_ptr: tl.tensor, ids_ptr: tl.tensor, weights_ptr: tl.tensor,
+    tokens: int, SIZE: tl.constexpr, TOP_K: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_trigger_and_wait()
     token = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
@@ -229,5 +228,8 @@ def _add_choices(
     for choice in tl.static_range(TOP_K):
         pair = token * TOP_K + choice
         is_here = tl.load(ids_ptr + pair, token < tokens, -1) >= 0
-        total += tl.load(results_ptr + pair * SIZE + i, live & is_here, 0.0).to(tl.float32)
+        result = tl.load(results_ptr + pair * SIZE + i, live & is_here, 0.0).to(tl.float32)
+        if weights_ptr is not None:
+            result *= tl.load(weights_ptr + pair, is_here, 0.0)
+        total += result
     tl.store(out_ptr + token * SIZE + i, total, live)

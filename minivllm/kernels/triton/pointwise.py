@@ -61,6 +61,19 @@ def activated(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def gated(
+    gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr
+) -> tl.tensor:
+    """A gated ExpertActivation."""
+    if KIND == "clamped_swiglu":
+        gate, up = tl.minimum(gate, LIMIT), tl.maximum(tl.minimum(up, LIMIT), -LIMIT) + 1
+        gate /= 1 + tl.exp(-ALPHA * gate)
+    else:
+        gate = activated(gate, KIND)
+    return gate * up
+
+
+@triton.jit
 def _activate(
     out_ptr: tl.tensor, x_ptr: tl.tensor, token_stride: int,
     SIZE: tl.constexpr, TILE: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr,

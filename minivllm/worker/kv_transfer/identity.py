@@ -26,6 +26,8 @@ def settings_of(runner: ModelRunner, rank: int) -> Facts:
         libraries += ["triton", "flashinfer"]
     if config.device_config.gdn_prefill_backend == "fla":
         libraries.append("fla")
+    if "humming" in config.device_config.kernel_libraries.values():
+        libraries.append("humming")
     if options.model_class is None:
         libraries.append("transformers")
     rotaries = (each.frequencies(length) for each in model.modules() if isinstance(each, Rotary))

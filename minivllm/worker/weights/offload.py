@@ -43,7 +43,7 @@ def build_offloaded(
         # A layer's matrix is empty if its sections hold the rows, or another stage does.
         if moved < wanted_bytes and matrix.out_features and not isinstance(layer, _RESIDENT):
             data = gpu.pinned(tuple(matrix.data.shape), matrix.data.dtype).zero_()
-            layer.matrix = replace(matrix, data=data, is_offloaded=True)
+            layer.matrix = replace(matrix, data=data, is_offloaded=True, is_repacked=False)
             moved += layer.matrix.data.nbytes
         else:
             layer.allocate(matrix.scheme)
