@@ -11,6 +11,7 @@ import bisect
 import functools
 import importlib
 import json
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -137,16 +138,21 @@ class Format:
         self._kind = "indexed" if num_experts else "dense"
         self._compute = json.dumps({"gemm_type": self._kind})
 
-        # Outputs are the last axis of every tensor, except of codes as wide as the inputs.
-        is_by_row = config.use_flat_weight or config.use_raw_weight
-        self._axes = {"weight": -2 if is_by_row else -1}
+        # A tensor is a series of slices along K, each of which has all panels side by side.
+        self._slices: dict[str, int] = {}
         self._parts: Layout = {}
         blank = QuantizedRows.quantize(torch.ones(PANEL, width, device=device), scheme)
         for name, panel in self._repack(self.convert(blank)).items():
-            shape = [num_experts] * bool(num_experts) + [*panel.shape]
-            outputs = height if name == "weight" else config.shape_n
-            shape[self._axes.setdefault(name, -1)] *= outputs // PANEL
-            self._parts[name] = panel.dtype, tuple(shape)
+            *slices, size = panel.shape
+            count = (height if name == "weight" else config.shape_n) // PANEL
+            shape, self._slices[name] = (*slices, size * count), math.prod(slices)
+            if name == "weight" and (config.use_flat_weight or config.use_raw_weight):
+                # For 8-bit inputs, codes keep their shape. Flat ones are in slices of 4 words.
+                shape, self._slices[name] = (
+                    (height, size),
+                    size // 4 if config.use_flat_weight else 1,
+                )
+            self._parts[name] = panel.dtype, (num_experts, *shape) if num_experts else shape
         self.words = sum(stored_words(self._parts))
 
     def convert(self, rows: QuantizedRows) -> Rows:
@@ -174,10 +180,12 @@ class Format:
         (expert, first), count = divmod(first, self.height), len(rows["weight"])
         stored = self.tensors(data)
         for name, piece in self._repack(rows).items():
-            whole = (stored[name][expert] if self.num_experts else stored[name]).view(torch.uint8)
-            piece, axis = piece.contiguous().view(torch.uint8), self._axes[name]
-            size = piece.shape[axis]
-            whole.narrow(axis, first * size // count, size).copy_(piece)
+            whole = stored[name][expert] if self.num_experts else stored[name]
+            whole, piece = (
+                x.reshape(self._slices[name], -1).view(torch.uint8) for x in (whole, piece)
+            )
+            size = piece.shape[1]
+            whole.narrow(1, first * size // count, size).copy_(piece)
 
     def tensors(self, data: Tensor) -> dict[str, Tensor]:
         return views(data[: self.words], self._parts)

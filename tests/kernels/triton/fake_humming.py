@@ -62,7 +62,7 @@ def _transform(config, tensors):
     moved = {name: x.t().reshape(-1).view(x.t().shape) for name, x in tensors.items()}
     moved = {name: _mixed(tensor, height) for name, tensor in moved.items()}
     if config.use_flat_weight:
-        moved["weight"] = tensors["weight"].unflatten(0, (-1, 64)).flip(1).flatten(0, 1)
+        moved["weight"] = tensors["weight"].view(height, -1, 4).transpose(0, 1).reshape(height, -1)
     return moved
 
 
@@ -72,7 +72,7 @@ def _dequantized(config, tensors):
     for name, tensor in tensors.items():
         count = height if name == "weight" else config.shape_n
         if name == "weight" and config.use_flat_weight:
-            own[name] = tensor.unflatten(0, (-1, 64)).flip(1).flatten(0, 1)
+            own[name] = tensor.view(-1, height, 4).transpose(0, 1).flatten(1)
         else:
             own[name] = _mixed(tensor, count).t()
     codes, scales = unpack(own["weight"], config.bits), own["weight_scale"][:height].float()
