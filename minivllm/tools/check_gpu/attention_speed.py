@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import functools
 import itertools
+import statistics
+import time
 from dataclasses import dataclass
 
 import torch
 from torch.nn import functional
 
 from minivllm.kernels.reference import Kernels
-from minivllm.kernels.types import KVCache
-from minivllm.tools.check_gpu.paged import paged_batch
+from minivllm.kernels.types import AttentionHook, KVCache
+from minivllm.tools.check_gpu.paged import paged_batch, planner
 from minivllm.tools.check_gpu.report import Row
 from minivllm.tools.check_gpu.stage import BLOCK_SIZES, Skip, StageContext, attention_spec
+
+_FILLED_BLOCKS = 256
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class _Step:
     requests: int
     context: int
     is_decode: bool
+    itemsize: int = 2  # of the KV cache
 
     def __str__(self) -> str:
         if self.is_decode:
@@ -33,14 +38,14 @@ class _Step:
     @property
     def kv_bytes(self) -> int:
         spec = attention_spec(self.stage.plan.llama)
-        return self.requests * self.context * 2 * spec.num_kv_heads * spec.head_dim * 2
+        return self.requests * self.context * 2 * spec.num_kv_heads * spec.head_dim * self.itemsize
 
     @property
     def layers(self) -> int:
         """Decodes take turns on this many caches, so that none is found in L2."""
         return -(-self.stage.plan.copy_bytes // 4 // self.kv_bytes) if self.is_decode else 1
 
-    def time(self, kernels: Kernels, block_size: int) -> float:
+    def time(self, row: Row, kernels: Kernels, block_size: int) -> float:
         model = self.stage.plan.llama
         spec, new = attention_spec(model), 1 if self.is_decode else self.context
         padding = max(1, block_size / self.context)
@@ -49,15 +54,27 @@ class _Step:
         lengths = [self.context] * self.requests, [new] * self.requests
         # Block tables are as wide as a server's, since backends size their grids by them.
         width = model["max_position_embeddings"]
+        torch.manual_seed(0)  # every backend gets the same inputs, as far as its blocks allow
         batch, blocks = paged_batch(*lengths, block_size, width, kernels.device)
         shape = kernels.kv_block_shape(spec, block_size)
-        data = kernels.new_kv_cache(self.layers, len(blocks), shape).normal_()
+        data = kernels.new_kv_cache(self.layers, len(blocks), shape)
+        for part in data.flatten(0, 1).split(_FILLED_BLOCKS):  # torch has no normal_ in fp8
+            part.copy_(torch.randn(part.shape, dtype=kernels.dtype, device=part.device))
         caches = [KVCache(layer, block_size, 0) for layer in data]
-        q = data.new_empty(self.requests * new, spec.num_heads, spec.head_dim).normal_()
+        rows = self.requests * new, spec.num_heads, spec.head_dim
+        q = torch.randn(rows, dtype=kernels.dtype, device=kernels.device)
+        attend: AttentionHook = kernels.paged_attention
+        if plan := planner(gpu := self.stage.new_gpu(), kernels, batch, spec, block_size):
+            times = []
+            for _ in range(5):  # the first plan may compile the kernel
+                started, attend = time.perf_counter(), plan()
+                times.append(time.perf_counter() - started)
+                gpu.record_event()()
+            row.details["plan_microseconds"] = 1e6 * statistics.median(times)
 
         def run() -> None:
             for cache in caches:
-                kernels.paged_attention(q, cache, batch, spec)
+                attend(q, cache, batch, spec)
 
         return self.stage.seconds(run) / self.layers
 
@@ -94,18 +111,36 @@ class _Step:
 
 
 def measure_attention(stage: StageContext) -> None:
-    steps = [_Step(stage, *sizes, is_decode=True) for sizes in stage.plan.decodes]
-    steps += [_Step(stage, 1, length, is_decode=False) for length in stage.plan.prefills]
-    for backend, step in itertools.product(stage.backends(), steps):
+    measure_backends(stage, stage.backends(), has_target=True)
+
+
+def measure_backends(
+    stage: StageContext, backends: list[str], has_target: bool = False, kv_cache_dtype: str = "auto"
+) -> None:
+    """Triton comes first, as the others are put beside it. SDPA has no fp8 cache."""
+    plan, itemsize = stage.plan, 2 if kv_cache_dtype == "auto" else 1
+    steps = [_Step(stage, *sizes, True, itemsize) for sizes in plan.decodes]
+    steps += [_Step(stage, 1, length, False, itemsize) for length in plan.prefills]
+    on_triton: dict[_Step, Row] = {}
+    for backend, step in itertools.product(backends, steps):
         if backend == "cuda" and not step.is_decode:
             continue  # the cuda backend prefills with the Triton kernel, which is already timed
-        sizes = (step.requests, step.context)
-        is_target = backend == "triton" and step.is_decode and sizes == stage.plan.large_decode
+        is_large = step.is_decode and (step.requests, step.context) == plan.large_decode
+        is_target = has_target and backend == "triton" and is_large
         with stage.row(f"{backend}: {step}", "attention" if is_target else None) as row:
-            seconds = step.time(stage.kernels(backend), BLOCK_SIZES[backend])
+            kernels = stage.kernels(backend, kv_cache_dtype=kv_cache_dtype)
+            seconds = step.time(row, kernels, BLOCK_SIZES[backend])
             step.describe(row, seconds)
-            row.details["ratio_to_sdpa"] = ratio = step.sdpa_seconds / seconds
-            row.note = f"{ratio:.2f} x torch SDPA"
+            row.beside(on_triton.get(step), "Triton")
+            notes = [row.note]
+            if backend == "triton":
+                on_triton[step] = row
+            if itemsize == 2:
+                row.details["ratio_to_sdpa"] = ratio = step.sdpa_seconds / seconds
+                notes.append(f"{ratio:.2f} x torch SDPA")
+            if planning := row.details.get("plan_microseconds"):
+                notes.append(f"the host plans a step in {planning:,.0f} us")
+            row.note = "; ".join(filter(None, notes))
 
 
 def sweep_tiles(stage: StageContext) -> None:
@@ -130,6 +165,6 @@ def sweep_tiles(stage: StageContext) -> None:
             with stage.row(f"{step}: {tile}") as row:
                 row.note = "in use" if tile == base else ""
                 try:
-                    step.describe(row, step.time(kernels, BLOCK_SIZES["triton"]))
+                    step.describe(row, step.time(row, kernels, BLOCK_SIZES["triton"]))
                 except OutOfResources as error:
                     raise Skip(f"needs more {error.name} than the GPU has") from error

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import inspect
 import random
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 from minivllm.config import VllmConfig
+from minivllm.kernels.quantized import QuantizedRows
+from minivllm.kernels.scheme import Scheme
+from minivllm.layers.linear import Linear
+from minivllm.loading.build import build_on_meta
 from minivllm.tools.check_gpu.report import Row
 from minivllm.tools.check_gpu.running import Answer, Engine
 from minivllm.tools.check_gpu.stage import Failure, StageContext
@@ -23,7 +30,9 @@ _MAX_VOCABULARY = 16384
 class Checkpoint:
     """A model's first layers, with random weights that transformers makes and saves."""
 
-    def __init__(self, stage: StageContext, fields: dict[str, Any]) -> None:
+    def __init__(
+        self, stage: StageContext, fields: dict[str, Any], quantization: str | None = None
+    ) -> None:
         fields = fields | {
             "num_hidden_layers": min(fields["num_hidden_layers"], _LAYERS),
             "vocab_size": min(fields["vocab_size"], _MAX_VOCABULARY),
@@ -31,6 +40,7 @@ class Checkpoint:
         if kinds := fields.get("layer_types"):  # the last of them is attention
             fields["layer_types"] = kinds[-_LAYERS:]
         self._stage, self._vocab_size = stage, fields["vocab_size"]
+        self._quantization = quantization
         self.folder = Path(tempfile.mkdtemp(dir=stage.folder))
         self._bf16 = transformers_model(stage, fields)
         with torch.no_grad():
@@ -46,7 +56,27 @@ class Checkpoint:
         self._exact = transformers_model(stage, fields, torch.float32)
         self._exact.load_state_dict(self._bf16.state_dict())
         self.references = self._bf16, self._exact
+        for model in self.references if "num_experts" in fields else ():
+            model.set_experts_implementation("eager")  # its default is a library that we check
         self.layer_bytes = sum(w.nbytes for w in self._bf16.base_model.layers.parameters())
+        if quantization:
+            self._quantize_references()
+
+    @torch.no_grad()
+    def _quantize_references(self) -> None:
+        """Both get the weights that --quantization will make, so only arithmetic is compared.
+
+        If the scheme has 8-bit inputs, the bf16 model has them too, as it sets the error allowed.
+        """
+        layers = build_on_meta(self.config().model_config).modules()
+        (scheme,) = {m.matrix.scheme for m in layers if isinstance(m, Linear) and m.matrix.scheme}
+        for name, weight in self._exact.base_model.layers.named_parameters():
+            if weight.ndim > 1 and not name.endswith("mlp.gate.weight"):  # routers stay exact
+                weight.copy_(_quantized(weight, scheme))
+        self._bf16.load_state_dict(self._exact.state_dict())
+        for module in self._bf16.base_model.layers.modules() if scheme.quantizes_inputs else ():
+            if isinstance(module, torch.nn.Linear):
+                module.register_forward_pre_hook(lambda _, inputs: _quantized(inputs[0], scheme))
 
     def requests(
         self, more_tokens: int = 0, **options: Any
@@ -72,6 +102,7 @@ class Checkpoint:
             max_num_seqs=len(self._stage.plan.prompt_lens),
             max_num_batched_tokens=2 * max(sizes),  # some steps are too large for any graph
             num_gpu_blocks_override=256,
+            quantization=self._quantization,
             compilation_config={"cudagraph_capture_sizes": sizes, "cache_dir": self.folder}
             | graphs,
             **options,
@@ -106,11 +137,24 @@ def transformers_model(
         return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
+def _quantized(x: Tensor, scheme: Scheme) -> Tensor:
+    return QuantizedRows.quantize(x.flatten(0, -2), scheme).dequantize().view(x.shape).to(x.dtype)
+
+
+def _without_fla(model: Any) -> contextlib.AbstractContextManager[object]:
+    """transformers calls flash-linear-attention if it is installed, which would check itself."""
+    module, name = inspect.getmodule(model), "torch_chunk_gated_delta_rule"
+    if not hasattr(module, name):
+        return contextlib.nullcontext()
+    return mock.patch.object(module, name, inspect.unwrap(getattr(module, name)))
+
+
 @torch.no_grad()
 def _logprobs(model: Any, answers: list[Answer]) -> Tensor:
     parts = []
     for answer in answers:
         tokens = torch.tensor(answer.token_ids, device=model.device)
-        logprobs = model(tokens[None], use_cache=False).logits[0, :-1].float().log_softmax(-1)
+        with _without_fla(model):
+            logprobs = model(tokens[None], use_cache=False).logits[0, :-1].float().log_softmax(-1)
         parts.append(logprobs.gather(1, tokens[1:, None])[:, 0].cpu())
     return torch.cat(parts)

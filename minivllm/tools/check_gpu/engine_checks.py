@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from minivllm.tools.check_gpu.checkpoint import Checkpoint
+from minivllm.tools.check_gpu.report import Row
 from minivllm.tools.check_gpu.stage import Failure, StageContext
 
 
@@ -16,10 +17,11 @@ def check_engine(stage: StageContext) -> None:
         "piecewise graphs": {"cudagraph_mode": "PIECEWISE"},
         "--cpu-offload-gb": {"cpu_offload_gb": qwen.layer_bytes / 2**31},
     }
-    modes |= {f"{name} attention": {"attention_backend": name} for name in stage.backends()[1:]}
     for name, options in modes.items():
         with stage.row(f"Qwen3 matches transformers: {name}") as row:
             qwen.check(row, **options)
+    for backend in stage.backends()[1:]:
+        check_backend(stage, qwen, backend)
     with stage.row("Llama matches transformers") as row:
         Checkpoint(stage, stage.plan.llama).check(row)
 
@@ -29,6 +31,20 @@ def check_engine(stage: StageContext) -> None:
         check_invariance(qwen)
     with stage.row("Qwen3 matches transformers: torch.compile") as row:  # slowest check last
         qwen.check(row, optimization_level=2)
+
+
+def check_backend(stage: StageContext, qwen: Checkpoint, backend: str) -> None:
+    with stage.row(f"{backend}: Qwen3 matches transformers, and no step waits") as row:
+        check_in_graphs(row, qwen, attention_backend=backend)
+
+
+def check_in_graphs(row: Row, model: Checkpoint, **options: Any) -> None:
+    """One run that must both match transformers and never wait for the device."""
+    with model.start(**options) as engine, engine.runner.gpu.forbid_syncs():
+        if not engine.runner.graphs:
+            raise Failure("The engine captured no graphs.")
+        answers = engine.generate(model.requests())
+    model.compare(row, answers)
 
 
 def check_no_sync(model: Checkpoint) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.scheme import Scheme
@@ -29,8 +30,8 @@ def check_experts(stage: StageContext) -> None:
     for name, scheme in _SCHEMES.items():
         layer = None
         with stage.row(f"{name}: routing and experts") as row:
-            layer = ExpertLayer(stage, scheme)
-            layer.check(row)
+            layer = ExpertLayer(stage, scheme, stage.kernels())
+            layer.check_all(row)
         for tokens in plan.matmul_tokens if layer else ():
             with stage.row(f"{name}: experts, batch {tokens:,}") as row:
                 assert layer
@@ -52,42 +53,52 @@ def check_experts(stage: StageContext) -> None:
         checkpoint.check(row, optimization_level=2)
 
 
-def small_mixture(stage: StageContext) -> Checkpoint:
-    fields = stage.plan.experts
-    return Checkpoint(stage, fields | {"num_experts": min(fields["num_experts"], _CHECKED_EXPERTS)})
+def small_mixture(stage: StageContext, quantization: str | None = None) -> Checkpoint:
+    count = min(stage.plan.experts["num_experts"], _CHECKED_EXPERTS)
+    return Checkpoint(stage, stage.plan.experts | {"num_experts": count}, quantization)
 
 
 class ExpertLayer:
     """One layer's experts, with random weights."""
 
-    def __init__(self, stage: StageContext, scheme: Scheme | None) -> None:
-        self._stage, self._kernels = stage, stage.kernels()
+    def __init__(self, stage: StageContext, scheme: Scheme | None, kernels: Kernels) -> None:
+        self._stage, self._kernels = stage, kernels
         self._count, top_k, self._hidden, inner = _sizes(stage)
         self._spec = RoutingSpec(top_k)
+        torch.manual_seed(0)
         up = random_matrix(self._kernels, self._count * 2 * inner, self._hidden, scheme)
         down = random_matrix(self._kernels, self._count * self._hidden, inner, scheme)
         self._weights = ExpertProjection(up), ExpertProjection(down), ExpertActivation()
         self._bytes = up.data.nbytes + down.data.nbytes
 
-    def check(self, row: Row) -> None:
-        kernels, device = self._kernels, self._kernels.device
-        reference = Kernels(device, torch.float32)
-        up, down, activation = self._weights
-        exact_weights = _in_float32(up), _in_float32(down), activation
+    def _inputs(self, tokens: int) -> tuple[Tensor, Tensor]:
+        """The logits are evenly spaced, as rounding could break a near tie either way."""
+        torch.manual_seed(tokens)
+        device = self._kernels.device
+        x = torch.randn(tokens, self._hidden, device=device).to(self._kernels.dtype)
+        return x, torch.rand(tokens, self._count, device=device).argsort() * (4 / self._count)
+
+    def launch(self, tokens: int) -> Tensor:
+        x, logits = self._inputs(tokens)
+        return self._kernels.experts(x, self._kernels.route(logits, self._spec), *self._weights)
+
+    def check_all(self, row: Row) -> None:
         for tokens in self._stage.plan.matmul_tokens:
-            x = torch.randn(tokens, self._hidden, device=device).to(kernels.dtype)
-            # The logits are evenly spaced, as rounding could break a near tie either way.
-            logits = torch.rand(tokens, self._count, device=device).argsort() * (4 / self._count)
-            routing, exact = (each.route(logits, self._spec) for each in (kernels, reference))
-            if not torch.equal(routing.ids.sort().values, exact.ids.sort().values):
-                raise Failure("The chosen experts differ from the reference's.")
-            expected = reference.experts(x.float(), exact, *exact_weights)
-            actual = kernels.experts(x, routing, *self._weights)
-            compare(row, f"the experts for {tokens} tokens", actual, expected)
+            self.check(row, tokens)
+
+    def check(self, row: Row, tokens: int) -> None:
+        kernels, reference = self._kernels, Kernels(self._kernels.device, torch.float32)
+        (x, logits), (up, down, activation) = self._inputs(tokens), self._weights
+        routing, exact = (each.route(logits, self._spec) for each in (kernels, reference))
+        if not torch.equal(routing.ids.sort().values, exact.ids.sort().values):
+            raise Failure("The chosen experts differ from the reference's.")
+        exact_weights = _in_float32(up), _in_float32(down), activation
+        expected = reference.experts(x.float(), exact, *exact_weights)
+        actual = kernels.experts(x, routing, *self._weights)
+        compare(row, f"the experts for {tokens} tokens", actual, expected)
 
     def measure(self, row: Row, tokens: int) -> None:
-        kernels, device = self._kernels, self._kernels.device
-        x = torch.randn(tokens, self._hidden, device=device).to(kernels.dtype)
+        kernels, device, (x, _) = self._kernels, self._kernels.device, self._inputs(tokens)
         # Few tokens get several routings in turn, so that the L2 cache does not serve the experts.
         turns = max(1, self._count // (tokens * self._spec.top_k))
         logits = torch.randn(turns, tokens, self._count, device=device)
@@ -111,7 +122,7 @@ def _measure_cublas(stage: StageContext, row: Row, tokens: int) -> None:
     used = min(count, tokens * top_k)
     turns, rows = count // used, tokens * top_k // used
 
-    def randn(*shape: int) -> torch.Tensor:
+    def randn(*shape: int) -> Tensor:
         return torch.randn(shape, dtype=torch.bfloat16, device=device)
 
     x, middle = randn(used, rows, hidden), randn(used, rows, inner)

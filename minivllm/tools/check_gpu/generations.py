@@ -28,11 +28,11 @@ def check_generation(stage: StageContext, capability: int) -> None:
     with stage.row(f"sm_{capability}: FP8 matmuls") as row:
         check_matmuls(stage, row, COMMON_SCHEMES["FP8 by channel"])
     with stage.row(f"sm_{capability}: FP8 experts") as row:
-        ExpertLayer(stage, Scheme("fp8", 128)).check(row)
+        ExpertLayer(stage, Scheme("fp8", 128), stage.kernels()).check_all(row)
     # Tiles are tuned by generation for the common head size.
     spec, contexts = attention_spec(stage.plan.llama | {"head_dim": 128}), [*stage.plan.contexts]
     for cache in ("auto", "fp8"):
         with stage.row(f"sm_{capability}: attention, --kv-cache-dtype {cache}") as row:
             kernels = stage.kernels(kv_cache_dtype=cache)
             for new in ([max(1, n // 2) for n in contexts], [1] * len(contexts)):
-                check_attention(row, kernels, spec, BLOCK_SIZES["triton"], contexts, new, 0)
+                check_attention(stage, row, kernels, spec, BLOCK_SIZES["triton"], contexts, new, 0)

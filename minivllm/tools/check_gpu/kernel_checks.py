@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.types import AttentionSpec, KVCache, Matrix, PenaltyRows, SamplingRows
-from minivllm.tools.check_gpu.paged import paged_batch
+from minivllm.tools.check_gpu.paged import paged_batch, planner
 from minivllm.tools.check_gpu.report import Row
 from minivllm.tools.check_gpu.stage import BLOCK_SIZES, Failure, StageContext, attention_spec
 
@@ -24,6 +25,12 @@ _TOLERANCE = {
 }
 
 
+class AttentionCase(NamedTuple):
+    name: str
+    spec: AttentionSpec
+    offset: int = 0  # the elements of the cache that come before the first block in use
+
+
 def check_kernels(stage: StageContext) -> None:
     plan = stage.plan
     for dtype in plan.dtypes:
@@ -34,13 +41,23 @@ def check_kernels(stage: StageContext) -> None:
 
     llama, qwen = attention_spec(plan.llama), attention_spec(plan.qwen)
     capped = replace(qwen, window=max(plan.contexts) // 3, soft_cap=5.0)
-    cases = [  # (name, attention spec, the first block's offset in the cache, options)
-        ("bfloat16", llama, 0, {}),
-        ("a cache past 2^31 elements", llama, plan.far_element, {}),
-        *((f"{t}, window, soft cap", capped, 0, {"dtype": t}) for t in plan.dtypes[1:]),
-        ("window", replace(capped, soft_cap=None), 0, {}),
-        ("fp8 cache", llama, 0, {"kv_cache_dtype": "fp8"}),
+    cases: list[tuple[AttentionCase, dict[str, Any]]] = [  # each with the engine's options
+        (AttentionCase("bfloat16", llama), {}),
+        (AttentionCase("a cache past 2^31 elements", llama, plan.far_element), {}),
+        *((AttentionCase(f"{t}, window, soft cap", capped), {"dtype": t}) for t in plan.dtypes[1:]),
+        (AttentionCase("window", replace(capped, soft_cap=None)), {}),
+        (AttentionCase("fp8 cache", llama), {"kv_cache_dtype": "fp8"}),
     ]
+    for backend in stage.backends():
+        for case, options in cases:
+            if backend != "flash_attn" or not (case.spec.soft_cap or "fp8" in options.values()):
+                check_attention_case(stage, backend, case, **options)
+
+
+def check_attention_case(
+    stage: StageContext, backend: str, case: AttentionCase, **options: Any
+) -> None:
+    plan = stage.plan
     longest, many = max(plan.contexts), plan.batches[-1]
     steps = [  # each request's context, and how many of its tokens are new
         (list(plan.contexts), [max(1, n // 3) for n in plan.contexts]),
@@ -48,15 +65,11 @@ def check_kernels(stage: StageContext) -> None:
         ([1] * (many - 1) + [longest], [1] * many),  # only the last request's context is split
         ([1 + longest * i // (16 * many) for i in range(many)], [1] * many),
     ]
-    for backend in stage.backends():
-        for name, spec, offset, options in cases:
-            if backend == "flash_attn" and (spec.soft_cap or "fp8" in options.values()):
-                continue
-            with stage.row(f"{backend} attention: {name}") as row:
-                stage.need_memory(2 * offset + 4 * plan.copy_bytes)
-                kernels, block_size = stage.kernels(backend, **options), BLOCK_SIZES[backend]
-                for contexts, new in steps:
-                    check_attention(row, kernels, spec, block_size, contexts, new, offset)
+    with stage.row(f"{backend} attention: {case.name}") as row:
+        stage.need_memory(2 * case.offset + 4 * plan.copy_bytes)
+        kernels, block_size = stage.kernels(backend, **options), BLOCK_SIZES[backend]
+        for contexts, new in steps:
+            check_attention(stage, row, kernels, case.spec, block_size, contexts, new, case.offset)
 
 
 def compare(
@@ -128,6 +141,7 @@ def _check_sampling(stage: StageContext, row: Row, kernels: Kernels) -> None:
 
 
 def check_attention(
+    stage: StageContext,
     row: Row,
     kernels: Kernels,
     spec: AttentionSpec,
@@ -165,4 +179,6 @@ def check_attention(
     compare(row, "the cache", used.float().nan_to_num().to(used.dtype), exact.data.nan_to_num())
     exact.data.copy_(used)
     expected = reference.paged_attention(q.float(), exact, batch, spec)
-    compare(row, "attention", kernels.paged_attention(q, cache, moved, spec), expected)
+    plan = planner(stage.new_gpu(), kernels, moved, spec, block_size)
+    attend = plan() if plan else kernels.paged_attention
+    compare(row, "attention", attend(q, cache, moved, spec), expected)

@@ -53,7 +53,7 @@ def two_layers(stage: StageContext) -> Checkpoint:
 
 def check_layout(row: Row, checkpoint: Checkpoint, options: dict[str, Any]) -> None:
     if not _can_run(options):
-        raise Skip("needs two GPUs")
+        raise Skip("needs two GPUs that can read each other's memory")
     # Both ranks may be on one GPU.
     with _launch(checkpoint.config(gpu_memory_utilization=0.4, **options)) as engine:
         answers = engine.generate(checkpoint.requests())
@@ -72,7 +72,9 @@ def _has_two_gpus() -> bool:
 
 
 def _can_run(options: dict[str, Any]) -> bool:
-    return _has_two_gpus() or "enable_torch_symm_mem" not in options
+    if "enable_torch_symm_mem" not in options:
+        return True
+    return _has_two_gpus() and torch.cuda.can_device_access_peer(0, 1)
 
 
 def _launch(config: VllmConfig) -> Engine:

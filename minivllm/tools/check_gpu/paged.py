@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from minivllm.kernels.types import ForwardBatch
+from minivllm.kernels.reference import Kernels
+from minivllm.kernels.step_layout import StepLayout
+from minivllm.kernels.types import AttentionHook, AttentionSpec, ForwardBatch
+from minivllm.worker.gpu.cuda_device import CudaDevice
+from minivllm.worker.gpu.pinned_transfer import PinnedTransfer
 
 
 def paged_batch(
@@ -43,3 +49,17 @@ def paged_batch(
         max_query_len=max(new),
     )
     return batch, is_cached.view(-1, block_size).to(device)
+
+
+def planner(
+    gpu: CudaDevice, kernels: Kernels, batch: ForwardBatch, spec: AttentionSpec, block_size: int
+) -> Callable[[], AttentionHook] | None:
+    """For a backend that plans each step on the host. A decode is planned as for its graph."""
+    fields = batch.block_tables, batch.slots, batch.query_start, batch.seq_lens
+    tables, slots, starts, lengths = (x.cpu().numpy() for x in fields)
+    plan = kernels.attention_planner(
+        [(0, spec)], tables, block_size, len(slots), PinnedTransfer(gpu)
+    )
+    samples, tokens = np.ones(len(slots), bool), len(batch.token_ids)
+    layout = StepLayout(slots, starts, lengths, samples, tokens, batch.max_query_len)
+    return (lambda: plan(layout, tokens if batch.max_query_len == 1 else None)) if plan else None

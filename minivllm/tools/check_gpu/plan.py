@@ -27,6 +27,11 @@ STAGES = {
     "lora": StageEntry("lora:check_lora", 100),
     "speculation": StageEntry("speculation:check_speculation", 100),
     "server": StageEntry("server:check_server", 120),
+    # A library that compiles its kernels at first use has stages of its own.
+    "torch-mm": StageEntry("matmul_libraries:check_torch", 100),
+    "fla": StageEntry("fla_checks:check_fla", 150),
+    "flashinfer": StageEntry("flashinfer_checks:check_flashinfer", 200),
+    "flashinfer-fp8": StageEntry("flashinfer_checks:check_fp8_cache", 120),
     # NCCL comes after the other default stages, as a collective that hangs may block the GPU.
     "nccl": StageEntry("nccl:check_ranks", 150),
     "generations": StageEntry("generations:check_generations", 100, is_default=False),
@@ -175,6 +180,9 @@ class Plan:
     large_decode: tuple[int, int] = (256, 2048)  # the decode batch that the speed target is for
     prefills: Sequence[int] = (512, 8192)
     matmul_tokens: Sequence[int] = (1, 32, 256, 4096)  # for quantized and expert matmuls
+    # For kernel libraries. Their thresholds are at 32 and 256 tokens.
+    library_tokens: Sequence[int] = (1, 16, 32, 33, 64, 128, 256, 512, 1024, 4096)
+    scaled_mm_schemes: Sequence[str] = ("FP8 by channel", "FP8 in blocks")
     serving: tuple[int, int] = (1024, 256)  # (requests, concurrency) of the server's benchmark
     batches: Sequence[int] = (1, 32, 256)  # batch sizes, largest last
     prompt_len: int = 128
@@ -192,6 +200,7 @@ PLANS = {
         DELTA_NET,
         MAMBA,
         matmul_tokens=[1, 8, 32, 64, 256, 1024, 8192],
+        library_tokens=[1, 4, 8, 16, 32, 33, 48, 64, 128, 192, 256, 384, 512, 1024, 2048, 8192],
         dtypes=["bfloat16", "float16", "float32"],
         decodes=[
             (requests, context)
@@ -210,6 +219,8 @@ PLANS = {
         delta_net=DELTA_NET | _TINY | _TINY_DELTA_NET,
         mamba=MAMBA | _TINY | _TINY_MAMBA,
         matmul_tokens=[1, 33],
+        library_tokens=[4, 37],
+        scaled_mm_schemes=["FP8 by channel"],  # on a CPU, torch has no scales in blocks
         serving=(2, 2),
         copy_bytes=1 << 12,
         matmul_size=32,

@@ -73,13 +73,18 @@ def _check_scheme(row: Row, kernels: Kernels, scheme: Scheme, size: int) -> None
 def check_matmuls(stage: StageContext, row: Row, scheme: Scheme) -> None:
     """Each size that is timed, and with it each path: inputs in 16 bits, in 8, or cuBLAS."""
     kernels = stage.kernels()
-    reference = Kernels(kernels.device, torch.float32)
     matrix = _up_projection(stage, kernels, scheme)
-    coarsest = torch.float8_e4m3fn if scheme.quantizes_inputs and scheme.code == "fp8" else None
     for tokens in stage.plan.matmul_tokens:
         x = torch.randn(tokens, matrix.in_features, device=kernels.device).to(kernels.dtype)
-        expected = reference.linear(x.float(), matrix)
-        compare(row, f"a matmul of {tokens} tokens", kernels.linear(x, matrix), expected, coarsest)
+        check_matmul(row, kernels, x, matrix)
+
+
+def check_matmul(row: Row, kernels: Kernels, x: Tensor, matrix: Matrix) -> None:
+    scheme, reference = matrix.scheme, Kernels(kernels.device, torch.float32)
+    has_fp8_inputs = scheme and scheme.quantizes_inputs and scheme.code == "fp8"
+    coarsest = torch.float8_e4m3fn if has_fp8_inputs else None
+    expected = reference.linear(x.float(), matrix)
+    compare(row, f"a matmul of {len(x)} tokens", kernels.linear(x, matrix), expected, coarsest)
 
 
 def _measure_matmuls(stage: StageContext, tokens: int) -> None:

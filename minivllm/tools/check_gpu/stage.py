@@ -28,9 +28,11 @@ from minivllm.tools.check_gpu.plan import PLANS, STAGES
 from minivllm.tools.check_gpu.report import Row
 from minivllm.worker.gpu.cuda_device import CudaDevice
 from minivllm.worker.gpu.simulated_device import SimulatedDevice
+from minivllm.worker.kernel_libraries import with_libraries
 from minivllm.worker.selection import gpu_kernels
 
-BLOCK_SIZES = {"triton": 16, "cuda": 16, "flash_attn": 256}  # attention backend -> KV block size
+# attention backend -> KV block size
+BLOCK_SIZES = {"triton": 16, "cuda": 16, "flash_attn": 256, "flashinfer": 16}
 
 
 class Skip(Exception):
@@ -138,20 +140,21 @@ class StageContext:
 
     def kernels(self, backend: str = "triton", **options: Any) -> Kernels:
         config = self.config(self.plan.llama, attention_backend=backend, **options)
-        return gpu_kernels(config, self.new_gpu())
+        return with_libraries(gpu_kernels(config, self.new_gpu()), config)
+
+    def loads(self, name: str, backend: str = "triton", **options: Any) -> bool:
+        """Whether these kernels can run here. If not, a skipped row gives the reason and remedy."""
+        with self.row(f"{name}: loads") as row:
+            try:
+                spec = attention_spec(self.plan.llama)
+                self.kernels(backend, **options).check_attention(spec, BLOCK_SIZES[backend])
+            except ConfigError as refusal:
+                raise Skip(str(refusal).partition("\n")[0]) from refusal
+        return row.status == "pass"
 
     def backends(self) -> list[str]:
-        """The attention backends that can run here. Each other one gets a row that says why."""
-        usable = ["triton"]
-        for backend in ("cuda", "flash_attn"):
-            with self.row(f"{backend}: loads"):
-                try:
-                    spec = attention_spec(self.plan.llama)
-                    self.kernels(backend).check_attention(spec, BLOCK_SIZES[backend])
-                except ConfigError as refusal:
-                    raise Skip(str(refusal).partition(". ")[0]) from refusal
-                usable.append(backend)
-        return usable
+        """The attention backends that can run here. FlashInfer has stages of its own."""
+        return ["triton", *(name for name in ("cuda", "flash_attn") if self.loads(name, name))]
 
 
 def attention_spec(model: dict[str, Any]) -> AttentionSpec:

@@ -14,9 +14,13 @@ def stage(tmp_path):
     )
 
 
-def failures(stage):
+def notes(stage, status):
     rows = map(json.loads, (stage.folder / "rows").read_text().splitlines())
-    return {row["name"]: row["note"] for row in rows if row["status"] == "fail"}
+    return {row["name"]: row["note"] for row in rows if row["status"] == status}
+
+
+def failures(stage):
+    return notes(stage, "fail")
 
 
 def spoil(monkeypatch, owner, method, change):

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from minivllm.kernels import flash_attn
 from minivllm.kernels.reference import Kernels
 from minivllm.kernels.triton.backend import TritonKernels
 from minivllm.loading.build import weight_bytes
@@ -23,7 +22,6 @@ from minivllm.tools.check_gpu.roofline import Roofline
 from minivllm.tools.check_gpu.stage import Failure
 from minivllm.worker.gpu import graphs
 from minivllm.worker.gpu.simulated_device import SimulationError
-from tests.kernels.triton import fake_flash_attn
 from tests.tools.check_gpu.conftest import failures, spoil
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
@@ -115,33 +113,8 @@ def test_a_model_runs_in_graphs_on_the_cuda_back_end(model, monkeypatch, tmp_pat
     from tests.kernels.cuda.emulator import Emulator
 
     emulator = Emulator(monkeypatch, tmp_path / "emulator", "address")
-    model.check(Row("test", ""), attention_backend="cuda")
+    engine_checks.check_in_graphs(Row("test", ""), model, attention_backend="cuda")
     assert {grid[1] for _, grid in emulator.launches} == {1, 3}  # the captured batch sizes
-
-
-@pytest.mark.skipif(torch.__version__ < (2, 13), reason="needs torch 2.13")
-def test_a_model_runs_in_graphs_on_the_flash_attn_back_end(model, monkeypatch):
-    monkeypatch.setattr(flash_attn, "_check_device", lambda device: None)
-    row = Row("test", "")
-    with fake_flash_attn.installed():
-        model.check(row, attention_backend="flash_attn")
-    assert row.value < 0.05
-
-
-@pytest.mark.skipif(torch.__version__ < (2, 13), reason="needs torch 2.13")
-def test_the_kernels_stage_checks_flash_attn(stage, monkeypatch):
-    real = flash_attn.varlen.varlen_attn
-
-    def without_the_window(*args, window_size, **options):
-        return real(*args, window_size=(-1, window_size[1]), **options)
-
-    monkeypatch.setattr(flash_attn, "_check_device", lambda device: None)
-    monkeypatch.setattr(flash_attn.varlen, "varlen_attn", without_the_window)
-    usable = stage.backends()
-    monkeypatch.setattr(stage, "backends", lambda: usable[1:])
-    with fake_flash_attn.installed():
-        kernel_checks.check_kernels(stage)
-    assert list(failures(stage)) == ["flash_attn attention: window"]
 
 
 @pytest.mark.parametrize(

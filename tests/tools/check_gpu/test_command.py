@@ -20,6 +20,7 @@ from tests import ROOT
 
 SERVER_PACKAGES = ["msgspec", "zmq", "fastapi", "starlette", "uvicorn", "uvloop", "aiohttp"]
 SERVER_PACKAGES += ["prometheus_client", "httptools"]
+LIBRARY_STAGES = ["fla", "flashinfer", "flashinfer-fp8"]
 
 
 def hiding(folder, packages):
@@ -44,7 +45,7 @@ def run(tmp_path, *flags, command=("minivllm", "check-gpu"), hidden=SERVER_PACKA
 @pytest.mark.timeout(1800)
 @pytest.mark.full
 def test_the_rehearsal_passes_without_the_servers_packages(tmp_path):
-    done, result = run(tmp_path, "--rehearse")
+    done, result = run(tmp_path, "--rehearse", hidden=[*SERVER_PACKAGES, "fla", "flashinfer"])
 
     assert done.returncode == 0, done.stdout
     assert done.stdout.count(REHEARSAL) == 2
@@ -55,6 +56,7 @@ def test_the_rehearsal_passes_without_the_servers_packages(tmp_path):
         "nccl",
         "tiles",
         "sanitizer",
+        *LIBRARY_STAGES,
     }
     skipped = {row["name"] for row in result["rows"] if row["status"] == "skip"}
     assert {name for name in skipped if not name.endswith(": loads")} == {"packages"}

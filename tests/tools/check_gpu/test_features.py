@@ -20,8 +20,8 @@ from minivllm.tools.check_gpu import (
     speculation,
 )
 from minivllm.tools.check_gpu.report import Row
-from minivllm.tools.check_gpu.stage import Failure
-from tests.tools.check_gpu.conftest import failures, spoil
+from minivllm.tools.check_gpu.stage import Failure, Skip
+from tests.tools.check_gpu.conftest import failures, notes, spoil
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 full = pytest.mark.full
@@ -48,7 +48,7 @@ def test_a_matmul_that_is_wrong_only_for_many_tokens_is_caught(stage, scheme):
 def test_wrong_experts_are_caught(stage, fault, message):
     faulty_reference(stage, **fault)
     with pytest.raises(Failure, match=message):
-        experts.ExpertLayer(stage, None).check(Row("test", ""))
+        experts.ExpertLayer(stage, None, stage.kernels()).check_all(Row("test", ""))
 
 
 @full
@@ -107,6 +107,59 @@ def test_ranks_that_do_not_sum_are_caught(stage, in_children):
     in_children("import minivllm.kernels.collectives as c\nc.Collectives.sum = lambda *_, **k: 0")
     with pytest.raises(Failure, match="Logprobs are off"):
         nccl.check_layout(Row("test", ""), nccl.two_layers(stage), nccl.TENSOR)
+
+
+# torch's kernel for symmetric memory, over gloo.
+SYMMETRIC_MEMORY = """
+import torch, torch.distributed as dist
+from torch.distributed import _symmetric_memory
+from minivllm.executor import rendezvous
+
+check, groups = rendezvous._check_symmetric_memory, dict()
+rendezvous._check_symmetric_memory = lambda config, _, places: check(config, "cuda", places)
+_symmetric_memory.empty = torch.empty
+_symmetric_memory.rendezvous = lambda buffer, group: groups.setdefault(group.group_name, group)
+
+def all_reduce(buffer, local, reduce_op, group_name, out):
+    dist.all_reduce(buffer.copy_(local), group=groups[group_name])
+    return out.copy_({result})
+
+library = torch.library.Library("symm_mem", "FRAGMENT")
+library.impl("one_shot_all_reduce_copy_out", all_reduce, "CPU")
+"""
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    """The stage takes its branches for two GPUs. Its workers still find none, and use gloo."""
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda *_: True)
+    monkeypatch.setattr("minivllm.tools.check_gpu.one_gpu.OneGpuLauncher", None)
+
+
+@full
+@pytest.mark.timeout(1200)
+def test_the_rows_for_two_gpus_run(stage, in_children, two_gpus):
+    in_children(SYMMETRIC_MEMORY.format(result="buffer"))
+    nccl.check_ranks(stage)
+    assert failures(stage) == notes(stage, "skip") == {}
+    passed = notes(stage, "pass")
+    assert sum(note.endswith("; two GPUs") for note in passed.values()) == 3
+    assert passed["tp=2, --enable-torch-symm-mem: decode, batch 2"].endswith("x one GPU")
+
+
+@full
+def test_wrong_sums_in_symmetric_memory_are_caught(stage, in_children, two_gpus):
+    in_children(SYMMETRIC_MEMORY.format(result="local"))
+    options = nccl.TENSOR | {"enable_torch_symm_mem": True}
+    with pytest.raises(Failure, match="Logprobs are off"):
+        nccl.check_layout(Row("test", ""), nccl.two_layers(stage), options)
+
+
+def test_symmetric_memory_is_skipped_without_peer_access(two_gpus, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda *_: False)
+    with pytest.raises(Skip, match="read each other's memory"):
+        nccl.check_layout(Row("test", ""), None, {"enable_torch_symm_mem": True})
 
 
 @full
