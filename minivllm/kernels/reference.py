@@ -90,6 +90,7 @@ class Kernels:
     """Activations may be views with gaps between rows; their last dimension is contiguous."""
 
     name = "reference (torch)"
+    is_for_gpu = False  # whether they take a GPU's branches, also on the simulated one
     rotates = False  # whether the backend has the schemes with a Hadamard transform
     cascades = False  # whether cascade attention is used for shared prefixes
     # Whether attention on a mixed step costs little more when it is padded, with max_query_len only
@@ -286,7 +287,7 @@ class Kernels:
 
     def sum_ranks(self, x: Tensor) -> Tensor:
         """All-reduce, in place."""
-        in_order = self.batch_invariant or self.device.type == "cpu"
+        in_order = self.batch_invariant or (self.device.type == "cpu" and not self.is_for_gpu)
         self.with_torch(functools.partial(self.ranks.collectives.sum, in_order=in_order), x)
         return x
 

@@ -87,6 +87,7 @@ class TritonKernels(Kernels):
     """Matmuls are left to cuBLAS, unless they are thin, quantized or batch-invariant."""
 
     name = "triton"
+    is_for_gpu = True
     cascades = True
     pads_mixed_steps = True
     samples_shares = True

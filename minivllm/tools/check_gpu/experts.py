@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import functools
 
 import torch
 from torch import Tensor
@@ -13,7 +13,12 @@ from minivllm.kernels.types import ExpertActivation, ExpertProjection, RoutingSp
 from minivllm.tools.check_gpu.checkpoint import Checkpoint
 from minivllm.tools.check_gpu.kernel_checks import compare
 from minivllm.tools.check_gpu.model_speed import Model
-from minivllm.tools.check_gpu.quantized_checks import describe_matmul, random_matrix
+from minivllm.tools.check_gpu.quantized_checks import (
+    describe_matmul,
+    has_fp8_inputs,
+    in_float32,
+    random_matrix,
+)
 from minivllm.tools.check_gpu.report import Row
 from minivllm.tools.check_gpu.stage import Failure, StageContext
 
@@ -65,11 +70,17 @@ class ExpertLayer:
         self._stage, self._kernels = stage, kernels
         self._count, top_k, self._hidden, inner = _sizes(stage)
         self._spec = RoutingSpec(top_k)
-        torch.manual_seed(0)
-        up = random_matrix(self._kernels, self._count * 2 * inner, self._hidden, scheme)
-        down = random_matrix(self._kernels, self._count * self._hidden, inner, scheme)
+        up, down = (
+            random_matrix(kernels, self._count * height, width, scheme, self._count)
+            for height, width in ((2 * inner, self._hidden), (self._hidden, inner))
+        )
         self._weights = ExpertProjection(up), ExpertProjection(down), ExpertActivation()
         self._bytes = up.data.nbytes + down.data.nbytes
+
+    @functools.cached_property
+    def _exact(self) -> tuple[ExpertProjection, ExpertProjection, ExpertActivation]:
+        up, down = (in_float32(self._kernels, own.matrix) for own in self._weights[:2])
+        return ExpertProjection(up), ExpertProjection(down), self._weights[2]
 
     def _inputs(self, tokens: int) -> tuple[Tensor, Tensor]:
         """The logits are evenly spaced, as rounding could break a near tie either way."""
@@ -88,14 +99,15 @@ class ExpertLayer:
 
     def check(self, row: Row, tokens: int) -> None:
         kernels, reference = self._kernels, Kernels(self._kernels.device, torch.float32)
-        (x, logits), (up, down, activation) = self._inputs(tokens), self._weights
+        x, logits = self._inputs(tokens)
         routing, exact = (each.route(logits, self._spec) for each in (kernels, reference))
         if not torch.equal(routing.ids.sort().values, exact.ids.sort().values):
             raise Failure("The chosen experts differ from the reference's.")
-        exact_weights = _in_float32(up), _in_float32(down), activation
-        expected = reference.experts(x.float(), exact, *exact_weights)
+        expected = reference.experts(x.float(), exact, *self._exact)
         actual = kernels.experts(x, routing, *self._weights)
-        compare(row, f"the experts for {tokens} tokens", actual, expected)
+        # Inputs that are rounded to e4m3 for both matmuls err about as much as e5m2 does once.
+        coarsest = torch.float8_e5m2 if has_fp8_inputs(self._weights[0].matrix) else None
+        compare(row, f"the experts for {tokens} tokens", actual, expected, coarsest)
 
     def measure(self, row: Row, tokens: int) -> None:
         kernels, device, (x, _) = self._kernels, self._kernels.device, self._inputs(tokens)
@@ -109,11 +121,6 @@ class ExpertLayer:
         )
         flops = _flops(self._stage, tokens * self._spec.top_k)
         describe_matmul(self._stage, row, seconds / turns, flops, int(used * self._bytes))
-
-
-def _in_float32(projection: ExpertProjection) -> ExpertProjection:
-    matrix = projection.matrix
-    return ExpertProjection(matrix if matrix.scheme else replace(matrix, data=matrix.data.float()))
 
 
 def _measure_cublas(stage: StageContext, row: Row, tokens: int) -> None:

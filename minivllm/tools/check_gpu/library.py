@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import pkgutil
+import importlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -93,12 +93,14 @@ class Library:
     @contextlib.contextmanager
     def _counted(self) -> Iterator[list[None]]:
         """Without a call to the library, a row would compare Triton with itself."""
-        real, calls = pkgutil.resolve_name(self.entry), list[None]()
+        path, _, name = self.entry.rpartition(".")
+        module = importlib.import_module(path)
+        real, calls = getattr(module, name), list[None]()
 
         @functools.wraps(real)
         def counted(*args: Any, **kwargs: Any) -> Any:
             calls.append(None)
             return real(*args, **kwargs)
 
-        with mock.patch(self.entry, counted):
+        with mock.patch.object(module, name, counted):
             yield calls

@@ -29,6 +29,9 @@ STAGES = {
     "server": StageEntry("server:check_server", 120),
     # A library that compiles its kernels at first use has stages of its own.
     "torch-mm": StageEntry("matmul_libraries:check_torch", 100),
+    "humming": StageEntry("matmul_libraries:check_humming", 150),
+    "humming-fp8": StageEntry("matmul_libraries:check_humming_fp8", 150),
+    "humming-moe": StageEntry("matmul_libraries:check_humming_experts", 150),
     "fla": StageEntry("fla_checks:check_fla", 150),
     "flashinfer": StageEntry("flashinfer_checks:check_flashinfer", 200),
     "flashinfer-fp8": StageEntry("flashinfer_checks:check_fp8_cache", 120),

@@ -74,17 +74,27 @@ def check_matmuls(stage: StageContext, row: Row, scheme: Scheme) -> None:
     """Each size that is timed, and with it each path: inputs in 16 bits, in 8, or cuBLAS."""
     kernels = stage.kernels()
     matrix = _up_projection(stage, kernels, scheme)
+    exact = in_float32(kernels, matrix)
     for tokens in stage.plan.matmul_tokens:
         x = torch.randn(tokens, matrix.in_features, device=kernels.device).to(kernels.dtype)
-        check_matmul(row, kernels, x, matrix)
+        check_matmul(row, kernels, x, matrix, exact)
 
 
-def check_matmul(row: Row, kernels: Kernels, x: Tensor, matrix: Matrix) -> None:
-    scheme, reference = matrix.scheme, Kernels(kernels.device, torch.float32)
-    has_fp8_inputs = scheme and scheme.quantizes_inputs and scheme.code == "fp8"
-    coarsest = torch.float8_e4m3fn if has_fp8_inputs else None
-    expected = reference.linear(x.float(), matrix)
+def check_matmul(row: Row, kernels: Kernels, x: Tensor, matrix: Matrix, exact: Matrix) -> None:
+    coarsest = torch.float8_e4m3fn if has_fp8_inputs(matrix) else None
+    expected = x.float() @ exact.data.T
     compare(row, f"a matmul of {len(x)} tokens", kernels.linear(x, matrix), expected, coarsest)
+
+
+def has_fp8_inputs(matrix: Matrix) -> bool:
+    return bool(matrix.scheme and matrix.scheme.quantizes_inputs and matrix.scheme.code == "fp8")
+
+
+def in_float32(kernels: Kernels, matrix: Matrix) -> Matrix:
+    """The weights of a `random_matrix`. The reference makes them anew, so a wrong layout shows."""
+    shape = matrix.out_features, matrix.in_features
+    plain = random_matrix(Kernels(kernels.device, kernels.dtype), *shape, matrix.scheme)
+    return Matrix(Kernels(kernels.device, torch.float32).dense(plain).float(), *shape)
 
 
 def _measure_matmuls(stage: StageContext, tokens: int) -> None:
@@ -162,8 +172,12 @@ def _up_projection(stage: StageContext, kernels: Kernels, scheme: Scheme | None 
     return random_matrix(kernels, 2 * model["intermediate_size"], model["hidden_size"], scheme)
 
 
-def random_matrix(kernels: Kernels, height: int, width: int, scheme: Scheme | None) -> Matrix:
-    matrix = kernels.new_matrix(height, width, scheme)
+def random_matrix(
+    kernels: Kernels, height: int, width: int, scheme: Scheme | None, num_experts: int = 0
+) -> Matrix:
+    """Its values follow from its shape, so any kernels get the same ones in their own layout."""
+    torch.manual_seed(height + 3 * width)
+    matrix = kernels.for_matmuls(kernels.new_matrix(height, width, scheme), height, num_experts)
     for start in range(0, height, _CHUNK_ROWS):
         rows = torch.randn(min(_CHUNK_ROWS, height - start), width, device=kernels.device)
         kernels.write_rows(matrix, start, rows / width**0.5)

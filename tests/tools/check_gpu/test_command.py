@@ -20,7 +20,8 @@ from tests import ROOT
 
 SERVER_PACKAGES = ["msgspec", "zmq", "fastapi", "starlette", "uvicorn", "uvloop", "aiohttp"]
 SERVER_PACKAGES += ["prometheus_client", "httptools"]
-LIBRARY_STAGES = ["fla", "flashinfer", "flashinfer-fp8"]
+LIBRARIES = ["fla", "flashinfer", "humming"]
+LIBRARY_STAGES = [name for name in STAGES if name.partition("-")[0] in LIBRARIES]
 
 
 def hiding(folder, packages):
@@ -45,7 +46,7 @@ def run(tmp_path, *flags, command=("minivllm", "check-gpu"), hidden=SERVER_PACKA
 @pytest.mark.timeout(1800)
 @pytest.mark.full
 def test_the_rehearsal_passes_without_the_servers_packages(tmp_path):
-    done, result = run(tmp_path, "--rehearse", hidden=[*SERVER_PACKAGES, "fla", "flashinfer"])
+    done, result = run(tmp_path, "--rehearse", hidden=SERVER_PACKAGES + LIBRARIES)
 
     assert done.returncode == 0, done.stdout
     assert done.stdout.count(REHEARSAL) == 2

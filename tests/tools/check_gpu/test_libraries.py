@@ -1,6 +1,7 @@
 """The rows of each library run against its mock, and fail when the mock is wrong or waits."""
 
 import functools
+import pkgutil
 import sys
 from dataclasses import replace
 
@@ -24,9 +25,10 @@ from minivllm.tools.check_gpu.checkpoint import Checkpoint
 from minivllm.tools.check_gpu.report import Row
 from minivllm.tools.check_gpu.stage import Failure
 from minivllm.worker.gpu.simulated_device import SimulationError
-from tests.kernels.triton import fake_flash_attn, fake_flashinfer
+from tests.kernels.triton import fake_flash_attn, fake_flashinfer, fake_humming
 from tests.kernels.triton.test_chunked_delta_rule import MODULE
 from tests.kernels.triton.test_chunked_delta_rule import calls as fla_calls  # noqa: F401
+from tests.kernels.triton.test_humming import calls as humming_calls  # noqa: F401
 from tests.kernels.triton.test_libraries import calls as torch_calls  # noqa: F401
 from tests.tools.check_gpu.conftest import failures, notes
 
@@ -48,6 +50,10 @@ def plant(monkeypatch, owner, name, change):
     monkeypatch.setattr(owner, name, wrong)
 
 
+def run(stage, name):
+    pkgutil.resolve_name(f"{plan.__package__}.{plan.STAGES[name].function}")(stage)
+
+
 def assert_verdicts(stage, is_wrong, count):
     """`count` rows compare results. All of them pass, or else all fail by their comparison."""
     passed = [name for name in notes(stage, "pass") if not name.endswith("loads")]
@@ -60,6 +66,9 @@ def assert_verdicts(stage, is_wrong, count):
 @pytest.mark.parametrize(
     ("check", "package", "extra"),
     [
+        (matmul_libraries.check_humming, "humming", "humming"),
+        (matmul_libraries.check_humming_fp8, "humming", "humming"),
+        (matmul_libraries.check_humming_experts, "humming", "humming"),
         (fla_checks.check_fla, MODULE, "fla"),
         (flashinfer_checks.check_flashinfer, "flashinfer", "flashinfer"),
         (flashinfer_checks.check_fp8_cache, "flashinfer", "flashinfer"),
@@ -101,9 +110,8 @@ def test_a_gpu_that_cannot_run_them_is_skipped(stage):
 def test_triton_is_never_taken_for_the_library(stage):
     stage.simulated_spec = replace(GPUS[100], num_sms=2)  # torch has no scales in blocks there
     stage.plan = replace(stage.plan, library_tokens=[4])
-    scheme = matmul_libraries.COMMON_SCHEMES["FP8 in blocks"]
     library = matmul_libraries.SCALED_MM
-    matmul_libraries.sweep(stage, library, matmul_libraries.Projections, "blocks", scheme)
+    matmul_libraries.sweep(stage, library, matmul_libraries.Projections, "FP8 in blocks")
     assert [*notes(stage, "skip").values()] == ["the flag leaves this to Triton"]
 
 
@@ -128,16 +136,47 @@ def test_the_references_have_the_weights_that_the_engine_quantizes(stage, quanti
     assert row.value < 1e-4
 
 
+# Humming
+
+
+@pytest.fixture
+def with_humming(stage, humming_calls):  # noqa: F811
+    """The library takes panels of 64 outputs, and whole groups of 128 inputs."""
+    sizes = dict.fromkeys(["hidden_size", "intermediate_size"], 128) | {"head_dim": 64}
+    models = {name: getattr(stage.plan, name) | sizes for name in ("llama", "qwen", "experts")}
+    models["experts"]["moe_intermediate_size"] = 128
+    stage.plan = replace(stage.plan, library_tokens=[3], **models)
+
+
+@full
+@pytest.mark.parametrize("is_wrong", [False, True])
+@pytest.mark.parametrize(("name", "rows"), [("humming", 3), ("humming-fp8", 3), ("humming-moe", 4)])
+def test_humming(stage, monkeypatch, with_humming, is_wrong, name, rows):
+    if is_wrong:
+        plant(monkeypatch, fake_humming, "_dequantized", lambda weights: weights.roll(1, 0))
+    run(stage, name)
+    assert_verdicts(stage, is_wrong, rows)
+
+
+def test_weights_that_humming_repacks_wrongly_are_caught(stage, monkeypatch, with_humming):
+    """The reference must not read them back from the library."""
+    library, layer = matmul_libraries.HUMMING, matmul_libraries.Projections
+    matmul_libraries.sweep(stage, library, layer, "W4A16")
+    assert not failures(stage)
+    plant(monkeypatch, fake_humming, "_transform", lambda x: {k: x[k].flip(0) for k in x})
+    monkeypatch.setattr(
+        sys.modules["humming"], "transform_humming_tensors", fake_humming._transform
+    )
+    matmul_libraries.sweep(stage, library, layer, "W4A16")
+    assert [note[:12] for note in failures(stage).values()] == ["The error of"]
+
+
 # flash-linear-attention
 
 
 @pytest.fixture
 def fla(stage, monkeypatch, fla_calls):  # noqa: F811
     monkeypatch.setattr(chunked_delta_rule, "LEAST_TOKENS", 8)
-    for name in "fla", "fla.ops":
-        monkeypatch.setitem(sys.modules, name, type(sys)(name))
-    sys.modules["fla"].ops = sys.modules["fla.ops"]
-    sys.modules["fla.ops"].gated_delta_rule = sys.modules[MODULE]
     return sys.modules[MODULE]
 
 
@@ -189,7 +228,7 @@ def with_flashinfer(stage, monkeypatch):
 def test_flashinfer(stage, monkeypatch, with_flashinfer, is_wrong, name, checks):
     if is_wrong:
         plant(monkeypatch, WRAPPER, "run", lambda out, /, **_: out.neg_())
-    getattr(flashinfer_checks, plan.STAGES[name].function.partition(":")[2])(stage)
+    run(stage, name)
 
     assert notes(stage, "skip") == {}
     assert len(failures(stage)) == (checks if is_wrong else 0)
