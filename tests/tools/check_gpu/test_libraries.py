@@ -34,9 +34,6 @@ from tests.tools.check_gpu.conftest import failures, notes
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 slow, full = pytest.mark.slow, pytest.mark.full
-IS_WRONG = pytest.mark.parametrize(
-    "is_wrong", [pytest.param(False, marks=slow), pytest.param(True, marks=full)]
-)
 
 
 def plant(monkeypatch, owner, name, change):
@@ -180,7 +177,8 @@ def fla(stage, monkeypatch, fla_calls):  # noqa: F811
     return sys.modules[MODULE]
 
 
-@IS_WRONG
+@full
+@pytest.mark.parametrize("is_wrong", [False, True])
 def test_flash_linear_attention(stage, monkeypatch, fla, is_wrong):
     if is_wrong:
         plant(monkeypatch, fla, "chunk_gated_delta_rule", lambda out, **_: (-out[0], out[1]))
@@ -223,7 +221,7 @@ def with_flashinfer(stage, monkeypatch):
     stage.plan = replace(stage.plan, **models)
 
 
-@IS_WRONG
+@pytest.mark.parametrize("is_wrong", [False, pytest.param(True, marks=full)])
 @pytest.mark.parametrize(("name", "checks"), [("flashinfer", 4), ("flashinfer-fp8", 1)])
 def test_flashinfer(stage, monkeypatch, with_flashinfer, is_wrong, name, checks):
     if is_wrong:
