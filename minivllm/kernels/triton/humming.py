@@ -37,6 +37,7 @@ PANEL = 64
 _PADDING = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128}  # for tiles; codes are not padded
 _CODES = {"int4": "uint4", "int8": "uint8", "fp8": "float8e4m3", "fp4": "float4e2m1"}
 _BYTE_SCALES = {"e8m0": "float8e8m0", "e4m3": "float8e4m3"}  # others are in the model's dtype
+_WITH_8_BIT_INPUTS = ("int8", 0), ("fp8", 0), ("fp8", 128)  # by code and group
 
 Rows = dict[str, Tensor]  # by the library's name for each tensor, with one row for each output
 
@@ -53,7 +54,7 @@ class Humming:
                 raise ImportError(f"{version} is installed")
             Format(Scheme("int4", 128), 0, PANEL, 128, dtype, device)  # this compiles a kernel
             count = _library(".ops").get_stream_k_locks_numel(device)
-        except (ImportError, OSError, RuntimeError) as error:
+        except (ImportError, OSError, RuntimeError, ValueError) as error:
             raise ConfigError(
                 f"{flag} humming needs humming-kernels {VERSION}, a GPU and CUDA's headers "
                 f"({error}). Run: pip install 'minivllm[humming]'"
@@ -99,8 +100,7 @@ class Humming:
             row += count
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-        assert matrix.scheme
-        if matrix.scheme.is_ordered:
+        if matrix.scheme and matrix.scheme.is_ordered:
             x = x.index_select(1, _order(matrix))
         out = x.new_empty(x.shape[0], matrix.out_features)
         humming_linear(out, x, matrix.data, self.locks, *format_fields(matrix))
@@ -130,7 +130,7 @@ class Format:
             has_zero_point=scheme.has_zero_points and not scheme.quantizes_inputs,
         )
         self._inputs = None
-        if scheme.quantizes_inputs and (not scheme.group or scheme.code == "fp8"):
+        if scheme.quantizes_inputs and (scheme.code, scheme.group) in _WITH_8_BIT_INPUTS:
             code = "int8" if scheme.code == "int8" else _CODES["fp8"]
             inputs = schemas.HummingInputSchema(a_dtype=code, input_scale_group_size=scheme.group)
             self._inputs = inputs if self.schema.is_compatible_with(inputs, dtype) else None
@@ -224,7 +224,7 @@ class Format:
 def format_fields(matrix: Matrix) -> tuple[str, int, str, bool, int]:
     """What an op takes to find a matrix's Format."""
     scheme = matrix.scheme
-    assert scheme
+    assert scheme is not None  # torch.compile cannot trace the truth of a dataclass here
     return scheme.code, scheme.group, scheme.scales, scheme.quantizes_inputs, matrix.num_experts
 
 

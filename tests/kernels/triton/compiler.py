@@ -23,6 +23,8 @@ from minivllm.kernels.gpu import GPUS
 from minivllm.kernels.scheme import Scheme
 from minivllm.kernels.triton.backend import TritonKernels
 from minivllm.kernels.triton.chunked_delta_rule import scatter_rows
+from minivllm.kernels.triton.experts import triton_add_choices
+from minivllm.kernels.triton.humming_experts import tile_pairs, triton_finish_pairs
 from minivllm.kernels.triton.sampling import sample_share
 from minivllm.kernels.triton.tiles import Tile
 from minivllm.kernels.types import (
@@ -148,6 +150,16 @@ def experts(gpu, dtype="bfloat16", shape="2048x768x128x8", code="", group=0, *op
     for tokens in (3,) if "few" in options else (3, 600):
         x = torch.empty(tokens, hidden, dtype=kernels.dtype)
         kernels.experts(x, kernels.route(torch.empty(tokens, count), spec), up, down, activation)
+
+
+def humming(gpu):
+    """Our kernels around the library's matmul, at gpt-oss's size."""
+    ids, x = ints([[0] * 4] * 3), torch.empty(12, 2880, dtype=torch.bfloat16)
+    tile_pairs(ints([[0] * 3] * 32), ints([0] * 32), 12, 8)
+    triton_finish_pairs(x, x, x, ids, x, ids, "clamped_swiglu", 1.702, 7.0)
+    triton_finish_pairs(x, x, None, ids, None, None, "silu", 1.0, 0.0)
+    triton_finish_pairs(x, None, x, ids, None, None, "", 1.0, 0.0)
+    triton_add_choices(x[:3], x, ids, ids.float())
 
 
 def recurrent(gpu, dtype="bfloat16", shape="16x32x128x128x4", max_drafts=3):

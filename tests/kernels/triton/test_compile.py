@@ -17,7 +17,7 @@ pytest.importorskip("triton")
 
 SIZES = [64, 128, 256]
 CASES = ["layers", "experts", "latent", "lora", "mamba", "qwen4", "recurrent", "sampling"]
-CASES += [f"attention,{size}" for size in SIZES]
+CASES += ["humming", *(f"attention,{size}" for size in SIZES)]
 CASES += ["quantized,int4,128,1+300", "quantized,int8,0,40,bfloat16,rounds"]
 CASES += ["blocks,5,1+300,bfloat16,embedding", "blocks,7,1", "blocks,9,3,bfloat16,experts"]
 CASES += ["experts,bfloat16,2048x768x128x8,int4,128,ordered,few"]
