@@ -31,7 +31,9 @@ class EngineCore:
         outputs: list[EngineCoreOutput] = []
         for spec, cursor in self.constraints.take_compiled(is_idle=not self.scheduler.requests):
             self.constraints.cursors[self._queue(spec)] = cursor
-        scheduled = self.scheduler.schedule(0 if self.in_flight else self._lookahead)
+        scheduled = self.scheduler.schedule(
+            self._lookahead, self.in_flight[-1][0].drafts if self.in_flight else {}
+        )
         if scheduled is not None:
             if scheduled.max_draft_tokens:
                 scheduled.reads_drafts = bool(self.constraints.cursors)
@@ -47,8 +49,8 @@ class EngineCore:
         if scheduled is not None:
             masks, refusals = get_masks()
             self.in_flight.append((scheduled, self.executor.sample_tokens(masks), refusals))
-            # Drafting needs the newest tokens, so steps do not overlap while speculating.
-            if depth == 1 or self._lookahead:
+            # A proposer on the host needs the newest tokens, so its steps do not overlap.
+            if depth == 1 or (self._lookahead and not self.info.overlaps_drafts):
                 while self.in_flight:
                     outputs += self._finish_oldest_step()
         stats = self.scheduler.take_stats()

@@ -11,7 +11,7 @@ import heapq
 import itertools
 import time
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sized
 
 from minivllm.config import VllmConfig
 from minivllm.core.create_resources import create_kv_cache, create_resources
@@ -56,7 +56,9 @@ class Scheduler:
         self._step = SchedulerOutput()  # the next step collects slot releases until it is sent
         self._stats = SchedulerStats()
 
-    def schedule(self, lookahead: int = 0) -> SchedulerOutput | None:
+    def schedule(
+        self, lookahead: int, drafts_in_flight: Mapping[int, Sized]
+    ) -> SchedulerOutput | None:
         """The next step, or None if nothing can run until a step in flight returns."""
         if self._overtakes >= MAX_OVERTAKES and self.requests:
             self._promote_oldest()
@@ -68,7 +70,7 @@ class Scheduler:
         if lookahead and leaves_room and self.config.enable_chunked_prefill:
             budget -= min(lookahead * num_running, max(0, budget - num_running) // 4)
         self.budget.begin(budget, self.running, self.waiting if self._queue_moves else [])
-        self._schedule_running()
+        self._schedule_running(drafts_in_flight)
         if len(self.running) == num_running:  # a step that preempted a request admits no new ones
             self._queue_moves = self._admit_waiting()
         if lookahead:
@@ -84,19 +86,25 @@ class Scheduler:
         self._advance(step)
         return step
 
-    def _schedule_running(self) -> None:
+    def _schedule_running(self, drafts_in_flight: Mapping[int, Sized]) -> None:
         """Give tokens to the running requests."""
         selected: Iterable[Request] = self.running
         for resource in self.resources:
             selected = resource.select(selected)
         # Preemption takes the last running request, so a victim is never already in the step.
         for request in selected:
-            if request.num_tokens >= request.max_num_tokens:
-                continue  # a step in flight is sampling the request's last token
+            # Any number of the draft tokens that a step in flight is checking may be accepted.
+            unsettled = len(drafts_in_flight.get(request.slot, ()))
+            if request.num_tokens + unsettled >= request.max_num_tokens:
+                continue  # a step in flight may be sampling the request's last token
             if not (wanted := self.budget.offer(request)):
                 continue
             granted = wanted
-            if request.num_computed_tokens + wanted > request.num_reserved_tokens:
+            if unsettled:
+                if not self._reserve(request, 1 + unsettled, 1 + unsettled):
+                    continue  # it waits one step to learn its length, and preempts only then
+                self._step.drafts_in_flight[request.slot] = unsettled
+            elif request.num_computed_tokens + wanted > request.num_reserved_tokens:
                 while not (granted := self._fit(request, wanted)):
                     victim = self.running.pop()
                     self._preempt(victim)
@@ -169,13 +177,19 @@ class Scheduler:
             spare //= max(1, len(decoding))
         most = min(lookahead, self.max_chunk - 1, spare)
         for request in decoding:
-            if (room := min(most, request.max_num_tokens - request.num_tokens - 1)) <= 0:
-                continue
-            if request.num_tokens + room > request.num_reserved_tokens:
-                if (room := self._fit(request, 1 + room) - 1) <= 0:
-                    continue
-                self._acquire(request, 1 + room)
-            step.max_draft_tokens[request.slot] = room
+            taken = 1 + step.drafts_in_flight.get(request.slot, 0)
+            room = min(most, request.max_num_tokens - request.num_tokens - taken)
+            if room > 0 and (count := self._reserve(request, taken + 1, taken + room)):
+                step.max_draft_tokens[request.slot] = count - taken
+
+    def _reserve(self, request: Request, least: int, most: int) -> int:
+        """Take room for `least` to `most` new tokens, without preempting. Returns how many, or 0."""
+        if request.num_computed_tokens + most <= request.num_reserved_tokens:
+            return most
+        if (count := self._fit(request, most)) < least:
+            return 0
+        self._acquire(request, count)
+        return count
 
     def _promote_oldest(self) -> None:
         """Move the oldest request to the front, so that no priority can starve a request."""
@@ -226,15 +240,15 @@ class Scheduler:
     ) -> list[EngineCoreOutput]:
         """Append the sampled tokens to their requests, and finish the requests that are done."""
         outputs = []
-        for slot, draft in step.drafts.items():
-            self._stats.drafts.append((len(draft), len(result.token_ids.get(slot, ())[1:])))
-            self._stats.num_step_tokens += len(draft)
+        self._stats.num_step_tokens += sum(map(len, step.drafts.values()))
         for resource in self.resources:
             resource.update(result)
         for slot, epoch in zip(step.slots, step.epochs, strict=True):
             request = self.slots.holders[slot]
             if request is None or epoch != self.slots.epochs[slot]:
                 continue  # the request was aborted, or preempted and will sample the token again
+            if draft := step.drafts.get(slot):
+                self._stats.drafts.append((len(draft), len(result.token_ids.get(slot, ())[1:])))
             if request.prompt_logprobs is not None:
                 request.prompt_logprobs += result.prompt_logprobs.get(slot, ())
             if slot in result.errors:

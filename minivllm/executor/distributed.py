@@ -44,7 +44,8 @@ class DistributedExecutor:
             raise
         self.death_fd: int | None = self._group.death_fd
         # On a GPU, launch the next step before the worker blocks on the last step's output.
-        self._defers_output = self.info.device != "cpu" and parallel.pipeline_parallel_size == 1
+        is_asynchronous = self.info.device != "cpu" or self.info.overlaps_drafts
+        self._defers_output = is_asynchronous and parallel.pipeline_parallel_size == 1
 
     def _start(self, config: VllmConfig, placements: list[WorkerPlacement]) -> None:
         group = self._group

@@ -21,7 +21,10 @@ class Executor(Protocol):
         """Raises WorkerDiedError once a worker has died. So does any call that waits."""
 
     def propose_drafts(self, step: SchedulerOutput) -> dict[int, list[int]]:
-        """Draft tokens for the step that is executed next. No other step may be in flight."""
+        """Draft tokens for the step that is executed next.
+
+        No other step may be in flight, unless `info.overlaps_drafts`.
+        """
 
     def execute_model(self, step: SchedulerOutput) -> None:
         """Start the step's forward pass."""

@@ -43,6 +43,7 @@ class FlashInferKernels(TritonKernels):
     name = "triton, with FlashInfer"
     cascades = False
     pads_mixed_steps = False  # a mixed step's plan chooses its tile and its grid
+    plans_on_host = True
 
     def _check_options(self) -> None:
         if self.dtype not in (torch.float16, torch.bfloat16):

@@ -15,7 +15,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from minivllm.kernels import hyper_connection, indexer, int8_cache, quantized_layout, recurrent
+from minivllm.kernels import (
+    drafts,
+    hyper_connection,
+    indexer,
+    int8_cache,
+    quantized_layout,
+    recurrent,
+)
 from minivllm.kernels.gumbel import gumbel
 from minivllm.kernels.quantized import QuantizedRows
 from minivllm.kernels.ranks import Ranks
@@ -96,6 +103,7 @@ class Kernels:
     # Whether attention on a mixed step costs little more when it is padded, with max_query_len only
     # a bound. Such steps are then captured in full graphs by default, and else piecewise.
     pads_mixed_steps = False
+    plans_on_host = False  # whether `attention_planner` needs each step's true lengths
     samples_shares = False  # whether tensor-parallel ranks can sample without gathering logits
     batch_invariant = False  # --batch-invariant, which is opt-in on a GPU as it costs speed
     matrix_device: str | None = None  # weights go to "meta" while building for --cpu-offload-gb
@@ -626,3 +634,24 @@ class Kernels:
         picked = logits.gather(1, ids)
         ranks = (logits > picked[:, :1]).sum(-1, dtype=torch.int32) + 1
         return ids.int(), picked - logits.logsumexp(-1, keepdim=True), ranks
+
+    # Draft tokens that stay on the device
+
+    def count_accepted(
+        self, accepted: Tensor, token_ids: Tensor, history: Tensor, checks: Tensor
+    ) -> None:
+        """Set accepted[slot] to the number of leading draft tokens that equal their samples.
+
+        `checks` [4, S] has each request's slot, its first index in `token_ids`, the position of
+        its first draft token in `history`, and its number of draft tokens.
+        """
+        drafts.count_accepted(accepted, token_ids, history, checks)
+
+    def skip_accepted(
+        self, batch: ForwardBatch, accepted: Tensor, block_size: int, shift: int
+    ) -> Tensor:
+        """Move each request of an unpadded batch on by accepted[slot] positions. Returns those [S].
+
+        Position p gets the history's token at p + shift.
+        """
+        return drafts.skip_accepted(batch, accepted, block_size, shift)

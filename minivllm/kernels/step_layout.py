@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class StepLayout:
     num_tokens: int
     max_query_len: int
     num_drafts: NDArray[np.int32] | None = None  # [S], if the step has any draft tokens
+    # [S], on the device. Behind a check of drafts, `seq_lens` lack the tokens that it accepts.
+    offsets: Tensor | None = None
 
     def sample_positions(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         """The slot and position of each token to sample."""

@@ -151,6 +151,7 @@ class EngineInfo:
     kv_cache_tokens: int
     kv_cache_bytes: int
     max_steps_in_flight: int
+    overlaps_drafts: bool = False  # whether a step may be scheduled while one checks drafts
     state_bytes: int = 0  # with recurrent layers: the state of one running request
     snapshot_blocks: int = 0  # the KV blocks that a cached copy of that state takes
     # With --enable-lora: (in_features, out_features) of each LoRA target layer, by name.

@@ -58,6 +58,9 @@ class SchedulerOutput:
     drafts: dict[int, list[int]] = field(default_factory=dict)
     # Grammar masks need the draft tokens. Otherwise a GPU may keep them, and `drafts` has -1s.
     reads_drafts: bool = False
+    # By slot, the number of draft tokens that the step before this one is still checking. The
+    # accepted ones are not in `num_computed_tokens`, so the device adds them.
+    drafts_in_flight: dict[int, int] = field(default_factory=dict)
 
     def add_drafts(self, drafts: dict[int, list[int]]) -> None:
         self.drafts = drafts

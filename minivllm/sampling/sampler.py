@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,6 +55,13 @@ _NAN_LOGITS = (
 )
 
 
+class Offsets(NamedTuple):
+    """How far the rows' true positions lie past those that the host knows."""
+
+    values: Tensor  # [rows], on the device
+    most: int
+
+
 class Sampler:
     """Keeps no state but the parameters: each step recomputes penalties from the token history."""
 
@@ -77,8 +85,6 @@ class Sampler:
         slots: NDArray[np.int32],
         positions: NDArray[np.int32],
         masks: TokenMasks | None = None,
-        *,
-        with_logprobs: bool = True,
     ) -> tuple[Tensor, list[OutputCallback]]:
         """Sample each slot's token at `positions`. The logits are overwritten.
 
@@ -87,7 +93,7 @@ class Sampler:
         """
         options = self._options.take(slots)  # take() is much faster than structured indexing
         penalised = np.flatnonzero(_has_penalties(options))
-        wants_logprobs = with_logprobs and (options["num_logprobs"] != _NO_LOGPROBS).any()
+        wants_logprobs = (options["num_logprobs"] != _NO_LOGPROBS).any()
         has_rules = self._rules.apply_to_any(slots, logits.shape[1])
         processors = self._processors if self._processors.held else None
         edits_logits = len(penalised) or has_rules or masks or processors
@@ -128,6 +134,24 @@ class Sampler:
         if wants_logprobs:
             readers += self._logprobs(logprob_source, token_ids, slots)
         return token_ids, readers
+
+    def sample_drafts(
+        self,
+        logits: Tensor,
+        slots: NDArray[np.int32],
+        positions: NDArray[np.int32],
+        offsets: Offsets | None,
+    ) -> Tensor:
+        """The tokens that `sample` would give, and nothing else.
+
+        min_tokens and bad words go by the positions without offsets, which can only cost a draft.
+        """
+        options = self._options.take(slots)
+        if self._rules.apply_to_any(slots, logits.shape[1]):
+            self._rules.apply(logits, slots, positions, None)
+        if len(penalised := np.flatnonzero(_has_penalties(options))):
+            self._penalise(logits, penalised, slots[penalised], positions[penalised], offsets)
+        return self._kernels.sample(logits, self._upload_rows(options, positions, offsets))
 
     def can_sample_shares(self, slots: NDArray[np.int32], masks: TokenMasks | None) -> bool:
         """Whether tensor-parallel ranks can skip gathering the logits of these rows."""
@@ -173,12 +197,21 @@ class Sampler:
         self._rules.release(slot)
         self._processors.release(slot)
 
-    def _upload_rows(self, options: NDArray[np.void], positions: NDArray[np.int32]) -> SamplingRows:
+    def _upload_rows(
+        self,
+        options: NDArray[np.void],
+        positions: NDArray[np.int32],
+        offsets: Offsets | None = None,
+    ) -> SamplingRows:
         all_greedy, seeds = not options["temperature"].any(), np.array(options["seed"])
-        keys = seeds if all_greedy else row_keys(seeds, options["choice"], positions)
+        if offsets and not all_greedy:  # hash each possible position, and let the device pick
+            positions = positions + np.arange(offsets.most + 1, dtype=np.int32)[:, None]
+        keys = seeds if all_greedy else row_keys(seeds, options["choice"], positions).ravel()
         temperature, top_k, top_p, min_p, device_keys = self._transfer.upload_all(
             options["temperature"], options["top_k"], options["top_p"], options["min_p"], keys
         )
+        if offsets and not all_greedy:
+            device_keys = device_keys.view(-1, len(seeds)).gather(0, offsets.values.long()[None])[0]
         return SamplingRows(temperature, top_k, top_p, min_p, device_keys, all_greedy)
 
     def _penalise(
@@ -187,8 +220,9 @@ class Sampler:
         rows: NDArray[np.intp],
         slots: NDArray[np.int32],
         positions: NDArray[np.int32],
+        offsets: Offsets | None = None,
     ) -> None:
-        options = self._options.take(slots)
+        options, longest = self._options.take(slots), int(positions.max())
         columns = {
             "rows": rows.astype(np.int32),
             "slots": slots,
@@ -196,7 +230,10 @@ class Sampler:
             "seq_lens": positions,
         } | {name: options[name] for name in ("repetition", "frequency", "presence")}
         tensors = dict(zip(columns, self._transfer.upload_all(*columns.values()), strict=True))
-        penalties = PenaltyRows(history=self._history, max_seq_len=int(positions.max()), **tensors)
+        if offsets:
+            tensors["seq_lens"] += offsets.values[tensors["rows"]]
+            longest = min(longest + offsets.most, self._history.shape[1])
+        penalties = PenaltyRows(history=self._history, max_seq_len=longest, **tensors)
         self._kernels.apply_penalties(logits, penalties)
 
     def _logprobs(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import replace
 from typing import Any, cast
@@ -11,6 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional
 
+from minivllm.kernels.step_layout import StepLayout
 from minivllm.kernels.types import ForwardBatch
 from minivllm.layers.attention import Attention
 from minivllm.layers.cached import cached_layers
@@ -21,11 +21,13 @@ from minivllm.loading.weight_cache import CachedWeights
 from minivllm.protocol.cache import FULL, RECURRENT, KVCacheSpec
 from minivllm.protocol.errors import ConfigError
 from minivllm.protocol.step import AdmittedRequest, SchedulerOutput
-from minivllm.spec_decode.proposer import Draft, Proposer
+from minivllm.sampling.sampler import Offsets
+from minivllm.spec_decode.proposer import PENDING, Draft, Proposer
 from minivllm.spec_decode.runner import Runner
 
 # A draft KV backlog of more tokens than this runs alone, so a shared prefix is computed once.
 SHORT_BACKLOG = 16
+_NO_TAG = 0  # for KV whose tokens or positions the host does not know yet
 
 
 class ModelProposer(Proposer):
@@ -33,6 +35,7 @@ class ModelProposer(Proposer):
 
     def __init__(self, runner: Runner, **fields: Any) -> None:
         super().__init__(runner)
+        self.is_on_device = runner.is_asynchronous
         config = self.config.draft_model_config
         assert config is not None
         self.model_config = replace(config, hf_fields=config.hf_fields | fields)
@@ -64,34 +67,39 @@ class ModelProposer(Proposer):
     def _run_model(self, batch: ForwardBatch) -> Tensor:
         return self.model(replace(batch, embeds=None))  # input embeddings fit only the target model
 
-    def sample_next(self, drafts: list[Draft], logits: Tensor) -> None:
+    def prepare(
+        self, drafts: list[Draft], starts: list[int], counts: list[int], shift: int = 0
+    ) -> StepLayout:
+        """Fill the inputs for a pass over `counts` tokens of each draft, from `starts` on."""
+        step = SchedulerOutput(num_computed_tokens=starts, num_new_tokens=counts)
+        step.slots = [draft.slot for draft in drafts]
+        step.drafts_in_flight = {d.slot: d.max_offset for d in drafts if d.max_offset}
+        return self.runner.inputs.prepare(step, shift)
+
+    def sample_next(self, drafts: list[Draft], layout: StepLayout, logits: Tensor) -> None:
         """Sample one token per draft from its row of `logits`, and append it to the history too.
 
         The target samples that position with the same parameters and Gumbel noise, so the
         acceptance rate is about the same at any temperature. On a GPU the token stays pending: the
         next pass reads it from the history, so the host launches that pass without waiting.
         """
-        runner = self.runner
+        runner, slots = self.runner, layout.slots
         if extra := runner.model.shape.vocab_size - logits.shape[1]:
             logits = functional.pad(logits, (0, extra), value=-math.inf).contiguous()
-        slots = np.array([draft.slot for draft in drafts], np.int32)
         positions = np.array([draft.end for draft in drafts], np.int32)
-        token_ids, _ = runner.sampler.sample(logits, slots, positions, with_logprobs=False)
-        runner.inputs.append_tokens(slots, positions, token_ids)
+        offsets = None
+        if layout.offsets is not None:
+            offsets = Offsets(layout.offsets, max(draft.max_offset for draft in drafts))
+        token_ids = runner.sampler.sample_drafts(logits, slots, positions, offsets)
+        runner.inputs.append_tokens(slots, positions, token_ids, layout.offsets)
+        if self.is_on_device:
+            for draft in drafts:
+                draft.token_ids.append(PENDING)
+            return
         _, logprobs, _ = runner.kernels.logprobs(logits, token_ids.clamp(min=0), 0)
-        wait = runner.transfer.download(token_ids, logprobs)
-        sampled: list[Any] = []
-
-        def read(row: int) -> tuple[int, float]:
-            if not sampled:
-                sampled.extend(wait())
-            return sampled[0][row], math.exp(sampled[1][row][0])
-
-        for row, draft in enumerate(drafts):
-            if runner.is_asynchronous:
-                draft.add_pending(functools.partial(read, row))
-            else:
-                draft.add(*read(row))
+        sampled = zip(drafts, token_ids.tolist(), logprobs.tolist(), strict=True)
+        for draft, token_id, (logprob,) in sampled:
+            draft.add(token_id, math.exp(logprob))
 
 
 class DraftModelProposer(ModelProposer):
@@ -133,6 +141,7 @@ class DraftModelProposer(ModelProposer):
             layer.bind_cache(data, self._block_size, self._group)
         self._tags = np.zeros((info.num_blocks, self._block_size), np.int64)
         self._known: dict[int, tuple[int, int]] = {}  # slot -> (tokens with draft KV, last tag)
+        self._unsettled: dict[int, set[Draft]] = {}  # slot -> its drafts in steps in flight
 
     def capture_graphs(self) -> None:
         self._clamp_token_ids()
@@ -143,51 +152,69 @@ class DraftModelProposer(ModelProposer):
         return super().sleep()[0], [self._kv_cache]
 
     def admit(self, admitted: AdmittedRequest) -> None:
-        self._known[admitted.slot] = 0, hash(admitted.request.cache_salt)
+        self._known[admitted.slot] = 0, hash((admitted.request.cache_salt,))
+
+    def release(self, slot: int) -> None:
+        self._unsettled.pop(slot, None)
 
     def backlog(self, draft: Draft) -> float:
-        if draft.end + draft.room > self._max_length:
+        if draft.end + draft.max_offset + draft.room > self._max_length:
             return math.inf
+        if draft.max_offset and not self._unsettled.get(draft.slot):
+            return math.inf  # it is behind, and how far depends on the step in flight
         # Every draft pass covers two tokens, so those two are not part of the backlog.
         return max(0, draft.end - self._first_missing(draft)[0] - 2)
 
     def extend(self, drafts: list[Draft]) -> None:
         step_tokens = self.runner.info.max_num_batched_tokens
+        drafts = drafts[: step_tokens // 2]  # no step could check more
         share = min(SHORT_BACKLOG, step_tokens // len(drafts))
         for draft in drafts:
             while (missing := draft.end - self._first_missing(draft)[0]) > share:
                 self._compute([draft], min(missing - 1, step_tokens))
-        self.sample_next(drafts, self.model.compute_logits(self._compute(drafts, share)))
+            if self.is_on_device:
+                self._unsettled.setdefault(draft.slot, set()).add(draft)
+        layout, hidden = self._compute(drafts, share)
+        self.sample_next(drafts, layout, self.model.compute_logits(hidden))
 
-    def collect(self, drafts: list[Draft]) -> None:
-        """Pending tokens got the tags of a placeholder. With their own, their KV can be reused."""
-        last_positions = {draft: draft.end - 1 for draft in drafts if draft.pending}
-        super().collect(drafts)
-        for draft, last in last_positions.items():  # the last token has no KV yet
-            tag = int(self._tags[self._place(draft, len(draft.context) - 1)])
-            for position in range(len(draft.context), min(draft.end, last)):
-                self._tags[self._place(draft, position)] = tag = hash((tag, draft[position]))
+    def settle(self, drafts: list[Draft]) -> None:
+        """Tag what the device drafted. However many it accepted, only two tokens may lack KV."""
+        for draft in drafts:
+            if draft in (unsettled := self._unsettled.get(draft.slot, set())):
+                unsettled.remove(draft)
+                start, tag = self._known[draft.slot]
+                for position in range(start, len(draft.context) - 2):
+                    self._tags[self._place(draft, position)] = tag = hash((tag, draft[position]))
+                    self._known[draft.slot] = position + 1, tag
 
-    def _compute(self, drafts: list[Draft], most: int) -> Tensor:
+    def _compute(self, drafts: list[Draft], most: int) -> tuple[StepLayout, Tensor]:
         """Run up to `most` uncomputed tokens of each draft. Returns each last hidden state."""
-        step = SchedulerOutput()
+        starts, counts = [], []
         for draft in drafts:
             start, tag = self._first_missing(draft)
             end = min(draft.end, start + most)
-            for position in range(start, end):
-                self._tags[self._place(draft, position)] = tag = hash((tag, draft[position]))
-            step.slots.append(draft.slot)
-            step.num_computed_tokens.append(start)
-            step.num_new_tokens.append(end - start)
-        layout = self.runner.inputs.prepare(step)
+            known_end = len(draft.context) if self.is_on_device else end
+            for position in range(start, end + draft.max_offset):
+                tag = hash((tag, draft[position])) if tag and position < known_end else _NO_TAG
+                self._tags[self._place(draft, position)] = tag
+            starts.append(start)
+            counts.append(end - start)
+        layout = self.prepare(drafts, starts, counts)
         self._clamp_token_ids()
-        return self._forward(layout)[self.runner.transfer.upload(layout.query_start[1:] - 1)]
+        hidden = self._forward(layout)
+        if layout.max_query_len == 1:
+            return layout, hidden[: len(drafts)]
+        return layout, hidden[self.runner.transfer.upload(layout.query_start[1:] - 1)]
 
     def _first_missing(self, draft: Draft) -> tuple[int, int]:
         """The first position without valid draft KV, and the tag of the position before it.
 
         The last token always counts as missing, because its logits are needed.
         """
+        if draft.is_pending:
+            return draft.end - 1, _NO_TAG
+        if draft.max_offset:  # see `settle`
+            return draft.end - 2, _NO_TAG
         position, tag = self._known[draft.slot]
         while position < draft.end - 1:
             wanted = hash((tag, draft[position]))

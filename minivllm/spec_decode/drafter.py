@@ -1,19 +1,15 @@
-"""Drafter: the model runner's side of speculative decoding. Proposes and verifies draft tokens.
-
-The target samples each draft position exactly as it would in a step of its own, because the Gumbel
-noise depends on the position and not on the step. Draft tokens are accepted while they equal the
-target's samples, so the output is unchanged.
-"""
+"""Drafter: the model runner's side of speculative decoding. Proposes and verifies draft tokens."""
 
 from __future__ import annotations
 
-import math
 import pkgutil
 import time
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from minivllm.kernels.step_layout import StepLayout
 from minivllm.protocol.core import EngineCoreRequest
@@ -24,9 +20,12 @@ from minivllm.protocol.step import (
     PendingOutput,
     SchedulerOutput,
 )
+from minivllm.spec_decode.acceptance import DeviceAcceptance, HostAcceptance
 from minivllm.spec_decode.policy import AdaptivePolicy, DraftPolicy
 from minivllm.spec_decode.proposer import PENDING, Draft, Proposer
 from minivllm.spec_decode.runner import Runner
+
+_Drafts = dict[int, list[int]]  # each slot's draft tokens
 
 
 class Drafter:
@@ -38,6 +37,9 @@ class Drafter:
     def initialize(self) -> None:
         proposer = self.proposer
         proposer.initialize()
+        self.acceptance = HostAcceptance()
+        if proposer.is_on_device:
+            self.acceptance = DeviceAcceptance(self._runner)
         kind = AdaptivePolicy if proposer.config.adaptive else DraftPolicy
         self.policy = kind(proposer, self._runner.info)
         # Draft passes run collectives, so all TP ranks must decide alike: use rank 0's clock.
@@ -58,72 +60,87 @@ class Drafter:
 
     def release(self, slot: int) -> None:
         self._held.pop(slot, None)
+        self.acceptance.release(slot)
         self.proposer.release(slot)
 
-    def propose(self, step: SchedulerOutput) -> dict[int, list[int]]:
-        started, held = time.perf_counter(), self._held
+    def propose(self, step: SchedulerOutput) -> _Drafts:
         self._runner.inputs.add_blocks(step.new_blocks)
-        rooms = step.max_draft_tokens.items()
-        drafts = [Draft(slot, *held[slot], room) for slot, room in rooms if slot in held]
+        rooms, held = step.max_draft_tokens, self._held
+        drafts = [Draft(slot, *held[slot], room) for slot, room in rooms.items() if slot in held]
+        if self.proposer.is_on_device:
+            starts = dict(zip(step.slots, step.num_computed_tokens, strict=True))
+            for draft in drafts:
+                draft.num_in_flight = starts[draft.slot] + 1 - len(draft.context)
+                draft.max_offset = step.drafts_in_flight.get(draft.slot, 0)
+        stop_timer = self._runner.start_timer() if self.proposer.config.adaptive else None
         chosen = self.policy.draft(drafts, len(step.slots))
-        if step.reads_drafts and any(draft.pending for draft in drafts):
-            self.proposer.collect(drafts)
-            chosen = {draft.slot: draft.token_ids for draft in drafts if draft.token_ids}
-        self._asked = drafts, time.perf_counter() - started
-        return chosen
+        self._asked = drafts, stop_timer() if stop_timer else _no_time
+        return self._read_pending(step, chosen) if step.reads_drafts else chosen
 
     def prepare(self, step: SchedulerOutput) -> None:
         """Write the draft tokens to the token history, before the step's inputs are built."""
         self._step, self._started_at = step, time.perf_counter()
-        if not step.drafts:
-            return
-        known = [
-            (slot, position, token_id)
-            for slot, start in zip(step.slots, step.num_computed_tokens, strict=True)
-            for position, token_id in enumerate(step.drafts.get(slot, ()), start + 1)
-            if token_id != PENDING  # a pending token is there already
-        ]
-        if known:
-            slots, positions, token_ids = np.array(known, np.int32).T
-            runner = self._runner
-            runner.inputs.append_tokens(slots, positions, runner.transfer.upload(token_ids))
+        # A pending token is there already.
+        if known := {slot: draft for slot, draft in step.drafts.items() if draft[0] != PENDING}:
+            token_ids = np.array([t for draft in known.values() for t in draft], np.int32)
+            slots, positions, offsets = self._places(step, known)
+            uploaded = self._runner.transfer.upload(token_ids)
+            self._runner.inputs.append_tokens(slots, positions, uploaded, offsets)
 
     def verify(self, layout: StepLayout, wait: PendingOutput) -> PendingOutput:
-        """Wrap the step's pending output. With draft tokens, wait now and drop rejected ones."""
+        """Wrap the step's pending output, to drop what follows a rejected draft token."""
         step, started_at, last_rows = self._step, self._started_at, layout.query_start[1:] - 1
-        drafts, drafting_seconds = self._asked if step.max_draft_tokens else ([], 0.0)
+        drafts, read_drafting_seconds = self._asked if step.max_draft_tokens else ([], _no_time)
         contexts = {slot: self._held[slot][1] for slot in step.slots if slot in self._held}
         self.proposer.follow(layout)
-        late = [draft for draft in drafts if draft.pending]
-        self.proposer.collect(late)
-        tokens = step.drafts | {draft.slot: draft.token_ids for draft in late}
-        checked = wait() if step.drafts else None
-        if checked:
-            for index, slot in enumerate(step.slots):
-                if draft := step.drafts.get(slot):
-                    last_rows[index] -= len(draft) - _accept_matches(checked, slot, tokens[slot])
+        if layout.num_drafts is not None:
+            last_rows -= layout.num_drafts
+        wait = self.acceptance.accept(step, wait, last_rows)
         self.proposer.observe(layout, last_rows)
 
         def settle() -> ModelRunnerOutput:
-            output = checked or wait()
+            output = wait()
             for slot, context in contexts.items():
                 context += output.token_ids.get(slot, ())
-            now = time.perf_counter()
-            # Time from step to step, so that host overhead counts unless it is overlapped.
-            seconds, drafting, running = self._from_rank_0(
-                now - self._settled_at - drafting_seconds, drafting_seconds, now - started_at
-            )
-            if isinstance(self.policy, AdaptivePolicy):
-                if _only_decodes(step):
-                    self.policy.learn(drafts, output.token_ids, layout, seconds, drafting)
-                else:  # its time is mostly the prefill's
-                    self.policy.learn_acceptance(drafts, output.token_ids)
-                self.policy.note_rate(layout.num_tokens, running)
-            output.lookahead = self.policy.lookahead(len(step.slots)) if any(step.samples) else 0
-            self._settled_at = now
+            self.proposer.settle(drafts)
+            if isinstance(policy := self.policy, AdaptivePolicy):
+                now, drafting = time.perf_counter(), read_drafting_seconds()
+                # Time from step to step, so that host overhead counts unless it is overlapped.
+                seconds, drafting, running = self._from_rank_0(
+                    now - self._settled_at - drafting, drafting, now - started_at
+                )
+                self._settled_at = now
+                policy.learn_acceptance(drafts, step.drafts, output.token_ids)
+                if _only_decodes(step):  # or else its time is mostly the prefill's
+                    policy.learn_costs(drafts, output.token_ids, layout, seconds, drafting)
+                policy.note_rate(layout.num_tokens, running)
+            output.lookahead = policy.lookahead(len(step.slots)) if any(step.samples) else 0
             return output
 
         return settle
+
+    def _read_pending(self, step: SchedulerOutput, chosen: _Drafts) -> _Drafts:
+        """Wait for the tokens that are still on the device. Such a draft ends at an EOS token."""
+        if not (pending := {slot: ids for slot, ids in chosen.items() if ids[0] == PENDING}):
+            return chosen
+        token_ids = iter(self._runner.inputs.read_tokens(*self._places(step, pending)))
+        for slot, placeholders in pending.items():
+            draft = Draft(slot, *self._held[slot], len(placeholders))
+            for _ in placeholders:
+                draft.add(next(token_ids))
+            chosen[slot] = draft.token_ids
+        return {slot: ids for slot, ids in chosen.items() if ids}
+
+    def _places(
+        self, step: SchedulerOutput, drafts: _Drafts
+    ) -> tuple[NDArray[np.int32], NDArray[np.int32], Tensor | None]:
+        """The slot, position and offset of each of these draft tokens."""
+        starts = dict(zip(step.slots, step.num_computed_tokens, strict=True))
+        places = [(s, starts[s] + 1 + i) for s, draft in drafts.items() for i in range(len(draft))]
+        slots, positions = np.array(places, np.int32).T
+        if not step.drafts_in_flight:
+            return slots, positions, None
+        return slots, positions, self._runner.inputs.accepted[self._runner.transfer.upload(slots)]
 
     def _from_rank_0(self, *values: float) -> Sequence[float]:
         """Broadcast rank 0's measurements to all tensor-parallel ranks."""
@@ -139,23 +156,8 @@ def _only_decodes(step: SchedulerOutput) -> bool:
     return not step.admitted and all(step.samples) and sum(step.num_new_tokens) == num_rows
 
 
-def _accept_matches(output: ModelRunnerOutput, slot: int, draft: list[int]) -> int:
-    """Drop the samples after the first rejected draft token. Returns the number accepted.
-
-    A sampling error is reported only at the first position. A later one recurs in the next step if
-    the request really gets there.
-    """
-    sampled, logprobs = output.token_ids.get(slot, []), output.logprobs.get(slot, [])
-    failed = (index for index, entry in enumerate(logprobs) if math.isnan(entry.logprobs[0]))
-    num_valid = min(len(sampled), next(failed, len(sampled)))
-    num_accepted, most = 0, min(num_valid - 1, len(draft))
-    while num_accepted < most and sampled[num_accepted] == draft[num_accepted]:
-        num_accepted += 1
-    del sampled[num_accepted + 1 :], logprobs[num_accepted + 1 :]
-    if num_valid:
-        output.errors.pop(slot, None)
-        output.refusals.pop(slot, None)
-    return num_accepted
+def _no_time() -> float:
+    return 0.0
 
 
 def _find_proposer(path: str) -> type[Proposer]:

@@ -81,16 +81,23 @@ class AcceptanceRates:
 
     def accept_probs(self, draft: Draft) -> list[float]:
         """For each draft token, the probability that it and all before it are accepted."""
-        if draft.pending:  # its confidences are still on the device
-            return [self.mean ** (index + 1) for index in range(len(draft.pending))]
+        if draft.is_pending:  # waiting for its confidences would leave the device idle
+            return [self.mean ** (index + 1) for index in range(len(draft.token_ids))]
         shares = (self._share(kind, (kind[0] + 0.5) / _LEVELS) for kind in _kinds(draft))
         return list(itertools.accumulate(shares, operator.mul))
 
-    def learn(self, draft: Draft, sampled: list[int]) -> None:
+    def learn(self, draft: Draft, num_checked: int, sampled: list[int]) -> None:
+        if draft.is_pending:  # every sample but the last shows an accepted token
+            for index in range(min(num_checked, len(sampled))):
+                self._count("all", index + 1 < len(sampled))
+        # Even an unchecked draft token can be compared with the sample, if the host has it.
         for kind, guess, token_id in zip(_kinds(draft), draft.token_ids, sampled, strict=False):
             for key in (kind, "all"):
-                hits, trials = self._counts.get(key, (0, 0))
-                self._counts[key] = _DECAY * hits + (guess == token_id), _DECAY * trials + 1
+                self._count(key, guess == token_id)
+
+    def _count(self, kind: object, is_accepted: bool) -> None:
+        hits, trials = self._counts.get(kind, (0, 0))
+        self._counts[kind] = _DECAY * hits + is_accepted, _DECAY * trials + 1
 
     def _share(self, kind: object, prior: float) -> float:
         hits, trials = self._counts.get(kind, (0, 0))

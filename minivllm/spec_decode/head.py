@@ -47,32 +47,33 @@ class HeadProposer(ModelProposer):
 
     def follow(self, layout: StepLayout) -> None:
         inputs, counts = self.runner.inputs, np.diff(layout.query_start)
-        self._prepare(layout.slots.tolist(), (layout.seq_lens - counts).tolist(), counts.tolist())
+        step = SchedulerOutput(slots=layout.slots.tolist(), num_new_tokens=counts.tolist())
+        step.num_computed_tokens = (layout.seq_lens - counts).tolist()
+        inputs.prepare(step, shift=1)
         batch = inputs.batch(layout.num_tokens, len(layout.slots), layout.max_query_len)
         self._projected = self.model.project(self._tapped[: layout.num_tokens].flatten(1))
         self.model.write_kv(batch, self._projected)
 
     def observe(self, layout: StepLayout, last_rows: NDArray[np.integer]) -> None:
         slots, rows = self.runner.transfer.upload_all(layout.slots.astype(np.int64), last_rows)
+        if self.is_on_device and layout.num_drafts is not None:
+            rows += self.runner.inputs.accepted[slots]
         self._latest.index_copy_(0, slots, self._projected[rows])
         del self._projected
 
     def backlog(self, draft: Draft) -> float:
-        return math.inf if draft.end + draft.room > self.model_config.max_model_len else 0
+        longest = draft.end + draft.max_offset + draft.room
+        return math.inf if longest > self.model_config.max_model_len else 0
 
     def extend(self, drafts: list[Draft]) -> None:
         """Writes KV from predicted hidden states, which `follow` replaces with the target's."""
-        count, slots = len(drafts), [draft.slot for draft in drafts]
-        layout = self._prepare(slots, [draft.end - 2 for draft in drafts], [1] * count)
-        rows = self.runner.transfer.upload(np.array(slots, np.int64))
+        count = len(drafts)
+        layout = self.prepare(drafts, [draft.end - 2 for draft in drafts], [1] * count, shift=1)
+        rows = self.runner.transfer.upload(layout.slots.astype(np.int64))
         torch.index_select(self._latest, 0, rows, out=self._states[:count])
         hidden = self._forward(layout)[:count]
         self._latest.index_copy_(0, rows, self._states[:count])
-        self.sample_next(drafts, self.model.compute_logits(hidden))
-
-    def _prepare(self, slots: list[int], starts: list[int], counts: list[int]) -> StepLayout:
-        step = SchedulerOutput(slots=slots, num_computed_tokens=starts, num_new_tokens=counts)
-        return self.runner.inputs.prepare(step, shift=1)
+        self.sample_next(drafts, layout, self.model.compute_logits(hidden))
 
     def _run_model(self, batch: ForwardBatch) -> Tensor:
         return self.model(batch, self._states[: len(batch.token_ids)])

@@ -69,7 +69,7 @@ class AdaptivePolicy(DraftPolicy):
 
     def __init__(self, proposer: Proposer, info: EngineInfo) -> None:
         super().__init__(proposer, info)
-        self._overlaps = info.max_steps_in_flight > 1  # drafting forfeits async step overlap
+        self._forfeits_overlap = info.max_steps_in_flight > 1 and not info.overlaps_drafts
         self._costs = StepCosts()
         self._credit = MAX_CREDIT
         self._outlooks: dict[int, tuple[NDArray, float, int]] = {}  # batch size -> cached outlook
@@ -102,19 +102,15 @@ class AdaptivePolicy(DraftPolicy):
             # Time a step of this size with dummy draft tokens before catching up the draft KV.
             return {draft.slot: [0] for draft in trial}
 
-        starts, spent, is_pending = [], 0.0, False
+        spent = 0.0
         while growing:
-            starts.append(self.clock())
-            growing = self._extend(growing)
-            is_pending = any(draft.pending for draft in drafts)
-            if not is_pending and (len(starts) > 1 or not is_behind):  # a catch-up is not typical
-                self._pass_costs.append((self.clock() - starts[-1]) / plain)
+            if is_behind or proposer.is_on_device:  # a catch-up is not typical; see `learn_costs`
+                growing, is_behind = self._extend(growing), False
+            else:
+                started, growing = self.clock(), self._extend(growing)
+                self._pass_costs.append((self.clock() - started) / plain)
             spent += self._pass_cost()
             growing = growing and self._worth_a_pass(growing, drafts, num_requests, costs + spent)
-        if is_pending:  # one wait for all passes gives their time, and the confidences to choose by
-            proposer.collect(drafts)
-            if not is_behind:
-                self._pass_costs.append((self.clock() - starts[0]) / len(starts) / plain)
         tokens = [(draft.slot, token_id) for draft in drafts for token_id in draft.token_ids]
         chosen: dict[int, list[int]] = {}
         if tokens:
@@ -123,7 +119,7 @@ class AdaptivePolicy(DraftPolicy):
                 chosen.setdefault(tokens[index][0], []).append(tokens[index][1])
         return chosen
 
-    def learn(
+    def learn_costs(
         self,
         drafts: list[Draft],
         sampled: Mapping[int, list[int]],
@@ -132,7 +128,6 @@ class AdaptivePolicy(DraftPolicy):
         drafting_seconds: float,
     ) -> None:
         """Record a decode-only step. `drafts` is empty if the proposer was skipped."""
-        self.learn_acceptance(drafts, sampled)
         self._idle_steps = 0 if any(d.token_ids for d in drafts) else self._idle_steps + 1
         if self._idle_steps > MEMORY_STEPS:  # reset the estimates, so that drafting is retried
             self._forget()
@@ -140,19 +135,28 @@ class AdaptivePolicy(DraftPolicy):
         num_requests, num_rows = len(layout.slots), layout.num_tokens
         if num_rows > num_requests or not self._idle_steps % 16:  # idle estimates change slowly
             self._outlooks.clear()
-        is_plain = num_rows == num_requests and not (drafts and self._overlaps)
+        is_plain = num_rows == num_requests and not (drafts and self._forfeits_overlap)
         if is_plain or num_rows > num_requests:
             self._costs.record(num_requests, num_rows, seconds)
         if drafts and (plain := self._costs.plain_seconds(num_requests)):
+            # The device's passes are timed together, and only once they have run.
+            if passes := max(len(draft.token_ids) * draft.is_pending for draft in drafts):
+                self._pass_costs.append(drafting_seconds / passes / plain)
             cost = (drafting_seconds + (plain if is_plain else seconds)) / plain
             gain = sum(map(len, sampled.values())) / num_requests - cost
             self._credit += max(gain, -1)  # losing over one step is a one-off stall or catch-up
         # Acceptance varies less in a larger batch, so a smaller loss there pauses drafting.
         self._credit = min(self._credit + ALLOWANCE, max(1, MAX_CREDIT / math.sqrt(num_requests)))
 
-    def learn_acceptance(self, drafts: list[Draft], sampled: Mapping[int, list[int]]) -> None:
-        for draft in drafts:  # even an unverified first draft token can be compared with the sample
-            self._acceptance.learn(draft, sampled.get(draft.slot, []))
+    def learn_acceptance(
+        self,
+        drafts: list[Draft],
+        checked: Mapping[int, list[int]],
+        sampled: Mapping[int, list[int]],
+    ) -> None:
+        for draft in drafts:
+            num_checked = len(checked.get(draft.slot, ()))
+            self._acceptance.learn(draft, num_checked, sampled.get(draft.slot, []))
 
     def note_rate(self, num_rows: int, seconds: float) -> None:
         """Record the time of any step, prefill included."""

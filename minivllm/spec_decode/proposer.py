@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -33,8 +33,10 @@ class Draft:
     room: int  # the maximum number of draft tokens; their KV blocks are already allocated
     token_ids: list[int] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)
-    # Either all tokens are PENDING or none is. Each call waits for a token and its confidence.
-    pending: list[Callable[[], tuple[int, float]]] = field(default_factory=list)
+    # Only a proposer on the device drafts behind a step in flight. That step adds `num_in_flight`
+    # tokens to the context, and one for each draft token that it accepts, up to `max_offset`.
+    num_in_flight: int = 0
+    max_offset: int = 0
 
     def add(self, token_id: int, confidence: float = 1.0) -> None:
         """Append a token. `confidence` (0 to 1) need only rank tokens by acceptance rate.
@@ -48,15 +50,14 @@ class Draft:
             self.token_ids.append(token_id)
             self.confidences.append(confidence)
 
-    def add_pending(self, read: Callable[[], tuple[int, float]]) -> None:
-        """Append a token that the device is still sampling into its token history."""
-        self.token_ids.append(PENDING)
-        self.pending.append(read)
+    @property
+    def is_pending(self) -> bool:
+        return bool(self.token_ids) and self.token_ids[0] == PENDING
 
     @property
     def end(self) -> int:
-        """The position of the token that would be added next."""
-        return len(self.context) + len(self.token_ids)
+        """The position of the token that would be added next, less the device's offset."""
+        return len(self.context) + self.num_in_flight + len(self.token_ids)
 
     def __getitem__(self, position: int) -> int:
         index = position - len(self.context)
@@ -68,6 +69,9 @@ class Proposer(abc.ABC):
 
     relative_cost = 0.0  # the cost of `extend` as a fraction of a step, assumed until it is timed
     kv_modules: Sequence[nn.Module] = ()  # draft attention layers join the target's KV cache
+    # Such a proposer writes its tokens to the device's token history, and PENDING to the drafts.
+    # It needs none of a request's newest tokens on the host, so steps go on overlapping.
+    is_on_device = False
 
     def __init__(self, runner: Runner) -> None:
         assert runner.config.speculative_config is not None
@@ -84,14 +88,6 @@ class Proposer(abc.ABC):
         """The tokens to compute before this draft can begin; infinite if it is impossible."""
         return 0
 
-    def collect(self, drafts: list[Draft]) -> None:
-        """Wait for the pending tokens. A draft may get shorter: see `Draft.add`."""
-        for draft in drafts:
-            if pending := draft.pending:
-                draft.token_ids, draft.pending = [], []  # the step may hold the old list
-                for read in pending:
-                    draft.add(*read())
-
     def follow(self, layout: StepLayout) -> None:  # noqa: B027
         """Launch work behind every step's sampling, before the host waits for its results."""
 
@@ -99,7 +95,11 @@ class Proposer(abc.ABC):
         """Called after every step, once its sampled tokens are in `runner.inputs.history`.
 
         `last_rows` has each request's last accepted row. Later rows were rejected draft tokens.
+        A proposer on the device must add `runner.inputs.accepted` to them, if the step had drafts.
         """
+
+    def settle(self, drafts: list[Draft]) -> None:  # noqa: B027
+        """Called with a step's drafts, once their contexts have that step's tokens."""
 
     def admit(self, admitted: AdmittedRequest) -> None: ...  # noqa: B027
 

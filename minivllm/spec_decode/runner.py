@@ -26,6 +26,7 @@ class Inputs(Protocol):
     """The target model's InputBatch. A draft model runs on the same slots and buffers."""
 
     history: Tensor  # [slots, max_model_len]: each slot's prompt and output
+    accepted: Tensor  # [slots]: the draft tokens that the last check accepted, on a GPU
     host_block_tables: NDArray[np.int32]  # [KV groups, slots, blocks]
 
     def prepare(self, step: SchedulerOutput, shift: int = 0) -> StepLayout: ...
@@ -33,8 +34,16 @@ class Inputs(Protocol):
     def batch(self, num_tokens: int, num_seqs: int, max_query_len: int) -> ForwardBatch: ...
 
     def append_tokens(
-        self, slots: NDArray[np.int32], positions: NDArray[np.int32], token_ids: Tensor
+        self,
+        slots: NDArray[np.int32],
+        positions: NDArray[np.int32],
+        token_ids: Tensor,
+        offsets: Tensor | None = None,
     ) -> None: ...
+
+    def read_tokens(
+        self, slots: NDArray[np.int32], positions: NDArray[np.int32], offsets: Tensor | None
+    ) -> list[int]: ...
 
     def add_blocks(self, new_blocks: list[tuple[int, int, int, int]]) -> None: ...
 
@@ -52,6 +61,9 @@ class Runner(Protocol):
 
     @property
     def inputs(self) -> Inputs: ...
+
+    def start_timer(self) -> Callable[[], Callable[[], float]]:
+        """Calling the result stops the timer. Calling that result waits, and gives the seconds."""
 
     def eager(self, forward: _Forward) -> Callable[[StepLayout], Tensor]:
         """A function that runs `forward` on the inputs of a step."""

@@ -101,6 +101,7 @@ def plan_with_room(runner: ModelRunner) -> tuple[EngineInfo, KVCacheRoom]:
     stages, overlap = config.parallel_config.pipeline_parallel_size, scheduler.async_scheduling
     if overlap is None:
         overlap = runner.is_asynchronous or stages > 1
+    drafts_on_device = runner.drafter is not None and runner.drafter.proposer.is_on_device
     info = EngineInfo(
         device=runner.kernels.device.type,
         device_name=runner.device_name,
@@ -112,6 +113,7 @@ def plan_with_room(runner: ModelRunner) -> tuple[EngineInfo, KVCacheRoom]:
         kv_cache_tokens=num_blocks * longest // spec.blocks_for(longest, step_tokens),
         kv_cache_bytes=num_blocks * spec.bytes_per_block,
         max_steps_in_flight=max(2, stages) if overlap else 1,
+        overlaps_drafts=overlap and drafts_on_device and not runner.kernels.plans_on_host,
         state_bytes=state_bytes,
         snapshot_blocks=runner.states.snapshot_blocks if runner.states else 0,
         lora_targets=runner.adapters.targets if runner.adapters else {},

@@ -1,7 +1,8 @@
 """InputBatch: each slot's tokens and block tables, and the model's inputs built from them.
 
 This is the persistent batch. The host knows every token's position, but the newest token ids stay
-on the device, so building a step never waits for the previous step.
+on the device, so building a step never waits for the previous step. If that step checks drafts, the
+device also adds to the positions the number that it accepts.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from minivllm.kernels.reference import Kernels
 from minivllm.kernels.step_layout import StepLayout
 from minivllm.kernels.transfer import Transfer
 from minivllm.kernels.types import ForwardBatch
@@ -25,13 +27,16 @@ class InputBatch:
     embeds: Tensor | None = None  # MediaInputs allocates and fills the input embeddings
     stream: Tensor | None = None  # float32: the hidden states from the previous pipeline stage
 
-    def __init__(self, info: EngineInfo, spec: KVCacheSpec, transfer: Transfer) -> None:
-        self._transfer = transfer
+    def __init__(
+        self, info: EngineInfo, spec: KVCacheSpec, kernels: Kernels, transfer: Transfer
+    ) -> None:
+        self._kernels, self._transfer = kernels, transfer
         self._block_size = spec.block_size
         groups, seqs, tokens = len(spec.kv_groups), info.max_num_seqs, info.max_num_batched_tokens
         table_shape = (groups, seqs, -(-info.max_model_len // spec.block_size))
         self.history = transfer.zeros((seqs, info.max_model_len))  # each slot's prompt and output
         self._flat_history = self.history.view(-1)
+        self.accepted = transfer.zeros((seqs,))  # each slot's accepted drafts in the last check
         self._block_tables = transfer.zeros(table_shape)
         self.host_block_tables = np.zeros(table_shape, np.int32)
         self._token_ids = transfer.zeros((tokens,))
@@ -88,10 +93,14 @@ class InputBatch:
         places = self._places(token_slots, positions + shift)
         torch.index_select(self._flat_history, 0, places, out=self._token_ids[:num_tokens])
         samples = np.frombuffer(bytes(step.samples), np.bool_)
-        drafts = None
+        drafts = offsets = None
         if step.drafts:
             drafts = np.array([len(step.drafts.get(slot, ())) for slot in step.slots], np.int32)
-        return StepLayout(slots, query_start, seq_lens, samples, num_tokens, max_query_len, drafts)
+        if step.drafts_in_flight:
+            batch = self.batch(num_tokens, num_seqs, max_query_len)
+            offsets = self._kernels.skip_accepted(batch, self.accepted, self._block_size, shift)
+        sizes = num_tokens, max_query_len
+        return StepLayout(slots, query_start, seq_lens, samples, *sizes, drafts, offsets)
 
     def batch(self, num_tokens: int, num_seqs: int, max_query_len: int) -> ForwardBatch:
         """Views of the inputs. Sizes above the step's own give a padded batch."""
@@ -111,13 +120,31 @@ class InputBatch:
         )
 
     def append_tokens(
-        self, slots: NDArray[np.int32], positions: NDArray[np.int32], token_ids: Tensor
+        self,
+        slots: NDArray[np.int32],
+        positions: NDArray[np.int32],
+        token_ids: Tensor,
+        offsets: Tensor | None = None,
     ) -> None:
+        places = self._places(slots, positions, offsets)
         # A failed sample (-1) may be fed to one more step before the scheduler ends the request.
-        self._flat_history.index_copy_(0, self._places(slots, positions), token_ids.clamp(min=0))
+        self._flat_history.index_copy_(0, places, token_ids.clamp(min=0))
 
-    def _places(self, slots: NDArray[np.int32], positions: NDArray[np.integer]) -> Tensor:
-        return self._transfer.upload(slots.astype(np.int64) * self.history.shape[1] + positions)
+    def read_tokens(
+        self, slots: NDArray[np.int32], positions: NDArray[np.int32], offsets: Tensor | None
+    ) -> list[int]:
+        """This waits for all that the device has queued."""
+        token_ids = self._flat_history[self._places(slots, positions, offsets)]
+        return self._transfer.download(token_ids)()[0]
+
+    def _places(
+        self,
+        slots: NDArray[np.int32],
+        positions: NDArray[np.integer],
+        offsets: Tensor | None = None,
+    ) -> Tensor:
+        places = self._transfer.upload(slots.astype(np.int64) * self.history.shape[1] + positions)
+        return places if offsets is None else places.add_(offsets)
 
     def add_blocks(self, new_blocks: list[tuple[int, int, int, int]]) -> None:
         if not new_blocks:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -101,7 +102,7 @@ class ModelRunner(abc.ABC):
     def propose_drafts(self, step: SchedulerOutput) -> dict[int, list[int]]:
         """Called before `execute_model`, for every step that has room for drafts."""
         assert self.drafter
-        self._read_cached_blocks(step)  # a draft head writes to the step's new blocks
+        self._begin(step)  # a draft head writes to the step's new blocks
         return self.drafter.propose(step)
 
     @torch.inference_mode()
@@ -115,7 +116,7 @@ class ModelRunner(abc.ABC):
             for part in self.parts:
                 part.admit(admitted)
         if not step.max_draft_tokens:  # or else `propose_drafts` has done it
-            self._read_cached_blocks(step)
+            self._begin(step)
         if self.drafter:
             self.drafter.prepare(step)
         layout = self.inputs.prepare(step)
@@ -128,8 +129,10 @@ class ModelRunner(abc.ABC):
         if self.states:
             self.states.save(step.state_saves)
 
-    def _read_cached_blocks(self, step: SchedulerOutput) -> None:
-        """This comes before any write, as the step may already have evicted and reused them."""
+    def _begin(self, step: SchedulerOutput) -> None:
+        """Cached blocks are read before any write, as the step may have evicted and reused them."""
+        if self.drafter:
+            self.drafter.acceptance.begin(step)
         if self.states:
             self.states.restore(step.state_restores)
         for start in range(0, len(step.block_copies), BLOCKS_PER_COPY):
@@ -142,6 +145,10 @@ class ModelRunner(abc.ABC):
         """Launch sampling. Calling the result waits for the device, and copies to the host."""
         layout, hidden = self.executed
         del self.executed
+        if self.drafter:
+            layout = self.drafter.acceptance.settle(layout)
+        if self.states:
+            self.states.advance(layout)
         readers: list[OutputCallback] = []
         if self.kernels.ranks.is_last_stage:
             pooler = self.pooler
@@ -173,6 +180,8 @@ class ModelRunner(abc.ABC):
             else:
                 logits = self.compute_logits(last_hidden, slots)
                 token_ids, sampler_readers = self.sampler.sample(logits, slots, positions, masks)
+            if self.drafter:
+                self.drafter.acceptance.compare(layout, token_ids)
             self.inputs.append_tokens(slots, positions, token_ids)
             readers += sampler_readers
         return readers
@@ -202,6 +211,16 @@ class ModelRunner(abc.ABC):
     @abc.abstractmethod
     def graphed(self, forward: Callable[[ForwardBatch], Tensor]) -> Callable[[StepLayout], Tensor]:
         """Like `eager`, but it replays a captured graph. This is for draft models."""
+
+    def start_timer(self) -> Callable[[], Callable[[], float]]:
+        """Calling the result stops the timer. Calling that result gives the seconds."""
+        started = time.perf_counter()
+
+        def stop() -> Callable[[], float]:
+            seconds = time.perf_counter() - started
+            return lambda: seconds
+
+        return stop
 
     def compute_logits(self, hidden: Tensor, slots: np.ndarray | int) -> Tensor:
         """`slots` has the slot of each row's request, or one slot for all rows."""
@@ -260,7 +279,7 @@ class ModelRunner(abc.ABC):
         self.kv_cache = self.kv_layout.allocate(info.num_blocks)
         if self.states:
             self.states.allocate(info, self.kv_cache)
-        self.inputs = InputBatch(info, self.kv_cache_spec, self.transfer)
+        self.inputs = InputBatch(info, self.kv_cache_spec, self.kernels, self.transfer)
         if not self.kernels.ranks.is_first_stage:
             shape = (
                 info.max_num_batched_tokens,

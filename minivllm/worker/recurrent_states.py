@@ -65,8 +65,14 @@ class RecurrentStates:
         counts[0, : len(slots)] = starts - self._num_seen[slots]
         if layout.num_drafts is not None:
             counts[1, : len(slots)] = layout.num_drafts
-        self._num_seen[slots] = layout.seq_lens - counts[1, : len(slots)]
         self._transfer.write(self._counts, counts)
+        if layout.offsets is not None:
+            self._counts[0, : len(slots)] += layout.offsets
+
+    def advance(self, layout: StepLayout) -> None:
+        """Called after the forward pass, with the true lengths. Drafts stay out of the states."""
+        num_drafts = 0 if layout.num_drafts is None else layout.num_drafts
+        self._num_seen[layout.slots] = layout.seq_lens - num_drafts
 
     def restore(self, snapshots: list[tuple[int, list[int]]]) -> None:
         for slot, blocks in snapshots:

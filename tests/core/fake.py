@@ -59,6 +59,7 @@ class FakeExecutor:
 
     def propose_drafts(self, step):
         """A third of their tokens are wrong."""
+        assert not self.unsettled or self.info.overlaps_drafts
         drafts = {}
         spare = self.info.max_num_batched_tokens - len(step.slots)
         for slot, room in step.max_draft_tokens.items():
@@ -97,7 +98,14 @@ class FakeExecutor:
             self.states[slot] = state
         self.blocks |= {to: dict(self.blocks[source]) for source, to in step.block_copies}
 
-        spans = list(zip(step.slots, step.num_computed_tokens, step.num_new_tokens, strict=True))
+        # As on a GPU, only the worker knows how many drafts the step in flight has accepted.
+        assert self.unsettled or not step.drafts_in_flight
+        self.starts = [
+            start + (self.accepted[slot] if slot in step.drafts_in_flight else 0)
+            for slot, start in zip(step.slots, step.num_computed_tokens, strict=True)
+        ]
+        assert all(self.accepted[slot] <= most for slot, most in step.drafts_in_flight.items())
+        spans = list(zip(step.slots, self.starts, step.num_new_tokens, strict=True))
         if self.is_pipeline:  # its first stage knows no token but from the scheduler
             drawing = {id(held) for step_draws in self.unsettled for held in step_draws}
             for (slot, start, count), token_id in zip(spans, step.last_token_ids, strict=True):
@@ -142,7 +150,8 @@ class FakeExecutor:
     def sample_tokens(self, masks=None):
         step, output = self.steps[-1], ModelRunnerOutput(lookahead=self.lookahead)
         output.kv_reports = self.stores.after_forward(step.kv_transfers, self.blocks)
-        columns = (step.slots, step.num_computed_tokens, step.num_new_tokens, step.samples)
+        self.accepted = {}
+        columns = (step.slots, self.starts, step.num_new_tokens, step.samples)
         for slot, start, count, samples in zip(*columns, strict=True):
             held = self.held[slot]
             request, tokens = held.request, held.token_ids
@@ -159,6 +168,8 @@ class FakeExecutor:
                 del tokens[known:]
                 while tokens[known:] == draft[: len(tokens) - known]:
                     tokens.append(next_token(tokens, request.choice_index))
+                self.accepted[slot] = len(tokens) - known - 1
+                assert len(tokens) <= len(request.prompt_token_ids) + request.params.max_tokens
                 if tokens[0] == POISON:
                     output.errors[slot] = "poisoned"
                 else:
@@ -209,11 +220,12 @@ class Harness:
         snapshot_blocks=0,
         shared=False,
         timed=False,
+        overlaps_drafts=False,
     ):
         """With `store_delays` it offloads, to a worker for each, which answers that late."""
         extra = {"cpu_bytes_to_use": 1, "shared_storage_path": "folder" if folder else None}
         info = EngineInfo("cpu", "fake", "fake", 1000, seqs, budget, num_blocks, 0, 0, depth)
-        info = replace(info, snapshot_blocks=snapshot_blocks)
+        info = replace(info, snapshot_blocks=snapshot_blocks, overlaps_drafts=overlaps_drafts)
         config = SimpleNamespace(
             model_config=SimpleNamespace(eos_token_ids=[END_OF_MESSAGE]),
             cache_config=CacheConfig(block_size, caching, None, None, None, num_blocks),

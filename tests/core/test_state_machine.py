@@ -33,15 +33,18 @@ class Core(RuleBasedStateMachine):
         store_delays=st.sampled_from([(), (), (0,), (1,), (0, 3)]),
         folder=st.booleans(),
         shared=st.booleans(),
+        overlaps_drafts=st.sampled_from([False, True, True]),
+        lookahead=st.sampled_from([0, 0, 3]),
         snapshot_blocks=st.sampled_from([0, 0, 1, 3]),
     )
-    def start(self, spare_blocks, shape, **options):
+    def start(self, spare_blocks, shape, lookahead, **options):
         options["stages"], options["depth"] = shape
         if not options["chunked"]:
             options |= {"budget": LONGEST, "threshold": 0}
         options["caching"] |= bool(options["store_delays"])
         spec = spec_of(options["block_size"], options["windows"])
         self.engine = Harness(spec.blocks_for(LONGEST, options["budget"]) + spare_blocks, **options)
+        self.engine.worker.lookahead = 0 if self.engine.worker.is_pipeline else lookahead
 
     @rule(
         stem=st.sampled_from(STEMS),

@@ -48,10 +48,10 @@ def test_drafts_match_transformers_layers_after_chunks_and_a_prefix_hit(
 ):
     head, found, sample = Head(save_model(tmp_path, name)).save(), {}, MTPProposer.sample_next
 
-    def spy(self, drafts, logits):
+    def spy(self, drafts, layout, logits):
         for draft, row in zip(drafts, logits, strict=True):
             found[(*draft.context, *draft.token_ids), len(draft.token_ids)] = row.clone()
-        sample(self, drafts, logits)
+        sample(self, drafts, layout, logits)
 
     monkeypatch.setattr(MTPProposer, "sample_next", spy)
     llm = load(head.folder, speculative_config=fixed(3), max_num_batched_tokens=17, **SIZES)

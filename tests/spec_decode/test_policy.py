@@ -9,7 +9,7 @@ from minivllm import SamplingParams
 from minivllm.config.speculative import SpeculativeConfig
 from minivllm.protocol.core import EngineCoreRequest, EngineInfo
 from minivllm.spec_decode.policy import AdaptivePolicy
-from minivllm.spec_decode.proposer import Draft
+from minivllm.spec_decode.proposer import PENDING, Draft
 
 RIGHT, WRONG = 5, 0
 
@@ -26,7 +26,8 @@ def wide(rows):
 class Simulation:
     """It is the proposer too. A token is right with the chance that `chance_at(step)` gives."""
 
-    def __init__(self, cost, requests, relative_cost, *, prompt=50, overlap=0.0):
+    def __init__(self, cost, requests, relative_cost, *, prompt=50, overlap=0.0, on_device=False):
+        self.is_on_device = on_device
         self.config = SpeculativeConfig("draft_model")
         self.cost, self.relative_cost, self.overlap = cost, relative_cost, overlap
         self.policy = AdaptivePolicy(
@@ -49,7 +50,13 @@ class Simulation:
         for draft in drafts:
             self.filled[draft.slot] = draft.end
             for _ in range(1 if self.relative_cost else draft.room):
-                draft.add(RIGHT if self.rng.random() < self.chance else WRONG, 0.7)
+                if self.is_on_device:
+                    draft.token_ids.append(PENDING)
+                else:
+                    draft.add(self.guess(), 0.7)
+
+    def guess(self):
+        return RIGHT if self.rng.random() < self.chance else WRONG
 
     def run(self, chance, steps):
         """The rate over that of plain steps."""
@@ -61,13 +68,15 @@ class Simulation:
             chosen = policy.draft(drafts, count)
             drawn = {slot: [RIGHT] for slot in range(count)}
             for slot, token_ids in chosen.items():
-                drawn[slot] *= 1 + [*token_ids, WRONG].index(WRONG)
+                guesses = [self.guess() if token == PENDING else token for token in token_ids]
+                drawn[slot] *= 1 + [*guesses, WRONG].index(WRONG)
             rows, drafting = count + sum(map(len, chosen.values())), self.now - started
             seconds = self.cost(rows) * (1 + self.overlap * bool(room))
             seconds *= self.rng.lognormvariate(0, 0.05)
             self.now += seconds
             layout = SimpleNamespace(slots=self.contexts, num_tokens=rows)
-            policy.learn(drafts, drawn, layout, seconds, drafting)
+            policy.learn_acceptance(drafts, chosen, drawn)
+            policy.learn_costs(drafts, drawn, layout, seconds, drafting)
             policy.note_rate(rows, seconds)
             for slot, token_ids in drawn.items():
                 self.contexts[slot] += token_ids
@@ -85,14 +94,27 @@ def best_fixed(cost, requests, relative_cost, chance):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("chance", [0, 0.3, 0.7, 0.98])
-@pytest.mark.parametrize("relative_cost", [0, 0.08], ids=["free", "model"])
+@pytest.mark.parametrize(
+    ("relative_cost", "on_device"),
+    [(0, False), (0.08, False), (0.08, True)],
+    ids=["free", "model", "model on the device"],
+)
 @pytest.mark.parametrize(("cost", "requests"), [(narrow, 1), (narrow, 32), (wide, 1), (wide, 8)])
 def test_it_is_near_the_best_fixed_length_and_never_much_slower(
-    cost, requests, relative_cost, chance
+    cost, requests, relative_cost, on_device, chance
 ):
-    rate = Simulation(cost, requests, relative_cost).run(chance, 400)
+    rate = Simulation(cost, requests, relative_cost, on_device=on_device).run(chance, 400)
     assert rate > 0.9 * best_fixed(cost, requests, relative_cost, chance)
     assert rate > 0.95
+
+
+def test_the_passes_of_a_device_are_timed_once_they_have_run():
+    simulation = Simulation(wide, 1, 0.3, on_device=True)
+    simulation.run(0.9, 100)
+    simulation.relative_cost = 0.05  # only the clock tells the policy
+    simulation.run(0.9, 20)
+    simulation.relative_cost = 0.3
+    assert simulation.policy._pass_cost() == pytest.approx(0.05, rel=0.2)
 
 
 def test_under_load_the_draft_model_never_runs():

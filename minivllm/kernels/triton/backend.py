@@ -22,6 +22,7 @@ from minivllm.kernels.triton import (
 from minivllm.kernels.triton.activation import triton_silu_and_mul
 from minivllm.kernels.triton.attention import triton_paged_attention
 from minivllm.kernels.triton.cascade import cascade_attention
+from minivllm.kernels.triton.drafts import triton_count_accepted, triton_skip_accepted
 from minivllm.kernels.triton.fp8 import KV_DTYPES
 from minivllm.kernels.triton.humming import Humming
 from minivllm.kernels.triton.latent import triton_rotate_and_cache_latent
@@ -533,6 +534,23 @@ class TritonKernels(Kernels):
 
     def sample_share(self, logits: Tensor, first_id: int, rows: SamplingRows) -> Tensor:
         return sample_share(logits, first_id, rows, self.ranks.collectives.max)
+
+    def count_accepted(
+        self, accepted: Tensor, token_ids: Tensor, history: Tensor, checks: Tensor
+    ) -> None:
+        triton_count_accepted(accepted, token_ids, history, checks)
+
+    def skip_accepted(
+        self, batch: ForwardBatch, accepted: Tensor, block_size: int, shift: int
+    ) -> Tensor:
+        assert batch.history is not None
+        offsets = torch.empty_like(batch.slots)
+        triton_skip_accepted(
+            offsets, batch.token_ids, batch.positions, batch.seq_lens, batch.slot_mapping,
+            batch.query_start, batch.slots, batch.block_tables, batch.history, accepted,
+            block_size, shift,
+        )  # fmt: skip
+        return offsets
 
     def logprobs(self, logits: Tensor, token_ids: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
         logprobs = logits.new_empty(logits.shape[0], 1 + k)

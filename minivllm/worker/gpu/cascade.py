@@ -97,6 +97,8 @@ class Cascade:
         for field, content in zip(self._host_fields, contents, strict=True):
             field[: len(content)] = content
         self._transfer.write(self._buffer, self._host_buffer)
+        if layout.offsets is not None:
+            self._fields[4][: len(slots)] += layout.offsets  # the lengths past the shared prefixes
         self.is_on = True
 
     def attach(self, batch: ForwardBatch) -> ForwardBatch:

@@ -86,6 +86,21 @@ class CudaDevice:
         event.record()
         return lambda: self._wait_for(event, self._timeout)
 
+    def start_timer(self) -> Callable[[], Callable[[], float]]:
+        """Times the work that is queued until the result is called. That result waits for it."""
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+
+        def read() -> float:
+            self._wait_for(end, self._timeout)
+            return start.elapsed_time(end) / 1000
+
+        def stop() -> Callable[[], float]:
+            end.record()
+            return read
+
+        return stop
+
     def _wait_for(self, event: torch.cuda.Event, timeout: float) -> None:
         """CUDA's own wait has no time limit, and spins, which a watchdog would take for work."""
         started = time.monotonic()

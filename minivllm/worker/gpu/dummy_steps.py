@@ -8,11 +8,12 @@ from minivllm.protocol.core import EngineCoreRequest, EngineInfo
 from minivllm.protocol.sampling_params import SamplingParams
 from minivllm.protocol.step import AdmittedRequest, SchedulerOutput
 from minivllm.sampling.logprobs import PROMPT_ROWS
+from minivllm.spec_decode.proposer import Proposer
 from minivllm.worker.model_runner import BLOCKS_PER_COPY
 
 
 def dummy_steps(
-    info: EngineInfo, vocab_size: int, max_logprobs: int, *, with_drafts: bool = False
+    info: EngineInfo, vocab_size: int, max_logprobs: int, proposer: Proposer | None = None
 ) -> Iterator[SchedulerOutput]:
     """The steps allocate no blocks, so the zeroed block tables send all their KV to block 0."""
     most = vocab_size if max_logprobs < 0 else min(max_logprobs, vocab_size)
@@ -47,11 +48,19 @@ def dummy_steps(
     yield step(seqs, tokens)
     yield step(-(-tokens // longest), tokens)
     yield step(seqs, seqs)
-    if with_drafts and seqs < (rows := min(tokens, PROMPT_ROWS)):  # draft rows all need logits
+    if proposer and seqs < (rows := min(tokens, PROMPT_ROWS)):  # draft rows all need logits
         checked = step(seqs, rows)
         counts = enumerate(checked.num_new_tokens)
         checked.add_drafts({slot: [0] * (count - 1) for slot, count in counts if count > 1})
         yield checked
+    if (
+        proposer and proposer.is_on_device and min(tokens, longest // 2) >= 2
+    ):  # a check, and a step behind it
+        for drafts_in_flight in ({}, {0: 1}):
+            checked = step(1, 2, is_plain=True)
+            checked.num_computed_tokens, checked.drafts_in_flight = [0], drafts_in_flight
+            checked.add_drafts({0: [0]})
+            yield checked
     for count in (128, 32):  # quantized matmuls have separate kernels for mid-sized batches
         if count < tokens:
             yield step(min(count, seqs), count, is_plain=True)

@@ -96,6 +96,9 @@ class GPUModelRunner(ModelRunner):
     def run_model(self, batch: ForwardBatch) -> Tensor:
         return (self._compiled or self.model)(batch)
 
+    def start_timer(self) -> Callable[[], Callable[[], float]]:
+        return super().start_timer() if self.gpu.is_simulated else self.gpu.start_timer()
+
     def graphed(self, forward: Callable[[ForwardBatch], Tensor]) -> Callable[[StepLayout], Tensor]:
         limits = self.info.max_num_seqs, self.info.max_num_batched_tokens
         sizes, eager = GraphSizes.plan(self._compilation, *limits), self.eager(forward)
@@ -283,7 +286,7 @@ class GPUModelRunner(ModelRunner):
         max_logprobs = self.config.model_config.max_logprobs
         sizes = self.info, self.model.shape.vocab_size, max_logprobs
         for _ in self._lora_variants():
-            for step in dummy_steps(*sizes, with_drafts=self.drafter is not None):
+            for step in dummy_steps(*sizes, self.drafter.proposer if self.drafter else None):
                 self.execute_model(step)
                 is_plain = step.admitted[0].request.params.logprobs is None
                 self.sample_tokens(None if is_plain else TokenMasks([0], bytearray(b"\xff" * 4)))

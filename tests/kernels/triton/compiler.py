@@ -226,6 +226,11 @@ def sampling(gpu, vocab_size=151_936):
     kernels.apply_penalties(logits, PenaltyRows(i, i.repeat(2, 8), i, i, i, f, f, f, 1))
     kernels.apply_masks(logits, i, i.repeat(2, 8))
     kernels.logprobs(logits, i, 5)
+    kernels.count_accepted(i, i, i.repeat(2, 8), i.repeat(4, 1))
+    batch = ForwardBatch(
+        i, i, i, i, i, i.repeat(2, 2, 8), i.repeat(2, 8), 2, history=i.repeat(2, 8)
+    )
+    kernels.skip_accepted(batch, i, 16, 0)
 
 
 def make_kernels(gpu, dtype, options):

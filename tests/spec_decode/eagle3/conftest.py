@@ -19,11 +19,11 @@ def drafts(monkeypatch):
     """The logits of each draft token, by the tokens before it and how many of those are drafts."""
     found, draw = {}, Eagle3Proposer.sample_next
 
-    def spy(self, drafts, logits):
+    def spy(self, drafts, layout, logits):
         for draft, row in zip(drafts, logits, strict=True):
             before = self.runner.inputs.history[draft.slot, : draft.end].tolist()
             found[tuple(before), len(draft.token_ids)] = row.clone()
-        draw(self, drafts, logits)
+        draw(self, drafts, layout, logits)
 
     monkeypatch.setattr(Eagle3Proposer, "sample_next", spy)
     return found
