@@ -27,9 +27,9 @@ from torch import Tensor
 from benchmarks.free_model import VOCAB_SIZE, write_free_model
 from minivllm import EngineArgs, LLMEngine, SamplingParams
 from minivllm.kernels.reference import Kernels
-from minivllm.kernels.types import SamplingRows
+from minivllm.kernels.types import ForwardBatch, SamplingRows
 from minivllm.protocol.sampling_params import RequestOutputKind
-from minivllm.spec_decode.proposer import Draft, Proposer
+from minivllm.spec_decode.proposer import PENDING, Draft, Proposer
 from minivllm.worker import host, worker
 from minivllm.worker.gpu.model_runner import GPUModelRunner
 from minivllm.worker.gpu.simulated_device import SimulatedDevice
@@ -86,8 +86,24 @@ class FreeKernels(Kernels):
     def sample(self, logits: Tensor, rows: SamplingRows) -> Tensor:
         return torch.ones(len(logits), dtype=torch.int32)
 
+    def count_accepted(self, accepted: Tensor, *_: Any) -> None:  # type: ignore[override]
+        accepted.fill_(DRAFTS)
 
-class FreeProposer(Proposer):
+    def skip_accepted(self, batch: ForwardBatch, *_: Any) -> Tensor:  # type: ignore[override]
+        return torch.empty_like(batch.slots)
+
+
+class DeviceProposer(Proposer):
+    """Like a draft model or head whose passes cost nothing."""
+
+    is_on_device = True
+
+    def extend(self, drafts: list[Draft]) -> None:
+        for draft in drafts:
+            draft.token_ids += [PENDING] * draft.room
+
+
+class HostProposer(Proposer):
     """Its drafts are what FreeKernels samples, so all are accepted."""
 
     def extend(self, drafts: list[Draft]) -> None:
@@ -121,6 +137,7 @@ def decoding_engine(model: str, load: Load, num_steps: int, **options: Any) -> L
         engine.add_request(str(index), {"prompt_token_ids": prompt.tolist()}, params)
     while len(engine.step()) < load.running:
         pass
+    engine.step()  # this one was scheduled before any drafts were asked for
     return engine
 
 
@@ -144,18 +161,20 @@ def time_round(engine: LLMEngine, running: int) -> tuple[float, float]:
 
 
 def checking_engines(model: str, running: int, num_steps: int) -> list[LLMEngine]:
-    """One that only decodes, one that checks drafts, and one that does so in piecewise graphs."""
+    """One only decodes. The others check the device's drafts, and the host's, also piecewise."""
     rows = running * (1 + DRAFTS)
     graphs = {"cudagraph_capture_sizes": [running, rows]}
-    drafts = {"method": "custom_class", "model": "benchmarks.host_time.FreeProposer"}
-    speculation = drafts | {"num_speculative_tokens": DRAFTS, "adaptive": False}
+    fixed = {"method": "custom_class", "num_speculative_tokens": DRAFTS, "adaptive": False}
+    on_device, on_host = (
+        fixed | {"model": f"benchmarks.host_time.{name}Proposer"} for name in ("Device", "Host")
+    )
     piecewise = graphs | {"cudagraph_mode": "FULL_AND_PIECEWISE"}
-    cases = [(None, graphs), (speculation, graphs), (speculation, piecewise)]
+    cases = [(None, graphs), (on_device, graphs), (on_host, graphs), (on_host, piecewise)]
     return [
         decoding_engine(
             model,
             Load(running, 128, 0),
-            (num_steps + 2) * (1 + DRAFTS),
+            (num_steps + 4) * (1 + DRAFTS),
             max_num_seqs=rows,  # or the policy would limit the rows of a step
             hf_overrides={"num_hidden_layers": LAYERS},
             speculative_config=speculative,
@@ -179,12 +198,14 @@ def _cell(times: np.ndarray) -> str:
 
 def print_checks(model: str, batches: list[int], rounds: int) -> None:
     print(f"\nEngineCore, with {LAYERS} layers. A check has {DRAFTS} drafts for each request.")
-    print("\n| Running | Decode | Check | Check / decode | Piecewise check | Piecewise / decode |")
-    print("|---:|---:|---:|---:|---:|---:|")
+    print(
+        "\n| Running | Decode | Check of the GPU's drafts | Of the host's | The same, piecewise |"
+    )
+    print("|---:|---:|---:|---:|---:|")
     for running in batches:
         engines = checking_engines(model, running, rounds * STEPS_PER_ROUND)
         decode, *checks = time_in_turns([(engine, running) for engine in engines], rounds)[:, 0]
-        cells = [f"{_cell(check)} | {np.median(check / decode):.2f}" for check in checks]
+        cells = [f"{_cell(check)}, {np.median(check / decode):.2f}x" for check in checks]
         print("|", " | ".join([f"{running:,}", _cell(decode), *cells]), "|")
 
 

@@ -108,7 +108,8 @@ class KVCacheManager(Resource):
         if end // self.block_size > allocation.num_cached_blocks:
             self._cache_full_blocks(request, allocation, end)
         next_full = (allocation.num_cached_blocks + 1) * self.block_size
-        return min(allocation.num_writable_tokens, next_full - 1)
+        num_drafts = max(0, end - request.num_tokens)  # their room fills no block
+        return min(allocation.num_writable_tokens, next_full - 1 + num_drafts)
 
     def release(self, request: Request, step: SchedulerOutput) -> None:
         allocation = self._allocations.pop(request, None)

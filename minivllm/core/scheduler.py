@@ -183,7 +183,7 @@ class Scheduler:
                 step.max_draft_tokens[request.slot] = count - taken
 
     def _reserve(self, request: Request, least: int, most: int) -> int:
-        """Take room for `least` to `most` new tokens, without preempting. Returns how many, or 0."""
+        """Take room for `least` to `most` tokens, without preempting. Returns how many, or 0."""
         if request.num_computed_tokens + most <= request.num_reserved_tokens:
             return most
         if (count := self._fit(request, most)) < least:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from minivllm.tools.check_gpu.checkpoint import Checkpoint
 from minivllm.tools.check_gpu.model_speed import Model
 from minivllm.tools.check_gpu.report import Row
 from minivllm.tools.check_gpu.running import Engine
+from minivllm.tools.check_gpu.speculation import check_drafts, own_drafts
 from minivllm.tools.check_gpu.stage import Failure, Skip, StageContext
 
 TENSOR: dict[str, Any] = {"tensor_parallel_size": 2}
@@ -29,6 +31,9 @@ def check_ranks(stage: StageContext) -> None:
     for name, options in _LAYOUTS.items():
         with stage.row(f"Qwen3 matches transformers: {name}") as row:
             check_layout(row, checkpoint, options)
+    with stage.row("Qwen3 matches transformers: tp=2, its own drafts") as row:
+        start = functools.partial(_start, checkpoint, **TENSOR)
+        check_drafts(row, checkpoint, own_drafts(checkpoint), start, are_good=True)
     if not (_has_two_gpus() or stage.is_simulated):
         with stage.row("speed"):
             raise Skip("needs two GPUs")
@@ -54,8 +59,7 @@ def two_layers(stage: StageContext) -> Checkpoint:
 def check_layout(row: Row, checkpoint: Checkpoint, options: dict[str, Any]) -> None:
     if not _can_run(options):
         raise Skip("needs two GPUs that can read each other's memory")
-    # Both ranks may be on one GPU.
-    with _launch(checkpoint.config(gpu_memory_utilization=0.4, **options)) as engine:
+    with _start(checkpoint, **options) as engine:
         answers = engine.generate(checkpoint.requests())
         # Without logprobs, each rank samples on its share of the vocabulary.
         plain = engine.generate(checkpoint.requests(logprobs=None, prompt_logprobs=None))
@@ -75,6 +79,10 @@ def _can_run(options: dict[str, Any]) -> bool:
     if "enable_torch_symm_mem" not in options:
         return True
     return _has_two_gpus() and torch.cuda.can_device_access_peer(0, 1)
+
+
+def _start(checkpoint: Checkpoint, **options: Any) -> Engine:
+    return _launch(checkpoint.config(gpu_memory_utilization=0.4, **options))  # ranks may share one
 
 
 def _launch(config: VllmConfig) -> Engine:

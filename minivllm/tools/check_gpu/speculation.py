@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from minivllm.spec_decode.proposer import Draft, Proposer
@@ -15,10 +16,14 @@ from minivllm.tools.check_gpu.stage import Failure, Skip, StageContext
 _DRAFTS = 3
 _FIXED = {"num_speculative_tokens": _DRAFTS, "adaptive": False}
 REPEATING = _FIXED | {"method": "custom_class", "model": f"{__name__}.RepeatingProposer"}
+# Each token is the toss of a coin, so that any number of draft tokens may be accepted.
+_COIN = {"allowed_token_ids": [7, 8], "temperature": 100.0}
 
 
 class RepeatingProposer(Proposer):
-    """Drafts the last token again. That costs nothing, and with random weights is seldom right."""
+    """Drafts the last token that the host knows. That costs nothing, and needs no newer one."""
+
+    is_on_device = True
 
     def extend(self, drafts: list[Draft]) -> None:
         for draft in drafts:
@@ -46,37 +51,52 @@ def check_speculation(stage: StageContext) -> None:
 
 def check_answers(stage: StageContext) -> None:
     checkpoint = Checkpoint(stage, stage.plan.qwen)
-    itself = _FIXED | {"method": "draft_model", "model": str(checkpoint.folder)}
+    itself = own_drafts(checkpoint)
     with stage.row("Qwen3 matches transformers: its own drafts") as row:
         check_drafts(row, checkpoint, itself, are_good=True)
     with stage.row("Qwen3 matches transformers: rejected drafts") as row:
         check_drafts(row, checkpoint, REPEATING, are_good=False)
+    with stage.row("Qwen3 matches transformers: drafts from the host") as row:
+        ngram = _FIXED | {"method": "ngram", "prompt_lookup_min": 1}
+        check_drafts(row, checkpoint, ngram, are_good=False)
     with stage.row("--batch-invariant: drafts change no bit"):
         answers = []
-        for drafts in (None, itself):
+        for drafts in (None, itself, REPEATING):
             with checkpoint.start(batch_invariant=True, speculative_config=drafts) as engine:
-                answers.append(engine.generate(checkpoint.requests(more_tokens=_DRAFTS)))
-        if answers[0] != answers[1]:
+                answers.append(engine.generate(checkpoint.requests(2 * _DRAFTS, **_COIN)))
+        if any(each != answers[0] for each in answers):
             raise Failure("Requests get other bits with drafts than without.")
 
 
+def own_drafts(checkpoint: Checkpoint) -> dict[str, Any]:
+    return _FIXED | {"method": "draft_model", "model": str(checkpoint.folder)}
+
+
 def check_drafts(
-    row: Row, checkpoint: Checkpoint, drafts: dict[str, Any], *, are_good: bool
+    row: Row,
+    checkpoint: Checkpoint,
+    drafts: dict[str, Any],
+    start: Callable[..., Engine] | None = None,
+    *,
+    are_good: bool,
 ) -> None:
-    """Most good drafts must be accepted, and most others rejected."""
-    with checkpoint.start(speculative_config=drafts) as engine:
-        answers = engine.generate(checkpoint.requests(more_tokens=_DRAFTS))
+    """Most good drafts must be accepted. Of the others, some must be and some not."""
+    requests = checkpoint.requests(2 * _DRAFTS, **{} if are_good else _COIN)
+    with (start or checkpoint.start)(speculative_config=drafts) as engine:
+        answers = engine.generate(requests)
     checkpoint.compare(row, answers)
     counts = f"{engine.num_accepted} of {engine.num_drafted} draft tokens were accepted"
-    if not engine.num_drafted or (2 * engine.num_accepted > engine.num_drafted) != are_good:
-        raise Failure(f"{counts}, where {'most' if are_good else 'few'} should be.")
+    share = engine.num_accepted / max(1, engine.num_drafted)
+    if not (share > 0.5 if are_good else 0 < share < 1):
+        raise Failure(f"{counts}, where {'most' if are_good else 'some'} should be.")
     row.note += f"; {counts}"
 
 
 def _check_seconds(stage: StageContext, engine: Engine, batch: int) -> float:
     steps = stage.plan.decode_steps
     with engine.decoding(batch, stage.plan.prompt_len):
-        engine.step()  # the step after a prefill may have no room for drafts yet
+        for _ in range(2):  # the step after a prefill has no drafts, and results come a step late
+            engine.step()
         before, started = engine.num_drafted, time.perf_counter()
         for _ in range(steps):
             engine.step()

@@ -13,6 +13,7 @@ from minivllm.kernels.transfer import Transfer
 from minivllm.kernels.types import AttentionSpec, ForwardBatch, KVCache
 from minivllm.protocol.cache import FULL, KVCacheSpec
 from minivllm.protocol.core import EngineInfo
+from minivllm.tools.check_gpu.speculation import REPEATING
 from minivllm.worker.gpu import cascade
 from tests.checkpoints import save_tiny
 from tests.generation import generate, load, random_prompt
@@ -162,6 +163,27 @@ def test_a_model_answers_as_on_the_cpu(model, eagerly, options):
         actual = answers(llm)
     torch.testing.assert_close(torch.tensor(actual), torch.tensor(expected), rtol=0, atol=1e-4)
     assert eagerly == [8, 4] or DEVICE.type == "cuda"  # a real graph launches with no Python
+
+
+@pytest.mark.slow
+def test_a_step_behind_accepted_drafts_cascades(model, eagerly):
+    prefix = random_prompt(16)
+    prompts = [prefix + random_prompt(1, i + 1) for i in range(4)]
+    params = SamplingParams(temperature=0, max_tokens=6, logprobs=0, allowed_token_ids=[7])
+
+    def logprobs(llm):
+        generate(llm, [[*prefix, 3]], SamplingParams(max_tokens=1))
+        results = generate(llm, prompts, params)
+        return torch.tensor([[e[7].logprob for e in r.outputs[0].logprobs] for r in results])
+
+    drafts = REPEATING | {"num_speculative_tokens": 1}
+    llm = load_triton(model, enforce_eager=True, speculative_config=drafts)
+    cascade, offsets = runner_of(llm).cascade, []
+    plan = cascade.plan
+    cascade.plan = lambda step: [plan(step), offsets.append(cascade.is_on and step.offsets)]
+    expected = logprobs(load(model, dtype="float32"))
+    torch.testing.assert_close(logprobs(llm), expected, rtol=0, atol=1e-4)
+    assert any(torch.is_tensor(each) and each.all() for each in offsets)
 
 
 @pytest.mark.parametrize(

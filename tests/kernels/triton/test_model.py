@@ -120,7 +120,9 @@ def variants_met_only_while_serving(model, monkeypatch, prefix=(), **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "options", [{}, {"enforce_eager": False}, {"batch_invariant": True}], ids=str
+    "options",
+    [{}, {"enforce_eager": False}, {"batch_invariant": True}, {"speculative_config": REPEATING}],
+    ids=["eager", "graphs", "batch-invariant", "drafts"],
 )
 def test_serving_compiles_nothing(models, monkeypatch, options):
     assert variants_met_only_while_serving(models["qwen3"], monkeypatch, **options) == set()

@@ -84,7 +84,7 @@ def test_missing_drafts_and_drafts_that_change_the_logits_are_caught(stage, monk
 
     monkeypatch.setattr(DraftModelProposer, "initialize", initialize)
     speculation.check_answers(stage)
-    own, rejected, bits = failures(stage).values()
+    own, rejected, bits = failures(stage).values()  # the host's drafts are sound
     assert "Logprobs are off" in own
     assert "0 of 0 draft tokens" in rejected
     assert "other bits" in bits
@@ -189,3 +189,11 @@ def test_a_fault_in_one_generations_branch_fails_that_generation(stage, monkeypa
     generations.check_generation(stage, capability)
     on_sm_90 = {"sm_90: norms, activation and matmuls", "sm_90: FP8 matmuls"}
     assert failures(stage).keys() == (on_sm_90 if capability == 90 else set())
+
+
+@full
+def test_a_step_that_is_not_moved_past_accepted_drafts_is_caught(stage, monkeypatch):
+    monkeypatch.setattr(TritonKernels, "skip_accepted", lambda _, batch, *__: batch.slots * 0)
+    speculation.check_answers(stage)
+    names = [name.rpartition(": ")[2] for name in failures(stage)]
+    assert names == ["its own drafts", "rejected drafts", "drafts change no bit"]

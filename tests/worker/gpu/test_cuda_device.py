@@ -42,6 +42,15 @@ def test_memory_events_and_the_sync_check(cuda):
     cuda.set_sync_debug_mode.assert_called_with(cuda.get_sync_debug_mode.return_value)
 
 
+def test_a_timer_waits_only_when_it_is_read(cuda):
+    event = cuda.Event.return_value
+    event.elapsed_time.return_value = 2.5  # milliseconds
+    read = CudaDevice().start_timer()()
+    assert [call[0] for call in event.mock_calls] == ["record", "record"]
+    assert read() == 0.0025
+    cuda.Event.assert_called_with(enable_timing=True)
+
+
 def test_memory_outside_torch(cuda):
     cuda.memory_reserved.return_value = 4
     assert CudaDevice().bytes_outside_torch() == 1

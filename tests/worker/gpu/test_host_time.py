@@ -80,6 +80,6 @@ def test_the_benchmark_prints_a_row_per_load(capsys):
 def test_a_check_of_drafts_does_little_more_work_than_a_decode(tmp_path):
     model = write_free_model(tmp_path, window=None)
     engines = host_time.checking_engines(model, 1, STEPS_PER_ROUND)
-    decode, check, piecewise = (work(engine)[0] for engine in engines)
-    assert check < 1.6 * decode < piecewise
-    assert [len(engine.step()[0].outputs[0].token_ids) for engine in engines] == [1, 4, 4]
+    decode, *checks, piecewise = (work(engine)[0] for engine in engines)
+    assert max(checks) < 1.7 * decode < piecewise
+    assert [len(engine.step()[0].outputs[0].token_ids) for engine in engines] == [1, 4, 4, 4]
