@@ -148,10 +148,8 @@ class Format:
             shape, self._slices[name] = (*slices, size * count), math.prod(slices)
             if name == "weight" and (config.use_flat_weight or config.use_raw_weight):
                 # For 8-bit inputs, codes keep their shape. Flat ones are in slices of 4 words.
-                shape, self._slices[name] = (
-                    (height, size),
-                    size // 4 if config.use_flat_weight else 1,
-                )
+                shape = height, size
+                self._slices[name] = size // 4 if config.use_flat_weight else 1
             self._parts[name] = panel.dtype, (num_experts, *shape) if num_experts else shape
         self.words = sum(stored_words(self._parts))
 
@@ -181,9 +179,8 @@ class Format:
         stored = self.tensors(data)
         for name, piece in self._repack(rows).items():
             whole = stored[name][expert] if self.num_experts else stored[name]
-            whole, piece = (
-                x.reshape(self._slices[name], -1).view(torch.uint8) for x in (whole, piece)
-            )
+            whole = whole.view(self._slices[name], -1).view(torch.uint8)
+            piece = piece.reshape(len(whole), -1).view(torch.uint8)
             size = piece.shape[1]
             whole.narrow(1, first * size // count, size).copy_(piece)
 

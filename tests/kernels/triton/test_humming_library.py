@@ -164,10 +164,10 @@ def in_its_schema(own, height):
 
 @pytest.mark.parametrize("capability", GPUS)
 @pytest.mark.parametrize("scheme", TAKEN, ids=name)
-@pytest.mark.parametrize("num_experts", [0, 3])
-def test_the_buffer_is_the_librarys_repacking_of_the_same_weights(library, scheme, num_experts):
+@pytest.mark.parametrize(("num_experts", "dtype"), [(0, BF16), (3, BF16), (0, torch.float16)])
+def test_the_buffer_is_its_repacking_of_the_same_weights(library, scheme, num_experts, dtype):
     """The second shape needs padding on both sides."""
-    kernels = with_humming()
+    kernels = with_humming(BF16 if scheme.code == "fp4" else dtype)
     for height, width in (256, 256), (448, 384 if scheme.group == 128 else 192):
         matrix, weight = repacked(kernels, scheme, height * max(num_experts, 1), width, num_experts)
         own = kernels.humming.format(matrix)
