@@ -37,6 +37,11 @@ from minivllm.worker.gpu.simulated_device import SimulatedDevice
 STEPS_PER_ROUND = 16  # each request takes one new block in that time
 LAYERS = 32  # of the model that checks drafts: piecewise graphs cost time in each
 DRAFTS = 3
+CHECKS = {
+    "The GPU's drafts, rejected": "DeviceProposer",
+    "The GPU's, accepted": "DeviceProposer",
+    "The host's, accepted": "HostProposer",
+}
 
 
 class Load(NamedTuple):
@@ -74,6 +79,7 @@ class FreeDevice(SimulatedDevice):
 
 class FreeKernels(Kernels):
     pads_mixed_steps = True
+    num_accepted = 0
 
     def rotate_and_cache(self, q: Tensor, *_: Any) -> Tensor:  # type: ignore[override]
         return q
@@ -87,7 +93,7 @@ class FreeKernels(Kernels):
         return torch.ones(len(logits), dtype=torch.int32)
 
     def count_accepted(self, accepted: Tensor, *_: Any) -> None:  # type: ignore[override]
-        accepted.fill_(DRAFTS)
+        accepted.fill_(self.num_accepted)
 
     def skip_accepted(self, batch: ForwardBatch, *_: Any) -> Tensor:  # type: ignore[override]
         return torch.empty_like(batch.slots)
@@ -112,7 +118,9 @@ class HostProposer(Proposer):
                 draft.add(1)
 
 
-def decoding_engine(model: str, load: Load, num_steps: int, **options: Any) -> LLMEngine:
+def decoding_engine(
+    model: str, load: Load, num_steps: int, num_accepted: int = 0, **options: Any
+) -> LLMEngine:
     """An engine whose running requests are past their prompts, and stream their text."""
     length = load.context + num_steps + 2 * load.running + 64
     options.setdefault("max_num_seqs", load.running)
@@ -126,6 +134,7 @@ def decoding_engine(model: str, load: Load, num_steps: int, **options: Any) -> L
     )
     gpu = FreeDevice(memory=80 << 30)
     kernels = FreeKernels(gpu.device, torch.float32)
+    kernels.num_accepted = num_accepted
     with mock.patch.object(worker, "create_runner", lambda c: GPUModelRunner(c, kernels, gpu)):
         engine = LLMEngine(args.create_engine_config())
     params = SamplingParams(max_tokens=None, output_kind=RequestOutputKind.DELTA)
@@ -160,28 +169,22 @@ def time_round(engine: LLMEngine, running: int) -> tuple[float, float]:
     return 1e6 * in_core / STEPS_PER_ROUND, 1e6 * total / STEPS_PER_ROUND
 
 
-def checking_engines(model: str, running: int, num_steps: int) -> list[LLMEngine]:
-    """One only decodes. The others check the device's drafts, and the host's, also piecewise."""
-    rows = running * (1 + DRAFTS)
-    graphs = {"cudagraph_capture_sizes": [running, rows]}
-    fixed = {"method": "custom_class", "num_speculative_tokens": DRAFTS, "adaptive": False}
-    on_device, on_host = (
-        fixed | {"model": f"benchmarks.host_time.{name}Proposer"} for name in ("Device", "Host")
+def checking_engine(model: str, running: int, steps: int, kind: str, **graphs: Any) -> LLMEngine:
+    """`kind` is one of CHECKS, or "decode"."""
+    rows, drafts = running * (1 + DRAFTS), None
+    if kind in CHECKS:
+        drafts = {"method": "custom_class", "model": f"benchmarks.host_time.{CHECKS[kind]}"}
+        drafts |= {"num_speculative_tokens": DRAFTS, "adaptive": False}
+    return decoding_engine(
+        model,
+        Load(running, 128, 0),
+        (steps + 4) * (1 + DRAFTS),
+        num_accepted=0 if "rejected" in kind else DRAFTS,
+        max_num_seqs=rows,  # or the policy would limit the rows of a step
+        hf_overrides={"num_hidden_layers": LAYERS},
+        speculative_config=drafts,
+        compilation_config={"cudagraph_capture_sizes": [running, rows]} | graphs,
     )
-    piecewise = graphs | {"cudagraph_mode": "FULL_AND_PIECEWISE"}
-    cases = [(None, graphs), (on_device, graphs), (on_host, graphs), (on_host, piecewise)]
-    return [
-        decoding_engine(
-            model,
-            Load(running, 128, 0),
-            (num_steps + 4) * (1 + DRAFTS),
-            max_num_seqs=rows,  # or the policy would limit the rows of a step
-            hf_overrides={"num_hidden_layers": LAYERS},
-            speculative_config=speculative,
-            compilation_config=compilation,
-        )
-        for speculative, compilation in cases
-    ]
 
 
 def time_in_turns(engines: list[tuple[LLMEngine, int]], rounds: int) -> np.ndarray:
@@ -198,12 +201,11 @@ def _cell(times: np.ndarray) -> str:
 
 def print_checks(model: str, batches: list[int], rounds: int) -> None:
     print(f"\nEngineCore, with {LAYERS} layers. A check has {DRAFTS} drafts for each request.")
-    print(
-        "\n| Running | Decode | Check of the GPU's drafts | Of the host's | The same, piecewise |"
-    )
+    print("\n| Running | Decode |", " | ".join(CHECKS), "|")
     print("|---:|---:|---:|---:|---:|")
     for running in batches:
-        engines = checking_engines(model, running, rounds * STEPS_PER_ROUND)
+        steps = rounds * STEPS_PER_ROUND
+        engines = [checking_engine(model, running, steps, kind) for kind in ("decode", *CHECKS)]
         decode, *checks = time_in_turns([(engine, running) for engine in engines], rounds)[:, 0]
         cells = [f"{_cell(check)}, {np.median(check / decode):.2f}x" for check in checks]
         print("|", " | ".join([f"{running:,}", _cell(decode), *cells]), "|")

@@ -64,7 +64,6 @@ class Drafter:
         self.proposer.release(slot)
 
     def propose(self, step: SchedulerOutput) -> _Drafts:
-        self._runner.inputs.add_blocks(step.new_blocks)
         rooms, held = step.max_draft_tokens, self._held
         drafts = [Draft(slot, *held[slot], room) for slot, room in rooms.items() if slot in held]
         if self.proposer.is_on_device:

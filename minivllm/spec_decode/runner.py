@@ -45,8 +45,6 @@ class Inputs(Protocol):
         self, slots: NDArray[np.int32], positions: NDArray[np.int32], offsets: Tensor | None
     ) -> list[int]: ...
 
-    def add_blocks(self, new_blocks: list[tuple[int, int, int, int]]) -> None: ...
-
 
 class Runner(Protocol):
     """`info`, `inputs` and `sampler` exist from `Proposer.initialize` on."""

@@ -65,7 +65,6 @@ class InputBatch:
 
         Position p gets the token at p + shift, as a draft head needs.
         """
-        self.add_blocks(step.new_blocks)
         slots = np.array(step.slots, np.int32)
         starts = np.array(step.num_computed_tokens, np.int32)
         num_seqs, num_tokens = len(slots), sum(step.num_new_tokens)

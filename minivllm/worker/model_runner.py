@@ -102,7 +102,7 @@ class ModelRunner(abc.ABC):
     def propose_drafts(self, step: SchedulerOutput) -> dict[int, list[int]]:
         """Called before `execute_model`, for every step that has room for drafts."""
         assert self.drafter
-        self._begin(step)  # a draft head writes to the step's new blocks
+        self._begin(step)
         return self.drafter.propose(step)
 
     @torch.inference_mode()
@@ -130,9 +130,11 @@ class ModelRunner(abc.ABC):
             self.states.save(step.state_saves)
 
     def _begin(self, step: SchedulerOutput) -> None:
-        """Cached blocks are read before any write, as the step may have evicted and reused them."""
+        """What must be done once, before the step's first pass of the draft or the target."""
+        self.inputs.add_blocks(step.new_blocks)
         if self.drafter:
             self.drafter.acceptance.begin(step)
+        # Cached blocks are read before any write, as the step may have evicted and reused them.
         if self.states:
             self.states.restore(step.state_restores)
         for start in range(0, len(step.block_copies), BLOCKS_PER_COPY):

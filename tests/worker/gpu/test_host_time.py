@@ -1,5 +1,6 @@
 """The host's work for a step grows with neither context nor queue. It is counted, not timed."""
 
+import functools
 import sys
 import tracemalloc
 
@@ -79,7 +80,9 @@ def test_the_benchmark_prints_a_row_per_load(capsys):
 @pytest.mark.slow
 def test_a_check_of_drafts_does_little_more_work_than_a_decode(tmp_path):
     model = write_free_model(tmp_path, window=None)
-    engines = host_time.checking_engines(model, 1, STEPS_PER_ROUND)
+    start = functools.partial(host_time.checking_engine, model, 1, STEPS_PER_ROUND)
+    kinds = ["decode", *host_time.CHECKS]
+    engines = [*map(start, kinds), start(kinds[-1], cudagraph_mode="FULL_AND_PIECEWISE")]
     decode, *checks, piecewise = (work(engine)[0] for engine in engines)
     assert max(checks) < 1.7 * decode < piecewise
-    assert [len(engine.step()[0].outputs[0].token_ids) for engine in engines] == [1, 4, 4, 4]
+    assert [len(engine.step()[0].outputs[0].token_ids) for engine in engines] == [1, 1, 4, 4, 4]
