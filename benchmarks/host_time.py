@@ -173,8 +173,8 @@ def checking_engine(model: str, running: int, steps: int, kind: str, **graphs: A
     """`kind` is one of CHECKS, or "decode"."""
     rows, drafts = running * (1 + DRAFTS), None
     if kind in CHECKS:
-        drafts = {"method": "custom_class", "model": f"benchmarks.host_time.{CHECKS[kind]}"}
-        drafts |= {"num_speculative_tokens": DRAFTS, "adaptive": False}
+        fixed = {"method": "custom_class", "num_speculative_tokens": DRAFTS, "adaptive": False}
+        drafts = fixed | {"model": f"benchmarks.host_time.{CHECKS[kind]}"}
     return decoding_engine(
         model,
         Load(running, 128, 0),
