@@ -7,6 +7,7 @@ import torch
 
 from minivllm.kernels.gpu import GPUS
 from minivllm.kernels.reference import Kernels
+from minivllm.kernels.triton import quantized
 from minivllm.kernels.triton.backend import TritonKernels
 from minivllm.spec_decode.draft_model import DraftModelProposer
 from minivllm.tools.check_gpu import (
@@ -182,13 +183,15 @@ def test_a_missing_package_skips_the_stage_by_name(stage, monkeypatch, check):
 @full
 @pytest.mark.parametrize("capability", GPUS)
 def test_a_fault_in_one_generations_branch_fails_that_generation(stage, monkeypatch, capability):
-    monkeypatch.setattr(torch, "_scaled_mm", lambda *_, out, **__: out.zero_())
+    real = quantized.quantize_inputs
+    monkeypatch.setattr(quantized, "quantize_inputs", lambda x, *a, **k: real(-x, *a, **k))
     monkeypatch.setattr(
         "minivllm.kernels.triton.backend.triton_thin_linear", lambda out, *_: out.zero_()
     )
     generations.check_generation(stage, capability)
-    on_sm_90 = {"sm_90: norms, activation and matmuls", "sm_90: FP8 matmuls"}
-    assert failures(stage).keys() == (on_sm_90 if capability == 90 else set())
+    expected = ["sm_90: norms, activation and matmuls"] if capability == 90 else []
+    expected += [f"sm_{capability}: FP8 matmuls"] if capability >= 89 else []
+    assert list(failures(stage)) == expected
 
 
 @full
