@@ -84,6 +84,21 @@ def test_a_step_is_launched_before_the_host_waits_for_the_check_before_it(model,
     assert rows[-3:] == [2, 1, 1]  # the KV of accepted drafts is not computed again
 
 
+def test_requests_that_stop_inside_a_draft_leave_no_count_to_their_slots(model, plain):
+    """The penalty makes each token depend on the last few, for the draft too."""
+    llm = rehearse(model, **drafted_by(model), **GRAPHS, max_num_seqs=3)
+    shared = {"allowed_token_ids": [7, 8, 9], "stop_token_ids": [9], "frequency_penalty": 2}
+    params = [replace(COIN, seed=i, max_tokens=24, min_tokens=i * 2, **shared) for i in range(8)]
+    prompts = [random_prompt(3 + i, seed=i) for i in range(8)]
+    with runner_of(llm).gpu.forbid_syncs():
+        results = generate(llm, prompts, params)
+        assert [*map(bits, results)] == [*map(bits, generate(plain, prompts, params))]
+        unstopped = [replace(each, min_tokens=0, stop_token_ids=[]) for each in params]
+        _, drafted, accepted = counted(llm, prompts, unstopped)
+    assert {result.outputs[0].finish_reason for result in results} == {"stop"}
+    assert accepted == drafted > 100
+
+
 def test_the_adaptive_policy_does_not_wait_either(model, plain, monkeypatch):
     """Its estimates are fixed here, since they would follow the speed of this machine."""
     llm = rehearse(model, **drafted_by(model, adaptive=True), **GRAPHS)
