@@ -31,9 +31,8 @@ class EngineCore:
         outputs: list[EngineCoreOutput] = []
         for spec, cursor in self.constraints.take_compiled(is_idle=not self.scheduler.requests):
             self.constraints.cursors[self._queue(spec)] = cursor
-        scheduled = self.scheduler.schedule(
-            self._lookahead, self.in_flight[-1][0].drafts if self.in_flight else {}
-        )
+        newest = self.in_flight[-1][0] if self.in_flight else None
+        scheduled = self.scheduler.schedule(self._lookahead, newest)
         if scheduled is not None:
             if scheduled.max_draft_tokens:
                 scheduled.reads_drafts = bool(self.constraints.cursors)

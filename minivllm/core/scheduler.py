@@ -11,7 +11,7 @@ import heapq
 import itertools
 import time
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable
 
 from minivllm.config import VllmConfig
 from minivllm.core.create_resources import create_kv_cache, create_resources
@@ -50,16 +50,15 @@ class Scheduler:
         self.budget = StepBudget(
             self.config, self.max_chunk, self.slots, self.kv_cache, self.requests
         )
+        self._overlaps_drafts = info.overlaps_drafts
         self._queue_moves = True  # false while the first waiting request lacks a resource
         self._arrivals = itertools.count()
         self._overtakes = 0
         self._step = SchedulerOutput()  # the next step collects slot releases until it is sent
         self._stats = SchedulerStats()
 
-    def schedule(
-        self, lookahead: int, drafts_in_flight: Mapping[int, Sized]
-    ) -> SchedulerOutput | None:
-        """The next step, or None if nothing can run until a step in flight returns."""
+    def schedule(self, lookahead: int, in_flight: SchedulerOutput | None) -> SchedulerOutput | None:
+        """The next step, or None if nothing can run until the step in flight returns."""
         if self._overtakes >= MAX_OVERTAKES and self.requests:
             self._promote_oldest()
         num_running = len(self.running)
@@ -70,7 +69,11 @@ class Scheduler:
         if lookahead and leaves_room and self.config.enable_chunked_prefill:
             budget -= min(lookahead * num_running, max(0, budget - num_running) // 4)
         self.budget.begin(budget, self.running, self.waiting if self._queue_moves else [])
-        self._schedule_running(drafts_in_flight)
+        self._schedule_running()
+        if in_flight and (drafts := in_flight.drafts):
+            self._step.drafts_in_flight = {
+                s: len(drafts[s]) for s in self._step.slots if s in drafts
+            }
         if len(self.running) == num_running:  # a step that preempted a request admits no new ones
             self._queue_moves = self._admit_waiting()
         if lookahead:
@@ -86,25 +89,19 @@ class Scheduler:
         self._advance(step)
         return step
 
-    def _schedule_running(self, drafts_in_flight: Mapping[int, Sized]) -> None:
+    def _schedule_running(self) -> None:
         """Give tokens to the running requests."""
         selected: Iterable[Request] = self.running
         for resource in self.resources:
             selected = resource.select(selected)
         # Preemption takes the last running request, so a victim is never already in the step.
         for request in selected:
-            # Any number of the draft tokens that a step in flight is checking may be accepted.
-            unsettled = len(drafts_in_flight.get(request.slot, ()))
-            if request.num_tokens + unsettled >= request.max_num_tokens:
-                continue  # a step in flight may be sampling the request's last token
+            if request.num_tokens >= request.max_num_tokens:
+                continue  # a step in flight is sampling the request's last token
             if not (wanted := self.budget.offer(request)):
                 continue
             granted = wanted
-            if unsettled:
-                if not self._reserve(request, 1 + unsettled, 1 + unsettled):
-                    continue  # it waits one step to learn its length, and preempts only then
-                self._step.drafts_in_flight[request.slot] = unsettled
-            elif request.num_computed_tokens + wanted > request.num_reserved_tokens:
+            if request.num_computed_tokens + wanted > request.num_reserved_tokens:
                 while not (granted := self._fit(request, wanted)):
                     victim = self.running.pop()
                     self._preempt(victim)
@@ -165,6 +162,9 @@ class Scheduler:
 
         The workers fill this room with guesses. A guess is not among a request's tokens until it
         is accepted, so no block that holds one can be cached, and nothing is ever rolled back.
+
+        Where the next step is scheduled before that is known, its token gets room now too. So it
+        can run however many guesses are accepted.
         """
         step = self._step
         decoding = [
@@ -177,19 +177,14 @@ class Scheduler:
             spare //= max(1, len(decoding))
         most = min(lookahead, self.max_chunk - 1, spare)
         for request in decoding:
-            taken = 1 + step.drafts_in_flight.get(request.slot, 0)
-            room = min(most, request.max_num_tokens - request.num_tokens - taken)
-            if room > 0 and (count := self._reserve(request, taken + 1, taken + room)):
-                step.max_draft_tokens[request.slot] = count - taken
-
-    def _reserve(self, request: Request, least: int, most: int) -> int:
-        """Take room for `least` to `most` tokens, without preempting. Returns how many, or 0."""
-        if request.num_computed_tokens + most <= request.num_reserved_tokens:
-            return most
-        if (count := self._fit(request, most)) < least:
-            return 0
-        self._acquire(request, count)
-        return count
+            others = step.drafts_in_flight.get(request.slot, 0) + 1 + self._overlaps_drafts
+            if (room := min(most, request.max_num_tokens - request.num_tokens - others)) <= 0:
+                continue
+            if request.num_computed_tokens + others + room > request.num_reserved_tokens:
+                if (room := self._fit(request, others + room) - others) <= 0:
+                    continue
+                self._acquire(request, others + room)
+            step.max_draft_tokens[request.slot] = room
 
     def _promote_oldest(self) -> None:
         """Move the oldest request to the front, so that no priority can starve a request."""

@@ -7,8 +7,11 @@ target's samples, so the output is unchanged.
 
 from __future__ import annotations
 
+import abc
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,25 +24,34 @@ from minivllm.spec_decode.runner import Runner
 _Failure = tuple[str, str]  # an error or else a refusal, as in ModelRunnerOutput
 
 
-class HostAcceptance:
-    """For drafts that the host makes. It needs the new tokens for the next ones, so it waits."""
+class Acceptance(abc.ABC):
+    """The methods are called for each step, in this order."""
 
-    def begin(self, step: SchedulerOutput) -> None:
-        """Called once for each step, before any input is prepared."""
+    def begin(self, step: SchedulerOutput) -> None:  # noqa: B027
+        """Called before any input is prepared."""
 
-    def settle(self, layout: StepLayout) -> StepLayout:
+    def release(self, slot: int) -> None: ...  # noqa: B027
+
+    def true_layout(self, layout: StepLayout) -> StepLayout:
         """The layout with each request's true length, for sampling."""
         return layout
 
-    def compare(self, layout: StepLayout, token_ids: Tensor) -> None:
+    def compare(self, layout: StepLayout, token_ids: Tensor) -> None:  # noqa: B027
         """Called with a step's samples, before they replace its drafts in the token history."""
 
-    def release(self, slot: int) -> None: ...
-
+    @abc.abstractmethod
     def accept(
         self, step: SchedulerOutput, wait: PendingOutput, last_rows: NDArray[np.int32]
     ) -> PendingOutput:
         """The output without rejected tokens. Adds the counts that it knows to `last_rows`."""
+
+
+class HostAcceptance(Acceptance):
+    """For drafts that the host makes. It needs the new tokens for the next ones, so it waits."""
+
+    def accept(
+        self, step: SchedulerOutput, wait: PendingOutput, last_rows: NDArray[np.int32]
+    ) -> PendingOutput:
         if not step.drafts:
             return wait
         output = wait()
@@ -54,7 +66,7 @@ class HostAcceptance:
         return lambda: output
 
 
-class DeviceAcceptance(HostAcceptance):
+class DeviceAcceptance(Acceptance):
     """For drafts that stay on the device, which counts the accepted ones in `inputs.accepted`.
 
     The next step is scheduled meanwhile, as if none were accepted, and the device adds the counts
@@ -64,22 +76,28 @@ class DeviceAcceptance(HostAcceptance):
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
+        self._read_counts: Callable[[], list[Any]] = list  # waits for the last check's, by slot
+        self._exact_slots: list[int] = []  # those of this step that have no drafts in flight
         # A failure after accepted tokens comes in the request's next output. By slot.
         self._failures: dict[int, _Failure] = {}
-        self._released: set[int] = set()  # the slots that have changed hands since the last check
+        self._released: set[int] = set()  # since the last step was sampled
 
     def begin(self, step: SchedulerOutput) -> None:
         """Clears the counts that the step's positions include already."""
         behind, runner = step.drafts_in_flight, self._runner
-        self._settled = [slot for slot in step.slots if slot not in behind] if behind else []
-        if self._settled:
-            runner.transfer.fill_rows(runner.inputs.accepted, np.array(self._settled), 0)
+        self._exact_slots = [slot for slot in step.slots if slot not in behind] if behind else []
+        if self._exact_slots:
+            runner.transfer.fill_rows(runner.inputs.accepted, np.array(self._exact_slots), 0)
 
-    def settle(self, layout: StepLayout) -> StepLayout:
+    def release(self, slot: int) -> None:
+        self._released.add(slot)
+        self._failures.pop(slot, None)
+
+    def true_layout(self, layout: StepLayout) -> StepLayout:
         if layout.offsets is None:
             return layout
         counts = self._read_counts()[0].copy()
-        counts[self._settled] = 0
+        counts[self._exact_slots] = 0
         return replace(layout, seq_lens=layout.seq_lens + counts[layout.slots], offsets=None)
 
     def compare(self, layout: StepLayout, token_ids: Tensor) -> None:
@@ -92,15 +110,11 @@ class DeviceAcceptance(HostAcceptance):
         runner.kernels.count_accepted(accepted, token_ids, history, checks)
         self._read_counts = runner.transfer.download(accepted, as_arrays=True)
 
-    def release(self, slot: int) -> None:
-        self._released.add(slot)
-        self._failures.pop(slot, None)
-
     def accept(
         self, step: SchedulerOutput, wait: PendingOutput, last_rows: NDArray[np.int32]
     ) -> PendingOutput:
         read_counts = self._read_counts if step.drafts else None
-        released = self._released = set()
+        released = self._released = set()  # the next step fills this before `finish` reads it
 
         def finish() -> ModelRunnerOutput:
             output, failures = wait(), self._failures

@@ -73,7 +73,7 @@ class ModelProposer(Proposer):
         """Fill the inputs for a pass over `counts` tokens of each draft, from `starts` on."""
         step = SchedulerOutput(num_computed_tokens=starts, num_new_tokens=counts)
         step.slots = [draft.slot for draft in drafts]
-        step.drafts_in_flight = {d.slot: d.max_offset for d in drafts if d.max_offset}
+        step.drafts_in_flight = {d.slot: d.drafts_in_flight for d in drafts if d.drafts_in_flight}
         return self.runner.inputs.prepare(step, shift)
 
     def sample_next(self, drafts: list[Draft], layout: StepLayout, logits: Tensor) -> None:
@@ -89,8 +89,11 @@ class ModelProposer(Proposer):
         positions = np.array([draft.end for draft in drafts], np.int32)
         offsets = None
         if layout.offsets is not None:
-            offsets = Offsets(layout.offsets, max(draft.max_offset for draft in drafts))
+            offsets = Offsets(layout.offsets, max(draft.drafts_in_flight for draft in drafts))
         token_ids = runner.sampler.sample_drafts(logits, slots, positions, offsets)
+        group = runner.kernels.ranks.tp_group
+        if group and self.is_on_device and self.model_config.is_replicated:
+            group.broadcast(token_ids, 0).wait()  # ranks must check the same, but may round apart
         runner.inputs.append_tokens(slots, positions, token_ids, layout.offsets)
         if self.is_on_device:
             for draft in drafts:
@@ -158,9 +161,9 @@ class DraftModelProposer(ModelProposer):
         self._unsettled.pop(slot, None)
 
     def backlog(self, draft: Draft) -> float:
-        if draft.end + draft.max_offset + draft.room > self._max_length:
+        if draft.end + draft.drafts_in_flight + draft.room > self._max_length:
             return math.inf
-        if draft.max_offset and not self._unsettled.get(draft.slot):
+        if draft.drafts_in_flight and not self._unsettled.get(draft.slot):
             return math.inf  # it is behind, and how far depends on the step in flight
         # Every draft pass covers two tokens, so those two are not part of the backlog.
         return max(0, draft.end - self._first_missing(draft)[0] - 2)
@@ -194,7 +197,7 @@ class DraftModelProposer(ModelProposer):
             start, tag = self._first_missing(draft)
             end = min(draft.end, start + most)
             known_end = len(draft.context) if self.is_on_device else end
-            for position in range(start, end + draft.max_offset):
+            for position in range(start, end + draft.drafts_in_flight):
                 tag = hash((tag, draft[position])) if tag and position < known_end else _NO_TAG
                 self._tags[self._place(draft, position)] = tag
             starts.append(start)
@@ -213,7 +216,7 @@ class DraftModelProposer(ModelProposer):
         """
         if draft.is_pending:
             return draft.end - 1, _NO_TAG
-        if draft.max_offset:  # see `settle`
+        if draft.drafts_in_flight:  # see `settle`
             return draft.end - 2, _NO_TAG
         position, tag = self._known[draft.slot]
         while position < draft.end - 1:

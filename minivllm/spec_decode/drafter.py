@@ -20,7 +20,7 @@ from minivllm.protocol.step import (
     PendingOutput,
     SchedulerOutput,
 )
-from minivllm.spec_decode.acceptance import DeviceAcceptance, HostAcceptance
+from minivllm.spec_decode.acceptance import Acceptance, DeviceAcceptance, HostAcceptance
 from minivllm.spec_decode.policy import AdaptivePolicy, DraftPolicy
 from minivllm.spec_decode.proposer import PENDING, Draft, Proposer
 from minivllm.spec_decode.runner import Runner
@@ -37,7 +37,7 @@ class Drafter:
     def initialize(self) -> None:
         proposer = self.proposer
         proposer.initialize()
-        self.acceptance = HostAcceptance()
+        self.acceptance: Acceptance = HostAcceptance()
         if proposer.is_on_device:
             self.acceptance = DeviceAcceptance(self._runner)
         kind = AdaptivePolicy if proposer.config.adaptive else DraftPolicy
@@ -69,8 +69,8 @@ class Drafter:
         if self.proposer.is_on_device:
             starts = dict(zip(step.slots, step.num_computed_tokens, strict=True))
             for draft in drafts:
-                draft.num_in_flight = starts[draft.slot] + 1 - len(draft.context)
-                draft.max_offset = step.drafts_in_flight.get(draft.slot, 0)
+                draft.tokens_in_flight = starts[draft.slot] + 1 - len(draft.context)
+                draft.drafts_in_flight = step.drafts_in_flight.get(draft.slot, 0)
         stop_timer = self._runner.start_timer() if self.proposer.config.adaptive else None
         chosen = self.policy.draft(drafts, len(step.slots))
         self._asked = drafts, stop_timer() if stop_timer else _no_time

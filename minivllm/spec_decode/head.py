@@ -62,7 +62,7 @@ class HeadProposer(ModelProposer):
         del self._projected
 
     def backlog(self, draft: Draft) -> float:
-        longest = draft.end + draft.max_offset + draft.room
+        longest = draft.end + draft.drafts_in_flight + draft.room
         return math.inf if longest > self.model_config.max_model_len else 0
 
     def extend(self, drafts: list[Draft]) -> None:

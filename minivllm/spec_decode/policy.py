@@ -7,6 +7,7 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Mapping
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
@@ -72,6 +73,7 @@ class AdaptivePolicy(DraftPolicy):
         self._forfeits_overlap = info.max_steps_in_flight > 1 and not info.overlaps_drafts
         self._costs = StepCosts()
         self._credit = MAX_CREDIT
+        self._behind: WeakSet[Draft] = WeakSet()  # their first pass also catches up the draft KV
         self._outlooks: dict[int, tuple[NDArray, float, int]] = {}  # batch size -> cached outlook
         self._forget()
 
@@ -102,9 +104,10 @@ class AdaptivePolicy(DraftPolicy):
             # Time a step of this size with dummy draft tokens before catching up the draft KV.
             return {draft.slot: [0] for draft in trial}
 
+        self._behind.update(draft for draft in growing if backlogs[draft])
         spent = 0.0
         while growing:
-            if is_behind or proposer.is_on_device:  # a catch-up is not typical; see `learn_costs`
+            if is_behind or proposer.is_on_device:  # a catch-up is not typical
                 growing, is_behind = self._extend(growing), False
             else:
                 started, growing = self.clock(), self._extend(growing)
@@ -140,7 +143,8 @@ class AdaptivePolicy(DraftPolicy):
             self._costs.record(num_requests, num_rows, seconds)
         if drafts and (plain := self._costs.plain_seconds(num_requests)):
             # The device's passes are timed together, and only once they have run.
-            if passes := max(len(draft.token_ids) * draft.is_pending for draft in drafts):
+            passes = max(len(draft.token_ids) * draft.is_pending for draft in drafts)
+            if passes and self._behind.isdisjoint(drafts):
                 self._pass_costs.append(drafting_seconds / passes / plain)
             cost = (drafting_seconds + (plain if is_plain else seconds)) / plain
             gain = sum(map(len, sampled.values())) / num_requests - cost
@@ -163,7 +167,10 @@ class AdaptivePolicy(DraftPolicy):
         self._costs.note_rate(num_rows, seconds)
 
     def _pass_cost(self) -> float:
-        return statistics.median_low(self._pass_costs or [self._proposer.relative_cost])
+        least = 2 if self._proposer.is_on_device else 1  # its first passes may compile kernels
+        if len(self._pass_costs) < least:
+            return self._proposer.relative_cost
+        return statistics.median_low(self._pass_costs)
 
     def _outlook(self, num_requests: int) -> tuple[NDArray, float, int]:
         """Step costs by extra rows, and the speedup and rows used with one-token drafts."""

@@ -33,10 +33,10 @@ class Draft:
     room: int  # the maximum number of draft tokens; their KV blocks are already allocated
     token_ids: list[int] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)
-    # Only a proposer on the device drafts behind a step in flight. That step adds `num_in_flight`
-    # tokens to the context, and one for each draft token that it accepts, up to `max_offset`.
-    num_in_flight: int = 0
-    max_offset: int = 0
+    # Only a proposer on the device drafts behind a step in flight. That step adds this many tokens
+    # to the context, and one more for each of its drafts that it accepts: the device's offset.
+    tokens_in_flight: int = 0
+    drafts_in_flight: int = 0
 
     def add(self, token_id: int, confidence: float = 1.0) -> None:
         """Append a token. `confidence` (0 to 1) need only rank tokens by acceptance rate.
@@ -57,7 +57,7 @@ class Draft:
     @property
     def end(self) -> int:
         """The position of the token that would be added next, less the device's offset."""
-        return len(self.context) + self.num_in_flight + len(self.token_ids)
+        return len(self.context) + self.tokens_in_flight + len(self.token_ids)
 
     def __getitem__(self, position: int) -> int:
         index = position - len(self.context)

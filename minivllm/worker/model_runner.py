@@ -148,7 +148,7 @@ class ModelRunner(abc.ABC):
         layout, hidden = self.executed
         del self.executed
         if self.drafter:
-            layout = self.drafter.acceptance.settle(layout)
+            layout = self.drafter.acceptance.true_layout(layout)
         if self.states:
             self.states.advance(layout)
         readers: list[OutputCallback] = []

@@ -80,7 +80,7 @@ def test_a_chunk_stops_before_a_bidirectional_item_that_it_cannot_finish():
 def test_room_for_drafts_never_keeps_a_bidirectional_item_out():
     core = Harness(budget=16)
     core.add([1] * 20, 1, media=[item("a", 2, 16, is_bidirectional=True)])
-    steps = [core.core.scheduler.schedule(3, {}) for _ in range(3)]
+    steps = [core.core.scheduler.schedule(3, None) for _ in range(3)]
     assert [step.num_new_tokens for step in steps] == [[2], [16], [2]]
 
 

@@ -128,3 +128,16 @@ def test_drafts_go_on_beside_a_prefill():
     assert len(mixed) > 5
     assert all(step.drafts for step in mixed[:5])
     assert stream.tokens == expected_output(stream.spec)
+
+
+def test_with_drafts_in_flight_a_request_misses_no_step_at_a_snapshot_or_at_its_end():
+    engine = Harness(200, depth=2, snapshot_blocks=1, overlaps_drafts=True)
+    engine.worker.lookahead = 4
+    requests = [engine.add([1 + i] * 5, max_tokens=150, choice_index=i) for i in range(3)]
+    engine.run()
+    assert all(request.tokens == expected_output(request.spec) for request in requests)
+    steps = engine.worker.steps
+    assert sum(len(step.state_saves) for step in steps) == 6
+    assert sum(bool(step.drafts_in_flight) for step in steps) > len(steps) / 2
+    sizes = [len(step.slots) for step in steps]
+    assert sizes == sorted(sizes, reverse=True)

@@ -62,3 +62,8 @@ class CountGathers:
         count = kernels.gather_ranks.call_count
         kernels.gather_ranks.reset_mock()
         return count
+
+
+def spoil_draft_model(worker, rank):
+    if worker.rank == rank:
+        worker.runner.drafter.proposer.model.model.norm.weight.data.neg_()

@@ -14,6 +14,7 @@ from minivllm.sampling_params import StructuredOutputsParams
 from minivllm.spec_decode.policy import AdaptivePolicy
 from tests.checkpoints import save_tiny
 from tests.engine.text.small_tokenizers import byte_level
+from tests.executor.in_workers import spoil_draft_model
 from tests.generation import bits, generate, load, random_prompt
 from tests.spec_decode.mtp_heads import Head
 from tests.spec_decode.scripted import counted, counts, proposer_of
@@ -22,7 +23,7 @@ from tests.spec_decode.test_mtp import fixed
 from tests.worker.gpu.simulate import PlainKernels, mixed_answers, rehearse, runner_of, save_hybrid
 
 PROMPTS = [random_prompt(9), random_prompt(5, seed=1)]
-PARAMS = SamplingParams(seed=0, max_tokens=14, ignore_eos=True, logprobs=1, frequency_penalty=0.5)
+PARAMS = SamplingParams(seed=0, max_tokens=15, ignore_eos=True, logprobs=1, frequency_penalty=0.5)
 # With so few tokens to choose from, any draft is right about half of the time.
 COIN = SamplingParams(seed=0, max_tokens=40, temperature=2, allowed_token_ids=[7, 8], logprobs=0)
 GRAPHS = {"compilation_config": {"cudagraph_capture_sizes": [2, 8]}}
@@ -80,7 +81,7 @@ def test_a_step_is_launched_before_the_host_waits_for_the_check_before_it(model,
         results, drafted, accepted = counted(llm, PROMPTS, PARAMS)
     assert [*map(bits, results)] == [*map(bits, generate(plain, PROMPTS, PARAMS))]
     assert accepted == drafted == 18
-    assert re.fullmatch("TsTw+(sdddTw+){3}sw+", "".join(events))
+    assert re.fullmatch("TsTw+(sdddTw+){3}sTw+sw+", "".join(events))
     assert rows[-3:] == [2, 1, 1]  # the KV of accepted drafts is not computed again
 
 
@@ -261,3 +262,18 @@ def test_a_pending_draft_ends_at_an_eos_token(model, plain):
     results = generate(llm, PROMPTS * 2, params)
     assert [len(result.outputs[0].token_ids) for result in results] == [2, 3, 4, 5]
     assert [*map(bits, results)] == [*map(bits, generate(plain, PROMPTS * 2, params))]
+
+
+@pytest.mark.full
+def test_ranks_whose_copies_of_a_draft_model_differ_check_the_same_drafts(tmp_path):
+    model = save_tiny(tmp_path, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2)
+    options = {"attention_backend": "triton", "enforce_eager": True, "max_model_len": 32}
+    options |= {"max_num_seqs": 1, "max_num_batched_tokens": 8, "num_gpu_blocks_override": 8}
+    llm = load(model, tensor_parallel_size=2, **options, **drafted_by(model))
+    llm.collective_rpc(spoil_draft_model, args=(1,))
+    params = replace(PARAMS, temperature=0, max_tokens=11)
+    (result,), drafted, accepted = counted(llm, [[3, 4, 5]], params)
+    llm.llm_engine.shutdown()
+    (expected,) = generate(load(model), [[3, 4, 5]], params)
+    assert result.outputs[0].token_ids == expected.outputs[0].token_ids
+    assert accepted == drafted == 6

@@ -117,6 +117,21 @@ def test_the_passes_of_a_device_are_timed_once_they_have_run():
     assert simulation.policy._pass_cost() == pytest.approx(0.05, rel=0.2)
 
 
+def test_neither_a_catch_up_nor_compiling_counts_as_a_pass_of_the_device():
+    simulation = Simulation(wide, 1, 0.08, on_device=True)
+    extend, delays = simulation.extend, [10.0, 10.0]
+
+    def slow_at_first(drafts):
+        if not drafts[0].token_ids:
+            simulation.now += delays.pop() if delays else 0
+        extend(drafts)
+
+    simulation.extend = slow_at_first
+    simulation.run(0.9, 20)
+    assert not delays
+    assert simulation.run(0.9, 50) > 2
+
+
 def test_under_load_the_draft_model_never_runs():
     simulation = Simulation(narrow, 32, 0.08)
     simulation.run(0.7, 300)

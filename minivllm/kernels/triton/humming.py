@@ -110,7 +110,7 @@ class Humming:
         """The library cannot undo its repacking, so this multiplies by the identity, in pieces."""
         columns = torch.arange(matrix.in_features, device=self._device)
         pieces = ((some[:, None] == columns).to(self._dtype) for some in columns.split(256))
-        return torch.cat([self.linear(x, matrix)[:, rows] for x in pieces]).T.contiguous()
+        return torch.cat([self.linear(x, matrix)[:, rows].clone() for x in pieces]).T.contiguous()
 
 
 class Format:

@@ -14,10 +14,10 @@ from minivllm.tools.check_gpu.running import Engine
 from minivllm.tools.check_gpu.stage import Failure, Skip, StageContext
 
 _DRAFTS = 3
-_FIXED = {"num_speculative_tokens": _DRAFTS, "adaptive": False}
-REPEATING = _FIXED | {"method": "custom_class", "model": f"{__name__}.RepeatingProposer"}
+FIXED = {"num_speculative_tokens": _DRAFTS, "adaptive": False}
+REPEATING = FIXED | {"method": "custom_class", "model": f"{__name__}.RepeatingProposer"}
 # Each token is the toss of a coin, so that any number of draft tokens may be accepted.
-_COIN = {"allowed_token_ids": [7, 8], "temperature": 100.0}
+COIN = {"allowed_token_ids": [7, 8], "temperature": 100.0}
 
 
 class RepeatingProposer(Proposer):
@@ -54,22 +54,22 @@ def check_answers(stage: StageContext) -> None:
     itself = own_drafts(checkpoint)
     with stage.row("Qwen3 matches transformers: its own drafts") as row:
         check_drafts(row, checkpoint, itself, are_good=True)
-    with stage.row("Qwen3 matches transformers: rejected drafts") as row:
+    with stage.row("Qwen3 matches transformers: some drafts accepted") as row:
         check_drafts(row, checkpoint, REPEATING, are_good=False)
     with stage.row("Qwen3 matches transformers: drafts from the host") as row:
-        ngram = _FIXED | {"method": "ngram", "prompt_lookup_min": 1}
+        ngram = FIXED | {"method": "ngram", "prompt_lookup_min": 1}
         check_drafts(row, checkpoint, ngram, are_good=False)
     with stage.row("--batch-invariant: drafts change no bit"):
         answers = []
         for drafts in (None, itself, REPEATING):
             with checkpoint.start(batch_invariant=True, speculative_config=drafts) as engine:
-                answers.append(engine.generate(checkpoint.requests(2 * _DRAFTS, **_COIN)))
+                answers.append(engine.generate(checkpoint.requests(2 * _DRAFTS, **COIN)))
         if any(each != answers[0] for each in answers):
             raise Failure("Requests get other bits with drafts than without.")
 
 
 def own_drafts(checkpoint: Checkpoint) -> dict[str, Any]:
-    return _FIXED | {"method": "draft_model", "model": str(checkpoint.folder)}
+    return FIXED | {"method": "draft_model", "model": str(checkpoint.folder)}
 
 
 def check_drafts(
@@ -81,7 +81,7 @@ def check_drafts(
     are_good: bool,
 ) -> None:
     """Most good drafts must be accepted. Of the others, some must be and some not."""
-    requests = checkpoint.requests(2 * _DRAFTS, **{} if are_good else _COIN)
+    requests = checkpoint.requests(2 * _DRAFTS, **{} if are_good else COIN)
     with (start or checkpoint.start)(speculative_config=drafts) as engine:
         answers = engine.generate(requests)
     checkpoint.compare(row, answers)

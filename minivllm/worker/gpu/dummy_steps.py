@@ -53,10 +53,8 @@ def dummy_steps(
         counts = enumerate(checked.num_new_tokens)
         checked.add_drafts({slot: [0] * (count - 1) for slot, count in counts if count > 1})
         yield checked
-    if (
-        proposer and proposer.is_on_device and min(tokens, longest // 2) >= 2
-    ):  # a check, and a step behind it
-        for drafts_in_flight in ({}, {0: 1}):
+    if proposer and proposer.is_on_device and min(tokens, longest // 2) >= 2:
+        for drafts_in_flight in ({}, {0: 1}):  # a check, and a step behind it
             checked = step(1, 2, is_plain=True)
             checked.num_computed_tokens, checked.drafts_in_flight = [0], drafts_in_flight
             checked.add_drafts({0: [0]})

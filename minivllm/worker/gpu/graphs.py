@@ -26,7 +26,7 @@ class GraphSizes:
     """Capture sizes in tokens, ascending. A step is padded to the next, or else runs eagerly."""
 
     decode: list[int]  # the sizes of full graphs, for steps of up to `decode_len` tokens a request
-    mixed: list[int]  # the sizes of graphs for steps with prefill or draft tokens
+    mixed: list[int]  # the sizes of graphs for steps with prefills or longer drafts
     is_piecewise: bool  # whether attention runs eagerly between the pieces of a mixed graph
     decode_len: int = 1  # more lets decode graphs check drafts, without launching prefill kernels
 

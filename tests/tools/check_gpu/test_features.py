@@ -64,7 +64,7 @@ def test_wrong_recurrent_layers_are_caught(stage, monkeypatch):
     for method in ("gated_delta_rule", "selective_scan"):
         spoil(monkeypatch, TritonKernels, method, lambda out, *_: out.roll(1, -1))
     hybrid.check_recurrent_layers(stage)
-    assert [note[:16] for note in failures(stage).values()] == ["Logprobs are off"] * 4
+    assert [note[:16] for note in failures(stage).values()] == ["Logprobs are off"] * 6
 
 
 @full
@@ -199,4 +199,4 @@ def test_a_step_that_is_not_moved_past_accepted_drafts_is_caught(stage, monkeypa
     monkeypatch.setattr(TritonKernels, "skip_accepted", lambda _, batch, *__: batch.slots * 0)
     speculation.check_answers(stage)
     names = [name.rpartition(": ")[2] for name in failures(stage)]
-    assert names == ["its own drafts", "rejected drafts", "drafts change no bit"]
+    assert names == ["its own drafts", "some drafts accepted", "drafts change no bit"]
