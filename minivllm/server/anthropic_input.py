@@ -14,7 +14,7 @@ from minivllm.protocol.errors import RequestError
 from minivllm.server.chat_pipeline import TranslatedBody
 from minivllm.server.chat_reply import tool_call
 from minivllm.server.fields import ListItem, Many, RequestObject, Unsupported
-from minivllm.server.hosted_tools import hosted_type, without_hosted
+from minivllm.server.hosted_tools import earlier_result, hosted_type, without_hosted
 from minivllm.server.http.replies import Json
 from minivllm.server.preprocessor import Preprocessor
 
@@ -175,15 +175,27 @@ def _chat_messages(turn: Turn) -> list[Json]:
     """Translate a turn: one chat message per tool result, then one for the rest of the turn."""
     if isinstance(turn.content, str):
         return [{"role": turn.role, "content": turn.content}]
+    messages, start = [], 0
+    for end, block in enumerate(turn.content):
+        if block.type.endswith("_tool_result"):  # a hosted tool answers within the turn
+            if start < end:
+                messages += _from_blocks(turn.role, turn.content[start:end])
+            content, start = earlier_result(block.content), end + 1
+            messages.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
+    rest = turn.content[start:]
+    return messages + _from_blocks(turn.role, rest) if rest or not messages else messages
+
+
+def _from_blocks(role: str, blocks: list[ContentBlock]) -> list[Json]:
     parts: list[Any] = []
     results: list[Json] = []
     thoughts, calls = [], []
-    for block in turn.content:
+    for block in blocks:
         if block.type == "text":
             parts.append(block.text)
         elif block.type == "thinking":
             thoughts.append(_thought(block))
-        elif block.type == "tool_use":
+        elif block.type in ("tool_use", "server_tool_use", "mcp_tool_use"):
             calls.append(tool_call(block.id, block.name, block.input))
         elif block.type == "tool_result":
             content = ["Error:"] if block.is_error or block.status == "failed" else []
@@ -194,7 +206,7 @@ def _chat_messages(turn: Turn) -> list[Json]:
         elif block.type != "redacted_thinking":  # redacted thinking is encrypted, so skip it
             parts += _parts([block.given_fields()])
     thought = "\n".join(thoughts) or None
-    rest = {"role": turn.role, "content": parts, "reasoning": thought, "tool_calls": calls}
+    rest = {"role": role, "content": parts, "reasoning": thought, "tool_calls": calls}
     return [*results, rest] if parts or calls or not results else results
 
 

@@ -1,12 +1,14 @@
 """Hosted tools, such as web search, which OpenAI and Anthropic run on their own servers.
 
 minivllm runs no tools. Agents offer these by default and work without them, so an offer is left out
-of the prompt. A request that must call one is refused.
+of the prompt. A request that must call one is refused. Earlier calls, which another provider ran,
+become ordinary calls and results.
 """
 
 from __future__ import annotations
 
 import functools
+import json
 import logging
 import re
 from typing import Any
@@ -42,6 +44,17 @@ def without_hosted(tools: list[Any], is_required: bool) -> list[Any]:
     for kind in kinds:
         _log_once(kind)
     return [tool for tool in tools if not hosted_type(tool)]
+
+
+def earlier_result(result: Any) -> str:
+    """What a hosted tool gave, as text. The parts that only its provider can read are left out."""
+
+    def readable(fields: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in fields.items() if not key.startswith("encrypted_")}
+
+    if isinstance(result, str):
+        return result
+    return json.dumps(json.loads(json.dumps(result), object_hook=readable), ensure_ascii=False)
 
 
 @functools.cache

@@ -13,10 +13,18 @@ from minivllm.server.chat_pipeline import TranslatedBody
 from minivllm.server.chat_reply import as_object, tool_call
 from minivllm.server.errors import NotFoundError
 from minivllm.server.fields import ListItem, Many, RequestObject, Unsupported
+from minivllm.server.hosted_tools import earlier_result
 from minivllm.server.http.replies import Json
 from minivllm.server.openai.response_store import StoredResponse
 from minivllm.server.openai.response_tools import chat_choice, chat_tools, flat_name
 
+_HOSTED_CALLS = (
+    "web_search_call",
+    "file_search_call",
+    "code_interpreter_call",
+    "image_generation_call",
+    "mcp_call",
+)
 LookUp = Callable[[str, str], StoredResponse]  # takes a response id, and the param for a 404
 
 
@@ -32,7 +40,14 @@ class InputItem(ListItem):
     arguments: str | dict[str, Any] = ""  # a tool search's are an object
     input: str = ""  # a custom tool has this in place of arguments
     tools: Many[dict[str, Any]] = Field(default_factory=list)
-    output: str | Many[dict[str, Any]] = ""
+    output: str | Many[dict[str, Any]] | None = ""
+    action: Any = None  # action, queries and code are what a hosted tool was asked
+    queries: Any = None
+    code: Any = None
+    results: Any = None  # results, outputs, error and status are what came of that
+    outputs: Any = None
+    error: Any = None
+    status: Any = None
 
 
 class TextConfig(RequestObject):
@@ -146,7 +161,7 @@ def chat_messages(items: Iterable[InputItem]) -> list[Json]:
         elif item.type == "custom_tool_call":
             turn()["tool_calls"].append(tool_call(item.call_id or "", name, {"input": item.input}))
         elif item.type in ("function_call_output", "custom_tool_call_output"):
-            messages.append(result | {"content": item.output})
+            messages.append(result | {"content": item.output or ""})
         elif item.type == "tool_search_output":
             found = [
                 {"type": "tool_reference", "name": f["name"]} for f, _ in chat_tools(item.tools)
@@ -159,6 +174,19 @@ def chat_messages(items: Iterable[InputItem]) -> list[Json]:
             own = turn("content")
             texts = own.get("reasoning"), *(str(p.get("text", "")) for p in parts)
             own["reasoning"] = "\n".join(filter(None, texts)) or None
+        elif item.type in _HOSTED_CALLS:  # one item holds the call and its result
+            call_id, given = item.id or "", item.arguments
+            asked = as_object(given) if isinstance(given, str) else given
+            asked |= {
+                key: value for key in ("action", "queries", "code") if (value := getattr(item, key))
+            }
+            turn()["tool_calls"].append(
+                tool_call(call_id, name or item.type.removesuffix("_call"), asked)
+            )
+            gave = item.error or item.output or item.results or item.outputs or item.status or ""
+            messages.append(result | {"tool_call_id": call_id, "content": earlier_result(gave)})
+        elif item.type in ("mcp_list_tools", "mcp_approval_request", "mcp_approval_response"):
+            continue  # these are about the offer of a hosted tool, which is left out too
         elif item.type not in (None, "message"):
             raise RequestError(
                 f"minivllm does not support input of type {item.type!a:.80}. Send messages, "

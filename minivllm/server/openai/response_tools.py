@@ -5,7 +5,9 @@ A namespace becomes a prefix of its tools' names, and a custom tool a function o
 
 from __future__ import annotations
 
+import functools
 import json
+import logging
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +16,8 @@ from minivllm.protocol.errors import RequestError
 from minivllm.server.chat_reply import as_object
 from minivllm.server.hosted_tools import without_hosted
 from minivllm.server.http.replies import Json
+
+logger = logging.getLogger(__name__)
 
 _CALL_TYPES = {
     "function": "function_call",
@@ -94,6 +98,7 @@ def _custom_fields(form: Any) -> Json:
             text["pattern"], fields = f"^(?:{pattern})$", {"strict": True}
         case {"type": "grammar", "syntax": "lark", "definition": str(grammar)}:
             text["description"] += f" It must follow this Lark grammar:\n{grammar}"
+            _log_lark_once()
         case _:
             raise RequestError(
                 'A custom tool\'s format must be {"type": "text"}, or {"type": "grammar"} with a '
@@ -102,6 +107,15 @@ def _custom_fields(form: Any) -> Json:
             )
     schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
     return fields | {"parameters": schema}
+
+
+@functools.cache
+def _log_lark_once() -> None:
+    """Codex sends one with every request, so a refusal would lock it out."""
+    logger.warning(
+        "A custom tool has a Lark grammar. It is shown to the model and not enforced, here and in "
+        "later requests. A grammar with the syntax regex is enforced."
+    )
 
 
 class CustomInput:

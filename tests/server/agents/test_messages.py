@@ -193,6 +193,22 @@ def test_a_deferred_tool_is_shown_once_where_it_is_referred_to(assert_result, cr
     assert count(hosted + tools) == count([*TOOLS, clock])
 
 
+def test_earlier_calls_of_hosted_tools_are_ordinary_calls(create):
+    def count(*turns):
+        messages = [{"role": role, "content": blocks} for role, *blocks in turns]
+        return create("", messages=[*ASK, *messages, *ASK]).usage.input_tokens
+
+    call = {"type": "server_tool_use", "id": "a", "name": "web_search", "input": {"query": "q"}}
+    found = [{"title": "Oslo", "encrypted_content": "AA=="}]
+    result = {"type": "web_search_tool_result", "tool_use_id": "a", "content": found}
+    text = {"type": "text", "text": "Rain."}
+    assert count(("assistant", text, call, result, text)) == count(
+        ("assistant", text, call | {"type": "tool_use"}),
+        ("user", result | {"type": "tool_result", "content": '[{"title": "Oslo"}]'}),
+        ("assistant", text),
+    )
+
+
 def test_usage_counts_thinking_and_starts_at_zero(create, scripted):
     usage = create(THOUGHT + "Yes.", thinking=ADAPTIVE).usage
     assert usage.output_tokens_details.thinking_tokens == scripted.count(prompt=THOUGHT[:-2])

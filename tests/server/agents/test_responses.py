@@ -207,6 +207,55 @@ def test_reasoning_on_both_sides_of_a_call_is_kept():
     assert turn["reasoning"] == "A\nB"
 
 
+@pytest.mark.parametrize(
+    ("item", "name", "arguments", "result"),
+    [
+        (
+            {"type": "web_search_call", "action": {"query": "q"}},
+            "web_search",
+            {"action": {"query": "q"}},
+            "completed",
+        ),
+        (
+            {"type": "file_search_call", "queries": ["q"], "results": [{"text": "é"}]},
+            "file_search",
+            {"queries": ["q"]},
+            '[{"text": "é"}]',
+        ),
+        (
+            {"type": "code_interpreter_call", "code": "1", "outputs": None},
+            "code_interpreter",
+            {"code": "1"},
+            "completed",
+        ),
+        ({"type": "image_generation_call", "result": "AA=="}, "image_generation", {}, "completed"),
+        (
+            {"type": "mcp_call", "name": "f", "arguments": '{"a": 1}', "output": "2"},
+            "f",
+            {"a": 1},
+            "2",
+        ),
+        ({"type": "mcp_call", "name": "f", "output": None, "error": "Down."}, "f", {}, "Down."),
+    ],
+)
+def test_earlier_calls_of_hosted_tools_are_ordinary_calls(create, item, name, arguments, result):
+    def count(*items):
+        turns = [*ASK, *items, {"role": "assistant", "content": "Rain."}, *ASK]
+        return create(input=turns).usage.input_tokens
+
+    listing = {"type": "mcp_list_tools", "id": "l", "server_label": "s", "tools": []}
+    assert count(listing, item | {"id": "a", "status": "completed"}) == count(
+        {"type": "function_call", "call_id": "a", "name": name, "arguments": json.dumps(arguments)},
+        {"type": "function_call_output", "call_id": "a", "output": result},
+    )
+
+
+def test_a_lark_grammar_gets_one_line_in_the_log(create, scripted):
+    for _ in range(2):
+        create(tools=[PATCH])
+    assert scripted.server.log.count("Lark grammar. It is shown to the model and not enforced") == 1
+
+
 def test_hosted_tools_are_left_out_with_one_line_in_the_log(create, scripted):
     hosted = [{"type": "web_search"}, {"type": "image_generation"}, {"type": "tool_search"}]
     deferred = [TOOLS[0] | {"defer_loading": True}]  # no search is left that could find it
