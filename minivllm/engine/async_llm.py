@@ -93,6 +93,8 @@ class AsyncLLM:
         standing_calls = self._core.standing_calls
         self.adapters = AsyncAdapters(self.vllm_config, self.info, self._call, standing_calls)
         self.metrics.adapter_names = self._outputs.adapter_names
+        if self.model_config.pooling:
+            self.metrics.open_requests = self._open_requests
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs, usage_context: Any = None) -> AsyncLLM:
@@ -404,6 +406,14 @@ class AsyncLLM:
         self._status.stop_timer()
         self._died = asyncio.Event()
         self._core.listen(loop)
+
+    def _open_requests(self) -> dict[int, int]:
+        core = self._core
+        return {
+            each.rank: each.num_requests
+            for each in (core.supervisors if isinstance(core, Replicas) else [core])
+            if each.phase is CorePhase.SERVING and not core.state.is_blocked
+        }
 
     def _on_step(self, step: EngineCoreOutputs, rank: int) -> None:
         ready, stopped = self._outputs.process(step)

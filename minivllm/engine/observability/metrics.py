@@ -76,6 +76,8 @@ class Metrics:
         self.resize(config)
         self._max_loras = config.lora_config.max_loras if config.lora_config else 0
         self.adapter_names: Callable[[], tuple[set[str], set[str]]] = lambda: (set(), set())
+        # For a pooling model: by rank, the open requests of each replica that can run them.
+        self.open_requests: Callable[[], dict[int, int]] = dict
 
     def resize(self, config: VllmConfig) -> None:
         """A replica that was removed keeps its series, as a counter must never go down."""
@@ -94,13 +96,19 @@ class Metrics:
 
     def totals(self) -> dict[str, float]:
         """Each gauge and counter, summed over the replicas."""
-        names = [*_GAUGES, *_COUNTERS]
-        return {name: sum(each.values[name] for each in self.replicas) for name in names}
+        values = self._values()
+        return {name: sum(each[name] for each in values) for name in (*_GAUGES, *_COUNTERS)}
+
+    def _values(self) -> list[dict[str, float]]:
+        counts = self.open_requests()
+        return [each.values_with(counts.get(rank)) for rank, each in enumerate(self.replicas)]
 
     def collect(self) -> Iterator[Metric]:
         """Called by the registry for each scrape."""
         state = self._get_state()
-        for family, *others in zip(*(each.collect(state) for each in self.replicas), strict=True):
+        pairs = zip(self.replicas, self._values(), strict=False)
+        series = (each.collect(state, values) for each, values in pairs)
+        for family, *others in zip(*series, strict=True):
             family.samples += (sample for other in others for sample in other.samples)
             yield family
         running, waiting = self.adapter_names() if self._max_loras else ((), ())
@@ -123,6 +131,7 @@ class ReplicaMetrics:
             name: str(value) for name, value in vars(config.cache_config).items()
         }
         self.values: dict[str, float] = dict.fromkeys([*_GAUGES, *_COUNTERS], 0)
+        self._batch_size = 1  # the requests of the last step that had any
         self._finished = Counter(dict.fromkeys(["stop", "length", "abort", "error"], 0))
         self.restarts = Counter(dict.fromkeys(["killed", "crashed", "frozen"], 0))
         speculation = config.speculative_config
@@ -157,6 +166,7 @@ class ReplicaMetrics:
         histograms["time_to_first_token_seconds"].observe(iteration.first_token_latencies)
         for gap, times in Counter(iteration.inter_token_latencies).items():  # token gaps often tie
             histograms["inter_token_latency_seconds"].observe([gap], times)
+        self._batch_size = scheduler.num_running + len(iteration.finished) or self._batch_size
         if scheduler.num_step_tokens:
             histograms["iteration_tokens_total"].observe([scheduler.num_step_tokens])
         self.record_ends(iteration)
@@ -167,8 +177,19 @@ class ReplicaMetrics:
             for name, value in _observations(choice):
                 self._histograms[name].observe([value])
 
-    def collect(self, state: ControlState) -> Iterator[Metric]:
-        own, values = self._labels, self.values
+    def values_with(self, num_open: int | None) -> dict[str, float]:
+        """The core reports between steps, and a pooling request mostly ends in its first one.
+
+        So as many of the open ones count as running as the last step held.
+        """
+        if num_open is None:
+            return self.values
+        running = min(num_open, self._batch_size)
+        gauges = {"num_requests_running": running, "num_requests_waiting": num_open - running}
+        return self.values | gauges
+
+    def collect(self, state: ControlState, values: dict[str, float]) -> Iterator[Metric]:
+        own = self._labels
         for name, help in _GAUGES.items():
             yield from _families(name, help, "gauge", own, [("", {}, values[name])])
         for name, help in _COUNTERS.items():

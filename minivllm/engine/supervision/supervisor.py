@@ -150,6 +150,10 @@ class Supervisor:
             self._awaits_blocks = True
             self._send(Call("describe_blocks", call_id=_BLOCKS_CALL_ID))
 
+    @property
+    def num_requests(self) -> int:
+        return len(self._requests)
+
     def report_to(self, events: SupervisorEvents) -> list[RequestState]:
         """Become one of several replicas. Returns the open requests."""
         self._events, self.label = events, f"Replica {self.rank}: "

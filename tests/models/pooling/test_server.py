@@ -281,6 +281,23 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_it(server):
     wait_until_idle(server)
 
 
+def test_the_gauges_count_requests_that_end_in_their_first_step(server):
+    def gauges():
+        return [server.metric(f"num_requests_{kind}") for kind in ("running", "waiting")]
+
+    embeddings(server, input="a")
+    assert gauges() == [0, 0]
+    (core := core_of(server)).suspend()  # as in a long step
+    with ThreadPoolExecutor(1) as thread:
+        reply = thread.submit(embeddings, server, input=TEXTS)
+        try:
+            wait_for(lambda: gauges() == [1, 4])
+        finally:
+            core.resume()
+        reply.result()
+    assert gauges() == [0, 0]
+
+
 @pytest.mark.slow
 def test_requests_survive_a_restart_of_the_core(server):
     wanted, core = embeddings(server, input=TEXTS), core_of(server)
