@@ -8,6 +8,7 @@ RequestError here, before any of its prompts has been submitted.
 from __future__ import annotations
 
 import copy
+import logging
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
@@ -16,6 +17,7 @@ from minivllm.engine.input_processor import ProcessedRequest
 from minivllm.engine.kv_transfer_params import KEY, for_prompt
 from minivllm.engine.media.prompt import need_images, read_embeds_prompt
 from minivllm.engine.protocol import EngineClient
+from minivllm.engine.text.renderer import jinja_fault
 from minivllm.protocol.errors import RequestError
 from minivllm.protocol.inputs import EmbedsPrompt, TokensPrompt
 from minivllm.protocol.pooling import PoolingParams
@@ -27,6 +29,8 @@ from minivllm.server.errors import over_limit
 from minivllm.server.fields import GenerationBody, QueuedBody
 from minivllm.server.http.bodies import measure_embedded_json
 
+logger = logging.getLogger(__name__)
+
 RawPrompt: TypeAlias = Conversation | str | list[int] | EmbedsPrompt
 
 
@@ -37,6 +41,15 @@ class Preprocessor:
         self.engine, self.args, self.chat_template = engine, args, chat_template
         self.name = engine.model_config.served_model_name
         self._inputs, self._renderer = engine.input_processor, engine.renderer
+        own = None if chat_template else getattr(self._renderer.tokenizer, "chat_template", None)
+        for text in own.values() if isinstance(own, dict) else [own]:
+            if isinstance(text, str) and (fault := jinja_fault(text)):  # plain prompts still work
+                logger.warning(
+                    "Chats with %s will fail, as its chat template is not valid Jinja (%a). Give "
+                    "another with --chat-template.",
+                    self.name,
+                    fault[:200],
+                )
 
     async def prepare(
         self,

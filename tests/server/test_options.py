@@ -6,6 +6,9 @@ import psutil
 import pytest
 
 from benchmarks.servers import serve
+from minivllm import LLM
+from minivllm.config.options.server_args import ServerArgs
+from minivllm.server.preprocessor import Preprocessor
 from tests.server.conftest import HELLO, refusal
 
 KEY = {"Authorization": "Bearer first"}
@@ -191,3 +194,20 @@ def test_the_front_end_never_loads_torch(server):
     loaded = [any("libtorch" in part.path for part in p.memory_maps()) for p in (front, core)]
     assert loaded == [False, True]
     assert "PyTorch" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("own", "given", "warns"),
+    [
+        ("{{ .Prompt }}", None, True),
+        ({"default": "{{ messages }}", "tool_use": "{% if %}"}, None, True),
+        ("{{ .Prompt }}", "{{ messages }}", False),
+        ("{{ messages | tojson }}", None, False),
+        (None, None, False),
+    ],
+)
+def test_a_models_broken_template_is_named_at_the_start(tiny_llama, log, own, given, warns):
+    engine = LLM(tiny_llama).llm_engine
+    engine.renderer.tokenizer.chat_template = own
+    Preprocessor(engine, ServerArgs(), given)
+    assert ("is not valid Jinja" in log.text) == warns

@@ -245,17 +245,21 @@ def load_chat_template(template: str | os.PathLike[str]) -> str:
             raise ConfigError(
                 f"--chat-template is neither a Jinja template nor a UTF-8 file: {error}."
             ) from error
-    # The template's syntax is checked here, so a mistake fails at start-up, not in every chat.
+    if fault := jinja_fault(template):  # so that a mistake fails at start-up, not in every chat
+        raise ConfigError(f"The chat template is not valid Jinja. Fix {fault}")
+    return template
+
+
+def jinja_fault(template: str) -> str | None:
+    """Where and why the template does not compile, or None if it does."""
     import jinja2
 
     plain = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", template)  # Jinja lacks this tag
     try:
-        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).compile(plain, raw=True)
     except jinja2.TemplateSyntaxError as error:
-        raise ConfigError(
-            f"The chat template is not valid Jinja. Fix line {error.lineno}: {error.message}"
-        ) from error
-    return template
+        return f"line {error.lineno}: {error.message}"
+    return None
 
 
 def check_text(text: Any, param: str) -> str:

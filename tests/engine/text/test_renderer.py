@@ -187,3 +187,8 @@ def test_chat_template_is_text_or_a_file(tmp_path):
 def test_a_template_may_use_the_tags_that_transformers_adds():
     text = "{% for m in messages %}{%- generation %}a{% endgeneration %}{% break %}{% endfor %}"
     assert load_chat_template(text) == text
+
+
+def test_a_filter_that_jinja_lacks_is_refused_before_any_chat():
+    with pytest.raises(ConfigError, match="line 2: No filter named 'tojsn'"):
+        load_chat_template("\n{{ messages | tojsn }}")
