@@ -49,8 +49,14 @@ def verify(args: VerifyArgs, engine_args: EngineArgs) -> bool:
         theirs = ModelConfig.from_args(
             EngineArgs(args.reference, download_dir=engine_args.download_dir)
         )
-        if theirs.hf_fields.get("vocab_size") != ours.hf_fields.get("vocab_size"):
-            raise ConfigError(f"--reference {args.reference} has another vocabulary.")
+        if (size := theirs.hf_fields.get("vocab_size")) != (
+            own := ours.hf_fields.get("vocab_size")
+        ):
+            raise ConfigError(
+                f"--reference {args.reference} has another vocabulary, or other padding: its "
+                f"vocab_size is {size}, not {own}. Logprobs depend on all rows, so name the "
+                "checkpoint that the model was made from."
+            )
     dtype = choose_dtype(theirs)
 
     options: dict[str, Any] = dataclasses.asdict(engine_args)
@@ -128,8 +134,9 @@ def _generate(llm: LLM, args: VerifyArgs) -> list[RequestOutput]:
         )
     tokenizer = None if model.skip_tokenizer_init else llm.get_tokenizer()
     prompts = make_prompts(tokenizer, model.get_vocab_size(), args.prompt, length)
+    # The likeliest token is asked for, since padding or a suppressed id is never the sampled one.
     params = SamplingParams(
-        temperature=0, max_tokens=args.max_tokens, ignore_eos=True, logprobs=0, prompt_logprobs=1
+        temperature=0, max_tokens=args.max_tokens, ignore_eos=True, logprobs=1, prompt_logprobs=1
     )
     return llm.generate(prompts, params, use_tqdm=False)
 

@@ -112,3 +112,13 @@ def test_nan_is_a_mismatch_with_a_place(verify, tmp_path):
 def test_what_cannot_be_compared_is_refused(verify, tmp_path, flags, message):
     status, report = verify(save_tiny(tmp_path), *TINY, *flags.split())
     assert (status, message in report) == (1, True), report
+
+
+def test_padding_that_is_likeliest_but_never_sampled_is_no_mismatch(verify, tmp_path):
+    model = save_tiny(tmp_path / "padded", tokenizer=True, vocab_size=49152 + 64)
+    edit_weights(model, lambda weights: weights["lm_head.weight"][49152:].mul_(4))
+    status, report = verify(model, *SHORT)
+    assert (status, "agrees at 9 of 9" in report) == (0, True), report
+
+    status, report = verify(model, *SHORT, "--reference", save_tiny(tmp_path, tokenizer=True))
+    assert (status, "49152" in report and "padding" in report) == (1, True), report
