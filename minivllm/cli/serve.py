@@ -120,8 +120,8 @@ class ServerStartup:
         if self.args.grpc:
             from minivllm.server.grpc.server import GrpcServer
 
-            return GrpcServer(app, engine, admission, listener)
-        return Server(app, engine, admission, listener)
+            return GrpcServer(app, [engine], admission, listener)
+        return Server(app, [engine], admission, listener)
 
     def start_pool(self, listener: Listener) -> Server:
         cores = self._start_cores()

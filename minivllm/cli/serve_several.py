@@ -76,9 +76,7 @@ def start_server(flags: Sequence[argparse.Namespace], cleanup: contextlib.ExitSt
     admission = Admission(listed.args)
     served = ServedModels(models, listed.under_every_name(errors), pool)
     app = build_app(served, admission, Shared.of(engines, listed.args, pool_registry(pool)))
-    server = Server(app, engines[0], admission, listener)
-    server.engines = engines
-    return server
+    return Server(app, engines, admission, listener)
 
 
 def _make_engine(

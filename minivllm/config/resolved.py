@@ -20,6 +20,8 @@ from minivllm.config.speculative import SpeculativeConfig
 from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError
 
+UNTIMED_TOKENS = 256  # a CPU server's step, where none is timed. It is enough for any model.
+
 
 @dataclass(frozen=True)
 class CacheConfig:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Reversible
 
 from minivllm.config import VllmConfig
+from minivllm.config.resolved import UNTIMED_TOKENS
 from minivllm.core.adapter_slots import AdapterSlots
 from minivllm.core.cross_kv import CrossKV
 from minivllm.core.encoder_budget import EncoderBudget
@@ -14,7 +15,6 @@ from minivllm.core.pipeline import Pipeline
 from minivllm.core.request import Request
 from minivllm.core.resource import Resource, Slots
 from minivllm.core.state_snapshots import HybridKVCacheManager
-from minivllm.core.step_timer import UNTIMED_TOKENS
 from minivllm.protocol.cache import RECURRENT, KVCacheSpec
 from minivllm.protocol.core import EngineInfo
 

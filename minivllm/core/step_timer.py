@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import math
 
+from minivllm.config.resolved import UNTIMED_TOKENS
 from minivllm.protocol.step import SchedulerOutput
 
 TARGET_SECONDS = 0.1  # the time for a step's prompt tokens, unless the model is too slow for it
 # On a slow model they take this many times as long as a lone decode step. It is half of that while
 # streams run, which wait for the step and need the weights read anyway.
 OVERHEAD_RATIO = 16
-UNTIMED_TOKENS = 256  # a server's step, where none is timed. It is large enough for any model.
 TILE = 16  # chunks are multiples of this, which fills the kernels' tiles
 
 # A step's time is a sum of five terms, each a count times a rate. These are the rates' usual

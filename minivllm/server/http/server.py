@@ -41,11 +41,11 @@ class Server(uvicorn.Server):
     serves_http = True  # False if a subclass takes the listener's connections itself
 
     def __init__(
-        self, app: ASGIApp, engine: AsyncLLM, admission: Admission, listener: Listener
+        self, app: ASGIApp, engines: Sequence[AsyncLLM], admission: Admission, listener: Listener
     ) -> None:
         super().__init__(uvicorn_config(app, admission.args))
-        self.engine, self.args, self.listener = engine, admission.args, listener
-        self.engines: Sequence[AsyncLLM] = [engine]  # the server runs until all are dead
+        self.engine, self.args, self.listener = engines[0], admission.args, listener
+        self.engines = engines  # the server runs until all are dead
         self.admission = admission
         self.deadline = float("inf")  # the time at which shutdown aborts the remaining requests
         self.failure: EngineDeadError | None = None

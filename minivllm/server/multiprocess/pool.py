@@ -76,7 +76,7 @@ class CoordinatorServer(Server):
     serves_http = False
 
     def __init__(self, pool: ApiServerPool, engine: CoordinatorLLM, listener: Listener) -> None:
-        super().__init__(Router(), engine, pool.admission, listener)
+        super().__init__(Router(), [engine], pool.admission, listener)
         self._pool, self._calls = pool, _calls(engine, self.args)
         self._restarts = RestartBudget(engine.vllm_config.max_core_restarts)
         self._dispatcher: asyncio.Task[None] | None = None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from minivllm.config import VllmConfig
+from minivllm.config.resolved import UNTIMED_TOKENS
 from minivllm.config.units import format_bytes
 from minivllm.kernels.cpu import CpuKernels, native_module, why_missing
 from minivllm.kernels.cpu_graph import NativeGraph, NotCapturableError
@@ -64,7 +65,7 @@ class CPUModelRunner(ModelRunner):
     def default_batch_limits(self) -> tuple[int, int]:
         # Unless steps are timed, a larger token budget stalls streams; see docs/performance.md.
         scheduler = self.config.scheduler_config
-        return 256, 2048 if scheduler.offline or scheduler.timed_steps else 256
+        return 256, 2048 if scheduler.offline or scheduler.timed_steps else UNTIMED_TOKENS
 
     def check_room_for_weights(self, weight_bytes: int) -> None:
         self._weight_bytes = weight_bytes

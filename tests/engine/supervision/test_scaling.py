@@ -7,12 +7,14 @@ import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from benchmarks.servers import serve, wait_for
-from minivllm import ConfigError, EngineDeadError, RequestError
+from minivllm import AsyncEngineArgs, ConfigError, EngineDeadError, RequestError
+from minivllm.engine.supervision.scaling import Scaler
 from minivllm.engine.supervision.supervisor import CorePhase
 from minivllm.protocol.errors import EngineNotReadyError
 from minivllm.worker import host
@@ -111,6 +113,18 @@ def test_a_bad_change_is_refused_and_the_engine_serves_on(start_rigged, rigged_m
         await change
 
     run(main())
+
+
+@pytest.mark.parametrize(
+    "options", [{"distributed_executor_backend": "ray"}, {"data_parallel_size_local": 1}]
+)
+@pytest.mark.parametrize("size", [1, 3])
+def test_replicas_on_ray_or_on_other_machines_do_not_scale(tiny_llama, options, size):
+    config = AsyncEngineArgs(tiny_llama, data_parallel_size=2, **options).create_engine_config()
+    scaler = Scaler(config, [SimpleNamespace(max_model_len=64)] * 2, None, None)
+    with pytest.raises(RequestError, match="all run on this machine, without Ray"):
+        run(scaler.scale(None, size, 1))
+    assert not scaler.is_scaling
 
 
 @pytest.mark.slow
