@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -63,8 +64,18 @@ def load_weights(model: CausalLM, config: ModelConfig, *, has_matrices: bool = F
         if isinstance(tensor, PackedLayer):
             tensor.check_values()
     chunks = ((name, tensor.chunks(weights[name].spans)) for name, tensor in stored.items())
+    is_blank: dict[str, bool] = {}
     for name, (start, rows) in read_ahead(chunks):
+        is_blank[name] = is_blank.get(name, weights[name].is_matrix) and _is_blank(rows)
         weights[name].write(start, rows)
+    # It is no error, as merged models switch a layer off in this way.
+    if blank := [stored[name].name for name in stored if is_blank.get(name)]:
+        logger.warning(
+            "%s has only zeros in %s. Unless it was made so, its download did not finish: delete "
+            "it and download it again.",
+            config.model,
+            _some(blank),
+        )
 
 
 def check_headers(model: CausalLM, config: ModelConfig) -> int:
@@ -185,9 +196,11 @@ def _swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _hub_headers(checkpoint: PretrainedCheckpoint) -> dict[str, Stored]:
+    if (metadata := checkpoint.hub_metadata()) is None:
+        raise checkpoint.why_no_headers()
     return {
         name: Stored(Path(file), name, tuple(tensor.shape), tensor.dtype)
-        for file, header in checkpoint.hub_metadata().files_metadata.items()
+        for file, header in metadata.files_metadata.items()
         for name, tensor in header.tensors.items()
         if not name.endswith(_DERIVED)
     }
@@ -272,6 +285,14 @@ def _check_tied(original: Stored, copy: Stored, spans: Sequence[range] | None) -
             f"The config ties {copy.name} to {original.name}, but they differ in the checkpoint. "
             "To use both, pass --hf-overrides '{\"tie_word_embeddings\": false}'."
         )
+
+
+def _is_blank(rows: Any) -> bool:
+    """Whether a chunk was read from zero bytes, which make all quantized codes equal."""
+    if isinstance(rows, list | tuple):  # experts
+        return all(map(_is_blank, rows))
+    values, blank = (rows, 0) if isinstance(rows, Tensor) else (rows.codes, rows.codes[0, 0])
+    return all((part == blank).all() for part in (values[0], values))  # one row usually decides
 
 
 def _fill_randomly(weights: dict[str, Weight], model: CausalLM) -> None:

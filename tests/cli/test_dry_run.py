@@ -154,3 +154,10 @@ def test_flags_that_would_stop_a_start_fail(model, dry_run, monkeypatch, flags, 
     status, text = dry_run(model, flags)
     assert status == 1
     assert cause in text
+
+
+def test_a_format_that_the_model_lacks_fails_as_a_start_does(model, dry_run, tmp_path):
+    for name in model, SMOLLM:
+        status, text = dry_run(name, f"--load-format pt --download-dir {tmp_path}")
+        assert status == 1
+        assert re.search(r"no pytorch_model\.bin.*Leave --load-format pt out", text)

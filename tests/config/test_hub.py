@@ -99,6 +99,12 @@ def read_pickles(cache):
     return checkpoint.is_on_disk(), checkpoint.tensor_names(), checkpoint.is_on_disk()
 
 
+def why_no_headers(load_format, cache):
+    args = EngineArgs(MODEL, download_dir=cache, load_format=load_format)
+    checkpoint = ModelConfig.from_args(args).checkpoint
+    return checkpoint.hub_metadata() or str(checkpoint.why_no_headers())
+
+
 def download_all(cache):
     from huggingface_hub import snapshot_download
 
@@ -309,3 +315,12 @@ def test_a_download_reports_its_progress_without_a_terminal(hub, run, tmp_path):
     assert progress[0].startswith("Downloading owner/model/weights: 10.0 MiB of 25.0 MiB, ")
     assert last.startswith("Downloaded owner/model/weights in ")
     assert run(log_of_a_download) == []
+
+
+def test_a_dry_run_says_why_it_has_no_headers_to_check(hub, run, tmp_path):
+    def why(load_format):
+        return run(functools.partial(why_no_headers, load_format))
+
+    write(tmp_path / "model", {"pytorch_model.bin": "never read"})
+    assert "cannot be checked before it is downloaded" in why("auto") == why("pt")
+    assert "Leave --load-format safetensors out" in why("safetensors")

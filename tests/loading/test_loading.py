@@ -137,3 +137,12 @@ def test_a_request_that_meets_nan_fails_alone_and_leaves_no_trace(model, dtype):
     assert (bad.outputs[0].finish_reason, list(bad.outputs[0].token_ids)) == ("error", [])
     assert "NaN" in bad.outputs[0].stop_reason
     assert alone.outputs[0].token_ids == beside.outputs[0].token_ids == after.outputs[0].token_ids
+
+
+def test_a_matrix_of_zeros_is_named_but_rows_of_zeros_are_not(model, log):
+    edit_weights(model, lambda weights: weights[UP][:-1].zero_())
+    load(model)
+    assert "only zeros" not in log.text
+    edit_weights(model, lambda weights: weights[UP].zero_())
+    load(model)
+    assert f"only zeros in {UP}." in log.text

@@ -36,10 +36,15 @@ class PretrainedCheckpoint(Checkpoint):
         for name in self.file_names:
             if files := self._files_of(name):
                 return files
-        raise ConfigError(
+        raise self._no_weights()
+
+    def _no_weights(self) -> ConfigError:
+        remedy = f"For its GGUF files, name one, as in {self.source.name}:Q4_K_M."
+        if len(self.file_names) == 1:
+            remedy = f"Leave --load-format {self.load_format} out to read any format."
+        return ConfigError(
             f"{self.source.name} has no weights: no {' or '.join(self.file_names)}, and no shards. "
-            f"For its GGUF files, name one, as in {self.source.name}:Q4_K_M. For random weights, "
-            "pass --load-format dummy."
+            f"{remedy} For random weights, pass --load-format dummy."
         )
 
     def module_file(self, folder: str) -> Path | None:
@@ -82,30 +87,40 @@ class PretrainedCheckpoint(Checkpoint):
         )
 
     def hub_metadata(self) -> Any:
-        """The headers of a hub model's .safetensors files, read without downloading the files."""
-        from huggingface_hub import get_safetensors_metadata
+        """The headers of a hub model's safetensors, or None if a start would read no such files."""
+        from huggingface_hub import errors, get_safetensors_metadata
 
         source = self.source
+        if SAFETENSORS not in self.file_names:
+            return None
         try:
             return get_safetensors_metadata(source.name, revision=source.revision)
+        except errors.NotASafetensorsRepoError:
+            return None
         except Exception as error:
             raise ConfigError(
                 f"Cannot read the headers of the .safetensors files of {source.name}: {error} "
                 "To judge by the config alone, pass --load-format dummy."
             ) from error
 
+    def why_no_headers(self) -> ConfigError:
+        """For a model of which `hub_metadata` is None."""
+        pickles = {PICKLED, f"{PICKLED}.index.json"}
+        if PICKLED not in self.file_names or pickles.isdisjoint(self.source.listing()[1]):
+            return self._no_weights()
+        return ConfigError(
+            f"{self.source.name} is read from {PICKLED}, which cannot be checked before it is "
+            "downloaded. To judge by the config alone, pass --load-format dummy."
+        )
+
     def tensor_names(self) -> list[str]:
         """Downloads only pickles, which have no header. The loader reports a damaged file."""
-        from huggingface_hub.errors import NotASafetensorsRepoError
         from safetensors import SafetensorError, safe_open
 
-        if not self.is_on_disk():
+        if not self.is_on_disk() and SAFETENSORS in self.file_names:
             index = self.read_json("model.safetensors.index.json") or {}
-            try:
-                return list(index.get("weight_map") or self.hub_metadata().weight_map)
-            except ConfigError as error:
-                if not isinstance(error.__cause__, NotASafetensorsRepoError):
-                    raise
+            if files := index.get("weight_map") or getattr(self.hub_metadata(), "weight_map", None):
+                return list(files)
         names: list[str] = []
         for path in self.weight_files():
             with contextlib.suppress(SafetensorError, OSError):
