@@ -147,8 +147,9 @@ def shared_settings(config: VllmConfig) -> dict[str, str]:
     lora, transfer = config.lora_config, config.kv_transfer_config
     settings = {
         "the version of minivllm": __version__,
-        "the checkpoint": _checkpoint(model),
+        "the checkpoint": _checkpoint(model.without_mtp_file()),
         "the model's class": model.model_class,
+        "suppress_tokens": model.suppressed_token_ids,
         "the pooler": model.pooling,
         "the use of images": model.multimodal_config.max_images > 0,
         "the KV connector": transfer and (transfer.kv_connector, transfer.kv_role),

@@ -127,8 +127,10 @@ class EngineArgs(EngineOptions):
         has_fixed_steps = offline or not is_chunked or args.max_num_batched_tokens is not None
         # Steps that overlap cannot be timed apart.
         overlaps = args.async_scheduling or args.pipeline_parallel_size > 1
+        speculation = SpeculativeConfig.from_args(args, model)
+        has_head = speculation and speculation.method == "mtp"
         return VllmConfig(
-            model_config=model,
+            model_config=model if has_head else model.without_mtp_file(),
             cache_config=CacheConfig(
                 block_size=args.block_size,
                 enable_prefix_caching=args.enable_prefix_caching is not False,
@@ -166,7 +168,7 @@ class EngineArgs(EngineOptions):
             ),
             compilation_config=compilation,
             parallel_config=ParallelConfig.from_args(args),
-            speculative_config=SpeculativeConfig.from_args(args, model),
+            speculative_config=speculation,
             log_stats=not args.disable_log_stats,
             trace=args.trace,
             reasoning_parser=reasoning_parser,

@@ -67,6 +67,7 @@ class ModelConfig:
     seed: int | None
     max_logprobs: int
     supported_tasks: tuple[str, ...] = ("generate",)
+    suppressed_token_ids: tuple[int, ...] = ()  # never sampled. Whisper's are in `speech`.
     multimodal_config: MultiModalConfig = MultiModalConfig()
     pooling: PoolingConfig | None = None
     speech: SpeechConfig | None = None
@@ -85,6 +86,9 @@ class ModelConfig:
         fields = read_fields(checkpoint.read_json("config.json") or {}, overrides)
         fields |= find_quantization(fields, checkpoint, args.quantization)
         generation = checkpoint.read_json("generation_config.json") or {}
+        defaults = _sampling_defaults(args, generation)
+        if (own := (args.override_generation_config or {}).get("suppress_tokens")) is not None:
+            generation |= {"suppress_tokens": own, "bad_words_ids": None}
         speech = SpeechConfig.read(args, fields, generation)
         names = args.served_model_name or args.model
         may_shrink = args.max_model_len in (None, -1, "auto")
@@ -117,7 +121,8 @@ class ModelConfig:
             model_class=model_class,
             multimodal_config=multimodal,
             eos_token_ids=sorted({*_eos_ids(fields), *_eos_ids(generation)}),
-            sampling_defaults=_sampling_defaults(args, generation),
+            sampling_defaults=defaults,
+            suppressed_token_ids=_suppressed_ids(generation) if "generate" in tasks else (),
             supported_tasks=tasks,
             pooling=pooling,
             speech=speech,
@@ -166,6 +171,12 @@ class ModelConfig:
         source = self.source if folder == self.source.name else ModelSource(folder)
         load_format = "safetensors" if self.load_format == "safetensors" else "auto"
         return replace(self, model=folder, source=source, load_format=load_format)
+
+    def without_mtp_file(self) -> ModelConfig:
+        """The same model, without a GGUF head in a file of its own, which is then not fetched."""
+        if (files := self.source.gguf) is None:
+            return self
+        return replace(self, source=replace(self.source, gguf=replace(files, mtp=None)))
 
     def get_vocab_size(self) -> int:
         if not isinstance(size := self.hf_fields.get("vocab_size"), int):
@@ -229,6 +240,26 @@ def _eos_ids(fields: dict[str, Any]) -> list[int]:
     return ids
 
 
+def _suppressed_ids(generation: dict[str, Any]) -> tuple[int, ...]:
+    """suppress_tokens, and the bad words of one token but EOS, which transformers exempts."""
+    ids, words = (generation.get(key) or [] for key in ("suppress_tokens", "bad_words_ids"))
+    if not isinstance(words, list) or not all(
+        isinstance(each, list) and all(type(i) is int and 0 <= i < 2**31 for i in each)
+        for each in (ids, *words)
+    ):
+        raise ConfigError(
+            "In the generation config, suppress_tokens and each of bad_words_ids must be a list of "
+            "token ids. Set suppress_tokens with --override-generation-config."
+        )
+    if generation.get("begin_suppress_tokens") or any(len(word) > 1 for word in words):
+        logger.warning(
+            "The model's begin_suppress_tokens and bad_words_ids of several tokens are not "
+            "applied. A request can give bad_words."
+        )
+    singles = {word[0] for word in words if len(word) == 1} - {*_eos_ids(generation)}
+    return tuple(sorted({*ids, *singles}))
+
+
 def _sampling_defaults(args: EngineOptions, generation: dict[str, Any]) -> dict[str, Any]:
     if args.generation_config == "vllm":
         generation = {}
@@ -248,7 +279,7 @@ def _sampling_defaults(args: EngineOptions, generation: dict[str, Any]) -> dict[
             f"In --override-generation-config, max_new_tokens is {new} but max_tokens is {total}. "
             "They are one setting, so give only one."
         )
-    known = vars(GenerationKeys())
+    known = vars(GenerationKeys()).keys() - {"suppress_tokens"}  # no request can change that one
     defaults = {
         "max_tokens" if name == "max_new_tokens" else name: value
         for name, value in (generation | overrides).items()  # a null override removes a default

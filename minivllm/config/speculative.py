@@ -181,7 +181,7 @@ def _draft_model_config(method: str, args: EngineOptions, target: ModelConfig) -
     _check_vocabulary(draft, target)
     # A draft model is small, and the tensor-parallel size may not divide its heads, so each rank
     # holds all of it. An EAGLE-3 head is sharded, since its KV lies in the target's blocks.
-    return replace(draft, is_replicated=True)
+    return replace(draft.without_mtp_file(), is_replicated=True)
 
 
 def _check_quantization(draft: ModelConfig) -> None:

@@ -9,11 +9,12 @@ from __future__ import annotations
 import asyncio
 import copy
 import itertools
+import logging
 import numbers
 import random
 import threading
 import time
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -50,6 +51,8 @@ from minivllm.protocol.sampling_params import TOKEN_ID_FIELDS, SamplingParams
 if TYPE_CHECKING:
     from minivllm.engine.media.audio_features import AudioFeatureExtractor
     from minivllm.engine.text.structured.builder import ConstraintBuilder
+
+logger = logging.getLogger(__name__)
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 _MEDIA_KEYS = ("multi_modal_data", "mm_processor_kwargs", "prompt_embeds")
@@ -97,6 +100,14 @@ class InputProcessor:
             self._num_ids_with_text = min(self._num_ids, renderer.vocabulary.size)
             eos_ids.add(renderer.tokenizer.eos_token_id)
         self._eos_ids = sorted(i for i in eos_ids if i is not None and 0 <= i < self._num_ids)
+        unreachable = sorted(i for i in eos_ids if i and i >= self._num_ids_with_text)
+        if unreachable and not model.pooling:
+            logger.warning(
+                "The EOS ids %s are outside the vocabulary of %d tokens, so they never end a "
+                "reply. If replies run on, send stop_token_ids, or get the model again.",
+                unreachable,
+                self._num_ids_with_text,
+            )
         seeds = random.Random(model.seed)
         # Maps a request's id to a seed, for requests that specify none.
         self.seed_for: Callable[[str], int] = lambda request_id: seeds.getrandbits(63)
@@ -161,7 +172,7 @@ class InputProcessor:
             cache_salt=cache_salt,
             media=media,
         )
-        _check_something_can_be_sampled(request)
+        _check_something_can_be_sampled(request, self._config.model_config.suppressed_token_ids)
         if params.extra_args and KEY in params.extra_args:
             params.extra_args = dict(params.extra_args)
             given = params.extra_args.pop(KEY)
@@ -403,10 +414,10 @@ def is_constrained(params: Any) -> bool:
     return any(getattr(params, name, None) is not None for name in _CONSTRAINTS)
 
 
-def _check_something_can_be_sampled(request: EngineCoreRequest) -> None:
+def _check_something_can_be_sampled(request: EngineCoreRequest, suppressed: Sequence[int]) -> None:
     params = request.params
     # A multi-token bad word bans its last token at some steps, so count that token as banned.
-    banned = {sequence[-1] for sequence in request.bad_words_token_ids}
+    banned = {sequence[-1] for sequence in request.bad_words_token_ids}.union(suppressed)
     if params.min_tokens:
         banned.update(request.eos_token_ids, params.stop_token_ids or ())
     candidates = params.allowed_token_ids or range(request.vocab_size)
@@ -414,6 +425,7 @@ def _check_something_can_be_sampled(request: EngineCoreRequest) -> None:
         name = "allowed_token_ids" if params.allowed_token_ids else "stop_token_ids"
         raise RequestError(
             f"{name} leaves no token to sample: each ends a bad word, or is a stop token that "
-            "min_tokens suppresses, or an id that the tokenizer lacks. Allow more tokens.",
+            "min_tokens suppresses, or one of the model's suppress_tokens, or an id that the "
+            "tokenizer lacks. Allow more tokens.",
             name,
         )

@@ -74,7 +74,8 @@ class Sampler:
         self._options = np.zeros(len(history), _SLOT)
         self._listed_ids: list[list[int] | None] = [None] * len(history)  # logprob_token_ids
         speech, where = config.model_config.speech, (transfer, history)
-        self._rules = TranscriptRules(*where, speech) if speech else TokenRules(*where)
+        suppressed = config.model_config.suppressed_token_ids
+        self._rules = TranscriptRules(*where, speech) if speech else TokenRules(*where, suppressed)
         self._processors = LogitsProcessors(config, kernels.device, transfer)
         self._logprobs_are_raw = config.logprobs_mode.startswith("raw")
         self._logprobs_are_logits = config.logprobs_mode.endswith("logits")
@@ -167,7 +168,7 @@ class Sampler:
         self, logits: Tensor, first_id: int, slots: NDArray[np.int32], positions: NDArray[np.int32]
     ) -> tuple[Tensor, list[OutputCallback]]:
         """Like `sample`, on this rank's columns of the logits, which start at `first_id`."""
-        self._rules.mask_padding(logits, slots, first_id)
+        self._rules.mask_vocabulary(logits, slots, first_id)
         rows = self._upload_rows(self._options.take(slots), positions)
         token_ids = self._kernels.sample_share(logits, first_id, rows)
         return token_ids, [self._token_reader(slots, set(), token_ids)]

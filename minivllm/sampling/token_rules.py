@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -48,9 +48,10 @@ _Rows = list[tuple[int, _Rules]]
 
 
 class TokenRules:
-    def __init__(self, transfer: Transfer, history: Tensor) -> None:
+    def __init__(self, transfer: Transfer, history: Tensor, suppressed: Sequence[int] = ()) -> None:
         self._upload, self._fill_rows = transfer.upload, transfer.fill_rows
         self._history = history
+        self._never_sampled = np.array(suppressed, np.int64)  # the model's own, for every request
         self._rules: dict[int, _Rules] = {}  # slot -> token rules; most requests have none
         self._shared: WeakValueDictionary[tuple[int, int], _Rules] = WeakValueDictionary()
         self._vocab_sizes = np.zeros(len(history), np.int64)
@@ -69,7 +70,8 @@ class TokenRules:
         self._rules.pop(slot, None)
 
     def apply_to_any(self, slots: NDArray[np.int32], num_logits: int) -> bool:
-        return bool(self._rules) or bool(self._vocab_sizes[slots].min() < num_logits)
+        has_lists = bool(self._rules or len(self._never_sampled))
+        return has_lists or bool(self._vocab_sizes[slots].min() < num_logits)
 
     def rows_with_rules(self, slots: NDArray[np.int32]) -> list[int]:
         if not self._rules:
@@ -84,15 +86,18 @@ class TokenRules:
         masks: TokenMasks | None,
     ) -> None:
         """Edit contiguous logits [R, V] in place. The grammar `masks` are read, not applied."""
-        self.mask_padding(logits, slots)
+        self.mask_vocabulary(logits, slots)
         ruled = [(row, self._rules[int(slots[row])]) for row in self.rows_with_rules(slots)]
         for batch in _batches(ruled):
             self._apply_lists(logits, batch)
             self._apply_min_tokens(logits, batch, positions, masks)
             self._apply_phrases(logits, batch, slots, positions)
 
-    def mask_padding(self, logits: Tensor, slots: NDArray[np.int32], first_id: int = 0) -> None:
-        """Forbid the ids that the tokenizer lacks. The logits may start at `first_id`."""
+    def mask_vocabulary(self, logits: Tensor, slots: NDArray[np.int32], first_id: int = 0) -> None:
+        """Forbid suppressed ids and those that the tokenizer lacks. Logits start at `first_id`."""
+        columns = self._never_sampled - first_id
+        if len(columns := columns[(columns >= 0) & (columns < logits.shape[1])]):
+            self._fill_rows(logits.T, columns, -torch.inf)
         sizes = np.maximum(self._vocab_sizes[slots] - first_id, 0)
         for size in np.unique(sizes[sizes < logits.shape[1]]).tolist():
             self._fill_rows(logits[:, size:], np.flatnonzero(sizes == size), -torch.inf)

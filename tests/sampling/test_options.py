@@ -1,17 +1,21 @@
 """Each option, against a plain greedy loop over the model's own logprobs."""
 
 import copy
+import json
 import math
+import shutil
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 
-from minivllm import LLM, SamplingParams
+from minivllm import LLM, ConfigError, EngineArgs, RequestError, SamplingParams
 from minivllm.logprobs import FlatLogprobs
 from minivllm.sampling import token_rules
 from tests.checkpoints import save_tiny
 from tests.generation import bits, generate, load, random_prompt, their_logits
+from tests.worker.gpu.simulate import rehearse, runner_of
 
 PROMPT = random_prompt(9, vocab_size=24)
 EOS = 2
@@ -150,3 +154,59 @@ def test_nan_logits_are_not_blamed_on_the_options(model):
     llm.update_weights({"model.norm.weight": torch.full([64], torch.nan)})
     choice = greedy(llm, allowed_token_ids=[4])
     assert (choice.finish_reason, "NaN logits" in choice.stop_reason) == ("error", True)
+
+
+def with_generation_config(model, folder, **fields):
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    (folder / "generation_config.json").write_text(json.dumps(fields))
+    return str(folder)
+
+
+@pytest.mark.parametrize("options", [{}, {"generation_config": "vllm", "spec_method": "ngram"}])
+def test_a_checkpoint_suppresses_tokens_as_in_transformers(model, tmp_path, options):
+    from transformers import AutoModelForCausalLM
+
+    free = greedy(load(model)).token_ids
+    first, second = list(dict.fromkeys(free))[:2]
+    folder = with_generation_config(
+        model, tmp_path, suppress_tokens=[first, 1000], bad_words_ids=[[second]]
+    )
+    reference = AutoModelForCausalLM.from_pretrained(folder)
+    theirs = reference.generate(torch.tensor([PROMPT]), max_new_tokens=30, eos_token_id=None)
+
+    llm = load(folder, **options)
+    ours = greedy(llm, logprobs=1)
+    assert ours.token_ids == theirs[0, len(PROMPT) :].tolist() != free
+    assert ours.logprobs[0][first].rank == 1  # raw logprobs are the model's
+    assert first not in greedy(llm, temperature=1, logit_bias={first: 100}).token_ids
+    with pytest.raises(RequestError, match="suppress_tokens"):
+        greedy(llm, allowed_token_ids=[first, second])
+
+
+def test_tokens_are_suppressed_on_a_simulated_gpu_and_in_a_ranks_share(model):
+    options = {"override_generation_config": {"suppress_tokens": [*range(3, 21)]}}
+    llm = load(model, **options)
+    assert greedy(rehearse(model, **options)).token_ids == greedy(llm).token_ids
+
+    runner, share = runner_of(llm), torch.zeros(1, 12)
+    runner.sampler._rules._vocab_sizes[0] = 23
+    runner.sampler._rules.mask_vocabulary(share, np.array([0]), first_id=12)
+    assert (share[0].isfinite().nonzero().ravel() + 12).tolist() == [21, 22]
+
+
+def test_what_is_read_of_a_checkpoints_token_lists(model, tmp_path, log):
+    def suppressed(override=None, **fields):
+        folder = with_generation_config(model, tmp_path, **fields)
+        args = EngineArgs(folder, override_generation_config=override)
+        return args.create_engine_config().model_config.suppressed_token_ids
+
+    lists = {"suppress_tokens": [5], "bad_words_ids": [[4], [EOS]], "eos_token_id": EOS}
+    assert suppressed(**lists) == (4, 5)
+    assert suppressed({"suppress_tokens": []}, **lists) == ()
+    assert suppressed({"suppress_tokens": [7]}, **lists) == (7,)
+    assert "not applied" not in log.text
+    assert suppressed(begin_suppress_tokens=[3], bad_words_ids=[[4, 5]]) == ()
+    assert "begin_suppress_tokens and bad_words_ids of several tokens are not applied" in log.text
+    for bad in {"suppress_tokens": 5}, {"suppress_tokens": [-1]}, {"bad_words_ids": [4]}:
+        with pytest.raises(ConfigError, match="token ids"):
+            suppressed(**bad)

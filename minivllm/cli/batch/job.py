@@ -70,7 +70,7 @@ class Job:
         config: VllmConfig,
         adapters: Sequence[LoRARequest],
     ) -> Job:
-        model, files = config.model_config, _FileHasher()
+        model, files = config.model_config.without_mtp_file(), _FileHasher()  # it only drafts
         weights = {
             "model": files.weights(model),
             "adapters": {each.lora_name: files.adapter(each.lora_path, model) for each in adapters},
@@ -205,6 +205,7 @@ def _resolved(config: VllmConfig) -> dict[str, Any]:
         "quantization": model.quantization,
         "eos_token_ids": model.eos_token_ids,
         "sampling_defaults": model.sampling_defaults,
+        "suppressed_token_ids": model.suppressed_token_ids,
         "pooling": _without_defaults(model.pooling),
         "speech": _without_defaults(model.speech),
         "attention_backend": device.attention_backend != "auto" and device.attention_backend,

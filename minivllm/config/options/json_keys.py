@@ -125,6 +125,9 @@ class GenerationKeys:
     frequency_penalty: float | None = option(None, _SAMPLING_DEFAULT)
     max_tokens: int | None = option(None, _SAMPLING_DEFAULT)
     max_new_tokens: int | None = option(None, "Same as max_tokens.")
+    suppress_tokens: list[int] | None = option(
+        None, "The ids that are never sampled, in place of the model's.", minimum=0
+    )
 
 
 @dataclass(frozen=True)

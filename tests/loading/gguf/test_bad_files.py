@@ -15,6 +15,7 @@ from minivllm import ConfigError, EngineArgs
 from minivllm.engine.text.tokenizer import get_tokenizer
 from minivllm.loading.build import build_on_meta
 from minivllm.loading.loader import check_headers
+from tests.generation import load
 from tests.loading.gguf.files import fixture, logprobs, mixed_types, rewrite
 
 SOUND = Path(fixture("qwen3moe")).read_bytes()
@@ -166,3 +167,30 @@ def test_any_damage_to_the_header_is_harmless_or_gets_a_message(tmp_path, name):
             check(file)
             get_tokenizer(file)
         file.unlink()
+
+
+@pytest.mark.parametrize("name", ["qwen3moe", "gpt-oss"])
+@pytest.mark.parametrize("type_of", [None, mixed_types])
+def test_a_download_that_left_zeros_is_named(tmp_path, log, name, type_of):
+    options = {"type_of": type_of} if type_of else {}
+    file = rewrite(fixture(name), tmp_path / "model.gguf", **options)
+    logprobs(file)
+    assert "only zeros" not in log.text
+    for part, named in (
+        ("blk.1.attn_output.weight", "o_proj"),
+        ("blk.0.ffn_down_exps.weight", "down"),
+    ):
+        for tensor in gguf.GGUFReader(file, "r+").tensors:
+            if tensor.name == part:
+                tensor.data[...] = 0
+        log.clear()
+        logprobs(file)
+        assert re.search(rf"only zeros in .*{named}.*download", log.text)
+
+
+def test_an_eos_outside_the_vocabulary_is_named(tmp_path, log):
+    load(fixture("llama"), skip_tokenizer_init=False)
+    assert "EOS" not in log.text
+    file = rewrite(fixture("llama"), tmp_path / "model.gguf", {"tokenizer.ggml.eos_token_id": 9999})
+    load(file, skip_tokenizer_init=False)
+    assert "EOS ids [9999]" in log.text

@@ -120,6 +120,12 @@ def test_an_mtp_head_drafts_also_from_a_file_of_its_own(quantized, tmp_path):
         llm = load(model, speculative_config=FIXED | {"method": "mtp"}, disable_log_stats=False)
         (result,), drafted, _ = counted(llm, [TOKENS], GREEDY)
         assert (bits(result), drafted > 0) == (bits(plain), True)
+    # The files of a model are what a start downloads.
+    assert config_of(file).model_config.source.gguf.all == [file, head]
+    for options in {"spec_method": "none"}, {"spec_method": "ngram"}, {"runner": "pooling"}:
+        assert config_of(file, **options).model_config.source.gguf.all == [file]
+    draft = config_of(whole, spec_model=file).speculative_config.draft_model_config
+    assert draft.source.gguf.all == [file]
     with pytest.raises(ConfigError, match="only an MTP head"):
         config_of(head)
 
@@ -254,3 +260,11 @@ def test_a_dry_run_refuses_an_unknown_tokenizer(tmp_path, capsys):
 
 def test_bench_serve_takes_the_files_tokenizer():
     assert _load_tokenizer(fixture("llama"), ServeArgs()).encode(" the") == [261]
+
+
+def test_the_files_suppressed_tokens_are_not_sampled(tmp_path):
+    (free,) = generate(load(fixture("llama")), [TOKENS], GREEDY)
+    banned = sorted(set(free.outputs[0].token_ids))
+    settings = {"tokenizer.ggml.suppress_tokens": banned}
+    llm = load(rewrite(fixture("llama"), tmp_path / "model.gguf", settings))
+    assert not set(generate(llm, [TOKENS], GREEDY)[0].outputs[0].token_ids) & set(banned)

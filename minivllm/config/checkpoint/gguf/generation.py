@@ -1,4 +1,4 @@
-"""What a GGUF file keeps of generation_config.json: sampling defaults, and where a reply ends."""
+"""What a GGUF file keeps of generation_config.json: sampling defaults, EOS and suppressed ids."""
 
 from __future__ import annotations
 
@@ -17,4 +17,5 @@ def generation_config(metadata: Metadata) -> Fields:
         ends.pop("<|end|>", None)
     ids = [header.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
     defaults = {name: header.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
+    defaults["suppress_tokens"] = header.get("tokenizer.ggml.suppress_tokens")
     return defaults | {"eos_token_id": [i for i in (*ids, *ends.values()) if i is not None]}
