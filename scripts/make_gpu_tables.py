@@ -21,6 +21,8 @@ def section(path: Path) -> str:
         raise SystemExit(f"Name {path.name} after the commit that ran, as in h100-e45ba98.json.")
     if report.plan == "rehearsal":
         raise SystemExit(f"{path.name} is of a rehearsal, which measures no GPU. Remove it.")
+    if "device" not in report.facts:
+        raise SystemExit(f"{path.name} is of a run that found no GPU. Remove it.")
     versions = report.facts["versions"]
     about = f"[The report](gpu-reports/{path.name}), with torch {versions['torch']} and Triton "
     about += f"{versions['triton']}. {json.loads(path.read_text())['notice'] or ''}"

@@ -128,6 +128,7 @@ class EngineArgs(EngineOptions):
         # Steps that overlap cannot be timed apart.
         overlaps = args.async_scheduling or args.pipeline_parallel_size > 1
         speculation = SpeculativeConfig.from_args(args, model)
+        linear, moe = args._matmul_libraries()
         has_head = speculation and speculation.method == "mtp"
         return VllmConfig(
             model_config=model if has_head else model.without_mtp_file(),
@@ -155,8 +156,8 @@ class EngineArgs(EngineOptions):
             device_config=DeviceConfig(
                 device=args.device,
                 attention_backend=args._backend(),
-                linear_backend=_library("--linear-backend", args.linear_backend),
-                moe_backend=_library("--moe-backend", args.moe_backend),
+                linear_backend=linear,
+                moe_backend=moe,
                 gdn_prefill_backend=_library("--gdn-prefill-backend", args.gdn_prefill_backend),
                 cpu_isa=args.cpu_isa,
                 gpu_timeout_seconds=args.gpu_timeout_seconds,
@@ -247,6 +248,19 @@ class EngineArgs(EngineOptions):
                 f"{', '.join(get_args(Backend))}, got {name!r}."
             )
         return _our_backend_name(name)
+
+    def _matmul_libraries(self) -> list[str]:
+        """From --linear-backend and --moe-backend, or the same keys of --kernel-config."""
+        keys = {key.replace("-", "_"): value for key, value in (self.kernel_config or {}).items()}
+        libraries = []
+        for name in ("linear_backend", "moe_backend"):
+            values = getattr(self, name), keys.pop(name, None)
+            given = {str(value).lower() for value in values if value} - {"auto"}
+            if len(given) > 1:
+                raise ConfigError(f"Give {flag(name)} or --kernel-config.{name}, not both.")
+            libraries.append(_library(flag(name), given.pop() if given else None))
+        warn_ignored(list(keys), "--kernel-config")
+        return libraries
 
     def _structured_outputs_config(self) -> StructuredOutputsConfig:
         given, name = self.structured_outputs_config, "--structured-outputs-config"

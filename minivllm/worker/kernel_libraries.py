@@ -8,7 +8,9 @@ from torch import nn
 
 from minivllm.config import VllmConfig
 from minivllm.kernels.reference import Kernels
+from minivllm.layers.delta_net import DeltaRule
 from minivllm.layers.linear import Linear
+from minivllm.layers.moe import SparseMLP
 from minivllm.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -32,15 +34,37 @@ def with_libraries(kernels: Kernels, config: VllmConfig) -> Kernels:
     return kernels
 
 
-def log_repacked(model: nn.Module, config: VllmConfig) -> None:
-    """Say how much Humming took, since the matrices that it cannot take stay on Triton."""
-    layers = [m for m in model.modules() if isinstance(m, Linear) and m.matrix.out_features]
+def log_libraries(model: nn.Module, config: VllmConfig) -> None:
+    """Say how much each library takes, and warn of one that leaves everything to Triton."""
     for flag, library in config.device_config.kernel_libraries.items():
-        if library == "humming":
-            own = [m.matrix for m in layers if bool(m.num_experts) == (flag == "--moe-backend")]
-            taken = sum(matrix.is_repacked for matrix in own)
-            logger.log(
-                logging.INFO if taken else logging.WARNING,
-                "%s humming takes %d of %d quantized matrices. hardware.md says which it can.",
-                *(flag, taken, sum(bool(matrix.scheme) for matrix in own)),
-            )
+        taken, kind = _taken_by(flag, library, model)
+        level = logging.INFO if any(taken) else logging.WARNING
+        message = "%s %s takes %d of %d %s. hardware.md says which it can."
+        logger.log(level, message, flag, library, sum(taken), len(taken), kind)
+
+
+def _taken_by(flag: str, library: str, model: nn.Module) -> tuple[list[bool], str]:
+    """For each layer of the kind that the flag is for, whether the library serves it."""
+    from minivllm.kernels.triton import chunked_delta_rule, grouped_mm
+
+    if library == "fla":
+        rules = (m for m in model.modules() if isinstance(m, DeltaRule) and m.is_held)
+        return [m.spec.key_dim <= chunked_delta_rule.MAX_KEY_DIM for m in rules], "DeltaNet layers"
+    layers = [
+        m
+        for m in model.modules()
+        if isinstance(m, Linear) and m.matrix.out_features
+        if bool(m.num_experts) == (flag == "--moe-backend")
+    ]
+    if library == "humming":
+        return [m.matrix.is_repacked for m in layers if m.matrix.scheme], "quantized matrices"
+    if flag == "--moe-backend":
+        mixtures = [
+            (m.experts_gate_up.projection(), m.experts_down.projection(), m.activation)
+            for m in model.modules()
+            if isinstance(m, SparseMLP) and m.experts_down in layers
+        ]
+        count = layers[0].num_experts if layers else 0
+        return [grouped_mm.serves(*each, count) for each in mixtures], "layers of experts"
+    schemes = getattr(layers[0].kernels, "scaled_mm_schemes", ())
+    return [m.matrix.scheme in schemes for m in layers if m.matrix.scheme], "quantized matrices"

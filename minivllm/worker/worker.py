@@ -28,7 +28,7 @@ from minivllm.protocol.core import EngineInfo
 from minivllm.protocol.errors import ConfigError, RequestError
 from minivllm.protocol.step import SchedulerOutput
 from minivllm.worker.capacity import plan_capacity
-from minivllm.worker.kernel_libraries import log_repacked
+from minivllm.worker.kernel_libraries import log_libraries
 from minivllm.worker.model_runner import Stepper
 from minivllm.worker.pipeline_stage import PipelineStage
 from minivllm.worker.selection import create_runner
@@ -59,7 +59,7 @@ class Worker:
         self.runner.check_room_for_weights(size)
         self.runner.set_model(self.runner.build_model())
         model = self.runner.model
-        log_repacked(model, config)
+        log_libraries(model, config)
         self._cached = CachedWeights.create(model, model_config, self.runner.kernels, config)
         self._weights = WeightStore(model, model_config, self.device, self._cached)
         if self.runner.drafter:

@@ -41,7 +41,7 @@ _RESOLVED_OPTIONS = frozenset(
     "rope_scaling rope_theta generation_config override_generation_config runner convert task "
     "pooler_config override_pooler_config chat_template enable_lora lora_modules logits_processors "
     "attention_backend attention_config batch_invariant reasoning_parser structured_outputs_config "
-    "linear_backend moe_backend gdn_prefill_backend "
+    "linear_backend moe_backend gdn_prefill_backend kernel_config "
     "device max_model_len".split()  # the engine chooses device and max_model_len: see results.py
 )
 # The options that results format 1 recorded, with the defaults that it left out.

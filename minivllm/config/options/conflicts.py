@@ -61,6 +61,8 @@ ALTERNATIVES = (
     *TASK_RULES,
     Conflict("reasoning_parser", "structured_outputs_config.reasoning_parser"),
     Conflict("attention_backend", "attention_config.backend"),
+    Conflict("linear_backend", "kernel_config.linear_backend"),
+    Conflict("moe_backend", "kernel_config.moe_backend"),
     Conflict("spec_method", "speculative_config.method"),
     Conflict("spec_model", "speculative_config.model"),
     Conflict("spec_tokens", "speculative_config.num_speculative_tokens"),

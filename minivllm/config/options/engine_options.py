@@ -271,6 +271,9 @@ class EngineOptions(ParallelArgs, VllmOnlyArgs):
         "ones of many tokens in torch's grouped_mm. auto is triton. Any other name gets a "
         "warning.",
     )
+    kernel_config: dict[str, Any] | None = option(
+        None, "vLLM's other way to give linear_backend and moe_backend. Other keys get a warning."
+    )
     gdn_prefill_backend: str | None = option(
         "auto",
         "fla runs long prompts of Gated DeltaNet layers in flash-linear-attention, on a GPU. auto "

@@ -125,7 +125,7 @@ IGNORED = {
             prefill_hold_max_wait= cache_aware_admission_window= cache_aware_admission_threshold=
             max_num_inflight_kv_loads= max_async_kv_loads_per_step= renderer_num_workers=""",
         "Kernels": """
-            kernel_config={} additional_config={} ir_op_priority={}
+            additional_config={} ir_op_priority={}
             mamba_backend= mamba_prefill_backend= mamba_ssu_algorithm=
             kda_prefill_backend= kda_decode_backend= sparse_indexer_topk_backend= monokernel
             enable_flashinfer_autotune max_seq_len_to_capture= use_fp64_gumbel

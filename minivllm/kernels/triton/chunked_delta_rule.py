@@ -23,7 +23,7 @@ from minivllm.protocol.errors import ConfigError
 
 LEAST_TOKENS = 256  # a request with fewer is not worth the library's launches
 MOST_REQUESTS = 16  # each takes copies of its state; with more, recurrent.py fills the GPU anyway
-_MAX_KEY_DIM = 256  # the library's limit
+MAX_KEY_DIM = 256  # the library's limit
 _TILE = 1024
 
 
@@ -56,7 +56,7 @@ def fla_gated_delta_rule(
     # This goes by the step's tokens, so that the largest step at start-up tunes the library's
     # kernels and counts their memory, however its tokens are divided among requests.
     most, is_chunked = min(len(slots), tokens // LEAST_TOKENS, MOST_REQUESTS), None
-    if most and max_query_len > 1 and key_dim <= _MAX_KEY_DIM:
+    if most and max_query_len > 1 and key_dim <= MAX_KEY_DIM:
         counts = query_start.diff()
         has_no_drafts = (num_replayed + num_drafts)[: len(slots)] == 0  # they may be longer
         is_long = (counts >= LEAST_TOKENS) & has_no_drafts

@@ -55,6 +55,8 @@ class Humming:
             Format(Scheme("int4", 128), 0, PANEL, 128, dtype, device)  # this compiles a kernel
             count = _library(".ops").get_stream_k_locks_numel(device)
         except (ImportError, OSError, RuntimeError, ValueError) as error:
+            if device.type != "cuda" and not isinstance(error, ImportError):
+                raise ConfigError(f"{flag} humming needs a real GPU. Leave it out.") from error
             raise ConfigError(
                 f"{flag} humming needs humming-kernels {VERSION}, a GPU and CUDA's headers "
                 f"({error}). Run: pip install 'minivllm[humming]'"

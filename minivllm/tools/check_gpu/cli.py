@@ -6,6 +6,7 @@ A kernel that crashes or hangs then fails only one stage. This process never imp
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import json
 import math
 import os
@@ -42,7 +43,7 @@ class CheckGpuArgs:
     time_limit: float | None = option(
         None,
         f"Seconds for all stages together. Default: {_DEFAULT_SECONDS} for each stage, or "
-        f"{_LONG_SECONDS} with --long.",
+        f"{_LONG_SECONDS} with --long or --rehearse.",
         minimum=1,
     )
     output_json: str | None = option(None, "The result file. Default: check-gpu-DATE-TIME.json.")
@@ -64,13 +65,13 @@ def main(argv: Sequence[str]) -> int:
         print(REHEARSAL, file=sys.stderr)
     seconds: float = _LONG_SECONDS if args.long or args.rehearse else _DEFAULT_SECONDS
     deadline = time.monotonic() + (args.time_limit or 0)
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A stage has its own session, so it would outlive a closed terminal. nohup is left alone.
+    stops = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
+    before = {number: signal.signal(number, signal.default_int_handler) for number in stops}
     try:
         for index, name in enumerate(names):
             if args.time_limit:
-                # A slow stage may use half of the later stages' time. Unused time carries over.
-                own, *later = (STAGES[each].weight for each in names[index:])
-                seconds = own / (own + sum(later) / 2) * (deadline - time.monotonic())
+                seconds = _share_of_time(names[index:]) * (deadline - time.monotonic())
             for row in _run_stage(name, report, seconds):
                 print(f"{name}: {row.name}: {row.status}", file=sys.stderr)
                 report.rows.append(row)
@@ -82,9 +83,10 @@ def main(argv: Sequence[str]) -> int:
     except KeyboardInterrupt:
         return 130
     finally:
-        signal.signal(signal.SIGTERM, before)
-        print(f"\n{report.table()}")
+        for number, handler in before.items():
+            signal.signal(number, handler)
         report.save(output)
+        print(f"\n{report.table()}")
         print(f"Saved to {output.path}")
     return 0 if report.has_passed else 1
 
@@ -98,6 +100,16 @@ def _chosen_stages(args: CheckGpuArgs) -> list[str]:
     if unknown := sorted(asked - STAGES.keys()):
         raise ConfigError(f"There is no stage {unknown[0]!r}. Choose from {', '.join(STAGES)}.")
     return [name for name in STAGES if name in asked or name == "card"]
+
+
+def _share_of_time(names: list[str]) -> float:
+    """The first stage's share of what is left. A slow one may use half of the later stages'."""
+    if names[0] == "card":  # without it no other can run
+        return 1.0
+    own, *later = (STAGES[name] for name in names)
+    # The stages of a missing library end at once.
+    weights = (s.weight for s in later if not s.package or importlib.util.find_spec(s.package))
+    return own.weight / (own.weight + sum(weights) / 2)
 
 
 def _run_stage(name: str, report: Report, seconds: float) -> Iterator[Row]:
@@ -135,7 +147,8 @@ def _run_stage(name: str, report: Report, seconds: float) -> Iterator[Row]:
         log = log_path.read_text(errors="replace")[-_LOG_CHARACTERS:]
     report.stages[name] = {"seconds": round(time.monotonic() - started, 1), "log": log}
     if status is None:
-        remedy = f"If it was only slow, pass --stages {name} or a larger --time-limit."
+        limit = max(_LONG_SECONDS, round(2 * seconds))
+        remedy = f"If it was only slow, run it alone: --stages {name} --time-limit {limit}"
         yield Row(name, running, "fail", note=f"Stopped after {seconds:.0f} s. {remedy}")
     elif status:
         last_line = log.strip().rpartition("\n")[2][:200]

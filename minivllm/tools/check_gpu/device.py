@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import importlib.metadata
 import platform
+import subprocess
+from pathlib import Path
 
 import torch
 
 from minivllm.tools.check_gpu.stage import StageContext
 
-_PACKAGES = ("torch", "triton", "transformers", "cuda-bindings")
+_PACKAGES: tuple[str, ...] = ("torch", "triton", "transformers", "cuda-bindings")
+_PACKAGES += ("flashinfer-python", "fla-core", "humming-kernels")
+_ROOT = Path(__file__).parents[3]  # of the repository, if minivllm runs from one
 
 
 def measure_ceilings(stage: StageContext) -> None:
@@ -18,7 +22,9 @@ def measure_ceilings(stage: StageContext) -> None:
         gpu = stage.new_gpu()
         total, free = gpu.memory_bytes()
         versions = {"python": platform.python_version(), "cuda": torch.version.cuda}
+        versions["driver"] = _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv")
         row.details = {
+            "commit": _output("git", f"--git-dir={_ROOT / '.git'}", "rev-parse", "--short", "HEAD"),
             "device": gpu.spec.name,
             "capability": gpu.spec.capability,
             "num_sms": gpu.spec.num_sms,
@@ -47,6 +53,15 @@ def measure_ceilings(stage: StageContext) -> None:
         a, b = torch.randn(2, size, size, dtype=torch.bfloat16, device=gpu.device)
         rate = 2 * size**3 / stage.seconds(lambda: a @ b.T)
         row.value, row.unit, row.details = rate / 1e12, "TFLOP/s", {"flops_per_second": rate}
+
+
+def _output(*command: str) -> str | None:
+    """The last line that a program prints, or None if it is missing or fails."""
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.strip().rpartition("\n")[2]
 
 
 def _version(package: str) -> str | None:

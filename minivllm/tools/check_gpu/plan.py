@@ -11,6 +11,7 @@ class StageEntry(NamedTuple):
     function: str  # the stage's function, as module:name within check_gpu
     weight: int  # the stage's relative share of --time-limit
     is_default: bool = True
+    package: str | None = None  # the optional library that it checks
 
 
 STAGES = {
@@ -29,12 +30,12 @@ STAGES = {
     "server": StageEntry("server:check_server", 120),
     # A library that compiles its kernels at first use has stages of its own.
     "torch-mm": StageEntry("matmul_libraries:check_torch", 100),
-    "humming": StageEntry("matmul_libraries:check_humming", 150),
-    "humming-fp8": StageEntry("matmul_libraries:check_humming_fp8", 150),
-    "humming-moe": StageEntry("matmul_libraries:check_humming_experts", 150),
-    "fla": StageEntry("fla_checks:check_fla", 150),
-    "flashinfer": StageEntry("flashinfer_checks:check_flashinfer", 200),
-    "flashinfer-fp8": StageEntry("flashinfer_checks:check_fp8_cache", 120),
+    "humming": StageEntry("matmul_libraries:check_humming", 150, package="humming"),
+    "humming-fp8": StageEntry("matmul_libraries:check_humming_fp8", 150, package="humming"),
+    "humming-moe": StageEntry("matmul_libraries:check_humming_experts", 150, package="humming"),
+    "fla": StageEntry("fla_checks:check_fla", 150, package="fla"),
+    "flashinfer": StageEntry("flashinfer_checks:check_flashinfer", 200, package="flashinfer"),
+    "flashinfer-fp8": StageEntry("flashinfer_checks:check_fp8_cache", 120, package="flashinfer"),
     # NCCL comes after the other default stages, as a collective that hangs may block the GPU.
     "nccl": StageEntry("nccl:check_ranks", 150),
     "generations": StageEntry("generations:check_generations", 100, is_default=False),

@@ -102,7 +102,8 @@ class Report:
             return "not measured", None
         if self.plan == "rehearsal":
             return "not judged: a rehearsal", None
-        if target.needs_h100 and ("H100" not in device or "PCIe" in device or "MIG" in device):
+        is_sxm = "H100" in device and not any(kind in device for kind in ("PCIe", "NVL", "MIG"))
+        if target.needs_h100 and not is_sxm:
             return "not judged: for an H100 SXM", row
         return "met" if target.least <= figure < target.most else "MISSED", row
 
@@ -134,6 +135,8 @@ class Report:
             targets.append((target.text, *figures, verdict))
         statuses = [row.status for row in self.rows]
         outcome = "PASSED" if self.has_passed else "FAILED" if "fail" in statuses else "STOPPED"
+        if self.has_passed and {row.status for row in self.rows if row.stage != "card"} == {"skip"}:
+            outcome = "SKIPPED"
         counts = [statuses.count(status) for status in ("pass", "fail", "skip")]
         summary = "{}: {} passed, {} failed, {} skipped.".format(outcome, *counts)
         parts = [_aligned(rows), _aligned(targets), summary]

@@ -12,7 +12,7 @@ from minivllm.layers.linear import Linear
 from minivllm.loading import loader, stored
 from minivllm.loading.build import build_model
 from minivllm.loading.quantized import packed
-from minivllm.worker.kernel_libraries import log_repacked
+from minivllm.worker.kernel_libraries import log_libraries
 from minivllm.worker.weights import store
 from tests.checkpoints import QWEN3_MOE, save_tiny
 from tests.executor.shards import model_config
@@ -119,7 +119,7 @@ def test_offloaded_matrices_stay_on_triton(model, log):
     """The smaller of the two stacks of experts leaves the GPU."""
     llm = start(model, cpu_offload_gb=1e-6, **HUMMING)
     log.set_level("INFO", "minivllm")
-    log_repacked(runner_of(llm).model, runner_of(llm).config)
+    log_libraries(runner_of(llm).model, runner_of(llm).config)
     assert "--moe-backend humming takes 1 of 2 quantized" in log.text
     assert "--linear-backend humming takes 2 of 2 quantized" in log.text
     assert_close(logprobs(llm), logprobs(start(model)))

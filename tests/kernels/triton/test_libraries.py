@@ -13,6 +13,7 @@ from minivllm.kernels.gpu import GPUS
 from minivllm.kernels.scheme import Scheme
 from minivllm.protocol.errors import ConfigError
 from minivllm.worker import selection
+from minivllm.worker.kernel_libraries import log_libraries
 from tests.checkpoints import QWEN3_MOE, save_tiny
 from tests.generation import bits, generate, random_prompt
 from tests.kernels.experts import OTHER_ACTIVATIONS, SILU, Mixture
@@ -195,6 +196,42 @@ def test_the_other_kernels_of_vllm_get_a_warning(tiny_llama, log):
     assert not config.device_config.kernel_libraries
     assert "Ignoring --moe-backend marlin" in log.text
     assert "--linear-backend" not in log.text
+
+
+def test_kernel_config_chooses_libraries_too(tiny_llama, log):
+    keys = {"moe_backend": "Humming", "linear_backend": "auto", "enable_flashinfer_autotune": True}
+    config = configure(tiny_llama, kernel_config=keys, linear_backend="torch")
+    assert (config.device_config.linear_backend, config.device_config.moe_backend) == (
+        "torch",
+        "humming",
+    )
+    assert "Ignoring enable_flashinfer_autotune of --kernel-config" in log.text
+    with pytest.raises(ConfigError, match=r"--moe-backend or --kernel-config\.moe_backend"):
+        configure(tiny_llama, kernel_config=keys, moe_backend="torch")
+
+
+@simulated
+@pytest.mark.parametrize(
+    ("flag", "fields", "quantization", "counts"),
+    [
+        ("linear", {}, None, "0 of 0"),
+        ("linear", {}, "int8", "0 of 4"),
+        ("linear", {}, "fp8", "4 of 4"),
+        ("moe", {}, None, "0 of 0"),
+        ("moe", QWEN3_MOE, "fp8", "0 of 1"),
+        ("moe", QWEN3_MOE | {"moe_intermediate_size": 32}, None, "1 of 1"),
+    ],
+)
+def test_a_library_that_takes_nothing_gets_a_warning(
+    tmp_path, log, flag, fields, quantization, counts
+):
+    model = save_tiny(tmp_path, **fields | HEADS | {"num_hidden_layers": 1})
+    options = {"attention_backend": "triton", "dtype": "bfloat16", f"{flag}_backend": "torch"}
+    config = configure(model, quantization=quantization, **options)
+    log.set_level("INFO", "minivllm")
+    log_libraries(selection.create_runner(config).build_model(), config)
+    levels = {r.levelname for r in log.records if f"backend torch takes {counts}" in r.message}
+    assert levels == {"WARNING" if counts.startswith("0") else "INFO"}
 
 
 @simulated

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -90,6 +91,8 @@ def test_the_optional_stages_rehearse_too(tmp_path):
     done, result = run(tmp_path, "--rehearse", "--stages", "tiles,sanitizer")
     assert done.returncode == 0, done.stdout
     assert [row["note"] for row in result["rows"]].count("in use") == 2
+    head = subprocess.run(["git", "rev-parse", "--short", "HEAD"], cwd=ROOT, capture_output=True)
+    assert result["facts"]["commit"] == (head.stdout.decode().strip() or None)
 
 
 @pytest.mark.gpu
@@ -166,8 +169,24 @@ def test_a_hang_is_stopped_with_all_that_it_started(with_mishap, monkeypatch, tm
             time.sleep(0.01)
 
 
-def test_being_stopped_keeps_what_was_found(with_mishap, capsys):
-    status, result = with_mishap("os.kill(os.getppid(), signal.SIGTERM); time.sleep(600)")
+def test_a_time_limit_saves_nothing_for_stages_that_cannot_run(monkeypatch):
+    assert cli._share_of_time(["card", "kernels"]) == 1
+    monkeypatch.setattr(cli.importlib.util, "find_spec", lambda name: name == "fla" or None)
+    assert cli._share_of_time(["kernels", "humming", "flashinfer"]) == 1
+    assert cli._share_of_time(["humming", "fla"]) == 2 / 3
+
+
+def test_a_run_that_skips_all_that_was_asked_does_not_say_passed():
+    rows = [Row("card", "device", "pass"), Row("fla", "loads", "skip")]
+    assert "SKIPPED: 1 passed" in Report("default", rows, is_complete=True).table()
+    assert "PASSED: 1 passed" in Report("default", rows[:1], is_complete=True).table()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_being_stopped_keeps_what_was_found(with_mishap, capsys, request, number):
+    before = signal.signal(number, signal.SIG_DFL)  # the tests may run under nohup
+    request.addfinalizer(lambda: signal.signal(number, before))
+    status, result = with_mishap(f"os.kill(os.getppid(), {number:d}); time.sleep(600)")
 
     assert (status, result["complete"], result["passed"]) == (130, False, False)
     assert result["rows"][-1]["name"] == "first of kernels"
@@ -206,6 +225,7 @@ def test_bad_flags_are_refused_before_any_work(monkeypatch, tmp_path, flags, mes
         ("NVIDIA H100 80GB HBM3", "attention", {"value": 2300, "share": 0.79}, "MISSED"),
         ("NVIDIA H100 80GB HBM3", "attention", {"value": 2300}, "not measured"),
         ("NVIDIA H100 PCIe", "batch 1", {"value": 100}, "not judged: for an H100 SXM"),
+        ("NVIDIA H100 NVL", "batch 1", {"value": 100}, "not judged: for an H100 SXM"),
         ("NVIDIA GeForce RTX 4090", "kv", {"value": 40_000}, "MISSED"),
     ],
 )

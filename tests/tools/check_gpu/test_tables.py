@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from pathlib import Path
 
 import pytest
 
@@ -43,6 +44,14 @@ def test_a_table_has_the_commit_the_failures_and_the_missed_targets(tmp_path):
 def test_a_rehearsal_or_a_report_without_its_commit_is_refused(tmp_path, name, plan, message):
     with pytest.raises(SystemExit, match=message):
         script["section"](saved(tmp_path / name, plan))
+
+
+def test_a_report_that_found_no_gpu_is_refused(tmp_path):
+    Report("default", [Row("card", "device", "fail")]).save(
+        report_file(path := str(tmp_path / "a-abc1234.json"))
+    )
+    with pytest.raises(SystemExit, match="found no GPU"):
+        script["section"](Path(path))
 
 
 def test_a_report_opens_unless_its_format_is_unknown(tmp_path):
