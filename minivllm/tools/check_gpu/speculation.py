@@ -16,8 +16,8 @@ from minivllm.tools.check_gpu.stage import Failure, Skip, StageContext
 _DRAFTS = 3
 FIXED = {"num_speculative_tokens": _DRAFTS, "adaptive": False}
 REPEATING = FIXED | {"method": "custom_class", "model": f"{__name__}.RepeatingProposer"}
-# Each token is the toss of a coin, so that any number of draft tokens may be accepted.
-COIN = {"allowed_token_ids": [7, 8], "temperature": 100.0}
+# Each token is the toss of a coin that the model only tilts. So any proposer is sometimes right.
+COIN = {"allowed_token_ids": [7, 8], "temperature": 2.0}
 
 
 class RepeatingProposer(Proposer):
