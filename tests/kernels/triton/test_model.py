@@ -61,7 +61,7 @@ def test_a_check_of_a_few_drafts_launches_no_prefill_tile(models, monkeypatch):
     monkeypatch.setattr(attention, "_merge", mock.MagicMock())
     launch = kernel.__getitem__.return_value
     launch.side_effect = lambda out, *_, **__: out.zero_()
-    generate(llm, [[5], [6]], SamplingParams(seed=0, max_tokens=5, ignore_eos=True))
+    generate(llm, [[5], [6]], SamplingParams(seed=0, max_tokens=7, ignore_eos=True))
     assert counts(llm)[0] >= 6
     assert {call.args[7] for call in launch.call_args_list} == {-1}  # `skipped` of the short tile
 

@@ -164,7 +164,7 @@ def test_on_the_gpu_runner_with_graphs(model, head, drafts, monkeypatch, compile
     write_kv = proposer.model.write_kv
     proposer.model.write_kv = lambda *args: (events.append("k"), write_kv(*args))[1]
     results = generate(card, PROMPTS[:2], params(max_tokens=8))
-    assert "dddTkw" in "".join(events)  # the head's KV is written behind the check
+    assert "skdddTw" in "".join(events)  # the head writes its KV and drafts before any wait
     assert "dw" not in "".join(events)
     assert [bits(result) for result in results] == [bits(result) for result in expected]
     shared = drafts.keys() & on_cpu.keys()
