@@ -20,8 +20,9 @@ def drafts(monkeypatch):
     found, draw = {}, Eagle3Proposer.sample_next
 
     def spy(self, drafts, layout, logits):
-        for draft, row in zip(drafts, logits, strict=True):
-            before = self.runner.inputs.history[draft.slot, : draft.end].tolist()
+        offsets = [0] * len(drafts) if layout.offsets is None else layout.offsets.tolist()
+        for draft, offset, row in zip(drafts, offsets, logits, strict=True):
+            before = self.runner.inputs.history[draft.slot, : draft.end + offset].tolist()
             found[tuple(before), len(draft.token_ids)] = row.clone()
         draw(self, drafts, layout, logits)
 

@@ -179,11 +179,11 @@ def test_on_the_triton_kernels(tmp_path, drafts):
 
     model = save_tiny(tmp_path / "model", **HEADS | {"num_hidden_layers": 4})
     head, prompts = save_head(tmp_path / "head", model), [random_prompt(9)]
-    (expected,) = generate(with_head(model, head, 2), prompts, params(max_tokens=5))
+    (expected,) = generate(with_head(model, head, 2), prompts, params(max_tokens=6))
     on_cpu = dict(drafts)
     drafts.clear()
     llm = load_triton(model, speculative_config=config_for(head, 2), max_num_seqs=2)
-    (result,) = generate(llm, prompts, params(max_tokens=5))
+    (result,) = generate(llm, prompts, params(max_tokens=6))
     assert result.outputs[0].token_ids == expected.outputs[0].token_ids
     shared = drafts.keys() & on_cpu.keys()
     assert {depth for _, depth in shared} == {0, 1}
