@@ -50,7 +50,7 @@ class Scheduler:
         self.budget = StepBudget(
             self.config, self.max_chunk, self.slots, self.kv_cache, self.requests
         )
-        self._overlaps_drafts = info.overlaps_drafts
+        self._next_step_tokens = 1 if info.overlaps_drafts else 0  # see `_reserve_lookahead`
         self._queue_moves = True  # false while the first waiting request lacks a resource
         self._arrivals = itertools.count()
         self._overtakes = 0
@@ -177,7 +177,7 @@ class Scheduler:
             spare //= max(1, len(decoding))
         most = min(lookahead, self.max_chunk - 1, spare)
         for request in decoding:
-            others = step.drafts_in_flight.get(request.slot, 0) + 1 + self._overlaps_drafts
+            others = step.drafts_in_flight.get(request.slot, 0) + 1 + self._next_step_tokens
             if (room := min(most, request.max_num_tokens - request.num_tokens - others)) <= 0:
                 continue
             if request.num_computed_tokens + others + room > request.num_reserved_tokens:

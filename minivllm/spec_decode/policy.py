@@ -143,7 +143,7 @@ class AdaptivePolicy(DraftPolicy):
             self._costs.record(num_requests, num_rows, seconds)
         if drafts and (plain := self._costs.plain_seconds(num_requests)):
             # The device's passes are timed together, and only once they have run.
-            passes = max(len(draft.token_ids) * draft.is_pending for draft in drafts)
+            passes = max((len(d.token_ids) for d in drafts if d.is_pending), default=0)
             if passes and self._behind.isdisjoint(drafts):
                 self._pass_costs.append(drafting_seconds / passes / plain)
             cost = (drafting_seconds + (plain if is_plain else seconds)) / plain

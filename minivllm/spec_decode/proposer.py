@@ -69,8 +69,8 @@ class Proposer(abc.ABC):
 
     relative_cost = 0.0  # the cost of `extend` as a fraction of a step, assumed until it is timed
     kv_modules: Sequence[nn.Module] = ()  # draft attention layers join the target's KV cache
-    # Such a proposer writes its tokens to the device's token history, and PENDING to the drafts.
-    # It needs none of a request's newest tokens on the host, so steps go on overlapping.
+    # Such a proposer needs none of a request's newest tokens on the host, so steps go on
+    # overlapping. For a token that it writes to the device's history, a draft gets PENDING.
     is_on_device = False
 
     def __init__(self, runner: Runner) -> None:

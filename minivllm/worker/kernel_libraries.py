@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from typing import TYPE_CHECKING, cast
 
 from torch import nn
 
@@ -12,6 +13,9 @@ from minivllm.layers.delta_net import DeltaRule
 from minivllm.layers.linear import Linear
 from minivllm.layers.moe import SparseMLP
 from minivllm.protocol.errors import ConfigError
+
+if TYPE_CHECKING:
+    from minivllm.kernels.triton.backend import TritonKernels
 
 logger = logging.getLogger(__name__)
 
@@ -45,26 +49,29 @@ def log_libraries(model: nn.Module, config: VllmConfig) -> None:
 
 def _taken_by(flag: str, library: str, model: nn.Module) -> tuple[list[bool], str]:
     """For each layer of the kind that the flag is for, whether the library serves it."""
-    from minivllm.kernels.triton import chunked_delta_rule, grouped_mm
+    from minivllm.kernels.triton import chunked_delta_rule
 
+    is_for_experts = flag == "--moe-backend"
     if library == "fla":
         rules = (m for m in model.modules() if isinstance(m, DeltaRule) and m.is_held)
         return [m.spec.key_dim <= chunked_delta_rule.MAX_KEY_DIM for m in rules], "DeltaNet layers"
-    layers = [
-        m
-        for m in model.modules()
-        if isinstance(m, Linear) and m.matrix.out_features
-        if bool(m.num_experts) == (flag == "--moe-backend")
-    ]
+    if library == "torch" and is_for_experts:
+        mixtures = (m for m in model.modules() if isinstance(m, SparseMLP))
+        held = (m for m in mixtures if m.experts_down.matrix.out_features)
+        return list(map(_takes_grouped_mm, held)), "layers of experts"
+    layers = (m for m in model.modules() if isinstance(m, Linear) and m.matrix.out_features)
+    quantized = [m for m in layers if m.matrix.scheme and bool(m.num_experts) == is_for_experts]
     if library == "humming":
-        return [m.matrix.is_repacked for m in layers if m.matrix.scheme], "quantized matrices"
-    if flag == "--moe-backend":
-        mixtures = [
-            (m.experts_gate_up.projection(), m.experts_down.projection(), m.activation)
-            for m in model.modules()
-            if isinstance(m, SparseMLP) and m.experts_down in layers
-        ]
-        count = layers[0].num_experts if layers else 0
-        return [grouped_mm.serves(*each, count) for each in mixtures], "layers of experts"
-    schemes = getattr(layers[0].kernels, "scaled_mm_schemes", ())
-    return [m.matrix.scheme in schemes for m in layers if m.matrix.scheme], "quantized matrices"
+        return [m.matrix.is_repacked for m in quantized], "quantized matrices"
+    return list(map(_takes_scaled_mm, quantized)), "quantized matrices"
+
+
+def _takes_grouped_mm(layer: SparseMLP) -> bool:
+    from minivllm.kernels.triton.grouped_mm import serves
+
+    up, down = layer.experts_gate_up, layer.experts_down
+    return serves(up.projection(), down.projection(), layer.activation, down.num_experts)
+
+
+def _takes_scaled_mm(layer: Linear) -> bool:
+    return layer.matrix.scheme in cast("TritonKernels", layer.kernels).scaled_mm_schemes
